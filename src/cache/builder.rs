@@ -1,0 +1,244 @@
+//! Running `pack-objects` once, at full speed, for everybody who wants its output.
+
+use std::fs::File;
+use std::io::{self, ErrorKind, Read, Write};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::process::{Child, Stdio};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, anyhow};
+use nix::fcntl::{FcntlArg, fcntl};
+use nix::sys::signal::{Signal, killpg};
+
+use super::frames::{self, MOST_DATA};
+use super::key::Key;
+use super::message::Message;
+use super::store::Store;
+use super::wants::Wants;
+use crate::pool::{Presence, Progress};
+use crate::sys::fd::{self, Watch};
+use crate::sys::process::Launch;
+
+/// Readers beyond these wait unaccepted, so that the builder never runs out of descriptors.
+const MOST_ACCEPTED: usize = 512;
+/// Git writes 8 KiB at a time. Gathering for this long wakes the readers far less often.
+const GATHER: Duration = Duration::from_millis(20);
+/// Once the disk is out of the picture, a reader that takes nothing for this long is left behind.
+const SLOWEST_READER: Duration = Duration::from_secs(30);
+
+pub struct Builder<'a> {
+    store: &'a Store<'a>,
+    key: &'a Key,
+    file: File,
+    listener: UnixListener,
+    readers: Vec<UnixStream>,
+    started: bool,
+    checksum: u32,
+    /// What may still be written before the cache's size must be looked at again.
+    allowance: u64,
+    /// Why the rest of the pack goes straight to the readers.
+    spilled: Option<anyhow::Error>,
+}
+
+impl<'a> Builder<'a> {
+    pub(super) fn new(store: &'a Store<'a>, key: &'a Key, file: File, listener: UnixListener) -> Self {
+        let allowance = store.first_allowance();
+        Self {
+            store,
+            key,
+            file,
+            listener,
+            readers: Vec::new(),
+            started: false,
+            checksum: key.seed,
+            allowance,
+            spilled: None,
+        }
+    }
+
+    /// In the forked process: lets go of the first client's streams, all but stderr. Returns whether
+    /// anybody still wants the pack.
+    pub fn detach(&mut self, connection: Option<BorrowedFd<'static>>) -> bool {
+        if let Ok(null) = File::options().read(true).write(true).open("/dev/null") {
+            let _ = (nix::unistd::dup2_stdin(&null), nix::unistd::dup2_stdout(&null));
+        }
+        connection.into_iter().for_each(fd::close_inherited);
+        self.attend()
+    }
+
+    /// Takes in new readers and drops those who have left. Returns whether any remain.
+    fn attend(&mut self) -> bool {
+        self.readers.retain(|reader| !fd::abandoned(reader.as_fd()));
+        while self.readers.len() < MOST_ACCEPTED
+            && let Ok((mut reader, _)) = self.listener.accept()
+        {
+            let started = self.started.then_some(Message::Started);
+            let greeting = [Message::Builder(std::process::id())].into_iter().chain(started);
+            let greeting: Vec<u8> = greeting.flat_map(|message| message.encode()).collect();
+            if reader.set_nonblocking(true).is_ok() && reader.write_all(&greeting).is_ok() {
+                self.readers.push(reader);
+            }
+        }
+        !self.readers.is_empty()
+    }
+
+    /// Never waits: a reader whose socket is full has plenty to wake up to.
+    fn announce(&self, message: &Message) {
+        let bytes = message.encode();
+        self.readers.iter().for_each(|mut reader| _ = reader.write(&bytes));
+    }
+
+    /// Takes the entry away before the readers hear why, so that one of them can start another.
+    fn give_up(&mut self, message: &Message) {
+        self.abandon();
+        self.attend();
+        self.announce(message);
+    }
+
+    /// Takes the entry away, so that no new reader joins.
+    pub fn abandon(&self) {
+        self.store.withdraw(self.key, &self.file);
+    }
+
+    pub fn refuse(&mut self, reason: &str) {
+        self.give_up(&Message::Refused(reason.to_owned()));
+    }
+
+    /// The entry is kept if `still_valid` when the pack is done. An error need not mean that the
+    /// readers went without.
+    pub fn build(&mut self, launch: &Launch, wants: &Wants, still_valid: impl Fn() -> bool) -> Result<()> {
+        self.started = true;
+        self.announce(&Message::Started);
+        let mut child =
+            launch.child().stdin(wants.as_input()?).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
+        if !self.pump(&mut child)? {
+            self.abandon();
+            // This process leads a group of its own: it, pack-objects, and any hook between them.
+            return Ok(killpg(nix::unistd::getpid(), Signal::SIGKILL)?);
+        }
+        if !child.wait()?.success() {
+            if self.spilled.is_none() {
+                self.give_up(&Message::Failed);
+            }
+            return Ok(());
+        }
+        let keep = still_valid();
+        self.emit(&[]);
+        if let Some(cause) = self.spilled.take() {
+            return Err(cause);
+        }
+        let published = if keep { self.store.publish(self.key, &self.file) } else { Ok(()) };
+        self.abandon();
+        self.announce(&Message::Grown);
+        published
+    }
+
+    /// Moves the child's output until it ends. Returns false if all readers left first.
+    fn pump(&mut self, child: &mut Child) -> Result<bool> {
+        let mut pack = child.stdout.take().context("no pipe")?;
+        let mut notes = child.stderr.take();
+        let _ = fcntl(&pack, FcntlArg::F_SETPIPE_SZ(2 * MOST_DATA as i32));
+        let mut buffer = vec![0; MOST_DATA];
+        let (mut filled, mut flushed, mut open) = (0, Instant::now(), true);
+        while open || notes.is_some() {
+            let mut watches = self.watches();
+            let own = watches.len();
+            watches.extend(open.then(|| Watch::new(&pack, libc::POLLIN)));
+            watches.extend(notes.as_ref().map(|notes| Watch::new(notes, libc::POLLIN)));
+            if !self.readers.is_empty() {
+                fd::wait(&mut watches, if filled > 0 { GATHER } else { Duration::MAX });
+            }
+            if (self.readers.is_empty() || watches[..own].iter().any(Watch::fired)) && !self.attend() {
+                return Ok(false);
+            }
+            if let Some(pipe) = notes.as_mut().filter(|_| watches[watches.len() - 1].fired()) {
+                let mut note = [0; 1024];
+                match pipe.read(&mut note)? {
+                    0 => notes = None,
+                    length => fd::write_if_room(fd::STDERR, &note[..length]),
+                }
+            }
+            if open && watches[own].fired() {
+                let length = pack.read(&mut buffer[filled..])?;
+                (filled, open) = (filled + length, length > 0);
+            }
+            if filled == MOST_DATA || filled > 0 && (!open || flushed.elapsed() >= GATHER) {
+                self.emit(&buffer[..std::mem::take(&mut filled)]);
+                self.announce_growth();
+                flushed = Instant::now();
+            }
+        }
+        Ok(true)
+    }
+
+    fn announce_growth(&self) {
+        if self.spilled.is_none() {
+            self.announce(&Message::Grown);
+        }
+    }
+
+    /// One frame: to the file if it fits, else to each reader.
+    fn emit(&mut self, data: &[u8]) {
+        let frame = frames::encode(&mut self.checksum, data);
+        if self.spilled.is_none() {
+            let Err(cause) = self.store_frame(&frame) else { return };
+            self.abandon();
+            self.attend();
+            self.spilled = Some(cause);
+            self.deliver(&Message::Spilling.encode());
+        }
+        self.deliver(&frame);
+    }
+
+    fn store_frame(&mut self, frame: &[u8]) -> Result<()> {
+        let length = frame.len() as u64;
+        if self.allowance < length {
+            self.allowance = self.store.make_room(length)?;
+        }
+        self.allowance = self
+            .allowance
+            .checked_sub(length)
+            .ok_or_else(|| anyhow!("max_size or min_free leaves no room"))?;
+        Ok(self.file.write_all(frame)?)
+    }
+
+    /// At the pace of the slowest reader. A lone reader may take as long as it likes.
+    fn deliver(&mut self, bytes: &[u8]) {
+        let patience = if self.readers.len() > 1 { SLOWEST_READER } else { Duration::MAX };
+        self.readers.retain(|reader| write_within(reader, bytes, patience).is_ok());
+    }
+}
+
+fn write_within(mut socket: &UnixStream, mut bytes: &[u8], patience: Duration) -> io::Result<()> {
+    let started = Instant::now();
+    while !bytes.is_empty() {
+        match socket.write(bytes) {
+            Ok(length) => bytes = &bytes[length..],
+            Err(error) if error.kind() == ErrorKind::WouldBlock && started.elapsed() < patience => {
+                fd::wait(
+                    &mut [Watch::new(socket, libc::POLLOUT)],
+                    patience - started.elapsed().min(patience),
+                );
+            }
+            Err(error) => return Err(error),
+        }
+    }
+    Ok(())
+}
+
+/// While it queues, a builder waits on behalf of all its readers.
+impl Presence for Builder<'_> {
+    fn watches(&self) -> Vec<Watch> {
+        let arrivals = (self.readers.len() < MOST_ACCEPTED).then(|| Watch::new(&self.listener, libc::POLLIN));
+        self.readers.iter().map(|reader| Watch::new(reader, 0)).chain(arrivals).collect()
+    }
+
+    fn has_left(&mut self, _: &[Watch]) -> bool {
+        !self.attend()
+    }
+
+    fn tell(&mut self, progress: &Progress) {
+        self.announce(&Message::Waiting(progress.to_string()));
+    }
+}

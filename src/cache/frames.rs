@@ -1,0 +1,83 @@
+//! The format of an entry: frames of a length, a checksum and data, then an empty frame.
+//!
+//! Each checksum covers all data so far, starting from the key's seed. A reader checks a frame before it
+//! sends it, and only the empty frame says that the pack is whole.
+
+use std::io::{ErrorKind, Read};
+
+const HEAD: usize = 8;
+pub const MOST_DATA: usize = 128 * 1024;
+
+pub fn extend_checksum(checksum: u32, data: &[u8]) -> u32 {
+    let mut hasher = crc32fast::Hasher::new_with_initial(checksum);
+    hasher.update(data);
+    hasher.finalize()
+}
+
+/// Empty `data` gives the last frame. Its checksum is inverted, so that a zeroed length cannot fake it.
+fn advance(checksum: u32, data: &[u8]) -> u32 {
+    if data.is_empty() { !checksum } else { extend_checksum(checksum, data) }
+}
+
+pub fn encode(checksum: &mut u32, data: &[u8]) -> Vec<u8> {
+    *checksum = advance(*checksum, data);
+    [&(data.len() as u32).to_le_bytes(), &checksum.to_le_bytes(), data].concat()
+}
+
+pub enum Frame<'a> {
+    Data(&'a [u8]),
+    End,
+    /// The source has no more for now.
+    Partial,
+    Damaged,
+}
+
+pub struct Decoder {
+    buffer: Vec<u8>,
+    filled: usize,
+    /// Of the data that has been handed out.
+    pub checksum: u32,
+}
+
+impl Decoder {
+    pub fn new(seed: u32) -> Self {
+        Self { buffer: vec![0; HEAD + MOST_DATA], filled: 0, checksum: seed }
+    }
+
+    /// Forgets half a frame, before going on from another source.
+    pub fn restart_frame(&mut self) {
+        self.filled = 0;
+    }
+
+    fn word(&self, index: usize) -> u32 {
+        u32::from_le_bytes(self.buffer.as_chunks().0[index])
+    }
+
+    pub fn next(&mut self, source: &mut impl Read) -> Frame<'_> {
+        loop {
+            let wanted = if self.filled < HEAD { HEAD } else { HEAD + self.word(0) as usize };
+            if wanted > self.buffer.len() {
+                return Frame::Damaged;
+            }
+            if self.filled == wanted {
+                break;
+            }
+            match source.read(&mut self.buffer[self.filled..wanted]) {
+                Ok(0) => return Frame::Partial,
+                Ok(length) => self.filled += length,
+                Err(error) if error.kind() == ErrorKind::WouldBlock => return Frame::Partial,
+                Err(_) => return Frame::Damaged,
+            }
+        }
+        let data = &self.buffer[HEAD..std::mem::take(&mut self.filled)];
+        let checksum = advance(self.checksum, data);
+        if checksum != self.word(1) {
+            return Frame::Damaged;
+        }
+        if data.is_empty() {
+            return Frame::End;
+        }
+        self.checksum = checksum;
+        Frame::Data(data)
+    }
+}

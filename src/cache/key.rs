@@ -1,0 +1,118 @@
+//! The name of a pack: a digest of everything that decides its bytes.
+
+use std::fs;
+use std::io;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+use std::process::Stdio;
+
+use anyhow::{Result, ensure};
+use sha2::{Digest, Sha256};
+
+use super::wants::Wants;
+use crate::sys::process::Launch;
+use crate::text::fingerprint;
+
+/// Changes whenever the format of an entry or the recipe of a key does.
+const FORMAT: &str = "git-throttle pack 1";
+const ENVIRONMENT: [&str; 10] = [
+    "GIT_DIR",
+    "GIT_COMMON_DIR",
+    "GIT_NAMESPACE",
+    "GIT_OBJECT_DIRECTORY",
+    "GIT_ALTERNATE_OBJECT_DIRECTORIES",
+    "GIT_QUARANTINE_PATH",
+    "GIT_SHALLOW_FILE",
+    "GIT_GRAFT_FILE",
+    "GIT_NO_REPLACE_OBJECTS",
+    "GIT_REPLACE_REF_BASE",
+];
+const FILES: [&str; 5] = ["config", "shallow", "info/grafts", "objects/info/alternates", "commondir"];
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Key {
+    /// The repository's prefix, then the digest.
+    pub(super) name: String,
+    /// Starts the entry's checksum, so that one entry cannot pass for another.
+    pub(super) seed: u32,
+}
+
+/// What the names of one repository's entries start with.
+pub fn repository_prefix(git_folder: &Path) -> String {
+    format!("{:016x}-", fingerprint(git_folder.as_os_str().as_bytes()))
+}
+
+struct Recipe(Sha256);
+
+impl Recipe {
+    /// With its length, so that no two lists of parts give the same bytes.
+    fn add(&mut self, part: impl AsRef<[u8]>) {
+        self.0.update(part.as_ref().len().to_le_bytes());
+        self.0.update(part);
+    }
+
+    /// Which file this is, as opposed to one that was made later under the same name and inode.
+    fn add_identity(&mut self, path: &Path) {
+        let identity = fs::metadata(path).ok().map(|status| {
+            let changed = status.is_file().then(|| (status.ctime(), status.ctime_nsec()));
+            (status.dev(), status.ino(), status.created().ok(), changed)
+        });
+        self.add(format!("{identity:?}"));
+    }
+
+    /// `--include-tag` adds whatever tags point into the pack, and the request does not name them.
+    fn add_tags(&mut self) -> Result<()> {
+        let list = ["git", "for-each-ref", "--format=%(objectname) %(refname)", "refs/tags/"];
+        let mut git = Launch::of(list.map(Into::into).into()).child();
+        let mut git = git.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn()?;
+        let copied = git.stdout.take().map(|mut tags| io::copy(&mut tags, self));
+        ensure!(git.wait()?.success() && copied.is_some_and(|result| result.is_ok()), "cannot list the tags");
+        Ok(())
+    }
+}
+
+impl io::Write for Recipe {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0.update(bytes);
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+impl Key {
+    /// The key of the pack that `launch` would build in the current folder; `None` if it must not be
+    /// cached. `config` is the part of git's own configuration that shapes packs.
+    pub fn of(launch: &Launch, wants: &Wants, git: &Path, config: &[u8]) -> Result<Option<Self>> {
+        // Packfile URIs come from configuration, and may be signed or short-lived.
+        let has_uris = launch.argv.iter().any(|word| word.as_bytes().starts_with(b"--uri-protocol"));
+        let Some(request) = wants.normalised()?.filter(|_| !has_uris) else { return Ok(None) };
+        let folder = std::env::current_dir()?;
+        let mut recipe = Recipe(Sha256::new());
+        for part in [FORMAT.as_bytes(), folder.as_os_str().as_bytes(), &request, config] {
+            recipe.add(part);
+        }
+        for path in [Path::new("."), Path::new("objects"), Path::new("config"), git] {
+            recipe.add_identity(path);
+        }
+        for name in ENVIRONMENT {
+            recipe.add(format!("{:?}", std::env::var_os(name)));
+        }
+        let named = ["GIT_SHALLOW_FILE", "GIT_GRAFT_FILE"].into_iter().filter_map(std::env::var_os);
+        for file in named.chain(FILES.map(Into::into)) {
+            recipe.add(fs::read(file).unwrap_or_default());
+        }
+        let words: Vec<&[u8]> =
+            launch.argv.iter().filter(|&word| word != "--progress").map(|word| word.as_bytes()).collect();
+        recipe.add(words.join(&0));
+        if words.contains(&&b"--include-tag"[..]) {
+            recipe.add_tags()?;
+        }
+        let digest = recipe.0.finalize();
+        let hex: String = digest[..20].iter().map(|byte| format!("{byte:02x}")).collect();
+        Ok(Some(Self { name: repository_prefix(&folder) + &hex, seed: crc32fast::hash(&digest) }))
+    }
+}

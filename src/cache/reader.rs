@@ -1,0 +1,207 @@
+//! Sending a pack on from an entry, whether it is complete or still growing.
+
+use std::fs::File;
+use std::io::{self, BufReader, ErrorKind, Read, Write};
+use std::os::fd::BorrowedFd;
+use std::os::unix::net::UnixStream;
+use std::process::Stdio;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use nix::fcntl::{FcntlArg, fcntl};
+use nix::sys::socket::{getsockopt, sockopt};
+
+use super::frames::{Decoder, Frame, MOST_DATA, extend_checksum};
+use super::key::Key;
+use super::message::Message;
+use super::wants::Wants;
+use crate::host::process::is_stopped;
+use crate::sys::fd::{self, Raw, Watch};
+use crate::sys::process::Launch;
+
+const LOOK_EVERY: Duration = Duration::from_millis(500);
+/// A builder that is found stopped on this many looks in a row is given up on.
+const STOPPED_LOOKS: u32 = 4;
+
+#[derive(Debug)]
+pub enum Interruption {
+    ClientLeft,
+    /// The builder was refused its ticket, with this line for the client.
+    Refused(String),
+    /// This reader was.
+    NoReader(String),
+    /// `pack-objects` failed.
+    Failed,
+    /// The builder is gone or stopped, or the entry is damaged.
+    Broken,
+    /// The builder did not start within the reader's patience.
+    Impatient,
+}
+
+/// How much of a pack has gone to the client.
+#[derive(Clone, Copy, Debug)]
+pub struct Sent {
+    pub bytes: u64,
+    seed: u32,
+    checksum: u32,
+}
+
+pub struct Reader {
+    pub(super) file: File,
+    /// `None` once there is nothing more to hear.
+    builder: Option<BufReader<UnixStream>>,
+    builder_pid: u32,
+    started: bool,
+    spilling: bool,
+    decoder: Decoder,
+    sent: Sent,
+}
+
+impl Reader {
+    pub(super) fn new(key: &Key, file: File, builder: Option<UnixStream>) -> Self {
+        let sent = Sent { bytes: 0, seed: key.seed, checksum: key.seed };
+        // Until the builder names itself, this is whoever made the socket.
+        let builder_pid =
+            builder.as_ref().and_then(|socket| getsockopt(socket, sockopt::PeerCredentials).ok());
+        let builder_pid = builder_pid.map_or(0, |peer| peer.pid() as u32);
+        let builder = builder.map(BufReader::new);
+        Self {
+            file,
+            builder,
+            builder_pid,
+            started: false,
+            spilling: false,
+            decoder: Decoder::new(key.seed),
+            sent,
+        }
+    }
+
+    pub fn sent(&self) -> Sent {
+        self.sent
+    }
+
+    /// Waits until there is something to send. `client` fires if the client leaves.
+    pub fn await_data(
+        &mut self,
+        client: &[Watch],
+        patience: Option<Duration>,
+        note: impl Fn(&str),
+    ) -> Result<(), Interruption> {
+        let arrived = Instant::now();
+        while !self.spilling && self.file.metadata().is_ok_and(|status| status.len() == 0) {
+            if !self.started && patience.is_some_and(|patience| arrived.elapsed() >= patience) {
+                return Err(Interruption::Impatient);
+            }
+            self.listen(client, patience.filter(|_| !self.started), &note)?;
+        }
+        Ok(())
+    }
+
+    pub fn copy_to(&mut self, output: BorrowedFd<'static>, client: &[Watch]) -> Result<(), Interruption> {
+        // Room for a whole frame halves the switches between us and upload-pack.
+        let _ = fcntl(output, FcntlArg::F_SETPIPE_SZ(2 * MOST_DATA as i32));
+        let mut from_socket = false;
+        loop {
+            let frame = match &mut self.builder {
+                Some(socket) if from_socket => self.decoder.next(socket),
+                _ => self.decoder.next(&mut self.file),
+            };
+            match frame {
+                Frame::Data(data) => {
+                    Raw(output).write_all(data).map_err(|_| Interruption::ClientLeft)?;
+                    self.sent.bytes += data.len() as u64;
+                    self.sent.checksum = self.decoder.checksum;
+                }
+                Frame::End => return Ok(()),
+                Frame::Damaged => return Err(Interruption::Broken),
+                Frame::Partial if from_socket => {
+                    self.sleep(client, None)?;
+                    let socket = self.builder.as_mut().map(io::BufRead::fill_buf);
+                    if !matches!(socket, Some(Ok([_, ..]))) {
+                        return Err(Interruption::Broken);
+                    }
+                }
+                Frame::Partial if self.spilling => {
+                    self.decoder.restart_frame();
+                    from_socket = true;
+                }
+                Frame::Partial => self.listen(client, None, &|_| {})?,
+            }
+        }
+    }
+
+    /// Returns when the builder has said something or has gone, or after `patience`.
+    fn sleep(&self, client: &[Watch], patience: Option<Duration>) -> Result<(), Interruption> {
+        let socket = self.builder.as_ref().ok_or(Interruption::Broken)?;
+        let length = || self.file.metadata().map_or(0, |status| status.len());
+        let (mut stopped, seen) = (0, length());
+        while socket.buffer().is_empty() {
+            let mut watches = [client, &[Watch::new(socket.get_ref(), libc::POLLIN)]].concat();
+            fd::wait(&mut watches, patience.unwrap_or(LOOK_EVERY));
+            if watches[..client.len()].iter().any(Watch::fired) {
+                return Err(Interruption::ClientLeft);
+            }
+            // A reader whom the builder had no descriptor for hears nothing, and goes by the file.
+            if watches[client.len()].fired() || patience.is_some() || !self.spilling && length() != seen {
+                break;
+            }
+            stopped = if is_stopped(self.builder_pid) { stopped + 1 } else { 0 };
+            if stopped == STOPPED_LOOKS {
+                return Err(Interruption::Broken);
+            }
+        }
+        Ok(())
+    }
+
+    fn listen(
+        &mut self,
+        client: &[Watch],
+        patience: Option<Duration>,
+        note: &impl Fn(&str),
+    ) -> Result<(), Interruption> {
+        self.sleep(client, patience)?;
+        while let Some(socket) = self.builder.as_mut().filter(|_| !self.spilling) {
+            match Message::read(socket) {
+                Ok(Message::Builder(pid)) => self.builder_pid = pid,
+                Ok(Message::Waiting(text)) => note(&text),
+                Ok(Message::Refused(reason)) => return Err(Interruption::Refused(reason)),
+                Ok(Message::Started | Message::Grown) => self.started = true,
+                Ok(Message::Failed) => return Err(Interruption::Failed),
+                Ok(Message::Spilling) => self.spilling = true,
+                Err(error) if error.kind() == ErrorKind::WouldBlock => break,
+                // The file has the last word on whether it finished.
+                Err(_) => self.builder = None,
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Whether a stored entry is whole, from its first frame to its last.
+pub(super) fn is_intact(key: &Key, mut file: &File) -> bool {
+    let mut decoder = Decoder::new(key.seed);
+    loop {
+        match decoder.next(&mut file) {
+            Frame::Data(_) => {}
+            Frame::End => return io::Seek::rewind(&mut file).is_ok(),
+            Frame::Partial | Frame::Damaged => return false,
+        }
+    }
+}
+
+impl Sent {
+    /// Builds the pack anew and, if it starts with the bytes that were sent, sends the rest.
+    pub fn resume(&self, launch: &Launch, wants: &Wants, output: BorrowedFd<'static>) -> Result<()> {
+        let mut child = launch.child().stdin(wants.as_input()?).stdout(Stdio::piped()).spawn()?;
+        let mut pack = child.stdout.take().context("no pipe")?;
+        let (mut start, mut checksum) = ((&mut pack).take(self.bytes), self.seed);
+        let mut buffer = vec![0; MOST_DATA];
+        while let length @ 1.. = start.read(&mut buffer)? {
+            checksum = extend_checksum(checksum, &buffer[..length]);
+        }
+        ensure!(start.limit() == 0 && checksum == self.checksum, "the pack came out differently");
+        io::copy(&mut pack, &mut Raw(output))?;
+        ensure!(child.wait()?.success(), "pack-objects failed");
+        Ok(())
+    }
+}

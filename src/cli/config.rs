@@ -1,0 +1,116 @@
+//! `config`: every setting in force, and where it came from.
+
+use std::io::Write;
+use std::path::Path;
+
+use anyhow::Result;
+use serde_json::{Map, Value, json};
+
+use super::{FAULTY, print_json, warn};
+use crate::cache::Store;
+use crate::config::{Plan, Setting};
+use crate::policy::rules::UNLIMITED;
+use crate::pool::{Setup, machine_now};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn run(arguments: &Arguments, setup: &Setup, state_dir_flag: bool, out: &mut impl Write) -> Result<u8> {
+    let (plan, mut settings) = setup.config.explain(&machine_now(setup));
+    settings.iter_mut().for_each(|setting| resolve(setting, setup, state_dir_flag));
+    // Top-level keys first; the order within each table stays.
+    settings.sort_by_key(|setting| setting.key.split_once('.').map(|(table, _)| table.to_owned()));
+    let file = setup.config.path();
+    if arguments.json {
+        let settings: Map<String, Value> =
+            settings.iter().map(|setting| (setting.key.clone(), json!(setting))).collect();
+        let file = file.map(Path::to_string_lossy);
+        print_json(
+            &json!({ "version": 1, "file": file, "pools": pools(&plan), "settings": settings, "faults": plan.faults }),
+            out,
+        )?;
+    } else {
+        print_text(file, &plan, &settings, out)?;
+    }
+    // The faults come last, and matter even if nobody reads the rest.
+    let _ = out.flush();
+    plan.faults.iter().for_each(|fault| warn(fault.at(file)));
+    Ok(if plan.faults.is_empty() { 0 } else { FAULTY })
+}
+
+/// Fills in what flags, variables and the machine decide.
+fn resolve(setting: &mut Setting, setup: &Setup, state_dir_flag: bool) {
+    let text = |path: &Path| Value::from(path.to_string_lossy());
+    let overriding = match setting.key.as_str() {
+        "git" => {
+            setting.value = super::real_git(setup).map_or(Value::Null, |git| text(&git.path));
+            setup.places.git.as_ref().map(|_| "environment")
+        }
+        "state_dir" => {
+            setting.value = text(&setup.state_dir);
+            setup.places.state_dir.as_ref().map(|_| if state_dir_flag { "flag" } else { "environment" })
+        }
+        key => {
+            let automatic = match key {
+                "log" => "syslog".into(),
+                "proc" => "/proc".into(),
+                "cgroup" => "auto".into(),
+                "pack_objects_cache.dir" => text(&Store::path(&setup.config.general.cache)),
+                _ => Value::Null,
+            };
+            if setting.value.is_null() {
+                setting.value = automatic;
+            }
+            None
+        }
+    };
+    if let Some(source) = overriding {
+        (setting.source, setting.line, setting.written) = (source, None, None);
+    }
+}
+
+fn pools(plan: &Plan) -> Map<String, Value> {
+    let describe = plan.pools().map(|(pool, plan)| {
+        let ((basis, reason), (min, max)) = (plan.basis.describe(), plan.rules.strategy.range());
+        let [min, max] = [min, max].map(|limit| if limit == UNLIMITED { 0 } else { limit });
+        let strategy = plan.rules.strategy.name();
+        let ceiling = plan.memory_ceiling;
+        let fields = json!({ "strategy": strategy, "basis": basis, "reason": reason, "min": min, "max": max, "memory_ceiling": ceiling });
+        (pool.name().to_owned(), fields)
+    });
+    describe.collect()
+}
+
+fn print_text(file: Option<&Path>, plan: &Plan, settings: &[Setting], out: &mut impl Write) -> Result<()> {
+    writeln!(out, "# file: {}", file.map_or("none, so the defaults apply".into(), Path::to_string_lossy))?;
+    for (pool, plan) in plan.pools() {
+        let limit = match plan.rules.strategy.range() {
+            (_, UNLIMITED) => "no limit".to_owned(),
+            (min, max) if min == max => max.to_string(),
+            (min, max) => format!("{min} to {max}"),
+        };
+        let ceiling =
+            plan.memory_ceiling.map(|tickets| format!("; memory allows {tickets}")).unwrap_or_default();
+        writeln!(
+            out,
+            "# {}: {}, {limit} ({}{ceiling})",
+            pool.name(),
+            plan.rules.strategy.name(),
+            plan.basis.describe().1
+        )?;
+    }
+    for setting in settings {
+        let value = if setting.value.is_null() { "\"off\"".to_owned() } else { setting.value.to_string() };
+        let origin = match (setting.line, &setting.written) {
+            (Some(line), Some(text)) if !value.contains(text.as_str()) => format!("line {line}: {text}"),
+            (Some(line), _) => format!("line {line}"),
+            (None, _) => setting.source.to_owned(),
+        };
+        writeln!(out, "{:<56} # {origin}", format!("{} = {value}", setting.key))?;
+    }
+    Ok(())
+}

@@ -1,0 +1,121 @@
+//! Checks of what is installed: git, the shims and the config file.
+
+use std::path::{Path, PathBuf};
+
+use nix::unistd::{AccessFlags, access};
+
+use super::Findings;
+use crate::cache::Store;
+use crate::pool::{Setup, machine_now};
+use crate::shim::folder;
+use crate::shim::real_git::{self, EXEC_PATH, RealGit, is_shim_folder};
+
+/// The oldest git that the test suite has passed on.
+const OLDEST_GIT: (u32, u32) = (2, 39);
+
+pub fn git(findings: &mut Findings, git: Option<&RealGit>) {
+    let Some(git) = git else {
+        return findings
+            .problem("no real git was found".into(), "install git, or set `git` in the config file");
+    };
+    let output = git.launch(vec!["git".into(), "--version".into()]).child().output();
+    let said =
+        output.map(|output| String::from_utf8_lossy(&output.stdout).trim().to_owned()).unwrap_or_default();
+    let mut numbers =
+        said.trim_start_matches("git version ").split('.').map_while(|part| part.parse::<u32>().ok());
+    let text = format!("{} is {said}", git.path.display());
+    match numbers.next().zip(numbers.next()) {
+        None => findings.problem(
+            format!("{} does not run as git", git.path.display()),
+            "name a working git in the config file",
+        ),
+        Some(version) if version < OLDEST_GIT => {
+            findings.note(
+                text,
+                &format!("versions before {}.{} are untested: upgrade git", OLDEST_GIT.0, OLDEST_GIT.1),
+            );
+        }
+        Some(_) => findings.ok(text),
+    }
+}
+
+pub fn path(findings: &mut Findings, git: Option<&RealGit>) {
+    let serving = |folder: &PathBuf| real_git::inspect(&folder.join("git-upload-pack")).is_some();
+    let folders: Vec<PathBuf> = std::env::split_paths(&real_git::search_path()).filter(serving).collect();
+    let on_path = folders.iter().position(|folder| is_shim_folder(folder));
+    match on_path {
+        Some(0) => findings.ok(format!("{} comes first on PATH", folders[0].display())),
+        Some(later) => findings.problem(
+            format!(
+                "{} comes before the shims in {} on PATH",
+                folders[0].display(),
+                folders[later].display()
+            ),
+            "put the shim folder first",
+        ),
+        None => findings.note(
+            "no shim folder is on this PATH".into(),
+            "none is needed if sshd or the web server names the shims itself: see the ways in, below",
+        ),
+    }
+    let beside = std::env::current_exe()
+        .ok()
+        .and_then(|own| Some(own.parent()?.parent()?.join("libexec/git-throttle")));
+    let named = std::env::var_os(EXEC_PATH).map(PathBuf::from);
+    let candidates = on_path.map(|index| folders[index].clone()).into_iter().chain(named).chain(beside);
+    if let Some(shims) = candidates.into_iter().find(|folder| is_shim_folder(folder))
+        && let Some(missing) = folder::names(git).iter().find(|name| !shims.join(name).exists())
+    {
+        let text = format!(
+            "{} has no {}, which a git that is not started through it may need",
+            shims.display(),
+            missing.display()
+        );
+        findings.note(text, &format!("git-throttle install-shims {}", shims.display()));
+    }
+}
+
+/// Whether this account could write `path`, or make it.
+pub fn can_write(path: &Path) -> bool {
+    path.ancestors()
+        .find(|path| path.exists())
+        .is_some_and(|nearest| access(nearest, AccessFlags::W_OK).is_ok())
+}
+
+pub fn config(findings: &mut Findings, setup: &Setup) {
+    let (general, file) = (&setup.config.general, setup.config.path());
+    let (plan, _) = setup.config.explain(&machine_now(setup));
+    for fault in &plan.faults {
+        let line = fault.line.map(|line| format!(":{line}")).unwrap_or_default();
+        findings.problem(
+            format!("{}{line}: {}", file.unwrap_or(Path::new("")).display(), fault.cause),
+            &fault.suggestion,
+        );
+    }
+    if plan.faults.is_empty() {
+        findings.ok(file.map_or("no file, so the defaults apply".into(), |file| {
+            format!("{} has no faults", file.display())
+        }));
+    }
+    if let Some(git) = general.git.as_deref().filter(|&path| RealGit::at(path).is_none()) {
+        findings.problem(format!("git = {} is no real git", git.display()), "correct or remove that key");
+    }
+    if let Some(log) =
+        general.log.as_deref().filter(|log| !can_write(log) || !log.parent().is_some_and(Path::is_dir))
+    {
+        findings.problem(
+            format!("cannot write the log {}", log.display()),
+            "make its folder, writable by every account that serves git",
+        );
+    }
+    if general.cache.enabled {
+        let fix = "set pack_objects_cache.dir to a folder that this account can write";
+        match (Store::open_existing(&general.cache), Store::path(&general.cache)) {
+            (Err(error), _) => findings.problem(format!("the cache is not used: {error:#}"), fix),
+            (_, path) if !can_write(&path) => {
+                findings.problem(format!("cannot write the cache in {}", path.display()), fix)
+            }
+            _ => {}
+        }
+    }
+}

@@ -1,0 +1,123 @@
+//! `doctor`: whether this server is really protected.
+
+mod installation;
+mod operation;
+mod state;
+
+use std::io::Write;
+
+use anyhow::Result;
+use clap::builder::PossibleValuesParser;
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+
+use super::view::wrap;
+use super::{FAILED, print_json};
+use crate::pool::snapshot::Observer;
+use crate::pool::{Setup, Way};
+use crate::text::printable;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// Also check the state folder and config as this account sees them (needs root)
+    #[arg(long, value_name = "NAME", value_delimiter = ',')]
+    account: Vec<String>,
+    /// Fail unless this way in has been seen taking tickets
+    #[arg(long, value_name = "WAY", value_delimiter = ',', value_parser = PossibleValuesParser::new(Way::NAMES))]
+    expect: Vec<String>,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Level {
+    Ok,
+    /// Worth knowing, and right on some servers.
+    Note,
+    Problem,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Finding {
+    level: Level,
+    topic: String,
+    text: String,
+    fix: Option<String>,
+}
+
+#[derive(Default)]
+struct Findings {
+    topic: &'static str,
+    all: Vec<Finding>,
+}
+
+impl Findings {
+    fn add(&mut self, level: Level, text: String, fix: Option<&str>) {
+        let (text, fix) = (printable(text.as_bytes()), fix.map(|fix| printable(fix.as_bytes())));
+        self.all.push(Finding { level, topic: self.topic.into(), text, fix });
+    }
+
+    fn ok(&mut self, text: String) {
+        self.add(Level::Ok, text, None);
+    }
+
+    fn note(&mut self, text: String, fix: &str) {
+        self.add(Level::Note, text, Some(fix));
+    }
+
+    fn problem(&mut self, text: String, fix: &str) {
+        self.add(Level::Problem, text, Some(fix));
+    }
+
+    fn about(&mut self, topic: &'static str) -> &mut Self {
+        self.topic = topic;
+        self
+    }
+}
+
+pub fn run(arguments: &Arguments, setup: &Setup, out: &mut impl Write) -> Result<u8> {
+    let mut findings = Findings::default();
+    let git = super::real_git(setup);
+    installation::git(findings.about("git"), git.as_ref());
+    installation::path(findings.about("path"), git.as_ref());
+    installation::config(findings.about("config"), setup);
+    state::folder(findings.about("state"), setup);
+    for account in &arguments.account {
+        state::as_account(findings.about("account"), setup, account);
+    }
+    operation::signals(findings.about("signals"), setup);
+    if let Ok(snapshot) = Observer::new(setup.clone(), false).snapshot() {
+        operation::ways_in(findings.about("ways in"), &snapshot, &arguments.expect);
+        operation::pool(findings.about("pool"), &snapshot);
+        operation::cgi_workers(findings.about("workers"), &snapshot);
+    }
+
+    let problems = findings.all.iter().filter(|finding| finding.level == Level::Problem).count();
+    if arguments.json {
+        let (state_dir, config) =
+            (setup.state_dir.to_string_lossy(), setup.config.path().map(|path| path.to_string_lossy()));
+        let report = json!({ "version": 1, "ok": problems == 0, "state_dir": state_dir, "config": config, "findings": findings.all });
+        print_json(&report, out)?;
+    } else {
+        print_text(&findings.all, problems, out)?;
+    }
+    Ok(if problems == 0 { 0 } else { FAILED })
+}
+
+fn print_text(findings: &[Finding], problems: usize, out: &mut impl Write) -> Result<()> {
+    const INDENT: &str = "                  ";
+    for finding in findings {
+        let level = ["ok", "note", "PROBLEM"][finding.level as usize];
+        writeln!(out, "{level:<8} {:<8} {}", finding.topic, wrap(&finding.text, INDENT).trim_start())?;
+        if let Some(fix) = &finding.fix {
+            writeln!(out, "{}", wrap(&format!("fix: {fix}"), INDENT))?;
+        }
+    }
+    Ok(match problems {
+        0 => writeln!(out, "\nAll is well. Only the ways in listed above are known to be throttled."),
+        1 => writeln!(out, "\n1 problem."),
+        count => writeln!(out, "\n{count} problems."),
+    }?)
+}

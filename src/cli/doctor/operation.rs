@@ -1,0 +1,89 @@
+//! Checks of the running system: load signals, traffic, and the web server's workers.
+
+use std::time::Duration;
+
+use super::Findings;
+use crate::cli::view;
+use crate::host::census;
+use crate::pool::Setup;
+use crate::pool::snapshot::Snapshot;
+use crate::text;
+
+pub fn signals(findings: &mut Findings, setup: &Setup) {
+    let host = setup.host();
+    let before = host.read();
+    std::thread::sleep(Duration::from_millis(100));
+    let reading = host.read();
+    let sample = reading.since(&before.counters);
+    for (name, share) in [("cpu use", sample.cpu), ("memory use", sample.memory)] {
+        match share {
+            Some(share) => findings.ok(format!("{name} is {}", text::percent(share))),
+            None => findings.problem(
+                format!("{name} cannot be read"),
+                "let this account read /proc/stat and /proc/meminfo",
+            ),
+        }
+    }
+    if sample.cpu_pressure.is_none() {
+        findings
+            .note("pressure (PSI) cannot be read, so aimd goes by CPU saturation".into(), "boot with psi=1");
+    }
+    if !host.finds_cgroup() {
+        findings.problem(
+            "the cgroup named in the config file does not exist".into(),
+            "name it as /proc/PID/cgroup does",
+        );
+    } else if let Some(cgroup) = reading.cgroup {
+        findings.ok(format!("watching the cgroup {}", cgroup.display()));
+    }
+}
+
+pub fn ways_in(findings: &mut Findings, snapshot: &Snapshot, expected: &[String]) {
+    let fix = "apply the snippet for your server from shims/, clone once through it, and run doctor as the account that serves git";
+    for (name, way) in &snapshot.ways_in {
+        findings.ok(format!(
+            "{name}: {} tickets, the last {} ago",
+            way.admitted,
+            text::seconds(way.seconds_ago)
+        ));
+    }
+    for name in expected.iter().filter(|name| !snapshot.ways_in.contains_key(name.as_str())) {
+        findings.problem(format!("{name} has never taken a ticket"), fix);
+    }
+    if expected.is_empty() && snapshot.ways_in.keys().all(|&name| name == "run") {
+        findings.problem(
+            "no git request has taken a ticket from this pool, so nothing is known to be protected".into(),
+            fix,
+        );
+    }
+}
+
+pub fn pool(findings: &mut Findings, snapshot: &Snapshot) {
+    if let Some(alarm) = snapshot.paused.as_ref().and(view::alarms(snapshot).into_iter().next()) {
+        findings.problem(alarm, "git-throttle resume");
+    }
+    if snapshot.unthrottled > 0 {
+        let text =
+            format!("{} operations have run unthrottled because the pool was unusable", snapshot.unthrottled);
+        findings.note(text, "the log has the cause");
+    }
+}
+
+/// A waiter occupies a CGI worker. With too few, cheap requests queue in the web server, out of sight.
+pub fn cgi_workers(findings: &mut Findings, snapshot: &Snapshot) {
+    if !snapshot.ways_in.contains_key("http") {
+        return;
+    }
+    let heavy = ["hosting", "pack-objects"].into_iter().filter_map(|name| snapshot.pools.get(name));
+    let needed: usize = heavy.map(|pool| (pool.max + pool.queue_max) as usize).sum::<usize>() + 1;
+    for (pid, workers) in census::cgi_workers() {
+        if workers >= needed {
+            findings.ok(format!("fcgiwrap (pid {pid}) has {workers} workers"));
+        } else {
+            let text = format!(
+                "fcgiwrap (pid {pid}) has {workers} workers, and running and waiting work can use them all"
+            );
+            findings.problem(text, &format!("start it with -c {needed} or more, or lower queue.max"));
+        }
+    }
+}

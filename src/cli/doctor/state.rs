@@ -1,0 +1,100 @@
+//! Checks of the state folder, as this account and as others see it.
+
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, absolute};
+use std::process::Command;
+
+use anyhow::{Result, ensure};
+use serde::Deserialize;
+
+use super::installation::can_write;
+use super::{Finding, Findings, Level};
+use crate::pool::{PRIVATE_STATE_DIR, Pools, SYSTEM_STATE_DIR, Setup};
+
+const SHARE: &str = "give all accounts one pool with `install.sh --shared GROUP`, and add each to GROUP";
+
+pub fn folder(findings: &mut Findings, setup: &Setup) {
+    let path = &setup.state_dir;
+    let fix = "remove what is there, or set state_dir; for a shared folder, add this account to its group";
+    match Pools::open_existing(setup).and_then(|pools| pools.map(|mut pools| pools.probe()).transpose()) {
+        Err(error) => findings.problem(format!("the pool is unusable: {error:#}"), fix),
+        Ok(None) if !can_write(&absolute(path).unwrap_or_default()) => {
+            findings.problem(format!("{} is missing, and this account cannot make it", path.display()), fix);
+        }
+        Ok(None) => findings.ok(format!("{} will be made by the first request", path.display())),
+        Ok(Some(())) if path.metadata().is_ok_and(|status| status.mode() & 0o2020 == 0o020) => {
+            let text = format!("{} is shared with a group, but its files will not be", path.display());
+            findings.problem(text, &format!("chmod g+s {}", path.display()));
+        }
+        Ok(Some(())) => findings.ok(format!("{} is usable", path.display())),
+    }
+    // With a folder named on purpose, several pools may be just what is wanted.
+    let is_private = |folder: &Path| {
+        folder
+            .to_str()
+            .and_then(|name| name.strip_prefix(PRIVATE_STATE_DIR))
+            .is_some_and(|uid| uid.parse::<u32>().is_ok())
+    };
+    if is_private(path) || path == Path::new(SYSTEM_STATE_DIR) {
+        let neighbours = Path::new(PRIVATE_STATE_DIR).parent().and_then(|parent| parent.read_dir().ok());
+        for other in neighbours.into_iter().flatten().flatten().map(|entry| entry.path()) {
+            if is_private(&other) && other != *path {
+                findings
+                    .note(format!("another account has had a pool of its own in {}", other.display()), SHARE);
+            }
+        }
+    }
+}
+
+#[derive(Deserialize)]
+struct Report {
+    state_dir: String,
+    config: Option<String>,
+    findings: Vec<Finding>,
+}
+
+/// Runs `doctor` as `account`, with its groups and home, and with only the places that we were given.
+fn ask(setup: &Setup, account: &str) -> Result<Report> {
+    ensure!(nix::unistd::geteuid().is_root(), "only root can act as another account");
+    let mut command = Command::new("runuser");
+    command.env_clear().env("PATH", "/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin").current_dir("/");
+    command.args(["-u", account, "--"]).arg(std::env::current_exe()?);
+    for (flag, path) in
+        [("--config", setup.places.config.named()), ("--state-dir", setup.places.state_dir.as_deref())]
+    {
+        if let Some(path) = path {
+            command.arg(flag).arg(absolute(path)?);
+        }
+    }
+    let output = command.args(["doctor", "--json"]).output()?;
+    ensure!(!output.stdout.is_empty(), "{}", String::from_utf8_lossy(output.stderr.trim_ascii()));
+    Ok(serde_json::from_slice(&output.stdout)?)
+}
+
+pub fn as_account(findings: &mut Findings, setup: &Setup, account: &str) {
+    let report = match ask(setup, account) {
+        Ok(report) => report,
+        Err(error) => {
+            let fix = format!("run `sudo -u {account} git-throttle doctor`");
+            return findings.problem(format!("cannot check as {account}: {error:#}"), &fix);
+        }
+    };
+    let before = findings.all.len();
+    for finding in report.findings {
+        if finding.level == Level::Problem && ["git", "config", "state"].contains(&finding.topic.as_str()) {
+            findings.add(Level::Problem, format!("as {account}: {}", finding.text), finding.fix.as_deref());
+        }
+    }
+    let ours = |path: &Path| absolute(path).unwrap_or_default().to_string_lossy().into_owned();
+    if report.state_dir != ours(&setup.state_dir) {
+        findings.problem(format!("{account} uses another pool, in {}", report.state_dir), SHARE);
+    }
+    if report.config != setup.config.path().map(ours) {
+        let text =
+            format!("{account} reads another config file: {}", report.config.as_deref().unwrap_or("none"));
+        findings.problem(text, "keep one file, /etc/git-throttle/config.toml, readable by all");
+    }
+    if findings.all.len() == before {
+        findings.ok(format!("{account} uses the same pool and config"));
+    }
+}

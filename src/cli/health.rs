@@ -1,0 +1,42 @@
+//! `health`: one line for HAProxy's agent check.
+
+use std::io::Write;
+
+use anyhow::Result;
+
+use crate::pool::Setup;
+use crate::pool::snapshot::{Observer, PoolView, Snapshot};
+
+/// For a server whose pool cannot be read. It still serves git, so it must not be taken out.
+const UNKNOWN_WEIGHT: u32 = 50;
+
+pub fn run(setup: Setup, out: &mut impl Write) -> Result<()> {
+    let snapshot =
+        Observer::new(setup, false).snapshot().inspect_err(|error| super::warn(format_args!("{error:#}")));
+    // HAProxy stays in drain until it is told `ready`.
+    match snapshot {
+        Ok(snapshot) if snapshot.paused.is_some() => writeln!(out, "drain")?,
+        snapshot => {
+            writeln!(out, "ready {}%", snapshot.map_or(UNKNOWN_WEIGHT, |snapshot| weight(&snapshot)))?
+        }
+    }
+    Ok(())
+}
+
+/// Never 0: if every server is full, they must all go on queueing.
+fn weight(snapshot: &Snapshot) -> u32 {
+    let headroom =
+        snapshot.pools.values().map(|pool| headroom(pool, snapshot.machine.cpu)).fold(1.0, f64::min);
+    ((headroom * 100.0).round() as u32).max(1)
+}
+
+fn headroom(pool: &PoolView, cpu: Option<f64>) -> f64 {
+    let free = |tickets: u32| 1.0 - pool.running as f64 / f64::from(tickets);
+    match pool.strategy {
+        _ if pool.queued > 0 => 0.0,
+        _ if pool.limit == 0 => 1.0,
+        // Its limit rises on demand for as long as the CPU has room.
+        "adaptive" => free(pool.max).min(1.0 - cpu.unwrap_or(0.0)),
+        _ => free(pool.limit),
+    }
+}

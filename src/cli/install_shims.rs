@@ -1,0 +1,34 @@
+//! `install-shims`.
+
+use std::io::Write;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+
+use crate::pool::Setup;
+use crate::shim::folder;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// The folder to make
+    dir: PathBuf,
+    /// Where the links lead, if not to this executable; for packaging
+    #[arg(long, value_name = "PATH")]
+    target: Option<PathBuf>,
+    /// Remove the shims from DIR, and nothing else
+    #[arg(long, conflicts_with = "target")]
+    remove: bool,
+}
+
+pub fn run(arguments: &Arguments, setup: &Setup, out: &mut impl Write) -> Result<()> {
+    if arguments.remove {
+        return folder::remove(&arguments.dir);
+    }
+    let target = arguments
+        .target
+        .clone()
+        .map_or_else(std::env::current_exe, Ok)
+        .context("cannot find this executable")?;
+    let count = folder::install(&arguments.dir, &target, super::real_git(setup).as_ref())?;
+    Ok(writeln!(out, "{count} shims are in {}", arguments.dir.display())?)
+}

@@ -1,0 +1,142 @@
+//! `metrics`: the snapshot as Prometheus text. Every label value comes from a fixed list.
+
+use std::fmt::Display;
+use std::fs::Permissions;
+use std::io::{self, Write};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+
+use crate::pool::snapshot::{Observer, PoolView, Snapshot};
+use crate::pool::{Setup, WAIT_BUCKETS};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// Replace this file in one step, for node_exporter's textfile collector
+    #[arg(long, short, value_name = "FILE")]
+    output: Option<PathBuf>,
+}
+
+pub fn run(arguments: &Arguments, setup: Setup, out: &mut impl Write) -> Result<()> {
+    let text = render(&Observer::new(setup, false).snapshot()?);
+    match &arguments.output {
+        Some(path) => replace(path, &text).with_context(|| format!("cannot write {}", path.display())),
+        None => Ok(out.write_all(text.as_bytes())?),
+    }
+}
+
+fn replace(path: &Path, text: &str) -> io::Result<()> {
+    let mut file = tempfile::NamedTempFile::new_in(std::path::absolute(path)?.parent().unwrap_or(path))?;
+    file.write_all(text.as_bytes())?;
+    file.as_file().set_permissions(Permissions::from_mode(0o644))?;
+    file.persist(path).map(drop).map_err(|failure| failure.error)
+}
+
+struct Exposition<'a> {
+    snapshot: &'a Snapshot,
+    text: String,
+}
+
+impl Exposition<'_> {
+    fn family(&mut self, name: &str, kind: &str, help: &str) {
+        self.text += &format!("# HELP git_throttle_{name} {help}\n# TYPE git_throttle_{name} {kind}\n");
+    }
+
+    fn line(&mut self, name: &str, labels: &str, value: impl Display) {
+        let labels = if labels.is_empty() { String::new() } else { format!("{{{labels}}}") };
+        self.text += &format!("git_throttle_{name}{labels} {value}\n");
+    }
+
+    /// A counter if its name ends in `_total`, else a gauge.
+    fn series<V: Display>(&mut self, name: &str, help: &str, values: impl IntoIterator<Item = (String, V)>) {
+        self.family(name, if name.ends_with("_total") { "counter" } else { "gauge" }, help);
+        values.into_iter().for_each(|(labels, value)| self.line(name, &labels, value));
+    }
+
+    fn single(&mut self, name: &str, help: &str, value: Option<impl Display>) {
+        self.series(name, help, value.map(|value| (String::new(), value)));
+    }
+
+    fn by_pool<V: Display>(&mut self, name: &str, help: &str, value: impl Fn(&PoolView) -> V) {
+        let pools = &self.snapshot.pools;
+        self.series(name, help, pools.iter().map(|(pool, view)| (format!("pool=\"{pool}\""), value(view))));
+    }
+
+    fn by_pool_and(
+        &mut self,
+        label: &str,
+        name: &str,
+        help: &str,
+        values: impl Fn(&PoolView) -> Vec<(&'static str, u64)>,
+    ) {
+        let lines = self.snapshot.pools.iter().flat_map(|(pool, view)| {
+            values(view)
+                .into_iter()
+                .map(move |(kind, count)| (format!("pool=\"{pool}\",{label}=\"{kind}\""), count))
+        });
+        self.series(name, help, lines);
+    }
+
+    fn waits(&mut self) {
+        self.family("wait_seconds", "histogram", "How long admitted operations waited.");
+        for (pool, view) in &self.snapshot.pools {
+            let ends = WAIT_BUCKETS.iter().map(f64::to_string).chain(["+Inf".into()]);
+            for (end, count) in ends.zip(view.wait_histogram.iter().chain([&view.admitted])) {
+                self.line("wait_seconds_bucket", &format!("pool=\"{pool}\",le=\"{end}\""), count);
+            }
+            self.line("wait_seconds_sum", &format!("pool=\"{pool}\""), view.wait_seconds);
+            self.line("wait_seconds_count", &format!("pool=\"{pool}\""), view.admitted);
+        }
+    }
+}
+
+fn render(snapshot: &Snapshot) -> String {
+    let mut page = Exposition { snapshot, text: String::new() };
+    page.by_pool("limit", "Tickets in the pool; 0 is no limit.", |pool| pool.limit);
+    page.by_pool("running", "Operations that count against the limit.", |pool| pool.running);
+    page.by_pool("stalled", "Holders set aside for being idle.", |pool| pool.stalled);
+    page.by_pool("queued", "Operations that wait for a ticket.", |pool| pool.queued);
+    page.by_pool("longest_wait_seconds", "How long the oldest waiter has waited.", |pool| {
+        pool.waiters.iter().map(|work| work.seconds).fold(0.0, f64::max)
+    });
+    page.by_pool("admitted_total", "Operations that got a ticket.", |pool| pool.admitted);
+    page.by_pool("departed_total", "Waiters that left by themselves.", |pool| pool.departed);
+    page.by_pool("killed_total", "Holders ended by stall.kill_after.", |pool| pool.killed);
+    page.by_pool_and("strategy", "strategy_info", "The strategy in force.", |pool| vec![(pool.strategy, 1)]);
+    page.by_pool_and("reason", "refused_total", "Operations refused for load.", |pool| {
+        pool.refused_by_reason.clone().into_iter().collect()
+    });
+    page.by_pool_and("signal", "backoff_events_total", "Signs of overload that aimd acted on.", |pool| {
+        pool.backoffs.clone().into_iter().collect()
+    });
+    page.waits();
+    let cache = snapshot.cache;
+    let lookups = [("hit", cache.hits), ("miss", cache.misses), ("bypass", cache.bypasses)];
+    let lookups = lookups.map(|(result, count)| (format!("result=\"{result}\""), count));
+    page.series("cache_lookups_total", "Packs asked of the cache.", lookups);
+    page.single(
+        "cache_generated_bytes_total",
+        "Bytes of packs built through the cache.",
+        Some(cache.bytes_built),
+    );
+    page.single(
+        "cache_served_bytes_total",
+        "Bytes sent through the cache.",
+        Some(cache.bytes_built + cache.bytes_saved),
+    );
+    page.single(
+        "unthrottled_total",
+        "Times that on_error let work run without a ticket.",
+        Some(snapshot.unthrottled),
+    );
+    page.single("paused", "1 during a pause.", Some(u8::from(snapshot.paused.is_some())));
+    page.single("config_faults", "Faults in the config file.", Some(snapshot.config_faults));
+    page.single("cpu_ratio", "CPU use in the last sample.", snapshot.machine.cpu);
+    page.single(
+        "memory_ratio",
+        "Memory that could not be reclaimed in the last sample.",
+        snapshot.machine.memory,
+    );
+    page.text
+}

@@ -1,0 +1,200 @@
+//! The operator's commands, one file each.
+
+mod cache;
+mod config;
+mod doctor;
+mod health;
+mod install_shims;
+mod metrics;
+mod pause;
+mod shell;
+mod simulate;
+mod status;
+mod storm;
+mod top;
+mod view;
+
+use std::ffi::OsString;
+use std::io::{self, ErrorKind, Write};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+use anyhow::Result;
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use clap::{CommandFactory, Parser, Subcommand};
+
+use crate::config::Places;
+use crate::policy::rules::Pool;
+use crate::pool::Setup;
+use crate::shim;
+
+const FAILED: u8 = 1;
+/// Bad usage, a faulty config file, or bad input.
+const FAULTY: u8 = 2;
+
+/// Keeps a git server responsive under a storm of clones.
+#[derive(Parser)]
+#[command(name = "git-throttle", bin_name = "git-throttle", version, max_term_width = 100)]
+#[command(after_help = "To see it work: git-throttle storm. The manual: man git-throttle")]
+pub struct Cli {
+    /// The config file, TOML or *.properties [env: GIT_THROTTLE_CONFIG]
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// The folder of the shared pool [env: GIT_THROTTLE_STATE_DIR]
+    #[arg(long, value_name = "DIR")]
+    state_dir: Option<PathBuf>,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Show the pools: limits and why, who runs, who waits
+    Status(status::Arguments),
+    /// Watch the pools live
+    Top,
+    /// Check whether this server is really protected
+    Doctor(doctor::Arguments),
+    /// Show every setting in force and where it came from
+    Config(config::Arguments),
+    /// Print Prometheus metrics
+    Metrics(metrics::Arguments),
+    /// Print a line for HAProxy's agent check
+    Health,
+    /// Let running work finish, and make new work queue
+    Pause(pause::Arguments),
+    /// End a pause
+    Resume,
+    /// Show or clear the pack cache
+    Cache(cache::Arguments),
+    /// Run any command under a ticket
+    Run {
+        /// The pool to take the ticket from
+        #[arg(long, value_name = "NAME", default_value = "hosting", value_parser = pool_name())]
+        pool: Pool,
+        /// The command and its arguments
+        #[arg(required = true, trailing_var_arg = true, value_name = "CMD")]
+        command: Vec<OsString>,
+    },
+    /// Serve SSH_ORIGINAL_COMMAND if it is a git service, as sshd's ForceCommand
+    Shell(shell::Arguments),
+    /// Take a ticket for a pack, as git's uploadpack.packObjectsHook
+    PackObjectsHook {
+        #[arg(long, hide = true)]
+        from_shim: bool,
+        #[arg(long, hide = true)]
+        client: Option<String>,
+        #[arg(long, hide = true, value_parser = clap::value_parser!(i32).range(3..))]
+        client_fd: Option<i32>,
+        /// The command that builds the pack; git supplies it
+        #[arg(required = true, trailing_var_arg = true, value_name = "CMD")]
+        command: Vec<OsString>,
+    },
+    /// Make a folder of shims, ready for PATH or GIT_EXEC_PATH
+    InstallShims(install_shims::Arguments),
+    /// Run a load test with real clones, throttled beside unthrottled
+    Storm(storm::Arguments),
+    /// Replay samples from standard input through the real controller
+    Simulate(simulate::Arguments),
+    /// Print completions for a shell
+    Completions {
+        /// The shell
+        shell: clap_complete::Shell,
+    },
+}
+
+fn pool_name() -> impl TypedValueParser<Value = Pool> {
+    let named =
+        |name: String| Pool::ALL.into_iter().find(|pool| pool.name() == name).unwrap_or(Pool::Hosting);
+    PossibleValuesParser::new([Pool::Hosting, Pool::Refs, Pool::PackObjects].map(Pool::name)).map(named)
+}
+
+/// Returns the exit status.
+pub fn main(mut argv: Vec<OsString>) -> u8 {
+    if argv.get(1).is_some_and(|first| first == shim::AS_COMMAND) {
+        argv.remove(1);
+    }
+    let cli = match Cli::try_parse_from(argv) {
+        Ok(cli) => cli,
+        Err(error) => {
+            let _ = error.print().and_then(|()| io::stdout().flush());
+            return if error.use_stderr() { FAULTY } else { 0 };
+        }
+    };
+    let places = || Places::new(cli.config.clone(), cli.state_dir.clone());
+    match cli.command {
+        Command::Run { pool, command } => shim::run_command(command, pool, places()),
+        Command::Shell(arguments) => {
+            shell::run(&arguments, Places::ignoring_environment(cli.config, cli.state_dir))
+        }
+        Command::PackObjectsHook { from_shim, client, client_fd, command } => {
+            shim::hook::run(shim::hook::Options { from_shim, client, client_fd, command }, places())
+        }
+        ref command => {
+            crate::sys::fd::plug_closed_streams();
+            crate::sys::signal::shield();
+            let mut out = io::BufWriter::new(io::stdout());
+            let status = operate(command, &cli, Setup::load(places()), &mut out);
+            let flushed = out.flush();
+            status.and_then(|status| Ok(flushed.map(|()| status)?)).unwrap_or_else(|error| report(&error))
+        }
+    }
+}
+
+fn operate(command: &Command, cli: &Cli, setup: Setup, out: &mut impl Write) -> Result<u8> {
+    match command {
+        Command::Config(arguments) => return config::run(arguments, &setup, cli.state_dir.is_some(), out),
+        Command::Doctor(arguments) => return doctor::run(arguments, &setup, out),
+        Command::Simulate(arguments) => return simulate::run(arguments, &setup, out),
+        Command::Status(arguments) => status::run(arguments, setup, out),
+        Command::Top => top::run(setup),
+        Command::Metrics(arguments) => metrics::run(arguments, setup, out),
+        Command::Health => health::run(setup, out),
+        Command::Pause(arguments) => pause::pause(arguments, &setup, out),
+        Command::Resume => pause::resume(&setup, out),
+        Command::Cache(arguments) => cache::run(arguments, setup, out),
+        Command::InstallShims(arguments) => install_shims::run(arguments, &setup, out),
+        Command::Storm(arguments) => storm::run(arguments, &setup, out),
+        Command::Completions { shell } => {
+            // clap_complete panics if it cannot write.
+            let mut script = Vec::new();
+            clap_complete::generate(*shell, &mut Cli::command(), "git-throttle", &mut script);
+            Ok(out.write_all(&script)?)
+        }
+        Command::Run { .. } | Command::Shell(_) | Command::PackObjectsHook { .. } => {
+            unreachable!("these exec")
+        }
+    }
+    .map(|()| 0)
+}
+
+fn report(error: &anyhow::Error) -> u8 {
+    if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == ErrorKind::BrokenPipe) {
+        return 0;
+    }
+    warn(format_args!("{error:#}"));
+    FAILED
+}
+
+fn warn(message: impl std::fmt::Display) {
+    let _ =
+        writeln!(io::stderr(), "git-throttle: {}", crate::text::printable(message.to_string().as_bytes()));
+}
+
+fn print_json(value: &impl serde::Serialize, out: &mut impl Write) -> Result<()> {
+    Ok(writeln!(out, "{}", serde_json::to_string_pretty(value)?)?)
+}
+
+/// A flag that is raised when the user or the system asks us to stop, for commands that must clean up.
+fn stop_flag() -> io::Result<Arc<AtomicBool>> {
+    let stop = Arc::new(AtomicBool::new(false));
+    for signal in [libc::SIGINT, libc::SIGTERM, libc::SIGHUP, libc::SIGQUIT] {
+        signal_hook::flag::register(signal, Arc::clone(&stop))?;
+    }
+    Ok(stop)
+}
+
+fn real_git(setup: &Setup) -> Option<shim::real_git::RealGit> {
+    shim::real_git::RealGit::find(setup.places.git.as_deref(), setup.config.general.git.as_deref())
+}

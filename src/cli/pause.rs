@@ -1,0 +1,49 @@
+//! `pause` and `resume`.
+
+use std::io::Write;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+
+use crate::pool::{Pools, Setup};
+use crate::text;
+
+const LOOK_EVERY: Duration = Duration::from_millis(50);
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// Return only when all running work has finished
+    #[arg(long)]
+    wait: bool,
+    /// End the pause after this long, such as 90s or 10m
+    #[arg(long = "for", value_name = "DURATION", value_parser = length)]
+    length: Option<Duration>,
+}
+
+fn length(text: &str) -> Result<Duration, String> {
+    crate::config::value::time(text).map_err(|invalid| format!("{}; {}", invalid.cause, invalid.suggestion))
+}
+
+pub fn pause(arguments: &Arguments, setup: &Setup, out: &mut impl Write) -> Result<()> {
+    // A pause must hold back even the first request, so this command does make the state folder.
+    let mut pools = Pools::open(setup)?;
+    pools.pause(arguments.length)?;
+    let end = arguments
+        .length
+        .map_or("until `git-throttle resume`".into(), |time| format!("for {}", text::duration(time)));
+    writeln!(out, "paused {} {end}", setup.state_dir.display())?;
+    if arguments.wait {
+        out.flush()?;
+        while !pools.is_drained()?.context("the pause ended before the running work did")? {
+            std::thread::sleep(LOOK_EVERY);
+        }
+        writeln!(out, "nothing is running")?;
+    }
+    Ok(())
+}
+
+pub fn resume(setup: &Setup, out: &mut impl Write) -> Result<()> {
+    let was_paused = Pools::open_existing(setup)?.map(|mut pools| pools.resume()).transpose()?;
+    let said = if was_paused == Some(true) { "resumed" } else { "there was no pause in" };
+    Ok(writeln!(out, "{said} {}", setup.state_dir.display())?)
+}

@@ -1,0 +1,44 @@
+//! `shell`: sshd's ForceCommand.
+
+use std::ffi::OsString;
+use std::os::unix::ffi::OsStrExt;
+
+use super::warn;
+use crate::config::{Config, Places};
+use crate::shim::classify::Invocation;
+use crate::shim::ssh::{self, LFS_PROGRAMS, SshCommand};
+use crate::shim::{self, Origin};
+use crate::sys::process::Launch;
+
+/// As `git-shell` exits.
+const REFUSED: u8 = 128;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// The client's name, for `command=` in authorized_keys
+    #[arg(long, value_name = "NAME")]
+    client: Option<String>,
+}
+
+pub fn run(arguments: &Arguments, places: Places) -> u8 {
+    let command = std::env::var_os("SSH_ORIGINAL_COMMAND").unwrap_or_default();
+    let refusal = match ssh::parse(command.as_bytes()) {
+        Ok(SshCommand::Git(service, path)) => {
+            let argv: [OsString; 3] = ["git".into(), service.name().into(), path];
+            let origin = Origin { force_command: true, client: arguments.client.as_deref() };
+            return Invocation::parse(&argv).map_or(REFUSED, |call| shim::serve(&call, places, &origin));
+        }
+        Ok(SshCommand::Lfs(name, words)) => {
+            let general = Config::load(places.config).general;
+            match if name == LFS_PROGRAMS[0] { general.lfs_authenticate } else { general.lfs_transfer } {
+                Some(program) => {
+                    return shim::become_or_fail(&Launch::of([vec![program.into()], words].concat()));
+                }
+                None => "git-lfs is not served over SSH here",
+            }
+        }
+        Err(reason) => reason,
+    };
+    warn(format_args!("refused: {refusal}"));
+    REFUSED
+}

@@ -1,0 +1,182 @@
+//! `top`: the snapshot, live, with its recent history.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::io::{self, IsTerminal};
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use ratatui::crossterm::event::{self, Event, KeyCode, KeyModifiers};
+use ratatui::layout::{Constraint, Layout, Rect};
+use ratatui::style::{Color, Style, Stylize};
+use ratatui::text::Line;
+use ratatui::widgets::{Block, Paragraph, RenderDirection, Row, Sparkline, Table};
+use ratatui::{DefaultTerminal, Frame};
+
+use super::view::{self, fit};
+use crate::pool::Setup;
+use crate::pool::snapshot::{Observer, Snapshot};
+use crate::sys::fd;
+use crate::text;
+
+const REFRESH: Duration = Duration::from_secs(1);
+const KEPT: usize = 400;
+const CHARTS: [(&str, Color); 4] =
+    [("limit", Color::Blue), ("running", Color::Green), ("queued", Color::Yellow), ("cpu %", Color::Magenta)];
+
+#[derive(Default)]
+struct History {
+    /// The newest first, one value for each of [`CHARTS`].
+    points: VecDeque<[u64; 4]>,
+    last_change: Option<(Instant, String)>,
+}
+
+#[derive(Default)]
+struct Screen {
+    histories: BTreeMap<&'static str, History>,
+    /// Which pool the charts show.
+    chosen: usize,
+}
+
+pub fn run(setup: Setup) -> Result<()> {
+    ensure!(io::stdout().is_terminal(), "top needs a terminal; in a script, use `git-throttle status`");
+    let mut terminal = ratatui::try_init()?;
+    let result = watch(&mut terminal, &mut Observer::new(setup, true));
+    // Both fail if the terminal has gone, which ratatui's own clean-up would report with a panic.
+    let _ = (terminal.show_cursor(), ratatui::try_restore());
+    std::mem::forget(terminal);
+    result
+}
+
+fn watch(terminal: &mut DefaultTerminal, observer: &mut Observer) -> Result<()> {
+    let stop = super::stop_flag()?;
+    let mut screen = Screen::default();
+    loop {
+        let snapshot = observer.snapshot()?;
+        screen.remember(&snapshot);
+        let next = Instant::now() + REFRESH;
+        terminal.draw(|frame| screen.draw(frame, &snapshot))?;
+        while Instant::now() < next {
+            // Waiting inside crossterm would spin for ever on a terminal that has hung up.
+            fd::readable(fd::STDIN, Duration::from_millis(100));
+            if stop.load(Ordering::Relaxed) || fd::abandoned(fd::STDOUT) {
+                return Ok(());
+            }
+            if !event::poll(Duration::from_millis(10))? {
+                continue;
+            }
+            if let Event::Key(key) = event::read()? {
+                match key.code {
+                    KeyCode::Char('q') | KeyCode::Esc => return Ok(()),
+                    KeyCode::Char('c') if key.modifiers.contains(KeyModifiers::CONTROL) => return Ok(()),
+                    KeyCode::Tab => screen.chosen += 1,
+                    _ => {}
+                }
+            }
+            terminal.draw(|frame| screen.draw(frame, &snapshot))?;
+        }
+    }
+}
+
+fn coloured(colour: Color) -> Style {
+    if view::colour_is_wanted() { Style::new().fg(colour) } else { Style::new() }
+}
+
+impl Screen {
+    fn remember(&mut self, snapshot: &Snapshot) {
+        let cpu = (snapshot.machine.cpu.unwrap_or(0.0) * 100.0).round() as u64;
+        for (name, pool) in view::pools(snapshot) {
+            let history = self.histories.entry(name).or_default();
+            let limit = u64::from(pool.limit);
+            if let Some([before, ..]) = history.points.front().filter(|point| point[0] != limit) {
+                history.last_change = Some((Instant::now(), format!("{before} to {limit}: {}", pool.reason)));
+            }
+            history.points.push_front([limit, pool.running as u64, pool.queued as u64, cpu]);
+            history.points.truncate(KEPT);
+        }
+    }
+
+    fn draw(&self, frame: &mut Frame, snapshot: &Snapshot) {
+        let alarms = view::alarms(snapshot)
+            .into_iter()
+            .map(|alarm| Line::styled(alarm, coloured(Color::Red).bold().reversed()));
+        let title = Line::from(vec![
+            "git-throttle  ".bold(),
+            view::machine(snapshot).into(),
+            "   q quits, Tab: next pool".dim(),
+        ]);
+        let heading: Vec<Line> = alarms.chain([title]).collect();
+        // On a small terminal the charts give way to the work.
+        let charts = if frame.area().height >= 20 && frame.area().width >= 48 { 8 } else { 0 };
+        let heights = [heading.len() as u16, snapshot.pools.len() as u16 + 2, charts].map(Constraint::Length);
+        let [top, pools, history, work] =
+            Layout::vertical(heights.into_iter().chain([Constraint::Fill(1)])).areas(frame.area());
+        frame.render_widget(Paragraph::new(heading), top);
+        frame.render_widget(pool_table(snapshot), pools);
+        if let Some((name, _)) = view::pools(snapshot).nth(self.chosen % snapshot.pools.len())
+            && let Some(past) = self.histories.get(name)
+        {
+            draw_history(frame, history, name, past);
+        }
+        frame.render_widget(work_table(snapshot, work), work);
+    }
+}
+
+fn pool_table(snapshot: &Snapshot) -> Table<'static> {
+    let rows = view::pools(snapshot).map(|(name, pool)| {
+        let counts = [pool.running, pool.queued, pool.refused as usize].map(|count| count.to_string());
+        let cells = [name.into(), pool.strategy.into(), view::limit(pool)]
+            .into_iter()
+            .chain(counts)
+            .chain([pool.reason.clone()]);
+        Row::new(cells).style(if pool.queued > 0 { coloured(Color::Yellow) } else { Style::new() })
+    });
+    let widths = [12, 8, 5, 4, 5, 7].map(Constraint::Length).into_iter().chain([Constraint::Fill(1)]);
+    Table::new(rows, widths)
+        .header(Row::new(["POOL", "STRATEGY", "LIMIT", "RUN", "QUEUE", "REFUSED", "WHY"]).bold())
+}
+
+fn draw_history(frame: &mut Frame, area: Rect, name: &str, history: &History) {
+    let [caption, charts, _] = Layout::vertical([1, 6, 1].map(Constraint::Length)).areas(area);
+    let change = history.last_change.as_ref().map_or(
+        "the limit has not changed while watched".into(),
+        |(when, what)| {
+            format!(
+                "{} ago the limit went from {what}",
+                text::duration(Duration::from_secs(when.elapsed().as_secs().max(1)))
+            )
+        },
+    );
+    frame.render_widget(Line::from(vec![format!("{name}: ").bold(), change.into()]), caption);
+    let areas: [Rect; 4] = Layout::horizontal([Constraint::Fill(1); 4]).areas(charts);
+    for (index, ((title, colour), area)) in CHARTS.into_iter().zip(areas).enumerate() {
+        let values: Vec<u64> =
+            history.points.iter().take(area.width.into()).map(|point| point[index]).collect();
+        let top = if title.ends_with('%') { 100 } else { values.iter().copied().max().unwrap_or(0).max(1) };
+        let block = Block::bordered().title(format!(" {title} {} ", values.first().unwrap_or(&0)));
+        let chart = Sparkline::default().data(values).max(top).direction(RenderDirection::RightToLeft);
+        frame.render_widget(chart.style(coloured(colour)).block(block), area);
+    }
+}
+
+fn work_table(snapshot: &Snapshot, area: Rect) -> Table<'static> {
+    const NUMBERS: [u16; 6] = [3, 5, 4, 6, 6, 8];
+    let for_names = usize::from(area.width).saturating_sub(40);
+    let (client, cause) = ((for_names / 3).clamp(6, 24), if for_names >= 56 { 14 } else { 0 });
+    let repo = for_names.saturating_sub(client + cause).max(10);
+    let work = snapshot.pools.values().flat_map(|pool| pool.holders.iter().chain(&pool.waiters));
+    let rows = view::groups(work).into_iter().take(area.height.into()).map(|group| {
+        let counts = [group.running, group.stalled, group.waiting].map(|count| count.to_string());
+        let usage = [
+            text::seconds(group.oldest_seconds),
+            text::seconds(group.cpu_seconds),
+            text::size(group.memory_bytes),
+        ];
+        let names = [fit(group.client, client), fit(group.repo, repo)];
+        Row::new(names.into_iter().chain(counts).chain(usage).chain(group.waiting_for.map(str::to_owned)))
+    });
+    let widths =
+        [client as u16, repo as u16].into_iter().chain(NUMBERS).chain([cause as u16]).map(Constraint::Length);
+    let header = ["CLIENT", "REPOSITORY", "RUN", "STALL", "WAIT", "AGE", "CPU", "MEMORY", "WAITING FOR"];
+    Table::new(rows, widths).header(Row::new(header).bold())
+}

@@ -1,0 +1,119 @@
+//! What `status` and `top` have in common.
+
+use std::collections::BTreeMap;
+
+use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
+
+use crate::pool::snapshot::{PoolView, Snapshot, Work};
+use crate::text;
+
+/// The pools, the ones that matter most first.
+pub fn pools(snapshot: &Snapshot) -> impl Iterator<Item = (&'static str, &PoolView)> {
+    ["hosting", "pack-objects", "refs", "cache"]
+        .into_iter()
+        .filter_map(|name| Some((name, snapshot.pools.get(name)?)))
+}
+
+pub fn limit(pool: &PoolView) -> String {
+    if pool.limit == 0 { "none".into() } else { pool.limit.to_string() }
+}
+
+pub fn machine(snapshot: &Snapshot) -> String {
+    let machine = &snapshot.machine;
+    let share = |share: Option<f64>| share.map_or("?".into(), text::percent);
+    let memory = text::size(machine.memory_bytes);
+    format!("cpu {} of {}, memory {} of {memory}", share(machine.cpu), machine.cpus, share(machine.memory))
+}
+
+/// What an operator must not overlook.
+pub fn alarms(snapshot: &Snapshot) -> Vec<String> {
+    let pause = snapshot.paused.as_ref().map(|pause| {
+        let end = pause
+            .remaining_seconds
+            .map_or("until `git-throttle resume`".into(), |left| format!("for {} more", text::seconds(left)));
+        format!("PAUSED for {}: new work queues {end}", text::seconds(pause.seconds))
+    });
+    let faults = (snapshot.config_faults > 0)
+        .then(|| "The config file has faults: see `git-throttle config`".to_owned());
+    let unthrottled = (snapshot.unthrottled > 0).then(|| {
+        format!(
+            "{} operations have run unthrottled after a fault: see `git-throttle doctor`",
+            snapshot.unthrottled
+        )
+    });
+    pause.into_iter().chain(faults).chain(unthrottled).collect()
+}
+
+/// The work of one client on one repository, or the like.
+#[derive(Default)]
+pub struct Group<'a> {
+    pub client: &'a str,
+    pub repo: &'a str,
+    pub running: usize,
+    pub stalled: usize,
+    pub waiting: usize,
+    pub oldest_seconds: f64,
+    pub cpu_seconds: f64,
+    pub memory_bytes: u64,
+    /// What the first of its waiters waits for.
+    pub waiting_for: Option<&'static str>,
+}
+
+/// Work by client and repository, the busiest first.
+pub fn groups<'a>(work: impl Iterator<Item = &'a Work>) -> Vec<Group<'a>> {
+    let mut groups: BTreeMap<(&str, &str), Group> = BTreeMap::new();
+    for work in work {
+        let (client, repo) = (work.client.as_str(), work.repo.as_str());
+        let group =
+            groups.entry((client, repo)).or_insert_with(|| Group { client, repo, ..Group::default() });
+        *match work.state {
+            "waiting" => &mut group.waiting,
+            "stalled" => &mut group.stalled,
+            _ => &mut group.running,
+        } += 1;
+        group.oldest_seconds = group.oldest_seconds.max(work.seconds);
+        group.cpu_seconds += work.cpu_seconds.unwrap_or(0.0);
+        group.memory_bytes += work.memory_bytes.unwrap_or(0);
+        group.waiting_for = group.waiting_for.or(work.waiting_for);
+    }
+    let mut groups: Vec<Group> = groups.into_values().collect();
+    groups.sort_by_key(|group| {
+        std::cmp::Reverse((group.running + group.stalled + group.waiting, group.memory_bytes))
+    });
+    groups
+}
+
+/// `text` in exactly `columns` columns. If it is too long, its start gives way.
+pub fn fit(text: &str, columns: usize) -> String {
+    let mut kept = text.to_owned();
+    if text.width() > columns {
+        let mut used = 1;
+        let tail: Vec<char> = (text.chars().rev())
+            .take_while(|character| {
+                used += character.width().unwrap_or(0);
+                used <= columns
+            })
+            .collect();
+        kept = ['…'].into_iter().chain(tail.into_iter().rev()).collect();
+    }
+    let padding = " ".repeat(columns.saturating_sub(kept.width()));
+    kept + &padding
+}
+
+pub fn colour_is_wanted() -> bool {
+    std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty())
+        && std::env::var_os("TERM").is_none_or(|term| term != "dumb")
+}
+
+/// Breaks `text` at spaces into lines of at most 80 columns, each after `indent`.
+pub fn wrap(text: &str, indent: &str) -> String {
+    let mut lines = vec![indent.to_owned()];
+    for word in text.split(' ') {
+        match lines.last_mut() {
+            Some(line) if line == indent => line.push_str(word),
+            Some(line) if line.width() + 1 + word.width() <= 80 => line.extend([" ", word]),
+            _ => lines.push([indent, word].concat()),
+        }
+    }
+    lines.join("\n")
+}

@@ -1,0 +1,118 @@
+//! The settings that mean the same on any machine.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use super::reader::Reader;
+use super::value::{self, Invalid, Show};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum OnError {
+    Allow,
+    Refuse,
+}
+
+/// When a fetch is charged.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FetchTicket {
+    Connection,
+    Pack,
+}
+
+const ON_ERROR: [(&str, OnError); 2] = [("allow", OnError::Allow), ("refuse", OnError::Refuse)];
+const FETCH_TICKET: [(&str, FetchTicket); 2] =
+    [("connection", FetchTicket::Connection), ("pack", FetchTicket::Pack)];
+const CLIENT_VARIABLES: [&str; 6] =
+    ["GL_USER", "GITEA_PUSHER_NAME", "SOFT_SERVE_USERNAME", "REMOTE_USER", "REMOTE_ADDR", "SSH_CONNECTION"];
+
+impl Show for OnError {
+    fn show(&self) -> serde_json::Value {
+        ON_ERROR[*self as usize].0.into()
+    }
+}
+
+impl Show for FetchTicket {
+    fn show(&self) -> serde_json::Value {
+        FETCH_TICKET[*self as usize].0.into()
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct CacheSettings {
+    pub enabled: bool,
+    pub dir: Option<PathBuf>,
+    pub shared: bool,
+    pub max_age: Duration,
+    pub min_occurrences: u32,
+    pub max_size: u64,
+    pub min_free: u64,
+}
+
+#[derive(Clone, Debug)]
+pub struct General {
+    pub git: Option<PathBuf>,
+    pub state_dir: Option<PathBuf>,
+    pub on_error: OnError,
+    pub fetch_ticket: FetchTicket,
+    pub nice: i32,
+    /// `None` is syslog.
+    pub log: Option<PathBuf>,
+    /// The variables that name a client, the most telling first.
+    pub client_from: Vec<String>,
+    /// The cgroup to watch; `None` is that of whichever process takes the sample.
+    pub cgroup: Option<PathBuf>,
+    /// Where the machine's load is read; `None` is `/proc`.
+    pub proc: Option<PathBuf>,
+    pub lfs_authenticate: Option<PathBuf>,
+    pub lfs_transfer: Option<PathBuf>,
+    pub pack_objects_limiting: bool,
+    pub cache: CacheSettings,
+}
+
+impl General {
+    pub(super) fn read(reader: &mut Reader) -> Self {
+        reader.section = "pack_objects_cache.";
+        let cache = CacheSettings {
+            enabled: reader.get("enabled", false, value::switch),
+            dir: reader.get("dir", None, value::path_or("auto")),
+            shared: reader.get("shared", false, value::switch),
+            max_age: reader.get("max_age", Duration::from_secs(300), value::time),
+            min_occurrences: reader.get("min_occurrences", 0, |text| value::whole(text, 1.0)),
+            max_size: reader.get("max_size", 4 << 30, value::size),
+            min_free: reader.get("min_free", 1 << 30, value::size),
+        };
+        reader.section = "pack_objects_limiting.";
+        let pack_objects_limiting = reader.has_section();
+        reader.section = "";
+        let fetch_ticket = if cache.enabled { FetchTicket::Pack } else { FetchTicket::Connection };
+        Self {
+            git: reader.get("git", None, value::path_or("auto")),
+            state_dir: reader.get("state_dir", None, value::path_or("auto")),
+            on_error: reader.get("on_error", OnError::Allow, |text| {
+                value::choice(text, &ON_ERROR, "write allow or refuse")
+            }),
+            fetch_ticket: reader.get("fetch_ticket", fetch_ticket, |text| {
+                value::choice(text, &FETCH_TICKET, "write connection or pack")
+            }),
+            nice: reader.get("nice", 0, niceness),
+            log: reader.get("log", None, value::path_or("syslog")),
+            client_from: reader.get("client_from", CLIENT_VARIABLES.map(str::to_owned).into(), value::names),
+            cgroup: reader.get("cgroup", None, value::path_or("auto")),
+            proc: reader.get("proc", None, value::path_or("auto")),
+            lfs_authenticate: reader.get("shell.lfs_authenticate", None, value::path_or("off")),
+            lfs_transfer: reader.get("shell.lfs_transfer", None, value::path_or("off")),
+            pack_objects_limiting,
+            cache,
+        }
+    }
+
+    /// Whether `upload-pack` must call us back when it builds a pack.
+    pub fn needs_pack_hook(&self) -> bool {
+        self.pack_objects_limiting || self.cache.enabled || self.fetch_ticket == FetchTicket::Pack
+    }
+}
+
+fn niceness(text: &str) -> Result<i32, Invalid> {
+    let wrong = Invalid::new("expected a niceness from 0 to 19", "write a whole number such as 10");
+    text.parse().ok().filter(|nice| (0..=19).contains(nice)).ok_or(wrong)
+}

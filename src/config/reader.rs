@@ -1,0 +1,151 @@
+//! Looks settings up. The calls made to it are the schema: a key that nobody asks for is unknown.
+
+use std::cell::Cell;
+
+use serde::Serialize;
+
+use super::value::{Invalid, Show};
+use super::{Document, Fault};
+
+#[derive(Clone, Debug)]
+pub struct Entry {
+    key: String,
+    value: String,
+    pub line: usize,
+    /// The text may include part of a line that is not ours, and must not be printed.
+    pub private: bool,
+    /// Its line has a syntax fault, which is already reported.
+    pub broken: bool,
+    pub asked: Cell<bool>,
+}
+
+impl Entry {
+    pub fn new(key: String, value: String, line: usize) -> Self {
+        Self { key, value, line, private: false, broken: false, asked: Cell::new(false) }
+    }
+
+    pub fn continued(key: String, value: String, line: usize, continued: bool) -> Self {
+        Self { private: continued, ..Self::new(key, value, line) }
+    }
+
+    fn quoted(&self, text: &str) -> String {
+        if self.private { "(continued on the next line)".into() } else { text.chars().take(60).collect() }
+    }
+}
+
+/// A setting in force, and where it came from.
+#[derive(Clone, Debug, Serialize)]
+pub struct Setting {
+    #[serde(skip)]
+    pub key: String,
+    pub value: serde_json::Value,
+    /// `default` or `file`; the caller may add `flag` and `environment`.
+    pub source: &'static str,
+    pub line: Option<usize>,
+    /// The text that the value was worked out from.
+    pub written: Option<String>,
+}
+
+pub struct Reader<'a> {
+    document: &'a Document,
+    /// Goes before each key: empty, or a table's name and a dot.
+    pub section: &'static str,
+    pub faults: Vec<Fault>,
+    /// How many values have been unusable so far.
+    pub rejected: usize,
+    pub settings: Option<Vec<Setting>>,
+}
+
+impl<'a> Reader<'a> {
+    pub fn new(document: &'a Document) -> Self {
+        Self { document, section: "", faults: Vec::new(), rejected: 0, settings: None }
+    }
+
+    pub fn recording(document: &'a Document) -> Self {
+        Self { settings: Some(Vec::new()), ..Self::new(document) }
+    }
+
+    /// The last entry for `key`: a repeated property overrides.
+    fn entry(&self, key: &str) -> Option<&'a Entry> {
+        let named = |entry: &&Entry| entry.key.strip_prefix(self.section) == Some(key);
+        self.document.entries.iter().filter(named).inspect(|entry| entry.asked.set(true)).last()
+    }
+
+    /// Where `key` is set, if it is.
+    pub fn line(&self, key: &str) -> Option<usize> {
+        self.entry(key).map(|entry| entry.line)
+    }
+
+    pub fn has_section(&self) -> bool {
+        self.document.sections.iter().any(|name| self.section.strip_suffix('.') == Some(name))
+            || self.document.entries.iter().any(|entry| entry.key.starts_with(self.section))
+    }
+
+    /// The value of `key`, if it is set and usable.
+    pub fn given<T: Show>(&mut self, key: &str, parse: impl Fn(&str) -> Result<T, Invalid>) -> Option<T> {
+        let entry = self.entry(key)?;
+        match parse(&entry.value) {
+            Ok(value) if !entry.broken => {
+                self.record(key, &value, Some(entry.line), (!entry.private).then_some(&entry.value));
+                return Some(value);
+            }
+            Err(invalid) if !entry.broken => {
+                let cause = format!("{} = {}: {}", entry.key, entry.quoted(&entry.value), invalid.cause);
+                self.faults.push(Fault::new(Some(entry.line), cause, invalid.suggestion));
+            }
+            _ => {}
+        }
+        self.rejected += 1;
+        None
+    }
+
+    /// The value of `key`, or else `default`.
+    pub fn get<T: Show>(&mut self, key: &str, default: T, parse: impl Fn(&str) -> Result<T, Invalid>) -> T {
+        self.given(key, parse).unwrap_or_else(|| {
+            self.record(key, &default, None, None);
+            default
+        })
+    }
+
+    fn record(&mut self, key: &str, value: &dyn Show, line: Option<usize>, written: Option<&String>) {
+        if let Some(settings) = &mut self.settings {
+            let source = if line.is_some() { "file" } else { "default" };
+            let written = written.map(|text| crate::text::printable(text.as_bytes()));
+            settings.push(Setting {
+                key: [self.section, key].concat(),
+                value: value.show(),
+                source,
+                line,
+                written,
+            });
+        }
+    }
+
+    /// Reports settings that are usable one by one, but not together.
+    pub fn conflict(&mut self, keys: &[&str], cause: String, suggestion: &str) {
+        let line = keys.iter().filter_map(|key| self.line(key)).max();
+        self.faults.push(Fault::new(line, cause, suggestion));
+        self.rejected += 1;
+    }
+}
+
+/// A fault for each key that nothing has asked for, with the nearest of the `known` ones.
+pub fn strays(document: &Document, known: &[Setting]) -> Vec<Fault> {
+    let unknown = document.entries.iter().filter(|entry| !entry.asked.get() && !entry.broken);
+    let fault = |entry: &Entry| {
+        let key = entry.key.chars().take(80).collect::<String>().to_lowercase();
+        // A key in the wrong table is as common a slip as a wrong letter.
+        let distance = |known: &str| {
+            let misplaced = key.ends_with(&[".", known].concat()) || known.ends_with(&[".", &key].concat());
+            if misplaced { 1 } else { strsim::osa_distance(&key, known) }
+        };
+        let nearest =
+            known.iter().map(|setting| (distance(&setting.key), &setting.key)).min_by_key(|pair| pair.0);
+        let suggestion = match nearest {
+            Some((distance, known)) if distance <= 2 + key.len() / 4 => format!("did you mean `{known}`?"),
+            _ => "`git-throttle config` lists every key".into(),
+        };
+        Fault::new(Some(entry.line), format!("unknown key `{}`", entry.quoted(&entry.key)), suggestion)
+    };
+    unknown.take(50).map(fault).collect()
+}

@@ -1,0 +1,113 @@
+//! Many clients at once, with their server side measured from outside.
+
+use std::fs;
+use std::io;
+use std::path::Path;
+use std::process::{Child, Command};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use crate::host::process::{family, is_upload_pack, usage};
+use crate::shim::real_git::{Program, inspect};
+
+struct Member {
+    pid: u32,
+    /// Gives the time that it took, or `None` if it failed.
+    thread: JoinHandle<Option<Duration>>,
+}
+
+#[derive(Default)]
+pub struct Herd {
+    members: Vec<Member>,
+    tally: Tally,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Tally {
+    /// The seconds that each successful client took, in rising order.
+    pub seconds: Vec<f64>,
+    pub failed: usize,
+    /// Real `upload-pack` processes at one time.
+    pub peak_running: usize,
+    /// Anonymous memory of the whole server side, waiting shims included.
+    pub peak_memory: u64,
+}
+
+impl Tally {
+    pub fn mean(&self) -> f64 {
+        self.seconds.iter().sum::<f64>() / self.seconds.len() as f64
+    }
+
+    /// The time within which `share` of the clients were done.
+    pub fn percentile(&self, share: f64) -> f64 {
+        let rank = (share * self.seconds.len() as f64).ceil() as usize;
+        self.seconds.get(rank.saturating_sub(1)).copied().unwrap_or(f64::NAN)
+    }
+}
+
+impl Herd {
+    /// Starts a client. `drive` talks to it on a thread, and says whether it got what it came for.
+    pub fn spawn(
+        &mut self,
+        command: &mut Command,
+        drive: impl FnOnce(&mut Child) -> bool + Send + 'static,
+    ) -> io::Result<()> {
+        let started = Instant::now();
+        let mut child = command.spawn()?;
+        let pid = child.id();
+        let thread = std::thread::spawn(move || {
+            let served = drive(&mut child);
+            (child.wait().is_ok_and(|status| status.success()) && served).then(|| started.elapsed())
+        });
+        self.members.push(Member { pid, thread });
+        Ok(())
+    }
+
+    fn active(&self) -> impl Iterator<Item = u32> {
+        self.members.iter().filter(|member| !member.thread.is_finished()).map(|member| member.pid)
+    }
+
+    pub fn remaining(&self) -> usize {
+        self.active().count()
+    }
+
+    /// Measures the server side once, and returns how many real `upload-pack` processes run.
+    pub fn measure(&mut self) -> usize {
+        let server = |client: u32| {
+            if is_upload_pack(client) {
+                Some(client)
+            } else {
+                family(client)?.into_iter().find(|&pid| is_upload_pack(pid))
+            }
+        };
+        let servers: Vec<u32> = self.active().filter_map(server).collect();
+        let is_git = |pid: &&u32| {
+            let program = fs::read_link(format!("/proc/{pid}/exe"));
+            program.is_ok_and(|path| inspect(Path::new(&path)) == Some(Program::Binary))
+        };
+        let running = servers.iter().filter(is_git).count();
+        let memory = servers.iter().filter_map(|&pid| Some(usage(pid)?.memory_bytes)).sum();
+        self.tally.peak_running = self.tally.peak_running.max(running);
+        self.tally.peak_memory = self.tally.peak_memory.max(memory);
+        running
+    }
+
+    /// Ends the clients that are still at work.
+    pub fn stop(&self) {
+        for pid in self.active().flat_map(|pid| family(pid).unwrap_or_default()).collect::<Vec<u32>>() {
+            crate::sys::process::send(pid, nix::sys::signal::Signal::SIGTERM);
+        }
+    }
+
+    /// Waits for every client.
+    pub fn finish(mut self) -> Tally {
+        for member in self.members {
+            match member.thread.join() {
+                Ok(Some(time)) => self.tally.seconds.push(time.as_secs_f64()),
+                _ => self.tally.failed += 1,
+            }
+        }
+        self.tally.seconds.sort_by(f64::total_cmp);
+        self.tally
+    }
+}

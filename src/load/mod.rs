@@ -1,0 +1,8 @@
+//! Putting a scratch pool under load. `storm` and the benchmark share this.
+
+mod herd;
+mod rig;
+pub mod sample;
+
+pub use herd::{Herd, Tally};
+pub use rig::Rig;

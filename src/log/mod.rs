@@ -1,0 +1,84 @@
+//! The log: faults and refusals to syslog, or every decision to a file of JSON lines.
+//!
+//! Logging never blocks and never fails an operation.
+
+pub mod ledger;
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::net::UnixDatagram;
+use std::path::Path;
+use std::time::SystemTime;
+
+use serde_json::{Value, json};
+
+use crate::sys::folder::without_umask;
+use crate::text::printable;
+use ledger::{Ledger, Topic};
+
+#[derive(Clone, Copy)]
+pub struct Log<'a> {
+    /// `None` is syslog.
+    pub file: Option<&'a Path>,
+    pub state_dir: &'a Path,
+}
+
+impl Log<'_> {
+    /// Writes a line to the log file, if there is one. Returns whether it did.
+    pub fn record(&self, event: &str, fields: impl FnOnce() -> Value) -> bool {
+        let Some(path) = self.file else { return false };
+        let mut line = fields();
+        line["event"] = event.into();
+        line["time"] = humantime::format_rfc3339_millis(SystemTime::now().max(SystemTime::UNIX_EPOCH))
+            .to_string()
+            .into();
+        // One write to a file opened for appending stays whole, and opening anew suits logrotate.
+        let written = open(path).and_then(|mut file| file.write(format!("{line}\n").as_bytes()));
+        if let Err(error) = &written {
+            self.to_syslog(Topic::Log, &format!("cannot write {}: {error}", path.display()));
+        }
+        written.is_ok()
+    }
+
+    /// Reports a fault that every request will meet, at most once a minute.
+    pub fn fault(&self, topic: Topic, message: &str) {
+        if let Some(message) = self.limited(topic, message)
+            && !self.record("fault", || json!({ "message": message }))
+        {
+            syslog(topic, &message);
+        }
+    }
+
+    /// Sends a message to syslog, unless one on this topic has only just gone.
+    pub fn to_syslog(&self, topic: Topic, message: &str) {
+        if let Some(message) = self.limited(topic, message) {
+            syslog(topic, &message);
+        }
+    }
+
+    fn limited(&self, topic: Topic, message: &str) -> Option<String> {
+        let message = printable(message.as_bytes());
+        match Ledger::of(self.state_dir).may_log(topic)? {
+            0 => Some(message),
+            more => Some(format!("{message} ({more} more like this were not logged)")),
+        }
+    }
+}
+
+/// Opens the log file as a shim does: shared with its group, and never waiting on a FIFO.
+pub fn open(path: &Path) -> io::Result<File> {
+    without_umask(|| {
+        File::options().append(true).create(true).mode(0o660).custom_flags(libc::O_NONBLOCK).open(path)
+    })
+}
+
+/// Not syslog(3), which blocks when the log daemon is stuck.
+fn syslog(topic: Topic, message: &str) {
+    let severity = if topic == Topic::Refusal { libc::LOG_WARNING } else { libc::LOG_ERR };
+    let line = format!("<{}>git-throttle[{}]: {message}", libc::LOG_DAEMON | severity, std::process::id());
+    let _ = UnixDatagram::unbound().and_then(|socket| {
+        socket.set_nonblocking(true)?;
+        socket.send_to(line.as_bytes(), "/dev/log")
+    });
+}

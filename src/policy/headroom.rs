@@ -1,0 +1,112 @@
+//! Whether the machine has room for one more operation right now.
+//!
+//! ```text
+//! cpu:     busy + cost * (work admitted too lately to show) < target * cpus
+//! memory:  available - per_ticket * (work admitted too lately to have grown) >= per_ticket
+//! ```
+//!
+//! `cost` starts at one core. It halves while newcomers keep proving light, and is one core again as
+//! soon as the CPU is over its target or nobody has been let in.
+
+use std::time::Duration;
+
+use bytemuck::{Pod, Zeroable};
+
+use super::seat::Seat;
+use crate::sys::clock::Moment;
+
+/// How often the load is read while it decides who gets in. `/proc/stat` counts in steps of 10 ms.
+pub const GLANCE: Duration = Duration::from_millis(100);
+/// CPU use averaged over longer than this is not the load of the moment.
+const RECENT: Duration = Duration::from_secs(1);
+/// How long an operation takes to show its CPU use, and to grow to its size.
+const CPU_SHOWS: Duration = Duration::from_millis(200);
+const MEMORY_SHOWS: Duration = Duration::from_secs(10);
+const LEAST_COST: f64 = 0.25;
+
+/// The latest look at the machine.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct Glance {
+    pub at: Moment,
+    cpus: f64,
+    /// Share of the CPUs in use; negative if it cannot be read.
+    busy: f64,
+    /// `u64::MAX` if it cannot be read.
+    available: u64,
+    /// The cores that a newcomer is expected to use.
+    cost: f64,
+}
+
+/// The part of a seat's cost that the glance cannot have seen.
+fn unseen(seat: &Seat, glance: Moment, shows_in: Duration) -> f64 {
+    if seat.since >= glance && glance.since(seat.since) <= RECENT {
+        return 1.0;
+    }
+    (1.0 - glance.since(seat.since).as_secs_f64() / shows_in.as_secs_f64()).max(0.0)
+}
+
+impl Glance {
+    /// `cpu` is the use since the last glance, over `cpus` processors.
+    pub fn update(
+        &mut self,
+        now: Moment,
+        cpus: f64,
+        cpu: Option<f64>,
+        available: Option<u64>,
+        seats: &[Seat],
+    ) {
+        let recent = now.since(self.at) <= RECENT;
+        let newcomers = seats.iter().any(|seat| seat.counts() && now.since(seat.since) <= CPU_SHOWS);
+        let light = recent && newcomers && cpu.is_some_and(|cpu| cpu < 0.45);
+        *self = Self {
+            at: now,
+            cpus,
+            // After a quiet spell, assume the worst until the next glance.
+            busy: cpu.map_or(-1.0, |cpu| if recent { cpu } else { 1.0 }),
+            available: available.unwrap_or(u64::MAX),
+            cost: if light { (self.cost / 2.0).max(LEAST_COST) } else { 1.0 },
+        };
+    }
+
+    /// What is left of the CPU target and of the free memory after `holders` have shown their cost.
+    pub fn room<'a>(&self, target: f64, per_ticket: u64, holders: impl Iterator<Item = &'a Seat>) -> Room {
+        let (mut starting, mut growing) = (0.0, 0.0);
+        for seat in holders {
+            starting += unseen(seat, self.at, CPU_SHOWS);
+            growing += unseen(seat, self.at, MEMORY_SHOWS);
+        }
+        // A signal that cannot be read holds nobody back.
+        let known = self.at != Moment::NEVER;
+        let cores = (target - self.busy) * self.cpus - starting * self.cost;
+        let bytes = self.available as f64 - growing * per_ticket as f64;
+        Room {
+            cores: if known && self.busy >= 0.0 { cores } else { f64::INFINITY },
+            bytes: if known { bytes } else { f64::INFINITY },
+            cost: self.cost,
+            per_ticket: per_ticket as f64,
+        }
+    }
+}
+
+pub struct Room {
+    cores: f64,
+    bytes: f64,
+    cost: f64,
+    per_ticket: f64,
+}
+
+impl Room {
+    pub fn has_cpu(&self) -> bool {
+        self.cores > 0.0
+    }
+
+    pub fn has_memory(&self) -> bool {
+        self.bytes >= self.per_ticket
+    }
+
+    pub fn take(&mut self) {
+        self.cores -= self.cost;
+        self.bytes -= self.per_ticket;
+    }
+}

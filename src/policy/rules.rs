@@ -1,0 +1,97 @@
+//! What the operator has asked of one pool.
+
+use std::time::Duration;
+
+use super::{adaptive, aimd};
+
+/// The pools, in the order in which one operation may enter them. Nobody who holds a ticket waits
+/// for an earlier pool, so no mix of limits can deadlock.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Pool {
+    Refs,
+    Cache,
+    Hosting,
+    PackObjects,
+}
+
+impl Pool {
+    pub const ALL: [Self; 4] = [Self::Refs, Self::Cache, Self::Hosting, Self::PackObjects];
+
+    pub fn name(self) -> &'static str {
+        ["refs", "cache", "hosting", "pack-objects"][self as usize]
+    }
+}
+
+pub const UNLIMITED: u32 = u32::MAX;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Strategy {
+    Fixed(u32),
+    Adaptive(adaptive::Settings),
+    Aimd(aimd::Settings),
+}
+
+impl Strategy {
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Fixed(_) => "fixed",
+            Self::Adaptive(_) => "adaptive",
+            Self::Aimd(_) => "aimd",
+        }
+    }
+
+    /// The least and the most that the limit can be.
+    pub fn range(&self) -> (u32, u32) {
+        match *self {
+            Self::Fixed(limit) => (limit, limit),
+            Self::Adaptive(settings) => (settings.min, settings.max),
+            Self::Aimd(settings) => (settings.min, settings.max),
+        }
+    }
+
+    /// The adaptive settings, if tickets above the minimum depend on the load of the moment.
+    pub fn with_headroom(&self) -> Option<&adaptive::Settings> {
+        match self {
+            Self::Adaptive(settings) if settings.headroom => Some(settings),
+            _ => None,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Stall {
+    pub after: Option<Duration>,
+    pub kill_after: Option<Duration>,
+    /// The most holders that may be set aside at once.
+    pub max: u32,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Rules {
+    pub strategy: Strategy,
+    pub interval: Duration,
+    /// `Duration::MAX` waits for ever.
+    pub timeout: Duration,
+    pub queue_max: u32,
+    pub per_client: Option<u32>,
+    pub per_repo: Option<u32>,
+    /// The bytes that must be free for one more ticket; `None` if memory does not hold work back.
+    pub memory_per_ticket: Option<u64>,
+    pub stall: Stall,
+}
+
+impl Rules {
+    /// A limit and a queue, and nothing else.
+    pub fn fixed(limit: u32) -> Self {
+        Self {
+            strategy: Strategy::Fixed(limit),
+            interval: Duration::from_secs(5),
+            timeout: Duration::from_secs(300),
+            queue_max: 1024,
+            per_client: None,
+            per_repo: None,
+            memory_per_ticket: None,
+            stall: Stall::default(),
+        }
+    }
+}

@@ -1,0 +1,34 @@
+//! Holders that have stopped moving.
+
+use std::time::Duration;
+
+use super::rules::Stall;
+use super::seat::{Seat, State};
+use crate::sys::clock::Moment;
+
+impl Stall {
+    /// How often holders are looked at; `None` if nothing depends on it.
+    pub fn survey_every(&self) -> Option<Duration> {
+        let soonest = self.after.into_iter().chain(self.kill_after).min()?;
+        Some((soonest / 4).min(Duration::from_secs(1)))
+    }
+
+    /// Records what the holder at `index` has been seen to do, and sets it aside or takes it back.
+    /// Returns whether it must be ended.
+    pub fn review(&self, seats: &mut [Seat], index: usize, motion: u32, now: Moment) -> bool {
+        let pool = seats[index].pool();
+        let aside = seats.iter().filter(|seat| seat.pool() == pool && seat.state() == State::Stalled).count();
+        let seat = &mut seats[index];
+        if seat.motion != motion {
+            (seat.motion, seat.moved) = (motion, now);
+        }
+        let idle_for = |time: Option<Duration>| time.is_some_and(|time| now.since(seat.moved) >= time);
+        let (stalled, doomed) = (idle_for(self.after), idle_for(self.kill_after));
+        match seat.state() {
+            State::Running if stalled && aside < self.max as usize => seat.set(State::Stalled),
+            State::Stalled if !stalled => seat.set(State::Running),
+            _ => {}
+        }
+        doomed
+    }
+}

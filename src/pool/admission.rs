@@ -1,0 +1,110 @@
+//! A request's whole stay: from arrival, through its sleep in the queue, to its outcome.
+
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+
+use super::Pools;
+use super::bell::Bell;
+use super::lineage::Lineage;
+use super::request::{Outcome, Presence, Progress, Request, Ticket};
+use super::step::{Step, Visitor};
+use super::watch::{Watcher, is_watched};
+use crate::policy::headroom::GLANCE;
+use crate::sys::clock::Moment;
+use crate::sys::fd::{self, Watch};
+
+const FIRST_NOTICE: Duration = Duration::from_secs(2);
+
+/// Notices come less often far back in the queue, which keeps a long queue cheap.
+fn between_notices(progress: &Progress) -> Duration {
+    (Duration::from_secs(10) + Duration::from_millis(200) * progress.place).min(Duration::from_secs(120))
+}
+
+/// Every waiter checks on the watcher now and then: together about 100 times a second at most.
+fn between_patrols(queued: u64) -> Duration {
+    Duration::from_millis((queued * 10).max(400))
+}
+
+impl Pools {
+    /// Waits for a ticket. Once admitted, this process holds it until it ends, through any `exec`.
+    pub fn admit(&mut self, request: &Request, presence: &mut dyn Presence) -> Result<Outcome> {
+        let lineage = Lineage::trace(&self.tickets)?;
+        self.tend(lineage.anybody_runs().then_some(request.pool))?;
+        self.log_config_faults();
+        let watcher = Watcher::default();
+        let mut visitor =
+            Visitor { request, lineage, id: 0, bell: None, watcher, hung_up: false, took_ticket: false };
+        let mut next_notice = FIRST_NOTICE;
+        let mut next_tick = Instant::now();
+        loop {
+            let (progress, timeout) = match self.transact(|table| visitor.step(table))? {
+                Step::Done(outcome) => return Ok(outcome),
+                Step::Wait { progress, timeout } => (progress, timeout),
+            };
+            if progress.waited >= next_notice {
+                presence.tell(&progress);
+                next_notice = progress.waited + between_notices(&progress);
+            }
+            let mut wake = request.arrived + next_notice.min(timeout);
+            if visitor.watcher.on_duty {
+                let now = Instant::now();
+                if next_tick <= now {
+                    next_tick = now
+                        + self
+                            .replan()
+                            .pools()
+                            .map(|(_, pool)| pool.rules.interval)
+                            .fold(GLANCE, Duration::min);
+                }
+                wake = wake
+                    .min(visitor.watcher.blind_tick().map_or(next_tick, |tick| next_tick.min(now + tick)));
+            }
+            self.sleep(&mut visitor, presence, wake);
+            self.refresh_config();
+            if self.tickets.is_unlinked() {
+                self.reconnect()?;
+            }
+            if visitor.watcher.on_duty {
+                self.tend(None)?;
+            }
+        }
+    }
+
+    /// Sleeps until `wake`, or until there is a reason to visit the table.
+    fn sleep(&mut self, visitor: &mut Visitor, presence: &mut dyn Presence, wake: Instant) {
+        let Some(bell) = &visitor.bell else { return };
+        loop {
+            let mut watches = presence.watches();
+            let theirs = watches.len();
+            watches.push(Watch::new(bell, libc::POLLIN));
+            watches.extend(visitor.watcher.watches());
+            let patrol = between_patrols(self.table.header.pools.iter().map(|pool| pool.queued).sum());
+            fd::wait(&mut watches, wake.saturating_duration_since(Instant::now()).min(patrol));
+            let (theirs, ours) = watches.split_at(theirs);
+            visitor.hung_up = theirs.iter().any(Watch::fired) && presence.has_left(theirs);
+            visitor.watcher.note(&ours[1..]);
+            if visitor.hung_up
+                || ours.iter().any(Watch::fired)
+                || Instant::now() >= wake
+                || !self.all_is_well(bell)
+            {
+                return bell.silence();
+            }
+        }
+    }
+
+    /// A patrol: reads the header alone, and takes no lock.
+    fn all_is_well(&mut self, bell: &Bell) -> bool {
+        !bell.is_unlinked()
+            && !self.table.is_unlinked()
+            && self.table.read_header().is_ok()
+            && is_watched(&self.table.header, &self.folder, Moment::now())
+    }
+
+    /// Returns a ticket before this process ends.
+    pub fn release(&mut self, ticket: Ticket) {
+        self.tickets.give_back(ticket.pool, ticket.id);
+        let _ = self.transact(|table| table.check_all(|seat| seat.id == ticket.id));
+    }
+}

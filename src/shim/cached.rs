@@ -1,0 +1,153 @@
+//! A pack stage that goes through the cache: replay a pack, follow one, or have one built.
+
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+
+use super::gate::{Gate, Verdict};
+use super::hook::{Ending, Job};
+use super::hook_config::TrustedConfig;
+use super::real_git::RealGit;
+use crate::cache::{Builder, Found, Interruption, Key, Reader, Sent, Store};
+use crate::log::ledger::Topic;
+use crate::policy::rules::Pool;
+use crate::policy::seat::RELAYED;
+use crate::pool::{CacheCounters, Presence, Request};
+use crate::sys::fd::STDOUT;
+use crate::sys::process::fork_session;
+use crate::sys::signal::keep_children;
+
+/// How many builders a request sees fail before it does without the cache.
+const ATTEMPTS: u32 = 3;
+/// A request that holds a ticket must not wait long for a builder who may be queueing for that ticket.
+const COVERED_PATIENCE: Duration = Duration::from_millis(500);
+
+/// `None` if the cache cannot help, and nothing has been sent.
+pub(super) fn serve(job: &mut Job) -> Option<Ending> {
+    keep_children();
+    let served = try_serve(job).unwrap_or_else(|error| {
+        job.gate.setup.log().fault(Topic::Cache, &format!("serving without the cache: {error:#}"));
+        None
+    });
+    if served.is_none() {
+        count(job, |counters| counters.bypasses += 1);
+    }
+    served
+}
+
+fn count(job: &mut Job, add: impl Fn(&mut CacheCounters)) {
+    if let Ok(pools) = job.gate.pools() {
+        pools.count_cache(add);
+    }
+}
+
+fn key(job: &Job) -> Result<Option<Key>> {
+    let config = job.config.as_ref().map(TrustedConfig::about_packs).unwrap_or_default();
+    let git = RealGit::on_path().map(|git| git.path).unwrap_or_default();
+    Key::of(&job.launch, &job.wants, &git, &config)
+}
+
+fn try_serve(job: &mut Job) -> Result<Option<Ending>> {
+    let Some(key) = key(job)? else { return Ok(None) };
+    let store = Store::open(&job.gate.setup.config.general.cache)?;
+    for _ in 0..ATTEMPTS {
+        let (mut reader, ours) = match store.find(&key)? {
+            Found::Pack(reader) => (reader, false),
+            Found::Nothing(reader, builder) => {
+                // The child has no use for the reader's end, and must see it close.
+                let mut reader = Some(reader);
+                fork_session(|| {
+                    reader = None;
+                    build(job, builder, &key);
+                })?;
+                let Some(reader) = reader else { break };
+                (reader, true)
+            }
+            Found::TooRare => break,
+            Found::Crowded => {
+                return Ok(Some(Ending::Abort("the server is busy (the queue is full); retry in 10s".into())));
+            }
+        };
+        let (sent, result) = relay(job, &mut reader, ours);
+        match result {
+            Ok(()) => {
+                count(job, |counters| {
+                    let (lookups, bytes) = if ours {
+                        (&mut counters.misses, &mut counters.bytes_built)
+                    } else {
+                        (&mut counters.hits, &mut counters.bytes_saved)
+                    };
+                    (*lookups, *bytes) = (*lookups + 1, *bytes + sent.bytes);
+                });
+                return Ok(Some(Ending::Exit(0)));
+            }
+            Err(Interruption::ClientLeft) => return Ok(Some(Ending::of(Verdict::Left))),
+            Err(Interruption::NoReader(reason)) => return Ok(Some(Ending::Abort(reason))),
+            Err(Interruption::Refused(reason)) if ours => return Ok(Some(Ending::Abort(reason))),
+            // Its own pack-objects failed: this client gets what it would have got without us.
+            Err(Interruption::Failed) if ours => return Ok(Some(Ending::Exit(1))),
+            Err(Interruption::Impatient) => break,
+            Err(Interruption::Broken) => store.discard(&key, &reader),
+            Err(Interruption::Refused(_) | Interruption::Failed) => {}
+        }
+        if sent.bytes > 0 {
+            drop(reader);
+            return Ok(Some(finish_alone(job, sent)));
+        }
+    }
+    Ok(None)
+}
+
+/// Sends the pack on, under a reader's ticket from its first byte.
+fn relay(job: &mut Job, reader: &mut Reader, ours: bool) -> (Sent, Result<(), Interruption>) {
+    let covered = job.is_covered();
+    let patience = (covered && !ours).then_some(COVERED_PATIENCE);
+    let mut result = reader.await_data(&job.fetcher.watches(), patience, |note| job.fetcher.note(note));
+    let mut ticket = None;
+    if result.is_ok() && job.standing.under.is_none() {
+        let request = Request { pool: Pool::Cache, arrived: Instant::now(), ..job.request.clone() };
+        match job.gate.pass(&request, &mut job.fetcher) {
+            Verdict::Go(granted) => ticket = granted,
+            Verdict::Refuse(reason) => result = Err(Interruption::NoReader(reason)),
+            Verdict::Left => result = Err(Interruption::ClientLeft),
+        }
+    }
+    let result = result.and_then(|()| reader.copy_to(STDOUT, &job.fetcher.watches()));
+    if let (Some(ticket), Ok(pools)) = (ticket, job.gate.pools()) {
+        pools.release(ticket);
+    }
+    (reader.sent(), result)
+}
+
+/// In a process of its own, so that the pack outlives the client who asked first.
+fn build(job: &Job, mut builder: Builder, started_as: &Key) {
+    if !builder.detach(job.fetcher.connection) {
+        return builder.abandon();
+    }
+    // The parent's connection shares its locks with the parent.
+    let mut gate = Gate::new(job.gate.setup);
+    gate.owes_nice = job.gate.owes_nice;
+    let request = Request { flags: job.request.flags & !RELAYED, ..job.request.clone() };
+    let verdict = if job.is_covered() { Verdict::Go(None) } else { gate.pass(&request, &mut builder) };
+    match verdict {
+        Verdict::Go(_) => {
+            // A tag that changed meanwhile may or may not be in the pack, so it is not kept.
+            let still_valid = || key(job).is_ok_and(|now| now.as_ref() == Some(started_as));
+            if let Err(error) = builder.build(&job.launch, &job.wants, still_valid) {
+                gate.setup.log().fault(Topic::Cache, &format!("a pack was not cached: {error:#}"));
+            }
+        }
+        Verdict::Refuse(reason) => builder.refuse(&reason),
+        Verdict::Left => builder.abandon(),
+    }
+}
+
+/// The source broke in mid-pack. Building it again mostly gives the same bytes, so go on if it does.
+fn finish_alone(job: &mut Job, sent: Sent) -> Ending {
+    job.request.arrived = Instant::now();
+    match job.admit() {
+        Ending::Build if sent.resume(&job.launch, &job.wants, STDOUT).is_ok() => Ending::Exit(0),
+        Ending::Build => Ending::Abort("the server lost the pack that it was sending; retry now".into()),
+        other => other,
+    }
+}

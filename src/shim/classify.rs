@@ -1,0 +1,154 @@
+//! What a command line asks git to do.
+
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+
+/// Git's global options that take the next word as their value.
+const WITH_VALUE: [&str; 9] = [
+    "-c",
+    "-C",
+    "--git-dir",
+    "--work-tree",
+    "--namespace",
+    "--config-env",
+    "--shallow-file",
+    "--attr-source",
+    "--super-prefix",
+];
+/// Those after which git prints something, and runs no service.
+const FINAL: [&str; 8] =
+    ["-h", "--help", "-v", "--version", "--exec-path", "--html-path", "--man-path", "--info-path"];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Service {
+    UploadPack,
+    ReceivePack,
+    UploadArchive,
+}
+
+impl Service {
+    pub const ALL: [Self; 3] = [Self::UploadPack, Self::ReceivePack, Self::UploadArchive];
+
+    pub fn program(self) -> &'static str {
+        ["git-upload-pack", "git-receive-pack", "git-upload-archive"][self as usize]
+    }
+
+    pub fn name(self) -> &'static str {
+        &self.program()[4..]
+    }
+
+    pub fn named(name: &[u8]) -> Option<Self> {
+        Self::ALL.into_iter().find(|service| service.name().as_bytes() == name)
+    }
+}
+
+/// A call of one of the three services.
+#[derive(Clone, Debug)]
+pub struct Invocation<'a> {
+    pub service: Service,
+    pub argv: &'a [OsString],
+    /// Where the subcommand stands in `argv`; 0 if the program's name says it.
+    pub subcommand: usize,
+    pub stateless: bool,
+    pub advertises: bool,
+    /// Where `-C` options lead.
+    pub directory: PathBuf,
+    pub repository: Option<&'a OsStr>,
+}
+
+/// The last part of `argv[0]`, less the dash of a login shell.
+pub fn program_name(argv0: &OsStr) -> &[u8] {
+    let name = argv0.as_bytes().rsplit(|&byte| byte == b'/').next().unwrap_or_default();
+    name.strip_prefix(b"-").unwrap_or(name)
+}
+
+/// Where the global options of `git` end, and where its `-C` options lead.
+pub fn skip_global_options(argv: &[OsString]) -> (usize, PathBuf) {
+    let (mut index, mut directory) = (1, PathBuf::new());
+    while let Some(option) = argv.get(index).filter(|word| word.as_bytes().starts_with(b"-")) {
+        if FINAL.iter().any(|last| option == last) || option.as_bytes().starts_with(b"--list-cmds=") {
+            break;
+        }
+        if let Some(path) = argv.get(index + 1).filter(|_| option == "-C") {
+            directory.push(path);
+        }
+        index += if WITH_VALUE.iter().any(|known| option == known) { 2 } else { 1 };
+    }
+    (index, directory)
+}
+
+impl<'a> Invocation<'a> {
+    /// `None` for every other git command.
+    pub fn parse(argv: &'a [OsString]) -> Option<Self> {
+        let (service, subcommand, directory) = match program_name(argv.first()?).strip_prefix(b"git-") {
+            Some(name) => (Service::named(name)?, 0, PathBuf::new()),
+            None => {
+                let (index, directory) = skip_global_options(argv);
+                (Service::named(argv.get(index)?.as_bytes())?, index, directory)
+            }
+        };
+        let mut call = Self {
+            service,
+            argv,
+            subcommand,
+            directory,
+            stateless: false,
+            advertises: false,
+            repository: None,
+        };
+        let mut words = argv[subcommand + 1..].iter();
+        while let Some(word) = words.next() {
+            match word.as_bytes() {
+                b"--stateless-rpc" => call.stateless = true,
+                b"--no-stateless-rpc" => call.stateless = false,
+                b"--advertise-refs" | b"--http-backend-info-refs" => call.advertises = true,
+                // Abbreviated or not, a negation must not get a whole fetch in on a cheap ticket.
+                [b'-', b'-', b'n', b'o', b'-', b'a' | b'h', ..] => call.advertises = false,
+                b"--timeout" => _ = words.next(),
+                b"--" => call.repository = words.by_ref().last().map(OsString::as_os_str),
+                [b'-', ..] => {}
+                _ => call.repository = Some(word),
+            }
+        }
+        call.advertises &= service != Service::UploadArchive;
+        Some(call)
+    }
+}
+
+/// The pkt-lines at the start of a request, up to the first flush or delimiter. The last item is
+/// `None` if the bytes end before that.
+pub fn packets(mut bytes: &[u8]) -> impl Iterator<Item = Option<&[u8]>> {
+    let mut ended = false;
+    std::iter::from_fn(move || {
+        if std::mem::replace(&mut ended, true) {
+            return None;
+        }
+        let Some(digits) = bytes.get(..4) else { return Some(None) };
+        let length = digits
+            .iter()
+            .try_fold(0, |sum, &digit| Some(sum * 16 + char::from(digit).to_digit(16)? as usize));
+        let length = length.filter(|&length| length >= 4)?;
+        let Some((packet, rest)) = bytes.split_at_checked(length) else { return Some(None) };
+        (bytes, ended) = (rest, false);
+        Some(Some(&packet[4..]))
+    })
+}
+
+/// Whether a stateless request is cheap: `ls-refs`, or the lone flush with which git probes a server
+/// before a large request. `None` if too little of it has arrived to tell.
+pub fn is_cheap_request(start: &[u8], protocol_2: bool) -> Option<bool> {
+    if start.starts_with(b"0000") {
+        return Some(true);
+    }
+    for packet in packets(start) {
+        let packet = packet?;
+        if !protocol_2 {
+            break;
+        }
+        if let Some(command) = packet.strip_prefix(b"command=") {
+            return Some(command.strip_suffix(b"\n").unwrap_or(command) == b"ls-refs");
+        }
+    }
+    Some(false)
+}

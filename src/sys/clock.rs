@@ -1,0 +1,36 @@
+//! Clocks whose readings mean the same in every process.
+
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use bytemuck::{Pod, Zeroable};
+use nix::time::{ClockId, clock_gettime};
+
+/// Microseconds on the monotonic clock, which setting the date does not move.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Pod, Zeroable)]
+#[repr(transparent)]
+pub struct Moment(pub u64);
+
+impl Moment {
+    pub const NEVER: Self = Self(0);
+
+    pub fn now() -> Self {
+        let time = clock_gettime(ClockId::CLOCK_MONOTONIC).map(Duration::from).unwrap_or_default();
+        Self(time.as_micros() as u64)
+    }
+
+    /// The distance to `then`, in either direction. A stamp far in the future comes from another boot
+    /// or time namespace, and must count as old, or what it guards would never fall due.
+    pub fn since(self, then: Self) -> Duration {
+        if then == Self::NEVER { Duration::MAX } else { Duration::from_micros(self.0.abs_diff(then.0)) }
+    }
+}
+
+/// The date, as time since 1970. It is for display: no decision about a ticket depends on it.
+pub fn date() -> Duration {
+    SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default()
+}
+
+/// How far from the present a file's time stamp lies, in either direction.
+pub fn file_age(stamp: SystemTime) -> Duration {
+    stamp.elapsed().unwrap_or_else(|future| future.duration())
+}

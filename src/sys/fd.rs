@@ -1,0 +1,149 @@
+//! Descriptors: the standard streams, looking without reading, and what survives `exec`.
+
+use std::fs::File;
+use std::io::{self, Seek};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd, RawFd};
+use std::time::Duration;
+
+use nix::errno::Errno;
+use nix::fcntl::{FcntlArg, FdFlag, OFlag, SpliceFFlags, fcntl, tee};
+use nix::poll::{PollFd, PollFlags, PollTimeout};
+use nix::sys::socket::{MsgFlags, recv};
+use nix::sys::stat::{SFlag, fstat};
+use nix::unistd::{pipe2, read, write};
+
+/// Descriptors that we hand to git start here: clear of 3 to 9, which shell scripts overwrite, and
+/// under 64, past which the kernel must grow the descriptor table.
+pub const FIRST_INHERITED: RawFd = 40;
+
+/// A descriptor that this process inherited and never closes.
+pub const fn inherited(fd: RawFd) -> BorrowedFd<'static> {
+    // SAFETY: nothing in this crate owns an inherited descriptor. If it is not open, calls get EBADF.
+    unsafe { BorrowedFd::borrow_raw(fd) }
+}
+
+pub const STDIN: BorrowedFd<'static> = inherited(0);
+pub const STDOUT: BorrowedFd<'static> = inherited(1);
+pub const STDERR: BorrowedFd<'static> = inherited(2);
+
+/// Fills closed standard streams until `exec`, so that none of our files can land on one.
+pub fn plug_closed_streams() {
+    for stream in [STDIN, STDOUT, STDERR] {
+        if fcntl(stream, FcntlArg::F_GETFD) == Err(Errno::EBADF)
+            && let Ok(null) = File::options().read(true).write(true).open("/dev/null")
+        {
+            let _ = null.into_raw_fd();
+        }
+    }
+}
+
+/// A close-on-exec copy of `fd` at [`FIRST_INHERITED`] or above.
+pub fn duplicate_high(fd: impl AsFd) -> io::Result<OwnedFd> {
+    let copy = fcntl(fd, FcntlArg::F_DUPFD_CLOEXEC(FIRST_INHERITED))?;
+    // SAFETY: the kernel has just made this descriptor, so nothing else owns it.
+    Ok(unsafe { OwnedFd::from_raw_fd(copy) })
+}
+
+pub fn keep_across_exec(fd: impl AsFd, keep: bool) -> io::Result<()> {
+    fcntl(fd, FcntlArg::F_SETFD(if keep { FdFlag::empty() } else { FdFlag::FD_CLOEXEC }))?;
+    Ok(())
+}
+
+/// Closes a descriptor that came from [`inherited`], in a forked process that has no use for it.
+pub fn close_inherited(fd: BorrowedFd<'static>) {
+    // SAFETY: no `OwnedFd` holds an inherited descriptor, so it is not closed twice.
+    unsafe { libc::close(fd.as_raw_fd()) };
+}
+
+/// One descriptor to wait on, and what became of it.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub struct Watch(libc::pollfd);
+
+impl Watch {
+    /// `events` are `libc::POLL*` bits. Errors and hang-ups are reported whatever they are.
+    pub fn new(fd: impl AsFd, events: libc::c_short) -> Self {
+        Self(libc::pollfd { fd: fd.as_fd().as_raw_fd(), events, revents: 0 })
+    }
+
+    pub fn fired(&self) -> bool {
+        self.0.revents != 0
+    }
+
+    pub fn hung_up(&self) -> bool {
+        self.0.revents & (libc::POLLERR | libc::POLLHUP | libc::POLLRDHUP) != 0
+    }
+}
+
+/// Waits until one of `watches` fires, a signal comes, or `timeout` passes. Unlike nix's `poll`, this
+/// reports POLLRDHUP, which is the only sign that a TCP client has gone.
+pub fn wait(watches: &mut [Watch], timeout: Duration) {
+    let millis = timeout.as_micros().div_ceil(1000).min(i32::MAX as u128) as i32;
+    // SAFETY: `Watch` is a transparent `pollfd`, and pointer and length come from one slice.
+    let result = unsafe { libc::poll(watches.as_mut_ptr().cast(), watches.len() as libc::nfds_t, millis) };
+    if result < 0 && Errno::last() != Errno::EINTR {
+        // Every caller loops: a poll that keeps failing must not become a spin.
+        std::thread::sleep(timeout.min(Duration::from_millis(20)));
+    }
+}
+
+/// Whether a read would return within `timeout`, with data or with the end of the input.
+pub fn readable(fd: BorrowedFd, timeout: Duration) -> bool {
+    let mut watch = [Watch::new(fd, libc::POLLIN)];
+    wait(&mut watch, timeout);
+    watch[0].fired()
+}
+
+/// Whether the reader of `fd` has gone.
+pub fn abandoned(fd: BorrowedFd) -> bool {
+    let mut watch = [Watch::new(fd, 0)];
+    wait(&mut watch, Duration::ZERO);
+    watch[0].hung_up()
+}
+
+/// Writes a short message if `fd` has room, and drops it otherwise.
+pub fn write_if_room(fd: BorrowedFd, bytes: &[u8]) {
+    for piece in bytes.chunks(libc::PIPE_BUF) {
+        if nix::poll::poll(&mut [PollFd::new(fd, PollFlags::POLLOUT)], PollTimeout::ZERO) == Ok(1) {
+            let _ = write(fd, piece);
+        }
+    }
+}
+
+/// An inherited descriptor as an unbuffered writer.
+pub struct Raw(pub BorrowedFd<'static>);
+
+impl io::Write for Raw {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        Ok(write(self.0, bytes)?)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+/// The bytes that wait in a pipe or socket.
+pub fn unread(fd: impl AsFd) -> Option<usize> {
+    let mut count: libc::c_int = 0;
+    // SAFETY: FIONREAD writes one int through the pointer.
+    let result = unsafe { libc::ioctl(fd.as_fd().as_raw_fd(), libc::FIONREAD, &mut count) };
+    (result == 0).then_some(count as usize)
+}
+
+/// Copies what has arrived on a pipe, socket or file, and leaves it there to be read.
+pub fn peek(fd: BorrowedFd, buffer: &mut [u8]) -> io::Result<usize> {
+    match SFlag::from_bits_truncate(fstat(fd)?.st_mode) & SFlag::S_IFMT {
+        SFlag::S_IFIFO => {
+            let (copy, sink) = pipe2(OFlag::O_CLOEXEC)?;
+            let count = tee(fd, &sink, buffer.len(), SpliceFFlags::SPLICE_F_NONBLOCK)?;
+            Ok(if count == 0 { 0 } else { read(&copy, buffer)? })
+        }
+        SFlag::S_IFSOCK => Ok(recv(fd.as_raw_fd(), buffer, MsgFlags::MSG_PEEK | MsgFlags::MSG_DONTWAIT)?),
+        _ => {
+            let mut file = File::from(fd.try_clone_to_owned()?);
+            let offset = file.stream_position()?;
+            std::os::unix::fs::FileExt::read_at(&file, buffer, offset)
+        }
+    }
+}

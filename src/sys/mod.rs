@@ -1,0 +1,10 @@
+//! The kernel interfaces that the standard library lacks. This is the only folder with `unsafe`.
+#![allow(unsafe_code)]
+
+pub mod clock;
+pub mod entry;
+pub mod fd;
+pub mod folder;
+pub mod lock;
+pub mod process;
+pub mod signal;

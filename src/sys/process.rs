@@ -1,0 +1,115 @@
+//! Becoming another program, forking, and hearing that a process has ended.
+
+use std::ffi::{CStr, CString, OsStr, OsString};
+use std::io;
+use std::os::fd::{FromRawFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::process::CommandExt;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use nix::sys::signal::Signal;
+use nix::unistd::{ForkResult, Pid};
+
+use super::signal;
+
+/// A program, ready to replace this process or to run as its child.
+#[derive(Clone, Debug)]
+pub struct Launch {
+    pub program: PathBuf,
+    /// Starts with the name that the program is called by.
+    pub argv: Vec<OsString>,
+    /// Changes to our own environment; `None` removes a variable.
+    pub env: Vec<(&'static str, Option<OsString>)>,
+}
+
+impl Launch {
+    /// `argv[0]` is looked up on PATH. `argv` must not be empty.
+    pub fn of(argv: Vec<OsString>) -> Self {
+        Self { program: PathBuf::from(&argv[0]), argv, env: Vec::new() }
+    }
+
+    /// Returns only on failure. Unlike `Command::exec`, it leaves signals as they were inherited.
+    pub fn exec(&self) -> io::Error {
+        let c_string = |text: &OsStr| CString::new(text.as_bytes());
+        let argv: Result<Vec<CString>, _> = self.argv.iter().map(|word| c_string(word)).collect();
+        let (Ok(program), Ok(argv)) = (c_string(self.program.as_os_str()), argv) else {
+            return io::ErrorKind::InvalidInput.into();
+        };
+        for (name, value) in &self.env {
+            match value {
+                // SAFETY: a process that is about to exec has started no thread.
+                Some(value) => unsafe { std::env::set_var(name, value) },
+                // SAFETY: as above.
+                None => unsafe { std::env::remove_var(name) },
+            }
+        }
+        signal::unshield();
+        let Err(errno) = nix::unistd::execvp(&program, &argv);
+        signal::shield();
+        errno.into()
+    }
+
+    /// The same program as a child that is killed if this process dies first.
+    pub fn child(&self) -> Command {
+        let mut command = Command::new(&self.program);
+        command.arg0(&self.argv[0]).args(&self.argv[1..]);
+        for (name, value) in &self.env {
+            match value {
+                Some(value) => command.env(name, value),
+                None => command.env_remove(name),
+            };
+        }
+        let prepare = || {
+            signal::unshield();
+            Ok(nix::sys::prctl::set_pdeathsig(Signal::SIGKILL)?)
+        };
+        // SAFETY: the closure makes only async-signal-safe system calls, and does not allocate.
+        unsafe { command.pre_exec(prepare) };
+        command
+    }
+}
+
+/// The path by which this process was started, before any symlink was followed.
+pub fn started_as() -> Option<&'static Path> {
+    // SAFETY: getauxval has no preconditions.
+    let address = unsafe { libc::getauxval(libc::AT_EXECFN) } as *const libc::c_char;
+    // SAFETY: the kernel puts a C string there, which lasts as long as the process.
+    let path = (!address.is_null()).then(|| unsafe { CStr::from_ptr(address) })?;
+    Some(Path::new(OsStr::from_bytes(path.to_bytes())))
+}
+
+/// Runs `work` in a copy of this process, which leads a session of its own and ends when `work` does.
+/// The caller must have started no thread.
+pub fn fork_session(work: impl FnOnce()) -> io::Result<()> {
+    // SAFETY: with one thread, no lock is held by anybody who would be missing from the child.
+    if let ForkResult::Child = unsafe { nix::unistd::fork() }? {
+        let _ = nix::unistd::setsid();
+        let status = i32::from(catch_unwind(AssertUnwindSafe(work)).is_err());
+        // SAFETY: `_exit` has no preconditions, and keeps the child out of its parent's code.
+        unsafe { libc::_exit(status) }
+    }
+    Ok(())
+}
+
+/// A descriptor that becomes readable when `pid` has ended (Linux 5.3).
+pub fn pidfd(pid: u32) -> io::Result<OwnedFd> {
+    // SAFETY: pidfd_open takes two integers.
+    let fd = unsafe { libc::syscall(libc::SYS_pidfd_open, pid, 0) };
+    if fd < 0 {
+        return Err(io::Error::last_os_error());
+    }
+    // SAFETY: the kernel has just made this descriptor, so nothing else owns it.
+    Ok(unsafe { OwnedFd::from_raw_fd(fd as libc::c_int) })
+}
+
+/// Sends `signal` to one process, never to a group.
+pub fn send(pid: u32, signal: Signal) -> bool {
+    i32::try_from(pid).is_ok_and(|pid| pid > 1 && nix::sys::signal::kill(Pid::from_raw(pid), signal).is_ok())
+}
+
+pub fn add_niceness(amount: i32) {
+    // SAFETY: nice takes one integer. If it fails, the work runs at the priority that it had.
+    unsafe { libc::nice(amount) };
+}

@@ -1,0 +1,76 @@
+//! Borrowing signals for a moment, and giving them back as they were.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use nix::sys::signal::{
+    SaFlags, SigAction, SigEvent, SigHandler, SigSet, SigevNotify, SigmaskHow, Signal, sigaction, signal,
+};
+use nix::sys::timer::{Expiration, Timer, TimerSetTimeFlags};
+use nix::time::ClockId;
+
+/// The signals by which a failed write kills, and whether we are the ones who ignore each.
+static SHIELDED: [(Signal, AtomicBool); 2] =
+    [(Signal::SIGPIPE, AtomicBool::new(false)), (Signal::SIGXFSZ, AtomicBool::new(false))];
+
+/// Turns a closed pipe and the file size limit into errors, until [`unshield`].
+pub fn shield() {
+    for (number, ours) in &SHIELDED {
+        // SAFETY: ignoring a signal installs no handler.
+        if matches!(unsafe { signal(*number, SigHandler::SigIgn) }, Ok(SigHandler::SigDfl)) {
+            ours.store(true, Ordering::Relaxed);
+        }
+    }
+}
+
+/// Restores the dispositions that this process was started with.
+pub fn unshield() {
+    for (number, ours) in &SHIELDED {
+        if ours.swap(false, Ordering::Relaxed) {
+            // SAFETY: the default disposition installs no handler.
+            let _ = unsafe { signal(*number, SigHandler::SigDfl) };
+        }
+    }
+}
+
+/// Lets `wait` see our children even if whoever started us ignored SIGCHLD.
+pub fn keep_children() {
+    // SAFETY: the default disposition installs no handler.
+    let _ = unsafe { signal(Signal::SIGCHLD, SigHandler::SigDfl) };
+}
+
+/// Interrupts blocking system calls with EINTR until it is dropped.
+pub struct Alarm {
+    timer: Option<Timer>,
+    action: SigAction,
+    mask: SigSet,
+}
+
+/// Harmless by default, and of no meaning to git, so a late one can do no damage.
+const ALARM: Signal = Signal::SIGURG;
+
+extern "C" fn interrupt(_: libc::c_int) {}
+
+impl Alarm {
+    /// Repeats, so that a signal which comes just before the call blocks is not the last.
+    pub fn every(period: Duration) -> nix::Result<Self> {
+        let event = SigEvent::new(SigevNotify::SigevSignal { signal: ALARM, si_value: 0 });
+        let mut timer = Timer::new(ClockId::CLOCK_MONOTONIC, event)?;
+        let mask = SigSet::from(ALARM).thread_swap_mask(SigmaskHow::SIG_UNBLOCK)?;
+        let handler = SigAction::new(SigHandler::Handler(interrupt), SaFlags::empty(), SigSet::empty());
+        // SAFETY: the handler does nothing.
+        let action = unsafe { sigaction(ALARM, &handler) }?;
+        let armed = timer.set(Expiration::Interval(period.into()), TimerSetTimeFlags::empty());
+        let alarm = Self { timer: Some(timer), action, mask };
+        armed.map(|()| alarm)
+    }
+}
+
+impl Drop for Alarm {
+    fn drop(&mut self) {
+        self.timer = None;
+        // SAFETY: this is the action that was in force before.
+        let _ = unsafe { sigaction(ALARM, &self.action) };
+        let _ = self.mask.thread_set_mask();
+    }
+}
