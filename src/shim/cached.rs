@@ -65,7 +65,9 @@ fn try_serve(job: &mut Job) -> Result<Option<Ending>> {
             }
             Found::TooRare => break,
             Found::Crowded => {
-                return Ok(Some(Ending::Abort("the server is busy (the queue is full); retry in 10s".into())));
+                return Ok(Some(Ending::Abort(
+                    "the server is busy (the queue is full); retry in 10s".into(),
+                )));
             }
         };
         let (sent, result) = relay(job, &mut reader, ours);

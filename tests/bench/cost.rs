@@ -1,0 +1,217 @@
+//! What the shim and the queue cost, beside plain git, `flock(1)` and GNU `sem`.
+
+use std::fs;
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use git_throttle::load::sample;
+use git_throttle::pool::snapshot::Observer;
+
+use crate::report::{self, median, spread, target};
+use crate::run::{Contender, Server};
+use crate::{BINARY, Bench};
+
+const ROUNDS: usize = 3000;
+/// `sem` is so slow that it joins only one round in this many.
+const SEM_EVERY: usize = 100;
+const AT_REST: Duration = Duration::from_secs(30);
+const ONE_TICKET: &str = "[hosting]\nstrategy = 'fixed'\nfixed.limit = 1\nqueue.max = 4000";
+
+pub fn all(bench: &Bench) -> Result<()> {
+    let has_sem = Command::new("sem").arg("--version").output().is_ok();
+    if !has_sem {
+        eprintln!("GNU sem is missing (Debian: parallel), so it is left out");
+    }
+    uncontended(bench, has_sem)?;
+    handover(bench, has_sem)?;
+    long_queue(bench)
+}
+
+fn timed(command: &mut Command) -> Result<f64> {
+    let started = Instant::now();
+    ensure!(command.status()?.success(), "{command:?} failed");
+    Ok(started.elapsed().as_secs_f64())
+}
+
+fn with_flock(bench: &Bench, server: &Server) -> Command {
+    let mut flock = server.command("/usr/bin/flock");
+    flock.arg(bench.rig.state_dir("flock"));
+    flock
+}
+
+fn with_sem(bench: &Bench, server: &Server) -> Command {
+    let mut sem = server.command("sem");
+    sem.env("HOME", bench.rig.path("")).args(["--will-cite", "--id", "bench", "--fg"]);
+    sem
+}
+
+fn with_run(server: &Server) -> Command {
+    let mut run = server.command(BINARY);
+    run.args(["run", "--"]);
+    run
+}
+
+fn uncontended(bench: &Bench, has_sem: bool) -> Result<()> {
+    let tiny = bench.rig.path("tiny.git");
+    sample::make(&bench.rig.git, &tiny, 1)?;
+    let plain = Server::new(bench, &Contender::plain())?;
+    let configured = Server::new(bench, &Contender::with("", ONE_TICKET))?;
+    let real = plain.upload_pack();
+    let mut commands = vec![
+        ("plain git", plain.command(&real)),
+        ("shim", plain.command(bench.rig.shim())),
+        ("shim, with a config file", configured.command(bench.rig.shim())),
+        ("`flock(1)`", with_flock(bench, &plain)),
+    ];
+    commands.extend(has_sem.then(|| ("GNU `sem`", with_sem(bench, &plain))));
+    // As an operator has it: git is looked for on PATH, and so is a config file that is not there.
+    commands[1].1.env_remove("GIT_THROTTLE_CONFIG");
+    for (index, (_, command)) in commands.iter_mut().enumerate() {
+        let path = std::env::join_paths([
+            bench.rig.path("shims"),
+            real.with_file_name(""),
+            "/usr/bin".into(),
+            "/bin".into(),
+        ])?;
+        // Cargo's library path would slow every dynamic program down.
+        command.env_remove("GIT_THROTTLE_GIT").env_remove("LD_LIBRARY_PATH").env("PATH", path);
+        command.args((index >= 3).then_some(&real)).arg("--advertise-refs").arg(&tiny);
+    }
+    let mut times = vec![Vec::new(); commands.len()];
+    let mut order: Vec<usize> = (0..commands.len()).collect();
+    let mut random = fastrand::Rng::with_seed(1);
+    for round in 0..ROUNDS {
+        random.shuffle(&mut order);
+        for &index in order.iter().filter(|&&index| index < 4 || round % SEM_EVERY == 0) {
+            times[index].push(timed(&mut commands[index].1)?);
+        }
+    }
+    let medians: Vec<f64> = times.into_iter().map(median).collect();
+    report::table("One uncontended ref advertisement", &["", "Median, ms", "To plain git"]);
+    for ((name, _), time) in commands.iter().zip(&medians) {
+        report::row([name.to_string(), format!("{:.3}", time * 1e3), format!("{:.2}", time / medians[0])]);
+    }
+    println!();
+    target("shim, to plain git", medians[1] / medians[0], 0.0..=1.3);
+    target("shim, to flock(1)", medians[1] / medians[3], 0.0..=1.0);
+    Ok(())
+}
+
+fn start_all(command: &mut Command, count: usize) -> Result<Vec<Child>> {
+    (0..count).map(|_| Ok(command.spawn()?)).collect()
+}
+
+fn wait_all(children: Vec<Child>) -> Result<()> {
+    children.into_iter().try_for_each(|mut child| {
+        ensure!(child.wait()?.success(), "a job failed");
+        Ok(())
+    })
+}
+
+fn handover(bench: &Bench, has_sem: bool) -> Result<()> {
+    const JOB: [&str; 2] = ["/bin/sleep", "0.01"];
+    let server = Server::new(bench, &Contender::with("", ONE_TICKET))?;
+    let together = |mut wrapper: Command| {
+        let started = Instant::now();
+        wait_all(start_all(wrapper.args(JOB), 200)?).map(|()| started.elapsed().as_secs_f64())
+    };
+    let mut ratios = [Vec::new(), Vec::new(), Vec::new()];
+    for repeat in 0..bench.options.repeats {
+        let in_a_row: f64 =
+            (0..200).map(|_| timed(server.command(JOB[0]).arg(JOB[1]))).sum::<Result<f64>>()?;
+        ratios[0].push(together(with_run(&server))? / in_a_row);
+        ratios[1].push(together(with_flock(bench, &server))? / in_a_row);
+        if has_sem && repeat == 0 {
+            // Started together, two hundred polling Perl processes take minutes. This is its best case.
+            let queued: Result<f64> = (0..200).map(|_| timed(with_sem(bench, &server).args(JOB))).sum();
+            ratios[2].push(queued? / in_a_row);
+        }
+    }
+    report::table("200 jobs of 10 ms through one ticket", &["", "To running them in a row"]);
+    for (name, ratios) in
+        ["`git-throttle run`", "`flock(1)`", "GNU `sem`, started one by one"].iter().zip(&ratios)
+    {
+        if !ratios.is_empty() {
+            report::row([name.to_string(), spread(ratios, 2)]);
+        }
+    }
+    println!();
+    target("through one ticket, to in a row", median(ratios[0].clone()), 0.0..=1.1);
+    Ok(())
+}
+
+fn proc_sum(waiters: &[Child], file: &str, figure: impl Fn(&str) -> Option<u64>) -> Vec<u64> {
+    waiters
+        .iter()
+        .filter_map(|child| figure(&fs::read_to_string(format!("/proc/{}/{file}", child.id())).ok()?))
+        .collect()
+}
+
+/// The share of a core that `waiters` use in all, and the most private memory of any, in KiB.
+fn at_rest(waiters: &[Child]) -> (f64, f64) {
+    let nanoseconds =
+        || proc_sum(waiters, "schedstat", |text| text.split(' ').next()?.parse().ok()).iter().sum::<u64>();
+    // Each has its first notice to give, after two seconds.
+    std::thread::sleep(Duration::from_secs(3));
+    let (before, started) = (nanoseconds(), Instant::now());
+    std::thread::sleep(AT_REST);
+    let elapsed = started.elapsed();
+    let share = (nanoseconds() - before) as f64 / elapsed.as_nanos() as f64;
+    let private = proc_sum(waiters, "smaps_rollup", |text| {
+        text.lines()
+            .filter(|line| line.starts_with("Private_"))
+            .map(|line| line.split_whitespace().nth(1)?.parse::<u64>().ok())
+            .sum()
+    });
+    (share, private.into_iter().max().unwrap_or(0) as f64)
+}
+
+fn long_queue(bench: &Bench) -> Result<()> {
+    let (mut rest, mut views, mut drains) = ((f64::NAN, f64::NAN), Vec::new(), [Vec::new(), Vec::new()]);
+    for repeat in 0..bench.options.repeats {
+        for (count, drains) in [200, 2000].into_iter().zip(&mut drains) {
+            let server = Server::new(bench, &Contender::with("", ONE_TICKET))?;
+            let mut observer = Observer::new(server.setup(), false);
+            let mut await_seats = |count: usize| -> Result<()> {
+                let started = Instant::now();
+                while observer
+                    .snapshot()?
+                    .pools
+                    .values()
+                    .map(|pool| pool.running + pool.queued)
+                    .sum::<usize>()
+                    < count
+                {
+                    ensure!(started.elapsed() < Duration::from_secs(60), "the queue did not fill");
+                    std::thread::sleep(Duration::from_millis(20));
+                }
+                Ok(())
+            };
+            let mut holder = with_run(&server).arg("cat").stdin(Stdio::piped()).spawn()?;
+            await_seats(1)?;
+            let waiters = start_all(with_run(&server).arg("/bin/true"), count)?;
+            await_seats(count + 1)?;
+            if count == 2000 && repeat == 0 {
+                rest = at_rest(&waiters);
+                for view in ["status", "metrics", "health"] {
+                    views.push(format!("{:.0}", timed(server.command(BINARY).arg(view))? * 1e3));
+                }
+            }
+            let started = Instant::now();
+            holder.wait()?;
+            wait_all(waiters)?;
+            drains.push(started.elapsed().as_secs_f64());
+        }
+    }
+    report::table("A long queue", &["Measure", "Result"]);
+    report::row(["draining 200 waiters, s", &spread(&drains[0], 3)]);
+    report::row(["draining 2,000 waiters, s", &spread(&drains[1], 3)]);
+    report::row(["`status`, `metrics`, `health` with 2,000 waiters, ms", &views.join(", ")]);
+    println!();
+    let [short, long] = drains.map(median);
+    target("draining 2,000, to 200", long / short, 0.0..=12.0);
+    target("2,000 waiters at rest, % of a core", rest.0 * 100.0, 0.0..=2.0);
+    target("the most private memory of a waiter, KiB", rest.1, 0.0..=512.0);
+    Ok(())
+}

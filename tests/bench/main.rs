@@ -1,0 +1,107 @@
+//! The benchmark: `cargo bench`. It prints Markdown tables, and draws a plot for each workload.
+//! `docs/performance.md` has the method and the results.
+#![allow(clippy::print_stdout, clippy::print_stderr)]
+
+mod cache;
+mod client;
+mod cost;
+mod plot;
+mod report;
+mod run;
+mod workloads;
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use clap::{Parser, ValueEnum};
+use git_throttle::load::{Rig, sample};
+use git_throttle::shim::real_git::RealGit;
+
+pub const BINARY: &str = env!("CARGO_BIN_EXE_git-throttle");
+const COMMITS: u32 = 20_000;
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Part {
+    Heavy,
+    Slow,
+    Phases,
+    Mixed,
+    Cache,
+    Cost,
+}
+
+#[derive(Parser)]
+pub struct Options {
+    /// What to measure [default: everything]
+    parts: Vec<Part>,
+    /// A repository of your own, which is only read
+    #[arg(long)]
+    repo: Option<PathBuf>,
+    #[arg(long, default_value_t = 48)]
+    clients: usize,
+    #[arg(long, default_value_t = 3)]
+    repeats: usize,
+    /// Only these contenders, such as `default,fixed 2`
+    #[arg(long, value_delimiter = ',')]
+    only: Vec<String>,
+    /// Where the plots go
+    #[arg(long, default_value = "target/bench")]
+    out: PathBuf,
+    /// Passed by cargo
+    #[arg(long, hide = true)]
+    bench: bool,
+}
+
+pub struct Bench {
+    pub options: Options,
+    pub rig: Rig,
+    pub cpus: u32,
+    pub plain: client::Repo,
+    pub bitmaps: client::Repo,
+}
+
+fn main() -> Result<()> {
+    let options = Options::parse();
+    let rig = Rig::new(Path::new(BINARY), &RealGit::on_path().context("no git")?)?;
+    let git = |folder: &Path, arguments: &[&str]| sample::git(&rig.git, folder, arguments);
+    let (plain, bitmaps) = (rig.path("plain.git"), rig.path("bitmaps.git"));
+    eprintln!("preparing the repositories");
+    match &options.repo {
+        Some(own) => {
+            _ = git(
+                Path::new("."),
+                &["clone", "-q", "--bare", "--no-local", &own.to_string_lossy(), &plain.to_string_lossy()],
+            )?
+        }
+        None => sample::make(&rig.git, &plain, COMMITS)?,
+    }
+    git(&plain, &["clone", "-q", "--bare", ".", &bitmaps.to_string_lossy()])?;
+    git(&bitmaps, &["repack", "-q", "-a", "-d", "-b"])?;
+    let size = git(&plain, &["count-objects", "-vH"])?;
+    let facts: Vec<&str> =
+        size.lines().filter(|line| line.starts_with("in-pack") || line.starts_with("size-pack")).collect();
+    let cpus = std::thread::available_parallelism()?.get() as u32;
+    println!(
+        "{}, {cpus} CPUs, {} clients; repository {}",
+        git(&plain, &["--version"])?,
+        options.clients,
+        facts.join(", ")
+    );
+    fs::create_dir_all(&options.out)?;
+
+    let (plain, bitmaps) = (client::Repo::at(&rig, plain)?, client::Repo::at(&rig, bitmaps)?);
+    let bench = Bench { options, rig, cpus, plain, bitmaps };
+    let all = Part::value_variants();
+    for part in if bench.options.parts.is_empty() { all } else { &bench.options.parts } {
+        match part {
+            Part::Heavy => workloads::heavy(&bench),
+            Part::Slow => workloads::slow(&bench),
+            Part::Phases => workloads::phases(&bench),
+            Part::Mixed => workloads::mixed(&bench),
+            Part::Cache => cache::herd(&bench),
+            Part::Cost => cost::all(&bench),
+        }?;
+    }
+    Ok(())
+}

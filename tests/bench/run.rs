@@ -1,0 +1,196 @@
+//! One run: a contender, a fresh pool, one or more waves of clients, and probes beside them.
+
+use std::fs;
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use git_throttle::config::Places;
+use git_throttle::load::{Herd, Tally};
+use git_throttle::pool::snapshot::Observer;
+use git_throttle::pool::{Pools, Setup};
+
+use crate::Bench;
+use crate::client::{self, Repo};
+
+const LONGEST_WAVE: Duration = Duration::from_secs(1200);
+
+#[derive(Clone)]
+pub struct Contender {
+    pub name: String,
+    /// `None` is plain git.
+    pub config: Option<String>,
+}
+
+impl Contender {
+    pub fn plain() -> Self {
+        Self { name: "plain git".into(), config: None }
+    }
+
+    pub fn with(name: &str, config: &str) -> Self {
+        Self { name: name.into(), config: Some(config.into()) }
+    }
+}
+
+/// A contender, set up.
+pub struct Server<'a> {
+    bench: &'a Bench,
+    config: Option<PathBuf>,
+    pool: String,
+}
+
+#[derive(Clone, Copy)]
+pub struct Wave<'a> {
+    pub repo: &'a Repo,
+    pub bytes_per_second: Option<f64>,
+}
+
+/// Something small that is timed again and again during a run.
+pub type Probe<'a> = &'a (dyn Fn(&Server) -> bool + Sync);
+
+#[derive(Clone, Copy)]
+pub struct Point {
+    pub seconds: f64,
+    pub limit: Option<u32>,
+    pub running: usize,
+    pub queued: usize,
+    pub cpu: f64,
+}
+
+pub struct Run {
+    pub waves: Vec<Tally>,
+    /// For each probe, its times in seconds.
+    pub probes: Vec<Vec<f64>>,
+    pub trace: Vec<Point>,
+}
+
+impl<'a> Server<'a> {
+    pub fn new(bench: &'a Bench, contender: &Contender) -> Result<Self> {
+        static COUNT: AtomicUsize = AtomicUsize::new(0);
+        let pool = format!("pool-{}", COUNT.fetch_add(1, Ordering::Relaxed));
+        let config = contender.config.as_ref().map(|text| {
+            let path = bench.rig.path(&format!("{pool}.toml"));
+            fs::write(&path, text).map(|()| path)
+        });
+        // A file that has only just been written is read twice.
+        std::thread::sleep(Duration::from_millis(50));
+        Ok(Self { bench, config: config.transpose()?, pool })
+    }
+
+    pub fn setup(&self) -> Setup {
+        let config = self.config.clone().unwrap_or("/dev/null".into());
+        Setup::load(Places::new(Some(config), Some(self.bench.rig.state_dir(&self.pool))))
+    }
+
+    /// Lets the limit climb as it does on an idle server, by a spell with a short interval.
+    pub fn idle_first(&self) -> Result<()> {
+        let Some(path) = &self.config else { return Ok(()) };
+        let text = fs::read_to_string(path)?;
+        fs::write(path, format!("hosting.interval = \"50ms\"\n{text}"))?;
+        Pools::open(&self.setup())?;
+        let (mut observer, started) = (Observer::new(self.setup(), false), Instant::now());
+        while observer.snapshot()?.pools.get("hosting").is_some_and(|pool| pool.limit < pool.max) {
+            ensure!(started.elapsed() < Duration::from_secs(120), "the machine is not idle");
+            std::thread::sleep(Duration::from_millis(50));
+        }
+        fs::write(path, text)?;
+        std::thread::sleep(Duration::from_millis(50));
+        Ok(())
+    }
+
+    pub fn upload_pack(&self) -> PathBuf {
+        let rig = &self.bench.rig;
+        if self.config.is_some() { rig.shim() } else { rig.git.with_file_name("git-upload-pack") }
+    }
+
+    pub fn command(&self, program: impl Into<PathBuf>) -> Command {
+        let mut command = self.bench.rig.command(&program.into(), self.config.as_deref(), &self.pool);
+        command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null());
+        command
+    }
+
+    pub fn serve(&self, repo: &Repo) -> Command {
+        let mut command = self.command(self.upload_pack());
+        command.arg(&repo.path).stdin(Stdio::piped()).stdout(Stdio::piped());
+        command
+    }
+
+    pub fn fetch(&self, repo: &Repo, request: &str) -> bool {
+        self.serve(repo).spawn().is_ok_and(|mut child| {
+            client::fetch(&mut child, request, None) & child.wait().is_ok_and(|status| status.success())
+        })
+    }
+
+    /// Times each probe in turn until `done`. A probe that fails counts as endless.
+    pub fn probe(&self, probes: &[Probe], pause: Duration, done: impl Fn(usize) -> bool) -> Vec<Vec<f64>> {
+        let mut times = vec![Vec::new(); probes.len()];
+        while times.first().is_some_and(|first| !done(first.len())) {
+            for (probe, times) in probes.iter().zip(&mut times) {
+                std::thread::sleep(pause);
+                let started = Instant::now();
+                times.push(if probe(self) { started.elapsed().as_secs_f64() } else { f64::INFINITY });
+            }
+        }
+        times
+    }
+
+    /// Each wave arrives at once, when the one before has finished.
+    pub fn run(&self, waves: &[Wave], probes: &[Probe]) -> Result<Run> {
+        let over = AtomicBool::new(false);
+        std::thread::scope(|scope| {
+            let pause = Duration::from_millis(300) / probes.len().max(1) as u32;
+            let over = &over;
+            let prober = scope.spawn(move || self.probe(probes, pause, |_| over.load(Ordering::Relaxed)));
+            let (mut trace, started) = (Vec::new(), Instant::now());
+            let waves: Result<Vec<Tally>> =
+                waves.iter().map(|wave| self.wave(wave, started, &mut trace)).collect();
+            over.store(true, Ordering::Relaxed);
+            Ok(Run { waves: waves?, probes: prober.join().expect("the prober panicked"), trace })
+        })
+    }
+
+    fn wave(&self, wave: &Wave, run_started: Instant, trace: &mut Vec<Point>) -> Result<Tally> {
+        let clients = self.bench.options.clients;
+        let (mut herd, started, setup) = (Herd::default(), Instant::now(), self.setup());
+        for _ in 0..clients {
+            let (request, rate) = (wave.repo.clone_request(), wave.bytes_per_second);
+            herd.spawn(&mut self.serve(wave.repo), move |child| client::fetch(child, &request, rate))?;
+        }
+        let mut observer = Observer::new(setup.clone(), false);
+        let mut earlier = setup.host().read().counters;
+        while herd.remaining() > 0 {
+            std::thread::sleep(Duration::from_millis(200) * (1 + clients as u32 / 200));
+            let (running, reading) = (herd.measure(), setup.host().read());
+            let snapshot = self.config.as_ref().map(|_| observer.snapshot()).transpose()?;
+            let pool = snapshot.as_ref().map(|snapshot| &snapshot.pools["hosting"]);
+            trace.push(Point {
+                seconds: run_started.elapsed().as_secs_f64(),
+                limit: pool.map(|pool| pool.limit),
+                running: pool.map_or(running, |pool| pool.running),
+                queued: pool.map_or(0, |pool| pool.queued),
+                cpu: reading.since(&earlier).cpu.unwrap_or(0.0),
+            });
+            earlier = reading.counters;
+            if started.elapsed() > LONGEST_WAVE {
+                herd.stop();
+            }
+        }
+        Ok(herd.finish())
+    }
+}
+
+impl Run {
+    /// All waves as one.
+    pub fn total(&self) -> Tally {
+        let mut total = Tally::default();
+        for wave in &self.waves {
+            total.seconds.extend(&wave.seconds);
+            total.failed += wave.failed;
+            total.peak_memory = total.peak_memory.max(wave.peak_memory);
+        }
+        total.seconds.sort_by(f64::total_cmp);
+        total
+    }
+}
