@@ -7,6 +7,7 @@ use anyhow::{Context, Result};
 
 use crate::pool::Setup;
 use crate::shim::folder;
+use crate::shim::real_git::RealGit;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -29,6 +30,10 @@ pub fn run(arguments: &Arguments, setup: &Setup, out: &mut impl Write) -> Result
         .clone()
         .map_or_else(std::env::current_exe, Ok)
         .context("cannot find this executable")?;
-    let count = folder::install(&arguments.dir, &target, super::real_git(setup).as_ref())?;
+    let count = folder::install(
+        &arguments.dir,
+        &target,
+        RealGit::on_path().or_else(|| super::real_git(setup)).as_ref(),
+    )?;
     Ok(writeln!(out, "{count} shims are in {}", arguments.dir.display())?)
 }

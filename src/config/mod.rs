@@ -8,7 +8,7 @@ pub mod expression;
 mod file;
 mod general;
 mod plan;
-pub mod properties;
+mod properties;
 mod reader;
 mod toml;
 pub mod value;
@@ -65,7 +65,16 @@ pub struct Config {
 
 impl Config {
     pub fn load(source: Source) -> Self {
-        let (found, mut document) = file::load(&source);
+        let (found, document) = file::load(&source);
+        Self::new(source, found, document)
+    }
+
+    /// From the bytes of a properties file, for the fuzzer.
+    pub fn of_properties(bytes: &[u8]) -> Self {
+        Self::new(Source::Search { user_folder: None }, None, properties::parse(&decode::text(bytes)))
+    }
+
+    fn new(source: Source, found: Option<file::Found>, mut document: Document) -> Self {
         let mut reader = Reader::new(&document);
         let general = General::read(&mut reader);
         let faults = reader.faults;

@@ -6,22 +6,45 @@ use ::toml::de::{DeTable, DeValue};
 
 use super::{Document, Entry, Fault, properties};
 
+/// Each repair is one more parse of the file.
+const MOST_REPAIRS: usize = 20;
+/// Stands in for the name of a table whose header is broken, so that its keys land in no other.
+const LOST_TABLE: &str = "lost-table-";
+const ADVICE: &str = "write `key = value` once for each key, with text such as \"75%\" or \"2*cpu\" in quotes \
+    and a point in decimals (0.75); a Java properties file must be named *.properties";
+
 pub fn parse(text: &str) -> Document {
-    let text = without_slash_comments(text);
-    let line_ends: Vec<usize> = text.match_indices('\n').map(|(offset, _)| offset).collect();
-    let line_of = |offset: usize| line_ends.partition_point(|&end| end < offset) + 1;
-    let (table, errors) = DeTable::parse_recoverable(&text);
+    // Gitaly's documentation has `//` comment lines in its TOML.
+    let mut lines: Vec<Cow<str>> = text
+        .split('\n')
+        .map(|line| if line.trim_start().starts_with("//") { "" } else { line }.into())
+        .collect();
     let mut document = Document::default();
-    // The parser's own rendering would quote the line, which may not be ours.
-    for error in errors.iter().take(20) {
-        let line = error.span().map(|span| line_of(span.start));
-        if !document.faults.iter().any(|fault| fault.line == line) {
-            let advice = "write `key = value` once for each key, with text such as \"75%\" or \"2*cpu\" in quotes and a point in decimals (0.75); a Java properties file must be named *.properties";
-            document.faults.push(Fault::new(line, format!("not valid TOML: {}", error.message()), advice));
+    // The parser's own recovery can swallow the lines after a broken one, so mend that and start over.
+    for repairs in 0..=MOST_REPAIRS {
+        let text = lines.join("\n");
+        let line_ends: Vec<usize> = text.match_indices('\n').map(|(offset, _)| offset).collect();
+        let line_of = |offset: usize| line_ends.partition_point(|&end| end < offset) + 1;
+        let (table, errors) = DeTable::parse_recoverable(&text);
+        let first = errors.iter().map(|error| (error.span().map_or(1, |span| line_of(span.start)), error));
+        if let Some((line, error)) = first.min_by_key(|&(line, _)| line) {
+            let again = document.faults.iter().any(|fault| fault.line == Some(line));
+            if !again {
+                // Only the message: the error's own rendering quotes the line, which may not be ours.
+                document.faults.push(Fault::new(
+                    Some(line),
+                    format!("not valid TOML: {}", error.message()),
+                    ADVICE,
+                ));
+            }
+            if repairs < MOST_REPAIRS && !lines[line - 1].is_empty() {
+                lines[line - 1] = mended(&lines[line - 1], line, again).into();
+                continue;
+            }
         }
+        flatten(table.get_ref(), "", &line_of, &mut document);
+        break;
     }
-    flatten(table.get_ref(), "", &line_of, &mut document);
-    // The parser guesses at a broken line: `0,75` would come through as 0.
     for entry in &mut document.entries {
         entry.broken = document.faults.iter().any(|fault| fault.line == Some(entry.line));
     }
@@ -29,14 +52,14 @@ pub fn parse(text: &str) -> Document {
     document
 }
 
-/// Gitaly's documentation has `//` comment lines in its TOML.
-fn without_slash_comments(text: &str) -> Cow<'_, str> {
-    if !text.contains("//") {
-        return text.into();
+/// Keeps the key if it can, since a broken adaptive setting must still cause the fallback to `fixed`.
+fn mended(line: &str, number: usize, again: bool) -> String {
+    match line.split_once('=') {
+        _ if again => String::new(),
+        _ if line.trim_start().starts_with('[') => format!("[{LOST_TABLE}{number}]"),
+        Some((key, _)) => format!("{key}= 0"),
+        None => String::new(),
     }
-    text.split_inclusive('\n')
-        .map(|line| if line.trim_start().starts_with("//") { "\n" } else { line })
-        .collect()
 }
 
 fn flatten(table: &DeTable, prefix: &str, line_of: &dyn Fn(usize) -> usize, document: &mut Document) {
@@ -44,6 +67,7 @@ fn flatten(table: &DeTable, prefix: &str, line_of: &dyn Fn(usize) -> usize, docu
         let key = [prefix, name.get_ref()].concat();
         let line = line_of(name.span().start);
         let text = match value.get_ref() {
+            DeValue::Table(_) if key.starts_with(LOST_TABLE) => continue,
             DeValue::Table(inner) => {
                 flatten(inner, &[&key, "."].concat(), line_of, document);
                 document.sections.push(key);

@@ -8,8 +8,8 @@ use anyhow::{Context, Result, ensure};
 
 const SEED: u64 = 0x6769_745f_7468_726f;
 const FOLDERS: u32 = 8;
-const FILES_IN_FOLDER: u32 = 500;
-const FILE_BYTES: usize = 1000;
+const FILES_IN_FOLDER: u32 = 400;
+const FILE_BYTES: usize = 830;
 
 /// Runs git in `folder`, and returns what it printed.
 pub fn git(program: &Path, folder: &Path, arguments: &[&str]) -> Result<String> {

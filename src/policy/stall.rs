@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::rules::Stall;
-use super::seat::{Seat, State};
+use super::seat::{DOOMED, Seat, State};
 use crate::sys::clock::Moment;
 
 impl Stall {
@@ -23,7 +23,7 @@ impl Stall {
             (seat.motion, seat.moved) = (motion, now);
         }
         let idle_for = |time: Option<Duration>| time.is_some_and(|time| now.since(seat.moved) >= time);
-        let (stalled, doomed) = (idle_for(self.after), idle_for(self.kill_after));
+        let (stalled, doomed) = (idle_for(self.after), idle_for(self.kill_after) || seat.is(DOOMED));
         match seat.state() {
             State::Running if stalled && aside < self.max as usize => seat.set(State::Stalled),
             State::Stalled if !stalled => seat.set(State::Running),

@@ -70,12 +70,17 @@ impl Pools {
             .collect())
     }
 
-    /// SIGTERM first, so that git removes its locks and quarantine; SIGKILL if that did not work.
+    /// SIGTERM to its children first: a `receive-pack` that sees its child fail removes the half push,
+    /// and one that is killed does not. If it is still there at the next survey, SIGKILL to all.
     fn end(&self, seat: &Seat) {
         let Some(root) = self.root_of(seat) else { return };
-        let signal = if seat.is(DOOMED) { Signal::SIGKILL } else { Signal::SIGTERM };
         let family = process::family(root).unwrap_or_default();
-        let ended = family.iter().filter(|&&pid| send(pid, signal) && send(pid, Signal::SIGCONT)).count() > 0;
+        let (signal, spared) = if seat.is(DOOMED) {
+            (Signal::SIGKILL, 0)
+        } else {
+            (Signal::SIGTERM, usize::from(family.len() > 1))
+        };
+        let ended = family.iter().skip(spared).filter(|&&pid| send(pid, signal)).count() > 0;
         let outcome = if ended { "was sent" } else { "is another account's, and could not be sent" };
         let message =
             format!("process {root} stalled for longer than stall.kill_after, and {outcome} {signal}");

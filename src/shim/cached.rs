@@ -3,18 +3,20 @@
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use nix::sys::signal::Signal;
 
 use super::gate::{Gate, Verdict};
 use super::hook::{Ending, Job};
 use super::hook_config::TrustedConfig;
 use super::real_git::RealGit;
 use crate::cache::{Builder, Found, Interruption, Key, Reader, Sent, Store};
+use crate::host::process::is_stopped;
 use crate::log::ledger::Topic;
 use crate::policy::rules::Pool;
 use crate::policy::seat::RELAYED;
 use crate::pool::{CacheCounters, Presence, Request};
 use crate::sys::fd::STDOUT;
-use crate::sys::process::fork_session;
+use crate::sys::process::{fork_session, send};
 use crate::sys::signal::keep_children;
 
 /// How many builders a request sees fail before it does without the cache.
@@ -51,17 +53,17 @@ fn try_serve(job: &mut Job) -> Result<Option<Ending>> {
     let Some(key) = key(job)? else { return Ok(None) };
     let store = Store::open(&job.gate.setup.config.general.cache)?;
     for _ in 0..ATTEMPTS {
-        let (mut reader, ours) = match store.find(&key)? {
-            Found::Pack(reader) => (reader, false),
+        let (mut reader, child) = match store.find(&key)? {
+            Found::Pack(reader) => (reader, None),
             Found::Nothing(reader, builder) => {
                 // The child has no use for the reader's end, and must see it close.
                 let mut reader = Some(reader);
-                fork_session(|| {
+                let child = fork_session(|| {
                     reader = None;
                     build(job, builder, &key);
                 })?;
                 let Some(reader) = reader else { break };
-                (reader, true)
+                (reader, Some(child))
             }
             Found::TooRare => break,
             Found::Crowded => {
@@ -70,7 +72,12 @@ fn try_serve(job: &mut Job) -> Result<Option<Ending>> {
                 )));
             }
         };
+        let ours = child.is_some();
         let (sent, result) = relay(job, &mut reader, ours);
+        // It has our stderr, which upload-pack waits to see closed.
+        if let Some(stopped) = child.filter(|&pid| is_stopped(pid)) {
+            send(stopped, Signal::SIGKILL);
+        }
         match result {
             Ok(()) => {
                 count(job, |counters| {

@@ -81,16 +81,16 @@ pub fn started_as() -> Option<&'static Path> {
 }
 
 /// Runs `work` in a copy of this process, which leads a session of its own and ends when `work` does.
-/// The caller must have started no thread.
-pub fn fork_session(work: impl FnOnce()) -> io::Result<()> {
+/// The caller must have started no thread. Returns the copy's process id.
+pub fn fork_session(work: impl FnOnce()) -> io::Result<u32> {
     // SAFETY: with one thread, no lock is held by anybody who would be missing from the child.
-    if let ForkResult::Child = unsafe { nix::unistd::fork() }? {
-        let _ = nix::unistd::setsid();
-        let status = i32::from(catch_unwind(AssertUnwindSafe(work)).is_err());
-        // SAFETY: `_exit` has no preconditions, and keeps the child out of its parent's code.
-        unsafe { libc::_exit(status) }
+    if let ForkResult::Parent { child } = unsafe { nix::unistd::fork() }? {
+        return Ok(child.as_raw() as u32);
     }
-    Ok(())
+    let _ = nix::unistd::setsid();
+    let status = i32::from(catch_unwind(AssertUnwindSafe(work)).is_err());
+    // SAFETY: `_exit` has no preconditions, and keeps the child out of its parent's code.
+    unsafe { libc::_exit(status) }
 }
 
 /// A descriptor that becomes readable when `pid` has ended (Linux 5.3).

@@ -19,7 +19,7 @@ use git_throttle::load::{Rig, sample};
 use git_throttle::shim::real_git::RealGit;
 
 pub const BINARY: &str = env!("CARGO_BIN_EXE_git-throttle");
-const COMMITS: u32 = 20_000;
+const COMMITS: u32 = 17_500;
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Part {

@@ -1,0 +1,3 @@
+# shellcheck shell=bash
+# The program writes its own completions, so they always match it.
+eval "$(git-throttle completions bash)"

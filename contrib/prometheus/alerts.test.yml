@@ -1,0 +1,58 @@
+# Each alert is silent at 20 minutes and fires at 45.
+rule_files: [alerts.yml]
+tests:
+  - interval: 1m
+    input_series:
+      - series: 'git_throttle_refused_total{instance="a",pool="hosting",reason="timeout"}'
+        values: 0x20 1+1x30
+    alert_rule_test:
+      - {eval_time: 20m, alertname: GitThrottleRefusing, exp_alerts: []}
+      - eval_time: 45m
+        alertname: GitThrottleRefusing
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a, pool: hosting}
+            exp_annotations: {summary: "Git clients are being refused; see `git-throttle top`."}
+  - interval: 1m
+    input_series:
+      - series: 'git_throttle_longest_wait_seconds{instance="a",pool="hosting"}'
+        values: 30x20 90x30
+    alert_rule_test:
+      - {eval_time: 20m, alertname: GitThrottleLongWaits, exp_alerts: []}
+      - eval_time: 45m
+        alertname: GitThrottleLongWaits
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a, pool: hosting}
+            exp_annotations: {summary: "Git clients wait for over a minute; see `git-throttle top`."}
+  - interval: 1m
+    input_series:
+      - series: 'git_throttle_unthrottled_total{instance="a"}'
+        values: 3x20 4+1x30
+    alert_rule_test:
+      - {eval_time: 20m, alertname: GitThrottleUnprotected, exp_alerts: []}
+      - eval_time: 45m
+        alertname: GitThrottleUnprotected
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: a}
+            exp_annotations: {summary: "Git runs unthrottled; see `git-throttle doctor`."}
+  - interval: 1m
+    input_series:
+      - series: 'git_throttle_paused{instance="a"}'
+        values: 0x10 1x40
+    alert_rule_test:
+      - {eval_time: 20m, alertname: GitThrottlePaused, exp_alerts: []}
+      - eval_time: 45m
+        alertname: GitThrottlePaused
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: a}
+            exp_annotations: {summary: "Git has been paused for 15 minutes; `git-throttle resume` ends it."}
+  - interval: 1m
+    input_series:
+      - series: 'git_throttle_config_faults{instance="a"}'
+        values: 0x20 1x30
+    alert_rule_test:
+      - {eval_time: 20m, alertname: GitThrottleConfigFault, exp_alerts: []}
+      - eval_time: 45m
+        alertname: GitThrottleConfigFault
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a}
+            exp_annotations: {summary: "The config file has a fault; see `git-throttle config`."}

@@ -1,0 +1,27 @@
+groups:
+  - name: git-throttle
+    rules:
+      - alert: GitThrottleRefusing
+        expr: sum by (instance, pool) (increase(git_throttle_refused_total[5m])) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations: {summary: "Git clients are being refused; see `git-throttle top`."}
+      - alert: GitThrottleLongWaits
+        expr: git_throttle_longest_wait_seconds > 60
+        for: 5m
+        labels: {severity: warning}
+        annotations: {summary: "Git clients wait for over a minute; see `git-throttle top`."}
+      - alert: GitThrottleUnprotected
+        expr: increase(git_throttle_unthrottled_total[10m]) > 0
+        labels: {severity: critical}
+        annotations: {summary: "Git runs unthrottled; see `git-throttle doctor`."}
+      - alert: GitThrottlePaused
+        expr: git_throttle_paused == 1
+        for: 15m
+        labels: {severity: critical}
+        annotations: {summary: "Git has been paused for 15 minutes; `git-throttle resume` ends it."}
+      - alert: GitThrottleConfigFault
+        expr: git_throttle_config_faults > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations: {summary: "The config file has a fault; see `git-throttle config`."}

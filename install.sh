@@ -1,0 +1,125 @@
+#!/bin/sh
+# Installs git-throttle. It changes nothing about git until you apply a snippet from shims/.
+set -eu
+
+usage() {
+    cat <<'END'
+usage: ./install.sh [--prefix DIR] [--shared GROUP] [--binary FILE] [--uninstall]
+
+  --prefix DIR     binary in DIR/bin, shims in DIR/libexec/git-throttle (default /usr/local)
+  --shared GROUP   one pool, in /run/git-throttle, for all accounts in GROUP (needs root)
+  --binary FILE    install this executable instead of building one
+  --uninstall      remove what was installed under DIR; config files and state stay
+
+DESTDIR, if set, goes before every path that is written.
+END
+}
+
+die() {
+    printf 'install.sh: %s\n' "$1" >&2
+    exit "${2:-1}"
+}
+
+prefix=/usr/local group='' binary='' uninstall=''
+while [ $# -gt 0 ]; do
+    option=$1
+    shift
+    case $option in
+        --uninstall) uninstall=yes; continue ;;
+        -h | --help) usage; exit 0 ;;
+        --prefix=* | --shared=* | --binary=*) value=${option#*=} ;;
+        --prefix | --shared | --binary) value=${1:-}; [ $# -eq 0 ] || shift ;;
+        *) usage >&2; die "unknown option $option" 2 ;;
+    esac
+    [ -n "$value" ] || die "${option%%=*} needs a value" 2
+    case $option in
+        --prefix*) prefix=$value ;;
+        --shared*) group=$value ;;
+        --binary*) binary=$value ;;
+    esac
+done
+case $prefix in /*) ;; *) prefix=$PWD/$prefix ;; esac
+prefix=${prefix%/}
+
+umask 022
+source=$(CDPATH='' cd -- "$(dirname -- "$0")" && pwd)
+destdir=${DESTDIR:-}
+root=$destdir$prefix
+program=$root/bin/git-throttle
+shims=$root/libexec/git-throttle
+state=$destdir/run/git-throttle
+tmpfiles=$destdir/etc/tmpfiles.d/git-throttle.conf
+
+# Calls $1 with each file's source and its place under DIR/share.
+each_file() {
+    "$1" man/git-throttle.1 man/man1/git-throttle.1
+    "$1" man/git-throttle.5 man/man5/git-throttle.5
+    "$1" contrib/completions/git-throttle.bash bash-completion/completions/git-throttle
+    "$1" contrib/completions/git-throttle.zsh zsh/site-functions/_git-throttle
+    "$1" contrib/completions/git-throttle.fish fish/vendor_completions.d/git-throttle.fish
+    for path in "$source"/shims/* "$source"/contrib/*.* "$source"/contrib/haproxy/* "$source"/contrib/prometheus/alerts.yml; do
+        name=${path#"$source"/}
+        "$1" "$name" "git-throttle/${name#contrib/}"
+    done
+}
+
+# Snippets are written for /usr/local.
+put() {
+    mkdir -p "$(dirname "$root/share/$2")"
+    escaped=$(printf '%s' "$prefix" | sed 's/[\\&|]/\\&/g')
+    sed -e "s|/usr/local/libexec/git-throttle|$escaped/libexec/git-throttle|g" \
+        -e "s|/usr/local/bin/git-throttle|$escaped/bin/git-throttle|g" "$source/$1" >"$root/share/$2"
+}
+
+take() {
+    rm -f "$root/share/$2"
+}
+
+if [ -n "$uninstall" ]; then
+    [ ! -x "$program" ] || "$program" install-shims --remove "$shims"
+    rm -f "$program"
+    each_file take
+    for folder in /shims /haproxy /prometheus ''; do
+        rmdir "$root/share/git-throttle$folder" 2>/dev/null || true
+    done
+    [ -z "$group" ] || rm -f "$tmpfiles"
+    echo "Removed git-throttle from $root. Undo any snippet that names it."
+    exit 0
+fi
+
+if [ -n "$group" ] && [ -z "$destdir" ]; then
+    [ "$(id -u)" -eq 0 ] || die "--shared needs root"
+    getent group "$group" >/dev/null || die "there is no group $group; make it with: groupadd --system $group"
+    [ ! -L "$state" ] || die "$state is a symlink; remove it first"
+fi
+
+if [ -z "$binary" ]; then
+    command -v cargo >/dev/null ||
+        die "cargo is not on PATH; build with 'cargo build --release', then pass --binary target/*/release/git-throttle"
+    scratch=$(mktemp -d)
+    trap 'rm -rf "$scratch"' EXIT
+    # From the source folder, whose .cargo/config.toml makes the build static.
+    (cd "$source" && PATH=$PATH:$scratch/bin cargo install --locked --path . --root "$scratch")
+    binary=$scratch/bin/git-throttle
+fi
+[ -x "$binary" ] || die "$binary is not an executable"
+
+mkdir -p "$root/bin"
+# A rename, so that shims which start meanwhile find either the old file or the new.
+cp "$binary" "$program.new"
+chmod 755 "$program.new"
+mv -f "$program.new" "$program"
+"$program" install-shims --target "$prefix/bin/git-throttle" "$shims"
+each_file put
+
+if [ -n "$group" ]; then
+    mkdir -p "$(dirname "$tmpfiles")"
+    echo "d /run/git-throttle 2770 root $group -" >"$tmpfiles"
+    if [ -z "$destdir" ]; then
+        mkdir -p "$state"
+        chown -hR "root:$group" "$state"
+        chmod 2770 "$state"
+    fi
+    echo "Add every account that serves git to the group $group, and restart its service."
+fi
+echo "Installed $program. Apply a snippet from $prefix/share/git-throttle/shims, then run: git-throttle doctor"

@@ -1,0 +1,192 @@
+//! One pack for identical fetches, and never a wrong one.
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
+
+use crate::support::*;
+
+pub fn config(more: &str) -> String {
+    format!(
+        "log = '$HOME/log'\n{}[pack_objects_cache]\nenabled = true\ndir = '$HOME/cache'\nmin_free = 0\n{more}",
+        fixed(2)
+    )
+}
+
+pub fn cached(more: &str) -> Sandbox {
+    Sandbox::new(&config(more)).with_big_repo().with_gate()
+}
+
+pub fn files(sandbox: &Sandbox, ending: &str) -> Vec<PathBuf> {
+    let folder = sandbox.path(&format!("cache/{}", nix::unistd::geteuid()));
+    let paths = fs::read_dir(folder).into_iter().flatten().map(|entry| entry.unwrap().path());
+    paths.filter(|path| path.extension().is_some_and(|found| found == ending)).collect()
+}
+
+/// Starts a clone, and waits until it has joined the pack that is being built.
+pub fn follower(sandbox: &Sandbox, name: &str) -> Process {
+    let clone = sandbox.clone_to(name).start();
+    let is_part = |fd: fs::DirEntry| {
+        fs::read_link(fd.path()).is_ok_and(|file| file.extension() == Some("part".as_ref()))
+    };
+    let follows =
+        |pid: &u32| fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten().any(is_part);
+    until("it follows", || git_throttle::host::process::family(clone.pid()).unwrap().iter().any(follows));
+    clone
+}
+
+pub fn is_whole(sandbox: &Sandbox, clone: &str) {
+    sandbox.sh(&format!("git -C {clone} fsck --strict; cmp {clone}/big work/big")).ok();
+}
+
+#[test]
+fn case_14_a_herd_builds_one_pack_and_a_small_fetch_does_not_wait_for_it() {
+    let sandbox = cached("");
+    sandbox.sh("git init -q behind; git -C behind fetch -q ../work main:old; cd work; git commit -q --allow-empty -m new; git push -q ../repo.git main; rm ../built").ok();
+    let mut herd = vec![sandbox.gated_clone("first")];
+    sandbox.await_gate("first");
+    herd.extend((1..48).map(|number| follower(&sandbox, &format!("c{number}"))));
+    assert_eq!((sandbox.count("hosting", "running"), sandbox.count("hosting", "queued")), (1, 0));
+    sandbox.shimmed("git -C behind fetch -q file://$HOME/repo.git main").ok();
+    sandbox.open_gate("first");
+    herd.iter_mut().for_each(|clone| _ = clone.wait().ok());
+    sandbox.clone_to("late").ok();
+    ["first", "c47", "late"].iter().for_each(|clone| is_whole(&sandbox, clone));
+    let report = sandbox.json("cache");
+    assert_eq!((sandbox.packs_built(), &report["hits"], &report["entries"]), (2, &48.into(), &2.into()));
+    assert!(report["bytes_saved"].as_u64() > Some(48 * 3_000_000));
+}
+
+#[test]
+fn the_builder_returns_its_ticket_however_slowly_clients_read_and_readers_are_bounded() {
+    let sandbox = cached("max_readers = 1");
+    let mut readers = [0; 2].map(|_| sandbox.shim("git-upload-pack").arg("repo.git").start_piped());
+    readers[0].send(sandbox.clone_request());
+    until("the pack is stored", || files(&sandbox, "pack").len() == 1);
+    sandbox.await_count("hosting", "running", 0);
+    sandbox.await_count("cache", "running", 1);
+    readers[1].send(sandbox.clone_request());
+    sandbox.await_count("cache", "queued", 1);
+    // Eviction disturbs neither.
+    has(&sandbox.throttle(&["cache", "clear"]).ok(), "removed 1 entries");
+    for reader in &mut readers {
+        assert!(
+            std::io::copy(reader.child.stdout.as_mut().unwrap(), &mut std::io::sink()).unwrap() > 3_000_000
+        );
+        reader.wait().ok();
+    }
+    assert_eq!(sandbox.packs_built(), 1);
+}
+
+#[test]
+fn the_pack_outlives_its_first_client_but_not_all_of_them() {
+    let sandbox = cached("");
+    let first = sandbox.gated_clone("first");
+    sandbox.await_gate("first");
+    let mut second = follower(&sandbox, "second");
+    drop(first);
+    sandbox.open_gate("first");
+    second.wait().ok();
+    assert_eq!(sandbox.packs_built(), 1);
+
+    sandbox.throttle(&["cache", "clear"]).ok();
+    let only = sandbox.gated_clone("only");
+    sandbox.await_gate("only");
+    let work = descendant(only.pid(), "/gate git pack-objects");
+    drop(only);
+    until("the work stops", || !alive(work) && sandbox.count("hosting", "running") == 0);
+    assert!(files(&sandbox, "part").is_empty() && files(&sandbox, "pack").is_empty());
+}
+
+#[test]
+fn progress_and_protocol_share_a_pack_and_different_requests_do_not() {
+    let sandbox = cached("");
+    let clone = |options: &str| {
+        sandbox.shimmed(&format!("rm -rf x; {options} file://$HOME/repo.git x; git -C x fsck")).ok();
+        sandbox.packs_built()
+    };
+    assert_eq!(
+        ["git clone -q", "git clone --progress", "git -c protocol.version=0 clone"].map(clone),
+        [1; 3]
+    );
+    assert_eq!(["git clone --depth 1", "git clone --depth 2", "git clone --depth 1"].map(clone), [2, 3, 3]);
+    sandbox.sh("git -C repo.git update-ref refs/namespaces/n/refs/heads/main main").ok();
+    assert_eq!(clone("GIT_NAMESPACE=n git clone -b main"), 4);
+}
+
+#[test]
+fn a_fetch_sees_a_push_and_tags_that_the_request_does_not_name() {
+    let sandbox = cached("");
+    let tags = |change: &str| {
+        let fetch =
+            "rm -rf x; git init -q x; git -C x fetch -q file://$HOME/repo.git main:refs/remotes/o/main
+            git -C x cat-file --batch-all-objects --batch-check='%(objecttype)' | grep -c tag || true";
+        sandbox.shimmed(&format!("{change}\n{fetch}")).ok()
+    };
+    assert_eq!(tags(""), "0\n");
+    assert_eq!(tags("git -C repo.git tag -am secret v1 main~1"), "1\n");
+    assert_eq!(tags("git -C repo.git tag -d v1 >/dev/null"), "0\n");
+    tags("git -C work commit -q --allow-empty -m pushed; git -C work push -q file://$HOME/repo.git main");
+    assert_eq!(sandbox.sh("git -C x log -1 --format=%s o/main").ok(), "pushed\n");
+}
+
+#[test]
+fn a_repository_made_anew_shares_nothing_and_access_checks_still_run() {
+    let sandbox = cached("");
+    sandbox.clone_to("one").ok();
+    sandbox.sh("rm -rf repo.git; git clone -q --bare work repo.git").ok();
+    sandbox.clone_to("two").ok();
+    assert_eq!(sandbox.packs_built(), 2);
+
+    let request = sandbox.clone_request();
+    has(&sandbox.shim("git-upload-pack").arg("repo.git").fed(&request).ok(), "PACK");
+    sandbox.sh("git -C repo.git update-ref refs/heads/main main~1").ok();
+    let denied = sandbox.shim("git-upload-pack").arg("repo.git").fed(&request);
+    has(&denied.out, "not our ref");
+    lacks(&denied.out, "PACK");
+}
+
+#[test]
+fn entries_are_private_unless_shared_on_purpose() {
+    let sandbox = cached("");
+    sandbox.shimmed("umask 0; git clone -q file://$HOME/repo.git one").ok();
+    let entry = &files(&sandbox, "pack")[0];
+    assert_eq!(
+        [entry, entry.parent().unwrap()].map(|path| path.metadata().unwrap().mode() & 0o777),
+        [0o600, 0o700]
+    );
+    sandbox.configure(&config("shared = true"));
+    sandbox.shimmed("umask 077; git clone -q file://$HOME/repo.git two").ok();
+    assert_eq!(sandbox.sh("stat -c %a cache/*.pack").ok(), "660\n");
+}
+
+#[test]
+fn max_age_min_occurrences_and_max_size_hold() {
+    let sandbox = cached("min_occurrences = 1\nmax_size = '4MB'");
+    let clone = |options: &str| {
+        sandbox.shimmed(&format!("rm -rf x; git clone -q {options} file://$HOME/repo.git x")).ok();
+        (sandbox.packs_built(), files(&sandbox, "pack").len())
+    };
+    assert_eq!(["", "", ""].map(clone), [(1, 0), (2, 1), (2, 1)]);
+    assert_eq!(["--depth 1", "--depth 1", "--depth 1"].map(clone), [(3, 1), (4, 1), (4, 1)]);
+    sandbox.sh("touch -d '6 minutes ago' cache/*/*").ok();
+    assert_eq!(clone("--depth 1"), (5, 0));
+    assert_eq!(files(&sandbox, "seen").len(), 1);
+}
+
+#[test]
+fn one_repositorys_entries_can_be_cleared() {
+    let sandbox = cached("");
+    sandbox.shimmed("git clone -q file://$HOME/repo.git a; git clone -q file://$HOME/work b").ok();
+    has(&sandbox.throttle(&["cache", "clear", "repo"]).ok(), "removed 1 entries");
+    sandbox.shimmed("git clone -q file://$HOME/work c").ok();
+    has(&sandbox.throttle(&["cache"]).ok(), "entries  1\nhits     1 ");
+}
+
+#[test]
+fn a_refused_builder_gets_its_clients_a_readable_refusal() {
+    let sandbox = Sandbox::new(&format!("hosting.timeout = '200ms'\n{}", config(""))).with_repo();
+    let _holders = [sandbox.hold("hosting"), sandbox.hold("hosting")];
+    let mut clones = ["a", "b", "c"].map(|name| sandbox.clone_to(name).start());
+    clones.iter_mut().for_each(|clone| clone.wait().was_refused());
+}

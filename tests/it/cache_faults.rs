@@ -1,0 +1,138 @@
+//! Builders that die, entries that are damaged, and disks that fill.
+
+use std::fs;
+
+use crate::cache::{cached, config, files, follower, is_whole};
+use crate::support::*;
+
+fn builder(sandbox: &Sandbox) -> u32 {
+    sandbox.pool("hosting")["holders"][0]["pid"].as_u64().unwrap() as u32
+}
+
+/// The first pack stops after a megabyte until the gate `half` opens, and then ends by `ending`.
+fn halting(sandbox: &Sandbox, ending: &str) {
+    let body = format!(
+        r#"echo >> $HOME/built
+        mkdir $HOME/once 2>/dev/null || exec "$@" ${{LATER:-}}
+        "$@" > $HOME/whole
+        head -c 1000000 $HOME/whole
+        : > $HOME/half.in
+        until [ -e $HOME/half.go ] || [ ! -d $HOME ]; do sleep 0.02; done
+        {ending}"#
+    );
+    sandbox.script("gate", &body);
+}
+
+#[test]
+fn followers_take_over_from_a_builder_that_is_killed_or_stopped() {
+    for fault in [Signal::SIGKILL, Signal::SIGSTOP] {
+        let sandbox = cached("");
+        let first = sandbox.gated_clone("first");
+        sandbox.await_gate("first");
+        let mut clones = [first, follower(&sandbox, "second"), follower(&sandbox, "third")];
+        let victim = builder(&sandbox);
+        signal(victim, fault);
+        sandbox.open_gate("first");
+        clones.iter_mut().for_each(|clone| _ = clone.wait().ok());
+        is_whole(&sandbox, "third");
+        assert_eq!(sandbox.packs_built(), 2);
+        assert!(!alive(victim));
+    }
+}
+
+#[test]
+fn a_builder_killed_in_mid_pack_costs_a_rebuild_or_at_worst_a_clear_failure() {
+    for comes_out_the_same in [true, false] {
+        let sandbox = cached("");
+        halting(&sandbox, "");
+        let later = if comes_out_the_same { "" } else { "--no-reuse-object --compression=0" };
+        let mut clone = sandbox.clone_to("x").env("LATER", later).start();
+        descendant(clone.pid(), "index-pack");
+        sandbox.await_gate("half");
+        signal(builder(&sandbox), Signal::SIGKILL);
+        let result = clone.wait();
+        if comes_out_the_same {
+            result.ok();
+            is_whole(&sandbox, "x");
+        } else {
+            assert_ne!(result.code, 0);
+            has(&result.err, "lost the pack that it was sending");
+        }
+        assert!(files(&sandbox, "pack").is_empty());
+    }
+}
+
+#[test]
+fn a_failing_pack_objects_fails_its_own_client_only_and_is_not_stored() {
+    let sandbox = cached("");
+    halting(&sandbox, "echo out of memory >&2; exit 1");
+    let mut first = sandbox.clone_to("first").start();
+    sandbox.await_gate("half");
+    let mut second = follower(&sandbox, "second");
+    sandbox.open_gate("half");
+    let failed = first.wait();
+    assert_ne!(failed.code, 0);
+    has(&failed.err, "remote: out of memory");
+    second.wait().ok();
+    sandbox.clone_to("third").ok();
+    ["second", "third"].iter().for_each(|clone| is_whole(&sandbox, clone));
+}
+
+#[test]
+fn a_damaged_or_half_written_entry_is_never_served() {
+    let sandbox = cached("");
+    sandbox.clone_to("0").ok();
+    let entry = files(&sandbox, "pack").remove(0);
+    let whole = fs::read(&entry).unwrap();
+    let mut flipped = whole.clone();
+    flipped[2_000_000] ^= 1;
+    let damages = [
+        (&flipped[..], "pack"),
+        (&whole[..whole.len() - 8], "pack"),
+        (&[0; 64], "pack"),
+        (&[], "pack"),
+        (&whole[..500_000], "part"),
+    ];
+    for (number, (bytes, ending)) in damages.into_iter().enumerate() {
+        fs::remove_file(&entry).unwrap();
+        write(entry.with_extension(ending), bytes);
+        for name in [format!("a{number}"), format!("b{number}")] {
+            sandbox.clone_to(&name).ok();
+            is_whole(&sandbox, &name);
+        }
+        assert_eq!(sandbox.packs_built(), number + 2);
+    }
+}
+
+#[test]
+fn a_pack_that_does_not_fit_still_reaches_every_follower() {
+    for bound in [config("max_size = '1MB'"), config("").replace("min_free = 0", "min_free = '1000TiB'")] {
+        let sandbox = Sandbox::new(&bound).with_big_repo().with_gate();
+        let first = sandbox.gated_clone("first");
+        sandbox.await_gate("first");
+        let mut clones = [first, follower(&sandbox, "second")];
+        sandbox.open_gate("first");
+        clones.iter_mut().for_each(|clone| _ = clone.wait().ok());
+        is_whole(&sandbox, "second");
+        assert_eq!(
+            (sandbox.packs_built(), files(&sandbox, "pack").len(), files(&sandbox, "part").len()),
+            (1, 0, 0)
+        );
+    }
+}
+
+#[test]
+fn a_full_or_read_only_disk_does_not_fail_the_fetch() {
+    needs!("root");
+    let sandbox = cached("");
+    // The first fills up behind the builder's back, after it has checked for room.
+    sandbox.script("gate", "head -c 7000000 /dev/zero 2>/dev/null > $HOME/cache/filler; exec \"$@\"");
+    for options in ["size=7500k", "size=4k", "ro"] {
+        let script = format!(
+            "mkdir -p cache; mount -t tmpfs -o {options} disk cache; rm -rf x; shims/git clone -q file://$HOME/repo.git x"
+        );
+        assert_eq!(sandbox.command("unshare").args(["-m", "sh", "-ec", &script]).finish().err, "");
+        is_whole(&sandbox, "x");
+    }
+    has(sandbox.logged("fault")[0]["message"].as_str().unwrap(), "No space left");
+}

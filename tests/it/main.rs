@@ -1,0 +1,30 @@
+//! Every test that runs the real binary. Each has a sandbox of its own, and waits on conditions.
+
+#[macro_use]
+mod support;
+
+mod aimd;
+mod cache;
+mod cache_faults;
+mod config;
+mod doctor;
+mod fairness;
+mod faults;
+mod faults_at_each_step;
+mod git_shim;
+mod hosts;
+mod install;
+mod limit;
+mod log;
+mod manual;
+mod operate;
+mod pack_stage;
+mod policy_model;
+mod pool;
+mod readers;
+mod shell;
+mod shim;
+mod simulate;
+mod soak;
+mod stalls;
+mod transparency;

@@ -1,0 +1,223 @@
+//! `status`, `top`, `metrics`, `pause`, `health` and `storm`.
+
+use crate::support::*;
+
+/// One holder and two waiters, one of them with a name that is long, wide and hostile.
+fn busy() -> (Sandbox, [Process; 3]) {
+    let sandbox = Sandbox::new(&fixed(1)).with_repo();
+    let holder = sandbox.shim("git-upload-pack").arg("repo.git").env("GL_USER", "alice").start();
+    sandbox.await_count("hosting", "running", 1);
+    let hostile = format!("{}\x1b[31m\r", "界".repeat(60));
+    let odd = sandbox.enqueue(sandbox.shim("git-receive-pack").arg(&hostile).env("GL_USER", &hostile));
+    let waiter = sandbox.waiter();
+    (sandbox, [holder, odd, waiter])
+}
+
+#[test]
+fn status_fits_80_columns_and_shows_names_as_text() {
+    let (sandbox, _work) = busy();
+    let text = sandbox.throttle(&["status"]).ok();
+    for part in ["hosting: limit 1 (fixed)", "1 running, 2 queued", "alice", "repo.git", "\\u{1b}[31m\\r"] {
+        has(&text, part);
+    }
+    assert!(
+        text.lines().all(|line| unicode_width::UnicodeWidthStr::width(line) <= 80 && !line.contains('\x1b')),
+        "{text}"
+    );
+    let holder = &sandbox.pool("hosting")["holders"][0];
+    assert!(holder["memory_bytes"].as_u64() > Some(0) && holder["cpu_seconds"].is_f64());
+}
+
+#[test]
+fn views_make_no_state_take_no_ticket_and_are_quiet_on_a_broken_pipe() {
+    let sandbox = Sandbox::new("");
+    for view in ["status", "metrics", "health", "config", "cache"] {
+        let mut reader_gone = sandbox.sh(&format!("read go; exec $THROTTLE {view}")).start_piped();
+        reader_gone.child.stdout.take();
+        reader_gone.send("\n");
+        assert_eq!(reader_gone.wait(), Finished { code: 0, out: String::new(), err: String::new() });
+    }
+    assert!(!sandbox.path("state").exists());
+}
+
+struct Terminal<'a>(&'a Sandbox, #[allow(dead_code)] Process);
+
+impl<'a> Terminal<'a> {
+    fn new(sandbox: &'a Sandbox) -> Self {
+        let server = sandbox.sh("exec tmux -S tmux -f /dev/null -D").start();
+        until("tmux is up", || sandbox.path("tmux").exists());
+        let terminal = Self(sandbox, server);
+        terminal.tmux("new-session -d -x 110 -y 28 sh");
+        terminal
+    }
+
+    fn tmux(&self, command: &str) -> String {
+        self.0.sh(&format!("tmux -u -S tmux {command}")).ok()
+    }
+
+    fn enter(&self, line: &str) {
+        self.tmux(&format!("send-keys '{line}' Enter"));
+    }
+
+    #[track_caller]
+    fn shows(&self, part: &str) -> String {
+        until(&format!("the screen shows {part}"), || self.tmux("capture-pane -p").contains(part));
+        self.tmux("capture-pane -p -e")
+    }
+}
+
+#[test]
+fn top_in_a_real_terminal() {
+    needs!("tmux");
+    let (sandbox, _work) = busy();
+    let terminal = Terminal::new(&sandbox);
+    terminal.enter("before=$(stty -g); $THROTTLE top; [ $before = $(stty -g) ] && echo re''stored");
+    ["alice", "repo.git", "queued 2", "WAITING FOR"].iter().for_each(|part| _ = terminal.shows(part));
+    sandbox.configure(&fixed(2));
+    terminal.shows("the limit went from 1 to 2");
+    for size in ["-x 1 -y 1", "-x 20 -y 5", "-x 200 -y 60", "-x 60 -y 12"] {
+        terminal.tmux(&format!("resize-window {size}"));
+    }
+    sandbox.throttle(&["pause"]).ok();
+    terminal.shows("PAUSED");
+    terminal.tmux("send-keys q");
+    terminal.shows("\nrestored");
+    assert_eq!(terminal.tmux("display -p '#{alternate_on}#{cursor_flag}'"), "01\n");
+
+    terminal.enter("clear; $THROTTLE top; echo en''ded");
+    terminal.shows("STRATEGY");
+    signal(
+        descendant(terminal.tmux("display -p '#{pane_pid}'").trim().parse().unwrap(), " top"),
+        Signal::SIGTERM,
+    );
+    terminal.shows("ended");
+    assert_eq!(terminal.tmux("display -p '#{alternate_on}'"), "0\n");
+}
+
+#[test]
+fn status_respects_no_color() {
+    needs!("tmux");
+    let sandbox = Sandbox::new("");
+    let terminal = Terminal::new(&sandbox);
+    terminal.enter("NO_COLOR=1 $THROTTLE status");
+    lacks(&terminal.shows("refs: limit"), "\x1b[1m");
+    terminal.enter("$THROTTLE status; echo do''ne");
+    has(&terminal.shows("\ndone"), "\x1b[1mhosting");
+}
+
+#[test]
+fn metrics_pass_promtool_and_carry_no_names() {
+    needs!("promtool");
+    let (sandbox, _work) = busy();
+    sandbox.configure(&format!("{}hosting.queue.max = 2", fixed(1)));
+    sandbox.job("hosting").finish().was_refused();
+    sandbox.sh("umask 077; $THROTTLE metrics --output git.prom; promtool check metrics < git.prom; [ $(stat -c %a git.prom) = 644 ]").ok();
+    let text = read(sandbox.path("git.prom"));
+    let lines = [
+        "queued{pool=\"hosting\"} 2",
+        "refused_total{pool=\"hosting\",reason=\"queue_full\"} 1",
+        "wait_seconds_bucket{pool=\"hosting\",le=\"300\"} 1",
+    ];
+    lines.iter().for_each(|line| has(&text, &format!("\ngit_throttle_{line}\n")));
+    lacks(&text, "alice");
+
+    let rules = read(project("contrib/prometheus/alerts.yml"));
+    for name in rules
+        .split(|character: char| !character.is_alphanumeric() && character != '_')
+        .filter(|word| word.starts_with("git_throttle_"))
+    {
+        has(&text, &format!("# TYPE {name} "));
+    }
+    sandbox
+        .command("promtool")
+        .args(["test", "rules"])
+        .arg(project("contrib/prometheus/alerts.test.yml"))
+        .ok();
+}
+
+#[test]
+fn a_pause_lets_running_work_finish_queues_the_rest_and_shows_everywhere() {
+    let sandbox = Sandbox::new("[pack_objects_limiting]").with_repo();
+    let mut running = sandbox.shim("git-upload-pack").arg("repo.git").start();
+    sandbox.await_count("hosting", "running", 1);
+    let mut pause = sandbox.throttle(&["pause", "--wait"]).start();
+    until("it has paused", || pause.out().contains("paused"));
+    let mut new = sandbox.enqueue(&mut sandbox.clone_to("new"));
+    for (view, sign) in [
+        ("status", "PAUSED"),
+        ("metrics", "git_throttle_paused 1"),
+        ("health", "drain"),
+        ("doctor", "PAUSED"),
+    ] {
+        has(&sandbox.throttle(&[view]).finish().out, sign);
+    }
+    assert!(alive(pause.pid()));
+    // Its pack stage begins after the pause, and is not held up.
+    running.send(sandbox.clone_request());
+    has(&running.wait().ok(), "PACK");
+    pause.wait().ok();
+    assert_eq!(sandbox.pool("hosting")["waiters"][0]["waiting_for"], "pause");
+    sandbox.throttle(&["resume"]).ok();
+    new.wait().ok();
+}
+
+#[test]
+fn a_pause_with_a_length_ends_by_itself() {
+    let sandbox = Sandbox::new("log = '$HOME/log'");
+    sandbox.sh("$THROTTLE pause --for 3s; $THROTTLE run -- true").ok();
+    assert!(
+        sandbox.logged("decision")[0]["wait"].as_f64() > Some(0.5)
+            && sandbox.json("status")["paused"].is_null()
+    );
+}
+
+#[test]
+fn haproxy_moves_traffic_away_from_a_full_and_from_a_paused_server() {
+    needs!("root", "ip", "haproxy", "socat");
+    let guest = Guest::new(&fixed(1));
+    let script = r#"cd /usr/local/share/git-throttle/haproxy
+        port=$(sed -n 's/^ListenStream=//p' *.socket) agent=$(sed -n 's/^ExecStart=//p' *.service)
+        for n in 1 2; do
+            GIT_THROTTLE_STATE_DIR=/run/pool$n socat TCP-LISTEN:$port,bind=127.0.0.$n,fork,reuseaddr "EXEC:$agent" &
+            socat TCP-LISTEN:22,bind=127.0.0.$n,fork,reuseaddr "EXEC:echo $n" &
+        done
+        printf '%s\n' global ' stats socket /run/admin' defaults ' timeout connect 5s' ' timeout client 5s' \
+            'frontend in' ' bind 127.0.0.1:2222' ' default_backend git' > /etc/haproxy/test.cfg
+        sed 's/git\([12]\).example.com/127.0.0.\1/' haproxy.cfg >> /etc/haproxy/test.cfg
+        exec haproxy -f /etc/haproxy/test.cfg"#;
+    let _haproxy = guest.serve(script, 2222);
+    let share_of_first = |what: &str, wanted: std::ops::RangeInclusive<usize>| {
+        until(what, || {
+            let answers = guest.sh("for n in $(seq 20); do socat -u TCP:127.0.0.1:2222 -; done").ok();
+            answers.lines().count() == 20 && wanted.contains(&answers.matches('1').count())
+        });
+    };
+    share_of_first("both get traffic", 8..=12);
+    let mut holder = guest.sh("exec git-throttle --state-dir /run/pool1 run -- cat").start();
+    share_of_first("the full one gets next to none", 0..=1);
+    holder.finish();
+    guest.sh("git-throttle --state-dir /run/pool2 pause").ok();
+    share_of_first("the paused one gets none", 20..=20);
+    guest.sh("git-throttle --state-dir /run/pool2 resume").ok();
+    share_of_first("both get traffic again", 8..=12);
+}
+
+#[test]
+fn storm_compares_real_clones_in_a_scratch_pool() {
+    let sandbox = Sandbox::new(&fixed(1)).with_big_repo().with_gate();
+    let mut storm = sandbox
+        .throttle(&["storm", "repo.git", "--clients", "3"])
+        .env("GATE", "g")
+        .env("TMPDIR", sandbox.root())
+        .start();
+    until("it shows progress", || storm.err().contains("3 being served"));
+    sandbox.open_gate("g");
+    let table = storm.wait().ok();
+    let peak = |row: &str| {
+        table.lines().find_map(|line| line.strip_prefix(row)?.split_whitespace().nth(4)?.parse::<u32>().ok())
+    };
+    assert!(peak("plain git") == Some(3) && peak("throttled").is_some_and(|peak| peak <= 1), "{table}");
+    assert_eq!(sandbox.packs_built(), 6);
+    lacks(&sandbox.sh("ls").ok().replace("git-throttle.storm", "state"), "state");
+    has(&sandbox.throttle(&["storm", "missing"]).finish().err, "not a git repository");
+}

@@ -1,0 +1,171 @@
+//! The `refs` and `pack-objects` pools, and `fetch_ticket = "pack"`.
+
+use crate::support::*;
+
+fn pack_mode(more: &str) -> Sandbox {
+    Sandbox::new(&format!("fetch_ticket = 'pack'\n{}{more}", fixed(1))).with_repo()
+}
+
+#[test]
+fn cheap_stateless_requests_take_a_refs_ticket_and_git_gets_all_its_input() {
+    let sandbox = Sandbox::new(&format!("{}hosting.timeout = 0", fixed(1))).with_repo();
+    let _holder = sandbox.hold("hosting");
+    let stateless =
+        |program: &str| format!("GIT_PROTOCOL=version=2 {program}git-upload-pack --stateless-rpc repo.git");
+    write(sandbox.path("request"), "000cagent=x\n0014command=ls-refs\n00010009peel\n0000");
+    let expected = sandbox.sh(&format!("{} < request", stateless(""))).ok();
+    has(&expected, "refs/heads/main");
+    for feed in ["< request", "cat request |", "(head -c 19 request; sleep 0.05; tail -c +20 request) |"] {
+        assert_eq!(sandbox.sh(&format!("{feed} {}", stateless("shims/"))).ok(), expected, "{feed}");
+    }
+    sandbox.shimmed("git-upload-pack --http-backend-info-refs repo.git; git receive-pack --stateless-rpc --advertise-refs repo.git").ok();
+    assert_eq!(sandbox.count("refs", "admitted"), 5);
+    assert_eq!(sandbox.sh(&stateless("shims/")).fed("0012command=fetch\n00010000").code, 75);
+}
+
+#[test]
+fn ls_remote_and_an_up_to_date_fetch_pass_a_queue_of_clones() {
+    let sandbox = pack_mode("refs.fixed.limit = 1");
+    sandbox.clone_to("current").ok();
+    let mut holder = sandbox.hold("hosting");
+    let mut clones: Vec<Process> =
+        (0..4).map(|number| sandbox.enqueue(&mut sandbox.clone_to(&format!("c{number}")))).collect();
+    has(
+        &sandbox.shimmed("cd current; git fetch; git -c protocol.version=0 fetch; git ls-remote").ok(),
+        "refs/heads/main",
+    );
+    assert_eq!((sandbox.count("hosting", "queued"), sandbox.count("refs", "running")), (4, 0));
+    holder.finish();
+    clones.iter_mut().for_each(|clone| _ = clone.wait().ok());
+}
+
+#[test]
+fn a_queued_client_sees_its_place_unless_quiet_and_gets_keepalives() {
+    let sandbox = pack_mode("");
+    sandbox.sh("git -C repo.git config uploadpack.keepAlive 1").ok();
+    let mut holder = sandbox.hold("hosting");
+    let mut quiet = sandbox.enqueue(&mut sandbox.clone_to("quiet"));
+    let mut raw = sandbox.shim("git-upload-pack").arg("repo.git").start();
+    raw.send(sandbox.clone_request());
+    sandbox.await_count("hosting", "queued", 2);
+    let loud = sandbox.enqueue(&mut sandbox.shimmed("git clone --progress file://$HOME/repo.git loud"));
+    until("the place shows", || loud.err().contains("remote: git-throttle: waiting for"));
+    has(&loud.err(), "place 3 of 3");
+    until("a keepalive comes", || raw.out().contains("0005\x01"));
+    holder.finish();
+    assert_eq!(quiet.wait().err, "");
+}
+
+#[test]
+fn a_refusal_at_the_pack_stage_says_busy_and_never_corrupt() {
+    let limiter = "[pack_objects_limiting]\nmax_concurrency = 1\nmax_queue_wait = '10ms'";
+    let modes = [
+        ("hosting", format!("fetch_ticket = 'pack'\n{}hosting.timeout = 0", fixed(1))),
+        ("pack-objects", limiter.into()),
+    ];
+    for (pool, config) in modes {
+        let sandbox = Sandbox::new(&config).with_repo();
+        let _holder = sandbox.hold(pool);
+        for options in ["-c protocol.version=0 clone -q", "-c protocol.version=2 clone --progress"].repeat(5)
+        {
+            sandbox.shimmed(&format!("git {options} file://$HOME/repo.git x")).finish().was_refused();
+        }
+    }
+}
+
+#[test]
+fn a_client_that_hangs_up_at_the_pack_stage_leaves_the_queue() {
+    let sandbox = pack_mode("").with_gate();
+    sandbox.sh("git -C repo.git config uploadpack.keepAlive 3600").ok();
+    let _holder = sandbox.hold("hosting");
+    let mut client = sandbox.shim("git-upload-pack").arg("repo.git").start_piped();
+    client.send(sandbox.clone_request().replace("ofs-delta", "no-progress").replacen("004a", "004c", 1));
+    sandbox.await_count("hosting", "queued", 1);
+    client.child.stdout.take();
+    client.wait();
+    assert_eq!((sandbox.count("hosting", "departed"), sandbox.packs_built()), (1, 0));
+}
+
+#[test]
+fn the_ticket_holder_is_the_real_pack_objects() {
+    let sandbox = Sandbox::new("[pack_objects_limiting]").with_big_repo();
+    let mut client = sandbox.shim("git-upload-pack").arg("repo.git").start_piped();
+    client.send(sandbox.clone_request());
+    sandbox.await_count("pack-objects", "running", 1);
+    let pid = sandbox.pool("pack-objects")["holders"][0]["pid"].clone();
+    until("it is git", || read(format!("/proc/{pid}/cmdline")).starts_with("git\0pack-objects\0"));
+    assert_eq!(sandbox.count("hosting", "running"), 1);
+}
+
+#[test]
+fn the_operators_hook_runs_and_a_repositorys_does_not() {
+    let sandbox = Sandbox::new("[pack_objects_limiting]").with_repo();
+    sandbox.script("my hook", "echo \"$1 $2 $3\" >> $HOME/hooked; shift; exec \"$@\"");
+    sandbox.sh("git -C repo.git config uploadpack.packObjectsHook \"'$HOME/my hook' repository\"").ok();
+    sandbox.clone_to("one").ok();
+    sandbox.sh("git config --global uploadpack.packObjectsHook \"'$HOME/my hook' global\"").ok();
+    sandbox.clone_to("two").ok();
+    sandbox.script(
+        "serve",
+        "exec $HOME/shims/git -c uploadpack.packObjectsHook=\"'$HOME/my hook' option\" upload-pack \"$@\"",
+    );
+    sandbox.sh("git clone -q -u ./serve file://$HOME/repo.git three").ok();
+    assert_eq!(read(sandbox.path("hooked")), "global git pack-objects\noption git pack-objects\n");
+    assert_eq!(sandbox.count("pack-objects", "admitted"), 3);
+}
+
+#[test]
+fn the_hook_can_be_named_in_system_config_with_or_without_a_shim() {
+    let sandbox =
+        Sandbox::new("[pack_objects_limiting]\nmax_concurrency = 1\nmax_queue_wait = '10ms'").with_repo();
+    write(
+        sandbox.path("system"),
+        read(project("shims/hook.gitconfig")).replace("/usr/local/bin/git-throttle", BINARY),
+    );
+    let clone = |git: &str| {
+        let script = format!(
+            "rm -rf x; unset GIT_CONFIG_NOSYSTEM; GIT_CONFIG_SYSTEM=$HOME/system {git} clone -q file://$HOME/repo.git x"
+        );
+        sandbox.sh(&script).finish()
+    };
+    clone("git").ok();
+    clone("shims/git").ok();
+    assert_eq!(sandbox.count("pack-objects", "admitted"), 2);
+    let _holder = sandbox.hold("pack-objects");
+    clone("git").was_refused();
+}
+
+#[test]
+fn a_copy_of_the_binary_in_an_odd_folder_can_call_itself_back() {
+    let sandbox = pack_mode("");
+    let script = "d=\"$HOME/it's a \\$dir!\"; mkdir \"$d\"; cp $THROTTLE \"$d/git-upload-pack\"; \"$d/git-upload-pack\" repo.git";
+    has(&sandbox.sh(script).fed(sandbox.clone_request()).ok(), "PACK");
+    assert_eq!(sandbox.count("hosting", "admitted"), 1);
+}
+
+#[test]
+fn no_mix_of_limits_deadlocks() {
+    for mode in ["connection", "pack"] {
+        for limiter in ["", "[pack_objects_limiting]\nmax_concurrency = 1\n"] {
+            for cache in ["", "[pack_objects_cache]\nenabled = true\nmax_readers = 1\ndir = '$HOME/cache'"] {
+                let config =
+                    format!("fetch_ticket = '{mode}'\nrefs.fixed.limit = 1\n{}{limiter}{cache}", fixed(1));
+                let sandbox = Sandbox::new(&config).with_repo();
+                // Each push clones what the other clients are cloning.
+                sandbox.script(
+                    "other.git/hooks/post-receive",
+                    "unset GIT_DIR; $HOME/shims/git clone -q file://$HOME/repo.git $HOME/nested$$",
+                );
+                sandbox.sh("git init -q --bare other.git").ok();
+                let push = |number| {
+                    sandbox.shimmed(&format!("git -C work push -q file://$HOME/other.git main:b{number}"))
+                };
+                let mut clients: Vec<Process> = (0..3)
+                    .flat_map(|n| [push(n).start(), sandbox.clone_to(&format!("c{n}")).start()])
+                    .collect();
+                clients.iter_mut().for_each(|client| _ = client.wait().ok());
+                assert_eq!(sandbox.sh("ls -d nested*/file3 | wc -l").ok(), "3\n", "{config}");
+            }
+        }
+    }
+}

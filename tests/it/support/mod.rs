@@ -1,0 +1,86 @@
+mod guest;
+mod machine;
+mod process;
+mod sandbox;
+
+use std::fs;
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+pub use guest::Guest;
+pub use machine::Machine;
+pub use nix::sys::signal::Signal;
+pub use process::{Finished, Process, Run, alive, descendant, signal, state_of};
+pub use sandbox::{Sandbox, fixed};
+
+pub const BINARY: &str = env!("CARGO_BIN_EXE_git-throttle");
+const PATIENCE: Duration = Duration::from_secs(20);
+
+pub fn project(path: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join(path)
+}
+
+/// Empty if the file is missing.
+pub fn read(path: impl AsRef<Path>) -> String {
+    String::from_utf8_lossy(&fs::read(path).unwrap_or_default()).into_owned()
+}
+
+/// Makes the folders above it too.
+pub fn write(path: impl AsRef<Path>, content: impl AsRef<[u8]>) {
+    fs::create_dir_all(path.as_ref().parent().unwrap()).unwrap();
+    fs::write(path, content).unwrap();
+}
+
+#[track_caller]
+pub fn until(what: &str, mut holds: impl FnMut() -> bool) {
+    let started = Instant::now();
+    while !holds() {
+        assert!(started.elapsed() < PATIENCE, "gave up waiting until {what}");
+        std::thread::sleep(Duration::from_millis(10));
+    }
+}
+
+#[track_caller]
+pub fn has(text: &str, part: &str) {
+    assert!(text.contains(part), "expected {part:?} in:\n{text}");
+}
+
+#[track_caller]
+pub fn lacks(text: &str, part: &str) {
+    assert!(!text.contains(part), "did not expect {part:?} in:\n{text}");
+}
+
+pub fn search_path() -> String {
+    format!(
+        "{}:/usr/sbin:/sbin:{}",
+        std::env::var("PATH").unwrap(),
+        project("target/tools/usr/bin").display()
+    )
+}
+
+pub fn find_program(name: &str) -> Option<PathBuf> {
+    std::env::split_paths(&search_path()).map(|folder| folder.join(name)).find(|path| path.is_file())
+}
+
+/// Whether all `needs` are met; each is a program, or `root`. In CI they must be.
+pub fn available(needs: &[&str]) -> bool {
+    let met = |need: &str| {
+        if need == "root" { nix::unistd::geteuid().is_root() } else { find_program(need).is_some() }
+    };
+    let Some(lacking) = needs.iter().find(|need| !met(need)) else { return true };
+    let message =
+        format!("{} needs {lacking}; run tests/run as root", std::thread::current().name().unwrap());
+    assert!(std::env::var_os("CI").is_none(), "{message}");
+    // Past the test harness, which hides what a passing test prints.
+    writeln!(std::io::stderr(), "\n*** SKIPPED: {message} ***").unwrap();
+    false
+}
+
+macro_rules! needs {
+    ($($need:expr),*) => {
+        if !crate::support::available(&[$($need),*]) {
+            return;
+        }
+    };
+}
