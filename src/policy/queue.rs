@@ -86,16 +86,21 @@ impl Door<'_> {
     }
 
     pub fn occupancy(&self, seats: &[Seat]) -> Occupancy {
-        let holders = || self.within(seats).map(|(_, seat)| seat).filter(|seat| seat.counts());
+        let holders: Vec<&Seat> =
+            seats.iter().filter(|seat| seat.counts() && seat.pool() == self.pool).collect();
         let target = self.rules.strategy.with_headroom().map_or(f64::INFINITY, |settings| settings.target);
         let mut occupancy = Occupancy {
             running: 0,
             lent: 0,
             by_client: BTreeMap::new(),
             by_repo: BTreeMap::new(),
-            room: self.glance.room(target, self.rules.memory_per_ticket.unwrap_or(0), holders()),
+            room: self.glance.room(
+                target,
+                self.rules.memory_per_ticket.unwrap_or(0),
+                holders.iter().copied(),
+            ),
         };
-        holders().for_each(|seat| occupancy.add(self.rules, seat));
+        holders.iter().for_each(|seat| occupancy.add(self.rules, seat));
         occupancy
     }
 

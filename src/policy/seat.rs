@@ -65,11 +65,6 @@ impl Seat {
         Self { id, since: now, moved: now, pool: pool as u8, state: state as u8, ..Self::zeroed() }
     }
 
-    /// The seat as its checksum sees it.
-    pub fn unchecked(&self) -> Self {
-        Self { check: 0, ..*self }
-    }
-
     pub fn pool(&self) -> Pool {
         Pool::ALL[usize::from(self.pool) % Pool::ALL.len()]
     }
@@ -88,12 +83,12 @@ impl Seat {
     }
 
     pub fn queued(&self) -> bool {
-        matches!(self.state(), State::Waiting | State::Dozing)
+        self.state == State::Waiting as u8 || self.state == State::Dozing as u8
     }
 
     /// Whether it counts against the limit.
     pub fn counts(&self) -> bool {
-        matches!(self.state(), State::Granted | State::Running)
+        self.state == State::Granted as u8 || self.state == State::Running as u8
     }
 
     /// Whether it holds a ticket lock. Every other seat in use has a bell instead.

@@ -115,14 +115,21 @@ pub struct CacheCounters {
     pub bytes_built: u64,
 }
 
-/// Never 0, so that a stretch of zeros does not pass for data.
+/// A sum of products that do not depend on each other, since a long queue is summed twice in every
+/// transaction. It is never 0, so that a stretch of zeros does not pass for data.
 fn checksum(words: &[u64]) -> u32 {
-    let mix = |sum: u64, word: &u64| (sum.rotate_left(23) ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-    (words.iter().fold(1, mix) >> 32) as u32 | 1
+    const GOLDEN: u64 = 0x9e37_79b9_7f4a_7c15;
+    let weight = |index: usize| GOLDEN.rotate_left(index as u32 * 7).wrapping_mul(index as u64 + 1) | 1;
+    let products = words.iter().enumerate().map(|(index, word)| word.wrapping_mul(weight(index)));
+    (products.fold(GOLDEN, u64::wrapping_add) >> 32) as u32 | 1
 }
 
+#[inline]
 pub fn seat_checksum(seat: &Seat) -> u32 {
-    checksum(&bytemuck::cast::<Seat, [u64; 8]>(Seat::unchecked(seat)))
+    let mut words: [u64; 8] = bytemuck::cast(*seat);
+    // The checksum itself is the last four bytes.
+    words[7] &= u64::from_ne_bytes([0xff, 0xff, 0xff, 0xff, 0, 0, 0, 0]);
+    checksum(&words)
 }
 
 impl Header {

@@ -138,7 +138,7 @@ impl Observer {
         pools.table.peek()?;
         let plan = pools.replan().clone();
         let work = pools.living(now, self.with_usage)?;
-        Ok(assemble(&self.setup.state_dir, pools.table.header, &plan, work, now))
+        Ok(assemble(&self.setup.state_dir, *pools.table.header, &plan, work, now))
     }
 }
 

@@ -26,13 +26,14 @@ const FIRST_PAGE_SEATS: usize = (4096 - SEATS_START) / size_of::<Seat>();
 /// The file, and this process's copy of what it held when last read.
 pub struct Table {
     file: File,
-    pub header: Header,
+    /// Boxed: moving it about on the stack would touch several more pages.
+    pub header: Box<Header>,
     pub seats: Vec<Seat>,
 }
 
 impl Table {
     pub fn open(folder: &Folder) -> io::Result<Self> {
-        Ok(Self { file: folder.shared_file(TABLE)?, header: Header::fresh(), seats: Vec::new() })
+        Ok(Self { file: folder.shared_file(TABLE)?, header: Box::new(Header::fresh()), seats: Vec::new() })
     }
 
     pub fn is_unlinked(&self) -> bool {
@@ -60,23 +61,24 @@ impl Table {
 
     /// Without the lock, a read may meet a write half way. It then comes out as a fresh header.
     pub fn read_header(&mut self) -> io::Result<()> {
-        let length = self.file.read_at(bytes_of_mut(&mut self.header), 0)?;
+        let length = self.file.read_at(bytes_of_mut(&mut *self.header), 0)?;
         self.check_header(length);
         Ok(())
     }
 
     fn check_header(&mut self, length: usize) {
         if length < size_of::<Header>() || !self.header.is_sound() {
-            self.header = Header::fresh();
+            *self.header = Header::fresh();
         }
     }
 
     /// Reads everything. What is damaged comes out empty, and marks the header as suspect.
     pub fn read(&mut self) -> io::Result<()> {
-        self.seats.resize(FIRST_PAGE_SEATS, Seat::zeroed());
+        self.seats.resize(self.seats.len().max(FIRST_PAGE_SEATS), Seat::zeroed());
         let mut gap = [0; SEATS_START - size_of::<Header>()];
         let mut page =
-            [bytes_of_mut(&mut self.header), &mut gap, cast_slice_mut(&mut self.seats)].map(IoSliceMut::new);
+            [bytes_of_mut(&mut *self.header), &mut gap, cast_slice_mut(&mut self.seats[..FIRST_PAGE_SEATS])]
+                .map(IoSliceMut::new);
         let mut length = nix::sys::uio::preadv(&self.file, &mut page, 0)?;
         self.check_header(length);
         self.seats.resize(self.header.seats as usize, Seat::zeroed());
@@ -119,7 +121,7 @@ impl Table {
         self.header.seats = self.seats.len() as u32;
         self.header.commits += 1;
         self.header.seal();
-        self.file.write_all_at(bytes_of(&self.header), 0)
+        self.file.write_all_at(bytes_of(&*self.header), 0)
     }
 
     /// Puts a copy in place of a table whose lock is stuck. If the stuck process ever goes on, it
@@ -133,7 +135,7 @@ impl Table {
         }
         let name = format!("{TABLE}.{}.{}", std::process::id(), Moment::now().0);
         let copy = folder.file(&name, OFlag::O_WRONLY | OFlag::O_CREAT | OFlag::O_EXCL)?;
-        let replaced = (copy.write_all_at(bytes_of(&self.header), 0))
+        let replaced = (copy.write_all_at(bytes_of(&*self.header), 0))
             .and_then(|()| copy.write_all_at(cast_slice(&self.seats), SEATS_START as u64))
             .and_then(
                 |()| if folder.holds(TABLE, &self.file) { folder.rename(&name, TABLE) } else { Ok(()) },

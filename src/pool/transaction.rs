@@ -89,7 +89,7 @@ impl Pools {
         let Pools { table, tickets, folder, planned: Some((_, plan)), .. } = &mut *locked.0 else {
             return Ok(None);
         };
-        let (header, seats) = (&mut table.header, &mut table.seats);
+        let (header, seats) = (&mut *table.header, &mut table.seats);
         let now = Moment::now();
         let mut transaction = Transaction {
             header,

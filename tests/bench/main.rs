@@ -63,7 +63,10 @@ pub struct Bench {
 
 fn main() -> Result<()> {
     let options = Options::parse();
-    let rig = Rig::new(Path::new(BINARY), &RealGit::on_path().context("no git")?)?;
+    // A copy, as every installer makes: the linker's own output lies in the page cache in smaller pieces.
+    let installed = tempfile::tempdir()?;
+    fs::copy(BINARY, installed.path().join("git-throttle"))?;
+    let rig = Rig::new(&installed.path().join("git-throttle"), &RealGit::on_path().context("no git")?)?;
     let git = |folder: &Path, arguments: &[&str]| sample::git(&rig.git, folder, arguments);
     let (plain, bitmaps) = (rig.path("plain.git"), rig.path("bitmaps.git"));
     eprintln!("preparing the repositories");

@@ -1,0 +1,13 @@
+//! Hands the linker `src/sys/hot.ld`, in release builds for the C library that it names.
+
+fn main() {
+    let is = |name: &str, value: &str| std::env::var(name).is_ok_and(|found| found == value);
+    let is_static =
+        std::env::var("CARGO_CFG_TARGET_FEATURE").is_ok_and(|features| features.contains("crt-static"));
+    let script = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("src/sys/hot.ld");
+    let mut orders = String::from("cargo::rerun-if-changed=src/sys/hot.ld\n");
+    if is("PROFILE", "release") && is("CARGO_CFG_TARGET_ENV", "gnu") && is_static {
+        orders += &format!("cargo::rustc-link-arg-bins=-T{}\n", script.display());
+    }
+    std::io::Write::write_all(&mut std::io::stdout(), orders.as_bytes()).expect("cargo reads this");
+}
