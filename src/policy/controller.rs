@@ -13,7 +13,7 @@ use crate::text;
 /// A round may end this much of an interval early, so that jitter cannot make it last two.
 const ROUND_ENDS_AT: f64 = 0.95;
 /// While clients wait, an adaptive pool looks this many times an interval for an early rise.
-const EARLY_LOOKS: u32 = 10;
+const EARLY_LOOKS: u32 = 20;
 /// An average over more than a minute, and over this many intervals, says nothing of the present.
 const STALE_INTERVALS: f64 = 12.0;
 

@@ -1,12 +1,14 @@
 //! Whether the machine has room for one more operation right now.
 //!
 //! ```text
-//! cpu:     busy + cost * (work admitted too lately to show) < target * cpus
+//! cpu:     busy + cost * (work admitted too lately to show) < cpus * (1 + target) / 2
 //! memory:  available - per_ticket * (work admitted too lately to have grown) >= per_ticket
 //! ```
 //!
-//! `cost` starts at one core. It halves while newcomers keep proving light, and is one core again as
-//! soon as the CPU is over its target or nobody has been let in.
+//! The smoothed limit steers to the target; this only keeps a burst from saturating the CPU, so it
+//! closes half way between the two. `cost` starts at one core. It halves while newcomers keep proving
+//! light, though never to under what the present holders use on average, and is one core again as
+//! soon as the CPU is busy or nobody has been let in.
 
 use std::time::Duration;
 
@@ -22,7 +24,9 @@ const RECENT: Duration = Duration::from_secs(1);
 /// How long an operation takes to show its CPU use, and to grow to its size.
 const CPU_SHOWS: Duration = Duration::from_millis(200);
 const MEMORY_SHOWS: Duration = Duration::from_secs(10);
-const LEAST_COST: f64 = 0.25;
+const LEAST_COST: f64 = 0.2;
+/// Newcomers have proved light if CPU use stays under this share.
+const LIGHT: f64 = 0.85;
 
 /// The latest look at the machine.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
@@ -58,18 +62,21 @@ impl Glance {
     ) {
         let recent = now.since(self.at) <= RECENT;
         let newcomers = seats.iter().any(|seat| seat.counts() && now.since(seat.since) <= CPU_SHOWS);
-        let light = recent && newcomers && cpu.is_some_and(|cpu| cpu < 0.45);
+        let holders = seats.iter().filter(|seat| seat.counts()).count() as f64;
+        let light = cpu.filter(|&cpu| recent && newcomers && cpu < LIGHT);
+        let cost =
+            light.map_or(1.0, |cpu| (self.cost / 2.0).max(cpu * cpus / holders).clamp(LEAST_COST, 1.0));
         *self = Self {
             at: now,
             cpus,
             // After a quiet spell, assume the worst until the next glance.
             busy: cpu.map_or(-1.0, |cpu| if recent { cpu } else { 1.0 }),
             available: available.unwrap_or(u64::MAX),
-            cost: if light { (self.cost / 2.0).max(LEAST_COST) } else { 1.0 },
+            cost,
         };
     }
 
-    /// What is left of the CPU target and of the free memory after `holders` have shown their cost.
+    /// What is left of the CPU and of the free memory after `holders` have shown their cost.
     pub fn room<'a>(&self, target: f64, per_ticket: u64, holders: impl Iterator<Item = &'a Seat>) -> Room {
         let (mut starting, mut growing) = (0.0, 0.0);
         for seat in holders {
@@ -78,7 +85,7 @@ impl Glance {
         }
         // A signal that cannot be read holds nobody back.
         let known = self.at != Moment::NEVER;
-        let cores = (target - self.busy) * self.cpus - starting * self.cost;
+        let cores = ((1.0 + target) / 2.0 - self.busy) * self.cpus - starting * self.cost;
         let bytes = self.available as f64 - growing * per_ticket as f64;
         Room {
             cores: if known && self.busy >= 0.0 { cores } else { f64::INFINITY },
