@@ -20,7 +20,7 @@ const BAND: f64 = 0.05;
 /// How far CPU use must drop before a ticket that proved one too many is tried again.
 const RETRY_DROP: f64 = 0.1;
 /// Under this share of the target, a queue need not wait for the end of the round.
-const CLEARLY_IDLE: f64 = 0.85;
+const CLEARLY_IDLE: f64 = 0.8;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Settings {
