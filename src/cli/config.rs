@@ -9,7 +9,7 @@ use serde_json::{Map, Value, json};
 use super::{FAULTY, print_json, warn};
 use crate::cache::Store;
 use crate::config::{Plan, Setting};
-use crate::policy::rules::UNLIMITED;
+use crate::policy::rules::{UNLIMITED, reported};
 use crate::pool::{Setup, machine_now};
 
 #[derive(clap::Args)]
@@ -76,7 +76,7 @@ fn resolve(setting: &mut Setting, setup: &Setup, state_dir_flag: bool) {
 fn pools(plan: &Plan) -> Map<String, Value> {
     let describe = plan.pools().map(|(pool, plan)| {
         let ((basis, reason), (min, max)) = (plan.basis.describe(), plan.rules.strategy.range());
-        let [min, max] = [min, max].map(|limit| if limit == UNLIMITED { 0 } else { limit });
+        let [min, max] = [min, max].map(reported);
         let strategy = plan.rules.strategy.name();
         let ceiling = plan.memory_ceiling;
         let fields = json!({ "strategy": strategy, "basis": basis, "reason": reason, "min": min, "max": max, "memory_ceiling": ceiling });

@@ -143,6 +143,15 @@ pub fn main(mut argv: Vec<OsString>) -> u8 {
 }
 
 fn operate(command: &Command, cli: &Cli, setup: Setup, out: &mut impl Write) -> Result<u8> {
+    // Root, looking at its own empty pool, could take a loaded server for an idle or a paused one.
+    if matches!(command, Command::Status(_) | Command::Top | Command::Pause(_) | Command::Resume)
+        && let Some(other) = setup.other_pools().first()
+    {
+        warn(format_args!(
+            "{} is another account's pool; to reach it, run this as that account",
+            other.display()
+        ));
+    }
     match command {
         Command::Config(arguments) => return config::run(arguments, &setup, cli.state_dir.is_some(), out),
         Command::Doctor(arguments) => return doctor::run(arguments, &setup, out),

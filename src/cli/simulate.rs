@@ -8,7 +8,7 @@ use serde_json::{Map, Value, json};
 
 use super::{FAULTY, pool_name, warn};
 use crate::policy::controller::Controller;
-use crate::policy::rules::{Pool, UNLIMITED};
+use crate::policy::rules::{Pool, reported};
 use crate::policy::sample::Sample;
 use crate::pool::{Setup, machine_now};
 
@@ -47,7 +47,7 @@ pub fn run(arguments: &Arguments, setup: &Setup, out: &mut impl Write) -> Result
                 return Ok(FAULTY);
             }
         };
-        let limit = Some(controller.limit()).filter(|&limit| limit != UNLIMITED).unwrap_or(0);
+        let limit = reported(controller.limit());
         let reason = controller.reason().unwrap_or_else(|| plan.starting_reason().to_owned());
         writeln!(out, "{}", json!({ "limit": limit, "reason": reason }))?;
         // A model of a machine may wait for this answer before it gives the next sample.

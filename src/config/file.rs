@@ -42,6 +42,13 @@ pub struct Found {
     mode: u32,
 }
 
+impl Found {
+    /// Whether it looks like the first half of a rewrite in place, whose second half may be slow.
+    pub fn is_just_emptied(&self) -> bool {
+        self.size == 0 && file_age(self.modified) < Duration::from_secs(1)
+    }
+}
+
 pub fn find(source: &Source) -> Option<Found> {
     let look = |path: PathBuf| {
         let status = fs::metadata(&path).ok()?;

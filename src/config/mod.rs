@@ -8,6 +8,7 @@ pub mod expression;
 mod file;
 mod general;
 mod plan;
+mod planner;
 mod properties;
 mod reader;
 mod toml;
@@ -84,7 +85,8 @@ impl Config {
 
     /// Loads the file again if it has been edited, made or removed. Returns whether it was.
     pub fn refresh(&mut self) -> bool {
-        let changed = file::find(&self.source) != self.found;
+        let found = file::find(&self.source);
+        let changed = found != self.found && !found.is_some_and(|found| found.is_just_emptied());
         if changed {
             *self = Self::load(self.source.clone());
         }

@@ -67,7 +67,7 @@ impl Log<'_> {
 }
 
 /// Opens the log file as a shim does: shared with its group, and never waiting on a FIFO.
-pub fn open(path: &Path) -> io::Result<File> {
+fn open(path: &Path) -> io::Result<File> {
     without_umask(|| {
         File::options().append(true).create(true).mode(0o660).custom_flags(libc::O_NONBLOCK).open(path)
     })

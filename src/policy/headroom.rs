@@ -20,7 +20,7 @@ use crate::sys::clock::Moment;
 /// How often the load is read while it decides who gets in. `/proc/stat` counts in steps of 10 ms.
 pub const GLANCE: Duration = Duration::from_millis(100);
 /// CPU use averaged over longer than this is not the load of the moment.
-const RECENT: Duration = Duration::from_secs(1);
+const RECENT: Duration = Duration::from_secs(5);
 /// How long an operation takes to show its CPU use, and to grow to its size.
 const CPU_SHOWS: Duration = Duration::from_millis(200);
 const MEMORY_SHOWS: Duration = Duration::from_secs(10);

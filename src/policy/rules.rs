@@ -24,6 +24,11 @@ impl Pool {
 
 pub const UNLIMITED: u32 = u32::MAX;
 
+/// A limit as it is reported: 0 stands for none, as it does in Gitaly's configuration.
+pub fn reported(limit: u32) -> u32 {
+    if limit == UNLIMITED { 0 } else { limit }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Strategy {
     Fixed(u32),

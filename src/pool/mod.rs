@@ -36,10 +36,10 @@ use table::Table;
 use tickets::Tickets;
 
 /// Made by `install.sh --shared`, for all accounts that serve git.
-pub const SYSTEM_STATE_DIR: &str = "/run/git-throttle";
+const SYSTEM_STATE_DIR: &str = "/run/git-throttle";
 /// With a uid after it, one account's own folder. It is not under XDG_RUNTIME_DIR, which sshd and a
 /// web server would not agree on.
-pub const PRIVATE_STATE_DIR: &str = "/dev/shm/git-throttle-";
+const PRIVATE_STATE_DIR: &str = "/dev/shm/git-throttle-";
 
 /// The configuration, and the state folder that goes with it.
 #[derive(Clone, Debug)]
@@ -58,6 +58,21 @@ impl Setup {
 
     pub fn log(&self) -> Log<'_> {
         Log { file: self.config.general.log.as_deref(), state_dir: &self.state_dir }
+    }
+
+    /// The private pools of other accounts, unless the state folder was named on purpose.
+    pub fn other_pools(&self) -> Vec<PathBuf> {
+        let is_private = |folder: &Path| {
+            let uid = folder.to_str().and_then(|name| name.strip_prefix(PRIVATE_STATE_DIR));
+            uid.is_some_and(|uid| uid.parse::<u32>().is_ok())
+        };
+        let unnamed = self.places.state_dir.is_none() && self.config.general.state_dir.is_none();
+        let neighbours = Path::new(PRIVATE_STATE_DIR)
+            .parent()
+            .filter(|_| unnamed)
+            .and_then(|parent| parent.read_dir().ok());
+        let paths = neighbours.into_iter().flatten().flatten().map(|entry| entry.path());
+        paths.filter(|path| is_private(path) && *path != self.state_dir).collect()
     }
 
     pub fn host(&self) -> Host<'_> {

@@ -20,7 +20,7 @@ use crate::host::process;
 use crate::log::ledger::Ledger;
 use crate::policy::backoff::Signal;
 use crate::policy::queue::Obstacle;
-use crate::policy::rules::{Pool, UNLIMITED};
+use crate::policy::rules::{Pool, reported};
 use crate::policy::seat::{LENT, Seat, State};
 use crate::sys::clock::Moment;
 
@@ -249,7 +249,6 @@ fn pool_view(
     let running = seats.iter().filter(|seat| seat.counts()).count();
     let lent = seats.iter().filter(|seat| seat.counts() && seat.is(LENT)).count();
     let (min, max) = plan.rules.strategy.range();
-    let shown = |limit: u32| if limit == UNLIMITED { 0 } else { limit };
     let waits = state.waits.iter().scan(0, |sum, count| {
         *sum += count;
         Some(*sum)
@@ -257,9 +256,9 @@ fn pool_view(
     PoolView {
         strategy: plan.rules.strategy.name(),
         basis: plan.basis.describe().0,
-        limit: shown(door.limit.saturating_add(lent as u32).min(max)),
-        min: shown(min),
-        max: shown(max),
+        limit: reported(door.limit.saturating_add(lent as u32).min(max)),
+        min: reported(min),
+        max: reported(max),
         memory_ceiling: plan.memory_ceiling,
         reason: state.controller.reason().unwrap_or_else(|| plan.starting_reason().to_owned()),
         running,

@@ -122,8 +122,7 @@ impl<'a> Transaction<'a> {
 
     fn finish(mut self) -> io::Result<Vec<Rope>> {
         self.dispatch()?;
-        let mut queued = [0; 4];
-        self.seats.iter().filter(|seat| seat.queued()).for_each(|seat| queued[seat.pool() as usize] += 1);
+        let queued = self.queue_lengths();
         let mut news = false;
         for ((state, queued), granted) in self.header.pools.iter_mut().zip(queued).zip(self.granted) {
             news |= queued > 0 && (granted || state.queued == 0);
@@ -131,6 +130,12 @@ impl<'a> Transaction<'a> {
         }
         self.keep_watched(news)?;
         Ok(self.ropes)
+    }
+
+    pub fn queue_lengths(&self) -> [u64; 4] {
+        let mut queued = [0; 4];
+        self.seats.iter().filter(|seat| seat.queued()).for_each(|seat| queued[seat.pool() as usize] += 1);
+        queued
     }
 
     pub fn find(&self, id: u64) -> Option<usize> {
@@ -157,9 +162,8 @@ impl<'a> Transaction<'a> {
 
     /// Grants every ticket that can be granted, and wakes only those who get one.
     pub fn dispatch(&mut self) -> io::Result<()> {
-        let mut waiting = [false; 4];
-        self.seats.iter().filter(|seat| seat.queued()).for_each(|seat| waiting[seat.pool() as usize] = true);
-        for pool in Pool::ALL.into_iter().filter(|&pool| waiting[pool as usize]) {
+        let queued = self.queue_lengths();
+        for pool in Pool::ALL.into_iter().filter(|&pool| queued[pool as usize] > 0) {
             let Some(door) = self.door(pool) else { continue };
             let mut again = true;
             while std::mem::take(&mut again) {

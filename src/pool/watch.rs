@@ -69,22 +69,19 @@ impl Watcher {
 
     /// Takes the watch if nobody keeps it. Whoever then has it learns of every holder that matters.
     pub fn volunteer(&mut self, table: &mut Transaction) -> io::Result<()> {
-        self.on_duty = table.header.watcher == table.me || !is_watched(table.header, table.folder, table.now);
+        let waits = table.find(table.header.watcher).is_some_and(|index| table.seats[index].queued());
+        self.on_duty =
+            table.header.watcher == table.me || !waits || !is_watched(table.header, table.folder, table.now);
         if !self.on_duty {
             self.holders.clear();
             return Ok(());
         }
         (table.header.watcher, table.header.heartbeat) = (table.me, table.now);
-        let mut contended = [false; 4];
-        table
-            .seats
-            .iter()
-            .filter(|seat| seat.queued())
-            .for_each(|seat| contended[seat.pool() as usize] = true);
+        let queued = table.queue_lengths();
         let room =
             getrlimit(Resource::RLIMIT_NOFILE).map_or(0, |(soft, _)| soft.saturating_sub(SPARE_DESCRIPTORS));
         let mut known = std::mem::take(&mut self.holders);
-        for seat in table.seats.iter().filter(|seat| seat.counts() && contended[seat.pool() as usize]) {
+        for seat in table.seats.iter().filter(|seat| seat.counts() && queued[seat.pool() as usize] > 0) {
             let holder = match known.remove(&seat.id) {
                 // It is still seated after its process ended, so the pidfd was somebody else's.
                 Some(holder) if holder.ended => Holder { pidfd: None, confirmed: true, ended: false },

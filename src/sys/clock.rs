@@ -1,6 +1,6 @@
 //! Clocks whose readings mean the same in every process.
 
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::time::{Duration, SystemTime};
 
 use bytemuck::{Pod, Zeroable};
 use nix::time::{ClockId, clock_gettime};
@@ -23,11 +23,6 @@ impl Moment {
     pub fn since(self, then: Self) -> Duration {
         if then == Self::NEVER { Duration::MAX } else { Duration::from_micros(self.0.abs_diff(then.0)) }
     }
-}
-
-/// The date, as time since 1970. It is for display: no decision about a ticket depends on it.
-pub fn date() -> Duration {
-    SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default()
 }
 
 /// How far from the present a file's time stamp lies, in either direction.

@@ -34,6 +34,9 @@ pub fn table(title: &str, columns: &[&str]) {
 
 /// One line for a figure that has a bound.
 pub fn target(what: &str, value: f64, bound: std::ops::RangeInclusive<f64>) {
+    if value.is_nan() {
+        return println!("- {what}: not measured");
+    }
     let wanted = if bound.end().is_finite() {
         format!("at most {}", bound.end())
     } else {

@@ -59,7 +59,7 @@ impl Scenario {
             self.sandbox.await_gate(&number.to_string());
             assert!(self.sandbox.count(POOL, "limit") > number);
         }
-        assert_eq!(self.history(), [1, 2, 3, 4]);
+        until("it has risen by one each round", || self.history() == [1, 2, 3, 4]);
         let samples = self.sandbox.logged("sample").into_iter().filter(|line| line["pool"] == POOL);
         assert!(samples.into_iter().all(|line| line["running"].as_u64() <= line["limit"].as_u64()));
     }

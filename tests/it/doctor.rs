@@ -52,4 +52,6 @@ fn accounts_that_cannot_share_the_pool_are_found() {
         |setup: &str| guest.sh(&format!("{setup}; git-throttle doctor --json --account nobody")).finish().out;
     has(&doctor("true"), "as nobody: the pool is unusable");
     has(&doctor("rm -r /run/git-throttle"), "nobody uses another pool");
+    let status = guest.sh("runuser -u git -- git-throttle run -- true; git-throttle status").finish();
+    has(&status.err, "is another account's pool");
 }

@@ -51,6 +51,21 @@ fn the_end_of_a_holder_is_an_event_and_wakes_only_the_next_waiter() {
 }
 
 #[test]
+fn an_arrival_that_lets_the_watcher_in_takes_over_the_watch_at_once() {
+    needs!("strace");
+    let sandbox = Sandbox::new(&fixed(1));
+    let (_holder, watcher) = (sandbox.hold("hosting"), sandbox.waiter());
+    // This arrival has a higher limit, so it is the one that grants the watcher's ticket.
+    write(sandbox.path("two.toml"), fixed(2));
+    let _arrival = sandbox
+        .sh("exec strace -y -e trace=poll,ppoll -o trace $THROTTLE --config two.toml run -- true")
+        .start();
+    watcher.await_in();
+    until("it has slept once", || read(sandbox.path("trace")).contains('\n'));
+    has(read(sandbox.path("trace")).lines().next().unwrap(), "pidfd");
+}
+
+#[test]
 fn a_script_that_reuses_low_descriptors_keeps_its_ticket() {
     let sandbox = Sandbox::new(&fixed(1));
     let job = sandbox

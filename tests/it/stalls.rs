@@ -38,6 +38,14 @@ fn case_10_a_clone_gets_past_silent_connections_with_the_default_strategy() {
     assert!(silent.iter().all(|connection| alive(connection.pid())));
 }
 
+#[test]
+fn silent_connections_do_not_use_up_the_refs_pool_that_fetches_enter_by() {
+    let sandbox = impatient("fetch_ticket = 'pack'\nrefs.fixed.limit = 1").with_repo();
+    let _silent = [0; 2].map(|_| sandbox.shim("git-upload-pack").arg("repo.git").start());
+    sandbox.await_count("refs", "admitted", 2);
+    sandbox.clone_to("real").ok();
+}
+
 fn half_a_push(sandbox: &Sandbox) -> Process {
     let tip = sandbox.sh("git init -q --bare empty.git; echo main | git -C repo.git pack-objects -q --revs --stdout > pack; git -C repo.git rev-parse main").ok();
     let command = format!("{} {} refs/heads/main\0report-status", "0".repeat(40), tip.trim());

@@ -47,12 +47,7 @@ exit \$status
 END
 chmod +x "$work/counting-git"
 
-# configure [EXTRA LINE FOR hosting]
-configure() {
-    printf 'git = "%s"\n[hosting]\nstrategy = "fixed"\nfixed.limit = %s\n%s\n' \
-        "$work/counting-git" "$limit" "${1:-}" >"$GIT_THROTTLE_CONFIG"
-}
-configure
+printf 'git = "%s"\n[hosting]\nstrategy = "fixed"\nfixed.limit = %s\n' "$work/counting-git" "$limit" >"$GIT_THROTTLE_CONFIG"
 "$binary" install-shims "$work/shims" >/dev/null
 
 git init -q "$work/source"

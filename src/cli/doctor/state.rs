@@ -9,7 +9,7 @@ use serde::Deserialize;
 
 use super::installation::can_write;
 use super::{Finding, Findings, Level};
-use crate::pool::{PRIVATE_STATE_DIR, Pools, SYSTEM_STATE_DIR, Setup};
+use crate::pool::{Pools, Setup};
 
 const SHARE: &str = "give all accounts one pool with `install.sh --shared GROUP`, and add each to GROUP";
 
@@ -28,21 +28,8 @@ pub fn folder(findings: &mut Findings, setup: &Setup) {
         }
         Ok(Some(())) => findings.ok(format!("{} is usable", path.display())),
     }
-    // With a folder named on purpose, several pools may be just what is wanted.
-    let is_private = |folder: &Path| {
-        folder
-            .to_str()
-            .and_then(|name| name.strip_prefix(PRIVATE_STATE_DIR))
-            .is_some_and(|uid| uid.parse::<u32>().is_ok())
-    };
-    if is_private(path) || path == Path::new(SYSTEM_STATE_DIR) {
-        let neighbours = Path::new(PRIVATE_STATE_DIR).parent().and_then(|parent| parent.read_dir().ok());
-        for other in neighbours.into_iter().flatten().flatten().map(|entry| entry.path()) {
-            if is_private(&other) && other != *path {
-                findings
-                    .note(format!("another account has had a pool of its own in {}", other.display()), SHARE);
-            }
-        }
+    for other in setup.other_pools() {
+        findings.note(format!("another account has had a pool of its own in {}", other.display()), SHARE);
     }
 }
 

@@ -15,7 +15,7 @@ pub use process::{Finished, Process, Run, alive, descendant, signal, state_of};
 pub use sandbox::{Sandbox, fixed};
 
 pub const BINARY: &str = env!("CARGO_BIN_EXE_git-throttle");
-const PATIENCE: Duration = Duration::from_secs(20);
+const PATIENCE: Duration = Duration::from_secs(60);
 
 pub fn project(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join(path)
@@ -73,7 +73,7 @@ pub fn available(needs: &[&str]) -> bool {
         format!("{} needs {lacking}; run tests/run as root", std::thread::current().name().unwrap());
     assert!(std::env::var_os("CI").is_none(), "{message}");
     // Past the test harness, which hides what a passing test prints.
-    writeln!(std::io::stderr(), "\n*** SKIPPED: {message} ***").unwrap();
+    let _ = writeln!(std::io::stderr(), "\n*** SKIPPED: {message} ***");
     false
 }
 

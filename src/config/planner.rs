@@ -1,0 +1,270 @@
+//! The pools' keys, their defaults, and the fallbacks from one strategy to another.
+
+use std::time::Duration;
+
+use super::plan::{Basis, Machine, Plan, PoolPlan};
+use super::reader::Reader;
+use super::value::{self, Invalid, Show};
+use super::{FetchTicket, General, expression};
+use crate::policy::backoff::Thresholds;
+use crate::policy::rules::{Rules, Stall, Strategy, UNLIMITED};
+use crate::policy::{adaptive, aimd};
+
+const MAX_QUEUE: u32 = 16384;
+const MIN_INTERVAL: Duration = Duration::from_millis(10);
+/// Bitbucket's knobs for its own control law, which a pasted file may carry.
+const WITHOUT_EFFECT: [&str; 3] =
+    ["adaptive.growth.max", "adaptive.cpu.smoothing", "adaptive.mem.per.ticket"];
+
+#[derive(Clone, Copy, PartialEq)]
+enum Kind {
+    Adaptive,
+    Aimd,
+    Fixed,
+}
+
+const KINDS: [(&str, Kind); 3] = [("adaptive", Kind::Adaptive), ("aimd", Kind::Aimd), ("fixed", Kind::Fixed)];
+
+impl Show for Kind {
+    fn show(&self) -> serde_json::Value {
+        KINDS[*self as usize].0.into()
+    }
+}
+
+impl Plan {
+    pub(super) fn read(reader: &mut Reader, general: &General, machine: &Machine) -> Self {
+        reader.section = "";
+        let cpus = reader.get("cpus", machine.cpus, |text| {
+            let wrong = Invalid::new("expected more than 0 CPUs", "write a number such as 8, or cpu/2");
+            Some(expression::evaluate(text, machine.cpus)?)
+                .filter(|&cpus| cpus > 0.0 && cpus <= 1e5)
+                .ok_or(wrong)
+        });
+        let bare_hosting = reader.given("hosting", |text| value::count(text, cpus));
+        let bare_refs = reader.given("refs", |text| value::count(text, cpus));
+        let thresholds = thresholds(reader);
+        let mut planner = Planner { reader, machine, cpus, thresholds, usual_stall: None };
+        let hosting = planner.pool("hosting.", bare_hosting, Kind::Adaptive, 1.5, 300);
+        // Whole connections enter on these tickets then, and silent ones must not use them up.
+        planner.usual_stall = hosting.rules.stall.after.filter(|_| general.fetch_ticket == FetchTicket::Pack);
+        let refs = planner.pool("refs.", bare_refs, Kind::Fixed, 16.0, 60);
+        planner.usual_stall = None;
+        let pack_objects = planner.pack_objects();
+        let cache = planner.cache(&hosting.rules);
+        Self {
+            pools: [
+                Some(refs),
+                general.cache.enabled.then_some(cache),
+                Some(hosting),
+                general.pack_objects_limiting.then_some(pack_objects),
+            ],
+            faults: std::mem::take(&mut reader.faults),
+        }
+    }
+}
+
+fn thresholds(reader: &mut Reader) -> Thresholds {
+    reader.section = "backoff.";
+    let oom_kill = reader.get("oom_kill", true, value::switch);
+    let mut share = |key: &str, default: f64| reader.get(key, Some(default), value::optional(value::share));
+    Thresholds {
+        oom_kill,
+        memory: share("memory", 0.9),
+        cpu_throttled: share("cpu_throttled", 0.5),
+        cpu_pressure: share("cpu_pressure", 0.6),
+        memory_pressure: share("memory_pressure", 0.2),
+        io_pressure: share("io_pressure", 0.6),
+        cpu_saturated: share("cpu_saturated", 0.95),
+    }
+}
+
+struct Planner<'a, 'b> {
+    reader: &'a mut Reader<'b>,
+    machine: &'a Machine,
+    cpus: f64,
+    thresholds: Thresholds,
+    /// The default of `stall.after` for a pool that is not adaptive.
+    usual_stall: Option<Duration>,
+}
+
+impl Planner<'_, '_> {
+    fn per_cpu(&self, count: f64) -> u32 {
+        ((count * self.cpus + 1e-9) as u32).max(1)
+    }
+
+    fn count(&mut self, key: &str, default: u32) -> u32 {
+        self.reader.get(key, default, |text| value::count(text, self.cpus))
+    }
+
+    /// Gitaly's counts, in which 0 has a meaning.
+    fn whole(&mut self, key: &str, default: u32) -> u32 {
+        self.reader.get(key, default, |text| value::whole(text, self.cpus))
+    }
+
+    /// `[hosting]` or `[refs]`.
+    fn pool(
+        &mut self,
+        section: &'static str,
+        bare: Option<u32>,
+        usual: Kind,
+        per_cpu: f64,
+        timeout: u64,
+    ) -> PoolPlan {
+        self.reader.section = section;
+        let rejected = self.reader.rejected;
+        let kind = self
+            .reader
+            .get("strategy", usual, |text| value::choice(text, &KINDS, "write adaptive, aimd or fixed"));
+        let named = self.reader.rejected == rejected;
+        let asked = if self.reader.line("strategy").is_some() { Basis::Explicit } else { Basis::Default };
+        let fixed = Strategy::Fixed(self.count("fixed.limit", self.per_cpu(per_cpu)));
+        let adaptive = self.adaptive().filter(|_| named);
+        let aimd = self.aimd();
+        let (mut memory_per_ticket, mut memory_ceiling) = (None, None);
+        let (strategy, basis) = match (bare, kind, adaptive) {
+            (Some(limit), ..) => (Strategy::Fixed(limit), Basis::BareKey),
+            (_, Kind::Fixed, _) => (fixed, asked),
+            (_, Kind::Aimd, _) => {
+                aimd.map_or((fixed, Basis::InvalidAimd), |aimd| (Strategy::Aimd(aimd), asked))
+            }
+            (_, Kind::Adaptive, None) => (fixed, Basis::InvalidAdaptive),
+            (_, Kind::Adaptive, Some((settings, per_ticket, ceiling))) => {
+                memory_per_ticket = settings.headroom.then_some(per_ticket);
+                memory_ceiling = (ceiling < settings.max).then_some(ceiling);
+                if ceiling < settings.min {
+                    (fixed, Basis::SmallMemory)
+                } else {
+                    (
+                        Strategy::Adaptive(adaptive::Settings { max: settings.max.min(ceiling), ..settings }),
+                        asked,
+                    )
+                }
+            }
+        };
+        let rules = Rules {
+            timeout: self.reader.get("timeout", Duration::from_secs(timeout), value::time),
+            queue_max: self
+                .reader
+                .get("queue.max", 1024, |text| queue_length(value::count(text, self.cpus)?)),
+            memory_per_ticket,
+            ..self.common(strategy)
+        };
+        PoolPlan { rules, basis, memory_ceiling }
+    }
+
+    /// The settings, one ticket's memory and the memory ceiling; `None` if anything is invalid.
+    fn adaptive(&mut self) -> Option<(adaptive::Settings, u64, u32)> {
+        let rejected = self.reader.rejected;
+        let keys = ["adaptive.limit.min", "adaptive.limit.max"];
+        let (min, max) = (self.count(keys[0], self.per_cpu(1.0)), self.count(keys[1], self.per_cpu(12.0)));
+        if min > max {
+            let cause = format!("{}adaptive.limit.min ({min}) is above the max ({max})", self.reader.section);
+            self.reader.conflict(&keys, cause, "lower the min or raise the max");
+        }
+        let reader = &mut *self.reader;
+        let target = reader.get("adaptive.cpu.target", 0.75, value::share);
+        let headroom = reader.get("adaptive.headroom", true, value::switch);
+        let per_ticket = reader.get("adaptive.memory.per_ticket", 256 << 20, |text| {
+            let wrong = Invalid::new("one ticket needs some memory", "write a size such as 256MiB");
+            Some(value::size(text)?).filter(|&bytes| bytes > 0).ok_or(wrong)
+        });
+        let service = reader.get("adaptive.memory.service", 512 << 20, value::size);
+        let search = if self.machine.search_engines > 0 { 1 << 30 } else { 0 };
+        let search = reader.get("adaptive.memory.search", search, value::size);
+        for key in WITHOUT_EFFECT {
+            reader.line(key);
+        }
+        let ceiling =
+            match self.machine.memory {
+                0 => UNLIMITED,
+                total => (total.saturating_sub(service).saturating_sub(search) / per_ticket)
+                    .min(UNLIMITED.into()) as u32,
+            };
+        (reader.rejected == rejected).then_some((
+            adaptive::Settings { min, max, target, headroom },
+            per_ticket,
+            ceiling,
+        ))
+    }
+
+    fn aimd(&mut self) -> Option<aimd::Settings> {
+        let rejected = self.reader.rejected;
+        let keys = ["aimd.limit.min", "aimd.limit.initial", "aimd.limit.max"];
+        let (min, max) = (self.count(keys[0], self.per_cpu(1.0)), self.count(keys[2], self.per_cpu(12.0)));
+        let initial = self.count(keys[1], self.per_cpu(2.0).min(max).max(min));
+        self.aimd_range(&keys, [min, initial, max]).filter(|_| self.reader.rejected == rejected)
+    }
+
+    fn aimd_range(&mut self, keys: &[&str], [min, initial, max]: [u32; 3]) -> Option<aimd::Settings> {
+        if 0 < min && min <= initial && initial <= max {
+            return Some(aimd::Settings { min, initial, max, thresholds: self.thresholds });
+        }
+        let section = self.reader.section.trim_end_matches('.');
+        let cause = format!("[{section}] has an invalid range: min {min}, initial {initial}, max {max}");
+        self.reader.conflict(keys, cause, &format!("make 0 < {} <= {} <= {}", keys[0], keys[1], keys[2]));
+        None
+    }
+
+    /// The keys that every pool has.
+    fn common(&mut self, strategy: Strategy) -> Rules {
+        let interval = Duration::from_secs(if matches!(strategy, Strategy::Aimd(_)) { 30 } else { 5 });
+        let stall_after =
+            matches!(strategy, Strategy::Adaptive(_)).then_some(Duration::from_secs(10)).or(self.usual_stall);
+        let cpus = self.cpus;
+        let cap = value::optional(move |text| value::count(text, cpus));
+        Rules {
+            strategy,
+            interval: self.reader.get("interval", interval, |text| {
+                let wrong = Invalid::new("the interval is under 10ms", "write a time such as 5s");
+                Some(value::time(text)?).filter(|&time| time >= MIN_INTERVAL).ok_or(wrong)
+            }),
+            per_client: self.reader.get("per_client.max", None, &cap),
+            per_repo: self.reader.get("per_repo.max", None, &cap),
+            stall: Stall {
+                after: self.reader.get("stall.after", stall_after, value::time_or_off),
+                kill_after: self.reader.get("stall.kill_after", None, value::time_or_off),
+                max: self.count("stall.max", self.per_cpu(24.0)),
+            },
+            ..Rules::fixed(1)
+        }
+    }
+
+    /// `[pack_objects_limiting]`, with Gitaly's meanings.
+    fn pack_objects(&mut self) -> PoolPlan {
+        self.reader.section = "pack_objects_limiting.";
+        let fixed = Strategy::Fixed(
+            Some(self.whole("max_concurrency", 200)).filter(|&limit| limit > 0).unwrap_or(UNLIMITED),
+        );
+        let keys = ["min_limit", "initial_limit", "max_limit", "adaptive"];
+        let range = [keys[0], keys[1], keys[2]].map(|key| self.whole(key, 0));
+        let (strategy, basis) = if self.reader.get("adaptive", false, value::switch) {
+            self.aimd_range(&keys, range)
+                .map_or((fixed, Basis::InvalidRange), |aimd| (Strategy::Aimd(aimd), Basis::Explicit))
+        } else {
+            (fixed, Basis::MaxConcurrency)
+        };
+        let length =
+            |text: &str| queue_length(value::whole(text, self.cpus)?).map(|n| if n == 0 { 200 } else { n });
+        let size = self.reader.given("max_queue_size", length);
+        let queue_max = self.reader.get("max_queue_length", size.unwrap_or(200), length);
+        let wait = self.reader.get("max_queue_wait", Duration::ZERO, value::time);
+        let timeout = if wait.is_zero() { Duration::MAX } else { wait };
+        PoolPlan { rules: Rules { timeout, queue_max, ..self.common(strategy) }, basis, memory_ceiling: None }
+    }
+
+    /// The readers of cached packs. They queue on the same terms as other fetches.
+    fn cache(&mut self, hosting: &Rules) -> PoolPlan {
+        self.reader.section = "pack_objects_cache.";
+        let limit = self.count("max_readers", self.per_cpu(64.0));
+        let stall = Stall { max: limit, ..hosting.stall };
+        let rules =
+            Rules { timeout: hosting.timeout, queue_max: hosting.queue_max, stall, ..Rules::fixed(limit) };
+        PoolPlan { rules, basis: Basis::Default, memory_ceiling: None }
+    }
+}
+
+fn queue_length(length: u32) -> Result<u32, Invalid> {
+    Some(length)
+        .filter(|&length| length <= MAX_QUEUE)
+        .ok_or(Invalid::new("the queue is too long", "use at most 16384"))
+}
