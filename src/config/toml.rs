@@ -31,11 +31,12 @@ pub fn parse(text: &str) -> Document {
             let again = document.faults.iter().any(|fault| fault.line == Some(line));
             if !again {
                 // Only the message: the error's own rendering quotes the line, which may not be ours.
-                document.faults.push(Fault::new(
-                    Some(line),
-                    format!("not valid TOML: {}", error.message()),
-                    ADVICE,
-                ));
+                let (cause, advice) = if lines[line - 1].contains('\u{a0}') {
+                    ("a no-break space, as pasted from a web page", "type the line again")
+                } else {
+                    (error.message(), ADVICE)
+                };
+                document.faults.push(Fault::new(Some(line), format!("not valid TOML: {cause}"), advice));
             }
             if repairs < MOST_REPAIRS && !lines[line - 1].is_empty() {
                 lines[line - 1] = mended(&lines[line - 1], line, again).into();

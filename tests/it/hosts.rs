@@ -204,7 +204,7 @@ fn gitea_over_http_and_ssh() {
     let _sshd = sshd(&guest, setup);
     let _gitea = guest.serve("exec su - git -c 'exec /mnt/gitea -c /srv/gitea/app.ini web'", 3000);
     let post = "post() { curl -fsS -u alice:secret-123 -H content-type:application/json -d \"$2\" 127.0.0.1:3000/api/v1/user/$1; }";
-    guest.sh(&format!(r#"{post}; post keys "{{\"title\":\"k\",\"key\":\"$(cat key.pub)\"}}"; post repos '{{"name":"web"}}'; post repos '{{"name":"ssh"}}'"#)).ok();
+    guest.sh(&format!(r#"{post}; post keys "{{\"title\":\"k\",\"key\":\"$(cat key.pub)\"}}"; post repos '{{"name":"web","private":true}}'; post repos '{{"name":"ssh"}}'"#)).ok();
     for (url, name) in [
         ("http://alice:secret-123@127.0.0.1:3000/alice/web.git", "web"),
         ("git@127.0.0.1:alice/ssh.git", "ssh"),
