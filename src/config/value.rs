@@ -97,6 +97,10 @@ pub fn size(text: &str) -> Parsed<u64> {
     if text.contains(',') {
         return Err(Invalid::comma());
     }
+    // With more, parse-size can overflow and wrap to 0.
+    if text.bytes().filter(u8::is_ascii_digit).count() > 19 {
+        return Err(Invalid::new("the size has too many digits", "write it with a unit, as in 256MiB"));
+    }
     // A bare `M` or `G` is binary, as it is to git and to Java.
     let binary = !text.ends_with(['b', 'B']);
     let units = if binary { parse_size::Config::new().with_binary() } else { parse_size::Config::new() };

@@ -130,6 +130,7 @@ fn a_fault_exits_2_with_file_line_cause_and_suggestion() {
         ("a.toml", "hosting.timeout = -1", "expected a time"),
         ("a.toml", "hosting.queue.max = 99999", "at most 16384"),
         ("a.toml", "nice\u{a0}= 1", "a no-break space"),
+        ("a.toml", "pack_objects_cache.max_size = '184467440737095516155.2'", "too many digits"),
         ("a.toml", "state_dir = 'here'", "not absolute"),
         ("a.toml", &deep, "more than 32 deep"),
         ("a.toml", &nested, "not valid TOML"),
