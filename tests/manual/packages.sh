@@ -21,7 +21,7 @@ check "$scratch/path/bin/git-throttle"
 (cd / && cargo install --locked --git "file://$project" --root "$scratch/git" git-throttle)
 check "$scratch/git/bin/git-throttle"
 
-cargo deb --output "$scratch/git-throttle.deb"
+cargo deb --target "$(rustc --print host-tuple)" --output "$scratch/git-throttle.deb"
 cat >"$scratch/in-namespace" <<'END'
 for folder in usr etc var; do
     mkdir $folder $folder.work
