@@ -95,16 +95,22 @@ fn case_2_a_daemon_started_under_git_keeps_no_ticket() {
         "repo.git/hooks/post-receive",
         "sleep 600 </dev/null >/dev/null 2>&1 &\necho $! > $HOME/sleeper",
     );
-    // Auto-gc detaches and then waits for this command, as it would for a long repack.
-    sandbox.script("slow", "echo $$ > $HOME/gc; until [ ! -d $HOME ]; do sleep 0.05; done");
-    let push = "git -C repo.git config receive.unpackLimit 1; git -C repo.git repack -qad
-        git -C repo.git config gc.autoPackLimit 1; git -C repo.git config gc.recentObjectsHook $HOME/slow
-        echo loose | git -C repo.git hash-object -w --stdin
-        cd work; git commit -q --allow-empty -m more; git push -q file://$HOME/repo.git main";
+    // Once detached, auto-gc runs `git repack`, which this git makes last as a long one would.
+    let slow = format!(
+        "[ \"$1\" = repack ] || exec {} \"$@\"\necho $$ > $HOME/gc; until [ ! -d $HOME ]; do sleep 0.05; done",
+        sandbox.real_git.display()
+    );
+    sandbox.script("slow/git", &slow);
+    sandbox.script("serve", "GIT_EXEC_PATH=$HOME/slow exec $HOME/shims/git-receive-pack \"$@\"");
+    sandbox.sh("git -C repo.git repack -qad; git config --global receive.unpackLimit 1; git config --global gc.autoPackLimit 1").ok();
+    let push = "cd work; git commit -q --allow-empty -m more; git push -q --receive-pack=$HOME/serve file://$HOME/repo.git main";
     let mut push = sandbox.shimmed(push).start();
     push.finish().ok();
+    until("auto-gc has detached", || read(sandbox.path("gc")).ends_with('\n'));
     sandbox.clone_to("after").ok();
-    assert!(alive(read(sandbox.path("sleeper")).trim().parse().unwrap()));
+    for daemon in ["sleeper", "gc"] {
+        assert!(alive(read(sandbox.path(daemon)).trim().parse().unwrap()), "{daemon}");
+    }
     assert_eq!(sandbox.count("hosting", "running"), 0);
 }
 
