@@ -15,6 +15,7 @@ use std::time::Duration;
 use bytemuck::{Pod, Zeroable};
 
 use super::seat::Seat;
+use super::seating::Seating;
 use crate::sys::clock::Moment;
 
 /// How often the load is read while it decides who gets in. `/proc/stat` counts in steps of 10 ms.
@@ -58,11 +59,11 @@ impl Glance {
         cpus: f64,
         cpu: Option<f64>,
         available: Option<u64>,
-        seats: &[Seat],
+        seats: &Seating,
     ) {
         let recent = now.since(self.at) <= RECENT;
-        let newcomers = seats.iter().any(|seat| seat.counts() && now.since(seat.since) <= CPU_SHOWS);
-        let holders = seats.iter().filter(|seat| seat.counts()).count() as f64;
+        let newcomers = seats.counted().any(|seat| now.since(seat.since) <= CPU_SHOWS);
+        let holders = seats.counted().count() as f64;
         let light = cpu.filter(|&cpu| recent && newcomers && cpu < LIGHT);
         let cost =
             light.map_or(1.0, |cpu| (self.cost / 2.0).max(cpu * cpus / holders).clamp(LEAST_COST, 1.0));

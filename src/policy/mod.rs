@@ -11,4 +11,5 @@ pub mod queue;
 pub mod rules;
 pub mod sample;
 pub mod seat;
+pub mod seating;
 pub mod stall;

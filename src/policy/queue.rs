@@ -11,6 +11,7 @@ use bytemuck::{Pod, Zeroable};
 use super::headroom::{Glance, Room};
 use super::rules::{Pool, Rules};
 use super::seat::{BEGUN, INCREMENTAL, LENT, Seat, State};
+use super::seating::Seating;
 use crate::sys::clock::Moment;
 
 /// How many incremental fetches may pass the first full clone. It is one fewer for each [`AGEING`]
@@ -80,27 +81,22 @@ fn order(seat: &Seat) -> (u64, u64) {
 }
 
 impl Door<'_> {
-    fn within<'s>(&self, seats: &'s [Seat]) -> impl Iterator<Item = (usize, &'s Seat)> + use<'s> {
+    fn queue<'s>(&self, seats: &'s [Seat]) -> impl Iterator<Item = (usize, &'s Seat)> + use<'s> {
         let pool = self.pool;
-        seats.iter().enumerate().filter(move |(_, seat)| seat.pool() == pool)
+        seats.iter().enumerate().filter(move |(_, seat)| seat.queued() && seat.pool() == pool)
     }
 
-    pub fn occupancy(&self, seats: &[Seat]) -> Occupancy {
-        let holders: Vec<&Seat> =
-            seats.iter().filter(|seat| seat.counts() && seat.pool() == self.pool).collect();
+    pub fn occupancy(&self, seats: &Seating) -> Occupancy {
+        let holders = || seats.counted().filter(|seat| seat.pool() == self.pool);
         let target = self.rules.strategy.with_headroom().map_or(f64::INFINITY, |settings| settings.target);
         let mut occupancy = Occupancy {
             running: 0,
             lent: 0,
             by_client: BTreeMap::new(),
             by_repo: BTreeMap::new(),
-            room: self.glance.room(
-                target,
-                self.rules.memory_per_ticket.unwrap_or(0),
-                holders.iter().copied(),
-            ),
+            room: self.glance.room(target, self.rules.memory_per_ticket.unwrap_or(0), holders()),
         };
-        holders.iter().for_each(|seat| occupancy.add(self.rules, seat));
+        holders().for_each(|seat| occupancy.add(self.rules, seat));
         occupancy
     }
 
@@ -154,20 +150,21 @@ impl Door<'_> {
 
     /// The turn of a new arrival from `client`.
     pub fn turn_for(&self, turns: &Turns, seats: &[Seat], client: u64) -> u64 {
-        let own = self.within(seats).filter(|(_, seat)| seat.queued() && seat.client == client);
+        let own = self.queue(seats).filter(|(_, seat)| seat.client == client);
         own.map(|(_, seat)| seat.turn).fold(turns.serving, u64::max) + 1
     }
 
     /// Grants every ticket that can be granted now, and returns the seats that got one.
-    pub fn admit(&self, turns: &mut Turns, seats: &mut [Seat]) -> Vec<usize> {
+    pub fn admit(&self, turns: &mut Turns, seats: &mut Seating) -> Vec<usize> {
         let mut now = self.occupancy(seats);
         let mut granted = Vec::new();
         while let Some((index, lent)) = self.next(turns, seats, &now) {
-            let seat = &mut seats[index];
-            seat.set(State::Granted);
-            seat.flags = if lent { seat.flags | LENT } else { seat.flags & !LENT };
-            (seat.since, seat.moved) = (self.now, self.now);
-            now.add(self.rules, seat);
+            seats.update(index, |seat| {
+                seat.set(State::Granted);
+                seat.flags = if lent { seat.flags | LENT } else { seat.flags & !LENT };
+                (seat.since, seat.moved) = (self.now, self.now);
+            });
+            now.add(self.rules, &seats[index]);
             now.room.take();
             granted.push(index);
         }
@@ -179,17 +176,11 @@ impl Door<'_> {
         if lending && !self.may_lend(now) {
             return None;
         }
-        let first = |kind: u8| {
-            self.within(seats)
-                .filter(|(_, seat)| seat.state() == State::Waiting && seat.flags & INCREMENTAL == kind)
-                .filter(|(_, seat)| self.own_obstacle(now, seat).is_none())
-                .min_by_key(|(_, seat)| order(seat))
-        };
-        let small = first(INCREMENTAL);
+        let [full, small] = self.first_of_each_kind(seats, now);
         if lending {
             return small.map(|(index, _)| (index, true));
         }
-        let (index, seat) = match (small, first(0)) {
+        let (index, seat) = match (small, full) {
             (Some(small), Some((_, full))) if order(small.1) < order(full) => small,
             (Some(small), Some((_, full))) if turns.passes < self.passes_allowed(full) => {
                 turns.passes += 1;
@@ -205,19 +196,33 @@ impl Door<'_> {
         Some((index, false))
     }
 
+    /// The first full clone and the first incremental fetch that nothing of their own holds back.
+    fn first_of_each_kind<'s>(&self, seats: &'s [Seat], now: &Occupancy) -> [Option<(usize, &'s Seat)>; 2] {
+        let mut firsts: [Option<(usize, &Seat)>; 2] = [None; 2];
+        for (index, seat) in self.queue(seats) {
+            let first = &mut firsts[usize::from(seat.is(INCREMENTAL))];
+            if first.is_none_or(|(_, first)| order(seat) < order(first))
+                && seat.state() == State::Waiting
+                && self.own_obstacle(now, seat).is_none()
+            {
+                *first = Some((index, seat));
+            }
+        }
+        firsts
+    }
+
     fn passes_allowed(&self, full: &Seat) -> u64 {
         PASSES.saturating_sub(self.now.since(full.since).as_secs() / AGEING.as_secs()).max(1)
     }
 
     /// If `newcomer` has made the queue too long, the seat that must go: the youngest of the client
     /// with most waiters, so that one client's flood gets only that client refused.
-    pub fn overflow(&self, seats: &[Seat], newcomer: usize) -> Option<usize> {
-        let queue = || self.within(seats).filter(|(_, seat)| seat.queued());
-        if queue().count() <= self.rules.queue_max as usize {
+    pub fn overflow(&self, seats: &Seating, newcomer: usize) -> Option<usize> {
+        if seats.queued(self.pool) <= u64::from(self.rules.queue_max) {
             return None;
         }
         let mut clients: BTreeMap<u64, (u32, usize)> = BTreeMap::new();
-        for (index, seat) in queue() {
+        for (index, seat) in self.queue(seats) {
             let (count, youngest) = clients.entry(seat.client).or_insert((0, index));
             *count += 1;
             if seat.id > seats[*youngest].id {
@@ -229,11 +234,8 @@ impl Door<'_> {
         Some(flooder.map_or(newcomer, |(_, youngest)| youngest))
     }
 
-    /// A waiter's place, from 1, and the length of its queue.
-    pub fn place(&self, seats: &[Seat], waiter: &Seat) -> (u32, u32) {
-        let queue = self.within(seats).filter(|(_, seat)| seat.queued());
-        queue.fold((0, 0), |(place, length), (_, seat)| {
-            (place + u32::from(order(seat) <= order(waiter)), length + 1)
-        })
+    /// A waiter's place in its queue, from 1.
+    pub fn place(&self, seats: &[Seat], waiter: &Seat) -> u32 {
+        self.queue(seats).filter(|(_, seat)| order(seat) <= order(waiter)).count() as u32
     }
 }

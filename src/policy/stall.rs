@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use super::rules::Stall;
 use super::seat::{DOOMED, Seat, State};
+use super::seating::Seating;
 use crate::sys::clock::Moment;
 
 impl Stall {
@@ -15,18 +16,18 @@ impl Stall {
 
     /// Records what the holder at `index` has been seen to do, and sets it aside or takes it back.
     /// Returns whether it must be ended.
-    pub fn review(&self, seats: &mut [Seat], index: usize, motion: u32, now: Moment) -> bool {
-        let pool = seats[index].pool();
-        let aside = seats.iter().filter(|seat| seat.pool() == pool && seat.state() == State::Stalled).count();
-        let seat = &mut seats[index];
-        if seat.motion != motion {
-            (seat.motion, seat.moved) = (motion, now);
+    pub fn review(&self, seats: &mut Seating, index: usize, motion: u32, now: Moment) -> bool {
+        if seats[index].motion != motion {
+            seats.update(index, |seat| (seat.motion, seat.moved) = (motion, now));
         }
+        let seat = seats[index];
+        let is_aside = |other: &Seat| other.pool() == seat.pool() && other.state() == State::Stalled;
+        let aside = seats.holders().filter(|(_, other)| is_aside(other)).count();
         let idle_for = |time: Option<Duration>| time.is_some_and(|time| now.since(seat.moved) >= time);
         let (stalled, doomed) = (idle_for(self.after), idle_for(self.kill_after) || seat.is(DOOMED));
         match seat.state() {
-            State::Running if stalled && aside < self.max as usize => seat.set(State::Stalled),
-            State::Stalled if !stalled => seat.set(State::Running),
+            State::Running if stalled && aside < self.max as usize => seats.set(index, State::Stalled),
+            State::Stalled if !stalled => seats.set(index, State::Running),
             _ => {}
         }
         doomed

@@ -32,33 +32,29 @@ impl Pools {
         let lineage = Lineage::trace(&self.tickets)?;
         self.tend(lineage.anybody_runs().then_some(request.pool))?;
         self.log_config_faults();
-        let watcher = Watcher::default();
-        let mut visitor =
-            Visitor { request, lineage, id: 0, bell: None, watcher, hung_up: false, took_ticket: false };
-        let mut next_notice = FIRST_NOTICE;
-        let mut next_tick = Instant::now();
+        let mut visitor = Visitor {
+            request,
+            lineage,
+            id: 0,
+            bell: None,
+            watcher: Watcher::default(),
+            hung_up: false,
+            took_ticket: false,
+            next_notice: FIRST_NOTICE,
+        };
         loop {
-            let (progress, timeout) = match self.transact(|table| visitor.step(table))? {
+            let (seat, notice, timeout) = match self.transact(|table| visitor.step(table))? {
                 Step::Done(outcome) => return Ok(outcome),
-                Step::Wait { progress, timeout } => (progress, timeout),
+                Step::Wait { seat, notice, timeout } => (seat, notice, timeout),
             };
-            if progress.waited >= next_notice {
+            if let Some(progress) = notice {
                 presence.tell(&progress);
-                next_notice = progress.waited + between_notices(&progress);
+                visitor.next_notice = progress.waited + between_notices(&progress);
             }
-            let mut wake = request.arrived + next_notice.min(timeout);
+            let mut wake = request.arrived + visitor.next_notice.min(timeout);
             if visitor.watcher.on_duty {
-                let now = Instant::now();
-                if next_tick <= now {
-                    next_tick = now
-                        + self
-                            .replan()
-                            .pools()
-                            .map(|(_, pool)| pool.rules.interval)
-                            .fold(GLANCE, Duration::min);
-                }
-                wake = wake
-                    .min(visitor.watcher.blind_tick().map_or(next_tick, |tick| next_tick.min(now + tick)));
+                let intervals = self.replan().pools().map(|(_, pool)| pool.rules.interval);
+                wake = wake.min(visitor.watcher.next_round(intervals.fold(GLANCE, Duration::min)));
             }
             self.sleep(&mut visitor, presence, wake);
             self.refresh_config();
@@ -67,6 +63,10 @@ impl Pools {
             }
             if visitor.watcher.on_duty {
                 self.tend(None)?;
+            } else if !visitor.hung_up
+                && let Some(outcome) = self.claim(&mut visitor, seat)?
+            {
+                return Ok(outcome);
             }
         }
     }
@@ -105,6 +105,6 @@ impl Pools {
     /// Returns a ticket before this process ends.
     pub fn release(&mut self, ticket: Ticket) {
         self.tickets.give_back(ticket.pool, ticket.id);
-        let _ = self.transact(|table| table.check_all(|seat| seat.id == ticket.id));
+        let _ = self.transact(|table| table.seats.find(ticket.id).map_or(Ok(()), |index| table.check(index)));
     }
 }

@@ -115,7 +115,7 @@ pub struct CacheCounters {
     pub bytes_built: u64,
 }
 
-/// A sum of products that do not depend on each other, since a long queue is summed twice in every
+/// A sum of products that do not depend on each other, since a long queue is summed in every
 /// transaction. It is never 0, so that a stretch of zeros does not pass for data.
 fn checksum(words: &[u64]) -> u32 {
     const GOLDEN: u64 = 0x9e37_79b9_7f4a_7c15;
@@ -125,11 +125,22 @@ fn checksum(words: &[u64]) -> u32 {
 }
 
 #[inline]
-pub fn seat_checksum(seat: &Seat) -> u32 {
+fn seat_checksum(seat: &Seat) -> u32 {
     let mut words: [u64; 8] = bytemuck::cast(*seat);
     // The checksum itself is the last four bytes.
     words[7] &= u64::from_ne_bytes([0xff, 0xff, 0xff, 0xff, 0, 0, 0, 0]);
     checksum(&words)
+}
+
+pub fn sealed(seat: &Seat) -> Seat {
+    let mut sealed = *seat;
+    sealed.check = seat_checksum(seat);
+    sealed
+}
+
+#[inline]
+pub fn is_sealed(seat: &Seat) -> bool {
+    seat.check == seat_checksum(seat)
 }
 
 impl Header {

@@ -46,7 +46,8 @@ impl Transaction<'_> {
     /// With `pack_stage`, a fetch above us that entered on a cheap ticket gives it up.
     pub fn standing(&mut self, lineage: &Lineage, pack_stage: bool) -> io::Result<Standing> {
         let mut standing = Standing::default();
-        for seat in self.seats.iter_mut().filter(|seat| seat.holds_lock()) {
+        let mut yielding = Vec::new();
+        for (index, seat) in self.seats.holders().filter(|(_, seat)| seat.holds_lock()) {
             let inherited = lineage.inherited.contains(&(seat.id as u32));
             if !inherited && !lineage.pids.contains(&seat.pid) {
                 continue;
@@ -63,14 +64,14 @@ impl Transaction<'_> {
             if held.pid == lineage.pids.first().copied() {
                 self.tickets.keep()?;
             }
-            if pack_stage && seat.is(YIELDS) {
-                seat.set(State::Yielded);
-            }
             standing.begun = true;
-            if seat.state() != State::Yielded {
+            if pack_stage && seat.is(YIELDS) {
+                yielding.push(index);
+            } else if seat.state() != State::Yielded {
                 standing.under = standing.under.max(Some(seat.pool()));
             }
         }
+        yielding.into_iter().for_each(|index| self.seats.set(index, State::Yielded));
         Ok(standing)
     }
 }

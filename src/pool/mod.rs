@@ -3,6 +3,7 @@
 
 mod admission;
 mod bell;
+mod claim;
 mod label;
 mod layout;
 mod lineage;
@@ -32,6 +33,7 @@ use crate::host::Host;
 use crate::log::Log;
 use crate::log::ledger::Topic;
 use crate::sys::folder::Folder;
+use layout::Header;
 use table::Table;
 use tickets::Tickets;
 
@@ -93,8 +95,23 @@ pub struct Pools {
     folder: Folder,
     table: Table,
     tickets: Tickets,
-    /// The plan, and the machine that it was worked out for.
-    planned: Option<(Machine, Plan)>,
+    planned: Planned,
+}
+
+/// The plan, and the machine that it was worked out for.
+#[derive(Default)]
+struct Planned(Option<(Machine, Plan)>);
+
+impl Planned {
+    /// Brings the plan up to date with the machine that `header` describes.
+    fn follow(&mut self, setup: &Setup, header: &mut Header) -> &Plan {
+        if header.machine.cpus <= 0.0 {
+            // Fresh state, and the first sample is not in yet.
+            header.machine = self.0.as_ref().map_or_else(|| machine_now(setup), |(machine, _)| *machine);
+        }
+        self.0.take_if(|(machine, _)| bytemuck::bytes_of(machine) != bytemuck::bytes_of(&header.machine));
+        &self.0.get_or_insert_with(|| (header.machine, setup.config.plan(&header.machine))).1
+    }
 }
 
 impl Pools {
@@ -113,26 +130,17 @@ impl Pools {
         let unusable = || format!("cannot use {}", setup.state_dir.display());
         let table = Table::open(&folder).with_context(unusable)?;
         let tickets = Tickets::open(&folder).with_context(unusable)?;
-        Ok(Self { setup: setup.clone(), folder, table, tickets, planned: None })
+        Ok(Self { setup: setup.clone(), folder, table, tickets, planned: Planned::default() })
     }
 
-    /// Brings the plan up to date with the machine that the table describes.
     fn replan(&mut self) -> &Plan {
-        let header = &mut self.table.header;
-        if header.machine.cpus <= 0.0 {
-            // Fresh state, and the first sample is not in yet.
-            header.machine =
-                self.planned.as_ref().map_or_else(|| machine_now(&self.setup), |(machine, _)| *machine);
-        }
-        self.planned
-            .take_if(|(machine, _)| bytemuck::bytes_of(machine) != bytemuck::bytes_of(&header.machine));
-        &self.planned.get_or_insert_with(|| (header.machine, self.setup.config.plan(&header.machine))).1
+        self.planned.follow(&self.setup, &mut self.table.header)
     }
 
     /// Takes in an edit of the config file.
     fn refresh_config(&mut self) {
         if self.setup.config.refresh() {
-            self.planned = None;
+            self.planned = Planned::default();
         }
     }
 

@@ -30,8 +30,8 @@ impl Pools {
     /// Whether all work that was admitted has ended; `None` if the pause has ended instead.
     pub fn is_drained(&mut self) -> Result<Option<bool>> {
         self.transact(|table| {
-            table.check_all(|seat| seat.counts())?;
-            let drained = !table.tickets.any_held()? && !table.seats.iter().any(|seat| seat.counts());
+            table.check_holders(|_| true)?;
+            let drained = !table.tickets.any_held()? && table.seats.counted().next().is_none();
             Ok(table.header.pause.remaining(table.now).map(|_| drained))
         })
     }

@@ -15,8 +15,8 @@ impl Transaction<'_> {
             if seated.contains(&(id, true)) {
                 continue;
             }
-            if let Some(stale) = self.find(id) {
-                self.seats[stale].set(State::Free);
+            if let Some(stale) = self.seats.find(id) {
+                self.seats.set(stale, State::Free);
             }
             let mut seat = Seat::new(id, pool, State::Running, self.now);
             seat.pid = pid.unwrap_or(0);

@@ -76,8 +76,8 @@ impl Pools {
     /// Takes whatever readings are due. `entering` is a pool that this process is about to share.
     pub(super) fn tend(&mut self, entering: Option<Pool>) -> Result<()> {
         self.table.read_header()?;
-        self.replan();
-        let (header, Some((_, plan))) = (&self.table.header, &self.planned) else { return Ok(()) };
+        let header = &mut self.table.header;
+        let plan = self.planned.follow(&self.setup, header);
         let now = Moment::now();
         let reading_is_due = sample_is_due(header, plan, now) || glance_is_due(header, plan, now, entering);
         let survey_every = plan.pools().filter_map(|(_, pool)| pool.rules.stall.survey_every()).min();
@@ -146,7 +146,7 @@ impl Transaction<'_> {
         if earlier.at == Moment::NEVER || earlier.at >= at {
             return Ok(Vec::new());
         }
-        self.check_all(|seat| seat.counts())?;
+        self.check_holders(|_| true)?;
         self.dispatch()?;
         Ok(self.resize(sample))
     }
@@ -154,13 +154,9 @@ impl Transaction<'_> {
     fn resize(&mut self, machine: Sample) -> Vec<(Pool, Sample, u32)> {
         let mut samples = Vec::new();
         for (pool, plan) in self.plan.pools() {
-            let seats = || self.seats.iter().filter(|seat| seat.pool() == pool);
-            let running = Some(seats().filter(|seat| seat.counts() && !seat.is(LENT)).count() as u32);
-            let sample = Sample {
-                running,
-                queued: Some(seats().filter(|seat| seat.queued()).count() as u32),
-                ..machine
-            };
+            let running = self.seats.counted().filter(|seat| seat.pool() == pool && !seat.is(LENT)).count();
+            let (running, queued) = (Some(running as u32), Some(self.seats.queued(pool) as u32));
+            let sample = Sample { running, queued, ..machine };
             let state = &mut self.header.pools[pool as usize];
             for event in state.controller.observe(&plan.rules, &sample) {
                 state.backoffs[event.signal as usize] += 1;

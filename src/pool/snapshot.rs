@@ -22,6 +22,7 @@ use crate::policy::backoff::Signal;
 use crate::policy::queue::Obstacle;
 use crate::policy::rules::{Pool, reported};
 use crate::policy::seat::{LENT, Seat, State};
+use crate::policy::seating::Seating;
 use crate::sys::clock::Moment;
 
 #[derive(Clone, Debug, Serialize)]
@@ -236,6 +237,7 @@ fn pool_view(
 ) -> PoolView {
     let state: &PoolState = &header.pools[pool as usize];
     let door = header.door(pool, &plan.rules, now);
+    let seats = Seating::new(seats, |_, _| true);
     let occupancy = door.occupancy(&seats);
     let (mut holders, mut waiters) = (Vec::new(), Vec::new());
     for (seat, work) in seats.iter().zip(work) {
@@ -246,8 +248,8 @@ fn pool_view(
             holders.push(work);
         }
     }
-    let running = seats.iter().filter(|seat| seat.counts()).count();
-    let lent = seats.iter().filter(|seat| seat.counts() && seat.is(LENT)).count();
+    let running = seats.counted().count();
+    let lent = seats.counted().filter(|seat| seat.is(LENT)).count();
     let (min, max) = plan.rules.strategy.range();
     let waits = state.waits.iter().scan(0, |sum, count| {
         *sum += count;

@@ -6,11 +6,12 @@ use std::time::Duration;
 use super::bell::{self, Bell};
 use super::label::Label;
 use super::lineage::Lineage;
-use super::request::{Outcome, Progress, Refusal, Request, Ticket};
+use super::request::{Outcome, Progress, Refusal, Request};
 use super::transaction::Transaction;
 use super::watch::Watcher;
 use crate::policy::queue::Door;
 use crate::policy::seat::{BEGUN, Seat, State};
+use crate::sys::folder::Folder;
 
 /// A full queue is searched for dead waiters at most this often, so that refusals stay quick.
 const WAITERS_CHECKED_EVERY: Duration = Duration::from_millis(250);
@@ -25,18 +26,20 @@ pub struct Visitor<'a> {
     pub watcher: Watcher,
     pub hung_up: bool,
     pub took_ticket: bool,
+    /// How long after its arrival the client is next told how things stand.
+    pub next_notice: Duration,
 }
 
 pub enum Step {
     Done(Outcome),
-    Wait { progress: Progress, timeout: Duration },
+    Wait { seat: usize, notice: Option<Progress>, timeout: Duration },
 }
 
 impl Visitor<'_> {
     pub fn step(&mut self, table: &mut Transaction) -> io::Result<Step> {
         let pool = self.request.pool;
         table.me = self.id;
-        let seat = table.find(self.id);
+        let seat = table.seats.find(self.id);
         if std::mem::take(&mut self.took_ticket) {
             // We are here again, so it came from a table that had been replaced, and does not count.
             table.tickets.give_back(pool, self.id);
@@ -61,7 +64,7 @@ impl Visitor<'_> {
         };
         match table.seats[index].state() {
             State::Evicted => return Ok(self.refuse(table, index, true)),
-            State::Dozing => table.seats[index].set(State::Waiting),
+            State::Dozing => table.seats.set(index, State::Waiting),
             _ => {}
         }
         self.watcher.attend(table)?;
@@ -71,7 +74,7 @@ impl Visitor<'_> {
         let timed_out = self.request.arrived.elapsed() >= door.rules.timeout;
         let unwatched = arriving && table.header.pools[pool as usize].queued == 0;
         if table.seats[index].queued() && (timed_out || unwatched) {
-            table.check_all(|seat| seat.pool() == pool && seat.counts())?;
+            table.check_holders(|seat| seat.pool() == pool)?;
             table.dispatch()?;
         }
         if table.seats[index].queued() && timed_out {
@@ -81,7 +84,9 @@ impl Visitor<'_> {
             return Ok(self.refuse(table, index, true));
         }
         if table.seats[index].state() == State::Granted {
-            return self.take_ticket(table, index);
+            let outcome = self.take_ticket(table.tickets, table.header, &table.seats[index])?;
+            table.seats.set(index, State::Running);
+            return Ok(self.leave(table, None, outcome));
         }
         self.wait(table, &door, index)
     }
@@ -102,29 +107,19 @@ impl Visitor<'_> {
         Ok(index)
     }
 
-    fn take_ticket(&mut self, table: &mut Transaction, index: usize) -> io::Result<Step> {
-        let Request { pool, way, arrived, .. } = *self.request;
-        table.tickets.take(pool, self.id)?;
-        self.took_ticket = true;
-        table.seats[index].set(State::Running);
-        table.header.pools[pool as usize].count_admission(arrived.elapsed());
-        if !table.seats[index].is(BEGUN) {
-            let seen = &mut table.header.ways[way as usize];
-            (seen.count, seen.last) = (seen.count + 1, table.now);
-        }
-        Ok(self.leave(table, None, Outcome::Admitted(Ticket { pool, id: self.id })))
-    }
-
     fn wait(&mut self, table: &mut Transaction, door: &Door, index: usize) -> io::Result<Step> {
         if self.bell.as_ref().is_none_or(Bell::is_unlinked) {
             self.bell = Some(Bell::hang(table.folder, self.id)?);
         }
         self.watcher.volunteer(table)?;
-        let seat = &table.seats[index];
-        let (place, length) = door.place(table.seats, seat);
-        let obstacle = door.obstacle(&door.occupancy(table.seats), seat);
-        let progress = Progress { place, length, obstacle, waited: self.request.arrived.elapsed() };
-        Ok(Step::Wait { progress, timeout: door.rules.timeout })
+        let (seats, waited) = (&*table.seats, self.request.arrived.elapsed());
+        let notice = (waited >= self.next_notice).then(|| Progress {
+            place: door.place(seats, &seats[index]),
+            length: seats.queued(door.pool) as u32,
+            obstacle: door.obstacle(&door.occupancy(seats), &seats[index]),
+            waited,
+        });
+        Ok(Step::Wait { seat: index, notice, timeout: door.rules.timeout })
     }
 
     fn refuse(&mut self, table: &mut Transaction, index: usize, queue_full: bool) -> Step {
@@ -149,16 +144,20 @@ impl Visitor<'_> {
 
     fn leave_seat(&self, table: &mut Transaction, seat: Option<usize>) {
         if let Some(index) = seat {
-            table.seats[index].set(State::Free);
+            table.seats.set(index, State::Free);
         }
     }
 
     fn leave(&mut self, table: &mut Transaction, seat: Option<usize>, outcome: Outcome) -> Step {
         self.leave_seat(table, seat);
-        if self.bell.take().is_some() {
-            bell::take_down(table.folder, self.id);
-        }
+        self.take_bell_down(table.folder);
         Step::Done(outcome)
+    }
+
+    pub fn take_bell_down(&mut self, folder: &Folder) {
+        if self.bell.take().is_some() {
+            bell::take_down(folder, self.id);
+        }
     }
 }
 
@@ -169,13 +168,17 @@ fn make_room(table: &mut Transaction, door: &Door, newcomer: usize) -> io::Resul
     }
     if table.now.since(table.header.waiters_checked) >= WAITERS_CHECKED_EVERY {
         table.header.waiters_checked = table.now;
-        table.check_all(|seat| seat.pool() == door.pool && seat.state() != State::Yielded)?;
+        for index in 0..table.seats.len() {
+            if table.seats[index].pool() == door.pool && table.seats[index].state() != State::Yielded {
+                table.check(index)?;
+            }
+        }
         table.dispatch()?;
     }
     match door.overflow(table.seats, newcomer).filter(|_| table.seats[newcomer].queued()) {
         Some(victim) if victim == newcomer => Ok(false),
         Some(victim) => {
-            table.seats[victim].set(State::Evicted);
+            table.seats.set(victim, State::Evicted);
             table.ring(victim).map(|_| true)
         }
         None => Ok(true),

@@ -28,7 +28,7 @@ impl Pools {
             table.header.surveyed = table.now;
             let mut doomed = Vec::new();
             for &(id, motion) in &sightings {
-                let Some(index) = table.find(id) else { continue };
+                let Some(index) = table.seats.find(id) else { continue };
                 let Some(motion) = motion else {
                     table.check(index)?;
                     continue;
@@ -39,10 +39,10 @@ impl Pools {
                     .pool(pool)
                     .is_some_and(|plan| plan.rules.stall.review(table.seats, index, motion, table.now))
                 {
-                    let seat = &mut table.seats[index];
-                    doomed.push(*seat);
+                    let seat = table.seats[index];
+                    doomed.push(seat);
                     table.header.pools[pool as usize].killed += u64::from(!seat.is(DOOMED));
-                    seat.flags |= DOOMED;
+                    table.seats.update(index, |seat| seat.flags |= DOOMED);
                 }
             }
             Ok(doomed)
@@ -54,7 +54,7 @@ impl Pools {
     /// Each holder's id and motion; `None` if it is dead or out of sight.
     fn look_at_holders(&mut self) -> Result<Vec<(u64, Option<u32>)>> {
         self.table.peek()?;
-        let Some((_, plan)) = &self.planned else { return Ok(Vec::new()) };
+        let plan = self.replan().clone();
         let (now, started) = (Moment::now(), Instant::now());
         let old_enough = |seat: &Seat| {
             let every = plan.pool(seat.pool()).and_then(|pool| pool.rules.stall.survey_every());

@@ -11,8 +11,9 @@ use std::time::Duration;
 use bytemuck::{Zeroable, bytes_of, bytes_of_mut, cast_slice, cast_slice_mut};
 use nix::fcntl::OFlag;
 
-use super::layout::{Header, SEATS_START, TABLE, seat_checksum};
-use crate::policy::seat::{Seat, State};
+use super::layout::{Header, SEATS_START, TABLE, is_sealed, sealed};
+use crate::policy::seat::Seat;
+use crate::policy::seating::Seating;
 use crate::sys::clock::Moment;
 use crate::sys::folder::Folder;
 use crate::sys::lock;
@@ -23,17 +24,25 @@ const PATIENCE: Duration = Duration::from_secs(1);
 const MOST_WAITS: u32 = 30;
 const FIRST_PAGE_SEATS: usize = (4096 - SEATS_START) / size_of::<Seat>();
 
+fn offset_of_seat(index: usize) -> u64 {
+    (SEATS_START + index * size_of::<Seat>()) as u64
+}
+
 /// The file, and this process's copy of what it held when last read.
 pub struct Table {
     file: File,
     /// Boxed: moving it about on the stack would touch several more pages.
     pub header: Box<Header>,
-    pub seats: Vec<Seat>,
+    pub seats: Seating,
 }
 
 impl Table {
     pub fn open(folder: &Folder) -> io::Result<Self> {
-        Ok(Self { file: folder.shared_file(TABLE)?, header: Box::new(Header::fresh()), seats: Vec::new() })
+        Ok(Self {
+            file: folder.shared_file(TABLE)?,
+            header: Box::new(Header::fresh()),
+            seats: Seating::default(),
+        })
     }
 
     pub fn is_unlinked(&self) -> bool {
@@ -74,25 +83,33 @@ impl Table {
 
     /// Reads everything. What is damaged comes out empty, and marks the header as suspect.
     pub fn read(&mut self) -> io::Result<()> {
-        self.seats.resize(self.seats.len().max(FIRST_PAGE_SEATS), Seat::zeroed());
+        let mut seats = std::mem::take(&mut self.seats).into_seats();
+        seats.resize(seats.len().max(FIRST_PAGE_SEATS), Seat::zeroed());
         let mut gap = [0; SEATS_START - size_of::<Header>()];
         let mut page =
-            [bytes_of_mut(&mut *self.header), &mut gap, cast_slice_mut(&mut self.seats[..FIRST_PAGE_SEATS])]
+            [bytes_of_mut(&mut *self.header), &mut gap, cast_slice_mut(&mut seats[..FIRST_PAGE_SEATS])]
                 .map(IoSliceMut::new);
         let mut length = nix::sys::uio::preadv(&self.file, &mut page, 0)?;
         self.check_header(length);
-        self.seats.resize(self.header.seats as usize, Seat::zeroed());
-        if let Some(rest) = self.seats.get_mut(FIRST_PAGE_SEATS..).filter(|rest| !rest.is_empty()) {
-            length += self.file.read_at(cast_slice_mut(rest), 4096)?;
+        seats.resize(self.header.seats as usize, Seat::zeroed());
+        if let Some(rest) = seats.get_mut(FIRST_PAGE_SEATS..).filter(|rest| !rest.is_empty()) {
+            length += self.file.read_at(cast_slice_mut(rest), offset_of_seat(FIRST_PAGE_SEATS))?;
         }
         let present = length.saturating_sub(SEATS_START) / size_of::<Seat>();
-        for (index, seat) in self.seats.iter_mut().enumerate() {
-            if index >= present || seat.check != seat_checksum(seat) {
-                *seat = Seat::zeroed();
-                self.header.suspect = 1;
-            }
-        }
+        self.seats = Seating::new(seats, |index, seat| index < present && is_sealed(seat));
+        self.header.suspect |= u32::from(!self.seats.changed().is_empty());
         Ok(())
+    }
+
+    /// Reads the header and one seat, and leaves [`Table::seats`] as it was. `None` if either is in doubt.
+    pub fn read_seat(&mut self, index: usize) -> io::Result<Option<Seat>> {
+        self.read_header()?;
+        if self.header.suspect != 0 || index >= self.header.seats as usize {
+            return Ok(None);
+        }
+        let mut seat = Seat::zeroed();
+        self.file.read_at(bytes_of_mut(&mut seat), offset_of_seat(index))?;
+        Ok(Some(seat).filter(is_sealed))
     }
 
     /// Reads everything without the lock, trying again if a write got in the way.
@@ -109,16 +126,19 @@ impl Table {
     /// Writes the seats that have changed, then the header. Each seat stands alone, so a writer that
     /// is killed half way leaves a table that makes sense.
     pub fn write(&mut self) -> io::Result<()> {
-        let used = self.seats.iter().rposition(|seat| seat.state() != State::Free);
-        self.seats.truncate(used.map_or(0, |last| last + 1));
-        for (index, seat) in self.seats.iter_mut().enumerate() {
-            let check = seat_checksum(seat);
-            if seat.check != check {
-                seat.check = check;
-                self.file.write_all_at(bytes_of(seat), (SEATS_START + index * size_of::<Seat>()) as u64)?;
-            }
+        self.seats.trim();
+        for &index in self.seats.changed() {
+            self.write_seat(index, &self.seats[index])?;
         }
         self.header.seats = self.seats.len() as u32;
+        self.write_header()
+    }
+
+    pub fn write_seat(&self, index: usize, seat: &Seat) -> io::Result<()> {
+        self.file.write_all_at(bytes_of(&sealed(seat)), offset_of_seat(index))
+    }
+
+    pub fn write_header(&mut self) -> io::Result<()> {
         self.header.commits += 1;
         self.header.seal();
         self.file.write_all_at(bytes_of(&*self.header), 0)
@@ -130,13 +150,11 @@ impl Table {
         self.read()?;
         self.header.suspect = 1;
         self.header.seal();
-        for seat in &mut self.seats {
-            seat.check = seat_checksum(seat);
-        }
+        let seats: Vec<Seat> = self.seats.iter().map(sealed).collect();
         let name = format!("{TABLE}.{}.{}", std::process::id(), Moment::now().0);
         let copy = folder.file(&name, OFlag::O_WRONLY | OFlag::O_CREAT | OFlag::O_EXCL)?;
         let replaced = (copy.write_all_at(bytes_of(&*self.header), 0))
-            .and_then(|()| copy.write_all_at(cast_slice(&self.seats), SEATS_START as u64))
+            .and_then(|()| copy.write_all_at(cast_slice(&seats), SEATS_START as u64))
             .and_then(
                 |()| if folder.holds(TABLE, &self.file) { folder.rename(&name, TABLE) } else { Ok(()) },
             );

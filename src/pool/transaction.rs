@@ -14,6 +14,7 @@ use crate::config::Plan;
 use crate::policy::queue::Door;
 use crate::policy::rules::Pool;
 use crate::policy::seat::{Seat, State};
+use crate::policy::seating::Seating;
 use crate::sys::clock::Moment;
 use crate::sys::folder::Folder;
 
@@ -27,14 +28,14 @@ const MOST_RESTARTS: u32 = 8;
 
 pub struct Transaction<'a> {
     pub header: &'a mut Header,
-    pub seats: &'a mut Vec<Seat>,
+    pub seats: &'a mut Seating,
     pub tickets: &'a mut Tickets,
     pub folder: &'a Folder,
     pub plan: &'a Plan,
     pub now: Moment,
     /// The seat of this process; 0 if it has none.
     pub me: u64,
-    ropes: Vec<Rope>,
+    ropes: &'a mut Vec<Rope>,
     /// The pools in which a ticket was granted.
     granted: [bool; 4],
 }
@@ -49,12 +50,25 @@ impl Drop for Locked<'_> {
 }
 
 impl Pools {
-    /// Runs `work` on the table, then grants whatever that has made possible. If the table was replaced
-    /// meanwhile, `work` runs again on the new one.
+    /// Runs `work` on the whole table, then grants whatever that has made possible.
     pub(super) fn transact<T>(
         &mut self,
         mut work: impl FnMut(&mut Transaction) -> io::Result<T>,
     ) -> Result<T> {
+        let mut ropes = Vec::new();
+        let result = self.exclusively(|pools| {
+            let mut transaction = Transaction::begin(pools, &mut ropes)?;
+            let result = work(&mut transaction)?;
+            transaction.finish()?;
+            pools.table.write().map(|()| result)
+        });
+        ropes.into_iter().for_each(Rope::pull);
+        result
+    }
+
+    /// Runs `work` with the table locked. If the table was replaced meanwhile, `work` runs again on the
+    /// new one.
+    pub(super) fn exclusively<T>(&mut self, mut work: impl FnMut(&mut Self) -> io::Result<T>) -> Result<T> {
         for _ in 0..MOST_RESTARTS {
             let done = self.attempt(&mut work);
             // Whoever replaces a table looks for tickets afterwards, and we look at the table after
@@ -70,89 +84,54 @@ impl Pools {
         bail!("the table in {} keeps being replaced", self.folder.path().display())
     }
 
+    fn attempt<T>(&mut self, work: &mut impl FnMut(&mut Self) -> io::Result<T>) -> io::Result<Option<T>> {
+        if !self.table.lock()? {
+            return self.table.replace(&self.folder).map(|()| None);
+        }
+        let locked = Locked(self);
+        work(locked.0).map(Some)
+    }
+
     pub(super) fn reconnect(&mut self) -> Result<()> {
         self.folder = Folder::open_or_make(&self.setup.state_dir)?;
         self.table = Table::open(&self.folder)?;
         Ok(self.tickets.reopen(&self.folder)?)
     }
-
-    fn attempt<T>(
-        &mut self,
-        work: &mut impl FnMut(&mut Transaction) -> io::Result<T>,
-    ) -> io::Result<Option<T>> {
-        if !self.table.lock()? {
-            return self.table.replace(&self.folder).map(|()| None);
-        }
-        let locked = Locked(self);
-        locked.0.table.read()?;
-        locked.0.replan();
-        let Pools { table, tickets, folder, planned: Some((_, plan)), .. } = &mut *locked.0 else {
-            return Ok(None);
-        };
-        let (header, seats) = (&mut *table.header, &mut table.seats);
-        let now = Moment::now();
-        let mut transaction = Transaction {
-            header,
-            seats,
-            tickets,
-            folder,
-            plan,
-            now,
-            me: 0,
-            ropes: Vec::new(),
-            granted: [false; 4],
-        };
-        transaction.begin()?;
-        let result = work(&mut transaction)?;
-        let ropes = transaction.finish()?;
-        table.write()?;
-        drop(locked);
-        ropes.into_iter().for_each(Rope::pull);
-        Ok(Some(result))
-    }
 }
 
 impl<'a> Transaction<'a> {
-    fn begin(&mut self) -> io::Result<()> {
-        for (pool, plan) in self.plan.pools() {
-            self.header.pools[pool as usize].controller.conform(&plan.rules.strategy);
+    fn begin(pools: &'a mut Pools, ropes: &'a mut Vec<Rope>) -> io::Result<Self> {
+        pools.table.read()?;
+        let Pools { setup, table: Table { header, seats, .. }, tickets, folder, planned } = pools;
+        let plan = planned.follow(setup, header);
+        for (pool, plan) in plan.pools() {
+            header.pools[pool as usize].controller.conform(&plan.rules.strategy);
         }
-        if self.header.suspect != 0 { self.repair() } else { Ok(()) }
+        let now = Moment::now();
+        let mut table = Self { header, seats, tickets, folder, plan, now, me: 0, ropes, granted: [false; 4] };
+        if table.header.suspect != 0 {
+            table.repair()?;
+        }
+        Ok(table)
     }
 
-    fn finish(mut self) -> io::Result<Vec<Rope>> {
+    fn finish(mut self) -> io::Result<()> {
         self.dispatch()?;
-        let queued = self.queue_lengths();
         let mut news = false;
-        for ((state, queued), granted) in self.header.pools.iter_mut().zip(queued).zip(self.granted) {
-            news |= queued > 0 && (granted || state.queued == 0);
+        for pool in Pool::ALL {
+            let (state, queued) = (&mut self.header.pools[pool as usize], self.seats.queued(pool));
+            news |= queued > 0 && (self.granted[pool as usize] || state.queued == 0);
             state.queued = queued;
         }
-        self.keep_watched(news)?;
-        Ok(self.ropes)
-    }
-
-    pub fn queue_lengths(&self) -> [u64; 4] {
-        let mut queued = [0; 4];
-        self.seats.iter().filter(|seat| seat.queued()).for_each(|seat| queued[seat.pool() as usize] += 1);
-        queued
-    }
-
-    pub fn find(&self, id: u64) -> Option<usize> {
-        self.seats.iter().position(|seat| seat.id == id && seat.state() != State::Free)
+        self.keep_watched(news)
     }
 
     pub fn add(&mut self, seat: Seat) -> io::Result<usize> {
         self.header.last_id = self.header.last_id.max(seat.id);
-        if let Some(index) = self.seats.iter().position(|seat| seat.state() == State::Free) {
-            self.seats[index] = seat;
-            return Ok(index);
-        }
-        if self.seats.len() == MAX_SEATS {
-            return Err(io::Error::other("the table is full"));
-        }
-        self.seats.push(seat);
-        Ok(self.seats.len() - 1)
+        // An error ends the transaction with nothing written.
+        Some(self.seats.add(seat))
+            .filter(|&index| index < MAX_SEATS)
+            .ok_or_else(|| io::Error::other("the table is full"))
     }
 
     /// `None` if the pool is off.
@@ -162,10 +141,9 @@ impl<'a> Transaction<'a> {
 
     /// Grants every ticket that can be granted, and wakes only those who get one.
     pub fn dispatch(&mut self) -> io::Result<()> {
-        let queued = self.queue_lengths();
-        for pool in Pool::ALL.into_iter().filter(|&pool| queued[pool as usize] > 0) {
+        for pool in Pool::ALL {
             let Some(door) = self.door(pool) else { continue };
-            let mut again = true;
+            let mut again = self.seats.queued(pool) > 0;
             while std::mem::take(&mut again) {
                 for index in door.admit(&mut self.header.pools[pool as usize].turns, self.seats) {
                     self.granted[pool as usize] = true;
@@ -190,12 +168,12 @@ impl<'a> Transaction<'a> {
     }
 
     fn bury(&mut self, index: usize) {
-        let seat = &mut self.seats[index];
+        let seat = &self.seats[index];
         if !seat.holds_lock() {
             bell::take_down(self.folder, seat.id);
             self.header.pools[seat.pool() as usize].departed += u64::from(seat.state() != State::Evicted);
         }
-        seat.set(State::Free);
+        self.seats.set(index, State::Free);
     }
 
     /// Asks the kernel whether a seat's process lives, and frees the seat if not.
@@ -207,19 +185,17 @@ impl<'a> Transaction<'a> {
         if !is_alive(&seat, self.tickets, self.folder)? {
             self.bury(index);
         } else if seat.state() == State::Granted && self.now.since(seat.since) > GRANT_LAPSES {
-            self.seats[index].set(State::Dozing);
+            self.seats.set(index, State::Dozing);
             self.ring(index)?;
         }
         Ok(())
     }
 
-    pub fn check_all(&mut self, wanted: impl Fn(&Seat) -> bool) -> io::Result<()> {
-        for index in 0..self.seats.len() {
-            if wanted(&self.seats[index]) {
-                self.check(index)?;
-            }
-        }
-        Ok(())
+    /// Checks those of the holders that count against a limit and are `wanted`.
+    pub fn check_holders(&mut self, wanted: impl Fn(&Seat) -> bool) -> io::Result<()> {
+        let holders = self.seats.holders().filter(|(_, seat)| seat.counts() && wanted(seat));
+        let indices: Vec<usize> = holders.map(|(index, _)| index).collect();
+        indices.into_iter().try_for_each(|index| self.check(index))
     }
 
     /// Checks a few seats in rotation. Nobody frees a seat when its work ends, so this bounds the table.

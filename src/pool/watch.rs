@@ -41,6 +41,7 @@ pub struct Watcher {
     pub on_duty: bool,
     holders: BTreeMap<u64, Holder>,
     swept: Option<Instant>,
+    next_tick: Option<Instant>,
 }
 
 /// Whether a watcher is alive and at work.
@@ -64,24 +65,23 @@ impl Watcher {
         let unsure = |seat: &Seat| {
             self.holders.get(&seat.id).is_some_and(|holder| holder.ended || holder.pidfd.is_none())
         };
-        table.check_all(|seat| seat.counts() && (sweep || seat.state() == State::Granted || unsure(seat)))
+        table.check_holders(|seat| sweep || seat.state() == State::Granted || unsure(seat))
     }
 
     /// Takes the watch if nobody keeps it. Whoever then has it learns of every holder that matters.
     pub fn volunteer(&mut self, table: &mut Transaction) -> io::Result<()> {
-        let waits = table.find(table.header.watcher).is_some_and(|index| table.seats[index].queued());
-        self.on_duty =
-            table.header.watcher == table.me || !waits || !is_watched(table.header, table.folder, table.now);
+        self.on_duty = table.header.watcher == table.me
+            || table.waiting_watcher().is_none()
+            || !is_watched(table.header, table.folder, table.now);
         if !self.on_duty {
             self.holders.clear();
             return Ok(());
         }
         (table.header.watcher, table.header.heartbeat) = (table.me, table.now);
-        let queued = table.queue_lengths();
         let room =
             getrlimit(Resource::RLIMIT_NOFILE).map_or(0, |(soft, _)| soft.saturating_sub(SPARE_DESCRIPTORS));
         let mut known = std::mem::take(&mut self.holders);
-        for seat in table.seats.iter().filter(|seat| seat.counts() && queued[seat.pool() as usize] > 0) {
+        for seat in table.seats.counted().filter(|seat| table.seats.queued(seat.pool()) > 0) {
             let holder = match known.remove(&seat.id) {
                 // It is still seated after its process ended, so the pidfd was somebody else's.
                 Some(holder) if holder.ended => Holder { pidfd: None, confirmed: true, ended: false },
@@ -108,9 +108,14 @@ impl Watcher {
         }
     }
 
-    /// How soon holders must be looked at although nothing has happened.
-    pub fn blind_tick(&self) -> Option<Duration> {
-        self.holders.values().any(|holder| holder.pidfd.is_none()).then_some(BLIND_TICK)
+    /// When the table must be visited although nothing has happened: once a `tick`, or sooner for a holder
+    /// that has no pidfd.
+    pub fn next_round(&mut self, tick: Duration) -> Instant {
+        let now = Instant::now();
+        let next_tick =
+            *self.next_tick.insert(self.next_tick.filter(|&time| time > now).unwrap_or(now + tick));
+        let blind = self.holders.values().any(|holder| holder.pidfd.is_none());
+        if blind { next_tick.min(now + BLIND_TICK) } else { next_tick }
     }
 }
 
@@ -127,9 +132,14 @@ fn follow(table: &Transaction, seat: &Seat) -> io::Result<Holder> {
 }
 
 impl Transaction<'_> {
+    /// The watcher's seat, unless it has left the queue.
+    fn waiting_watcher(&self) -> Option<usize> {
+        self.seats.find(self.header.watcher).filter(|&index| self.seats[index].queued())
+    }
+
     /// Makes sure that a queue has a watcher, and wakes it if there is `news` of whom to watch.
     pub fn keep_watched(&mut self, news: bool) -> io::Result<()> {
-        if let Some(index) = self.find(self.header.watcher).filter(|&index| self.seats[index].queued())
+        if let Some(index) = self.waiting_watcher()
             && (!news || self.ring(index)?)
         {
             return Ok(());

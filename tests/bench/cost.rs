@@ -169,7 +169,8 @@ fn at_rest(waiters: &[Child]) -> (f64, f64) {
 
 fn long_queue(bench: &Bench) -> Result<()> {
     let (mut rest, mut views, mut drains) = ((f64::NAN, f64::NAN), Vec::new(), [Vec::new(), Vec::new()]);
-    for repeat in 0..bench.options.repeats {
+    // The short drain takes a tenth of a second, and so needs more runs than the workloads do.
+    for repeat in 0..3 * bench.options.repeats {
         for (count, drains) in [200, 2000].into_iter().zip(&mut drains) {
             let server = Server::new(bench, &Contender::with("", ONE_TICKET))?;
             let mut observer = Observer::new(server.setup(), false);

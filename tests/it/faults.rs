@@ -4,7 +4,7 @@ use std::fs;
 
 use crate::support::*;
 
-pub fn one_ticket() -> Sandbox {
+fn one_ticket() -> Sandbox {
     Sandbox::new(&format!("log = '$HOME/log'\n{}", fixed(1)))
 }
 

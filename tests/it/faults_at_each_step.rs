@@ -2,29 +2,51 @@
 
 use std::collections::HashMap;
 
-use crate::faults::{one_ticket, throttles};
+use crate::faults::throttles;
 use crate::support::*;
 
-/// A call's name, and which call of that name it is.
-type Step = (String, usize);
+/// Whose call it is, its name, and which call of that name it is.
+type Step = (Role, String, usize);
 
-/// One process's whole life: it takes the lease, makes the table's first sample, queues, watches a
-/// holder, and takes its ticket. `inject` is what strace does to it on the way.
+#[derive(Clone, Copy, Debug)]
+enum Role {
+    /// It repairs the table, takes the lease, makes the first sample, queues, watches a holder, and
+    /// grants itself the ticket.
+    Watcher,
+    /// It queues while another keeps the watch, is woken, and takes up its grant.
+    Sleeper,
+}
+
+const ROLES: [Role; 2] = [Role::Watcher, Role::Sleeper];
+
+/// One process's whole life. `inject` is what strace does to it on the way.
 struct Life {
     sandbox: Sandbox,
     holder: Process,
     strace: Process,
+    /// A holder of `refs`, and the waiter behind it that keeps the watch for a sleeper.
+    _bystanders: Vec<Process>,
+}
+
+fn config(limit: u32) -> String {
+    format!("log = '$HOME/log'\nrefs.fixed.limit = 1\n{}", fixed(limit))
 }
 
 impl Life {
-    fn begin(inject: &str) -> Self {
-        let sandbox = one_ticket();
+    fn begin(role: Role, inject: &str) -> Self {
+        let sandbox = Sandbox::new(&config(1));
         let holder = sandbox.hold("hosting");
-        // With the table gone, it must repair it too, and a sample is due at once.
-        sandbox.sh("rm state/table.v1").ok();
+        let mut _bystanders = Vec::new();
+        match role {
+            Role::Watcher => _ = sandbox.sh("rm state/table.v1").ok(),
+            Role::Sleeper => {
+                _bystanders = vec![sandbox.hold("refs"), sandbox.job("refs").start()];
+                sandbox.await_count("refs", "queued", 1);
+            }
+        }
         let strace =
             sandbox.sh(&format!("exec strace -y -o trace {inject} $THROTTLE run -- /bin/true")).start();
-        Self { sandbox, holder, strace }
+        Self { sandbox, holder, strace, _bystanders }
     }
 
     fn trace(&self) -> String {
@@ -34,26 +56,33 @@ impl Life {
     /// Lets it go on until it has ended or has been stopped.
     fn unfold(&mut self) {
         let halted = |life: &Self| !alive(life.strace.pid()) || life.trace().contains("stopped by SIGSTOP");
-        until("it sleeps or halts", || halted(self) || self.trace().contains("pidfd]>, events"));
+        until("it sleeps or halts", || halted(self) || self.trace().contains("events=POLLIN"));
         self.holder.finish();
         until("it halts", || halted(self));
     }
 }
 
 /// Each call that touches the state folder, and whether the table or the lease is locked after it.
-fn steps() -> Vec<(Step, bool)> {
-    let mut life = Life::begin("");
+fn steps(role: Role) -> Vec<(Step, bool)> {
+    let mut life = Life::begin(role, "");
     life.unfold();
     let (mut counts, mut steps) = (HashMap::new(), Vec::new());
     for line in life.trace().lines().take_while(|line| !line.contains("execve(\"/bin/true")) {
         let Some((name, _)) = line.split_once('(') else { continue };
         let count = counts.entry(name.to_owned()).and_modify(|count| *count += 1).or_insert(1);
-        if line.contains("/state") && !["statx", "fstat", "newfstatat", "pread64"].contains(&name) {
+        if matches!(role, Role::Sleeper) && line.contains("events=POLLIN") {
+            // Up to its sleep, its life is the watcher's over again.
+            steps.clear();
+        } else if line.contains("/state") && !["statx", "fstat", "newfstatat", "pread64"].contains(&name) {
             let locked = line.contains("LOCK_EX") || name == "pwrite64" || line.contains("F_SETLK,");
-            steps.push(((name.to_owned(), *count), locked));
+            steps.push(((role, name.to_owned(), *count), locked));
         }
     }
-    assert!(steps.len() > 30 && steps.iter().any(|((name, _), _)| name == "mknodat"), "{steps:?}");
+    let calls = |call: &str| steps.iter().any(|((_, name, _), _)| name == call);
+    match role {
+        Role::Watcher => assert!(steps.len() > 30 && calls("mknodat"), "{steps:?}"),
+        Role::Sleeper => assert!(calls("pwrite64"), "{steps:?}"),
+    }
     steps
 }
 
@@ -66,33 +95,43 @@ fn in_parallel(steps: &[Step], test: impl Fn(&Step) + Sync) {
 }
 
 #[test]
+fn a_sleeper_takes_up_its_grant_without_reading_the_other_seats() {
+    needs!("strace");
+    // On a busy machine it may have to take over the watch instead, so it gets more than one try.
+    until("it makes no read of the whole table", || {
+        steps(Role::Sleeper).iter().all(|((_, name, _), _)| name != "preadv")
+    });
+}
+
+#[test]
 fn sigkill_at_every_step() {
     needs!("strace");
-    let steps: Vec<Step> = steps().into_iter().map(|(step, _)| step).collect();
-    in_parallel(&steps, |(name, count)| {
-        let mut life = Life::begin(&format!("-e inject={name}:signal=KILL:when={count}"));
+    let steps: Vec<Step> = ROLES.into_iter().flat_map(steps).map(|(step, _)| step).collect();
+    in_parallel(&steps, |(role, name, count)| {
+        let mut life = Life::begin(*role, &format!("-e inject={name}:signal=KILL:when={count}"));
         life.unfold();
         throttles(&life.sandbox);
-        assert_eq!(life.sandbox.logged("fault").len(), 0, "{name} {count}");
+        assert_eq!(life.sandbox.logged("fault").len(), 0, "{role:?} {name} {count}");
     });
 }
 
 #[test]
 fn sigstop_with_the_table_or_the_lease_locked() {
     needs!("strace");
-    let steps: Vec<Step> = steps().into_iter().filter(|&(_, locked)| locked).map(|(step, _)| step).collect();
-    in_parallel(&steps, |(name, count)| {
-        let mut life = Life::begin(&format!("-e inject={name}:signal=STOP:when={count}"));
+    let steps: Vec<Step> =
+        ROLES.into_iter().flat_map(steps).filter(|&(_, locked)| locked).map(|(step, _)| step).collect();
+    in_parallel(&steps, |(role, name, count)| {
+        let mut life = Life::begin(*role, &format!("-e inject={name}:signal=STOP:when={count}"));
         life.unfold();
         // It may have been stopped with its ticket in hand, so leave room for that.
-        life.sandbox.configure(&format!("log = '$HOME/log'\n{}hosting.interval = '100ms'", fixed(2)));
+        life.sandbox.configure(&format!("{}hosting.interval = '100ms'", config(2)));
         let mut other = life.sandbox.hold("hosting");
         until("sampling goes on", || life.sandbox.json("status")["machine"]["cpu"].is_f64());
-        life.sandbox.configure(&format!("log = '$HOME/log'\n{}", fixed(1)));
+        life.sandbox.configure(&config(1));
         other.finish();
         life.strace.signal_group(Signal::SIGCONT);
         life.strace.wait().ok();
         throttles(&life.sandbox);
-        assert_eq!(life.sandbox.logged("fault").len(), 0, "{name} {count}");
+        assert_eq!(life.sandbox.logged("fault").len(), 0, "{role:?} {name} {count}");
     });
 }

@@ -11,6 +11,7 @@ use git_throttle::policy::queue::{Door, Turns};
 use git_throttle::policy::rules::{Pool, Rules, Strategy};
 use git_throttle::policy::sample::Sample;
 use git_throttle::policy::seat::{INCREMENTAL, LENT, Seat, State};
+use git_throttle::policy::seating::Seating;
 use git_throttle::sys::clock::Moment;
 
 struct Model {
@@ -20,7 +21,8 @@ struct Model {
     paused: bool,
     glance: Glance,
     turns: Turns,
-    seats: Vec<Seat>,
+    seats: Seating,
+    stored: Vec<Seat>,
     now: Moment,
     /// Arrived, admitted, refused, departed.
     counts: [u64; 4],
@@ -48,7 +50,8 @@ impl Model {
             paused: false,
             glance,
             turns,
-            seats: Vec::new(),
+            seats: Seating::default(),
+            stored: Vec::new(),
             now: Moment(1),
             counts: [0; 4],
             passed_by: BTreeMap::new(),
@@ -70,7 +73,7 @@ impl Model {
         let found = self
             .random
             .choice((0..self.seats.len()).filter(|&index| wanted(&self.seats[index])).collect::<Vec<_>>());
-        found.map(|index| self.seats.remove(index)).is_some()
+        found.map(|index| self.seats.set(index, State::Free)).is_some()
     }
 
     fn arrive(&mut self) {
@@ -81,10 +84,11 @@ impl Model {
         seat.client = [1, 1, 1, 2, 3, 100 + seat.id][self.random.usize(..6)];
         (seat.repo, seat.flags) = (self.random.u64(1..4), if self.random.bool() { INCREMENTAL } else { 0 });
         seat.turn = self.door(&rules).turn_for(&self.turns, &self.seats, seat.client);
-        self.seats.push(seat);
+        let newcomer = self.seats.add(seat);
         self.dispatch();
-        if let Some(victim) = self.door(&rules).overflow(&self.seats, self.seats.len() - 1) {
-            assert!(self.seats.remove(victim).queued());
+        if let Some(victim) = self.door(&rules).overflow(&self.seats, newcomer) {
+            assert!(self.seats[victim].queued());
+            self.seats.set(victim, State::Free);
             self.counts[2] += 1;
         }
         assert!(self.seats.iter().filter(|seat| seat.queued()).count() <= rules.queue_max as usize);
@@ -134,6 +138,18 @@ impl Model {
         }
     }
 
+    /// Does what a transaction does with the seats, and compares their tally with a plain count.
+    fn commit(&mut self) {
+        self.seats.trim();
+        self.stored.resize(self.seats.len(), Seat::zeroed());
+        self.seats.changed().iter().for_each(|&index| self.stored[index] = self.seats[index]);
+        assert_eq!(self.stored, *self.seats, "a change was not written");
+        let queued = self.seats.iter().filter(|seat| seat.queued()).count();
+        assert_eq!(self.seats.queued(Pool::Hosting), queued as u64);
+        assert_eq!(self.seats.counted().count() as u32, self.held(|_| true));
+        self.seats = Seating::new(self.stored.clone(), |_, _| true);
+    }
+
     fn step(&mut self) {
         self.now.0 += self.random.u64(..200_000);
         match self.random.u32(..100) {
@@ -151,6 +167,7 @@ impl Model {
             ),
         }
         self.dispatch();
+        self.commit();
     }
 }
 
@@ -164,6 +181,7 @@ fn admission_keeps_its_promises_under_random_traffic() {
         while model.remove_one(Seat::counts) {
             model.dispatch();
         }
+        model.seats.trim();
         let [arrived, admitted, refused, departed] = model.counts;
         assert!(model.seats.is_empty() && admitted > 100, "seed {seed}");
         assert_eq!(arrived, admitted + refused + departed, "seed {seed}");
