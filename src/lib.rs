@@ -1,8 +1,7 @@
 //! git-throttle keeps a git server responsive under a storm of clones.
 //!
-//! Each module uses only those listed after it: `cli`, `load`, `shim`, `cache`, `pool`, `log`, `host`,
-//! `config`, `policy`, `sys`, `text`. The library serves the binary, its tests and its benchmark; it is
-//! not a stable interface.
+//! `docs/architecture.md` gives the order of the modules. The library serves the binary, its tests and its
+//! benchmark; it is not a stable interface.
 
 pub mod cache;
 pub mod cli;

@@ -23,6 +23,11 @@ pub fn printable(bytes: &[u8]) -> String {
     text
 }
 
+/// A text from a field that is padded with zeros, safe to show.
+pub fn unpadded(field: &[u8]) -> String {
+    printable(field.split(|&byte| byte == 0).next().unwrap_or_default())
+}
+
 /// A share from 0 to 1, as `41%`.
 pub fn percent(share: f64) -> String {
     format!("{}%", (share * 100.0).round() as i64)

@@ -68,7 +68,7 @@ impl PoolPlan {
 
 #[derive(Clone, Debug)]
 pub struct Plan {
-    pub(super) pools: [Option<PoolPlan>; 4],
+    pub(super) pools: [Option<PoolPlan>; Pool::ALL.len()],
     pub faults: Vec<Fault>,
 }
 

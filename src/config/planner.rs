@@ -44,10 +44,10 @@ impl Plan {
         let bare_refs = reader.given("refs", |text| value::count(text, cpus));
         let thresholds = thresholds(reader);
         let mut planner = Planner { reader, machine, cpus, thresholds, usual_stall: None };
-        let hosting = planner.pool("hosting.", bare_hosting, Kind::Adaptive, 1.5, 300);
+        let hosting = planner.pool("hosting.", bare_hosting, Kind::Adaptive, 1.5, Rules::TIMEOUT);
         // Whole connections enter on these tickets then, and silent ones must not use them up.
         planner.usual_stall = hosting.rules.stall.after.filter(|_| general.fetch_ticket == FetchTicket::Pack);
-        let refs = planner.pool("refs.", bare_refs, Kind::Fixed, 16.0, 60);
+        let refs = planner.pool("refs.", bare_refs, Kind::Fixed, 16.0, Duration::from_secs(60));
         planner.usual_stall = None;
         let pack_objects = planner.pack_objects();
         let cache = planner.cache(&hosting.rules);
@@ -89,7 +89,7 @@ struct Planner<'a, 'b> {
 
 impl Planner<'_, '_> {
     fn per_cpu(&self, count: f64) -> u32 {
-        ((count * self.cpus + 1e-9) as u32).max(1)
+        value::round_count(count * self.cpus)
     }
 
     fn count(&mut self, key: &str, default: u32) -> u32 {
@@ -108,7 +108,7 @@ impl Planner<'_, '_> {
         bare: Option<u32>,
         usual: Kind,
         per_cpu: f64,
-        timeout: u64,
+        timeout: Duration,
     ) -> PoolPlan {
         self.reader.section = section;
         let rejected = self.reader.rejected;
@@ -116,7 +116,8 @@ impl Planner<'_, '_> {
             .reader
             .get("strategy", usual, |text| value::choice(text, &KINDS, "write adaptive, aimd or fixed"));
         let named = self.reader.rejected == rejected;
-        let asked = if self.reader.line("strategy").is_some() { Basis::Explicit } else { Basis::Default };
+        let asked =
+            if named && self.reader.line("strategy").is_some() { Basis::Explicit } else { Basis::Default };
         let fixed = Strategy::Fixed(self.count("fixed.limit", self.per_cpu(per_cpu)));
         let adaptive = self.adaptive().filter(|_| named);
         let aimd = self.aimd();
@@ -142,10 +143,10 @@ impl Planner<'_, '_> {
             }
         };
         let rules = Rules {
-            timeout: self.reader.get("timeout", Duration::from_secs(timeout), value::time),
+            timeout: self.reader.get("timeout", timeout, value::time),
             queue_max: self
                 .reader
-                .get("queue.max", 1024, |text| queue_length(value::count(text, self.cpus)?)),
+                .get("queue.max", Rules::QUEUE_MAX, |text| queue_length(value::count(text, self.cpus)?)),
             memory_per_ticket,
             ..self.common(strategy)
         };
@@ -207,7 +208,8 @@ impl Planner<'_, '_> {
 
     /// The keys that every pool has.
     fn common(&mut self, strategy: Strategy) -> Rules {
-        let interval = Duration::from_secs(if matches!(strategy, Strategy::Aimd(_)) { 30 } else { 5 });
+        let interval =
+            if matches!(strategy, Strategy::Aimd(_)) { Duration::from_secs(30) } else { Rules::INTERVAL };
         let stall_after =
             matches!(strategy, Strategy::Adaptive(_)).then_some(Duration::from_secs(10)).or(self.usual_stall);
         let cpus = self.cpus;

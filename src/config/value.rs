@@ -40,8 +40,12 @@ pub fn optional<T>(parse: impl Fn(&str) -> Parsed<T>) -> impl Fn(&str) -> Parsed
     move |text| if is_any(text, &["off", "none", "false"]) { Ok(None) } else { parse(text).map(Some) }
 }
 
-/// Rounded down, and may be 0.
-pub fn whole(text: &str, cpus: f64) -> Parsed<u32> {
+/// Rounded down, and at least 1. A product that falls a hair short of a whole number counts as it.
+pub fn round_count(value: f64) -> u32 {
+    ((value + 1e-9) as u32).max(1)
+}
+
+pub fn count(text: &str, cpus: f64) -> Parsed<u32> {
     let value = expression::evaluate(text, cpus)?;
     if value < 0.0 && text.starts_with('-') {
         return Err(Invalid::new("a count cannot be negative", "use 1 or more"));
@@ -49,12 +53,12 @@ pub fn whole(text: &str, cpus: f64) -> Parsed<u32> {
     if value > MAX_COUNT {
         return Err(Invalid::new("the count is too large", "use at most 1000000"));
     }
-    Ok((value + 1e-9) as u32)
+    Ok(round_count(value))
 }
 
-/// Rounded down, and at least 1.
-pub fn count(text: &str, cpus: f64) -> Parsed<u32> {
-    Ok(whole(text, cpus)?.max(1))
+/// A count for which 0 has a meaning, such as no limit. That takes a written 0, not a small `cpu/4`.
+pub fn whole(text: &str, cpus: f64) -> Parsed<u32> {
+    if text.trim().parse() == Ok(0.0) { Ok(0) } else { count(text, cpus) }
 }
 
 pub fn share(text: &str) -> Parsed<f64> {

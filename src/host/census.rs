@@ -1,4 +1,4 @@
-//! Which other programs run here. This walks every process, so it stays off the common path.
+//! Which other programs run here. This walks every process, so a shim does it at most once a minute.
 
 use std::collections::BTreeMap;
 

@@ -80,7 +80,7 @@ pub fn family(root: u32) -> Option<Vec<u32>> {
 }
 
 /// What a process and its descendants have used.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug)]
 pub struct Usage {
     pub cpu_seconds: f64,
     /// Anonymous memory: mapped packs are page cache, and shared besides.

@@ -1,6 +1,6 @@
 //! The log: faults and refusals to syslog, or every decision to a file of JSON lines.
 //!
-//! Logging never blocks and never fails an operation.
+//! Logging never fails an operation, and waits for neither syslog nor a FIFO. It does wait for a disk.
 
 pub mod ledger;
 
@@ -13,6 +13,7 @@ use std::time::SystemTime;
 
 use serde_json::{Value, json};
 
+use crate::sys::fd;
 use crate::sys::folder::without_umask;
 use crate::text::printable;
 use ledger::{Ledger, Topic};
@@ -64,6 +65,11 @@ impl Log<'_> {
             more => Some(format!("{message} ({more} more like this were not logged)")),
         }
     }
+}
+
+/// One line on stderr, if it has room.
+pub fn say(message: impl std::fmt::Display) {
+    fd::write_if_room(fd::STDERR, format!("git-throttle: {message}\n").as_bytes());
 }
 
 /// Opens the log file as a shim does: shared with its group, and never waiting on a FIFO.

@@ -37,8 +37,7 @@ impl Controller {
 
     /// Why the last round ended as it did; `None` if none has ended, as under `fixed`.
     pub fn reason(&self) -> Option<String> {
-        let reason = self.reason.split(|&byte| byte == 0).next().filter(|text| !text.is_empty())?;
-        Some(text::printable(reason))
+        Some(text::unpadded(&self.reason)).filter(|reason| !reason.is_empty())
     }
 
     /// Follows an edit of the configuration: a new strategy starts afresh, a new range clamps.

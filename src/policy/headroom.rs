@@ -45,7 +45,7 @@ pub struct Glance {
 
 /// The part of a seat's cost that the glance cannot have seen.
 fn unseen(seat: &Seat, glance: Moment, shows_in: Duration) -> f64 {
-    if seat.since >= glance && glance.since(seat.since) <= RECENT {
+    if seat.since >= glance {
         return 1.0;
     }
     (1.0 - glance.since(seat.since).as_secs_f64() / shows_in.as_secs_f64()).max(0.0)

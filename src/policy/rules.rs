@@ -86,13 +86,17 @@ pub struct Rules {
 }
 
 impl Rules {
+    pub const INTERVAL: Duration = Duration::from_secs(5);
+    pub const TIMEOUT: Duration = Duration::from_secs(300);
+    pub const QUEUE_MAX: u32 = 1024;
+
     /// A limit and a queue, and nothing else.
     pub fn fixed(limit: u32) -> Self {
         Self {
             strategy: Strategy::Fixed(limit),
-            interval: Duration::from_secs(5),
-            timeout: Duration::from_secs(300),
-            queue_max: 1024,
+            interval: Self::INTERVAL,
+            timeout: Self::TIMEOUT,
+            queue_max: Self::QUEUE_MAX,
             per_client: None,
             per_repo: None,
             memory_per_ticket: None,

@@ -67,6 +67,11 @@ impl Seating {
         self.holders().map(|(_, seat)| seat).filter(|seat| seat.counts())
     }
 
+    pub fn stalled(&self, pool: Pool) -> u32 {
+        self.holders().filter(|(_, seat)| seat.pool() == pool && seat.state() == State::Stalled).count()
+            as u32
+    }
+
     pub fn find(&self, id: u64) -> Option<usize> {
         self.iter().position(|seat| seat.id == id && seat.state() != State::Free)
     }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::rules::Stall;
-use super::seat::{DOOMED, Seat, State};
+use super::seat::{DOOMED, State};
 use super::seating::Seating;
 use crate::sys::clock::Moment;
 
@@ -21,12 +21,12 @@ impl Stall {
             seats.update(index, |seat| (seat.motion, seat.moved) = (motion, now));
         }
         let seat = seats[index];
-        let is_aside = |other: &Seat| other.pool() == seat.pool() && other.state() == State::Stalled;
-        let aside = seats.holders().filter(|(_, other)| is_aside(other)).count();
         let idle_for = |time: Option<Duration>| time.is_some_and(|time| now.since(seat.moved) >= time);
         let (stalled, doomed) = (idle_for(self.after), idle_for(self.kill_after) || seat.is(DOOMED));
         match seat.state() {
-            State::Running if stalled && aside < self.max as usize => seats.set(index, State::Stalled),
+            State::Running if stalled && seats.stalled(seat.pool()) < self.max => {
+                seats.set(index, State::Stalled)
+            }
             State::Stalled if !stalled => seats.set(index, State::Running),
             _ => {}
         }

@@ -8,11 +8,13 @@ use super::Pools;
 use super::bell::Bell;
 use super::lineage::Lineage;
 use super::request::{Outcome, Presence, Progress, Request, Ticket};
+use super::sampler::Caller;
 use super::step::{Step, Visitor};
 use super::watch::{Watcher, is_watched};
 use crate::policy::headroom::GLANCE;
 use crate::sys::clock::Moment;
 use crate::sys::fd::{self, Watch};
+use crate::text::fingerprint;
 
 const FIRST_NOTICE: Duration = Duration::from_secs(2);
 
@@ -21,16 +23,19 @@ fn between_notices(progress: &Progress) -> Duration {
     (Duration::from_secs(10) + Duration::from_millis(200) * progress.place).min(Duration::from_secs(120))
 }
 
-/// Every waiter checks on the watcher now and then: together about 100 times a second at most.
-fn between_patrols(queued: u64) -> Duration {
-    Duration::from_millis((queued * 10).max(400))
+/// Every waiter checks on the watcher now and then: together about 100 times a second at most. Each has
+/// its own place in the round, so that those who arrived together do not all sleep together.
+fn until_patrol(id: u64, queued: u64) -> Duration {
+    let round = (queued * 10_000).max(400_000);
+    let place = fingerprint(&id.to_ne_bytes()) % round;
+    Duration::from_micros(round - (Moment::now().0 + place) % round)
 }
 
 impl Pools {
     /// Waits for a ticket. Once admitted, this process holds it until it ends, through any `exec`.
     pub fn admit(&mut self, request: &Request, presence: &mut dyn Presence) -> Result<Outcome> {
         let lineage = Lineage::trace(&self.tickets)?;
-        self.tend(lineage.anybody_runs().then_some(request.pool))?;
+        self.tend(Caller::Client { entering: lineage.anybody_runs().then_some(request.pool) })?;
         self.log_config_faults();
         let mut visitor = Visitor {
             request,
@@ -58,11 +63,11 @@ impl Pools {
             }
             self.sleep(&mut visitor, presence, wake);
             self.refresh_config();
-            if self.tickets.is_unlinked() {
+            if self.tickets.is_unlinked() || self.table.is_unlinked() {
                 self.reconnect()?;
             }
             if visitor.watcher.on_duty {
-                self.tend(None)?;
+                self.tend(Caller::Client { entering: None })?;
             } else if !visitor.hung_up
                 && let Some(outcome) = self.claim(&mut visitor, seat)?
             {
@@ -79,7 +84,8 @@ impl Pools {
             let theirs = watches.len();
             watches.push(Watch::new(bell, libc::POLLIN));
             watches.extend(visitor.watcher.watches());
-            let patrol = between_patrols(self.table.header.pools.iter().map(|pool| pool.queued).sum());
+            let patrol =
+                until_patrol(visitor.id, self.table.header.pools.iter().map(|pool| pool.queued).sum());
             fd::wait(&mut watches, wake.saturating_duration_since(Instant::now()).min(patrol));
             let (theirs, ours) = watches.split_at(theirs);
             visitor.hung_up = theirs.iter().any(Watch::fired) && presence.has_left(theirs);
@@ -94,9 +100,10 @@ impl Pools {
         }
     }
 
-    /// A patrol: reads the header alone, and takes no lock.
+    /// A patrol: reads the header alone, and takes no lock. An edit of the config also ends the sleep.
     fn all_is_well(&mut self, bell: &Bell) -> bool {
         !bell.is_unlinked()
+            && !self.refresh_config()
             && !self.table.is_unlinked()
             && self.table.read_header().is_ok()
             && is_watched(&self.table.header, &self.folder, Moment::now())

@@ -6,11 +6,10 @@
 use std::fs::File;
 use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd};
-use std::os::unix::fs::MetadataExt;
 
 use nix::fcntl::OFlag;
 
-use crate::sys::folder::Folder;
+use crate::sys::folder::{self, Folder};
 
 /// Versioned like the table, whose waiters these are.
 const PREFIX: &str = "bell.v1.";
@@ -36,7 +35,7 @@ impl Bell {
     }
 
     pub fn is_unlinked(&self) -> bool {
-        self.0.metadata().is_ok_and(|status| status.nlink() == 0)
+        folder::is_unlinked(&self.0)
     }
 }
 

@@ -10,7 +10,7 @@ use super::layout::LABELS;
 use super::request::Request;
 use crate::host::accounts::Accounts;
 use crate::sys::folder::Folder;
-use crate::text::printable;
+use crate::text::unpadded;
 
 /// Stands at the same index as its seat. Texts are padded with zeros.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -30,10 +30,6 @@ fn padded<const N: usize>(text: &[u8]) -> [u8; N] {
     let mut field = [0; N];
     field[..tail.len()].copy_from_slice(tail);
     field
-}
-
-fn unpadded(field: &[u8]) -> String {
-    printable(field.split(|&byte| byte == 0).next().unwrap_or_default())
 }
 
 impl Label {

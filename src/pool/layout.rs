@@ -21,7 +21,7 @@ use crate::sys::clock::Moment;
 
 pub const TABLE: &str = "table.v1";
 pub const LABELS: &str = "labels.v1";
-pub const VERSION: u32 = 1;
+const VERSION: u32 = 1;
 const MAGIC: [u8; 8] = *b"GTHROTTL";
 
 pub const SEATS_START: usize = 3072;
@@ -64,7 +64,7 @@ pub struct Header {
     /// From the last sample; negative if unknown.
     pub cpu: f64,
     pub memory: f64,
-    pub pools: [PoolState; 4],
+    pub pools: [PoolState; Pool::ALL.len()],
     pub ways: [WaySeen; Way::NAMES.len()],
     pub cache: CacheCounters,
 }

@@ -7,12 +7,13 @@ use bytemuck::Zeroable;
 
 use super::Pools;
 use super::layout::Pause;
+use super::sampler::Caller;
 
 impl Pools {
     /// Without a `length`, the pause lasts until [`Pools::resume`].
     pub fn pause(&mut self, length: Option<Duration>) -> Result<()> {
         // A sample that found a new boot would end the pause, so let it come first.
-        self.tend(None)?;
+        self.tend(Caller::Onlooker)?;
         self.transact(|table| {
             let micros = length.map_or(0, |length| length.as_micros().clamp(1, u64::MAX.into()) as u64);
             table.header.pause = Pause { since: table.now, micros };

@@ -22,7 +22,7 @@ impl Transaction<'_> {
             seat.pid = pid.unwrap_or(0);
             self.add(seat)?;
         }
-        // A waiter that finds its seat gone takes a new one, under its old id and so in its old order.
+        // A waiter that finds its seat gone takes a new one, under its old id but with a new turn.
         for id in bell::all(self.folder)? {
             self.header.last_id = self.header.last_id.max(id);
             match Rope::find(self.folder, id)? {

@@ -4,6 +4,7 @@ use std::fmt;
 use std::time::{Duration, Instant};
 
 use crate::host::accounts::Accounts;
+use crate::log::say;
 use crate::policy::queue::Obstacle;
 use crate::policy::rules::Pool;
 use crate::sys::fd::Watch;
@@ -87,8 +88,11 @@ pub struct Refusal {
 }
 
 impl Refusal {
+    pub(super) const QUEUE_FULL: &str = "queue_full";
+    pub(super) const TIMEOUT: &str = "timeout";
+
     pub fn reason(&self) -> &'static str {
-        if self.queue_full { "queue_full" } else { "timeout" }
+        if self.queue_full { Self::QUEUE_FULL } else { Self::TIMEOUT }
     }
 }
 
@@ -148,9 +152,6 @@ impl Presence for Unattended {
     }
 
     fn tell(&mut self, progress: &Progress) {
-        crate::sys::fd::write_if_room(
-            crate::sys::fd::STDERR,
-            format!("git-throttle: {progress}\n").as_bytes(),
-        );
+        say(progress);
     }
 }

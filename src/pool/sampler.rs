@@ -13,6 +13,7 @@ use fs2::FileExt;
 
 use super::layout::Header;
 use super::transaction::Transaction;
+use super::watch::is_watched;
 use super::{Pools, Setup};
 use crate::config::{Machine, Plan};
 use crate::host::{Reading, census};
@@ -27,6 +28,15 @@ const LEASE: &str = "sampler";
 /// A lease is held for about a millisecond. One this old belongs to a stopped process.
 const LEASE_LAPSES: Duration = Duration::from_secs(1);
 const CENSUS_EVERY: Duration = Duration::from_secs(60);
+
+/// Who would take a reading.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Caller {
+    /// It asks for a ticket. `entering` is a pool that it is about to share with others.
+    Client { entering: Option<Pool> },
+    /// An operator's command, whose config, affinity and cgroup need not be those of git.
+    Onlooker,
+}
 
 /// The machine as it is, read without the table.
 pub fn machine_now(setup: &Setup) -> Machine {
@@ -73,12 +83,18 @@ fn glance_is_due(header: &Header, plan: &Plan, now: Moment, entering: Option<Poo
 }
 
 impl Pools {
-    /// Takes whatever readings are due. `entering` is a pool that this process is about to share.
-    pub(super) fn tend(&mut self, entering: Option<Pool>) -> Result<()> {
+    /// Takes whatever readings are due.
+    pub(super) fn tend(&mut self, caller: Caller) -> Result<()> {
         self.table.read_header()?;
         let header = &mut self.table.header;
         let plan = self.planned.follow(&self.setup, header);
         let now = Moment::now();
+        let entering = match caller {
+            Caller::Client { entering } => entering,
+            // Its transaction would grant tickets by its own config, and the watcher has no need of help.
+            Caller::Onlooker if is_watched(header, &self.folder, now) => return Ok(()),
+            Caller::Onlooker => None,
+        };
         let reading_is_due = sample_is_due(header, plan, now) || glance_is_due(header, plan, now, entering);
         let survey_every = plan.pools().filter_map(|(_, pool)| pool.rules.stall.survey_every()).min();
         let survey_is_due =
@@ -88,18 +104,23 @@ impl Pools {
         }
         let Ok(Some(_lease)) = lease(&self.folder, now) else { return Ok(()) };
         if reading_is_due {
-            self.read_machine(now)?;
+            self.read_machine(caller, now)?;
         }
         if survey_is_due { self.survey() } else { Ok(()) }
     }
 
-    fn read_machine(&mut self, now: Moment) -> Result<()> {
+    fn read_machine(&mut self, caller: Caller, now: Moment) -> Result<()> {
         let header = &self.table.header;
         // A fresh header's machine has only just been counted.
         let search_engines = (now.since(header.census) >= CENSUS_EVERY).then(|| {
             if header.commits == 0 { header.machine.search_engines } else { census::search_engines() }
         });
         let reading = self.setup.host().read();
+        let seen = machine(&reading, 0);
+        let sees_another_machine = (seen.cpus, seen.memory) != (header.machine.cpus, header.machine.memory);
+        if caller == Caller::Onlooker && sees_another_machine && reading.boot == header.boot {
+            return Ok(());
+        }
         for (pool, sample, limit) in self.transact(|table| table.take_in(&reading, search_engines))? {
             self.setup.log().record("sample", || {
                 let mut line = serde_json::json!(sample);

@@ -1,6 +1,6 @@
 //! The pools at one moment. `status`, `top`, `metrics`, `health` and `doctor` all render this.
 //!
-//! Taking it needs no ticket and no lock. Like any process, the taker records a sample if one is due.
+//! Taking it needs no ticket. While nobody waits, the taker also records a sample if one is due.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -11,7 +11,8 @@ use serde::Serialize;
 
 use super::label::Label;
 use super::layout::{CacheCounters, Header, PoolState};
-use super::request::Way;
+use super::request::{Refusal, Way};
+use super::sampler::Caller;
 use super::transaction::is_alive;
 use super::{Pools, Setup, machine_now};
 use crate::config::{Plan, PoolPlan};
@@ -135,7 +136,7 @@ impl Observer {
             return Ok(assemble(&self.setup.state_dir, header, &plan, Vec::new(), now));
         };
         pools.refresh_config();
-        pools.tend(None)?;
+        pools.tend(Caller::Onlooker)?;
         pools.table.peek()?;
         let plan = pools.replan().clone();
         let work = pools.living(now, self.with_usage)?;
@@ -270,7 +271,11 @@ fn pool_view(
         queue_max: plan.rules.queue_max,
         admitted: state.admitted,
         refused: state.refused_full + state.refused_timeout,
-        refused_by_reason: [("queue_full", state.refused_full), ("timeout", state.refused_timeout)].into(),
+        refused_by_reason: [
+            (Refusal::QUEUE_FULL, state.refused_full),
+            (Refusal::TIMEOUT, state.refused_timeout),
+        ]
+        .into(),
         departed: state.departed,
         killed: state.killed,
         backoffs: Signal::NAMES.into_iter().zip(state.backoffs).collect(),

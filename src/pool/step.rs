@@ -48,12 +48,16 @@ impl Visitor<'_> {
             table.header.pools[pool as usize].departed += 1;
             return Ok(self.leave(table, seat, Outcome::Left));
         }
-        let Some(door) = table.door(pool) else { return Ok(self.leave(table, seat, Outcome::Covered)) };
+        let Some(door) = table.door(pool) else {
+            // This keeps a ticket that the process brought along through an `exec`.
+            table.standing(&self.lineage, false)?;
+            return Ok(self.leave(table, seat, Outcome::Covered));
+        };
         let waiting = seat.filter(|&index| !table.seats[index].holds_lock());
         let index = match waiting {
             Some(index) => index,
             None => {
-                self.leave_seat(table, seat);
+                free(table, seat);
                 let standing = table.standing(&self.lineage, self.request.pack_stage)?;
                 // A first stage rides on any ticket; a pack stage waits only for a later pool.
                 if standing.under.is_some_and(|held| held >= pool || !self.request.pack_stage) {
@@ -142,14 +146,8 @@ impl Visitor<'_> {
         self.leave(table, Some(index), Outcome::Refused(refusal))
     }
 
-    fn leave_seat(&self, table: &mut Transaction, seat: Option<usize>) {
-        if let Some(index) = seat {
-            table.seats.set(index, State::Free);
-        }
-    }
-
     fn leave(&mut self, table: &mut Transaction, seat: Option<usize>, outcome: Outcome) -> Step {
-        self.leave_seat(table, seat);
+        free(table, seat);
         self.take_bell_down(table.folder);
         Step::Done(outcome)
     }
@@ -158,6 +156,12 @@ impl Visitor<'_> {
         if self.bell.take().is_some() {
             bell::take_down(folder, self.id);
         }
+    }
+}
+
+fn free(table: &mut Transaction, seat: Option<usize>) {
+    if let Some(index) = seat {
+        table.seats.set(index, State::Free);
     }
 }
 

@@ -5,7 +5,7 @@
 
 use std::fs::File;
 use std::io::{self, IoSliceMut};
-use std::os::unix::fs::{FileExt, MetadataExt};
+use std::os::unix::fs::FileExt;
 use std::time::Duration;
 
 use bytemuck::{Zeroable, bytes_of, bytes_of_mut, cast_slice, cast_slice_mut};
@@ -15,11 +15,11 @@ use super::layout::{Header, SEATS_START, TABLE, is_sealed, sealed};
 use crate::policy::seat::Seat;
 use crate::policy::seating::Seating;
 use crate::sys::clock::Moment;
-use crate::sys::folder::Folder;
+use crate::sys::folder::{self, Folder};
 use crate::sys::lock;
 
-/// A transaction takes microseconds. One that lets nobody in for this long has been stopped.
-const PATIENCE: Duration = Duration::from_secs(1);
+/// A transaction takes microseconds. If a whole wait of this length sees no commit, the lock's holder is stuck.
+const PATIENCE: Duration = Duration::from_millis(500);
 /// A table that moves and yet never lets us in is given up on after this many times [`PATIENCE`].
 const MOST_WAITS: u32 = 30;
 const FIRST_PAGE_SEATS: usize = (4096 - SEATS_START) / size_of::<Seat>();
@@ -46,14 +46,14 @@ impl Table {
     }
 
     pub fn is_unlinked(&self) -> bool {
-        self.file.metadata().is_ok_and(|status| status.nlink() == 0)
+        folder::is_unlinked(&self.file)
     }
 
     /// Returns false if the lock's holder is stuck.
     pub fn lock(&mut self) -> io::Result<bool> {
         let mut commits = None;
         for _ in 0..MOST_WAITS {
-            if lock::flock_within(&self.file, PATIENCE / 2)? {
+            if lock::flock_within(&self.file, PATIENCE)? {
                 return Ok(true);
             }
             self.read_header()?;
@@ -123,12 +123,14 @@ impl Table {
         Ok(())
     }
 
-    /// Writes the seats that have changed, then the header. Each seat stands alone, so a writer that
-    /// is killed half way leaves a table that makes sense.
+    /// Writes the seats that have changed, then the header. Each seat stands alone, and tickets are freed
+    /// before they are granted, so a writer that is killed half way leaves a table that makes sense.
     pub fn write(&mut self) -> io::Result<()> {
         self.seats.trim();
-        for &index in self.seats.changed() {
-            self.write_seat(index, &self.seats[index])?;
+        for counts in [false, true] {
+            for &index in self.seats.changed().iter().filter(|&&index| self.seats[index].counts() == counts) {
+                self.write_seat(index, &self.seats[index])?;
+            }
         }
         self.header.seats = self.seats.len() as u32;
         self.write_header()

@@ -6,14 +6,13 @@
 use std::fs::File;
 use std::io::{self, Seek, SeekFrom};
 use std::mem::ManuallyDrop;
-use std::os::unix::fs::MetadataExt;
 
 use nix::sys::stat::fstat;
 use nix::unistd::{Whence, lseek};
 
 use crate::policy::rules::Pool;
 use crate::sys::fd;
-use crate::sys::folder::Folder;
+use crate::sys::folder::{self, Folder};
 use crate::sys::lock::{self, Held};
 
 const NAME: &str = "tickets";
@@ -40,7 +39,7 @@ impl Tickets {
     }
 
     pub fn is_unlinked(&self) -> bool {
-        self.0.metadata().is_ok_and(|status| status.nlink() == 0)
+        folder::is_unlinked(&self.0)
     }
 
     /// Takes a ticket that lasts through `exec`, until this process ends.

@@ -3,7 +3,7 @@
 use std::io;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::Result;
 
 use super::Pools;
 use super::bell::{self, Rope};
@@ -24,7 +24,6 @@ const GRANT_LAPSES: Duration = Duration::from_secs(1);
 const TIDY: usize = 16;
 /// The most bells that are held open, to be rung once the lock is free.
 const MOST_ROPES: usize = 16;
-const MOST_RESTARTS: u32 = 8;
 
 pub struct Transaction<'a> {
     pub header: &'a mut Header,
@@ -37,16 +36,7 @@ pub struct Transaction<'a> {
     pub me: u64,
     ropes: &'a mut Vec<Rope>,
     /// The pools in which a ticket was granted.
-    granted: [bool; 4],
-}
-
-/// Frees the table even if the work panics.
-struct Locked<'a>(&'a mut Pools);
-
-impl Drop for Locked<'_> {
-    fn drop(&mut self) {
-        self.0.table.unlock();
-    }
+    granted: [bool; Pool::ALL.len()],
 }
 
 impl Pools {
@@ -65,38 +55,6 @@ impl Pools {
         ropes.into_iter().for_each(Rope::pull);
         result
     }
-
-    /// Runs `work` with the table locked. If the table was replaced meanwhile, `work` runs again on the
-    /// new one.
-    pub(super) fn exclusively<T>(&mut self, mut work: impl FnMut(&mut Self) -> io::Result<T>) -> Result<T> {
-        for _ in 0..MOST_RESTARTS {
-            let done = self.attempt(&mut work);
-            // Whoever replaces a table looks for tickets afterwards, and we look at the table after
-            // taking ours: one of the two must notice the other.
-            if !self.table.is_unlinked() {
-                let done = done.with_context(|| format!("cannot use {}", self.folder.path().display()))?;
-                if let Some(result) = done {
-                    return Ok(result);
-                }
-            }
-            self.reconnect()?;
-        }
-        bail!("the table in {} keeps being replaced", self.folder.path().display())
-    }
-
-    fn attempt<T>(&mut self, work: &mut impl FnMut(&mut Self) -> io::Result<T>) -> io::Result<Option<T>> {
-        if !self.table.lock()? {
-            return self.table.replace(&self.folder).map(|()| None);
-        }
-        let locked = Locked(self);
-        work(locked.0).map(Some)
-    }
-
-    pub(super) fn reconnect(&mut self) -> Result<()> {
-        self.folder = Folder::open_or_make(&self.setup.state_dir)?;
-        self.table = Table::open(&self.folder)?;
-        Ok(self.tickets.reopen(&self.folder)?)
-    }
 }
 
 impl<'a> Transaction<'a> {
@@ -108,7 +66,8 @@ impl<'a> Transaction<'a> {
             header.pools[pool as usize].controller.conform(&plan.rules.strategy);
         }
         let now = Moment::now();
-        let mut table = Self { header, seats, tickets, folder, plan, now, me: 0, ropes, granted: [false; 4] };
+        let mut table =
+            Self { header, seats, tickets, folder, plan, now, me: 0, ropes, granted: Default::default() };
         if table.header.suspect != 0 {
             table.repair()?;
         }

@@ -77,6 +77,9 @@ impl Watcher {
             self.holders.clear();
             return Ok(());
         }
+        if table.header.watcher != table.me {
+            table.depose_watcher()?;
+        }
         (table.header.watcher, table.header.heartbeat) = (table.me, table.now);
         let room =
             getrlimit(Resource::RLIMIT_NOFILE).map_or(0, |(soft, _)| soft.saturating_sub(SPARE_DESCRIPTORS));
@@ -137,6 +140,13 @@ impl Transaction<'_> {
         self.seats.find(self.header.watcher).filter(|&index| self.seats[index].queued())
     }
 
+    /// A watcher that has fallen silent is neither granted a ticket nor appointed again until it stirs.
+    fn depose_watcher(&mut self) -> io::Result<()> {
+        let Some(index) = self.waiting_watcher() else { return Ok(()) };
+        self.seats.set(index, State::Dozing);
+        self.check(index)
+    }
+
     /// Makes sure that a queue has a watcher, and wakes it if there is `news` of whom to watch.
     pub fn keep_watched(&mut self, news: bool) -> io::Result<()> {
         if let Some(index) = self.waiting_watcher()
@@ -147,7 +157,9 @@ impl Transaction<'_> {
         self.header.watcher = 0;
         // The youngest waiter stays longest, so the watch changes hands least.
         let youngest = |seats: &[Seat]| {
-            (0..seats.len()).filter(|&index| seats[index].queued()).max_by_key(|&index| seats[index].id)
+            (0..seats.len())
+                .filter(|&index| seats[index].queued())
+                .max_by_key(|&index| (seats[index].state() == State::Waiting, seats[index].id))
         };
         while let Some(index) = youngest(self.seats) {
             if self.ring(index)? {

@@ -20,7 +20,7 @@ pub use identity::repository;
 pub use serve::{Origin, run_command, serve};
 
 use crate::config::Places;
-use crate::sys::fd;
+use crate::log::say;
 use crate::sys::process::Launch;
 use crate::text::printable;
 use classify::Invocation;
@@ -44,11 +44,6 @@ pub fn by_name(argv: &[OsString]) -> Option<u8> {
         Some(invocation) => serve(&invocation, Places::new(None, None), &Origin::default()),
         None => pass_through::run(name, argv),
     })
-}
-
-/// One line on stderr, if it has room.
-fn say(message: impl std::fmt::Display) {
-    fd::write_if_room(fd::STDERR, format!("git-throttle: {message}\n").as_bytes());
 }
 
 /// Replaces this process, or says why it could not and returns a shell's status for that.

@@ -30,6 +30,11 @@ pub fn without_umask<T>(make: impl FnOnce() -> T) -> T {
     made
 }
 
+/// Whether an open file has been deleted, or another renamed into its place.
+pub fn is_unlinked(file: &File) -> bool {
+    file.metadata().is_ok_and(|status| status.nlink() == 0)
+}
+
 impl Folder {
     /// Opens a folder that nobody else can have prepared, making a private one if it is missing.
     pub fn open_or_make(path: &Path) -> Result<Self> {

@@ -206,6 +206,7 @@ fn gitalys_keys_have_gitalys_meanings() {
         pool("max_concurrency = 0\nmax_queue_length = 0"),
         (json!(["fixed", "max_concurrency", 0, 200]), 0)
     );
+    assert_eq!(pool("max_concurrency = 'cpu/1000'"), (json!(["fixed", "max_concurrency", 1, 200]), 0));
     assert_eq!(pool("max_queue_size = 3"), (json!(["fixed", "max_concurrency", 200, 3]), 0));
     for range in ["min_limit = 0", "min_limit = 16"] {
         assert_eq!(

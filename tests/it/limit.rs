@@ -161,3 +161,40 @@ fn all_four_ways_into_fixed_are_named_by_status_and_config() {
         }
     }
 }
+
+#[test]
+fn holders_that_stall_do_not_let_in_one_more_after_another_without_memory() {
+    let machine = Machine::new();
+    machine.memory(65536, 100);
+    let sandbox = sandbox(&machine, "hosting.stall.after = '200ms'");
+    // As many dead connections as the minimum do not keep the next one out.
+    let mut stalled = [0; 3].map(|_| sandbox.hold("hosting"));
+    sandbox.await_count("hosting", "stalled", 3);
+    let waiter = sandbox.waiter();
+    assert_eq!(waiting_for(&sandbox), "memory");
+    stalled[0].finish();
+    waiter.await_in();
+}
+
+#[test]
+fn a_command_that_is_confined_does_not_resize_the_pools() {
+    let machine = Machine::new();
+    let sandbox = sandbox(&machine, "hosting.interval = '10ms'");
+    sandbox.throttle(&["run", "--", "true"]).ok();
+    // As a timer with MemoryMax would see it.
+    machine.memory(64, 64);
+    assert_eq!(sandbox.pool("hosting")["strategy"], "adaptive");
+    until("a client has seen the same", || {
+        sandbox.throttle(&["run", "--", "true"]).ok();
+        sandbox.pool("hosting")["strategy"] == "fixed"
+    });
+}
+
+#[test]
+fn status_with_another_config_grants_nothing() {
+    let sandbox = Sandbox::new(&fixed(1));
+    let (_holder, _waiter) = (sandbox.hold("hosting"), sandbox.waiter());
+    write(sandbox.path("other.toml"), format!("{}hosting.interval = '10ms'", fixed(5)));
+    sandbox.throttle(&["--config", "other.toml", "status"]).ok();
+    assert_eq!((sandbox.count("hosting", "running"), sandbox.count("hosting", "queued")), (1, 1));
+}

@@ -188,6 +188,22 @@ fn admission_keeps_its_promises_under_random_traffic() {
     }
 }
 
+#[test]
+fn a_storm_after_a_quiet_spell_is_held_to_the_cpus_before_the_next_glance() {
+    let mut model = Model::new(0);
+    let strategy = Strategy::Adaptive(Settings { min: 1, max: 48, target: 0.75, headroom: true });
+    let rules = Rules { strategy, ..Rules::fixed(1) };
+    for now in [Moment(1), Moment(100_000)] {
+        model.glance.update(now, 4.0, Some(0.0), None, &model.seats);
+    }
+    (model.limit, model.now) = (48, Moment(90_000_000));
+    for id in 1..=48 {
+        model.seats.add(Seat::new(id, Pool::Hosting, State::Waiting, model.now));
+        model.door(&rules).admit(&mut model.turns, &mut model.seats);
+    }
+    assert_eq!(model.held(|_| true), 4);
+}
+
 /// The limit every half second for `seconds`, on a machine with endless demand in which each ticket
 /// uses `cores` and other work uses the share `background`.
 fn closed_loop(

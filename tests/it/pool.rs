@@ -154,6 +154,26 @@ fn a_ticket_survives_passing_through_a_second_shim() {
 }
 
 #[test]
+fn a_ticket_survives_passing_through_a_pool_that_is_off() {
+    let sandbox = Sandbox::new(&fixed(1));
+    let job = sandbox
+        .sh("exec $THROTTLE run -- $THROTTLE run --pool pack-objects -- sh -c 'echo in; exec cat'")
+        .start();
+    job.await_in();
+    assert_eq!(sandbox.count("hosting", "running"), 1);
+}
+
+#[test]
+fn turning_a_pool_off_lets_its_waiters_go() {
+    let sandbox = Sandbox::new(&format!("{}[pack_objects_limiting]\nmax_concurrency = 1", fixed(1)));
+    let _others = [sandbox.hold("hosting"), sandbox.waiter(), sandbox.hold("pack-objects")];
+    let waiter = sandbox.job("pack-objects").start();
+    sandbox.await_count("pack-objects", "queued", 1);
+    sandbox.configure(&fixed(1));
+    waiter.await_in();
+}
+
+#[test]
 fn case_4_a_full_queue_refuses_and_waiters_that_hang_up_never_start_git() {
     let sandbox = Sandbox::new(&format!("git = '$HOME/fake'\n{}hosting.queue.max = 3", fixed(1)));
     sandbox.script("fake", "echo ran >> $HOME/ran");
