@@ -1,4 +1,4 @@
-//! Making text safe to show, and numbers easy to read.
+//! Making text safe to show or to quote, and numbers easy to read.
 
 use std::fmt::Write;
 use std::time::Duration;
@@ -26,6 +26,19 @@ pub fn printable(bytes: &[u8]) -> String {
 /// A text from a field that is padded with zeros, safe to show.
 pub fn unpadded(field: &[u8]) -> String {
     printable(field.split(|&byte| byte == 0).next().unwrap_or_default())
+}
+
+/// One word as git quotes it, for `sh`, an SSH command or GIT_CONFIG_PARAMETERS.
+pub fn quote(word: &[u8]) -> Vec<u8> {
+    let mut quoted = vec![b'\''];
+    for &byte in word {
+        match byte {
+            b'\'' | b'!' => quoted.extend([b'\'', b'\\', byte, b'\'']),
+            _ => quoted.push(byte),
+        }
+    }
+    quoted.push(b'\'');
+    quoted
 }
 
 /// A share from 0 to 1, as `41%`.

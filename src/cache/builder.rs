@@ -1,21 +1,23 @@
 //! Running `pack-objects` once, at full speed, for everybody who wants its output.
 
 use std::fs::File;
-use std::io::{self, ErrorKind, Read, Write};
+use std::io::{Read, Write};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::process::{Child, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
-use nix::fcntl::{FcntlArg, fcntl};
 use nix::sys::signal::{Signal, killpg};
 
 use super::frames::{self, MOST_DATA};
 use super::key::Key;
 use super::message::Message;
+use super::spill;
 use super::store::Store;
 use super::wants::Wants;
+use crate::host::process::MotionSensor;
+use crate::policy::queue::Obstacle;
 use crate::pool::{Presence, Progress};
 use crate::sys::fd::{self, Watch};
 use crate::sys::process::Launch;
@@ -24,8 +26,8 @@ use crate::sys::process::Launch;
 const MOST_ACCEPTED: usize = 512;
 /// Git writes 8 KiB at a time. Gathering for this long wakes the readers far less often.
 const GATHER: Duration = Duration::from_millis(20);
-/// Once the disk is out of the picture, a reader that takes nothing for this long is left behind.
-const SLOWEST_READER: Duration = Duration::from_secs(30);
+/// A `pack-objects` that neither runs nor moves a byte from one look to the next has hung.
+const LOOK_EVERY: Duration = Duration::from_secs(10);
 
 pub struct Builder<'a> {
     store: &'a Store<'a>,
@@ -33,6 +35,9 @@ pub struct Builder<'a> {
     file: File,
     listener: UnixListener,
     readers: Vec<UnixStream>,
+    /// The key of the client in whose name it queues, and whether that client's cap is in the way.
+    client: u64,
+    capped: bool,
     started: bool,
     checksum: u32,
     /// What may still be written before the cache's size must be looked at again.
@@ -50,6 +55,8 @@ impl<'a> Builder<'a> {
             file,
             listener,
             readers: Vec::new(),
+            client: 0,
+            capped: false,
             started: false,
             checksum: key.seed,
             allowance,
@@ -59,7 +66,8 @@ impl<'a> Builder<'a> {
 
     /// In the forked process: lets go of the first client's streams, all but stderr. Returns whether
     /// anybody still wants the pack.
-    pub fn detach(&mut self, connection: Option<BorrowedFd<'static>>) -> bool {
+    pub fn detach(&mut self, client: u64, connection: Option<BorrowedFd<'static>>) -> bool {
+        self.client = client;
         if let Ok(null) = File::options().read(true).write(true).open("/dev/null") {
             let _ = (nix::unistd::dup2_stdin(&null), nix::unistd::dup2_stdout(&null));
         }
@@ -73,8 +81,9 @@ impl<'a> Builder<'a> {
         while self.readers.len() < MOST_ACCEPTED
             && let Ok((mut reader, _)) = self.listener.accept()
         {
-            let started = self.started.then_some(Message::Started);
-            let greeting = [Message::Builder(std::process::id())].into_iter().chain(started);
+            let state = self.started.then_some(Message::Started);
+            let state = state.or(self.capped.then_some(Message::Capped(self.client)));
+            let greeting = [Message::Builder(std::process::id())].into_iter().chain(state);
             let greeting: Vec<u8> = greeting.flat_map(|message| message.encode()).collect();
             if reader.set_nonblocking(true).is_ok() && reader.write_all(&greeting).is_ok() {
                 self.readers.push(reader);
@@ -138,7 +147,8 @@ impl<'a> Builder<'a> {
     fn pump(&mut self, child: &mut Child) -> Result<bool> {
         let mut pack = child.stdout.take().context("no pipe")?;
         let mut notes = child.stderr.take();
-        let _ = fcntl(&pack, FcntlArg::F_SETPIPE_SZ(2 * MOST_DATA as i32));
+        frames::widen(&pack);
+        let mut vigil = Vigil::over(child.id());
         let mut buffer = vec![0; MOST_DATA];
         let (mut filled, mut flushed, mut open) = (0, Instant::now(), true);
         while open || notes.is_some() {
@@ -147,7 +157,10 @@ impl<'a> Builder<'a> {
             watches.extend(open.then(|| Watch::new(&pack, libc::POLLIN)));
             watches.extend(notes.as_ref().map(|notes| Watch::new(notes, libc::POLLIN)));
             if !self.readers.is_empty() {
-                fd::wait(&mut watches, if filled > 0 { GATHER } else { Duration::MAX });
+                fd::wait(&mut watches, if filled > 0 { GATHER } else { LOOK_EVERY });
+            }
+            if self.spilled.is_none() && vigil.finds_it_hung() {
+                self.give_up(&Message::Hung);
             }
             if (self.readers.is_empty() || watches[..own].iter().any(Watch::fired)) && !self.attend() {
                 return Ok(false);
@@ -186,9 +199,9 @@ impl<'a> Builder<'a> {
             self.abandon();
             self.attend();
             self.spilled = Some(cause);
-            self.deliver(&Message::Spilling.encode());
+            spill::deliver(&mut self.readers, &Message::Spilling.encode());
         }
-        self.deliver(&frame);
+        spill::deliver(&mut self.readers, &frame);
     }
 
     fn store_frame(&mut self, frame: &[u8]) -> Result<()> {
@@ -202,29 +215,28 @@ impl<'a> Builder<'a> {
             .ok_or_else(|| anyhow!("max_size or min_free leaves no room"))?;
         Ok(self.file.write_all(frame)?)
     }
-
-    /// At the pace of the slowest reader. A lone reader may take as long as it likes.
-    fn deliver(&mut self, bytes: &[u8]) {
-        let patience = if self.readers.len() > 1 { SLOWEST_READER } else { Duration::MAX };
-        self.readers.retain(|reader| write_within(reader, bytes, patience).is_ok());
-    }
 }
 
-fn write_within(mut socket: &UnixStream, mut bytes: &[u8], patience: Duration) -> io::Result<()> {
-    let started = Instant::now();
-    while !bytes.is_empty() {
-        match socket.write(bytes) {
-            Ok(length) => bytes = &bytes[length..],
-            Err(error) if error.kind() == ErrorKind::WouldBlock && started.elapsed() < patience => {
-                fd::wait(
-                    &mut [Watch::new(socket, libc::POLLOUT)],
-                    patience - started.elapsed().min(patience),
-                );
-            }
-            Err(error) => return Err(error),
-        }
+/// Looks now and then whether `pack-objects`, or a hook around it, still stirs.
+struct Vigil {
+    pid: u32,
+    looked: Instant,
+    motion: Option<u32>,
+}
+
+impl Vigil {
+    fn over(pid: u32) -> Self {
+        Self { pid, looked: Instant::now(), motion: None }
     }
-    Ok(())
+
+    fn finds_it_hung(&mut self) -> bool {
+        if self.looked.elapsed() < LOOK_EVERY {
+            return false;
+        }
+        self.looked = Instant::now();
+        let before = std::mem::replace(&mut self.motion, MotionSensor::default().motion(self.pid));
+        before.is_some() && before == self.motion
+    }
 }
 
 /// While it queues, a builder waits on behalf of all its readers.
@@ -240,5 +252,9 @@ impl Presence for Builder<'_> {
 
     fn tell(&mut self, progress: &Progress) {
         self.announce(&Message::Waiting(progress.to_string()));
+        self.capped = progress.obstacle == Some(Obstacle::ClientCap);
+        if self.capped {
+            self.announce(&Message::Capped(self.client));
+        }
     }
 }

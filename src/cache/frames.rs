@@ -4,9 +4,17 @@
 //! sends it, and only the empty frame says that the pack is whole.
 
 use std::io::{ErrorKind, Read};
+use std::os::fd::AsFd;
+
+use nix::fcntl::{FcntlArg, fcntl};
 
 const HEAD: usize = 8;
 pub const MOST_DATA: usize = 128 * 1024;
+
+/// Room for whole frames in a pipe halves the switches between its two ends.
+pub fn widen(pipe: impl AsFd) {
+    let _ = fcntl(pipe, FcntlArg::F_SETPIPE_SZ(2 * MOST_DATA as i32));
+}
 
 pub fn extend_checksum(checksum: u32, data: &[u8]) -> u32 {
     let mut hasher = crc32fast::Hasher::new_with_initial(checksum);

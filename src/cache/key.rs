@@ -16,6 +16,7 @@ use crate::text::fingerprint;
 
 /// Changes whenever the format of an entry or the recipe of a key does.
 const FORMAT: &str = "git-throttle pack 1";
+const DIGEST_BYTES: usize = 20;
 const ENVIRONMENT: [&str; 10] = [
     "GIT_DIR",
     "GIT_COMMON_DIR",
@@ -41,6 +42,19 @@ pub struct Key {
 /// What the names of one repository's entries start with.
 pub fn repository_prefix(git_folder: &Path) -> String {
     format!("{:016x}-", fingerprint(git_folder.as_os_str().as_bytes()))
+}
+
+/// Whether `name` could be a key's.
+pub(super) fn is_key(name: &str) -> bool {
+    let lengths = name.split_once('-').map(|(prefix, digest)| (prefix.len() + 1, digest.len()));
+    lengths == Some((repository_prefix(Path::new("")).len(), 2 * DIGEST_BYTES))
+}
+
+/// Packfile URIs come from configuration, and may be signed or short-lived. A sparse filter may name its
+/// patterns by a ref, which can move; within `combine:` it may be percent-encoded.
+fn depends_on_more(argument: &[u8]) -> bool {
+    let is_sparse = |filter: &[u8]| filter.contains(&b'%') || filter.windows(6).any(|word| word == b"sparse");
+    argument.starts_with(b"--uri-protocol") || argument.strip_prefix(b"--filter=").is_some_and(is_sparse)
 }
 
 struct Recipe(Sha256);
@@ -87,9 +101,8 @@ impl Key {
     /// The key of the pack that `launch` would build in the current folder; `None` if it must not be
     /// cached. `config` is the part of git's own configuration that shapes packs.
     pub fn of(launch: &Launch, wants: &Wants, git: &Path, config: &[u8]) -> Result<Option<Self>> {
-        // Packfile URIs come from configuration, and may be signed or short-lived.
-        let has_uris = launch.argv.iter().any(|word| word.as_bytes().starts_with(b"--uri-protocol"));
-        let Some(request) = wants.normalised()?.filter(|_| !has_uris) else { return Ok(None) };
+        let keyable = !launch.argv.iter().any(|word| depends_on_more(word.as_bytes()));
+        let Some(request) = wants.normalised()?.filter(|_| keyable) else { return Ok(None) };
         let folder = std::env::current_dir()?;
         let mut recipe = Recipe(Sha256::new());
         for part in [FORMAT.as_bytes(), folder.as_os_str().as_bytes(), &request, config] {
@@ -112,7 +125,7 @@ impl Key {
             recipe.add_tags()?;
         }
         let digest = recipe.0.finalize();
-        let hex: String = digest[..20].iter().map(|byte| format!("{byte:02x}")).collect();
+        let hex: String = digest[..DIGEST_BYTES].iter().map(|byte| format!("{byte:02x}")).collect();
         Ok(Some(Self { name: repository_prefix(&folder) + &hex, seed: crc32fast::hash(&digest) }))
     }
 }

@@ -1,4 +1,6 @@
 //! What a builder tells its readers: a tag, a length, and that many bytes of text.
+//!
+//! A reader answers only with a byte now and then, to show that its client is taking data.
 
 use std::io::{self, Read};
 
@@ -8,6 +10,8 @@ pub enum Message {
     Builder(u32),
     /// Its place in the queue, for the client.
     Waiting(String),
+    /// It waits because this client is at its cap, which should hold up no other.
+    Capped(u64),
     Refused(String),
     /// It has its ticket.
     Started,
@@ -15,6 +19,8 @@ pub enum Message {
     Grown,
     /// `pack-objects` has failed.
     Failed,
+    /// `pack-objects` has not stirred for a long time. Another run of it may fare better.
+    Hung,
     /// The file can take no more: the remaining frames follow on this socket.
     Spilling,
 }
@@ -27,11 +33,16 @@ impl Message {
                 number = pid.to_string();
                 (b'b', number.as_str())
             }
+            Self::Capped(client) => {
+                number = client.to_string();
+                (b'c', number.as_str())
+            }
             Self::Waiting(text) => (b'w', text.as_str()),
             Self::Refused(text) => (b'r', text.as_str()),
             Self::Started => (b's', ""),
             Self::Grown => (b'g', ""),
             Self::Failed => (b'f', ""),
+            Self::Hung => (b'h', ""),
             Self::Spilling => (b'x', ""),
         };
         let text = &text.as_bytes()[..text.len().min(u8::MAX.into())];
@@ -46,10 +57,12 @@ impl Message {
         source.read_exact(&mut text)?;
         Ok(match head[0] {
             b'b' => Self::Builder(crate::text::printable(&text).parse().unwrap_or(0)),
+            b'c' => Self::Capped(crate::text::printable(&text).parse().unwrap_or(0)),
             b'w' => Self::Waiting(crate::text::printable(&text)),
             b'r' => Self::Refused(crate::text::printable(&text)),
             b's' => Self::Started,
             b'g' => Self::Grown,
+            b'h' => Self::Hung,
             b'x' => Self::Spilling,
             _ => Self::Failed,
         })

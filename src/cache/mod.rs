@@ -8,6 +8,7 @@ mod frames;
 mod key;
 mod message;
 mod reader;
+mod spill;
 mod store;
 mod wants;
 

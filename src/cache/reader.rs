@@ -8,10 +8,9 @@ use std::process::Stdio;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use nix::fcntl::{FcntlArg, fcntl};
 use nix::sys::socket::{getsockopt, sockopt};
 
-use super::frames::{Decoder, Frame, MOST_DATA, extend_checksum};
+use super::frames::{self, Decoder, Frame, MOST_DATA, extend_checksum};
 use super::key::Key;
 use super::message::Message;
 use super::wants::Wants;
@@ -20,6 +19,8 @@ use crate::sys::fd::{self, Raw, Watch};
 use crate::sys::process::Launch;
 
 const LOOK_EVERY: Duration = Duration::from_millis(500);
+/// How often the builder hears that our client is taking data.
+const ANSWER_EVERY: Duration = Duration::from_secs(5);
 /// A builder that is found stopped on this many looks in a row is given up on.
 const STOPPED_LOOKS: u32 = 4;
 
@@ -28,11 +29,11 @@ pub enum Interruption {
     ClientLeft,
     /// The builder was refused its ticket, with this line for the client.
     Refused(String),
-    /// This reader was.
-    NoReader(String),
+    /// This reader was refused its own ticket, with this line for the client.
+    NoTicket(String),
     /// `pack-objects` failed.
     Failed,
-    /// The builder is gone or stopped, or the entry is damaged.
+    /// The builder is gone, stopped, hung or held by another client's cap, or the entry is damaged.
     Broken,
     /// The builder did not start within the reader's patience.
     Impatient,
@@ -48,6 +49,11 @@ pub struct Sent {
 
 pub struct Reader {
     pub(super) file: File,
+    /// The key of our client, and whether the builder was started for this very request.
+    pub client: u64,
+    pub(super) asked_first: bool,
+    /// Whether the entry was complete when it was found.
+    stored: bool,
     /// `None` once there is nothing more to hear.
     builder: Option<BufReader<UnixStream>>,
     builder_pid: u32,
@@ -67,6 +73,9 @@ impl Reader {
         let builder = builder.map(BufReader::new);
         Self {
             file,
+            client: 0,
+            asked_first: false,
+            stored: builder.is_none(),
             builder,
             builder_pid,
             started: false,
@@ -98,9 +107,11 @@ impl Reader {
     }
 
     pub fn copy_to(&mut self, output: BorrowedFd<'static>, client: &[Watch]) -> Result<(), Interruption> {
-        // Room for a whole frame halves the switches between us and upload-pack.
-        let _ = fcntl(output, FcntlArg::F_SETPIPE_SZ(2 * MOST_DATA as i32));
-        let mut from_socket = false;
+        if self.stored && !self.is_intact() {
+            return Err(Interruption::Broken);
+        }
+        frames::widen(output);
+        let (mut from_socket, mut answered) = (false, Instant::now());
         loop {
             let frame = match &mut self.builder {
                 Some(socket) if from_socket => self.decoder.next(socket),
@@ -111,6 +122,11 @@ impl Reader {
                     Raw(output).write_all(data).map_err(|_| Interruption::ClientLeft)?;
                     self.sent.bytes += data.len() as u64;
                     self.sent.checksum = self.decoder.checksum;
+                    if let Some(socket) = self.builder.as_mut().filter(|_| answered.elapsed() >= ANSWER_EVERY)
+                    {
+                        let _ = socket.get_mut().write(&[1]);
+                        answered = Instant::now();
+                    }
                 }
                 Frame::End => return Ok(()),
                 Frame::Damaged => return Err(Interruption::Broken),
@@ -160,10 +176,28 @@ impl Reader {
         note: &impl Fn(&str),
     ) -> Result<(), Interruption> {
         self.sleep(client, patience)?;
+        self.take_news(note)
+    }
+
+    /// Where the builder's news would show.
+    pub fn watch(&self) -> Option<Watch> {
+        self.builder.as_ref().map(|socket| Watch::new(socket.get_ref(), libc::POLLIN))
+    }
+
+    /// Whether the builder waits for us, because the rest of the pack does not go to the file.
+    pub fn is_spilling(&self) -> bool {
+        self.spilling
+    }
+
+    /// Takes in what the builder has said so far.
+    pub fn take_news(&mut self, note: &impl Fn(&str)) -> Result<(), Interruption> {
         while let Some(socket) = self.builder.as_mut().filter(|_| !self.spilling) {
             match Message::read(socket) {
                 Ok(Message::Builder(pid)) => self.builder_pid = pid,
                 Ok(Message::Waiting(text)) => note(&text),
+                Ok(Message::Capped(client)) if client != self.client => return Err(Interruption::Broken),
+                Ok(Message::Hung) if !self.asked_first => return Err(Interruption::Broken),
+                Ok(Message::Capped(_) | Message::Hung) => {}
                 Ok(Message::Refused(reason)) => return Err(Interruption::Refused(reason)),
                 Ok(Message::Started | Message::Grown) => self.started = true,
                 Ok(Message::Failed) => return Err(Interruption::Failed),
@@ -175,16 +209,16 @@ impl Reader {
         }
         Ok(())
     }
-}
 
-/// Whether a stored entry is whole, from its first frame to its last.
-pub(super) fn is_intact(key: &Key, mut file: &File) -> bool {
-    let mut decoder = Decoder::new(key.seed);
-    loop {
-        match decoder.next(&mut file) {
-            Frame::Data(_) => {}
-            Frame::End => return io::Seek::rewind(&mut file).is_ok(),
-            Frame::Partial | Frame::Damaged => return false,
+    /// Whether a stored entry is whole, from its first frame to its last.
+    fn is_intact(&mut self) -> bool {
+        let mut decoder = Decoder::new(self.sent.seed);
+        loop {
+            match decoder.next(&mut self.file) {
+                Frame::Data(_) => {}
+                Frame::End => return io::Seek::rewind(&mut self.file).is_ok(),
+                Frame::Partial | Frame::Damaged => return false,
+            }
         }
     }
 }

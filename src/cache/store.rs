@@ -17,14 +17,15 @@ use nix::sys::socket::{AddressFamily, Backlog, SockFlag, SockType, UnixAddr, con
 use serde::Serialize;
 
 use super::builder::Builder;
-use super::key::{Key, repository_prefix};
-use super::reader::{Reader, is_intact};
+use super::key::{Key, is_key, repository_prefix};
+use super::reader::Reader;
 use crate::config::CacheSettings;
 use crate::sys::clock::file_age;
 use crate::sys::folder::{Folder, without_umask};
 use crate::sys::lock;
 
 const LOCK: &str = "lock";
+const ENDINGS: [&str; 4] = ["pack", "part", "sock", "seen"];
 /// A builder looks at the size of the whole cache again after writing this much.
 const ALLOWANCE: u64 = 32 << 20;
 /// The readers who may wait for one builder to accept them.
@@ -60,7 +61,7 @@ struct Item {
 }
 
 fn names(key: &Key) -> [String; 4] {
-    [".pack", ".part", ".sock", ".seen"].map(|ending| [&key.name, ending].concat())
+    ENDINGS.map(|ending| [&key.name, ".", ending].concat())
 }
 
 impl<'a> Store<'a> {
@@ -86,7 +87,7 @@ impl<'a> Store<'a> {
         Folder::open(&Self::path(settings))?.map(|folder| Self::within(folder, settings)).transpose()
     }
 
-    /// Held for a few system calls at a time, until the file is dropped.
+    /// Held to rename, elect or sweep, until the file is dropped.
     fn lock(&self) -> Result<File> {
         let file = self
             .folder
@@ -108,7 +109,7 @@ impl<'a> Store<'a> {
         let [pack, part, socket, _] = names(key);
         for _ in 0..3 {
             if let Ok(file) = self.folder.file(&pack, OFlag::O_RDONLY) {
-                if self.is_fresh(file.metadata()?.modified()?) && is_intact(key, &file) {
+                if self.is_fresh(file.metadata()?.modified()?) {
                     return Ok(Found::Pack(Reader::new(key, file, None)));
                 }
                 self.remove_if_same(&pack, &file);
@@ -165,8 +166,9 @@ impl<'a> Store<'a> {
         let listener = without_umask(|| UnixListener::bind(self.folder.short_path(&socket)))?;
         listener.set_nonblocking(true)?;
         listen(&listener, Backlog::new(BACKLOG).unwrap_or(Backlog::MAXCONN))?;
-        let reader =
+        let mut reader =
             Reader::new(key, self.folder.file(&part, OFlag::O_RDONLY)?, Some(self.connect(&socket)?));
+        reader.asked_first = true;
         Ok(Found::Nothing(reader, Builder::new(self, key, file, listener)))
     }
 
@@ -208,9 +210,7 @@ impl<'a> Store<'a> {
         let item = |name: String| {
             // The folder may be the operator's, with other files in it.
             let (key, ending) = name.rsplit_once('.')?;
-            let ours = key.len() == 57
-                && key.as_bytes()[16] == b'-'
-                && ["pack", "part", "sock", "seen"].contains(&ending);
+            let ours = is_key(key) && ENDINGS.contains(&ending);
             let status = self.folder.stat(&name).ok().filter(|_| ours)?;
             let modified =
                 UNIX_EPOCH + Duration::new(status.st_mtime.try_into().ok()?, status.st_mtime_nsec as u32);

@@ -1,13 +1,14 @@
 //! The request that `upload-pack` writes to `pack-objects`: wanted objects, `--not`, objects at hand.
 
 use std::fs::File;
-use std::io::{self, BufRead, BufReader, Seek};
+use std::io::{self, Read, Write};
 use std::os::unix::fs::FileExt;
 use std::process::Stdio;
 
 use nix::sys::memfd::{MFdFlags, memfd_create};
 
 use crate::sys::fd::STDIN;
+use crate::sys::process::fork_session;
 
 /// A larger request, of some 400,000 objects, is served without the cache.
 const MOST_KEYED: u64 = 16 << 20;
@@ -22,14 +23,16 @@ pub struct Wants {
 impl Wants {
     /// Reads the request, and puts it back for whichever program we become.
     pub fn take_from_stdin() -> io::Result<Self> {
-        let mut copy = memory_file()?;
-        io::copy(&mut File::from(STDIN.try_clone_to_owned()?), &mut copy)?;
+        let copy = memory_file()?;
+        let mut request = Vec::new();
+        File::from(STDIN.try_clone_to_owned()?).read_to_end(&mut request)?;
+        if let Err(error) = copy.write_all_at(&request, 0) {
+            return put_back_through_pipe(&request).and(Err(error));
+        }
         nix::unistd::dup2_stdin(&copy)?;
-        copy.rewind()?;
-        let lines = BufReader::new(&copy).split(b'\n').map_while(Result::ok);
+        let lines = request.split(|&byte| byte == b'\n');
         let incremental =
-            lines.skip_while(|line| line != b"--not").nth(1).is_some_and(|line| !line.is_empty());
-        copy.rewind()?;
+            lines.skip_while(|&line| line != b"--not").nth(1).is_some_and(|line| !line.is_empty());
         Ok(Self { copy, incremental })
     }
 
@@ -56,6 +59,18 @@ impl Wants {
         let own = memory_file()?;
         own.write_all_at(&self.bytes()?, 0).map(|()| own.into())
     }
+}
+
+/// For when a file in memory cannot take it, as under `ulimit -f`.
+fn put_back_through_pipe(request: &[u8]) -> io::Result<()> {
+    let (output, mut input) = io::pipe()?;
+    let mut output = Some(output);
+    fork_session(|| {
+        // With the other end open in here, the write would never fail.
+        output = None;
+        let _ = input.write_all(request);
+    })?;
+    output.map_or(Ok(()), |output| Ok(nix::unistd::dup2_stdin(output)?))
 }
 
 fn memory_file() -> io::Result<File> {

@@ -12,8 +12,7 @@ use anyhow::{Context, Result, ensure};
 
 use crate::load::{Herd, Rig, Tally, sample};
 use crate::pool::Setup;
-use crate::shim::ssh::quote;
-use crate::text;
+use crate::text::{self, quote};
 
 const SAMPLE_COMMITS: u32 = 4000;
 const MEASURE_EVERY: Duration = Duration::from_millis(50);

@@ -9,6 +9,8 @@ use std::time::{Duration, SystemTime};
 use super::{Document, Fault, decode, properties, toml};
 use crate::sys::clock::file_age;
 
+const SYSTEM_FOLDER: &str = "/etc";
+const NAME: &str = "git-throttle/config.toml";
 const MAX_BYTES: u64 = 1 << 20;
 /// A file written more lately than this may be half done: editors truncate first, then write.
 const SETTLE: Duration = Duration::from_millis(20);
@@ -58,8 +60,8 @@ pub fn find(source: &Source) -> Option<Found> {
     match source {
         Source::Named(path) => look(path.clone()),
         Source::Search { user_folder } => (user_folder.as_deref().into_iter())
-            .chain([Path::new("/etc")])
-            .find_map(|folder| look(folder.join("git-throttle/config.toml"))),
+            .chain([Path::new(SYSTEM_FOLDER)])
+            .find_map(|folder| look(folder.join(NAME))),
     }
 }
 
@@ -81,15 +83,24 @@ pub fn load(source: &Source) -> (Option<Found>, Document) {
     match (best, source.named()) {
         (Some((found, document)), _) => (Some(found), document),
         (None, Some(path)) => (None, read(path)),
+        // Whether a file lies in a folder that we may not search cannot be known, so the operator must hear.
+        (None, None) if is_barred(&Path::new(SYSTEM_FOLDER).join(NAME)) => {
+            let cause = format!("cannot look for {SYSTEM_FOLDER}/{NAME}: permission denied");
+            (None, faulty(cause, "let every account that serves git enter its folder"))
+        }
         (None, None) => (None, Document::default()),
     }
 }
 
+fn is_barred(path: &Path) -> bool {
+    fs::metadata(path).is_err_and(|error| error.kind() == io::ErrorKind::PermissionDenied)
+}
+
+fn faulty(cause: String, suggestion: &str) -> Document {
+    Document { faults: vec![Fault::new(None, cause, suggestion)], ..Document::default() }
+}
+
 fn read(path: &Path) -> Document {
-    let faulty = |cause: String, suggestion: &str| Document {
-        faults: vec![Fault::new(None, cause, suggestion)],
-        ..Document::default()
-    };
     let bytes = match read_bounded(path) {
         Ok(bytes) if bytes.len() as u64 > MAX_BYTES => {
             return faulty("the file is larger than 1 MiB".into(), "check that this is the config file");

@@ -12,6 +12,8 @@ const MOST_REPAIRS: usize = 20;
 const LOST_TABLE: &str = "lost-table-";
 const ADVICE: &str = "write `key = value` once for each key, with text such as \"75%\" or \"2*cpu\" in quotes \
     and a point in decimals (0.75); a Java properties file must be named *.properties";
+const TABLE_ADVICE: &str =
+    "write `[name]` once for each table; until then the keys under this line are ignored";
 
 pub fn parse(text: &str) -> Document {
     // Gitaly's documentation has `//` comment lines in its TOML.
@@ -33,6 +35,8 @@ pub fn parse(text: &str) -> Document {
                 // Only the message: the error's own rendering quotes the line, which may not be ours.
                 let (cause, advice) = if lines[line - 1].contains('\u{a0}') {
                     ("a no-break space, as pasted from a web page", "type the line again")
+                } else if lines[line - 1].trim_start().starts_with('[') {
+                    (error.message(), TABLE_ADVICE)
                 } else {
                     (error.message(), ADVICE)
                 };

@@ -49,7 +49,7 @@ pub struct Request {
 }
 
 impl Request {
-    pub(super) fn client_key(&self) -> u64 {
+    pub fn client_key(&self) -> u64 {
         if self.client.is_empty() { u64::from(self.uid) } else { fingerprint(&self.client) }
     }
 

@@ -6,7 +6,7 @@ use anyhow::Result;
 use nix::sys::signal::Signal;
 
 use super::gate::{Gate, Verdict};
-use super::hook::{Ending, Job};
+use super::hook::{Ending, Fetcher, Job};
 use super::hook_config::TrustedConfig;
 use super::real_git::RealGit;
 use crate::cache::{Builder, Found, Interruption, Key, Reader, Sent, Store};
@@ -14,8 +14,8 @@ use crate::host::process::is_stopped;
 use crate::log::ledger::Topic;
 use crate::policy::rules::Pool;
 use crate::policy::seat::RELAYED;
-use crate::pool::{CacheCounters, Presence, Request};
-use crate::sys::fd::STDOUT;
+use crate::pool::{CacheCounters, Presence, Progress, Request};
+use crate::sys::fd::{STDOUT, Watch};
 use crate::sys::process::{fork_session, send};
 use crate::sys::signal::keep_children;
 
@@ -65,12 +65,7 @@ fn try_serve(job: &mut Job) -> Result<Option<Ending>> {
                 let Some(reader) = reader else { break };
                 (reader, Some(child))
             }
-            Found::TooRare => break,
-            Found::Crowded => {
-                return Ok(Some(Ending::Abort(
-                    "the server is busy (the queue is full); retry in 10s".into(),
-                )));
-            }
+            Found::TooRare | Found::Crowded => break,
         };
         let ours = child.is_some();
         let (sent, result) = relay(job, &mut reader, ours);
@@ -91,7 +86,7 @@ fn try_serve(job: &mut Job) -> Result<Option<Ending>> {
                 return Ok(Some(Ending::Exit(0)));
             }
             Err(Interruption::ClientLeft) => return Ok(Some(Ending::of(Verdict::Left))),
-            Err(Interruption::NoReader(reason)) => return Ok(Some(Ending::Abort(reason))),
+            Err(Interruption::NoTicket(reason)) => return Ok(Some(Ending::Abort(reason))),
             Err(Interruption::Refused(reason)) if ours => return Ok(Some(Ending::Abort(reason))),
             // Its own pack-objects failed: this client gets what it would have got without us.
             Err(Interruption::Failed) if ours => return Ok(Some(Ending::Exit(1))),
@@ -107,18 +102,45 @@ fn try_serve(job: &mut Job) -> Result<Option<Ending>> {
     Ok(None)
 }
 
-/// Sends the pack on, under a reader's ticket from its first byte.
+/// A reader in the queue for its ticket, which still listens to its builder.
+struct Queued<'a> {
+    fetcher: &'a mut Fetcher,
+    reader: &'a mut Reader,
+    /// Why it has left the queue.
+    reason: Result<(), Interruption>,
+}
+
+impl Presence for Queued<'_> {
+    fn watches(&self) -> Vec<Watch> {
+        self.fetcher.watches().into_iter().chain(self.reader.watch()).collect()
+    }
+
+    fn has_left(&mut self, watches: &[Watch]) -> bool {
+        let client_left = watches[..self.fetcher.watches().len()].iter().any(Watch::fired);
+        self.reason =
+            if client_left { Err(Interruption::ClientLeft) } else { self.reader.take_news(&|_| {}) };
+        self.reason.is_err() || self.reader.is_spilling()
+    }
+
+    fn tell(&mut self, progress: &Progress) {
+        self.fetcher.tell(progress);
+    }
+}
+
+/// Sends the pack on, under a reader's ticket from its first byte. A pack that spills needs none: its builder
+/// keeps a heavy ticket until all readers are done, and none of them could finish while one queued.
 fn relay(job: &mut Job, reader: &mut Reader, ours: bool) -> (Sent, Result<(), Interruption>) {
-    let covered = job.is_covered();
-    let patience = (covered && !ours).then_some(COVERED_PATIENCE);
+    reader.client = job.request.client_key();
+    let patience = (job.is_covered() && !ours).then_some(COVERED_PATIENCE);
     let mut result = reader.await_data(&job.fetcher.watches(), patience, |note| job.fetcher.note(note));
     let mut ticket = None;
-    if result.is_ok() && job.standing.under.is_none() {
+    if result.is_ok() && job.standing.under.is_none() && !reader.is_spilling() {
         let request = Request { pool: Pool::Cache, arrived: Instant::now(), ..job.request.clone() };
-        match job.gate.pass(&request, &mut job.fetcher) {
+        let mut queued = Queued { fetcher: &mut job.fetcher, reader, reason: Ok(()) };
+        match job.gate.pass(&request, &mut queued) {
             Verdict::Go(granted) => ticket = granted,
-            Verdict::Refuse(reason) => result = Err(Interruption::NoReader(reason)),
-            Verdict::Left => result = Err(Interruption::ClientLeft),
+            Verdict::Refuse(reason) => result = Err(Interruption::NoTicket(reason)),
+            Verdict::Left => result = queued.reason,
         }
     }
     let result = result.and_then(|()| reader.copy_to(STDOUT, &job.fetcher.watches()));
@@ -130,10 +152,10 @@ fn relay(job: &mut Job, reader: &mut Reader, ours: bool) -> (Sent, Result<(), In
 
 /// In a process of its own, so that the pack outlives the client who asked first.
 fn build(job: &Job, mut builder: Builder, started_as: &Key) {
-    if !builder.detach(job.fetcher.connection) {
+    if !builder.detach(job.request.client_key(), job.fetcher.connection) {
         return builder.abandon();
     }
-    // The parent's connection shares its locks with the parent.
+    // The table's descriptor that came through the fork shares its lock with the parent's.
     let mut gate = Gate::new(job.gate.setup);
     gate.owes_nice = job.gate.owes_nice;
     let request = Request { flags: job.request.flags & !RELAYED, ..job.request.clone() };

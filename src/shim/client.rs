@@ -3,7 +3,8 @@
 use std::io::{ErrorKind, Write};
 use std::time::{Duration, Instant};
 
-use super::classify::{Invocation, Service, is_cheap_request, packets};
+use super::classify::{Invocation, Service};
+use super::packets::{is_cheap_request, packets};
 use crate::pool::{Presence, Progress};
 use crate::sys::fd::{self, Raw, STDIN, STDOUT, Watch};
 

@@ -1,11 +1,11 @@
 //! Asking the pools for a ticket, with `on_error` behind it and the log beside it.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Instant;
 
-use anyhow::{Result, anyhow};
+use anyhow::Result;
 use serde_json::json;
 
+use super::guard::surviving;
 use super::identity;
 use crate::config::OnError;
 use crate::log::ledger::{Ledger, Topic};
@@ -30,29 +30,6 @@ pub struct Gate<'a> {
     pools: Option<Pools>,
     /// Whether this process has yet to get the configured niceness.
     pub owes_nice: bool,
-}
-
-/// Turns a panic into an error. Debug builds can be made to panic at a named `step`, for the tests.
-pub fn surviving<T>(step: &str, work: impl FnOnce() -> Result<T>) -> Result<T> {
-    let work = || {
-        let injected = cfg!(debug_assertions)
-            && std::env::var_os("GIT_THROTTLE_TEST_PANIC").is_some_and(|at| at == step);
-        assert!(!injected, "injected");
-        work()
-    };
-    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|panic| {
-        let text =
-            panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
-        Err(anyhow!("a bug in git-throttle: panic during {step}: {}", text.unwrap_or("no message")))
-    })
-}
-
-/// Readies a process that will hand its streams and signals on to another program.
-pub fn prepare_process() {
-    crate::sys::fd::plug_closed_streams();
-    crate::sys::signal::shield();
-    // A panic is logged; a client has no use for it.
-    std::panic::set_hook(Box::new(|_| {}));
 }
 
 impl<'a> Gate<'a> {

@@ -8,7 +8,8 @@ use std::time::{Duration, Instant};
 
 use nix::sys::signal::Signal;
 
-use super::gate::{Gate, Verdict, prepare_process, surviving};
+use super::gate::{Gate, Verdict};
+use super::guard::{prepare_process, surviving};
 use super::hook_config::TrustedConfig;
 use super::{BUSY, become_or_fail, cached, say};
 use crate::cache::Wants;

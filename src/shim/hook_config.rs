@@ -10,10 +10,10 @@ use anyhow::{Result, ensure};
 
 use super::classify::{Invocation, program_name};
 use super::serve::Origin;
-use super::ssh::quote;
 use crate::pool::Setup;
 use crate::sys::fd;
 use crate::sys::process::{Launch, started_as};
+use crate::text::quote;
 
 const KEY: &str = "uploadpack.packobjectshook";
 const PARAMETERS: &str = "GIT_CONFIG_PARAMETERS";
@@ -49,9 +49,8 @@ pub fn install(launch: &mut Launch, call: &Invocation, setup: &Setup, origin: &O
     let mut setting = format!("{KEY}=exec").into_bytes();
     words.iter().for_each(|word| setting.extend([b" ".to_vec(), quote(word.as_bytes())].concat()));
 
-    let names_hook = |word: &OsString| word.to_string_lossy().to_lowercase().contains(KEY);
-    if call.argv[..call.subcommand].iter().any(names_hook) {
-        // Only a later `-c` outranks an earlier one.
+    if call.subcommand > 1 {
+        // Git's options may name a hook, also through an include, and only a later `-c` outranks them.
         launch.argv.splice(call.subcommand..call.subcommand, ["-c".into(), OsString::from_vec(setting)]);
     } else {
         let earlier = env::var_os(PARAMETERS).filter(|text| !text.is_empty()).map(OsString::into_vec);

@@ -6,7 +6,8 @@ use std::path::Path;
 
 use super::classify::{Invocation, Service};
 use super::client::Client;
-use super::gate::{Gate, Verdict, prepare_process, surviving};
+use super::gate::{Gate, Verdict};
+use super::guard::{prepare_process, surviving};
 use super::real_git::{self, EXEC_PATH, RealGit, is_shim_folder};
 use super::{BUSY, become_or_fail, hook_config, identity, say};
 use crate::config::{FetchTicket, Places};

@@ -64,19 +64,6 @@ fn dequote(word: &[u8]) -> Option<Vec<u8>> {
     }
 }
 
-/// The reverse of [`dequote`]; also what `sh` and GIT_CONFIG_PARAMETERS expect.
-pub fn quote(word: &[u8]) -> Vec<u8> {
-    let mut quoted = vec![b'\''];
-    for &byte in word {
-        match byte {
-            b'\'' | b'!' => quoted.extend([b'\'', b'\\', byte, b'\'']),
-            _ => quoted.push(byte),
-        }
-    }
-    quoted.push(b'\'');
-    quoted
-}
-
 /// `PATH OPERATION`. git-lfs does not quote the path, though other clients do.
 fn lfs_arguments(text: &[u8]) -> Option<Vec<OsString>> {
     let (repository, operation) = ["upload", "download"].into_iter().find_map(|operation| {

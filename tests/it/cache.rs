@@ -23,15 +23,20 @@ pub fn files(sandbox: &Sandbox, ending: &str) -> Vec<PathBuf> {
     paths.filter(|path| path.extension().is_some_and(|found| found == ending)).collect()
 }
 
-/// Starts a clone, and waits until it has joined the pack that is being built.
-pub fn follower(sandbox: &Sandbox, name: &str) -> Process {
-    let clone = sandbox.clone_to(name).start();
+/// Whether a fetch has joined a pack that is being built.
+pub fn follows(fetch: &Process) -> bool {
     let is_part = |fd: fs::DirEntry| {
         fs::read_link(fd.path()).is_ok_and(|file| file.extension() == Some("part".as_ref()))
     };
-    let follows =
+    let has_part =
         |pid: &u32| fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten().any(is_part);
-    until("it follows", || git_throttle::host::process::family(clone.pid()).unwrap().iter().any(follows));
+    git_throttle::host::process::family(fetch.pid()).unwrap().iter().any(has_part)
+}
+
+/// Starts a clone, and waits until it follows.
+pub fn follower(sandbox: &Sandbox, name: &str) -> Process {
+    let clone = sandbox.clone_to(name).start();
+    until("it follows", || follows(&clone));
     clone
 }
 
@@ -189,4 +194,33 @@ fn a_refused_builder_gets_its_clients_a_readable_refusal() {
     let _holders = [sandbox.hold("hosting"), sandbox.hold("hosting")];
     let mut clones = ["a", "b", "c"].map(|name| sandbox.clone_to(name).start());
     clones.iter_mut().for_each(|clone| clone.wait().was_refused());
+}
+
+#[test]
+fn one_clients_cap_holds_up_no_other_who_wants_the_same_pack() {
+    let capped =
+        config("").replace("[pack_objects_cache]", "hosting.per_client.max = 1\n[pack_objects_cache]");
+    let sandbox = Sandbox::new(&capped).with_big_repo();
+    let mut holder = sandbox.job("hosting").env("REMOTE_USER", "alice").start();
+    holder.await_in();
+    let mut alice = sandbox.enqueue(sandbox.clone_to("alice").env("REMOTE_USER", "alice"));
+    sandbox.clone_to("bob").env("REMOTE_USER", "bob").ok();
+    holder.finish();
+    alice.wait().ok();
+    ["alice", "bob"].iter().for_each(|clone| is_whole(&sandbox, clone));
+}
+
+#[test]
+fn a_filter_that_names_a_ref_follows_that_ref() {
+    let sandbox = cached("");
+    sandbox.sh("git -C repo.git config uploadpack.allowFilter true; git -C repo.git branch stable main").ok();
+    for file in ["file1", "file2"] {
+        let script = format!(
+            "cd work; echo {file} > spec; git add spec; git commit -qm spec; git push -q ../repo.git main; cd ..
+            git clone -qn --single-branch -b stable --filter=sparse:oid=main:spec file://$HOME/repo.git {file}
+            git -C {file} cat-file --batch-all-objects --batch-check; git -C work rev-parse main:{file}"
+        );
+        let listing = sandbox.shimmed(&script).ok();
+        has(&listing, &format!("{} blob", listing.lines().last().unwrap()));
+    }
 }

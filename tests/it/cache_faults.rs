@@ -1,8 +1,10 @@
 //! Builders that die, entries that are damaged, and disks that fill.
 
 use std::fs;
+use std::io::Read;
+use std::time::Duration;
 
-use crate::cache::{cached, config, files, follower, is_whole};
+use crate::cache::{cached, config, files, follower, follows, is_whole};
 use crate::support::*;
 
 fn builder(sandbox: &Sandbox) -> u32 {
@@ -135,4 +137,65 @@ fn a_full_or_read_only_disk_does_not_fail_the_fetch() {
         is_whole(&sandbox, "x");
     }
     has(sandbox.logged("fault")[0]["message"].as_str().unwrap(), "No space left");
+}
+
+#[test]
+fn a_pack_that_spills_does_not_wait_for_readers_who_queue_for_a_ticket() {
+    let sandbox = cached("max_size = '2MB'\nmax_readers = 1");
+    halting(&sandbox, "tail -c +1000001 $HOME/whole");
+    let first = sandbox.clone_to("first").start();
+    sandbox.await_count("cache", "running", 1);
+    let mut clones = [first, follower(&sandbox, "second"), follower(&sandbox, "third")];
+    sandbox.await_count("cache", "queued", 2);
+    sandbox.open_gate("half");
+    clones.iter_mut().for_each(|clone| _ = clone.wait().ok());
+    is_whole(&sandbox, "third");
+    assert_eq!((sandbox.packs_built(), sandbox.count("cache", "admitted")), (1, 1));
+}
+
+#[test]
+fn a_pack_that_spills_keeps_a_reader_who_is_far_behind_but_moves() {
+    let sandbox = cached("max_size = '2900kB'");
+    sandbox.sh("cd work; head -c 2000000 /dev/urandom > more; git add .; git commit -qm more; git push -q ../repo.git main; git -C ../repo.git repack -qad").ok();
+    let mut readers =
+        [0; 2].map(|_| sandbox.shim("git-upload-pack").arg("repo.git").env("GATE", "g").start_piped());
+    readers.iter_mut().for_each(|reader| reader.send(sandbox.clone_request()));
+    until("both follow", || readers.iter().all(follows));
+    sandbox.open_gate("g");
+    let [mut fast, mut slow] = readers.each_mut().map(|reader| reader.child.stdout.take().unwrap());
+    let fast = std::thread::spawn(move || std::io::copy(&mut fast, &mut std::io::sink()).unwrap());
+    // For longer than the builder's patience, and without reaching the end of the file.
+    for _ in 0..33 {
+        slow.read_exact(&mut [0; 60_000]).unwrap();
+        std::thread::sleep(Duration::from_secs(1));
+    }
+    std::io::copy(&mut slow, &mut std::io::sink()).unwrap();
+    assert!(fast.join().unwrap() > 5_000_000);
+    readers.iter_mut().for_each(|reader| _ = reader.wait().ok());
+    assert_eq!(sandbox.packs_built(), 1);
+}
+
+#[test]
+fn a_pack_objects_that_hangs_keeps_only_its_own_client() {
+    let sandbox = cached("");
+    sandbox.script(
+        "gate",
+        "mkdir $HOME/once 2>/dev/null && { : > $HOME/hung.in; exec sleep 120; }; exec \"$@\"",
+    );
+    let first = sandbox.clone_to("first").start();
+    sandbox.await_gate("hung");
+    follower(&sandbox, "second").wait().ok();
+    is_whole(&sandbox, "second");
+    assert!(alive(first.pid()));
+}
+
+#[test]
+fn a_request_that_cannot_be_copied_is_still_served() {
+    let sandbox = cached("");
+    sandbox.sh("cd work; for n in $(seq 40); do git commit -q --allow-empty -m $n; git branch b$n; done; git push -q --all ../repo.git").ok();
+    sandbox.script("hook", "ulimit -f 1; exec $THROTTLE pack-objects-hook \"$@\"");
+    sandbox
+        .sh("git config --global uploadpack.packObjectsHook $HOME/hook; git clone -q file://$HOME/repo.git x")
+        .ok();
+    is_whole(&sandbox, "x");
 }

@@ -110,8 +110,12 @@ fn the_operators_hook_runs_and_a_repositorys_does_not() {
         "exec $HOME/shims/git -c uploadpack.packObjectsHook=\"'$HOME/my hook' option\" upload-pack \"$@\"",
     );
     sandbox.sh("git clone -q -u ./serve file://$HOME/repo.git three").ok();
-    assert_eq!(read(sandbox.path("hooked")), "global git pack-objects\noption git pack-objects\n");
-    assert_eq!(sandbox.count("pack-objects", "admitted"), 3);
+    sandbox.sh("git config --file included uploadpack.packObjectsHook \"'$HOME/my hook' include\"").ok();
+    sandbox.script("serve", "exec $HOME/shims/git -c include.path=$HOME/included upload-pack \"$@\"");
+    sandbox.sh("git clone -q -u ./serve file://$HOME/repo.git four").ok();
+    let hooked = ["global", "option", "include"].map(|source| format!("{source} git pack-objects\n"));
+    assert_eq!(read(sandbox.path("hooked")), hooked.concat());
+    assert_eq!(sandbox.count("pack-objects", "admitted"), 4);
 }
 
 #[test]

@@ -1,6 +1,7 @@
 #![no_main]
 
-use git_throttle::shim::ssh::{SshCommand, parse, quote};
+use git_throttle::shim::ssh::{SshCommand, parse};
+use git_throttle::text::quote;
 
 libfuzzer_sys::fuzz_target!(|command: &[u8]| {
     // Git's quoting has one spelling for each path, except that `!` may stand unescaped.
