@@ -9,7 +9,8 @@ usage: ./install.sh [--prefix DIR] [--shared GROUP] [--binary FILE] [--uninstall
   --prefix DIR     binary in DIR/bin, shims in DIR/libexec/git-throttle (default /usr/local)
   --shared GROUP   one pool, in /run/git-throttle, for all accounts in GROUP (needs root)
   --binary FILE    install this executable instead of building one
-  --uninstall      remove what was installed under DIR; config files and state stay
+  --uninstall      remove what was installed under DIR; config files and state stay.
+                   Undo your snippets first. With --shared, its tmpfiles.d entry goes too
 
 DESTDIR, if set, goes before every path that is written.
 END
@@ -83,7 +84,7 @@ if [ -n "$uninstall" ]; then
         rmdir "$root/share/git-throttle$folder" 2>/dev/null || true
     done
     [ -z "$group" ] || rm -f "$tmpfiles"
-    echo "Removed git-throttle from $root. Undo any snippet that names it."
+    echo "Removed git-throttle from $root. Git fails through any snippet that still names it."
     exit 0
 fi
 
@@ -108,6 +109,10 @@ mkdir -p "$root/bin"
 # A rename, so that shims which start meanwhile find either the old file or the new.
 cp "$binary" "$program.new"
 chmod 755 "$program.new"
+if ! "$program.new" --version >/dev/null; then
+    rm -f "$program.new"
+    die "$binary does not run here, so nothing was changed"
+fi
 mv -f "$program.new" "$program"
 "$program" install-shims --target "$prefix/bin/git-throttle" "$shims"
 each_file put

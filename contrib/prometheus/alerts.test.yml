@@ -56,3 +56,14 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, instance: a}
             exp_annotations: {summary: "The config file has a fault; see `git-throttle config`."}
+  - interval: 1m
+    input_series:
+      - series: 'git_throttle_pool_usable{instance="a"}'
+        values: 1x20 0x30
+    alert_rule_test:
+      - {eval_time: 20m, alertname: GitThrottlePoolUnusable, exp_alerts: []}
+      - eval_time: 45m
+        alertname: GitThrottlePoolUnusable
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: a}
+            exp_annotations: {summary: "The pool cannot be used; see `git-throttle doctor`."}

@@ -15,6 +15,11 @@ groups:
         expr: increase(git_throttle_unthrottled_total[10m]) > 0
         labels: {severity: critical}
         annotations: {summary: "Git runs unthrottled; see `git-throttle doctor`."}
+      - alert: GitThrottlePoolUnusable
+        expr: git_throttle_pool_usable == 0
+        for: 5m
+        labels: {severity: critical}
+        annotations: {summary: "The pool cannot be used; see `git-throttle doctor`."}
       - alert: GitThrottlePaused
         expr: git_throttle_paused == 1
         for: 15m

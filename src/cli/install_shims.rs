@@ -27,8 +27,12 @@ pub fn run(arguments: &Arguments, setup: &Setup, out: &mut impl Write) -> Result
     }
     let target = arguments
         .target
-        .clone()
-        .map_or_else(std::env::current_exe, Ok)
+        .as_ref()
+        .map_or_else(std::env::current_exe, |target| {
+            // A relative link would lead from DIR, not from here.
+            let is_from_here = target.exists() && !arguments.dir.join(target).exists();
+            if is_from_here { std::path::absolute(target) } else { Ok(target.clone()) }
+        })
         .context("cannot find this executable")?;
     let count = folder::install(
         &arguments.dir,

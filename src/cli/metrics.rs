@@ -1,5 +1,6 @@
 //! `metrics`: the snapshot as Prometheus text. Every label value comes from a fixed list.
 
+use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::fs::Permissions;
 use std::io::{self, Write};
@@ -8,8 +9,11 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
+use crate::log::ledger::Ledger;
 use crate::pool::snapshot::{Observer, PoolView, Snapshot};
 use crate::pool::{Setup, WAIT_BUCKETS};
+
+type Pools = BTreeMap<&'static str, PoolView>;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -19,11 +23,26 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: &Arguments, setup: Setup, out: &mut impl Write) -> Result<()> {
-    let text = render(&Observer::new(setup, false).snapshot()?);
-    match &arguments.output {
-        Some(path) => replace(path, &text).with_context(|| format!("cannot write {}", path.display())),
-        None => Ok(out.write_all(text.as_bytes())?),
+    let ledger = Ledger::of(&setup.state_dir);
+    let snapshot = Observer::new(setup.clone(), false).snapshot();
+    // An unusable pool is when these two matter most, so they go out before the error does.
+    let mut page = Page::default();
+    page.single("pool_usable", "0 if the pools cannot be read.", Some(u8::from(snapshot.is_ok())));
+    page.single(
+        "unthrottled_total",
+        "Times that on_error let work run without a ticket.",
+        Some(ledger.let_through()),
+    );
+    if let Ok(snapshot) = &snapshot {
+        render(snapshot, &mut page);
     }
+    match &arguments.output {
+        Some(path) => {
+            replace(path, &page.text).with_context(|| format!("cannot write {}", path.display()))?
+        }
+        None => out.write_all(page.text.as_bytes())?,
+    }
+    snapshot.map(drop)
 }
 
 fn replace(path: &Path, text: &str) -> io::Result<()> {
@@ -33,12 +52,12 @@ fn replace(path: &Path, text: &str) -> io::Result<()> {
     file.persist(path).map(drop).map_err(|failure| failure.error)
 }
 
-struct Exposition<'a> {
-    snapshot: &'a Snapshot,
+#[derive(Default)]
+struct Page {
     text: String,
 }
 
-impl Exposition<'_> {
+impl Page {
     fn family(&mut self, name: &str, kind: &str, help: &str) {
         self.text += &format!("# HELP git_throttle_{name} {help}\n# TYPE git_throttle_{name} {kind}\n");
     }
@@ -58,19 +77,19 @@ impl Exposition<'_> {
         self.series(name, help, value.map(|value| (String::new(), value)));
     }
 
-    fn by_pool<V: Display>(&mut self, name: &str, help: &str, value: impl Fn(&PoolView) -> V) {
-        let pools = &self.snapshot.pools;
+    fn by_pool<V: Display>(&mut self, pools: &Pools, name: &str, help: &str, value: impl Fn(&PoolView) -> V) {
         self.series(name, help, pools.iter().map(|(pool, view)| (format!("pool=\"{pool}\""), value(view))));
     }
 
     fn by_pool_and(
         &mut self,
+        pools: &Pools,
         label: &str,
         name: &str,
         help: &str,
         values: impl Fn(&PoolView) -> Vec<(&'static str, u64)>,
     ) {
-        let lines = self.snapshot.pools.iter().flat_map(|(pool, view)| {
+        let lines = pools.iter().flat_map(|(pool, view)| {
             values(view)
                 .into_iter()
                 .map(move |(kind, count)| (format!("pool=\"{pool}\",{label}=\"{kind}\""), count))
@@ -78,9 +97,9 @@ impl Exposition<'_> {
         self.series(name, help, lines);
     }
 
-    fn waits(&mut self) {
+    fn waits(&mut self, pools: &Pools) {
         self.family("wait_seconds", "histogram", "How long admitted operations waited.");
-        for (pool, view) in &self.snapshot.pools {
+        for (pool, view) in pools {
             let ends = WAIT_BUCKETS.iter().map(f64::to_string).chain(["+Inf".into()]);
             for (end, count) in ends.zip(view.wait_histogram.iter().chain([&view.admitted])) {
                 self.line("wait_seconds_bucket", &format!("pool=\"{pool}\",le=\"{end}\""), count);
@@ -91,26 +110,32 @@ impl Exposition<'_> {
     }
 }
 
-fn render(snapshot: &Snapshot) -> String {
-    let mut page = Exposition { snapshot, text: String::new() };
-    page.by_pool("limit", "Tickets in the pool; 0 is no limit.", |pool| pool.limit);
-    page.by_pool("running", "Operations that count against the limit.", |pool| pool.running);
-    page.by_pool("stalled", "Holders set aside for being idle.", |pool| pool.stalled);
-    page.by_pool("queued", "Operations that wait for a ticket.", |pool| pool.queued);
-    page.by_pool("longest_wait_seconds", "How long the oldest waiter has waited.", |pool| {
+fn render(snapshot: &Snapshot, page: &mut Page) {
+    let pools = &snapshot.pools;
+    page.by_pool(pools, "limit", "Tickets in the pool; 0 is no limit.", |pool| pool.limit);
+    page.by_pool(pools, "running", "Operations that count against the limit.", |pool| pool.running);
+    page.by_pool(pools, "stalled", "Holders set aside for being idle.", |pool| pool.stalled);
+    page.by_pool(pools, "queued", "Operations that wait for a ticket.", |pool| pool.queued);
+    page.by_pool(pools, "longest_wait_seconds", "How long the oldest waiter has waited.", |pool| {
         pool.waiters.iter().map(|work| work.seconds).fold(0.0, f64::max)
     });
-    page.by_pool("admitted_total", "Operations that got a ticket.", |pool| pool.admitted);
-    page.by_pool("departed_total", "Waiters that left by themselves.", |pool| pool.departed);
-    page.by_pool("killed_total", "Holders ended by stall.kill_after.", |pool| pool.killed);
-    page.by_pool_and("strategy", "strategy_info", "The strategy in force.", |pool| vec![(pool.strategy, 1)]);
-    page.by_pool_and("reason", "refused_total", "Operations refused for load.", |pool| {
+    page.by_pool(pools, "admitted_total", "Operations that got a ticket.", |pool| pool.admitted);
+    page.by_pool(pools, "departed_total", "Waiters that left by themselves.", |pool| pool.departed);
+    page.by_pool(pools, "killed_total", "Holders ended by stall.kill_after.", |pool| pool.killed);
+    page.by_pool_and(pools, "strategy", "strategy_info", "The strategy in force.", |pool| {
+        vec![(pool.strategy, 1)]
+    });
+    page.by_pool_and(pools, "reason", "refused_total", "Operations refused for load.", |pool| {
         pool.refused_by_reason.clone().into_iter().collect()
     });
-    page.by_pool_and("signal", "backoff_events_total", "Signs of overload that aimd acted on.", |pool| {
-        pool.backoffs.clone().into_iter().collect()
-    });
-    page.waits();
+    page.by_pool_and(
+        pools,
+        "signal",
+        "backoff_events_total",
+        "Signs of overload that aimd acted on.",
+        |pool| pool.backoffs.clone().into_iter().collect(),
+    );
+    page.waits(pools);
     let cache = snapshot.cache;
     let lookups = [("hit", cache.hits), ("miss", cache.misses), ("bypass", cache.bypasses)];
     let lookups = lookups.map(|(result, count)| (format!("result=\"{result}\""), count));
@@ -125,11 +150,6 @@ fn render(snapshot: &Snapshot) -> String {
         "Bytes sent through the cache.",
         Some(cache.bytes_built + cache.bytes_saved),
     );
-    page.single(
-        "unthrottled_total",
-        "Times that on_error let work run without a ticket.",
-        Some(snapshot.unthrottled),
-    );
     page.single("paused", "1 during a pause.", Some(u8::from(snapshot.paused.is_some())));
     page.single("config_faults", "Faults in the config file.", Some(snapshot.config_faults));
     page.single("cpu_ratio", "CPU use in the last sample.", snapshot.machine.cpu);
@@ -138,5 +158,4 @@ fn render(snapshot: &Snapshot) -> String {
         "Memory that could not be reclaimed in the last sample.",
         snapshot.machine.memory,
     );
-    page.text
 }

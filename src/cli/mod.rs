@@ -144,9 +144,13 @@ pub fn main(mut argv: Vec<OsString>) -> u8 {
 
 fn operate(command: &Command, cli: &Cli, setup: Setup, out: &mut impl Write) -> Result<u8> {
     // Root, looking at its own empty pool, could take a loaded server for an idle or a paused one.
-    if matches!(command, Command::Status(_) | Command::Top | Command::Pause(_) | Command::Resume)
-        && let Some(other) = setup.other_pools().first()
-    {
+    let could_mislead = match command {
+        Command::Status(_) | Command::Top | Command::Cache(_) | Command::Pause(_) | Command::Resume => true,
+        // From a timer, a warning at every run would be noise.
+        Command::Metrics(_) => !setup.state_dir.exists(),
+        _ => false,
+    };
+    if could_mislead && let Some(other) = setup.other_pools().first() {
         warn(format_args!(
             "{} is another account's pool; to reach it, run this as that account",
             other.display()

@@ -10,7 +10,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 
-use crate::load::{Herd, Rig, Tally, sample};
+use crate::config::Places;
+use crate::load::{Herd, Rig, Tally, git, sample};
 use crate::pool::Setup;
 use crate::text::{self, quote};
 
@@ -37,7 +38,7 @@ pub fn run(arguments: &Arguments, setup: &Setup, out: &mut impl Write) -> Result
             rig.path("sample.git")
         }
     };
-    let readable = sample::git(&rig.git, Path::new("/"), &["ls-remote", "--heads", &repo.to_string_lossy()]);
+    let readable = git(&rig.git, Path::new("/"), &["ls-remote", "--heads", &repo.to_string_lossy()]);
     ensure!(readable.is_ok(), "{} is not a git repository that this account can read", repo.display());
 
     let config = setup.config.path().map(std::path::absolute).transpose()?;
@@ -75,8 +76,10 @@ impl Storm<'_> {
     fn blow(&self, name: &'static str, upload_pack: Vec<u8>) -> Result<(&'static str, Tally)> {
         let mut herd = Herd::default();
         let clones = self.rig.path("clones");
+        let [.., scratch_variable] = Places::VARIABLES;
         for number in 0..self.clients {
             let mut clone = self.rig.command(&self.rig.git, self.config, "storm");
+            clone.env(scratch_variable, self.rig.path(""));
             clone
                 .args(["clone", "--quiet", "--bare", "--no-local", "--upload-pack"])
                 .arg(OsString::from_vec(upload_pack.clone()));

@@ -4,14 +4,15 @@ use std::collections::BTreeMap;
 
 use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
 
+use crate::policy::rules::Pool;
 use crate::pool::snapshot::{PoolView, Snapshot, Work};
 use crate::text;
 
 /// The pools, the ones that matter most first.
 pub fn pools(snapshot: &Snapshot) -> impl Iterator<Item = (&'static str, &PoolView)> {
-    ["hosting", "pack-objects", "refs", "cache"]
-        .into_iter()
-        .filter_map(|name| Some((name, snapshot.pools.get(name)?)))
+    let mut order = Pool::ALL;
+    order.sort_by_key(|&pool| pool < Pool::Hosting);
+    order.map(Pool::name).into_iter().filter_map(|name| Some((name, snapshot.pools.get(name)?)))
 }
 
 pub fn limit(pool: &PoolView) -> String {
@@ -25,14 +26,16 @@ pub fn machine(snapshot: &Snapshot) -> String {
     format!("cpu {} of {}, memory {} of {memory}", share(machine.cpu), machine.cpus, share(machine.memory))
 }
 
+pub fn pause(snapshot: &Snapshot) -> Option<String> {
+    let pause = snapshot.paused.as_ref()?;
+    let end = pause
+        .remaining_seconds
+        .map_or("until `git-throttle resume`".into(), |left| format!("for {} more", text::seconds(left)));
+    Some(format!("PAUSED for {}: new work queues {end}", text::seconds(pause.seconds)))
+}
+
 /// What an operator must not overlook.
 pub fn alarms(snapshot: &Snapshot) -> Vec<String> {
-    let pause = snapshot.paused.as_ref().map(|pause| {
-        let end = pause
-            .remaining_seconds
-            .map_or("until `git-throttle resume`".into(), |left| format!("for {} more", text::seconds(left)));
-        format!("PAUSED for {}: new work queues {end}", text::seconds(pause.seconds))
-    });
     let faults = (snapshot.config_faults > 0)
         .then(|| "The config file has faults: see `git-throttle config`".to_owned());
     let unthrottled = (snapshot.unthrottled > 0).then(|| {
@@ -41,7 +44,7 @@ pub fn alarms(snapshot: &Snapshot) -> Vec<String> {
             snapshot.unthrottled
         )
     });
-    pause.into_iter().chain(faults).chain(unthrottled).collect()
+    pause(snapshot).into_iter().chain(faults).chain(unthrottled).collect()
 }
 
 /// The work of one client on one repository, or the like.

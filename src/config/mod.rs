@@ -14,7 +14,6 @@ mod reader;
 mod toml;
 pub mod value;
 
-use std::fmt;
 use std::path::{Path, PathBuf};
 
 use serde::Serialize;
@@ -39,11 +38,16 @@ impl Fault {
         Self { line, cause: safe(cause.into()), suggestion: safe(suggestion.into()) }
     }
 
-    /// As `FILE:LINE: cause; suggestion`.
-    pub fn at(&self, file: Option<&Path>) -> impl fmt::Display {
+    /// As `FILE:LINE: cause`.
+    pub fn cause_at(&self, file: Option<&Path>) -> String {
         let file = file.map_or("built-in defaults".into(), Path::to_string_lossy);
         let line = self.line.map(|line| format!(":{line}")).unwrap_or_default();
-        format!("{file}{line}: {}; {}", self.cause, self.suggestion)
+        format!("{file}{line}: {}", self.cause)
+    }
+
+    /// The same, and the suggestion.
+    pub fn at(&self, file: Option<&Path>) -> String {
+        format!("{}; {}", self.cause_at(file), self.suggestion)
     }
 }
 
@@ -125,26 +129,30 @@ pub struct Places {
     pub config: Source,
     pub state_dir: Option<PathBuf>,
     pub git: Option<PathBuf>,
+    /// Takes the log and the cache in place of those that the file names, during a `storm`.
+    pub scratch: Option<PathBuf>,
 }
 
 impl Places {
-    pub const VARIABLES: [&str; 3] = ["GIT_THROTTLE_CONFIG", "GIT_THROTTLE_STATE_DIR", "GIT_THROTTLE_GIT"];
+    pub const VARIABLES: [&str; 4] =
+        ["GIT_THROTTLE_CONFIG", "GIT_THROTTLE_STATE_DIR", "GIT_THROTTLE_GIT", "GIT_THROTTLE_SCRATCH"];
 
     /// Flags first, then the environment.
     pub fn new(config: Option<PathBuf>, state_dir: Option<PathBuf>) -> Self {
-        let [config_variable, state_variable, git] = Self::VARIABLES.map(path_variable);
+        let [config_variable, state_variable, git, scratch] = Self::VARIABLES.map(path_variable);
         let search = || Source::Search { user_folder: path_variable("XDG_CONFIG_HOME").or_else(home_config) };
         Self {
             config: config.or(config_variable).map_or_else(search, Source::Named),
             state_dir: state_dir.or(state_variable),
             git,
+            scratch,
         }
     }
 
     /// Flags alone, for where a remote client may have set the environment.
     pub fn ignoring_environment(config: Option<PathBuf>, state_dir: Option<PathBuf>) -> Self {
         let config = config.map_or_else(|| Source::Search { user_folder: home_config() }, Source::Named);
-        Self { config, state_dir, git: None }
+        Self { config, state_dir, git: None, scratch: None }
     }
 }
 

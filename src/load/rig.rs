@@ -42,7 +42,7 @@ impl Rig {
 
     /// A command whose shims use `config` and the scratch pool called `pool`.
     pub fn command(&self, program: &Path, config: Option<&Path>, pool: &str) -> Command {
-        let [config_variable, state_variable, git_variable] = Places::VARIABLES;
+        let [config_variable, state_variable, git_variable, _] = Places::VARIABLES;
         let mut command = Command::new(program);
         command.env(config_variable, config.unwrap_or(Path::new("/dev/null")));
         command.env(state_variable, self.state_dir(pool)).env(git_variable, &self.git);

@@ -6,23 +6,12 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 
+use super::git;
+
 const SEED: u64 = 0x6769_745f_7468_726f;
 const FOLDERS: u32 = 8;
 const FILES_IN_FOLDER: u32 = 400;
 const FILE_BYTES: usize = 830;
-
-/// Runs git in `folder`, and returns what it printed.
-pub fn git(program: &Path, folder: &Path, arguments: &[&str]) -> Result<String> {
-    let output =
-        Command::new(program).current_dir(folder).args(arguments).output().context("cannot run git")?;
-    ensure!(
-        output.status.success(),
-        "git {} failed: {}",
-        arguments[0],
-        output.stderr.trim_ascii().escape_ascii()
-    );
-    Ok(String::from_utf8_lossy(&output.stdout).trim_end().to_owned())
-}
 
 /// Makes a bare repository with no bitmaps. Each commit adds about six objects and 2.5 KiB.
 pub fn make(program: &Path, folder: &Path, commits: u32) -> Result<()> {

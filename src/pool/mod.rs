@@ -86,7 +86,7 @@ impl Pools {
 
     /// Takes in an edit of the config file. Returns whether there was one.
     fn refresh_config(&mut self) -> bool {
-        let edited = self.setup.config.refresh();
+        let edited = self.setup.refresh();
         if edited {
             self.planned = Planned::default();
         }

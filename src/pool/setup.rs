@@ -24,7 +24,30 @@ impl Setup {
     pub fn load(places: Places) -> Self {
         let config = Config::load(places.config.clone());
         let state_dir = places.state_dir.clone().or_else(|| config.general.state_dir.clone());
-        Self { state_dir: state_dir.unwrap_or_else(default_state_dir), places, config }
+        let mut setup = Self { state_dir: state_dir.unwrap_or_else(default_state_dir), places, config };
+        setup.keep_to_scratch();
+        setup
+    }
+
+    /// Takes in an edit of the config file. Returns whether there was one.
+    pub fn refresh(&mut self) -> bool {
+        let edited = self.config.refresh();
+        if edited {
+            self.keep_to_scratch();
+        }
+        edited
+    }
+
+    fn keep_to_scratch(&mut self) {
+        if let Some(scratch) = &self.places.scratch {
+            let general = &mut self.config.general;
+            (general.log, general.cache.dir) = (Some(scratch.join("log")), Some(scratch.join("cache")));
+        }
+    }
+
+    /// Whether the state folder is an account's default one.
+    pub fn is_private(&self) -> bool {
+        is_private(&self.state_dir)
     }
 
     pub fn log(&self) -> Log<'_> {
@@ -33,10 +56,6 @@ impl Setup {
 
     /// The private pools of other accounts, unless the state folder was named on purpose.
     pub fn other_pools(&self) -> Vec<PathBuf> {
-        let is_private = |folder: &Path| {
-            let uid = folder.to_str().and_then(|name| name.strip_prefix(PRIVATE_STATE_DIR));
-            uid.is_some_and(|uid| uid.parse::<u32>().is_ok())
-        };
         let unnamed = self.places.state_dir.is_none() && self.config.general.state_dir.is_none();
         let neighbours = Path::new(PRIVATE_STATE_DIR)
             .parent()
@@ -49,6 +68,11 @@ impl Setup {
     pub fn host(&self) -> Host<'_> {
         Host { proc: self.config.general.proc.as_deref(), cgroup: self.config.general.cgroup.as_deref() }
     }
+}
+
+fn is_private(folder: &Path) -> bool {
+    let uid = folder.to_str().and_then(|name| name.strip_prefix(PRIVATE_STATE_DIR));
+    uid.is_some_and(|uid| uid.parse::<u32>().is_ok())
 }
 
 fn default_state_dir() -> PathBuf {

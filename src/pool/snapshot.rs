@@ -129,7 +129,7 @@ impl Observer {
         }
         let now = Moment::now();
         let Some(pools) = &mut self.pools else {
-            self.setup.config.refresh();
+            self.setup.refresh();
             let mut header = Header::fresh();
             header.machine = machine_now(&self.setup);
             let plan = self.setup.config.plan(&header.machine);

@@ -10,6 +10,7 @@ use anyhow::{Context, Result, ensure};
 
 use super::classify::{Service, program_name};
 use super::real_git::{Program, RealGit, inspect};
+use crate::sys::folder::make_public;
 
 /// `git`, the services, and the helper programs of `git`, which git looks for in GIT_EXEC_PATH.
 /// A link with a helper's name only hands over to that helper, wherever it is by then.
@@ -43,7 +44,7 @@ pub fn install(folder: &Path, target: &Path, git: Option<&RealGit>) -> Result<us
         let free = path.symlink_metadata().is_err() || is_ours(&path);
         ensure!(free, "{} exists and is not a shim; give the shims a folder of their own", path.display());
     }
-    fs::create_dir_all(folder).with_context(|| format!("cannot make {}", folder.display()))?;
+    make_public(folder).with_context(|| format!("cannot make {}", folder.display()))?;
     let fresh = folder.join(format!(".new-shim-{}", std::process::id()));
     for name in &names {
         let linked = symlink(target, &fresh).and_then(|()| fs::rename(&fresh, folder.join(name)));

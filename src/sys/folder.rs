@@ -1,9 +1,9 @@
 //! A folder held by descriptor, so that what was checked is what is used.
 
-use std::fs::{File, Metadata};
+use std::fs::{DirBuilder, File, Metadata};
 use std::io;
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
@@ -30,6 +30,11 @@ pub fn without_umask<T>(make: impl FnOnce() -> T) -> T {
     made
 }
 
+/// Makes a folder, and those above it, that every account may enter whatever the umask.
+pub fn make_public(path: &Path) -> io::Result<()> {
+    without_umask(|| DirBuilder::new().recursive(true).mode(0o755).create(path))
+}
+
 /// Whether an open file has been deleted, or another renamed into its place.
 pub fn is_unlinked(file: &File) -> bool {
     file.metadata().is_ok_and(|status| status.nlink() == 0)
@@ -41,12 +46,15 @@ impl Folder {
         if let Some(folder) = Self::open(path)? {
             return Ok(folder);
         }
-        let made = without_umask(|| mkdir(path, Mode::S_IRWXU));
-        if made == Err(Errno::ENOENT) {
-            use std::os::unix::fs::DirBuilderExt;
-            without_umask(|| std::fs::DirBuilder::new().recursive(true).mode(0o700).create(path))
-        } else {
-            made.or_else(|errno| if errno == Errno::EEXIST { Ok(()) } else { Err(errno.into()) })
+        let make = || match without_umask(|| mkdir(path, Mode::S_IRWXU)) {
+            Err(Errno::EEXIST) => Ok(()),
+            made => made.map_err(io::Error::from),
+        };
+        match (make(), path.parent()) {
+            (Err(error), Some(parent)) if error.kind() == io::ErrorKind::NotFound => {
+                make_public(parent).and_then(|()| make())
+            }
+            (made, _) => made,
         }
         .with_context(|| format!("cannot make {}", path.display()))?;
         Self::open(path)?.with_context(|| format!("{} vanished", path.display()))

@@ -6,7 +6,7 @@ use std::process::Child;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use git_throttle::load::{Rig, sample};
+use git_throttle::load::{Rig, git};
 
 pub struct Repo {
     pub path: PathBuf,
@@ -21,7 +21,7 @@ fn packet(text: &str) -> String {
 
 impl Repo {
     pub fn at(rig: &Rig, path: PathBuf) -> Result<Self> {
-        let commit = |name: &str| sample::git(&rig.git, &path, &["rev-parse", name]);
+        let commit = |name: &str| git(&rig.git, &path, &["rev-parse", name]);
         Ok(Self { tip: commit("HEAD")?, recent: commit("HEAD~5")?, path })
     }
 

@@ -67,7 +67,7 @@ fn main() -> Result<()> {
     let installed = tempfile::tempdir()?;
     fs::copy(BINARY, installed.path().join("git-throttle"))?;
     let rig = Rig::new(&installed.path().join("git-throttle"), &RealGit::on_path().context("no git")?)?;
-    let git = |folder: &Path, arguments: &[&str]| sample::git(&rig.git, folder, arguments);
+    let git = |folder: &Path, arguments: &[&str]| git_throttle::load::git(&rig.git, folder, arguments);
     let (plain, bitmaps) = (rig.path("plain.git"), rig.path("bitmaps.git"));
     eprintln!("preparing the repositories");
     match &options.repo {

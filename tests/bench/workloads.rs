@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use git_throttle::load::sample;
+use git_throttle::load::git;
 
 use crate::report::{self, median, percentile, spread, target};
 use crate::run::{Contender, Probe, Run, Server, Wave};
@@ -216,7 +216,7 @@ pub fn phases(bench: &Bench) -> Result<()> {
 
 pub fn mixed(bench: &Bench) -> Result<()> {
     let (repo, mirror) = (&bench.plain, bench.rig.path("mirror.git"));
-    sample::git(&bench.rig.git, &repo.path, &["clone", "-q", "--mirror", ".", &mirror.to_string_lossy()])?;
+    git(&bench.rig.git, &repo.path, &["clone", "-q", "--mirror", ".", &mirror.to_string_lossy()])?;
     let real_client = |server: &Server, verb: &str| {
         let mut git = server.command(&bench.rig.git);
         git.current_dir(&mirror)

@@ -55,3 +55,18 @@ fn accounts_that_cannot_share_the_pool_are_found() {
     let status = guest.sh("runuser -u git -- git-throttle run -- true; git-throttle status").finish();
     has(&status.err, "is another account's pool");
 }
+
+#[test]
+fn what_would_hide_or_delete_an_accounts_pool_or_config_is_named() {
+    needs!("root", "ip");
+    let guest = Guest::new("state_dir = '/dev/shm/named'");
+    has(&guest.sh("git-throttle pause").finish().err, "run this as the account that serves git");
+    guest.sh("runuser -u git -- git-throttle pause").ok();
+
+    let doctor = |setup: &str| {
+        guest.sh(&format!("{setup}; runuser -u git -- git-throttle doctor --json")).finish().out
+    };
+    has(&doctor("chmod 750 /etc/git-throttle"), "cannot look for /etc/git-throttle/config.toml");
+    has(&doctor("rm -r /run/git-throttle; mkdir -p /run/systemd/seats"), "enable-linger");
+    lacks(&doctor("install -D /dev/null /var/lib/systemd/linger/git"), "enable-linger");
+}

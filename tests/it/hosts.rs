@@ -22,7 +22,7 @@ fn nginx(guest: &Guest, edit: &str, workers: &str) -> Process {
     let script = format!(
         r#"chown -R www-data: /srv/git; git config --system http.receivepack true; mkdir /var/log/nginx /var/lib/nginx
         chmod 777 /run
-        . $SHIMS/fcgiwrap.default; runuser -u www-data -- /usr/sbin/fcgiwrap $DAEMON_OPTS {workers} -s unix:/run/fcgiwrap.socket &
+        . $SHIMS/fcgiwrap.default; runuser -u www-data -- /usr/sbin/fcgiwrap "$DAEMON_OPTS" {workers} -s unix:/run/fcgiwrap.socket &
         until [ -S /run/fcgiwrap.socket ]; do sleep 0.02; done
         sed '{edit}' $SHIMS/nginx.conf > /etc/nginx/git.conf
         echo 'user www-data; daemon off; events {{}} http {{ log_format how "$http_content_encoding $http_transfer_encoding";
@@ -125,6 +125,7 @@ fn git_daemon() {
     needs!("root", "ip");
     let guest = Guest::new("");
     let start = "exec runuser -u git -- $(sed -n 's/^ExecStart=//p' $SHIMS/git-daemon.service) --listen=127.0.0.1 --enable=receive-pack";
+    guest.sh("touch /srv/git/repo.git/git-daemon-export-ok").ok();
     let _daemon = guest.serve(start, 9418);
     is_protected(&guest, "git://127.0.0.1/repo.git", "/srv/git/repo.git/hooks/pre-receive", "daemon");
 

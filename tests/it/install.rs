@@ -72,3 +72,21 @@ fn shims_never_replace_another_program() {
     has(&refused.err, "git-upload-pack exists and is not a shim");
     assert_eq!(sandbox.sh("ls -A bin; cat bin/*").ok(), "git-upload-pack\ngit's own");
 }
+
+#[test]
+fn an_upgrade_to_a_binary_that_does_not_run_changes_nothing() {
+    let sandbox = Sandbox::new("").with_repo();
+    install(&sandbox, "--prefix here").ok();
+    sandbox.sh("head -c 5000 $THROTTLE > torn; chmod 755 torn").ok();
+    has(&install(&sandbox, "--prefix here --binary torn").finish().err, "does not run here");
+    sandbox.sh("here/libexec/git-throttle/git clone -q file://$HOME/repo.git x").ok();
+}
+
+#[test]
+fn shims_work_for_all_from_a_relative_target_and_under_any_umask() {
+    let sandbox = Sandbox::new("");
+    sandbox
+        .sh("ln -s $THROTTLE git-throttle; umask 077; $THROTTLE install-shims a/b --target ./git-throttle")
+        .ok();
+    has(&sandbox.sh("stat -c %a a a/b; a/b/git --version").ok(), "755\n755\ngit version");
+}

@@ -136,6 +136,17 @@ fn metrics_pass_promtool_and_carry_no_names() {
 }
 
 #[test]
+fn metrics_still_say_that_an_unusable_pool_lets_work_through() {
+    let sandbox = Sandbox::new("log = '$HOME/log'");
+    let result =
+        sandbox.sh("mkdir -m 777 state; $THROTTLE run -- true; $THROTTLE metrics --output git.prom").finish();
+    assert_eq!(result.code, 1);
+    for line in ["\ngit_throttle_pool_usable 0\n", "\ngit_throttle_unthrottled_total 1\n"] {
+        has(&read(sandbox.path("git.prom")), line);
+    }
+}
+
+#[test]
 fn a_pause_lets_running_work_finish_queues_the_rest_and_shows_everywhere() {
     let sandbox = Sandbox::new("[pack_objects_limiting]").with_repo();
     let mut running = sandbox.shim("git-upload-pack").arg("repo.git").start();
@@ -220,4 +231,12 @@ fn storm_compares_real_clones_in_a_scratch_pool() {
     assert_eq!(sandbox.packs_built(), 6);
     lacks(&sandbox.sh("ls").ok().replace("git-throttle.storm", "state"), "state");
     has(&sandbox.throttle(&["storm", "missing"]).finish().err, "not a git repository");
+}
+
+#[test]
+fn storm_leaves_the_servers_log_and_cache_alone() {
+    let sandbox = Sandbox::new(&crate::cache::config("")).with_repo().with_gate();
+    sandbox.throttle(&["storm", "repo.git", "--clients", "2"]).ok();
+    assert_eq!(sandbox.packs_built(), 3);
+    assert!(!sandbox.path("log").exists() && !sandbox.path("cache").exists());
 }

@@ -86,11 +86,7 @@ pub fn config(findings: &mut Findings, setup: &Setup) {
     let (general, file) = (&setup.config.general, setup.config.path());
     let (plan, _) = setup.config.explain(&machine_now(setup));
     for fault in &plan.faults {
-        let line = fault.line.map(|line| format!(":{line}")).unwrap_or_default();
-        findings.problem(
-            format!("{}{line}: {}", file.unwrap_or(Path::new("")).display(), fault.cause),
-            &fault.suggestion,
-        );
+        findings.problem(fault.cause_at(file), &fault.suggestion);
     }
     if plan.faults.is_empty() {
         findings.ok(file.map_or("no file, so the defaults apply".into(), |file| {

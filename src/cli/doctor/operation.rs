@@ -5,6 +5,7 @@ use std::time::Duration;
 use super::Findings;
 use crate::cli::view;
 use crate::host::census;
+use crate::policy::rules::Pool;
 use crate::pool::Setup;
 use crate::pool::snapshot::Snapshot;
 use crate::text;
@@ -59,7 +60,7 @@ pub fn ways_in(findings: &mut Findings, snapshot: &Snapshot, expected: &[String]
 }
 
 pub fn pool(findings: &mut Findings, snapshot: &Snapshot) {
-    if let Some(alarm) = snapshot.paused.as_ref().and(view::alarms(snapshot).into_iter().next()) {
+    if let Some(alarm) = view::pause(snapshot) {
         findings.problem(alarm, "git-throttle resume");
     }
     if snapshot.unthrottled > 0 {
@@ -74,7 +75,7 @@ pub fn cgi_workers(findings: &mut Findings, snapshot: &Snapshot) {
     if !snapshot.ways_in.contains_key("http") {
         return;
     }
-    let heavy = ["hosting", "pack-objects"].into_iter().filter_map(|name| snapshot.pools.get(name));
+    let heavy = snapshot.pools.iter().filter(|&(&name, _)| name != Pool::Refs.name()).map(|(_, pool)| pool);
     let needed: usize = heavy.map(|pool| (pool.max + pool.queue_max) as usize).sum::<usize>() + 1;
     for (pid, workers) in census::cgi_workers() {
         if workers >= needed {

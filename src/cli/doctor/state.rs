@@ -9,6 +9,7 @@ use serde::Deserialize;
 
 use super::installation::can_write;
 use super::{Finding, Findings, Level};
+use crate::host::accounts::Accounts;
 use crate::pool::{Pools, Setup};
 
 const SHARE: &str = "give all accounts one pool with `install.sh --shared GROUP`, and add each to GROUP";
@@ -28,9 +29,24 @@ pub fn folder(findings: &mut Findings, setup: &Setup) {
         }
         Ok(Some(())) => findings.ok(format!("{} is usable", path.display())),
     }
+    if setup.is_private() && logout_clears_shared_memory() {
+        let text =
+            format!("unless RemoveIPC=no, logind deletes {} at this account's last logout", path.display());
+        findings
+            .note(text, "run `loginctl enable-linger` for this account, or use `install.sh --shared GROUP`");
+    }
     for other in setup.other_pools() {
         findings.note(format!("another account has had a pool of its own in {}", other.display()), SHARE);
     }
+}
+
+/// systemd-logind spares system accounts, and those that linger.
+fn logout_clears_shared_memory() -> bool {
+    const FIRST_ORDINARY_UID: u32 = 1000;
+    let uid = nix::unistd::geteuid().as_raw();
+    uid >= FIRST_ORDINARY_UID
+        && Path::new("/run/systemd/seats").exists()
+        && !Path::new("/var/lib/systemd/linger").join(Accounts::read().name(uid)).exists()
 }
 
 #[derive(Deserialize)]
