@@ -15,9 +15,8 @@ use super::key::Key;
 use super::message::Message;
 use super::spill;
 use super::store::Store;
+use super::vigil::Vigil;
 use super::wants::Wants;
-use crate::host::process::MotionSensor;
-use crate::policy::queue::Obstacle;
 use crate::pool::{Presence, Progress};
 use crate::sys::fd::{self, Watch};
 use crate::sys::process::Launch;
@@ -26,8 +25,6 @@ use crate::sys::process::Launch;
 const MOST_ACCEPTED: usize = 512;
 /// Git writes 8 KiB at a time. Gathering for this long wakes the readers far less often.
 const GATHER: Duration = Duration::from_millis(20);
-/// A `pack-objects` that neither runs nor moves a byte from one look to the next has hung.
-const LOOK_EVERY: Duration = Duration::from_secs(10);
 
 pub struct Builder<'a> {
     store: &'a Store<'a>,
@@ -35,9 +32,8 @@ pub struct Builder<'a> {
     file: File,
     listener: UnixListener,
     readers: Vec<UnixStream>,
-    /// The key of the client in whose name it queues, and whether that client's cap is in the way.
+    /// The key of the client in whose name it queues.
     client: u64,
-    capped: bool,
     started: bool,
     checksum: u32,
     /// What may still be written before the cache's size must be looked at again.
@@ -56,7 +52,6 @@ impl<'a> Builder<'a> {
             listener,
             readers: Vec::new(),
             client: 0,
-            capped: false,
             started: false,
             checksum: key.seed,
             allowance,
@@ -81,10 +76,8 @@ impl<'a> Builder<'a> {
         while self.readers.len() < MOST_ACCEPTED
             && let Ok((mut reader, _)) = self.listener.accept()
         {
-            let state = self.started.then_some(Message::Started);
-            let state = state.or(self.capped.then_some(Message::Capped(self.client)));
-            let greeting = [Message::Builder(std::process::id())].into_iter().chain(state);
-            let greeting: Vec<u8> = greeting.flat_map(|message| message.encode()).collect();
+            let state = if self.started { Message::Started } else { Message::QueuesFor(self.client) };
+            let greeting = [Message::Builder(std::process::id()).encode(), state.encode()].concat();
             if reader.set_nonblocking(true).is_ok() && reader.write_all(&greeting).is_ok() {
                 self.readers.push(reader);
             }
@@ -148,7 +141,7 @@ impl<'a> Builder<'a> {
         let mut pack = child.stdout.take().context("no pipe")?;
         let mut notes = child.stderr.take();
         frames::widen(&pack);
-        let mut vigil = Vigil::over(child.id());
+        let mut vigil = Some(Vigil::over(child.id()));
         let mut buffer = vec![0; MOST_DATA];
         let (mut filled, mut flushed, mut open) = (0, Instant::now(), true);
         while open || notes.is_some() {
@@ -157,9 +150,11 @@ impl<'a> Builder<'a> {
             watches.extend(open.then(|| Watch::new(&pack, libc::POLLIN)));
             watches.extend(notes.as_ref().map(|notes| Watch::new(notes, libc::POLLIN)));
             if !self.readers.is_empty() {
-                fd::wait(&mut watches, if filled > 0 { GATHER } else { LOOK_EVERY });
+                let idle = vigil.as_ref().map_or(Duration::MAX, Vigil::until_next_look);
+                fd::wait(&mut watches, if filled > 0 { GATHER } else { idle });
             }
-            if self.spilled.is_none() && vigil.finds_it_hung() {
+            // The vigil then ends: while it wakes this process, that could never be taken for stalled.
+            if vigil.take_if(Vigil::finds_it_hung).is_some() && self.spilled.is_none() {
                 self.give_up(&Message::Hung);
             }
             if (self.readers.is_empty() || watches[..own].iter().any(Watch::fired)) && !self.attend() {
@@ -217,28 +212,6 @@ impl<'a> Builder<'a> {
     }
 }
 
-/// Looks now and then whether `pack-objects`, or a hook around it, still stirs.
-struct Vigil {
-    pid: u32,
-    looked: Instant,
-    motion: Option<u32>,
-}
-
-impl Vigil {
-    fn over(pid: u32) -> Self {
-        Self { pid, looked: Instant::now(), motion: None }
-    }
-
-    fn finds_it_hung(&mut self) -> bool {
-        if self.looked.elapsed() < LOOK_EVERY {
-            return false;
-        }
-        self.looked = Instant::now();
-        let before = std::mem::replace(&mut self.motion, MotionSensor::default().motion(self.pid));
-        before.is_some() && before == self.motion
-    }
-}
-
 /// While it queues, a builder waits on behalf of all its readers.
 impl Presence for Builder<'_> {
     fn watches(&self) -> Vec<Watch> {
@@ -252,9 +225,6 @@ impl Presence for Builder<'_> {
 
     fn tell(&mut self, progress: &Progress) {
         self.announce(&Message::Waiting(progress.to_string()));
-        self.capped = progress.obstacle == Some(Obstacle::ClientCap);
-        if self.capped {
-            self.announce(&Message::Capped(self.client));
-        }
+        self.announce(&Message::QueuesFor(self.client));
     }
 }

@@ -10,8 +10,8 @@ pub enum Message {
     Builder(u32),
     /// Its place in the queue, for the client.
     Waiting(String),
-    /// It waits because this client is at its cap, which should hold up no other.
-    Capped(u64),
+    /// The key of the client in whose name it asks for a ticket.
+    QueuesFor(u64),
     Refused(String),
     /// It has its ticket.
     Started,
@@ -33,7 +33,7 @@ impl Message {
                 number = pid.to_string();
                 (b'b', number.as_str())
             }
-            Self::Capped(client) => {
+            Self::QueuesFor(client) => {
                 number = client.to_string();
                 (b'c', number.as_str())
             }
@@ -57,7 +57,7 @@ impl Message {
         source.read_exact(&mut text)?;
         Ok(match head[0] {
             b'b' => Self::Builder(crate::text::printable(&text).parse().unwrap_or(0)),
-            b'c' => Self::Capped(crate::text::printable(&text).parse().unwrap_or(0)),
+            b'c' => Self::QueuesFor(crate::text::printable(&text).parse().unwrap_or(0)),
             b'w' => Self::Waiting(crate::text::printable(&text)),
             b'r' => Self::Refused(crate::text::printable(&text)),
             b's' => Self::Started,

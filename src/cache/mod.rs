@@ -10,6 +10,7 @@ mod message;
 mod reader;
 mod spill;
 mod store;
+mod vigil;
 mod wants;
 
 pub use builder::Builder;

@@ -49,14 +49,14 @@ pub struct Sent {
 
 pub struct Reader {
     pub(super) file: File,
-    /// The key of our client, and whether the builder was started for this very request.
-    pub client: u64,
+    /// Whether the builder was started for this very request.
     pub(super) asked_first: bool,
     /// Whether the entry was complete when it was found.
     stored: bool,
     /// `None` once there is nothing more to hear.
     builder: Option<BufReader<UnixStream>>,
     builder_pid: u32,
+    queues_for: Option<u64>,
     started: bool,
     spilling: bool,
     decoder: Decoder,
@@ -73,11 +73,11 @@ impl Reader {
         let builder = builder.map(BufReader::new);
         Self {
             file,
-            client: 0,
             asked_first: false,
             stored: builder.is_none(),
             builder,
             builder_pid,
+            queues_for: None,
             started: false,
             spilling: false,
             decoder: Decoder::new(key.seed),
@@ -89,12 +89,14 @@ impl Reader {
         self.sent
     }
 
-    /// Waits until there is something to send. `client` fires if the client leaves.
+    /// Waits until there is something to send. `client` fires if the client leaves. Now and then,
+    /// `holds_us_up` is asked about the client in whose name the builder queues.
     pub fn await_data(
         &mut self,
         client: &[Watch],
         patience: Option<Duration>,
         note: impl Fn(&str),
+        mut holds_us_up: impl FnMut(u64) -> bool,
     ) -> Result<(), Interruption> {
         let arrived = Instant::now();
         while !self.spilling && self.file.metadata().is_ok_and(|status| status.len() == 0) {
@@ -102,6 +104,9 @@ impl Reader {
                 return Err(Interruption::Impatient);
             }
             self.listen(client, patience.filter(|_| !self.started), &note)?;
+            if self.queues_for.take().is_some_and(|other| !self.started && holds_us_up(other)) {
+                return Err(Interruption::Broken);
+            }
         }
         Ok(())
     }
@@ -195,9 +200,9 @@ impl Reader {
             match Message::read(socket) {
                 Ok(Message::Builder(pid)) => self.builder_pid = pid,
                 Ok(Message::Waiting(text)) => note(&text),
-                Ok(Message::Capped(client)) if client != self.client => return Err(Interruption::Broken),
+                Ok(Message::QueuesFor(client)) => self.queues_for = Some(client),
                 Ok(Message::Hung) if !self.asked_first => return Err(Interruption::Broken),
-                Ok(Message::Capped(_) | Message::Hung) => {}
+                Ok(Message::Hung) => {}
                 Ok(Message::Refused(reason)) => return Err(Interruption::Refused(reason)),
                 Ok(Message::Started | Message::Grown) => self.started = true,
                 Ok(Message::Failed) => return Err(Interruption::Failed),

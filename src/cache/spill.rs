@@ -8,6 +8,8 @@ use crate::sys::fd::{self, Watch};
 
 /// A reader whose client takes nothing for this long is left behind.
 const SLOWEST_READER: Duration = Duration::from_secs(30);
+/// So is one that moves, but keeps the others waiting this long while it catches up on the file.
+const LONGEST_CATCH_UP: Duration = Duration::from_secs(120);
 
 /// What one reader has yet to take.
 struct Delivery<'a> {
@@ -34,17 +36,20 @@ impl Delivery<'_> {
 /// Goes at the pace of the slowest reader, and waits for all at once. A lone reader may take as long as it
 /// likes.
 pub fn deliver(readers: &mut Vec<UnixStream>, bytes: &[u8]) {
-    let patience = if readers.len() > 1 { SLOWEST_READER } else { Duration::MAX };
-    let stirred = Instant::now();
+    let (shared, started) = (readers.len() > 1, Instant::now());
+    let time_left = |delivery: &Delivery| {
+        let deadline = (delivery.stirred + SLOWEST_READER).min(started + LONGEST_CATCH_UP);
+        if shared { deadline.saturating_duration_since(Instant::now()) } else { Duration::MAX }
+    };
     let mut pending: Vec<Delivery> =
-        readers.drain(..).map(|socket| Delivery { socket, rest: bytes, stirred }).collect();
+        readers.drain(..).map(|socket| Delivery { socket, rest: bytes, stirred: started }).collect();
     loop {
-        pending.retain_mut(|delivery| delivery.advance() && delivery.stirred.elapsed() < patience);
+        pending.retain_mut(Delivery::advance);
         readers.extend(pending.extract_if(.., |delivery| delivery.rest.is_empty()).map(|done| done.socket));
-        if pending.is_empty() {
-            return;
-        }
+        pending.retain(|delivery| !time_left(delivery).is_zero());
+        // No idle wake-ups: a builder whose readers have stalled must look stalled itself.
+        let Some(timeout) = pending.iter().map(time_left).min() else { return };
         let watch = |delivery: &Delivery| Watch::new(&delivery.socket, libc::POLLIN | libc::POLLOUT);
-        fd::wait(&mut pending.iter().map(watch).collect::<Vec<_>>(), Duration::from_secs(1));
+        fd::wait(&mut pending.iter().map(watch).collect::<Vec<_>>(), timeout);
     }
 }

@@ -3,7 +3,7 @@
 use std::io::Write;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 
 use crate::pool::{Pools, Setup};
 use crate::text;
@@ -25,15 +25,15 @@ fn length(text: &str) -> Result<Duration, String> {
 }
 
 pub fn pause(arguments: &Arguments, setup: &Setup, out: &mut impl Write) -> Result<()> {
-    // A pause must hold back even the first request, so this command does make the state folder. But all
-    // accounts share one that the config file names, and made by root it would shut the others out.
-    let named_for_all = setup.places.state_dir.is_none() && setup.config.general.state_dir.is_some();
-    ensure!(
-        !named_for_all || !nix::unistd::geteuid().is_root() || setup.state_dir.symlink_metadata().is_ok(),
-        "{} does not exist yet; run this as the account that serves git, or make the folder for that account",
-        setup.state_dir.display()
-    );
+    // A pause must hold back even the first request, so this command does make the state folder.
+    let is_new = setup.state_dir.symlink_metadata().is_err();
     let mut pools = Pools::open(setup)?;
+    if is_new && !setup.is_private() && nix::unistd::geteuid().is_root() {
+        super::warn(format_args!(
+            "made {}, which shuts out all but root; if git runs as another account, remove it and pause as that one",
+            setup.state_dir.display()
+        ));
+    }
     pools.pause(arguments.length)?;
     let end = arguments
         .length

@@ -59,7 +59,6 @@ pub struct Door<'a> {
 pub struct Occupancy {
     running: u32,
     lent: u32,
-    stalled: u32,
     by_client: BTreeMap<u64, u32>,
     by_repo: BTreeMap<u64, u32>,
     room: Room,
@@ -93,7 +92,6 @@ impl Door<'_> {
         let mut occupancy = Occupancy {
             running: 0,
             lent: 0,
-            stalled: seats.stalled(self.pool),
             by_client: BTreeMap::new(),
             by_repo: BTreeMap::new(),
             room: self.glance.room(target, self.rules.memory_per_ticket.unwrap_or(0), holders()),
@@ -118,10 +116,10 @@ impl Door<'_> {
         }
     }
 
-    /// One operation can run however little memory there is, also beside a few dead connections. Beside
-    /// more it cannot, or each that stalled would let in the next until the memory was gone.
+    /// One operation can always run, also beside stalled holders: dead connections must not close a server
+    /// that is short of memory. For any more, their memory counts, since it is not available.
     fn has_memory(&self, now: &Occupancy) -> bool {
-        let is_first = now.running + now.lent == 0 && now.stalled <= self.rules.strategy.range().0;
+        let is_first = now.running + now.lent == 0;
         self.rules.memory_per_ticket.is_none() || is_first || now.room.has_memory()
     }
 

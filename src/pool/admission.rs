@@ -88,12 +88,13 @@ impl Pools {
                 until_patrol(visitor.id, self.table.header.pools.iter().map(|pool| pool.queued).sum());
             fd::wait(&mut watches, wake.saturating_duration_since(Instant::now()).min(patrol));
             let (theirs, ours) = watches.split_at(theirs);
-            visitor.hung_up = theirs.iter().any(Watch::fired) && presence.has_left(theirs);
+            let their_news = theirs.iter().any(Watch::fired);
+            visitor.hung_up = their_news && presence.has_left(theirs);
             visitor.watcher.note(&ours[1..]);
             if visitor.hung_up
                 || ours.iter().any(Watch::fired)
                 || Instant::now() >= wake
-                || !self.all_is_well(bell)
+                || !their_news && !self.all_is_well(bell)
             {
                 return bell.silence();
             }

@@ -31,10 +31,13 @@ pub use setup::Setup;
 
 use crate::config::{Machine, Plan};
 use crate::log::ledger::Topic;
+use crate::policy::rules::Pool;
+use crate::policy::seat::Seat;
 use crate::sys::folder::Folder;
 use layout::Header;
 use table::Table;
 use tickets::Tickets;
+use transaction::is_alive;
 
 /// One process's connection to the pools.
 pub struct Pools {
@@ -108,6 +111,16 @@ impl Pools {
             bell::take_down(table.folder, 0);
             probe.map(drop)
         })
+    }
+
+    /// Whether a client has all the tickets that `per_client.max` allows it. Takes no lock.
+    pub fn is_at_cap(&mut self, pool: Pool, client: u64) -> bool {
+        let Some(cap) = self.replan().pool(pool).and_then(|plan| plan.rules.per_client) else { return false };
+        let is_theirs = |seat: &&Seat| {
+            (seat.pool(), seat.client) == (pool, client)
+                && is_alive(seat, &self.tickets, &self.folder).unwrap_or(false)
+        };
+        self.table.peek().is_ok() && self.table.seats.counted().filter(is_theirs).count() >= cap as usize
     }
 
     /// Adds to the cache's counters. They are statistics: a failure is not worth reporting.

@@ -51,7 +51,7 @@ pub struct Paused {
 pub struct MachineView {
     pub cpus: f64,
     pub memory_bytes: u64,
-    /// Shares, from the last sample.
+    /// Shares, from the last sample unless that is old.
     pub cpu: Option<f64>,
     pub memory: Option<f64>,
 }
@@ -203,7 +203,10 @@ fn assemble(
         pools.insert(pool.name(), pool_view(&header, pool, plan, own, now));
     }
     let ways = Way::NAMES.into_iter().zip(header.ways).filter(|(_, seen)| seen.count > 0);
-    let known = |share: f64| (share >= 0.0).then_some(share);
+    // Only a taker who sees another machine than the clients did can be left with an old sample.
+    let interval = plan.pools().map(|(_, pool)| pool.rules.interval).min().unwrap_or_default();
+    let is_current = now.since(header.sampled.at) <= interval.saturating_mul(2).max(Duration::from_secs(2));
+    let known = |share: f64| (share >= 0.0 && is_current).then_some(share);
     Snapshot {
         version: 1,
         state_dir: state_dir.to_string_lossy().into_owned(),

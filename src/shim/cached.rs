@@ -130,9 +130,18 @@ impl Presence for Queued<'_> {
 /// Sends the pack on, under a reader's ticket from its first byte. A pack that spills needs none: its builder
 /// keeps a heavy ticket until all readers are done, and none of them could finish while one queued.
 fn relay(job: &mut Job, reader: &mut Reader, ours: bool) -> (Sent, Result<(), Interruption>) {
-    reader.client = job.request.client_key();
     let patience = (job.is_covered() && !ours).then_some(COVERED_PATIENCE);
-    let mut result = reader.await_data(&job.fetcher.watches(), patience, |note| job.fetcher.note(note));
+    let (pool, client) = (job.request.pool, job.request.client_key());
+    // If our client is at its cap too, a builder of our own would only split the herd.
+    let holds_us_up = |other: u64| {
+        other != client
+            && job
+                .gate
+                .pools()
+                .is_ok_and(|pools| pools.is_at_cap(pool, other) && !pools.is_at_cap(pool, client))
+    };
+    let mut result =
+        reader.await_data(&job.fetcher.watches(), patience, |note| job.fetcher.note(note), holds_us_up);
     let mut ticket = None;
     if result.is_ok() && job.standing.under.is_none() && !reader.is_spilling() {
         let request = Request { pool: Pool::Cache, arrived: Instant::now(), ..job.request.clone() };

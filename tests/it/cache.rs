@@ -224,3 +224,24 @@ fn a_filter_that_names_a_ref_follows_that_ref() {
         has(&listing, &format!("{} blob", listing.lines().last().unwrap()));
     }
 }
+
+#[test]
+fn clients_who_are_all_at_their_caps_still_share_one_pack() {
+    let sandbox = cached("");
+    sandbox.configure(&config("").replace("limit = 2", "limit = 9\nhosting.per_client.max = 1"));
+    let names = ["a", "b", "c", "d", "e"];
+    let mut holders = names.map(|name| sandbox.job("hosting").env("REMOTE_USER", name).start());
+    holders.iter().for_each(Process::await_in);
+    let mut clones = names.map(|name| {
+        let script = format!("exec git clone --progress file://$HOME/repo.git {name}");
+        sandbox.shimmed(&script).env("REMOTE_USER", name).start()
+    });
+    until("all follow, and have heard from the builder", || {
+        clones.iter().all(follows) && clones.iter().any(|clone| clone.err().contains("place 1 of 1"))
+    });
+    let builder = sandbox.pool("hosting")["waiters"].take();
+    let first = names.iter().position(|&name| builder[0]["client"] == name).unwrap();
+    holders[first].finish();
+    clones.iter_mut().for_each(|clone| _ = clone.wait().ok());
+    assert_eq!(sandbox.packs_built(), 1);
+}

@@ -178,6 +178,7 @@ fn a_pack_that_spills_keeps_a_reader_who_is_far_behind_but_moves() {
 #[test]
 fn a_pack_objects_that_hangs_keeps_only_its_own_client() {
     let sandbox = cached("");
+    sandbox.configure(&config("").replace("limit = 2", "limit = 1\nhosting.stall.after = '11s'"));
     sandbox.script(
         "gate",
         "mkdir $HOME/once 2>/dev/null && { : > $HOME/hung.in; exec sleep 120; }; exec \"$@\"",
@@ -198,4 +199,15 @@ fn a_request_that_cannot_be_copied_is_still_served() {
         .sh("git config --global uploadpack.packObjectsHook $HOME/hook; git clone -q file://$HOME/repo.git x")
         .ok();
     is_whole(&sandbox, "x");
+}
+
+#[test]
+fn a_builder_that_spills_to_a_client_who_has_stopped_is_set_aside() {
+    let sandbox = cached("");
+    sandbox.configure(
+        &config("max_size = '1MB'").replace("limit = 2", "limit = 1\nhosting.stall.after = '1500ms'"),
+    );
+    let mut stopped = sandbox.shim("git-upload-pack").arg("repo.git").start_piped();
+    stopped.send(sandbox.clone_request());
+    sandbox.await_count("hosting", "stalled", 1);
 }

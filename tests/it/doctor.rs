@@ -60,8 +60,7 @@ fn accounts_that_cannot_share_the_pool_are_found() {
 fn what_would_hide_or_delete_an_accounts_pool_or_config_is_named() {
     needs!("root", "ip");
     let guest = Guest::new("state_dir = '/dev/shm/named'");
-    has(&guest.sh("git-throttle pause").finish().err, "run this as the account that serves git");
-    guest.sh("runuser -u git -- git-throttle pause").ok();
+    has(&guest.sh("git-throttle pause").finish().err, "shuts out all but root");
 
     let doctor = |setup: &str| {
         guest.sh(&format!("{setup}; runuser -u git -- git-throttle doctor --json")).finish().out

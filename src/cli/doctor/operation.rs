@@ -75,7 +75,8 @@ pub fn cgi_workers(findings: &mut Findings, snapshot: &Snapshot) {
     if !snapshot.ways_in.contains_key("http") {
         return;
     }
-    let heavy = snapshot.pools.iter().filter(|&(&name, _)| name != Pool::Refs.name()).map(|(_, pool)| pool);
+    let heavy =
+        [Pool::Hosting, Pool::PackObjects].into_iter().filter_map(|pool| snapshot.pools.get(pool.name()));
     let needed: usize = heavy.map(|pool| (pool.max + pool.queue_max) as usize).sum::<usize>() + 1;
     for (pid, workers) in census::cgi_workers() {
         if workers >= needed {
