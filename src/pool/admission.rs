@@ -23,10 +23,10 @@ fn between_notices(progress: &Progress) -> Duration {
     (Duration::from_secs(10) + Duration::from_millis(200) * progress.place).min(Duration::from_secs(120))
 }
 
-/// Every waiter checks on the watcher now and then: together about 100 times a second at most. Each has
+/// Every waiter checks on the watcher now and then: together about 50 times a second at most. Each has
 /// its own place in the round, so that those who arrived together do not all sleep together.
 fn until_patrol(id: u64, queued: u64) -> Duration {
-    let round = (queued * 10_000).max(400_000);
+    let round = (queued * 20_000).max(400_000);
     let place = fingerprint(&id.to_ne_bytes()) % round;
     Duration::from_micros(round - (Moment::now().0 + place) % round)
 }

@@ -74,8 +74,7 @@ fn uncontended(bench: &Bench, has_sem: bool) -> Result<()> {
             "/usr/bin".into(),
             "/bin".into(),
         ])?;
-        // Cargo's library path would slow every dynamic program down.
-        command.env_remove("GIT_THROTTLE_GIT").env_remove("LD_LIBRARY_PATH").env("PATH", path);
+        command.env_remove("GIT_THROTTLE_GIT").env("PATH", path);
         command.args((index >= 3).then_some(&real)).arg("--advertise-refs").arg(&tiny);
     }
     let mut times = vec![Vec::new(); commands.len()];

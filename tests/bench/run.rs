@@ -108,6 +108,8 @@ impl<'a> Server<'a> {
     pub fn command(&self, program: impl Into<PathBuf>) -> Command {
         let mut command = self.bench.rig.command(&program.into(), self.config.as_deref(), &self.pool);
         command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null());
+        // Cargo's library path would slow every dynamic program down, and so flatter our share.
+        command.env_remove("LD_LIBRARY_PATH");
         command
     }
 
