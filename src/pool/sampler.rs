@@ -118,7 +118,9 @@ impl Pools {
         let reading = self.setup.host().read();
         let seen = machine(&reading, 0);
         let sees_another_machine = (seen.cpus, seen.memory) != (header.machine.cpus, header.machine.memory);
-        if caller == Caller::Onlooker && sees_another_machine && reading.boot == header.boot {
+        // With a cgroup named, all look at the same one, and a difference is a real change.
+        let may_be_confined = caller == Caller::Onlooker && self.setup.config.general.cgroup.is_none();
+        if may_be_confined && sees_another_machine && reading.boot == header.boot {
             return Ok(());
         }
         for (pool, sample, limit) in self.transact(|table| table.take_in(&reading, search_engines))? {
