@@ -50,7 +50,7 @@ pub struct Sent {
 pub struct Reader {
     pub(super) file: File,
     /// Whether the builder was started for this very request.
-    pub(super) asked_first: bool,
+    pub asked_first: bool,
     /// Whether the entry was complete when it was found.
     stored: bool,
     /// `None` once there is nothing more to hear.

@@ -23,16 +23,15 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: &Arguments, setup: Setup, out: &mut impl Write) -> Result<()> {
-    let ledger = Ledger::of(&setup.state_dir);
     let snapshot = Observer::new(setup.clone(), false).snapshot();
+    let unthrottled = match &snapshot {
+        Ok(snapshot) => snapshot.unthrottled,
+        Err(_) => Ledger::of(&setup.state_dir).let_through(),
+    };
     // An unusable pool is when these two matter most, so they go out before the error does.
     let mut page = Page::default();
     page.single("pool_usable", "0 if the pools cannot be read.", Some(u8::from(snapshot.is_ok())));
-    page.single(
-        "unthrottled_total",
-        "Times that on_error let work run without a ticket.",
-        Some(ledger.let_through()),
-    );
+    page.single("unthrottled_total", "Times that on_error let work run without a ticket.", Some(unthrottled));
     if let Ok(snapshot) = &snapshot {
         render(snapshot, &mut page);
     }

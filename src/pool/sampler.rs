@@ -103,26 +103,30 @@ impl Pools {
             return Ok(());
         }
         let Ok(Some(_lease)) = lease(&self.folder, now) else { return Ok(()) };
-        if reading_is_due {
-            self.read_machine(caller, now)?;
+        if reading_is_due && !(caller == Caller::Onlooker && self.sees_another_machine()) {
+            self.read_machine(now)?;
         }
         if survey_is_due { self.survey() } else { Ok(()) }
     }
 
-    fn read_machine(&mut self, caller: Caller, now: Moment) -> Result<()> {
+    /// Whether this process has other CPUs or memory than whoever took the last reading. With a cgroup named,
+    /// all look at the same one, and a difference is a real change.
+    fn sees_another_machine(&self) -> bool {
+        self.setup.config.general.cgroup.is_none() && {
+            let (reading, header) = (self.setup.host().read(), &self.table.header);
+            let seen = machine(&reading, 0);
+            reading.boot == header.boot
+                && (seen.cpus, seen.memory) != (header.machine.cpus, header.machine.memory)
+        }
+    }
+
+    fn read_machine(&mut self, now: Moment) -> Result<()> {
         let header = &self.table.header;
         // A fresh header's machine has only just been counted.
         let search_engines = (now.since(header.census) >= CENSUS_EVERY).then(|| {
             if header.commits == 0 { header.machine.search_engines } else { census::search_engines() }
         });
         let reading = self.setup.host().read();
-        let seen = machine(&reading, 0);
-        let sees_another_machine = (seen.cpus, seen.memory) != (header.machine.cpus, header.machine.memory);
-        // With a cgroup named, all look at the same one, and a difference is a real change.
-        let may_be_confined = caller == Caller::Onlooker && self.setup.config.general.cgroup.is_none();
-        if may_be_confined && sees_another_machine && reading.boot == header.boot {
-            return Ok(());
-        }
         for (pool, sample, limit) in self.transact(|table| table.take_in(&reading, search_engines))? {
             self.setup.log().record("sample", || {
                 let mut line = serde_json::json!(sample);

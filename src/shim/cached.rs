@@ -67,8 +67,8 @@ fn try_serve(job: &mut Job) -> Result<Option<Ending>> {
             }
             Found::TooRare | Found::Crowded => break,
         };
-        let ours = child.is_some();
-        let (sent, result) = relay(job, &mut reader, ours);
+        let ours = reader.asked_first;
+        let (sent, result) = relay(job, &mut reader);
         // It has our stderr, which upload-pack waits to see closed.
         if let Some(stopped) = child.filter(|&pid| is_stopped(pid)) {
             send(stopped, Signal::SIGKILL);
@@ -129,8 +129,8 @@ impl Presence for Queued<'_> {
 
 /// Sends the pack on, under a reader's ticket from its first byte. A pack that spills needs none: its builder
 /// keeps a heavy ticket until all readers are done, and none of them could finish while one queued.
-fn relay(job: &mut Job, reader: &mut Reader, ours: bool) -> (Sent, Result<(), Interruption>) {
-    let patience = (job.is_covered() && !ours).then_some(COVERED_PATIENCE);
+fn relay(job: &mut Job, reader: &mut Reader) -> (Sent, Result<(), Interruption>) {
+    let patience = (job.is_covered() && !reader.asked_first).then_some(COVERED_PATIENCE);
     let (pool, client) = (job.request.pool, job.request.client_key());
     // If our client is at its cap too, a builder of our own would only split the herd.
     let holds_us_up = |other: u64| {
