@@ -13,10 +13,11 @@ use nix::sys::signal::{Signal, killpg};
 use super::frames::{self, MOST_DATA};
 use super::key::Key;
 use super::message::Message;
-use super::spill;
 use super::store::Store;
+use super::trailer::TrailerCheck;
 use super::vigil::Vigil;
 use super::wants::Wants;
+use super::{repacks, spill};
 use crate::pool::{Presence, Progress};
 use crate::sys::fd::{self, Watch};
 use crate::sys::process::Launch;
@@ -63,9 +64,7 @@ impl<'a> Builder<'a> {
     /// anybody still wants the pack.
     pub fn detach(&mut self, client: u64, connection: Option<BorrowedFd<'static>>) -> bool {
         self.client = client;
-        if let Ok(null) = File::options().read(true).write(true).open("/dev/null") {
-            let _ = (nix::unistd::dup2_stdin(&null), nix::unistd::dup2_stdout(&null));
-        }
+        fd::let_go(&[fd::STDIN, fd::STDOUT]);
         connection.into_iter().for_each(fd::close_inherited);
         self.attend()
     }
@@ -112,20 +111,22 @@ impl<'a> Builder<'a> {
     pub fn build(&mut self, launch: &Launch, wants: &Wants, still_valid: impl Fn() -> bool) -> Result<()> {
         self.started = true;
         self.announce(&Message::Started);
+        let repacked = repacks::last_change();
         let mut child =
             launch.child().stdin(wants.as_input()?).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
-        if !self.pump(&mut child)? {
+        let mut trailer = TrailerCheck::new(wants.is_sha256);
+        if !self.pump(&mut child, &mut trailer)? {
             self.abandon();
             // This process leads a group of its own: it, pack-objects, and any hook between them.
             return Ok(killpg(nix::unistd::getpid(), Signal::SIGKILL)?);
         }
-        if !child.wait()?.success() {
+        if !child.wait()?.success() || !trailer.is_right() {
             if self.spilled.is_none() {
                 self.give_up(&Message::Failed);
             }
             return Ok(());
         }
-        let keep = still_valid();
+        let keep = still_valid() && repacks::last_change() == repacked;
         self.emit(&[]);
         if let Some(cause) = self.spilled.take() {
             return Err(cause);
@@ -137,7 +138,7 @@ impl<'a> Builder<'a> {
     }
 
     /// Moves the child's output until it ends. Returns false if all readers left first.
-    fn pump(&mut self, child: &mut Child) -> Result<bool> {
+    fn pump(&mut self, child: &mut Child, trailer: &mut TrailerCheck) -> Result<bool> {
         let mut pack = child.stdout.take().context("no pipe")?;
         let mut notes = child.stderr.take();
         frames::widen(&pack);
@@ -172,6 +173,7 @@ impl<'a> Builder<'a> {
                 (filled, open) = (filled + length, length > 0);
             }
             if filled == MOST_DATA || filled > 0 && (!open || flushed.elapsed() >= GATHER) {
+                trailer.update(&buffer[..filled]);
                 self.emit(&buffer[..std::mem::take(&mut filled)]);
                 self.announce_growth();
                 flushed = Instant::now();

@@ -8,8 +8,10 @@ mod frames;
 mod key;
 mod message;
 mod reader;
+mod repacks;
 mod spill;
 mod store;
+mod trailer;
 mod vigil;
 mod wants;
 

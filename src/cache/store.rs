@@ -19,6 +19,7 @@ use serde::Serialize;
 use super::builder::Builder;
 use super::key::{Key, is_key, repository_prefix};
 use super::reader::Reader;
+use super::repacks;
 use crate::config::CacheSettings;
 use crate::sys::clock::file_age;
 use crate::sys::folder::{Folder, without_umask};
@@ -109,7 +110,8 @@ impl<'a> Store<'a> {
         let [pack, part, socket, _] = names(key);
         for _ in 0..3 {
             if let Ok(file) = self.folder.file(&pack, OFlag::O_RDONLY) {
-                if self.is_fresh(file.metadata()?.modified()?) {
+                let built = file.metadata()?.modified()?;
+                if self.is_fresh(built) && repacks::last_change() <= built {
                     return Ok(Found::Pack(Reader::new(key, file, None)));
                 }
                 self.remove_if_same(&pack, &file);
@@ -264,9 +266,11 @@ impl<'a> Store<'a> {
         })
     }
 
-    /// The complete entries, after those that have expired are removed.
-    pub fn usage(&self) -> Result<Usage> {
-        self.make_room(0)?;
+    /// The complete entries. With `expire`, those past the bounds are removed first.
+    pub fn usage(&self, expire: bool) -> Result<Usage> {
+        if expire {
+            self.make_room(0)?;
+        }
         Ok(total(self.items()?.iter()))
     }
 

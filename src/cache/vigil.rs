@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use crate::host::process::MotionSensor;
+use crate::host::activity::ActivityReader;
 
 /// One that neither runs nor moves a byte from one look to the next has hung.
 const LOOK_EVERY: Duration = Duration::from_secs(10);
@@ -28,7 +28,7 @@ impl Vigil {
             return false;
         }
         self.looked = Instant::now();
-        let before = std::mem::replace(&mut self.motion, MotionSensor::default().motion(self.pid));
+        let before = std::mem::replace(&mut self.motion, ActivityReader::default().digest(self.pid));
         before.is_some() && before == self.motion
     }
 }

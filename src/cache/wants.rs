@@ -1,14 +1,14 @@
 //! The request that `upload-pack` writes to `pack-objects`: wanted objects, `--not`, objects at hand.
 
 use std::fs::File;
-use std::io::{self, Read, Write};
+use std::io::{self, Read};
 use std::os::unix::fs::FileExt;
 use std::process::Stdio;
 
 use nix::sys::memfd::{MFdFlags, memfd_create};
 
 use crate::sys::fd::STDIN;
-use crate::sys::process::fork_session;
+use crate::sys::process::feed_stdin;
 
 /// A larger request, of some 400,000 objects, is served without the cache.
 const MOST_KEYED: u64 = 16 << 20;
@@ -18,6 +18,7 @@ pub struct Wants {
     copy: File,
     /// Whether the client has some of the history already.
     pub incremental: bool,
+    pub is_sha256: bool,
 }
 
 impl Wants {
@@ -27,13 +28,15 @@ impl Wants {
         let mut request = Vec::new();
         File::from(STDIN.try_clone_to_owned()?).read_to_end(&mut request)?;
         if let Err(error) = copy.write_all_at(&request, 0) {
-            return put_back_through_pipe(&request).and(Err(error));
+            // As under `ulimit -f`.
+            return feed_stdin(&request[..]).and(Err(error));
         }
         nix::unistd::dup2_stdin(&copy)?;
         let lines = request.split(|&byte| byte == b'\n');
         let incremental =
             lines.skip_while(|&line| line != b"--not").nth(1).is_some_and(|line| !line.is_empty());
-        Ok(Self { copy, incremental })
+        let is_sha256 = request.split(|&byte| byte == b'\n' || byte == b' ').any(|word| word.len() == 64);
+        Ok(Self { copy, incremental, is_sha256 })
     }
 
     /// Leaves the position alone: the builder's process shares it with the hook's.
@@ -59,18 +62,6 @@ impl Wants {
         let own = memory_file()?;
         own.write_all_at(&self.bytes()?, 0).map(|()| own.into())
     }
-}
-
-/// For when a file in memory cannot take it, as under `ulimit -f`.
-fn put_back_through_pipe(request: &[u8]) -> io::Result<()> {
-    let (output, mut input) = io::pipe()?;
-    let mut output = Some(output);
-    fork_session(|| {
-        // With the other end open in here, the write would never fail.
-        output = None;
-        let _ = input.write_all(request);
-    })?;
-    output.map_or(Ok(()), |output| Ok(nix::unistd::dup2_stdin(output)?))
 }
 
 fn memory_file() -> io::Result<File> {

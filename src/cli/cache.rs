@@ -47,8 +47,9 @@ pub fn run(arguments: &Arguments, setup: Setup, out: &mut impl Write) -> Result<
         }
         return Ok(writeln!(out, "removed {} entries, {}", removed.entries, size(removed.bytes))?);
     }
-    let usage = store.map(|store| store.usage()).transpose()?.unwrap_or_default();
-    let counts = Observer::new(setup, false).snapshot()?.cache;
+    let snapshot = Observer::new(setup, false).snapshot()?;
+    let (counts, may_expire) = (snapshot.cache, !snapshot.config_differs);
+    let usage = store.map(|store| store.usage(may_expire)).transpose()?.unwrap_or_default();
     if arguments.json {
         let mut report = json!(counts);
         let facts = json!({

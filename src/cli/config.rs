@@ -38,6 +38,7 @@ pub fn run(arguments: &Arguments, setup: &Setup, state_dir_flag: bool, out: &mut
     }
     // The faults come last, and matter even if nobody reads the rest.
     let _ = out.flush();
+    settings.iter().filter_map(Setting::remark).for_each(|remark| warn(remark.at(file)));
     plan.faults.iter().for_each(|fault| warn(fault.at(file)));
     Ok(if plan.faults.is_empty() { 0 } else { FAULTY })
 }

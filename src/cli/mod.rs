@@ -85,6 +85,8 @@ enum Command {
         from_shim: bool,
         #[arg(long, hide = true)]
         client: Option<String>,
+        #[arg(long, hide = true)]
+        operator_hook: Option<OsString>,
         #[arg(long, hide = true, value_parser = clap::value_parser!(i32).range(3..))]
         client_fd: Option<i32>,
         /// The command that builds the pack; git supplies it
@@ -128,9 +130,10 @@ pub fn main(mut argv: Vec<OsString>) -> u8 {
         Command::Shell(arguments) => {
             shell::run(&arguments, Places::ignoring_environment(cli.config, cli.state_dir))
         }
-        Command::PackObjectsHook { from_shim, client, client_fd, command } => {
-            shim::hook::run(shim::hook::Options { from_shim, client, client_fd, command }, places())
-        }
+        Command::PackObjectsHook { from_shim, client, operator_hook, client_fd, command } => shim::hook::run(
+            shim::hook::Options { from_shim, client, operator_hook, client_fd, command },
+            places(),
+        ),
         ref command => {
             crate::sys::fd::plug_closed_streams();
             crate::sys::signal::shield();
@@ -143,16 +146,24 @@ pub fn main(mut argv: Vec<OsString>) -> u8 {
 }
 
 fn operate(command: &Command, cli: &Cli, setup: Setup, out: &mut impl Write) -> Result<u8> {
-    // Root, looking at its own empty pool, could take a loaded server for an idle or a paused one.
+    if let Command::Status(_)
+    | Command::Top
+    | Command::Health
+    | Command::Cache(_)
+    | Command::Pause(_)
+    | Command::Resume = command
+    {
+        setup.ensure_reaches_git()?;
+    }
     let could_mislead = match command {
         Command::Status(_) | Command::Top | Command::Cache(_) | Command::Pause(_) | Command::Resume => true,
         // From a timer, a warning at every run would be noise.
-        Command::Metrics(_) => !setup.state_dir.exists(),
+        Command::Metrics(_) => !setup.state_dir.exists() && !nix::unistd::geteuid().is_root(),
         _ => false,
     };
-    if could_mislead && let Some(other) = setup.other_pools().first() {
+    if could_mislead && let Some((account, other)) = setup.other_pools().first() {
         warn(format_args!(
-            "{} is another account's pool; to reach it, run this as that account",
+            "{} is another account's pool; to reach it, run this as {account}",
             other.display()
         ));
     }

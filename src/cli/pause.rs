@@ -3,7 +3,7 @@
 use std::io::Write;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 use crate::pool::{Pools, Setup};
 use crate::text;
@@ -27,8 +27,14 @@ fn length(text: &str) -> Result<Duration, String> {
 pub fn pause(arguments: &Arguments, setup: &Setup, out: &mut impl Write) -> Result<()> {
     // A pause must hold back even the first request, so this command does make the state folder.
     let is_new = setup.state_dir.symlink_metadata().is_err();
+    let is_root = nix::unistd::geteuid().is_root();
+    ensure!(
+        !(is_new && is_root && setup.is_private_by_default()),
+        "git has not used root's pool; run this as the account that serves git or, if that is root, pass --state-dir {}",
+        setup.state_dir.display()
+    );
     let mut pools = Pools::open(setup)?;
-    if is_new && !setup.is_private() && nix::unistd::geteuid().is_root() {
+    if is_new && is_root && !setup.is_private() {
         super::warn(format_args!(
             "made {}, which shuts out all but root; if git runs as another account, remove it and pause as that one",
             setup.state_dir.display()

@@ -2,7 +2,7 @@
 
 use std::io::{self, BufRead, Read, Write};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use bytemuck::Zeroable;
 use serde_json::{Map, Value, json};
 
@@ -34,17 +34,25 @@ pub fn run(arguments: &Arguments, setup: &Setup, out: &mut impl Write) -> Result
     };
     let mut controller = Controller::zeroed();
     let mut input = io::stdin().lock();
+    let mut status = 0;
     for number in 1.. {
         let mut line = Vec::new();
         if (&mut input).take(LONGEST_LINE).read_until(b'\n', &mut line)? == 0 {
             break;
         }
-        match sample(&line, arguments.pool) {
+        let parsed = if line.len() as u64 == LONGEST_LINE && !line.ends_with(b"\n") {
+            input.skip_until(b'\n')?;
+            Err(anyhow!("longer than 1 MiB"))
+        } else {
+            sample(&line, arguments.pool)
+        };
+        match parsed {
             Ok(Some(sample)) => controller.observe(&plan.rules, &sample),
             Ok(None) => continue,
             Err(error) => {
-                warn(format_args!("line {number}: {error:#}"));
-                return Ok(FAULTY);
+                warn(format_args!("skipped line {number}: {error:#}"));
+                status = FAULTY;
+                continue;
             }
         };
         let limit = reported(controller.limit());
@@ -53,7 +61,7 @@ pub fn run(arguments: &Arguments, setup: &Setup, out: &mut impl Write) -> Result
         // A model of a machine may wait for this answer before it gives the next sample.
         out.flush()?;
     }
-    Ok(0)
+    Ok(status)
 }
 
 /// `None` for a blank line, and for a log line that is not a sample of `pool`.

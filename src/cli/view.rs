@@ -44,7 +44,10 @@ pub fn alarms(snapshot: &Snapshot) -> Vec<String> {
             snapshot.unthrottled
         )
     });
-    pause(snapshot).into_iter().chain(faults).chain(unthrottled).collect()
+    let differs = snapshot
+        .config_differs
+        .then(|| "Clients read another config file, so their limits may differ from these".to_owned());
+    pause(snapshot).into_iter().chain(differs).chain(faults).chain(unthrottled).collect()
 }
 
 /// The work of one client on one repository, or the like.

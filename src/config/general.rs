@@ -1,10 +1,12 @@
 //! The settings that mean the same on any machine.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use super::reader::Reader;
 use super::value::{self, Invalid, Show};
+use crate::policy::rules::Pool;
+use crate::sys::folder::symlink_hops;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum OnError {
@@ -54,6 +56,8 @@ pub struct General {
     pub state_dir: Option<PathBuf>,
     pub on_error: OnError,
     pub fetch_ticket: FetchTicket,
+    /// Whether the operator has set `fetch_ticket`.
+    pub fetch_ticket_is_set: bool,
     pub nice: i32,
     /// `None` is syslog.
     pub log: Option<PathBuf>,
@@ -94,8 +98,9 @@ impl General {
             fetch_ticket: reader.get("fetch_ticket", fetch_ticket, |text| {
                 value::choice(text, &FETCH_TICKET, "write connection or pack")
             }),
+            fetch_ticket_is_set: reader.line("fetch_ticket").is_some(),
             nice: reader.get("nice", 0, niceness),
-            log: reader.get("log", None, value::path_or("syslog")),
+            log: reader.get("log", None, log_file),
             client_from: reader.get("client_from", CLIENT_VARIABLES.map(str::to_owned).into(), value::names),
             cgroup: reader.get("cgroup", None, value::path_or("auto")),
             proc: reader.get("proc", None, value::path_or("auto")),
@@ -109,6 +114,32 @@ impl General {
     /// Whether `upload-pack` must call us back when it builds a pack.
     pub fn needs_pack_hook(&self) -> bool {
         self.pack_objects_limiting || self.cache.enabled || self.fetch_ticket == FetchTicket::Pack
+    }
+
+    /// The pools in which a pack needs a ticket, in order. Gitaly's limit is for each client, and far too
+    /// high for a whole host, so it replaces `hosting` only for an operator who has set `fetch_ticket`.
+    pub fn pack_pools(&self) -> &'static [Pool] {
+        match (self.pack_objects_limiting, self.fetch_ticket_is_set) {
+            (false, _) => &[Pool::Hosting],
+            (true, false) => &[Pool::Hosting, Pool::PackObjects],
+            (true, true) => &[Pool::PackObjects],
+        }
+    }
+}
+
+/// A shim's own descriptors lead to its client.
+fn log_file(text: &str) -> Result<Option<PathBuf>, Invalid> {
+    let own_process = Path::new("/proc").join(std::process::id().to_string());
+    let is_own = |hop: PathBuf| {
+        let folder = hop.parent().and_then(|folder| folder.canonicalize().ok());
+        hop == Path::new("/dev/tty") || folder.is_some_and(|folder| folder.starts_with(&own_process))
+    };
+    match value::path_or("syslog")(text)? {
+        Some(path) if symlink_hops(&path).any(is_own) => Err(Invalid::new(
+            "that is the connection to a git client",
+            "name a file or, for a container's output, /proc/1/fd/1",
+        )),
+        path => Ok(path),
     }
 }
 

@@ -101,6 +101,13 @@ impl Config {
         self.found.as_ref().map(|found| found.path.as_path()).or(self.source.named())
     }
 
+    /// The same for all processes that read the same file, whichever version of it.
+    pub fn identity(&self) -> u64 {
+        let path = self.path().and_then(|path| std::path::absolute(path).ok()).unwrap_or_default();
+        let is_unreadable = self.document.faults.iter().any(|fault| fault.line.is_none());
+        crate::text::fingerprint(path.as_os_str().as_encoded_bytes()) ^ u64::from(is_unreadable)
+    }
+
     /// The pools' rules on `machine`, with every fault of the file.
     pub fn plan(&self, machine: &Machine) -> Plan {
         let mut plan = Plan::read(&mut Reader::new(&self.document), &self.general, machine);

@@ -238,7 +238,8 @@ impl Planner<'_, '_> {
             Some(self.whole("max_concurrency", 200)).filter(|&limit| limit > 0).unwrap_or(UNLIMITED),
         );
         let keys = ["min_limit", "initial_limit", "max_limit", "adaptive"];
-        let range = [keys[0], keys[1], keys[2]].map(|key| self.whole(key, 0));
+        // Gitaly lets the limit fall to 0, and so serve nobody. Here one pack can always be built.
+        let range = [self.count(keys[0], 1), self.count(keys[1], 0), self.whole(keys[2], 0)];
         let (strategy, basis) = if self.reader.get("adaptive", false, value::switch) {
             self.aimd_range(&keys, range)
                 .map_or((fixed, Basis::InvalidRange), |aimd| (Strategy::Aimd(aimd), Basis::Explicit))

@@ -46,6 +46,22 @@ pub struct Setting {
     pub written: Option<String>,
 }
 
+impl Setting {
+    /// A count is at least 1, which may surprise whoever wrote 0 to mean none or no limit.
+    pub fn remark(&self) -> Option<Fault> {
+        let is_zero = self.written.as_ref()?.parse() == Ok(0.0);
+        let advice = if self.key.contains(".per_") {
+            "write 1 if that is meant, or \"none\" for no cap"
+        } else if self.key.ends_with("queue.max") {
+            "write 1 if that is meant, or set timeout = 0 for no queue"
+        } else {
+            "write 1 if that is meant"
+        };
+        (is_zero && self.value == 1)
+            .then(|| Fault::new(self.line, format!("{} = 0 counts as 1", self.key), advice))
+    }
+}
+
 pub struct Reader<'a> {
     document: &'a Document,
     /// Goes before each key: empty, or a table's name and a dot.
@@ -142,6 +158,9 @@ pub fn strays(document: &Document, known: &[Setting]) -> Vec<Fault> {
         let nearest =
             known.iter().map(|setting| (distance(&setting.key), &setting.key)).min_by_key(|pair| pair.0);
         let suggestion = match nearest {
+            _ if key == "concurrency" => {
+                "for Gitaly's [[concurrency]], set per_repo.max, queue.max and timeout under [hosting]".into()
+            }
             Some((distance, known)) if distance <= 2 + key.len() / 4 => format!("did you mean `{known}`?"),
             _ => "`git-throttle config` lists every key".into(),
         };

@@ -1,25 +1,39 @@
 //! Local accounts, straight from `/etc/passwd`: a static executable cannot load NSS modules.
 
-use std::path::PathBuf;
+use std::path::Path;
 
 use super::slurp;
 
 pub struct Accounts(String);
+
+pub struct Account<'a> {
+    pub name: &'a str,
+    uid: u32,
+    pub home: &'a Path,
+    pub shell: &'a Path,
+}
 
 impl Accounts {
     pub fn read() -> Self {
         Self(slurp("/etc/passwd").unwrap_or_default())
     }
 
-    fn lookup(&self, known: usize, value: &str, wanted: usize) -> Option<&str> {
-        self.0.lines().find(|line| line.split(':').nth(known) == Some(value))?.split(':').nth(wanted)
+    pub fn iter(&self) -> impl Iterator<Item = Account<'_>> {
+        self.0.lines().filter_map(|line| {
+            let [name, _, uid, _, _, home, shell] = line.split(':').collect::<Vec<_>>()[..] else {
+                return None;
+            };
+            Some(Account { name, uid: uid.parse().ok()?, home: Path::new(home), shell: Path::new(shell) })
+        })
     }
 
     pub fn name(&self, uid: u32) -> String {
-        self.lookup(2, &uid.to_string(), 0).map_or_else(|| format!("uid {uid}"), str::to_owned)
+        self.iter()
+            .find(|account| account.uid == uid)
+            .map_or_else(|| format!("uid {uid}"), |found| found.name.into())
     }
 
-    pub fn home(&self, name: &str) -> Option<PathBuf> {
-        self.lookup(0, name, 5).map(PathBuf::from)
+    pub fn home(&self, name: &str) -> Option<&Path> {
+        self.iter().find(|account| account.name == name).map(|account| account.home)
     }
 }

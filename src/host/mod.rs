@@ -1,10 +1,12 @@
 //! Readers for the machine's load and its processes. What cannot be read is `None`, never 0.
 
 pub mod accounts;
+pub mod activity;
 pub mod census;
 mod cgroup;
 pub mod process;
 mod reading;
+pub mod sshd;
 mod system;
 
 use std::fs::File;

@@ -1,32 +1,35 @@
 //! Single processes and their families, from `/proc`.
 
-use std::fs::{self, File};
-use std::os::unix::fs::OpenOptionsExt;
+use std::fs;
 
 use nix::unistd::{SysconfVar, getppid, sysconf};
 
 use super::{field, slurp};
-use crate::sys::fd;
-use crate::text::fingerprint;
 
 const MAX_GENERATIONS: usize = 256;
 const MAX_FAMILY: usize = 4096;
 
-struct Stat {
-    state: char,
+pub(super) struct Stat {
+    pub state: char,
     parent: u32,
-    /// Its own and its reaped children's.
-    cpu_ticks: u64,
+    pub page_faults: u64,
+    pub own_ticks: u64,
+    pub reaped_ticks: u64,
 }
 
-fn stat(pid: u32) -> Option<Stat> {
+pub(super) fn stat(pid: u32) -> Option<Stat> {
     let text = slurp(format!("/proc/{pid}/stat"))?;
     // The command name before this may itself hold spaces and brackets.
     let fields: Vec<&str> = text.rsplit_once(") ")?.1.split(' ').take(15).collect();
+    let sum = |first: usize, second: usize| {
+        Some(fields.get(first)?.parse::<u64>().ok()? + fields.get(second)?.parse::<u64>().ok()?)
+    };
     Some(Stat {
         state: fields.first()?.chars().next()?,
         parent: fields.get(1)?.parse().ok()?,
-        cpu_ticks: fields.get(11..15)?.iter().filter_map(|ticks| ticks.parse::<u64>().ok()).sum(),
+        page_faults: sum(7, 9)?,
+        own_ticks: sum(11, 12)?,
+        reaped_ticks: sum(13, 14)?,
     })
 }
 
@@ -50,13 +53,34 @@ pub fn upload_pack_above(pid: u32) -> Option<u32> {
     ancestors.skip(1).take(4).find(|&pid| is_upload_pack(pid))
 }
 
+/// The words of a process's command line, the first without its folder.
+fn command(pid: u32) -> Vec<String> {
+    let line = slurp(format!("/proc/{pid}/cmdline")).unwrap_or_default();
+    let (program, arguments) = line.split_once('\0').unwrap_or((&line, ""));
+    program.rsplit('/').take(1).chain(arguments.split('\0')).map(str::to_owned).collect()
+}
+
 /// By its command line, so a shim that has yet to become git counts too.
+fn runs(command: &[String], service: &str) -> bool {
+    command[0].strip_prefix("git-") == Some(service)
+        || command[0] == "git" && command.iter().any(|word| word == service)
+}
+
 pub fn is_upload_pack(pid: u32) -> bool {
-    let command = slurp(format!("/proc/{pid}/cmdline")).unwrap_or_default();
-    match command.split('\0').next().and_then(|path| path.rsplit('/').next()) {
-        Some("git") => command.split('\0').any(|word| word == "upload-pack"),
-        program => program == Some("git-upload-pack"),
-    }
+    runs(&command(pid), "upload-pack")
+}
+
+pub(super) fn is_service(pid: u32) -> bool {
+    let command = command(pid);
+    runs(&command, "upload-pack") || runs(&command, "receive-pack")
+}
+
+/// If this process was started by a git client such as `git push`, the program that started that client.
+pub fn program_behind_git_client() -> Option<String> {
+    let ancestors = std::iter::successors(Some(getppid().as_raw() as u32), |&pid| Some(stat(pid)?.parent));
+    let mut programs = ancestors.map(|pid| command(pid).swap_remove(0)).filter(|name| name != "sh");
+    programs.next().filter(|name| name == "git")?;
+    programs.find(|name| name != "git")
 }
 
 pub fn is_stopped(pid: u32) -> bool {
@@ -65,9 +89,12 @@ pub fn is_stopped(pid: u32) -> bool {
 
 /// `root` and its descendants; `None` if the kernel does not list children.
 pub fn family(root: u32) -> Option<Vec<u32>> {
+    // The kernel lists children by the thread that started them.
     let children = |pid: u32| {
-        let list = slurp(format!("/proc/{pid}/task/{pid}/children"))?;
-        Some(list.split_whitespace().filter_map(|child| child.parse().ok()).collect::<Vec<u32>>())
+        let threads = fs::read_dir(format!("/proc/{pid}/task")).ok()?.flatten();
+        let lists =
+            threads.filter_map(|thread| slurp(thread.path().join("children"))).reduce(|a, b| a + &b)?;
+        Some(lists.split_whitespace().filter_map(|child| child.parse().ok()).collect::<Vec<u32>>())
     };
     let mut family = vec![root];
     family.extend(children(root)?);
@@ -94,48 +121,8 @@ fn anonymous_memory(pid: u32) -> Option<u64> {
 pub fn usage(root: u32) -> Option<Usage> {
     let ticks_per_second = sysconf(SysconfVar::CLK_TCK).ok()?? as f64;
     let family = family(root)?;
-    let ticks: u64 = family.iter().filter_map(|&pid| Some(stat(pid)?.cpu_ticks)).sum();
+    let ticks: u64 =
+        family.iter().filter_map(|&pid| stat(pid)).map(|stat| stat.own_ticks + stat.reaped_ticks).sum();
     let memory_bytes = family.iter().filter_map(|&pid| anonymous_memory(pid)).sum();
     Some(Usage { cpu_seconds: ticks as f64 / ticks_per_second, memory_bytes })
-}
-
-/// Tells whether families of processes have done anything.
-#[derive(Default)]
-pub struct MotionSensor {
-    /// The kernel's TCP table, read at most once.
-    sockets: Option<String>,
-}
-
-impl MotionSensor {
-    /// A digest that changes whenever the family runs, moves a byte, or has a byte taken from it.
-    pub fn motion(&mut self, root: u32) -> Option<u32> {
-        let mut signs: Vec<u64> = vec![self.backlog(root).unwrap_or(0)];
-        for pid in family(root)? {
-            let Some(stat) = stat(pid) else { continue };
-            // Byte counts are private to the account; switches are not, and no byte moves without one.
-            let text = ["io", "status"]
-                .map(|file| slurp(format!("/proc/{pid}/{file}")).unwrap_or_default())
-                .concat();
-            let counts =
-                ["rchar", "wchar", "voluntary_ctxt_switches"].map(|name| field(&text, name).unwrap_or(0));
-            signs.extend([u64::from(pid), stat.cpu_ticks].into_iter().chain(counts));
-        }
-        Some(fingerprint(bytemuck::cast_slice(&signs)) as u32)
-    }
-
-    /// Output that the client has yet to take. A slow reader lowers it long before the writer wakes.
-    fn backlog(&mut self, pid: u32) -> Option<u64> {
-        let path = format!("/proc/{pid}/fd/1");
-        let target = fs::read_link(&path).ok()?.into_os_string().into_string().ok()?;
-        if target.starts_with("pipe:") {
-            let pipe = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path).ok()?;
-            return Some(fd::unread(pipe)? as u64);
-        }
-        let inode = target.strip_prefix("socket:[")?.strip_suffix(']')?;
-        let read =
-            || ["/proc/net/tcp", "/proc/net/tcp6"].map(|file| slurp(file).unwrap_or_default()).concat();
-        let mut sockets = self.sockets.get_or_insert_with(read).lines();
-        let socket = sockets.find(|line| line.split_whitespace().nth(9) == Some(inode))?;
-        u64::from_str_radix(socket.split_whitespace().nth(4)?.split(':').next()?, 16).ok()
-    }
 }

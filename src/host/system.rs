@@ -55,7 +55,19 @@ pub fn memory(proc: &Path) -> Option<Memory> {
     let info = slurp(proc.join("meminfo"))?;
     let bytes = |name: &str| field(&info, name)?.checked_mul(1024);
     let limit = bytes("MemTotal").filter(|&total| total > 0)?;
-    Some(Memory { limit, used: bytes("MemAvailable").map(|available| limit.saturating_sub(available)) })
+    let available = bytes("MemAvailable").map(|bytes| bytes.saturating_add(zfs_cache(proc).unwrap_or(0)));
+    Some(Memory { limit, used: available.map(|available| limit.saturating_sub(available)) })
+}
+
+/// The part of ZFS's cache that it gives back on demand. The kernel leaves all of it out of `MemAvailable`.
+fn zfs_cache(proc: &Path) -> Option<u64> {
+    let table = slurp(proc.join("spl/kstat/zfs/arcstats"))?;
+    // Each row is a name, a type and a value.
+    let bytes = |name: &str| {
+        let row = table.lines().find(|row| row.split_whitespace().next() == Some(name))?;
+        row.split_whitespace().nth(2)?.parse::<u64>().ok()
+    };
+    bytes("size")?.checked_sub(bytes("c_min")?)
 }
 
 pub fn oom_kills(proc: &Path) -> Option<u64> {

@@ -34,7 +34,7 @@ fn until_patrol(id: u64, queued: u64) -> Duration {
 impl Pools {
     /// Waits for a ticket. Once admitted, this process holds it until it ends, through any `exec`.
     pub fn admit(&mut self, request: &Request, presence: &mut dyn Presence) -> Result<Outcome> {
-        let lineage = Lineage::trace(&self.tickets)?;
+        let lineage = if request.detached { Lineage::default() } else { Lineage::trace(&self.tickets)? };
         self.tend(Caller::Client { entering: lineage.anybody_runs().then_some(request.pool) })?;
         self.log_config_faults();
         let mut visitor = Visitor {
@@ -86,7 +86,10 @@ impl Pools {
             watches.extend(visitor.watcher.watches());
             let patrol =
                 until_patrol(visitor.id, self.table.header.pools.iter().map(|pool| pool.queued).sum());
-            fd::wait(&mut watches, wake.saturating_duration_since(Instant::now()).min(patrol));
+            fd::wait(
+                &mut watches,
+                wake.saturating_duration_since(Instant::now()).min(patrol).min(presence.keep_alive()),
+            );
             let (theirs, ours) = watches.split_at(theirs);
             let their_news = theirs.iter().any(Watch::fired);
             visitor.hung_up = their_news && presence.has_left(theirs);

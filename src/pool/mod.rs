@@ -73,6 +73,7 @@ impl Pools {
     /// Opens the state folder if it exists. An operator's command must not make it: made by root, it
     /// would shut out the account that serves git.
     pub fn open_existing(setup: &Setup) -> Result<Option<Self>> {
+        setup.ensure_reaches_git()?;
         Folder::open(&setup.state_dir)?.map(|folder| Self::within(folder, setup)).transpose()
     }
 
@@ -106,7 +107,7 @@ impl Pools {
 
     /// Checks that this account can do all that a waiter must.
     pub fn probe(&mut self) -> Result<()> {
-        self.transact(|table| {
+        self.administer(|table| {
             let probe = bell::Bell::hang(table.folder, 0);
             bell::take_down(table.folder, 0);
             probe.map(drop)

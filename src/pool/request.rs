@@ -42,6 +42,10 @@ pub struct Request {
     pub way: Way,
     /// Whether git has begun to build a pack, rather than to serve a request.
     pub pack_stage: bool,
+    /// Whether it outlives its ancestors, and so cannot ride on their tickets.
+    pub detached: bool,
+    /// Whether it is counted, but let in whatever the limit and even during a pause.
+    pub exempt: bool,
     /// From [`crate::policy::seat`].
     pub flags: u8,
     /// The time-out runs from here.
@@ -137,6 +141,10 @@ pub trait Presence {
     /// Called when one of [`Presence::watches`] has fired.
     fn has_left(&mut self, watches: &[Watch]) -> bool;
     fn tell(&mut self, progress: &Progress);
+    /// Sends a keepalive if one is due, and returns the time until the next.
+    fn keep_alive(&mut self) -> Duration {
+        Duration::MAX
+    }
 }
 
 /// A command with no client behind it; whoever started it reads stderr.

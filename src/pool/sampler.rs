@@ -10,6 +10,7 @@ use std::time::Duration;
 use anyhow::Result;
 use bytemuck::Zeroable;
 use fs2::FileExt;
+use nix::fcntl::OFlag;
 
 use super::layout::Header;
 use super::transaction::Transaction;
@@ -47,13 +48,14 @@ fn machine(reading: &Reading, search_engines: u64) -> Machine {
     Machine { cpus: reading.cpus, memory: reading.memory_total.unwrap_or(0), search_engines }
 }
 
-/// Takes the lease, which lasts until the file is closed: by drop, `exec` or death.
-fn lease(folder: &Folder, now: Moment) -> io::Result<Option<File>> {
+/// Takes the lease, which lasts until the file is closed: by drop, `exec` or death. The file keeps the time, and
+/// the identity of the config file by which the pools are resized.
+fn lease(folder: &Folder, now: Moment, config: u64) -> io::Result<Option<File>> {
     for _ in 0..2 {
         let file = folder.shared_file(LEASE)?;
         let mut taken = Moment::NEVER;
         if FileExt::try_lock_exclusive(&file).is_ok() {
-            file.write_all_at(bytemuck::bytes_of(&now), 0)?;
+            file.write_all_at(bytemuck::bytes_of(&[now.0, config]), 0)?;
             return Ok(Some(file));
         }
         file.read_at(bytemuck::bytes_of_mut(&mut taken), 0)?;
@@ -85,14 +87,14 @@ fn glance_is_due(header: &Header, plan: &Plan, now: Moment, entering: Option<Poo
 impl Pools {
     /// Takes whatever readings are due.
     pub(super) fn tend(&mut self, caller: Caller) -> Result<()> {
+        let has_clients_config = caller != Caller::Onlooker || self.has_clients_config() == Some(true);
         self.table.read_header()?;
         let header = &mut self.table.header;
         let plan = self.planned.follow(&self.setup, header);
         let now = Moment::now();
         let entering = match caller {
             Caller::Client { entering } => entering,
-            // Its transaction would grant tickets by its own config, and the watcher has no need of help.
-            Caller::Onlooker if is_watched(header, &self.folder, now) => return Ok(()),
+            Caller::Onlooker if !has_clients_config || is_watched(header, &self.folder, now) => return Ok(()),
             Caller::Onlooker => None,
         };
         let reading_is_due = sample_is_due(header, plan, now) || glance_is_due(header, plan, now, entering);
@@ -102,11 +104,22 @@ impl Pools {
         if !reading_is_due && !survey_is_due {
             return Ok(());
         }
-        let Ok(Some(_lease)) = lease(&self.folder, now) else { return Ok(()) };
+        let Ok(Some(_lease)) = lease(&self.folder, now, self.setup.config.identity()) else { return Ok(()) };
         if reading_is_due && !(caller == Caller::Onlooker && self.sees_another_machine()) {
             self.read_machine(now)?;
         }
         if survey_is_due { self.survey() } else { Ok(()) }
+    }
+
+    /// Whether this process reads the same config file as the last client to take the lease, if one has.
+    pub(super) fn has_clients_config(&self) -> Option<bool> {
+        let mut stamp = [0_u64; 2];
+        self.folder
+            .file(LEASE, OFlag::O_RDONLY)
+            .ok()?
+            .read_exact_at(bytemuck::bytes_of_mut(&mut stamp), 0)
+            .ok()?;
+        Some(stamp[1] == self.setup.config.identity())
     }
 
     /// Whether this process has other CPUs or memory than whoever took the last reading. With a cgroup named,
@@ -151,8 +164,9 @@ impl Transaction<'_> {
         {
             return Ok(Vec::new());
         }
-        if reading.boot != 0 && std::mem::replace(&mut self.header.boot, reading.boot) != reading.boot {
-            self.forget_earlier_boot();
+        self.note_boot(reading.boot);
+        for (pool, plan) in self.plan.pools() {
+            self.header.pools[pool as usize].controller.conform(&plan.rules.strategy);
         }
         let header = &mut *self.header;
         if search_engines.is_some() {
@@ -194,16 +208,14 @@ impl Transaction<'_> {
     }
 
     /// A state folder on disk outlives a reboot, but its times and the kernel's counters do not.
-    fn forget_earlier_boot(&mut self) {
+    pub fn note_boot(&mut self, boot: u64) {
         let header = &mut *self.header;
-        if header.sampled.at == Moment::NEVER {
-            return;
-        }
-        (header.sampled, header.glanced, header.pause) = Zeroable::zeroed();
-        for (pool, plan) in self.plan.pools() {
-            let controller = &mut header.pools[pool as usize].controller;
-            *controller = Zeroable::zeroed();
-            controller.conform(&plan.rules.strategy);
+        if boot != 0
+            && std::mem::replace(&mut header.boot, boot) != boot
+            && header.sampled.at != Moment::NEVER
+        {
+            (header.sampled, header.glanced, header.pause) = Zeroable::zeroed();
+            header.pools.iter_mut().for_each(|pool| pool.controller = Zeroable::zeroed());
         }
     }
 }

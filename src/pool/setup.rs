@@ -2,8 +2,12 @@
 
 use std::path::{Path, PathBuf};
 
+use anyhow::{Result, bail};
+use nix::unistd::geteuid;
+
 use crate::config::{Config, Places};
 use crate::host::Host;
+use crate::host::accounts::Accounts;
 use crate::log::Log;
 
 /// Made by `install.sh --shared`, for all accounts that serve git.
@@ -47,22 +51,37 @@ impl Setup {
 
     /// Whether the state folder is an account's default one.
     pub fn is_private(&self) -> bool {
-        is_private(&self.state_dir)
+        private_owner(&self.state_dir).is_some()
     }
 
     pub fn log(&self) -> Log<'_> {
         Log { file: self.config.general.log.as_deref(), state_dir: &self.state_dir }
     }
 
-    /// The private pools of other accounts, unless the state folder was named on purpose.
-    pub fn other_pools(&self) -> Vec<PathBuf> {
-        let unnamed = self.places.state_dir.is_none() && self.config.general.state_dir.is_none();
-        let neighbours = Path::new(PRIVATE_STATE_DIR)
-            .parent()
-            .filter(|_| unnamed)
-            .and_then(|parent| parent.read_dir().ok());
-        let paths = neighbours.into_iter().flatten().flatten().map(|entry| entry.path());
-        paths.filter(|path| is_private(path) && *path != self.state_dir).collect()
+    /// Whether the state folder is this account's own for want of any other.
+    pub fn is_private_by_default(&self) -> bool {
+        self.places.state_dir.is_none() && self.config.general.state_dir.is_none() && self.is_private()
+    }
+
+    /// The accounts whose pools this process misses by using its own default one, each with its folder.
+    pub fn other_pools(&self) -> Vec<(String, PathBuf)> {
+        let parent = Path::new(PRIVATE_STATE_DIR).parent().filter(|_| self.is_private_by_default());
+        let paths = parent.and_then(|parent| parent.read_dir().ok()).into_iter().flatten().flatten();
+        let others = paths.map(|entry| entry.path()).filter(|path| *path != self.state_dir);
+        others.filter_map(|path| Some((Accounts::read().name(private_owner(&path)?), path))).collect()
+    }
+
+    /// Root may mean any account's pool. To answer from its own would pass a busy server off as idle.
+    pub fn ensure_reaches_git(&self) -> Result<()> {
+        match self.other_pools().first().filter(|_| geteuid().is_root()) {
+            Some((account, folder)) => bail!(
+                "{} is another account's pool, which root's commands do not reach; run this with `sudo -u {account}`, \
+                 or share one pool with `install.sh --shared GROUP`; for root's own, pass --state-dir {}",
+                folder.display(),
+                self.state_dir.display()
+            ),
+            None => Ok(()),
+        }
     }
 
     pub fn host(&self) -> Host<'_> {
@@ -70,14 +89,13 @@ impl Setup {
     }
 }
 
-fn is_private(folder: &Path) -> bool {
-    let uid = folder.to_str().and_then(|name| name.strip_prefix(PRIVATE_STATE_DIR));
-    uid.is_some_and(|uid| uid.parse::<u32>().is_ok())
+fn private_owner(folder: &Path) -> Option<u32> {
+    folder.to_str()?.strip_prefix(PRIVATE_STATE_DIR)?.parse().ok()
 }
 
 fn default_state_dir() -> PathBuf {
     if Path::new(SYSTEM_STATE_DIR).symlink_metadata().is_ok() {
         return SYSTEM_STATE_DIR.into();
     }
-    format!("{PRIVATE_STATE_DIR}{}", nix::unistd::geteuid()).into()
+    format!("{PRIVATE_STATE_DIR}{}", geteuid()).into()
 }

@@ -31,6 +31,8 @@ pub struct Snapshot {
     pub version: u32,
     pub state_dir: String,
     pub config_faults: usize,
+    /// Whether the clients last read another config file than this process, whose settings are shown.
+    pub config_differs: bool,
     pub paused: Option<Paused>,
     pub machine: MachineView,
     pub pools: BTreeMap<&'static str, PoolView>,
@@ -140,7 +142,11 @@ impl Observer {
         pools.table.peek()?;
         let plan = pools.replan().clone();
         let work = pools.living(now, self.with_usage)?;
-        Ok(assemble(&self.setup.state_dir, *pools.table.header, &plan, work, now))
+        let config_differs = pools.has_clients_config() == Some(false);
+        Ok(Snapshot {
+            config_differs,
+            ..assemble(&self.setup.state_dir, *pools.table.header, &plan, work, now)
+        })
     }
 }
 
@@ -211,6 +217,7 @@ fn assemble(
         version: 1,
         state_dir: state_dir.to_string_lossy().into_owned(),
         config_faults: plan.faults.len(),
+        config_differs: false,
         paused: header.pause.remaining(now).map(|left| Paused {
             seconds: now.since(header.pause.since).as_secs_f64(),
             remaining_seconds: (left != Duration::MAX).then_some(left.as_secs_f64()),

@@ -102,7 +102,12 @@ impl Visitor<'_> {
             self.id = table.now.0.max(table.header.last_id + 1);
             table.me = self.id;
         }
-        let mut seat = Seat::new(self.id, request.pool, State::Waiting, table.now);
+        let mut seat = Seat::new(
+            self.id,
+            request.pool,
+            if request.exempt { State::Granted } else { State::Waiting },
+            table.now,
+        );
         (seat.client, seat.repo, seat.pid) = (request.client_key(), request.repo_key(), std::process::id());
         seat.flags = request.flags | if begun { BEGUN } else { 0 };
         seat.turn = door.turn_for(&table.header.pools[request.pool as usize].turns, table.seats, seat.client);

@@ -6,7 +6,8 @@ use anyhow::Result;
 use nix::sys::signal::Signal;
 
 use super::Pools;
-use crate::host::process::{self, MotionSensor};
+use crate::host::activity::ActivityReader;
+use crate::host::process;
 use crate::log::ledger::Topic;
 use crate::policy::seat::{DOOMED, RELAYED, Seat, State};
 use crate::sys::clock::Moment;
@@ -62,11 +63,11 @@ impl Pools {
         };
         let seats = &self.table.seats;
         let (before, after) = seats.split_at(now.0 as usize % seats.len().max(1));
-        let mut sensor = MotionSensor::default();
+        let mut sensor = ActivityReader::default();
         Ok((after.iter().chain(before))
             .filter(|seat| matches!(seat.state(), State::Running | State::Stalled) && old_enough(seat))
             .take_while(|_| started.elapsed() < BUDGET)
-            .map(|seat| (seat.id, self.root_of(seat).and_then(|root| sensor.motion(root))))
+            .map(|seat| (seat.id, self.root_of(seat).and_then(|root| sensor.digest(root))))
             .collect())
     }
 

@@ -6,6 +6,7 @@
 use std::fs::File;
 use std::io::{self, Seek, SeekFrom};
 use std::mem::ManuallyDrop;
+use std::os::fd::AsRawFd;
 
 use nix::sys::stat::fstat;
 use nix::unistd::{Whence, lseek};
@@ -44,8 +45,9 @@ impl Tickets {
 
     /// Takes a ticket that lasts through `exec`, until this process ends.
     pub fn take(&mut self, pool: Pool, id: u64) -> io::Result<()> {
-        if let Ok(high) = fd::duplicate_high(&*self.0) {
-            *self.0 = high.into();
+        // Only once: the move closes a descriptor, which would drop an earlier ticket.
+        if self.0.as_raw_fd() < fd::FIRST_INHERITED {
+            *self.0 = fd::duplicate_high(&*self.0)?.into();
         }
         self.keep()?;
         // Children inherit the descriptor, though not the lock; its position names the ticket.
@@ -89,7 +91,7 @@ impl Tickets {
     /// The low halves of the ids of the tickets whose descriptors this process has inherited.
     pub fn inherited(&self) -> Vec<u32> {
         let Ok(ours) = fstat(&*self.0) else { return Vec::new() };
-        let descriptors = (fd::FIRST_INHERITED..fd::FIRST_INHERITED + 8).map(fd::inherited);
+        let descriptors = (fd::FIRST_INHERITED..fd::FIRST_INHERITED + fd::MOST_INHERITED).map(fd::inherited);
         descriptors
             .filter(|&fd| {
                 fstat(fd).is_ok_and(|file| (file.st_dev, file.st_ino) == (ours.st_dev, ours.st_ino))

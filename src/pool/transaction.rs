@@ -41,15 +41,25 @@ pub struct Transaction<'a> {
 
 impl Pools {
     /// Runs `work` on the whole table, then grants whatever that has made possible.
-    pub(super) fn transact<T>(
+    pub(super) fn transact<T>(&mut self, work: impl FnMut(&mut Transaction) -> io::Result<T>) -> Result<T> {
+        self.run_transaction(true, work)
+    }
+
+    /// For an operator's command, whose config need not be the clients'. It leaves all granting to the watcher.
+    pub(super) fn administer<T>(&mut self, work: impl FnMut(&mut Transaction) -> io::Result<T>) -> Result<T> {
+        self.run_transaction(false, work)
+    }
+
+    fn run_transaction<T>(
         &mut self,
+        decides: bool,
         mut work: impl FnMut(&mut Transaction) -> io::Result<T>,
     ) -> Result<T> {
         let mut ropes = Vec::new();
         let result = self.exclusively(|pools| {
-            let mut transaction = Transaction::begin(pools, &mut ropes)?;
+            let mut transaction = Transaction::begin(pools, &mut ropes, decides)?;
             let result = work(&mut transaction)?;
-            transaction.finish()?;
+            if decides { transaction.finish() } else { transaction.keep_watched(true) }?;
             pools.table.write().map(|()| result)
         });
         ropes.into_iter().for_each(Rope::pull);
@@ -58,11 +68,11 @@ impl Pools {
 }
 
 impl<'a> Transaction<'a> {
-    fn begin(pools: &'a mut Pools, ropes: &'a mut Vec<Rope>) -> io::Result<Self> {
+    fn begin(pools: &'a mut Pools, ropes: &'a mut Vec<Rope>, decides: bool) -> io::Result<Self> {
         pools.table.read()?;
         let Pools { setup, table: Table { header, seats, .. }, tickets, folder, planned } = pools;
         let plan = planned.follow(setup, header);
-        for (pool, plan) in plan.pools() {
+        for (pool, plan) in plan.pools().filter(|_| decides) {
             header.pools[pool as usize].controller.conform(&plan.rules.strategy);
         }
         let now = Moment::now();

@@ -2,11 +2,11 @@
 
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use nix::sys::signal::Signal;
 
 use super::gate::{Gate, Verdict};
-use super::hook::{Ending, Fetcher, Job};
+use super::hook::{Ending, Fetcher, Job, pass_pack_pools};
 use super::hook_config::TrustedConfig;
 use super::real_git::RealGit;
 use crate::cache::{Builder, Found, Interruption, Key, Reader, Sent, Store};
@@ -43,14 +43,11 @@ fn count(job: &mut Job, add: impl Fn(&mut CacheCounters)) {
     }
 }
 
-fn key(job: &Job) -> Result<Option<Key>> {
-    let config = job.config.as_ref().map(TrustedConfig::about_packs).unwrap_or_default();
-    let git = RealGit::on_path().map(|git| git.path).unwrap_or_default();
-    Key::of(&job.launch, &job.wants, &git, &config)
-}
-
 fn try_serve(job: &mut Job) -> Result<Option<Ending>> {
-    let Some(key) = key(job)? else { return Ok(None) };
+    let git = RealGit::on_path().context("no git on PATH")?;
+    let config = TrustedConfig::read(&git, &[])?.about_packs();
+    let key_now = |job: &Job| Key::of(&job.launch, &job.wants, &git.path, &config);
+    let Some(key) = key_now(job)? else { return Ok(None) };
     let store = Store::open(&job.gate.setup.config.general.cache)?;
     for _ in 0..ATTEMPTS {
         let (mut reader, child) = match store.find(&key)? {
@@ -60,7 +57,8 @@ fn try_serve(job: &mut Job) -> Result<Option<Ending>> {
                 let mut reader = Some(reader);
                 let child = fork_session(|| {
                     reader = None;
-                    build(job, builder, &key);
+                    // A tag that changed meanwhile may or may not be in the pack, so it is not kept.
+                    build(job, builder, || key_now(job).is_ok_and(|now| now.as_ref() == Some(&key)));
                 })?;
                 let Some(reader) = reader else { break };
                 (reader, Some(child))
@@ -160,7 +158,7 @@ fn relay(job: &mut Job, reader: &mut Reader) -> (Sent, Result<(), Interruption>)
 }
 
 /// In a process of its own, so that the pack outlives the client who asked first.
-fn build(job: &Job, mut builder: Builder, started_as: &Key) {
+fn build(job: &Job, mut builder: Builder, still_valid: impl Fn() -> bool) {
     if !builder.detach(job.request.client_key(), job.fetcher.connection) {
         return builder.abandon();
     }
@@ -168,11 +166,8 @@ fn build(job: &Job, mut builder: Builder, started_as: &Key) {
     let mut gate = Gate::new(job.gate.setup);
     gate.owes_nice = job.gate.owes_nice;
     let request = Request { flags: job.request.flags & !RELAYED, ..job.request.clone() };
-    let verdict = if job.is_covered() { Verdict::Go(None) } else { gate.pass(&request, &mut builder) };
-    match verdict {
+    match pass_pack_pools(&mut gate, &request, job.standing, &mut builder) {
         Verdict::Go(_) => {
-            // A tag that changed meanwhile may or may not be in the pack, so it is not kept.
-            let still_valid = || key(job).is_ok_and(|now| now.as_ref() == Some(started_as));
             if let Err(error) = builder.build(&job.launch, &job.wants, still_valid) {
                 gate.setup.log().fault(Topic::Cache, &format!("a pack was not cached: {error:#}"));
             }

@@ -1,16 +1,20 @@
 //! The git client at the other end of our standard streams, before git has said anything to it.
 
-use std::io::{ErrorKind, Write};
+use std::io::{self, ErrorKind, Write};
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 use super::classify::{Invocation, Service};
-use super::packets::{is_cheap_request, packets};
+use super::packets::{Band, is_cheap_request, on_band, packet, packets};
+use super::spool::Spool;
 use crate::pool::{Presence, Progress};
 use crate::sys::fd::{self, Raw, STDIN, STDOUT, Watch};
 
 /// How long a stateless request may take to start arriving. Git could do nothing in that time either.
 const ARRIVES_WITHIN: Duration = Duration::from_secs(1);
 const LONGEST_PACKET: usize = 65520;
+/// Often enough for any proxy, and for a CGI gateway to notice soon that the client has gone.
+const KEEPALIVE_EVERY: Duration = Duration::from_secs(1);
 
 pub struct Client<'a> {
     call: &'a Invocation<'a>,
@@ -18,11 +22,62 @@ pub struct Client<'a> {
     reads_stderr: bool,
     /// Whether the end of its input would mean that it has gone. A stateless request ends normally.
     input_tells: bool,
+    /// For a request that has a body.
+    spool: Option<Spool>,
+    /// The first packets of whatever we have read.
+    start: Vec<u8>,
+    kept_alive: Instant,
 }
 
 impl<'a> Client<'a> {
-    pub fn new(call: &'a Invocation<'a>, reads_stderr: bool) -> Self {
-        Self { call, reads_stderr, input_tells: !call.stateless && !call.advertises }
+    pub fn new(call: &'a Invocation<'a>, reads_stderr: bool, repo: &Path) -> Self {
+        Self {
+            call,
+            reads_stderr,
+            input_tells: !call.stateless && !call.advertises,
+            spool: (call.stateless && !call.advertises).then(|| Spool::new(repo.to_owned())),
+            start: Vec::new(),
+            kept_alive: Instant::now(),
+        }
+    }
+
+    /// Leaves its whole request for git to read.
+    pub fn hand_over(self) -> io::Result<()> {
+        self.spool.map_or(Ok(()), Spool::put_back)
+    }
+
+    fn has_asked_for(&self, capability: &str) -> bool {
+        let names = |packet: &[u8]| {
+            let mut capabilities =
+                packet.split(|&byte| byte == 0).skip(1).flat_map(|list| list.split(u8::is_ascii_whitespace));
+            capabilities.any(|word| word.starts_with(capability.as_bytes()))
+        };
+        self.call.service == Service::ReceivePack && packets(&self.start).flatten().any(names)
+    }
+
+    /// Whether it is a push that has been sent whole, and whose reply may have other bands than data. Some web
+    /// servers stop taking a request once the reply begins.
+    fn listens_to_bands(&self) -> bool {
+        self.spool.as_ref().is_some_and(Spool::is_complete) && self.has_asked_for("side-band")
+    }
+
+    /// Reads once. Returns nothing at the end of the input.
+    fn read<'b>(&mut self, buffer: &'b mut [u8]) -> &'b [u8] {
+        let length = nix::unistd::read(STDIN, buffer).unwrap_or(0);
+        self.start
+            .extend(buffer[..length].iter().take((2 * LONGEST_PACKET).saturating_sub(self.start.len())));
+        &buffer[..length]
+    }
+
+    /// Reads the input to its end, or until it is `complete`, idle or out of time.
+    fn drain(&mut self, patience: Duration, complete: impl Fn(&[u8]) -> bool) {
+        let deadline = Instant::now() + patience;
+        let mut buffer = vec![0; LONGEST_PACKET];
+        while !complete(&self.start)
+            && Instant::now() < deadline
+            && fd::readable(STDIN, patience.min(Duration::from_secs(5)))
+            && !self.read(&mut buffer).is_empty()
+        {}
     }
 
     /// Whether it asks only for refs. Its input is looked at, not read.
@@ -54,47 +109,41 @@ impl<'a> Client<'a> {
     }
 
     /// Sends `reason` in the one form that this client will show.
-    pub fn refuse(&self, reason: &str) {
+    pub fn refuse(&mut self, reason: &str) {
         let line = format!("git-throttle: {reason}\n");
-        let mut request = Vec::new();
-        if self.call.stateless && !self.call.advertises {
+        if self.spool.is_some() {
             // A server that cannot deliver the whole request reports that, and not our answer.
-            drain(&mut request, Duration::from_secs(60), |_| false);
+            self.drain(Duration::from_secs(60), |_| false);
         }
-        // The reply to a push is read through the side band, if the push asked for one.
-        let has_band = |packet: &[u8]| packet.windows(9).any(|word| word == b"side-band");
-        let banded = self.call.service == Service::ReceivePack && packets(&request).flatten().any(has_band);
-        let (kind, end) = if banded { ("\x03", "0000") } else { ("ERR ", "") };
-        let packet = format!("{:04x}{kind}{line}{end}", 4 + kind.len() + line.len());
-        if Raw(STDOUT).write_all(packet.as_bytes()).is_ok() && self.call.service == Service::UploadArchive {
+        let reply = if self.has_asked_for("side-band") {
+            on_band(Band::Error, &line) + "0000"
+        } else {
+            packet(&format!("ERR {line}"))
+        };
+        if Raw(STDOUT).write_all(reply.as_bytes()).is_ok() && self.call.service == Service::UploadArchive {
             // This client talks first, and would die of SIGPIPE if we left before it had finished.
-            drain(&mut request, ARRIVES_WITHIN, |request| request.ends_with(b"0000"));
+            self.drain(ARRIVES_WITHIN, |request| request.ends_with(b"0000"));
         }
-    }
-}
-
-/// Reads the input to its end, or until it is `complete`, idle or out of time. Keeps the start of it.
-fn drain(start: &mut Vec<u8>, patience: Duration, complete: impl Fn(&[u8]) -> bool) {
-    let deadline = Instant::now() + patience;
-    let mut buffer = vec![0; LONGEST_PACKET];
-    while !complete(start)
-        && Instant::now() < deadline
-        && fd::readable(STDIN, patience.min(Duration::from_secs(5)))
-    {
-        let Ok(length @ 1..) = nix::unistd::read(STDIN, &mut buffer) else { break };
-        start.extend(buffer[..length].iter().take((2 * LONGEST_PACKET).saturating_sub(start.len())));
     }
 }
 
 impl Presence for Client<'_> {
     fn watches(&self) -> Vec<Watch> {
-        let input = self.input_tells.then(|| Watch::new(STDIN, libc::POLLRDHUP));
-        [Watch::new(STDOUT, 0)].into_iter().chain(input).collect()
+        let input = match &self.spool {
+            Some(spool) => spool.wants_more().then_some(libc::POLLIN),
+            None => self.input_tells.then_some(libc::POLLRDHUP),
+        };
+        [Watch::new(STDOUT, 0)].into_iter().chain(input.map(|events| Watch::new(STDIN, events))).collect()
     }
 
     fn has_left(&mut self, watches: &[Watch]) -> bool {
         if watches[0].fired() {
             return true;
+        }
+        if let Some(mut spool) = self.spool.take() {
+            spool.add(self.read(&mut vec![0; LONGEST_PACKET]));
+            self.spool = Some(spool);
+            return false;
         }
         // A script may send its whole request and close; one that sent only a flush wants the refs.
         self.input_tells = false;
@@ -102,8 +151,24 @@ impl Presence for Client<'_> {
     }
 
     fn tell(&mut self, progress: &Progress) {
-        if self.reads_stderr {
+        if self.listens_to_bands() && !self.has_asked_for("quiet") {
+            fd::write_if_room(
+                STDOUT,
+                on_band(Band::Progress, &format!("git-throttle: {progress}\n")).as_bytes(),
+            );
+        } else if self.reads_stderr {
             super::say(progress);
         }
+    }
+
+    fn keep_alive(&mut self) -> Duration {
+        if !self.listens_to_bands() {
+            return Duration::MAX;
+        }
+        if self.kept_alive.elapsed() >= KEEPALIVE_EVERY {
+            fd::write_if_room(STDOUT, on_band(Band::Data, "").as_bytes());
+            self.kept_alive = Instant::now();
+        }
+        KEEPALIVE_EVERY.saturating_sub(self.kept_alive.elapsed())
     }
 }

@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use serde_json::json;
 
 use super::guard::surviving;
@@ -12,6 +12,7 @@ use crate::log::ledger::{Ledger, Topic};
 use crate::policy::rules::Pool;
 use crate::policy::seat::YIELDS;
 use crate::pool::{Outcome, Pools, Presence, Request, Setup, Ticket, Way};
+use crate::sys::fd::has_room_above_git;
 use crate::sys::process::add_niceness;
 use crate::text::printable;
 
@@ -48,12 +49,15 @@ impl<'a> Gate<'a> {
             uid: nix::unistd::getuid().as_raw(),
             repo: Vec::new(),
             pack_stage: false,
+            detached: false,
+            exempt: false,
             flags: 0,
             arrived: Instant::now(),
         }
     }
 
     pub fn pools(&mut self) -> Result<&mut Pools> {
+        ensure!(has_room_above_git(), "the limit on open files is too low to hold a ticket");
         let pools = self.pools.take().map_or_else(|| Pools::open(self.setup), Ok)?;
         Ok(self.pools.insert(pools))
     }

@@ -2,13 +2,13 @@
 
 use std::env;
 use std::ffi::OsString;
-use std::os::fd::{AsRawFd, IntoRawFd};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{PathBuf, absolute};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 
 use super::classify::{Invocation, program_name};
+use super::real_git::RealGit;
 use super::serve::Origin;
 use crate::pool::Setup;
 use crate::sys::fd;
@@ -25,11 +25,19 @@ fn own_executable() -> Option<PathBuf> {
     env::current_exe().ok().filter(|path| path.exists()).or_else(|| absolute(started_as()?).ok())
 }
 
-/// Names our hook in the environment of `launch`, which outranks git's config files. Returns whether it could.
-pub fn install(launch: &mut Launch, call: &Invocation, setup: &Setup, origin: &Origin) -> bool {
-    let (Some(executable), Ok(state_dir)) = (own_executable(), absolute(&setup.state_dir)) else {
-        return false;
-    };
+/// Names our hook in the environment of `launch`, which outranks git's config files. That hides the operator's
+/// own hook, so it is looked up first: if that fails, nothing is changed and git finds it by itself.
+pub fn install(
+    launch: &mut Launch,
+    call: &Invocation,
+    git: &RealGit,
+    setup: &Setup,
+    origin: &Origin,
+) -> Result<()> {
+    let executable = own_executable().context("cannot find this executable")?;
+    let state_dir = absolute(&setup.state_dir)?;
+    let mut own_hook = OsString::from("--operator-hook=");
+    own_hook.extend(operator_hook(git, &call.argv[..call.subcommand])?);
     let renamed = !program_name(executable.as_os_str()).starts_with(b"git-throttle");
     let mut words: Vec<OsString> = vec![executable.into()];
     words.extend(renamed.then(|| super::AS_COMMAND.into()));
@@ -37,15 +45,10 @@ pub fn install(launch: &mut Launch, call: &Invocation, setup: &Setup, origin: &O
     if let Some(config) = setup.config.path().and_then(|path| absolute(path).ok()) {
         words.extend(["--config".into(), config.into()]);
     }
-    words.extend([COMMAND.into(), FROM_SHIM.into()]);
+    words.extend([COMMAND.into(), FROM_SHIM.into(), own_hook]);
     words.extend(origin.client.map(|name| format!("--client={name}").into()));
     // The hook's own stdout leads only to upload-pack. On this copy it can see the client hang up.
-    if let Ok(copy) = fd::duplicate_high(fd::STDOUT)
-        && fd::keep_across_exec(&copy, true).is_ok()
-    {
-        words.push(format!("--client-fd={}", copy.as_raw_fd()).into());
-        let _ = copy.into_raw_fd();
-    }
+    words.extend(fd::pass_on(fd::STDOUT).ok().map(|copy| format!("--client-fd={copy}").into()));
     let mut setting = format!("{KEY}=exec").into_bytes();
     words.iter().for_each(|word| setting.extend([b" ".to_vec(), quote(word.as_bytes())].concat()));
 
@@ -57,17 +60,45 @@ pub fn install(launch: &mut Launch, call: &Invocation, setup: &Setup, origin: &O
         let all: Vec<Vec<u8>> = earlier.into_iter().chain([quote(&setting)]).collect();
         launch.env.push((PARAMETERS, Some(OsString::from_vec(all.join(&b' ')))));
     }
-    true
+    Ok(())
+}
+
+/// The hook that `git`, with the global `options`, would run for a pack.
+pub fn operator_hook(git: &RealGit, options: &[OsString]) -> Result<Option<OsString>> {
+    let config = TrustedConfig::read(git, options)?;
+    // Later versions ignore these conditions here, as they do those on the git folder.
+    let depends_on_repository = config.entries().any(|entry| entry.starts_with(b"includeif.onbranch:"))
+        && git.version().1 < Some((2, 47));
+    ensure!(
+        !depends_on_repository,
+        "before git 2.47, an `onbranch` include may name another pack hook in each repository"
+    );
+    Ok(config.operator_hook())
 }
 
 /// The settings that git trusts: system, global and command line, never a repository's own.
 pub struct TrustedConfig(Vec<u8>);
 
 impl TrustedConfig {
-    pub fn read() -> Result<Self> {
-        let mut git = Launch::of(["git", "config", "--null", "--list"].map(OsString::from).into()).child();
-        // With no repository to be found, git cannot read a repository's config.
-        let output = git.env("GIT_DIR", "/dev/null/none").env_remove("GIT_CONFIG").output()?;
+    /// Of git's global `options`, those that set configuration apply.
+    pub fn read(git: &RealGit, options: &[OsString]) -> Result<Self> {
+        let mut argv: Vec<OsString> = vec!["git".into()];
+        let mut options = options.iter();
+        while let Some(option) = options.next() {
+            match option.as_bytes() {
+                b"-c" | b"--config-env" => argv.extend([option].into_iter().chain(options.next()).cloned()),
+                word if word.starts_with(b"--config-env=") => argv.push(option.clone()),
+                _ => {}
+            }
+        }
+        argv.extend(["config", "--null", "--list"].map(OsString::from));
+        // Git reads these settings with no repository in view, so that no `gitdir` condition holds.
+        let mut command = git.launch(argv).child();
+        command.current_dir("/dev").env("GIT_CEILING_DIRECTORIES", "/");
+        for name in ["GIT_DIR", "GIT_COMMON_DIR", "GIT_WORK_TREE", "GIT_CONFIG"] {
+            command.env_remove(name);
+        }
+        let output = command.output()?;
         ensure!(output.status.success(), "git config failed: {}", output.stderr.trim_ascii().escape_ascii());
         Ok(Self(output.stdout))
     }
@@ -77,7 +108,7 @@ impl TrustedConfig {
     }
 
     /// The operator's own hook. Where the operator has named ours, it is whatever follows that.
-    pub fn operator_hook(&self) -> Option<OsString> {
+    fn operator_hook(&self) -> Option<OsString> {
         let after = |text: &[u8], word: &str| {
             Some(text.windows(word.len()).position(|at| at == word.as_bytes())? + word.len())
         };

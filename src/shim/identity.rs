@@ -8,6 +8,7 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 
 use crate::host::accounts::Accounts;
+use crate::host::process::program_behind_git_client;
 use crate::pool::Way;
 
 /// The value of the first of `variables` that is set; empty if none is.
@@ -48,6 +49,15 @@ pub fn way(stateless: bool) -> Way {
     found.map_or(if stateless { Way::Http } else { Way::Local }, |(_, way)| way)
 }
 
+/// Whether Gitea, or a fork of it, is fetching or pushing for itself. A client's push can cause such work and
+/// then wait for it, and yet it is no descendant of that push.
+pub fn is_forges_own_work() -> bool {
+    let is_forge =
+        |program: String| ["gitea", "forgejo", "gogs"].iter().any(|name| program.starts_with(name));
+    var_os("GITEA_INTERNAL_PUSH").is_some_and(|value| value == "true")
+        || program_behind_git_client().is_some_and(is_forge)
+}
+
 /// The one name of the repository that git would open for `spelling`: its git folder, with no symlinks.
 pub fn repository(directory: &Path, spelling: &OsStr) -> PathBuf {
     let given: PathBuf = directory.join(expand_home(spelling)).components().collect();
@@ -74,7 +84,7 @@ fn expand_home(spelling: &OsStr) -> PathBuf {
         let (user, rest) = path.split_at(path.iter().position(|&byte| byte == b'/').unwrap_or(path.len()));
         let mut home = match user {
             [] => var_os("HOME")?,
-            _ => Accounts::read().home(str::from_utf8(user).ok()?)?.into(),
+            _ => Accounts::read().home(str::from_utf8(user).ok()?)?.as_os_str().to_owned(),
         };
         home.push(OsStr::from_bytes(rest));
         Some(home)

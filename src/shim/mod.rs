@@ -5,14 +5,17 @@ pub mod classify;
 mod client;
 pub mod folder;
 mod gate;
+mod gc;
 mod guard;
 pub mod hook;
-mod hook_config;
+pub mod hook_config;
+mod http;
 mod identity;
 pub mod packets;
 mod pass_through;
 pub mod real_git;
 mod serve;
+mod spool;
 pub mod ssh;
 
 use std::ffi::OsString;

@@ -36,3 +36,19 @@ pub fn is_cheap_request(start: &[u8], protocol_2: bool) -> Option<bool> {
     }
     Some(false)
 }
+
+/// The side bands, by the byte that starts each packet.
+#[derive(Clone, Copy)]
+pub enum Band {
+    Data = 1,
+    Progress = 2,
+    Error = 3,
+}
+
+pub fn packet(text: &str) -> String {
+    format!("{:04x}{text}", text.len() + 4)
+}
+
+pub fn on_band(band: Band, text: &str) -> String {
+    packet(&format!("{}{text}", char::from(band as u8)))
+}

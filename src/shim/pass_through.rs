@@ -1,21 +1,24 @@
 //! Every git command that is not a service: no ticket, no state, and no config unless git is lost.
 //!
-//! Git puts its exec folder first on PATH, which would lead `clone file://`, `daemon`, `http-backend`
-//! and `shell` past the shims. So the shim folder becomes the exec folder, and the real one comes next.
+//! The programs that such a command starts are led through the shims, or `clone file://`, `daemon`,
+//! `http-backend` and `shell` would go past them.
 
 use std::env;
 use std::ffi::{OsStr, OsString};
-use std::fs;
 use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use super::real_git::{self, EXEC_PATH, Program, RealGit, is_shim_folder};
-use super::{become_or_fail, classify, say};
+use super::{become_or_fail, classify, folder, gc, http, say, ssh};
 use crate::config::{Config, Places};
-use crate::sys::process::{Launch, started_as};
 
 /// `name` is `git`, or that of one of git's helper programs.
 pub fn run(name: &[u8], argv: &[OsString]) -> u8 {
+    if name == b"git-shell"
+        && let Some(forced) = ssh::our_forced_command(argv)
+    {
+        return become_or_fail(&forced);
+    }
     let places = Places::new(None, None);
     let configured =
         || RealGit::find(places.git.as_deref(), Config::load(places.config.clone()).general.git.as_deref());
@@ -24,14 +27,13 @@ pub fn run(name: &[u8], argv: &[OsString]) -> u8 {
     };
     let mut launch = git.launch(argv.to_vec());
     let inherited = env::var_os(EXEC_PATH).filter(|folder| !folder.is_empty()).map(PathBuf::from);
-    let (shims, chosen) = match inherited {
-        Some(folder) if is_shim_folder(&folder) => (Some(folder), None),
-        chosen => (own_folder(), chosen),
+    let chosen = inherited.filter(|folder| !is_shim_folder(folder));
+    let words: Vec<&[u8]> = match name.strip_prefix(b"git-") {
+        Some(helper) => vec![helper],
+        None => argv.iter().skip(classify::skip_global_options(argv).0).map(|word| word.as_bytes()).collect(),
     };
     // Git's scripts ask this to find their libraries, which are in the real folder.
-    if name == b"git"
-        && argv.get(classify::skip_global_options(argv).0).is_some_and(|word| word == "--exec-path")
-    {
+    if let [b"--exec-path", ..] = words[..] {
         launch.env.push((EXEC_PATH, chosen.map(OsString::from)));
         return become_or_fail(&launch);
     }
@@ -46,27 +48,11 @@ pub fn run(name: &[u8], argv: &[OsString]) -> u8 {
         };
         launch.program = helper;
     }
-    // An exec folder that the user has chosen is left alone.
-    if let (Some(shims), Some(real)) = (shims, real)
-        && chosen.is_none_or(|chosen| chosen == real)
-    {
-        lead_through(&mut launch, &shims, &real);
+    if let (Some(shims), Some(real)) = (folder::in_use(), real) {
+        folder::lead_through(&mut launch, &shims, &real);
     }
-    become_or_fail(&launch)
-}
-
-fn lead_through(launch: &mut Launch, shims: &Path, real: &Path) {
-    let path = real_git::search_path();
-    let rest = env::split_paths(&path).filter(|folder| folder != shims && folder != real);
-    if let Ok(path) = env::join_paths([shims.to_owned(), real.to_owned()].into_iter().chain(rest)) {
-        launch.env.extend([(EXEC_PATH, Some(shims.into())), ("PATH", Some(path))]);
+    match words[..] {
+        [b"http-backend", ..] => http::serve(launch, places),
+        _ => gc::run_under_push(launch, &words, places),
     }
-}
-
-/// The shim folder that we were started from, directly or through symlinks.
-fn own_folder() -> Option<PathBuf> {
-    let start = std::path::absolute(started_as()?).ok()?;
-    let hops =
-        std::iter::successors(Some(start), |path| Some(path.parent()?.join(fs::read_link(path).ok()?)));
-    hops.take(8).filter_map(|path| path.parent().map(Path::to_owned)).find(|folder| is_shim_folder(folder))
 }

@@ -63,7 +63,7 @@ fn wrappers_passed() -> u32 {
 #[derive(Clone, Debug)]
 pub struct RealGit {
     pub path: PathBuf,
-    is_script: bool,
+    pub is_script: bool,
 }
 
 impl RealGit {
@@ -99,6 +99,18 @@ impl RealGit {
     pub fn launch(&self, argv: Vec<OsString>) -> Launch {
         let wrapper = self.is_script.then(|| (WRAPPERS, Some((wrappers_passed() + 1).to_string().into())));
         Launch { program: self.path.clone(), argv, env: wrapper.into_iter().collect() }
+    }
+
+    /// What it says of its version, and the first two numbers in that.
+    pub fn version(&self) -> (String, Option<(u32, u32)>) {
+        let output = self.launch(vec!["git".into(), "--version".into()]).child().output();
+        let said = output
+            .map(|output| String::from_utf8_lossy(&output.stdout).trim().to_owned())
+            .unwrap_or_default();
+        let mut numbers =
+            said.trim_start_matches("git version ").split('.').map_while(|part| part.parse().ok());
+        let version = numbers.next().zip(numbers.next());
+        (said, version)
     }
 
     /// Whether this is the very file that git installed as `name`, and so acts on that name.

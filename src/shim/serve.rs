@@ -9,12 +9,13 @@ use super::client::Client;
 use super::gate::{Gate, Verdict};
 use super::guard::{prepare_process, surviving};
 use super::real_git::{self, EXEC_PATH, RealGit, is_shim_folder};
-use super::{BUSY, become_or_fail, hook_config, identity, say};
+use super::{BUSY, become_or_fail, gc, hook_config, identity, say};
 use crate::config::{FetchTicket, Places};
 use crate::log::ledger::Topic;
 use crate::policy::rules::Pool;
 use crate::policy::seat::YIELDS;
 use crate::pool::{Setup, Unattended, Way};
+use crate::sys::fd::has_room_above_git;
 use crate::sys::process::Launch;
 
 /// What the caller knows of a request, beyond its arguments and environment.
@@ -41,26 +42,38 @@ pub fn serve(call: &Invocation, places: Places, origin: &Origin) -> u8 {
     }
 
     let way = if origin.force_command { Way::ForceCommand } else { identity::way(call.stateless) };
-    let mut client = Client::new(call, !matches!(way, Way::Http | Way::Daemon));
+    let repo =
+        call.repository.map(|spelling| identity::repository(&call.directory, spelling)).unwrap_or_default();
+    let mut client = Client::new(call, !matches!(way, Way::Http | Way::Daemon), &repo);
     let mut gate = Gate::new(setup);
     let verdict = surviving("classification", || {
         let general = &setup.config.general;
         let cheap = client.asks_little();
-        let builds_pack = !cheap && call.service == Service::UploadPack;
+        let exempt = !cheap && !call.stateless && identity::is_forges_own_work();
+        let builds_pack = !cheap && !exempt && call.service == Service::UploadPack;
         let hooked = builds_pack
+            && has_room_above_git()
             && general.needs_pack_hook()
-            && hook_config::install(&mut launch, call, setup, origin);
+            && hook_config::install(&mut launch, call, &git, setup, origin)
+                .inspect_err(|error| {
+                    setup.log().fault(Topic::Pool, &format!("charging a fetch for its connection: {error:#}"))
+                })
+                .is_ok();
+        if !cheap && call.service == Service::ReceivePack && has_room_above_git() {
+            gc::intercept(&mut launch, &git, setup);
+        }
         let yields = hooked && general.fetch_ticket == FetchTicket::Pack;
         let pool = if cheap || yields { Pool::Refs } else { Pool::Hosting };
         let mut request = gate.request(pool, call.service.name(), way, origin.client);
-        request.flags = if yields { YIELDS } else { 0 };
-        if let Some(spelling) = call.repository {
-            request.repo = identity::repository(&call.directory, spelling).into_os_string().into_vec();
-        }
+        (request.flags, request.exempt) = (if yields { YIELDS } else { 0 }, exempt);
+        request.repo = repo.clone().into_os_string().into_vec();
         Ok(gate.pass(&request, &mut client))
     });
     match verdict.unwrap_or_else(|error| gate.on_error(&error)) {
-        Verdict::Go(_) => return become_or_fail(&launch),
+        Verdict::Go(_) => match client.hand_over() {
+            Ok(()) => return become_or_fail(&launch),
+            Err(error) => setup.log().fault(Topic::Pool, &format!("cannot hand a request to git: {error}")),
+        },
         Verdict::Refuse(reason) => client.refuse(&reason),
         Verdict::Left => {}
     }

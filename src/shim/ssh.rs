@@ -2,8 +2,10 @@
 
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
+use std::path::Path;
 
 use super::classify::Service;
+use crate::sys::process::Launch;
 
 /// Far above any real command: a path has at most 4096 bytes, and quoting at most quadruples it.
 const MAX_BYTES: usize = 32 * 1024;
@@ -72,4 +74,19 @@ fn lfs_arguments(text: &[u8]) -> Option<Vec<OsString>> {
     let repository =
         if repository.starts_with(b"'") { dequote(repository) } else { Some(repository.to_vec()) };
     Some(vec![path(repository).filter(|path| !path.is_empty())?, operation.into()])
+}
+
+/// sshd runs a forced command through the login shell, and `git-shell` would refuse ours. Given that shell's
+/// arguments, this is the command if it is `git-throttle shell`. sshd sets SSH_ORIGINAL_COMMAND only for a forced
+/// command, which tells it from one that the client chose.
+pub fn our_forced_command(argv: &[OsString]) -> Option<Launch> {
+    let [_, flag, command] = argv else { return None };
+    std::env::var_os("SSH_ORIGINAL_COMMAND").filter(|_| flag == "-c")?;
+    let words = shlex::split(command.to_str()?)?;
+    let mut rest = &words[1.min(words.len())..];
+    while rest.first()?.starts_with("--") {
+        rest = rest.get(if rest[0].contains('=') { 1 } else { 2 }..)?;
+    }
+    (Path::new(&words[0]).ends_with("git-throttle") && rest[0] == "shell")
+        .then(|| Launch::of(words.iter().map(OsString::from).collect()))
 }

@@ -8,6 +8,7 @@ use std::time::Duration;
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, FdFlag, OFlag, SpliceFFlags, fcntl, tee};
 use nix::poll::{PollFd, PollFlags, PollTimeout};
+use nix::sys::resource::{Resource, getrlimit};
 use nix::sys::socket::{MsgFlags, recv};
 use nix::sys::stat::{SFlag, fstat};
 use nix::unistd::{pipe2, read, write};
@@ -15,6 +16,7 @@ use nix::unistd::{pipe2, read, write};
 /// Descriptors that we hand to git start here: clear of 3 to 9, which shell scripts overwrite, and
 /// under 64, past which the kernel must grow the descriptor table.
 pub const FIRST_INHERITED: RawFd = 40;
+pub const MOST_INHERITED: RawFd = 8;
 
 /// A descriptor that this process inherited and never closes.
 pub const fn inherited(fd: RawFd) -> BorrowedFd<'static> {
@@ -110,8 +112,14 @@ pub fn write_if_room(fd: BorrowedFd, bytes: &[u8]) {
     }
 }
 
-/// An inherited descriptor as an unbuffered writer.
+/// An inherited descriptor as an unbuffered reader or writer.
 pub struct Raw(pub BorrowedFd<'static>);
+
+impl io::Read for Raw {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        Ok(read(self.0, buffer)?)
+    }
+}
 
 impl io::Write for Raw {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
@@ -146,4 +154,25 @@ pub fn peek(fd: BorrowedFd, buffer: &mut [u8]) -> io::Result<usize> {
             std::os::unix::fs::FileExt::read_at(&file, buffer, offset)
         }
     }
+}
+
+/// Points `streams` at `/dev/null`, in a forked process that must not keep them open.
+pub fn let_go(streams: &[BorrowedFd<'static>]) {
+    let Ok(null) = File::options().read(true).write(true).open("/dev/null") else { return };
+    for stream in streams {
+        // SAFETY: no `OwnedFd` holds an inherited descriptor, so none is left pointing at another file.
+        unsafe { libc::dup2(null.as_raw_fd(), stream.as_raw_fd()) };
+    }
+}
+
+/// Whether the limit on descriptors leaves room for ours, above those that git needs.
+pub fn has_room_above_git() -> bool {
+    getrlimit(Resource::RLIMIT_NOFILE)
+        .is_ok_and(|(soft, _)| soft >= (FIRST_INHERITED + MOST_INHERITED) as u64)
+}
+
+/// A copy of `fd` for the programs that this process runs, which is never closed.
+pub fn pass_on(fd: impl AsFd) -> io::Result<RawFd> {
+    let copy = duplicate_high(fd)?;
+    keep_across_exec(&copy, true).map(|()| copy.into_raw_fd())
 }

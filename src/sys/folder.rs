@@ -35,6 +35,12 @@ pub fn make_public(path: &Path) -> io::Result<()> {
     without_umask(|| DirBuilder::new().recursive(true).mode(0o755).create(path))
 }
 
+/// `path`, and then each path that its symlinks lead to.
+pub fn symlink_hops(path: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    let next = |path: &PathBuf| Some(path.parent()?.join(path.read_link().ok()?));
+    std::iter::successors(Some(path.to_owned()), next).take(8)
+}
+
 /// Whether an open file has been deleted, or another renamed into its place.
 pub fn is_unlinked(file: &File) -> bool {
     file.metadata().is_ok_and(|status| status.nlink() == 0)

@@ -12,7 +12,7 @@ use std::process::Command;
 use nix::sys::signal::Signal;
 use nix::unistd::{ForkResult, Pid};
 
-use super::signal;
+use super::{fd, signal};
 
 /// A program, ready to replace this process or to run as its child.
 #[derive(Clone, Debug)]
@@ -53,6 +53,14 @@ impl Launch {
 
     /// The same program as a child that is killed if this process dies first.
     pub fn child(&self) -> Command {
+        let mut command = self.independent_child();
+        // SAFETY: the closure makes one system call, and does not allocate.
+        unsafe { command.pre_exec(|| Ok(nix::sys::prctl::set_pdeathsig(Signal::SIGKILL)?)) };
+        command
+    }
+
+    /// The same program as a child that may outlive this process.
+    pub fn independent_child(&self) -> Command {
         let mut command = Command::new(&self.program);
         command.arg0(&self.argv[0]).args(&self.argv[1..]);
         for (name, value) in &self.env {
@@ -63,7 +71,7 @@ impl Launch {
         }
         let prepare = || {
             signal::unshield();
-            Ok(nix::sys::prctl::set_pdeathsig(Signal::SIGKILL)?)
+            Ok(())
         };
         // SAFETY: the closure makes only async-signal-safe system calls, and does not allocate.
         unsafe { command.pre_exec(prepare) };
@@ -91,6 +99,19 @@ pub fn fork_session(work: impl FnOnce()) -> io::Result<u32> {
     let status = i32::from(catch_unwind(AssertUnwindSafe(work)).is_err());
     // SAFETY: `_exit` has no preconditions, and keeps the child out of its parent's code.
     unsafe { libc::_exit(status) }
+}
+
+/// Replaces standard input with a pipe, which a forked process fills from `source`.
+pub fn feed_stdin(mut source: impl io::Read) -> io::Result<()> {
+    let (output, mut input) = io::pipe()?;
+    let mut output = Some(output);
+    fork_session(|| {
+        // With the other end open in here, a write would never fail.
+        output = None;
+        fd::let_go(&[fd::STDOUT, fd::STDERR]);
+        let _ = io::copy(&mut source, &mut input);
+    })?;
+    output.map_or(Ok(()), |output| Ok(nix::unistd::dup2_stdin(output)?))
 }
 
 /// A descriptor that becomes readable when `pid` has ended (Linux 5.3).

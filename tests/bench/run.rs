@@ -9,8 +9,8 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use git_throttle::config::Places;
 use git_throttle::load::{Herd, Tally};
+use git_throttle::pool::Setup;
 use git_throttle::pool::snapshot::Observer;
-use git_throttle::pool::{Pools, Setup};
 
 use crate::Bench;
 use crate::client::{self, Repo};
@@ -89,7 +89,7 @@ impl<'a> Server<'a> {
         let Some(path) = &self.config else { return Ok(()) };
         let text = fs::read_to_string(path)?;
         fs::write(path, format!("hosting.interval = \"50ms\"\n{text}"))?;
-        Pools::open(&self.setup())?;
+        ensure!(self.command(crate::BINARY).args(["run", "--", "true"]).status()?.success(), "no ticket");
         let (mut observer, started) = (Observer::new(self.setup(), false), Instant::now());
         while observer.snapshot()?.pools.get("hosting").is_some_and(|pool| pool.limit < pool.max) {
             ensure!(started.elapsed() < Duration::from_secs(120), "the machine is not idle");

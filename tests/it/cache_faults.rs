@@ -211,3 +211,36 @@ fn a_builder_that_spills_to_a_client_who_has_stopped_is_set_aside() {
     stopped.send(sandbox.clone_request());
     sandbox.await_count("hosting", "stalled", 1);
 }
+
+#[test]
+fn a_pack_that_a_hook_has_cut_or_garbled_is_not_kept() {
+    for hook in ["\"$@\" | head -c 1000000", "\"$@\" | tr a b", "true"] {
+        let sandbox = cached("");
+        sandbox.script("gate", hook);
+        assert_ne!(sandbox.clone_to("x").finish().code, 0);
+        sandbox.script("gate", "exec \"$@\"");
+        sandbox.clone_to("x").ok();
+        is_whole(&sandbox, "x");
+    }
+}
+
+#[test]
+fn a_pack_of_a_damaged_repository_is_not_served_after_the_repair() {
+    let repairs = ["cp sound $PACK", "cp sound new; mv new $PACK; git -C repo.git repack -qad"];
+    for (repair, store) in
+        repairs.into_iter().flat_map(|repair| [(repair, "repo.git"), (repair, "parent.git")])
+    {
+        let sandbox = cached("");
+        if store != "repo.git" {
+            sandbox.sh("mv repo.git parent.git; git clone -q --bare --shared parent.git repo.git").ok();
+        }
+        let run =
+            |script: &str| sandbox.sh(&format!("PACK=$(echo {store}/objects/pack/*.pack); {script}")).ok();
+        run("chmod u+w $PACK; cp $PACK sound; echo rot | dd of=$PACK bs=1 seek=1500000 conv=notrunc");
+        assert_ne!(sandbox.clone_to("x").finish().code, 0);
+        until("the damaged pack is stored", || files(&sandbox, "pack").len() == 1);
+        run(repair);
+        sandbox.clone_to("x").ok();
+        is_whole(&sandbox, "x");
+    }
+}

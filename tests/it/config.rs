@@ -132,6 +132,7 @@ fn a_fault_exits_2_with_file_line_cause_and_suggestion() {
         ("a.toml", "nice\u{a0}= 1", "a no-break space"),
         ("a.toml", "pack_objects_cache.max_size = '184467440737095516155.2'", "too many digits"),
         ("a.toml", "state_dir = 'here'", "not absolute"),
+        ("a.toml", "[[concurrency]]\nrpc = 'x'\nmax_per_repo = 20", "per_repo.max"),
         ("a.toml", &deep, "more than 32 deep"),
         ("a.toml", &nested, "not valid TOML"),
     ];
@@ -208,11 +209,24 @@ fn gitalys_keys_have_gitalys_meanings() {
     );
     assert_eq!(pool("max_concurrency = 'cpu/1000'"), (json!(["fixed", "max_concurrency", 1, 200]), 0));
     assert_eq!(pool("max_queue_size = 3"), (json!(["fixed", "max_concurrency", 200, 3]), 0));
-    for range in ["min_limit = 0", "min_limit = 16"] {
-        assert_eq!(
-            pool(&adaptive.replace("min_limit = 1", range)),
-            (json!(["fixed", "invalid_range", 15, 15]), 2)
-        );
+    let with_minimum = |line: &str| pool(&adaptive.replace("min_limit = 1", line));
+    assert_eq!(with_minimum("min_limit = 16"), (json!(["fixed", "invalid_range", 15, 15]), 2));
+    for none in ["min_limit = 0", ""] {
+        assert_eq!(with_minimum(none), (json!(["aimd", "explicit", 15, 15]), 0));
     }
     assert!(Sandbox::new("").pool("pack-objects").is_null());
+}
+
+#[test]
+fn a_count_of_0_that_means_1_is_pointed_out_but_is_no_fault() {
+    for key in
+        ["hosting.per_client.max", "refs.queue.max", "hosting.fixed.limit", "pack_objects_limiting.min_limit"]
+    {
+        let sandbox = Sandbox::new(&format!("{key} = 0"));
+        assert_eq!(sandbox.json("config")["settings"][key]["value"], 1);
+        let note = format!("config.toml:1: {key} = 0 counts as 1");
+        has(&sandbox.throttle(&["config"]).finish().err, &note);
+        has(&sandbox.throttle(&["doctor", "--json"]).finish().out, &note);
+    }
+    assert_eq!(Sandbox::new("hosting.timeout = 0\nnice = 0").throttle(&["config"]).finish().err, "");
 }

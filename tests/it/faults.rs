@@ -180,30 +180,48 @@ fn without_pidfd_or_timers_the_queue_still_moves() {
     needs!("strace");
     let sandbox = one_ticket();
     let mut holder = sandbox.hold("hosting");
+    // A timer is made only by a process that finds the table locked.
+    let mut locker =
+        sandbox.sh("exec flock $(ls state/table.* | tail -n 1) sh -c 'echo in; exec cat'").start();
+    locker.await_in();
     let crippled =
         JOB.replace("exec $", "exec strace -o trace -e inject=pidfd_open,timer_create:error=ENOSYS $");
-    let waiter = sandbox.enqueue(&mut sandbox.sh(&crippled));
+    let waiter = sandbox.sh(&crippled).start();
+    let has_failed = |call: &str| {
+        read(sandbox.path("trace")).lines().any(|line| line.starts_with(call) && line.ends_with("(INJECTED)"))
+    };
+    until("it has no timer", || has_failed("timer_create"));
+    locker.finish();
+    until("it has no pidfd", || has_failed("pidfd_open"));
+    assert!(!waiter.is_in());
     holder.finish();
     waiter.await_in();
-    has(&read(sandbox.path("trace")), "(INJECTED)");
+    assert_eq!(sandbox.logged("fault").len(), 0);
 }
 
 #[test]
 fn git_is_served_with_hardly_any_descriptors() {
-    let sandbox = one_ticket().with_repo();
-    let advertise = |limit: u32, git: &str| {
-        sandbox.sh(&format!("ulimit -n {limit}; exec {git} upload-pack --advertise-refs repo.git")).finish()
-    };
-    for limit in 4..12 {
-        let (plain, shimmed) = (advertise(limit, "git"), advertise(limit, "shims/git"));
-        assert_eq!(
-            (shimmed.code, shimmed.out),
-            (plain.code, plain.out),
-            "{limit} descriptors: {}",
-            shimmed.err
-        );
+    let cache = "[pack_objects_cache]\nenabled = true\ndir = '$HOME/cache'\nmin_free = 0";
+    for mode in ["", "fetch_ticket = 'pack'", cache] {
+        let sandbox = Sandbox::new(&format!("{}{mode}", fixed(1))).with_repo();
+        let mut results = std::collections::BTreeSet::new();
+        for limit in (4..16).chain(40..46) {
+            let works = |git: &str| {
+                let serve = format!("ulimit -n {limit}; exec {git}");
+                let name = format!("{limit}-{}", git.len());
+                let clone = format!("git clone -q -u '{serve} upload-pack' file://$HOME/repo.git {name}");
+                let push =
+                    format!("git -C work push -q --exec='{serve} receive-pack' $HOME/repo.git main:{name}");
+                // With too few even for a clone, plain git can hang in a push.
+                [clone, push].iter().take_while(|script| sandbox.sh(script).finish().code == 0).count()
+            };
+            let plain = works("git");
+            assert_eq!(works("$HOME/shims/git"), plain, "{limit} descriptors; {mode}");
+            results.insert(plain);
+        }
+        assert!(results.contains(&0) && results.contains(&2));
+        throttles(&sandbox);
     }
-    throttles(&sandbox);
 }
 
 #[test]

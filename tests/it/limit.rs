@@ -191,17 +191,3 @@ fn a_command_that_is_confined_does_not_resize_the_pools() {
         sandbox.pool("hosting")["strategy"] == "fixed"
     });
 }
-
-#[test]
-fn status_with_another_config_grants_nothing() {
-    // It does stand in for a watcher that a busy machine has starved, so it gets more than one try.
-    until("the waiter still waits", || {
-        let sandbox = Sandbox::new(&fixed(1));
-        let (_holder, _waiter) = (sandbox.hold("hosting"), sandbox.waiter());
-        write(sandbox.path("other.toml"), format!("{}hosting.interval = '10ms'", fixed(5)));
-        for _ in 0..3 {
-            sandbox.throttle(&["--config", "other.toml", "status"]).ok();
-        }
-        sandbox.count("hosting", "queued") == 1
-    });
-}

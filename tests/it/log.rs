@@ -70,3 +70,22 @@ fn simulate_replays_the_log_exactly_and_against_another_config() {
     sandbox.configure(&fixed(5));
     assert_eq!(replay(), vec![5; recorded.len()]);
 }
+
+#[test]
+fn a_log_that_would_be_the_clients_stream_is_a_fault_and_reaches_no_client() {
+    let sandbox = Sandbox::new("").with_repo();
+    sandbox.sh("ln -s /dev/stderr linked.log").ok();
+    for path in
+        ["/dev/stdout", "/dev/stderr", "/dev/fd/1", "/proc/self/fd/41", "/dev/tty", "$HOME/linked.log"]
+    {
+        sandbox.configure(&format!("log = '{path}'\nfetch_ticket = 'pack'"));
+        let served = sandbox.shimmed("git clone -q file://$HOME/repo.git x; rm -r x").finish();
+        assert_eq!(served, Finished { code: 0, out: String::new(), err: String::new() }, "{path}");
+        has(&sandbox.throttle(&["config"]).finish().err, "/proc/1/fd/1");
+    }
+    // Another process's output is fine, as the first process's is in a container.
+    let collector = sandbox.command("cat").start();
+    sandbox.configure(&format!("log = '/proc/{}/fd/1'", collector.pid()));
+    sandbox.clone_to("x").ok();
+    has(&collector.out(), "\"outcome\":\"admitted\"");
+}

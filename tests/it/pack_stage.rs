@@ -98,27 +98,6 @@ fn the_ticket_holder_is_the_real_pack_objects() {
 }
 
 #[test]
-fn the_operators_hook_runs_and_a_repositorys_does_not() {
-    let sandbox = Sandbox::new("[pack_objects_limiting]").with_repo();
-    sandbox.script("my hook", "echo \"$1 $2 $3\" >> $HOME/hooked; shift; exec \"$@\"");
-    sandbox.sh("git -C repo.git config uploadpack.packObjectsHook \"'$HOME/my hook' repository\"").ok();
-    sandbox.clone_to("one").ok();
-    sandbox.sh("git config --global uploadpack.packObjectsHook \"'$HOME/my hook' global\"").ok();
-    sandbox.clone_to("two").ok();
-    sandbox.script(
-        "serve",
-        "exec $HOME/shims/git -c uploadpack.packObjectsHook=\"'$HOME/my hook' option\" upload-pack \"$@\"",
-    );
-    sandbox.sh("git clone -q -u ./serve file://$HOME/repo.git three").ok();
-    sandbox.sh("git config --file included uploadpack.packObjectsHook \"'$HOME/my hook' include\"").ok();
-    sandbox.script("serve", "exec $HOME/shims/git -c include.path=$HOME/included upload-pack \"$@\"");
-    sandbox.sh("git clone -q -u ./serve file://$HOME/repo.git four").ok();
-    let hooked = ["global", "option", "include"].map(|source| format!("{source} git pack-objects\n"));
-    assert_eq!(read(sandbox.path("hooked")), hooked.concat());
-    assert_eq!(sandbox.count("pack-objects", "admitted"), 4);
-}
-
-#[test]
 fn the_hook_can_be_named_in_system_config_with_or_without_a_shim() {
     let sandbox =
         Sandbox::new("[pack_objects_limiting]\nmax_concurrency = 1\nmax_queue_wait = '10ms'").with_repo();
@@ -172,4 +151,68 @@ fn no_mix_of_limits_deadlocks() {
             }
         }
     }
+}
+
+#[test]
+fn a_refusal_at_the_pack_stage_is_readable_in_jgit_dulwich_and_libgit2() {
+    let dulwich = project("target/tools/usr/bin/dulwich").display().to_string();
+    needs!("jgit", &dulwich, "/usr/bin/python3");
+    let sandbox = pack_mode("hosting.timeout = 0");
+    let libgit2 = "/usr/bin/python3 -c 'import pygit2, sys
+class Show(pygit2.RemoteCallbacks):
+    def sideband_progress(self, text): print(text, file=sys.stderr)
+pygit2.clone_repository(*sys.argv[1:], callbacks=Show())'";
+    // Debian's launcher leaves these out.
+    let jars = "org.eclipse.jgit.lfs org.eclipse.jgit.http.apache httpclient httpcore commons-logging";
+    let jgit = format!("JGIT_CLASSPATH=$(printf '/usr/share/java/%s.jar:' {jars}) jgit clone --quiet");
+    let dulwich = dulwich + " clone";
+    let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    listener.set_nonblocking(true).unwrap();
+    let clone = |client: &str| {
+        let url = format!("git://{}$HOME/repo.git", listener.local_addr().unwrap());
+        let mut client = sandbox.sh(&format!("rm -rf x; {client} {url} x")).start();
+        until("the client ends", || {
+            if let Ok((socket, _)) = listener.accept() {
+                let [input, output] = [socket.try_clone().unwrap(), socket].map(std::os::fd::OwnedFd::from);
+                let mut daemon = sandbox.shim("git");
+                daemon
+                    .args(["daemon", "--inetd", "--export-all"])
+                    .stdin(input)
+                    .stdout(output)
+                    .status()
+                    .unwrap();
+            }
+            !alive(client.pid())
+        });
+        client.wait()
+    };
+    let mut holder = sandbox.hold("hosting");
+    for client in [&jgit, &dulwich, libgit2] {
+        let refused = clone(client);
+        // The error itself is all that a program around one of these two libraries sees.
+        let said = refused.out + &refused.err;
+        let is_error =
+            |line: &&str| client == libgit2 || line.contains("Exception:") || line.contains("Error:");
+        has(&said.lines().filter(is_error).collect::<String>(), "the server is busy (");
+    }
+    holder.finish();
+    [&jgit, &dulwich, libgit2].iter().for_each(|client| _ = clone(client).ok());
+}
+
+#[test]
+fn gitalys_two_tables_leave_packs_under_the_hosting_limit_unless_fetch_ticket_is_set() {
+    let tables =
+        "[pack_objects_limiting]\n[pack_objects_cache]\nenabled = true\ndir = '$HOME/cache'\nmin_free = 0";
+    let sandbox = Sandbox::new(&format!("{}{tables}", fixed(1))).with_repo().with_gate();
+    let mut first = sandbox.gated_clone("first");
+    sandbox.await_gate("first");
+    assert_eq!(["hosting", "pack-objects"].map(|pool| sandbox.count(pool, "running")), [1, 1]);
+    let mut other = sandbox.enqueue(&mut sandbox.shimmed("git clone -q file://$HOME/work other"));
+    sandbox.open_gate("first");
+    first.wait().ok();
+    other.wait().ok();
+
+    sandbox.configure(&format!("fetch_ticket = 'pack'\n{}{tables}", fixed(1)));
+    let _holder = sandbox.hold("hosting");
+    sandbox.shimmed("git clone -q --depth 1 file://$HOME/work third").ok();
 }

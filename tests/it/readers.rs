@@ -170,3 +170,17 @@ fn counters_of_two_logins_are_never_subtracted_and_a_named_cgroup_is_always_the_
         assert_eq!(kernel.after(&changes).throttled, Some(0.1));
     }
 }
+
+#[test]
+fn zfs_gives_its_cache_back_down_to_its_minimum() {
+    let arc = |size: u64| {
+        format!(
+            "13 1 0x01 1 1\nname type data\nc_min                           4    {GIB}\nsize                            4    {size}\nsize_x 4 1\n"
+        )
+    };
+    let kernel = Kernel::new(&[("meminfo", "MemTotal: 33554432 kB\nMemAvailable: 1048576 kB\n")]);
+    for (size, available) in [(28 * GIB, 28 * GIB), (GIB / 2, GIB), (99 * GIB, 32 * GIB)] {
+        kernel.set(&[("spl/kstat/zfs/arcstats", &arc(size))]);
+        assert_eq!(kernel.read().memory_available, Some(available));
+    }
+}

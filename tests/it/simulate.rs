@@ -104,15 +104,18 @@ fn fixed_never_moves() {
 }
 
 #[test]
-fn a_bad_sample_is_named_by_its_line() {
+fn a_bad_line_is_named_and_the_rest_is_replayed() {
     let sandbox = Sandbox::new("");
+    let long = format!("{{\"client\":\"{}\"}}", "x".repeat(3 << 20));
     for (line, cause) in [
         ("{\"cpu\": 40}", "share from 0 to 1"),
         ("{\"cup\": 0.4}", "unknown field `cup`"),
         ("cpu", "JSON object"),
+        ("{\"cpu\": 0.", "JSON object"),
+        (&long, "longer than 1 MiB"),
     ] {
-        let result = sandbox.throttle(&["simulate"]).fed(format!("{{}}\r\n\n{line}\n"));
-        assert_eq!((result.code, result.out.lines().count()), (2, 1));
+        let result = sandbox.throttle(&["simulate"]).fed(format!("{{}}\r\n\n{line}\n{{}}\n"));
+        assert_eq!((result.code, result.out.lines().count(), result.err.lines().count()), (2, 2, 1));
         has(&result.err, "line 3: ");
         has(&result.err, cause);
     }

@@ -106,3 +106,31 @@ fn a_trickle_is_not_a_stall() {
         waiter.await_in();
     }
 }
+
+#[test]
+fn a_busy_child_of_any_thread_is_movement() {
+    needs!("/usr/bin/python3");
+    let sandbox = impatient("hosting.stall.kill_after = '400ms'");
+    let program = "import subprocess, threading
+threading.Thread(target=subprocess.run, args=(['sh', '-c', 'echo in; while :; do sleep 0.01; done'],)).start()";
+    let holder = sandbox.throttle(&["run", "--", "/usr/bin/python3", "-c", program]).start();
+    holder.await_in();
+    let waiter = sandbox.waiter();
+    until("it has waited five times stall.after", || waiter.is_in() || waiter.err().contains("place 1"));
+    assert!(alive(holder.pid()) && !waiter.is_in());
+}
+
+#[test]
+fn gits_keepalives_are_not_movement() {
+    let sandbox = Sandbox::new(&format!("{}hosting.stall.kill_after = '2500ms'", fixed(2))).with_repo();
+    let hang = sandbox.script("repo.git/hooks/pre-receive", "exec sleep 600");
+    let config =
+        format!("receive.keepAlive 1;uploadpack.keepAlive 1;uploadpack.packObjectsHook {}", hang.display());
+    config.split(';').for_each(|line| _ = sandbox.sh(&format!("git config --global {line}")).ok());
+    let mut hung = [
+        sandbox.shimmed("git -C work push file://$HOME/repo.git main:new").start(),
+        sandbox.clone_to("x").start(),
+    ];
+    sandbox.await_count("hosting", "killed", 2);
+    has(&hung[0].wait().err, "pre-receive hook declined");
+}

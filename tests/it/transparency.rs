@@ -1,9 +1,6 @@
 //! The same scenarios on plain git and through the shims must give the same output, exit status and
 //! repositories. They run on every git on PATH, and on those in `TEST_GITS` (paths, with colons between).
 
-use std::collections::BTreeSet;
-use std::path::PathBuf;
-
 use crate::support::*;
 
 const PREPARE: &str = r#"git -C work tag -am one v1 main~1; git -C work push -q ../repo.git v1
@@ -35,17 +32,6 @@ const SCENARIOS: [&str; 17] = [
 ];
 
 const STATE: &str = "for repo in x y to.git; do [ ! -d $repo ] || { cd $repo; git for-each-ref; git cat-file --batch-all-objects --batch-check; git fsck 2>&1; cd ..; }; done";
-
-fn gits() -> BTreeSet<PathBuf> {
-    let on_path = std::env::split_paths(&search_path()).map(|folder| folder.join("git")).collect::<Vec<_>>();
-    let named = std::env::split_paths(&std::env::var("TEST_GITS").unwrap_or_default()).collect::<Vec<_>>();
-    on_path
-        .into_iter()
-        .chain(named)
-        .filter_map(|path| path.canonicalize().ok())
-        .filter(|path| path.is_file())
-        .collect()
-}
 
 fn play(sandbox: &Sandbox, scenario: &str, shimmed: bool) -> (Finished, String) {
     sandbox.sh("rm -rf here; mkdir here; cp -a repo.git here/to.git").ok();

@@ -6,9 +6,10 @@ use nix::unistd::{AccessFlags, access};
 
 use super::Findings;
 use crate::cache::Store;
+use crate::config::Setting;
 use crate::pool::{Setup, machine_now};
-use crate::shim::folder;
-use crate::shim::real_git::{self, EXEC_PATH, RealGit, is_shim_folder};
+use crate::shim::real_git::{self, RealGit, is_shim_folder};
+use crate::shim::{folder, hook_config};
 
 /// The oldest git that the test suite has passed on.
 const OLDEST_GIT: (u32, u32) = (2, 39);
@@ -18,13 +19,15 @@ pub fn git(findings: &mut Findings, git: Option<&RealGit>) {
         return findings
             .problem("no real git was found".into(), "install git, or set `git` in the config file");
     };
-    let output = git.launch(vec!["git".into(), "--version".into()]).child().output();
-    let said =
-        output.map(|output| String::from_utf8_lossy(&output.stdout).trim().to_owned()).unwrap_or_default();
-    let mut numbers =
-        said.trim_start_matches("git version ").split('.').map_while(|part| part.parse::<u32>().ok());
+    let (said, version) = git.version();
     let text = format!("{} is {said}", git.path.display());
-    match numbers.next().zip(numbers.next()) {
+    if version.is_some()
+        && let Err(error) = hook_config::operator_hook(git, &[])
+    {
+        let text = format!("fetches are charged for their connection and are not cached: {error:#}");
+        findings.problem(text, "see `git config --global --list` and `git config --system --list`");
+    }
+    match version {
         None => findings.problem(
             format!("{} does not run as git", git.path.display()),
             "name a working git in the config file",
@@ -58,19 +61,12 @@ pub fn path(findings: &mut Findings, git: Option<&RealGit>) {
             "none is needed if sshd or the web server names the shims itself: see the ways in, below",
         ),
     }
-    let beside = std::env::current_exe()
-        .ok()
-        .and_then(|own| Some(own.parent()?.parent()?.join("libexec/git-throttle")));
-    let named = std::env::var_os(EXEC_PATH).map(PathBuf::from);
-    let candidates = on_path.map(|index| folders[index].clone()).into_iter().chain(named).chain(beside);
-    if let Some(shims) = candidates.into_iter().find(|folder| is_shim_folder(folder))
+    let candidates = on_path.map(|index| folders[index].clone()).into_iter().chain(folder::in_use());
+    let shims = candidates.into_iter().next();
+    if let Some(shims) = shims
         && let Some(missing) = folder::names(git).iter().find(|name| !shims.join(name).exists())
     {
-        let text = format!(
-            "{} has no {}, which a git that is not started through it may need",
-            shims.display(),
-            missing.display()
-        );
+        let text = format!("{} has no {}, which git or a hook may need", shims.display(), missing.display());
         findings.note(text, &format!("git-throttle install-shims {}", shims.display()));
     }
 }
@@ -84,9 +80,12 @@ pub fn can_write(path: &Path) -> bool {
 
 pub fn config(findings: &mut Findings, setup: &Setup) {
     let (general, file) = (&setup.config.general, setup.config.path());
-    let (plan, _) = setup.config.explain(&machine_now(setup));
+    let (plan, settings) = setup.config.explain(&machine_now(setup));
     for fault in &plan.faults {
         findings.problem(fault.cause_at(file), &fault.suggestion);
+    }
+    for remark in settings.iter().filter_map(Setting::remark) {
+        findings.note(remark.cause_at(file), &remark.suggestion);
     }
     if plan.faults.is_empty() {
         findings.ok(file.map_or("no file, so the defaults apply".into(), |file| {

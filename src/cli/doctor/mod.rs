@@ -2,6 +2,7 @@
 
 mod installation;
 mod operation;
+mod ssh;
 mod state;
 
 use std::io::Write;
@@ -88,9 +89,11 @@ pub fn run(arguments: &Arguments, setup: &Setup, out: &mut impl Write) -> Result
         state::as_account(findings.about("account"), setup, account);
     }
     operation::signals(findings.about("signals"), setup);
+    ssh::accounts(findings.about("sshd"));
     if let Ok(snapshot) = Observer::new(setup.clone(), false).snapshot() {
         operation::ways_in(findings.about("ways in"), &snapshot, &arguments.expect);
         operation::pool(findings.about("pool"), &snapshot);
+        ssh::startups(findings.about("sshd"), &snapshot);
         operation::cgi_workers(findings.about("workers"), &snapshot);
     }
 

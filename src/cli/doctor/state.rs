@@ -16,6 +16,13 @@ const SHARE: &str = "give all accounts one pool with `install.sh --shared GROUP`
 
 pub fn folder(findings: &mut Findings, setup: &Setup) {
     let path = &setup.state_dir;
+    if setup.ensure_reaches_git().is_err() {
+        for (account, other) in setup.other_pools() {
+            let text = format!("{} is {account}'s pool, which root's commands do not reach", other.display());
+            findings.problem(text, &format!("sudo -u {account} git-throttle doctor; or {SHARE}"));
+        }
+        return;
+    }
     let fix = "remove what is there, or set state_dir; for a shared folder, add this account to its group";
     match Pools::open_existing(setup).and_then(|pools| pools.map(|mut pools| pools.probe()).transpose()) {
         Err(error) => findings.problem(format!("the pool is unusable: {error:#}"), fix),
@@ -35,8 +42,8 @@ pub fn folder(findings: &mut Findings, setup: &Setup) {
         findings
             .note(text, "run `loginctl enable-linger` for this account, or use `install.sh --shared GROUP`");
     }
-    for other in setup.other_pools() {
-        findings.note(format!("another account has had a pool of its own in {}", other.display()), SHARE);
+    for (account, other) in setup.other_pools() {
+        findings.note(format!("{account} has had a pool of its own in {}", other.display()), SHARE);
     }
 }
 

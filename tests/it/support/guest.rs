@@ -1,3 +1,4 @@
+use std::path::Path;
 use std::process::Command;
 
 use serde_json::Value;
@@ -12,7 +13,7 @@ mkdir /mnt/project
 cp -a /etc /mnt/etc
 cp -a "$1/install.sh" "$1/shims" "$1/man" "$1/contrib" /mnt/project
 cp "$2" /mnt/binary
-[ -z "${GITEA:-}" ] || cp "$GITEA" /mnt/gitea
+[ -z "$3" ] || cp "$3" /mnt
 mount --bind /mnt/etc /etc
 rm -rf /etc/git-throttle /etc/gitconfig
 for folder in /run /srv /home /root /usr/local /var/log /var/lib /var/tmp /tmp /dev/shm; do
@@ -48,6 +49,11 @@ pub struct Guest {
 
 impl Guest {
     pub fn new(config: &str) -> Self {
+        Self::with_program(config, Path::new(""))
+    }
+
+    /// With a copy of `program` in `/mnt`.
+    pub fn with_program(config: &str, program: &Path) -> Self {
         let mut unshare = Command::new("unshare");
         unshare.args([
             "--mount",
@@ -61,8 +67,7 @@ impl Guest {
             BOOT,
             "sh",
         ]);
-        unshare.arg(project("")).arg(BINARY).env_clear().env("PATH", PATH);
-        let boot = unshare.envs(std::env::var_os("GITEA").map(|path| ("GITEA", path))).start();
+        let boot = unshare.arg(project("")).arg(BINARY).arg(program).env_clear().env("PATH", PATH).start();
         until("the guest is up", || {
             assert!(super::alive(boot.pid()), "the guest has failed");
             boot.out().ends_with("up\n")

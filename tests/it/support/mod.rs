@@ -12,7 +12,7 @@ pub use guest::Guest;
 pub use machine::Machine;
 pub use nix::sys::signal::Signal;
 pub use process::{Finished, Process, Run, alive, descendant, signal, state_of};
-pub use sandbox::{Sandbox, fixed};
+pub use sandbox::{Sandbox, fixed, gits};
 
 pub const BINARY: &str = env!("CARGO_BIN_EXE_git-throttle");
 const PATIENCE: Duration = Duration::from_secs(60);

@@ -1,3 +1,4 @@
+use std::collections::BTreeSet;
 use std::ffi::OsStr;
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
@@ -12,6 +13,18 @@ use super::{BINARY, Process, Run, find_program, read, search_path, until, write}
 /// A config with a fixed `hosting` limit. More dotted keys may follow it.
 pub fn fixed(limit: u32) -> String {
     format!("hosting.strategy = 'fixed'\nhosting.fixed.limit = {limit}\n")
+}
+
+/// Every git on PATH, and those in `TEST_GITS`.
+pub fn gits() -> BTreeSet<PathBuf> {
+    let on_path = std::env::split_paths(&search_path()).map(|folder| folder.join("git")).collect::<Vec<_>>();
+    let named = std::env::split_paths(&std::env::var("TEST_GITS").unwrap_or_default()).collect::<Vec<_>>();
+    on_path
+        .into_iter()
+        .chain(named)
+        .filter_map(|path| path.canonicalize().ok())
+        .filter(|path| path.is_file())
+        .collect()
 }
 
 /// A scratch home with shims, a config file and a state folder.

@@ -1,0 +1,58 @@
+//! Checks of sshd, which can fail, drop or widen a request before we see it.
+
+use super::Findings;
+use crate::host::accounts::Accounts;
+use crate::host::sshd::SshdConfig;
+use crate::pool::snapshot::Snapshot;
+use crate::shim::real_git::{Program, inspect};
+
+/// With fewer, an ordinary burst of CI jobs loses connections.
+const ENOUGH_STARTUPS: u32 = 100;
+
+pub fn accounts(findings: &mut Findings) {
+    let sshd = SshdConfig::read();
+    let is_ours = |text: &str| text.contains("git-throttle") && !text.starts_with('#');
+    for account in Accounts::read().iter() {
+        let file = account.home.join(".ssh/authorized_keys");
+        let keys = std::fs::read_to_string(&file).unwrap_or_default();
+        let is_forced = sshd.as_ref().and_then(|sshd| sshd.force_command(account.name)).is_some_and(is_ours);
+        let has_gits_shell =
+            account.shell.ends_with("git-shell") && inspect(account.shell) != Some(Program::Shim);
+        if has_gits_shell && (is_forced || keys.lines().any(is_ours)) {
+            let text = format!(
+                "{}'s shell is git's own, and that git-shell refuses `git-throttle shell`",
+                account.name
+            );
+            findings.problem(text, "use the shim folder's git-shell instead, as in shims/git-shell.sh");
+        }
+        let restricts = |key: &str| key.contains("command=\"") && !key.starts_with('#') && !is_ours(key);
+        if is_forced && keys.lines().any(restricts) {
+            let text = format!(
+                "the ForceCommand overrides the commands in {}, so each key can read and write every repository",
+                file.display()
+            );
+            findings.problem(text, "remove the ForceCommand, and use the snippet for your hosting software");
+        }
+    }
+}
+
+pub fn startups(findings: &mut Findings, snapshot: &Snapshot) {
+    let seen = |way: &str| snapshot.ways_in.contains_key(way);
+    let surely_ssh = ["ssh", "force-command", "gitolite"].into_iter().any(seen);
+    let fix = "apply shims/sshd-startups.conf, and remove any earlier MaxStartups line";
+    match SshdConfig::read().map(|sshd| sshd.max_startups()) {
+        Some(count) if count < ENOUGH_STARTUPS => {
+            let text =
+                format!("MaxStartups is {count}, so sshd drops clients of a storm before they can queue");
+            if surely_ssh {
+                findings.problem(text, fix);
+            } else if seen("gitea") {
+                findings.note(text, &format!("if Gitea uses this sshd, {fix}"));
+            }
+        }
+        None if surely_ssh => {
+            findings.note("sshd's config cannot be read, so MaxStartups is unchecked".into(), fix)
+        }
+        _ => {}
+    }
+}

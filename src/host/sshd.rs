@@ -1,0 +1,62 @@
+//! sshd's configuration. It is read from the files, since `sshd -T` works only for root.
+
+use std::path::Path;
+
+use super::slurp;
+
+const FOLDER: &str = "/etc/ssh";
+const MOST_INCLUDES: u32 = 16;
+const DEFAULT_MAX_STARTUPS: u32 = 10;
+
+struct Line {
+    /// The criteria of the `Match` block that it stands in; empty outside one.
+    criteria: Vec<String>,
+    keyword: String,
+    value: String,
+}
+
+pub struct SshdConfig(Vec<Line>);
+
+impl SshdConfig {
+    pub fn read() -> Option<Self> {
+        let mut config = Self(Vec::new());
+        config.add(&Path::new(FOLDER).join("sshd_config"), Vec::new(), 0).map(|()| config)
+    }
+
+    fn add(&mut self, file: &Path, mut criteria: Vec<String>, depth: u32) -> Option<()> {
+        let is_separator = |character: char| character.is_whitespace() || character == '=';
+        for (keyword, value) in slurp(file)?.lines().filter_map(|line| line.trim().split_once(is_separator)) {
+            let (keyword, value) = (keyword.to_lowercase(), value.trim_start_matches(is_separator));
+            let words = || shlex::split(value).unwrap_or_default();
+            match keyword.as_str() {
+                "match" => criteria = words(),
+                "include" if depth < MOST_INCLUDES => {
+                    let files = |pattern: &String| glob::glob(Path::new(FOLDER).join(pattern).to_str()?).ok();
+                    for included in words().iter().filter_map(files).flatten().flatten() {
+                        self.add(&included, criteria.clone(), depth + 1)?;
+                    }
+                }
+                _ => self.0.push(Line { criteria: criteria.clone(), keyword, value: value.to_owned() }),
+            }
+        }
+        Some(())
+    }
+
+    /// How many connections may be waiting to log in before sshd starts to drop new ones.
+    pub fn max_startups(&self) -> u32 {
+        let line = self.0.iter().find(|line| line.keyword == "maxstartups");
+        line.and_then(|line| line.value.split([':', ' ']).next()?.parse().ok())
+            .unwrap_or(DEFAULT_MAX_STARTUPS)
+    }
+
+    /// The `ForceCommand` of a `Match User` block for `account`, or else the global one.
+    pub fn force_command(&self, account: &str) -> Option<&str> {
+        let matches =
+            |pattern: &str| glob::Pattern::new(pattern).is_ok_and(|pattern| pattern.matches(account));
+        let names_it =
+            |pair: &[String]| pair[0].eq_ignore_ascii_case("user") && pair[1].split(',').any(matches);
+        let lines = || self.0.iter().filter(|line| line.keyword == "forcecommand");
+        let own = lines().find(|line| line.criteria.windows(2).any(names_it));
+        own.or_else(|| lines().find(|line| line.criteria.len() < 2)).map(|line| line.value.as_str())
+    }
+}

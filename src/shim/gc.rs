@@ -1,0 +1,107 @@
+//! The gc that git starts after a push.
+//!
+//! Git decides whether to run it, as always. We only lead the push's children through the `git` shim, which
+//! starts the gc under a supervisor and lets the pusher go. A gc that finds work to do starts other git commands.
+//! Each of those asks the supervisor first, and so waits until the supervisor has a ticket for the whole gc.
+
+use std::env;
+use std::io::Read;
+use std::net::Shutdown;
+use std::os::fd::AsRawFd;
+use std::os::unix::ffi::OsStringExt;
+use std::os::unix::net::UnixStream;
+
+use anyhow::Result;
+use nix::sys::signal::Signal;
+use nix::sys::socket::{MsgFlags, recv};
+
+use super::gate::{Gate, Verdict};
+use super::guard::prepare_process;
+use super::real_git::RealGit;
+use super::{become_or_fail, folder};
+use crate::config::Places;
+use crate::host::process::family;
+use crate::policy::rules::Pool;
+use crate::pool::{Setup, Unattended, Way};
+use crate::sys::fd;
+use crate::sys::process::{Launch, fork_session, send};
+use crate::sys::signal::keep_children;
+
+/// Set for everything that a push starts.
+const UNDER_PUSH: &str = "GIT_THROTTLE_PUSH";
+/// Set for everything that a gc starts: the descriptor of a socket to its supervisor.
+const SUPERVISOR: &str = "GIT_THROTTLE_GC_FD";
+/// Not the pusher, whose next push would then wait for this gc under `per_client.max`.
+const CLIENT: &str = "(gc)";
+
+/// Makes the `receive-pack` that `launch` runs start its gc through the shim, with the same config and pools.
+pub fn intercept(launch: &mut Launch, git: &RealGit, setup: &Setup) {
+    // A wrapper script would have to be run to learn its exec folder, and may set another anyway.
+    let Some(real) = Some(git).filter(|git| !git.is_script).and_then(RealGit::exec_path) else { return };
+    let Some(shims) = folder::in_use().filter(|shims| shims.join(folder::LIBRARIES[0]).exists()) else {
+        return;
+    };
+    if folder::lead_through(launch, &shims, &real) {
+        let [config, state_dir, ..] = Places::VARIABLES;
+        let places = [(config, setup.places.config.named()), (state_dir, setup.places.state_dir.as_deref())];
+        launch.env.extend(
+            places.map(|(name, path)| {
+                (name, path.and_then(|path| Some(std::path::absolute(path).ok()?.into())))
+            }),
+        );
+        launch.env.push((UNDER_PUSH, Some("1".into())));
+    }
+}
+
+/// Runs any git command. `words` are its arguments from the subcommand on.
+pub fn run_under_push(mut launch: Launch, words: &[&[u8]], places: Places) -> u8 {
+    if let Some(socket) = env::var(SUPERVISOR).ok().and_then(|number| number.parse().ok()) {
+        // The supervisor answers by closing its end, so one that has died holds nothing up.
+        if nix::sys::socket::send(socket, &[1], MsgFlags::MSG_NOSIGNAL).is_ok() {
+            let _ = recv(socket, &mut [0], MsgFlags::empty());
+        }
+        launch.env.push((SUPERVISOR, None));
+    } else if matches!(words, [b"gc" | b"maintenance", rest @ ..] if rest.contains(&&b"--auto"[..]))
+        && env::var_os(UNDER_PUSH).is_some()
+    {
+        prepare_process();
+        launch.env.push((UNDER_PUSH, None));
+        if fork_session(|| _ = supervise(launch.clone(), places)).is_ok() {
+            return 0;
+        }
+    }
+    become_or_fail(&launch)
+}
+
+fn supervise(mut launch: Launch, places: Places) -> Result<()> {
+    fd::let_go(&[fd::STDIN, fd::STDOUT, fd::STDERR]);
+    keep_children();
+    // A gc that detaches itself stays our descendant.
+    let _ = nix::sys::prctl::set_child_subreaper(true);
+    let (mut ours, theirs) = UnixStream::pair()?;
+    let inherited = fd::duplicate_high(&theirs)?;
+    fd::keep_across_exec(&inherited, true)?;
+    launch.env.push((SUPERVISOR, Some(inherited.as_raw_fd().to_string().into())));
+    launch.independent_child().spawn()?;
+    drop((theirs, inherited));
+
+    if ours.read(&mut [0])? > 0 {
+        let setup = Setup::load(places);
+        let mut gate = Gate::new(&setup);
+        let mut request = gate.request(Pool::Hosting, "gc", Way::Run, Some(CLIENT));
+        request.repo = env::current_dir().unwrap_or_default().into_os_string().into_vec();
+        request.detached = true;
+        if !matches!(gate.pass(&request, &mut Unattended), Verdict::Go(_)) {
+            // Git removes its locks on SIGTERM, and the next push tries again. A failed step would instead be
+            // written to gc.log, which stops every gc for a day.
+            family(std::process::id())
+                .into_iter()
+                .flatten()
+                .skip(1)
+                .for_each(|pid| _ = send(pid, Signal::SIGTERM));
+        }
+        ours.shutdown(Shutdown::Write)?;
+    }
+    while nix::sys::wait::wait().is_ok() {}
+    Ok(())
+}

@@ -1,0 +1,93 @@
+//! The gc that a push starts.
+
+use std::path::PathBuf;
+
+use crate::support::*;
+
+/// Repositories `1.git` and `2.git`, for which the next push makes a gc due. That gc makes `NAME.in` once it has
+/// repacked, and stops there until the gate of that name opens.
+fn due_for_gc(config: &str, git: PathBuf) -> Sandbox {
+    let sandbox = Sandbox::with_git(config, git).with_repo();
+    let slow = r#"name=$(basename "$PWD" .git)
+        if [ "$1" = repack ]; then
+            REAL "$@"; : > $HOME/$name.in
+            until [ -e $HOME/$name.go ] || [ ! -d $HOME ]; do sleep 0.02; done
+        elif [ "$1" = --exec-path ]; then dirname $0
+        else exec REAL "$@"; fi"#;
+    let real = sandbox.path("real/bin/git");
+    let setup = "mkdir -p real/bin real/libexec; cp -rs $(git --exec-path) real/libexec/git-core; cp $(command -v git) real/bin
+        rm real/libexec/git-core/git; ln -s $(dirname $(command -v git))/../lib real/lib
+        for n in 1 2; do git clone -q --bare repo.git $n.git; git -C $n.git repack -qad; done
+        git config --global receive.unpackLimit 1; git config --global gc.autoPackLimit 1
+        git config --global maintenance.strategy gc; git -C work commit -q --allow-empty -m more";
+    sandbox.sh(setup).ok();
+    sandbox.script("real/libexec/git-core/git", &slow.replace("REAL", real.to_str().unwrap()));
+    sandbox
+}
+
+fn push(sandbox: &Sandbox, name: &str) {
+    let serve = "env -u GIT_EXEC_PATH PATH=$HOME/real/bin:/usr/bin:/bin $HOME/shims/git-receive-pack";
+    sandbox.sh(&format!("git -C work push -q --receive-pack='{serve}' $HOME/{name}.git main")).ok();
+}
+
+#[test]
+fn it_takes_a_ticket_shows_and_is_covered_by_a_pause_while_the_pusher_goes_on() {
+    for git in gits() {
+        let sandbox = due_for_gc(&fixed(2), git);
+        push(&sandbox, "1");
+        sandbox.await_gate("1");
+        let holder = &sandbox.pool("hosting")["holders"][0];
+        assert_eq!(holder["service"], "gc");
+        has(holder["repo"].as_str().unwrap(), "/1.git");
+
+        let mut pause = sandbox.throttle(&["pause", "--wait"]).start();
+        until("it has paused", || pause.out().contains("paused"));
+        sandbox.json("status");
+        assert!(alive(pause.pid()));
+        sandbox.open_gate("1");
+        pause.wait().ok();
+        assert_eq!(
+            sandbox.sh("ls 1.git/objects/pack/*.pack | wc -l; ls 1.git | grep gc || true").ok(),
+            "1\n"
+        );
+    }
+}
+
+#[test]
+fn it_queues_and_if_refused_is_left_to_the_next_push() {
+    for git in gits() {
+        let sandbox = due_for_gc(&fixed(2), git);
+        // The pause begins during the push, so only the gc is held up.
+        sandbox.script("2.git/hooks/post-receive", "$THROTTLE pause");
+        push(&sandbox, "2");
+        sandbox.await_count("hosting", "queued", 1);
+        assert!(!sandbox.at_gate("2"));
+        sandbox.configure("hosting.timeout = 0");
+        sandbox.await_count("hosting", "refused", 1);
+        until("it has cleaned up", || {
+            sandbox.sh("find 2.git -name 'gc.*' -o -name '*.lock'").ok().is_empty()
+        });
+        assert!(!sandbox.at_gate("2"));
+
+        sandbox
+            .sh("$THROTTLE resume; rm 2.git/hooks/post-receive; git -C work commit -q --allow-empty -m next")
+            .ok();
+        push(&sandbox, "2");
+        sandbox.await_gate("2");
+    }
+}
+
+#[test]
+fn a_push_that_needs_none_takes_one_ticket_and_its_hooks_find_gits_helpers() {
+    for git in gits() {
+        let sandbox = Sandbox::with_git("", git.clone()).with_repo();
+        let hook = format!(
+            r#"set -e; . "$GIT_EXEC_PATH/git-sh-setup"; . "$({} --exec-path)/git-sh-setup"; git-update-server-info; echo fine"#,
+            git.display()
+        );
+        sandbox.script("repo.git/hooks/post-receive", &hook);
+        has(&sandbox.shimmed("git -C work push file://$HOME/repo.git main:new").finish().err, "remote: fine");
+        sandbox.await_count("hosting", "running", 0);
+        assert_eq!(sandbox.count("hosting", "admitted"), 1);
+    }
+}

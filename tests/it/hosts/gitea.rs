@@ -1,0 +1,67 @@
+//! The snippet for Gitea.
+
+use super::is_protected;
+use super::ssh::{STARTUPS, sshd};
+use crate::support::*;
+
+const API: &str = r#"api() { curl -fsS -u alice:secret-123 -H content-type:application/json -d "$2" 127.0.0.1:3000/api/v1/$1; }"#;
+const REMOTES: [(&str, &str); 2] =
+    [("http://alice:secret-123@127.0.0.1:3000/alice/web.git", "web"), ("git@127.0.0.1:alice/ssh.git", "ssh")];
+
+/// Gitea and sshd, with a user who has each of [`REMOTES`].
+fn gitea() -> (Guest, [Process; 2]) {
+    let guest = Guest::with_program("", &find_program("gitea").unwrap());
+    let setup = r#"install -d -o git /srv/gitea; rm /home/git/.ssh/authorized_keys
+        printf '%s\n' 'WORK_PATH = /srv/gitea' 'RUN_USER = git' '[server]' 'HTTP_ADDR = 127.0.0.1' 'OFFLINE_MODE = true' \
+            '[database]' 'DB_TYPE = sqlite3' '[security]' 'INSTALL_LOCK = true' '[cron.update_checker]' 'ENABLED = false' > app.ini
+        cat $SHIMS/gitea.ini >> app.ini; install -o git app.ini /srv/gitea/app.ini
+        su - git -c '/mnt/gitea -c /srv/gitea/app.ini migrate
+            /mnt/gitea -c /srv/gitea/app.ini admin user create --username alice --password secret-123 --email a@example.com --must-change-password=false'"#;
+    let servers = [
+        sshd(&guest, &format!("{setup}; {STARTUPS}")),
+        guest.serve("exec su - git -c 'exec /mnt/gitea -c /srv/gitea/app.ini web'", 3000),
+    ];
+    let fill = r#"api user/keys "{\"title\":\"k\",\"key\":\"$(cat key.pub)\"}"
+        api user/repos '{"name":"web","private":true}'; api user/repos '{"name":"ssh"}'"#;
+    guest.sh(&format!("{API}; {fill}")).ok();
+    REMOTES.iter().for_each(|(url, _)| _ = guest.sh(&format!("git -C work push -q {url} main")).ok());
+    (guest, servers)
+}
+
+#[test]
+fn gitea_over_http_and_ssh() {
+    needs!("root", "sshd", "ip", "curl", "gitea");
+    let (guest, _servers) = gitea();
+    for (url, name) in REMOTES {
+        guest.sh("rm -rf connection* pack*").ok();
+        let hook = format!("/srv/gitea/data/gitea-repositories/alice/{name}.git/hooks/pre-receive.d/judge");
+        is_protected(&guest, url, &hook, "gitea");
+    }
+}
+
+#[test]
+fn giteas_own_work_for_a_pull_request_never_waits_for_the_push_that_caused_it() {
+    needs!("root", "sshd", "ip", "curl", "gitea");
+    let (guest, _servers) = gitea();
+    for (url, name) in REMOTES {
+        let push = format!(
+            "date +%N > work/file; git -C work add .; git -C work commit -qm more; git -C work push -q {url} main:topic"
+        );
+        guest.configure("");
+        guest.sh(&format!(r#"{API}; {push}; api repos/alice/{name}/pulls '{{"title":"t","head":"topic","base":"main"}}'"#)).ok();
+        for mode in ["connection", "pack"] {
+            guest.await_count("running", 0);
+            guest.configure(&format!("fetch_ticket = '{mode}'\n{}hosting.timeout = '1h'", fixed(1)));
+            guest.sh(&push).ok();
+            let head = format!("cat /srv/gitea/data/gitea-repositories/alice/{name}.git/refs/pull/1/head");
+            until("the pull request follows", || {
+                guest.sh(&head).ok() == guest.sh("git -C work rev-parse main").ok()
+            });
+        }
+        // A merge fetches and pushes, and is the web process's own work from start to end.
+        guest.await_count("running", 0);
+        let _holder = guest.hold();
+        let merge = format!(r#"{API}; api repos/alice/{name}/pulls/1/merge '{{"Do":"merge"}}'"#);
+        until("it is merged", || guest.sh(&merge).finish().code == 0);
+    }
+}
