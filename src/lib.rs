@@ -6,6 +6,7 @@
 pub mod cache;
 pub mod cli;
 pub mod config;
+pub mod git;
 pub mod host;
 pub mod load;
 pub mod log;

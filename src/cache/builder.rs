@@ -11,15 +11,16 @@ use anyhow::{Context, Result, anyhow};
 use nix::sys::signal::{Signal, killpg};
 
 use super::frames::{self, MOST_DATA};
+use super::hang_detector::HangDetector;
 use super::key::Key;
 use super::message::Message;
+use super::spill;
 use super::store::Store;
-use super::trailer::TrailerCheck;
-use super::vigil::Vigil;
-use super::wants::Wants;
-use super::{repacks, spill};
-use crate::pool::{Presence, Progress};
-use crate::sys::fd::{self, Watch};
+use crate::git::pack_request::PackRequest;
+use crate::git::repository;
+use crate::git::trailer::TrailerCheck;
+use crate::pool::{Peer, Progress};
+use crate::sys::fd::{self, PollFd};
 use crate::sys::process::Launch;
 
 /// Readers beyond these wait unaccepted, so that the builder never runs out of descriptors.
@@ -34,7 +35,7 @@ pub struct Builder<'a> {
     listener: UnixListener,
     readers: Vec<UnixStream>,
     /// The key of the client in whose name it queues.
-    client: u64,
+    client: u32,
     started: bool,
     checksum: u32,
     /// What may still be written before the cache's size must be looked at again.
@@ -62,15 +63,15 @@ impl<'a> Builder<'a> {
 
     /// In the forked process: lets go of the first client's streams, all but stderr. Returns whether
     /// anybody still wants the pack.
-    pub fn detach(&mut self, client: u64, connection: Option<BorrowedFd<'static>>) -> bool {
+    pub fn detach(&mut self, client: u32, connection: Option<BorrowedFd<'static>>) -> bool {
         self.client = client;
         fd::let_go(&[fd::STDIN, fd::STDOUT]);
         connection.into_iter().for_each(fd::close_inherited);
-        self.attend()
+        self.update_readers()
     }
 
     /// Takes in new readers and drops those who have left. Returns whether any remain.
-    fn attend(&mut self) -> bool {
+    fn update_readers(&mut self) -> bool {
         self.readers.retain(|reader| !fd::abandoned(reader.as_fd()));
         while self.readers.len() < MOST_ACCEPTED
             && let Ok((mut reader, _)) = self.listener.accept()
@@ -93,7 +94,7 @@ impl<'a> Builder<'a> {
     /// Takes the entry away before the readers hear why, so that one of them can start another.
     fn give_up(&mut self, message: &Message) {
         self.abandon();
-        self.attend();
+        self.update_readers();
         self.announce(message);
     }
 
@@ -108,13 +109,22 @@ impl<'a> Builder<'a> {
 
     /// The entry is kept if `still_valid` when the pack is done. An error need not mean that the
     /// readers went without.
-    pub fn build(&mut self, launch: &Launch, wants: &Wants, still_valid: impl Fn() -> bool) -> Result<()> {
+    pub fn build(
+        &mut self,
+        launch: &Launch,
+        request: &PackRequest,
+        still_valid: impl Fn() -> bool,
+    ) -> Result<()> {
         self.started = true;
         self.announce(&Message::Started);
-        let repacked = repacks::last_change();
-        let mut child =
-            launch.child().stdin(wants.as_input()?).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
-        let mut trailer = TrailerCheck::new(wants.is_sha256);
+        let repacked = repository::packs_changed();
+        let mut child = launch
+            .child()
+            .stdin(request.as_input()?)
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped())
+            .spawn()?;
+        let mut trailer = TrailerCheck::new(request.shape.is_sha256);
         if !self.pump(&mut child, &mut trailer)? {
             self.abandon();
             // This process leads a group of its own: it, pack-objects, and any hook between them.
@@ -126,7 +136,7 @@ impl<'a> Builder<'a> {
             }
             return Ok(());
         }
-        let keep = still_valid() && repacks::last_change() == repacked;
+        let keep = still_valid() && repository::packs_changed() == repacked;
         self.emit(&[]);
         if let Some(cause) = self.spilled.take() {
             return Err(cause);
@@ -142,33 +152,32 @@ impl<'a> Builder<'a> {
         let mut pack = child.stdout.take().context("no pipe")?;
         let mut notes = child.stderr.take();
         frames::widen(&pack);
-        let mut vigil = Some(Vigil::over(child.id()));
+        let mut detector = Some(HangDetector::new(child.id()));
         let mut buffer = vec![0; MOST_DATA];
         let (mut filled, mut flushed, mut open) = (0, Instant::now(), true);
         while open || notes.is_some() {
-            let mut watches = self.watches();
-            let own = watches.len();
-            watches.extend(open.then(|| Watch::new(&pack, libc::POLLIN)));
-            watches.extend(notes.as_ref().map(|notes| Watch::new(notes, libc::POLLIN)));
-            if !self.readers.is_empty() {
-                let idle = vigil.as_ref().map_or(Duration::MAX, Vigil::until_next_look);
-                fd::wait(&mut watches, if filled > 0 { GATHER } else { idle });
-            }
-            // The vigil then ends: while it wakes this process, that could never be taken for stalled.
-            if vigil.take_if(Vigil::finds_it_hung).is_some() && self.spilled.is_none() {
+            let mut fds = self.poll_fds();
+            let own = fds.len();
+            fds.extend(open.then(|| fd::for_input(&pack)));
+            fds.extend(notes.as_ref().map(fd::for_input));
+            let idle = detector.as_ref().map_or(Duration::MAX, HangDetector::until_next_look);
+            let events = fd::wait(fds, if filled > 0 || self.readers.is_empty() { GATHER } else { idle });
+            // After a hang the detector is dropped. Its timer wakes this process, which would look like activity
+            // and keep the pool from setting the builder aside as stalled.
+            if detector.take_if(HangDetector::has_hung).is_some() && self.spilled.is_none() {
                 self.give_up(&Message::Hung);
             }
-            if (self.readers.is_empty() || watches[..own].iter().any(Watch::fired)) && !self.attend() {
+            if (self.readers.is_empty() || events[..own].contains(&true)) && !self.update_readers() {
                 return Ok(false);
             }
-            if let Some(pipe) = notes.as_mut().filter(|_| watches[watches.len() - 1].fired()) {
+            if let Some(pipe) = notes.as_mut().filter(|_| events[events.len() - 1]) {
                 let mut note = [0; 1024];
                 match pipe.read(&mut note)? {
                     0 => notes = None,
                     length => fd::write_if_room(fd::STDERR, &note[..length]),
                 }
             }
-            if open && watches[own].fired() {
+            if open && events[own] {
                 let length = pack.read(&mut buffer[filled..])?;
                 (filled, open) = (filled + length, length > 0);
             }
@@ -194,7 +203,7 @@ impl<'a> Builder<'a> {
         if self.spilled.is_none() {
             let Err(cause) = self.store_frame(&frame) else { return };
             self.abandon();
-            self.attend();
+            self.update_readers();
             self.spilled = Some(cause);
             spill::deliver(&mut self.readers, &Message::Spilling.encode());
         }
@@ -215,14 +224,14 @@ impl<'a> Builder<'a> {
 }
 
 /// While it queues, a builder waits on behalf of all its readers.
-impl Presence for Builder<'_> {
-    fn watches(&self) -> Vec<Watch> {
-        let arrivals = (self.readers.len() < MOST_ACCEPTED).then(|| Watch::new(&self.listener, libc::POLLIN));
-        self.readers.iter().map(|reader| Watch::new(reader, 0)).chain(arrivals).collect()
+impl Peer for Builder<'_> {
+    fn poll_fds(&self) -> Vec<PollFd<'_>> {
+        let arrivals = (self.readers.len() < MOST_ACCEPTED).then(|| fd::for_input(&self.listener));
+        self.readers.iter().map(fd::for_hang_up).chain(arrivals).collect()
     }
 
-    fn has_left(&mut self, _: &[Watch]) -> bool {
-        !self.attend()
+    fn has_left(&mut self, _: &[bool]) -> bool {
+        !self.update_readers()
     }
 
     fn tell(&mut self, progress: &Progress) {

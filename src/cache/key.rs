@@ -10,12 +10,14 @@ use std::process::Stdio;
 use anyhow::{Result, ensure};
 use sha2::{Digest, Sha256};
 
-use super::wants::Wants;
+use crate::git::pack_request::PackRequest;
 use crate::sys::process::Launch;
 use crate::text::fingerprint;
 
 /// Changes whenever the format of an entry or the recipe of a key does.
 const FORMAT: &str = "git-throttle pack 1";
+/// A longer request, of some 400,000 objects, is served without the cache.
+const LONGEST_REQUEST: usize = 16 << 20;
 const DIGEST_BYTES: usize = 20;
 const ENVIRONMENT: [&str; 10] = [
     "GIT_DIR",
@@ -100,9 +102,12 @@ impl io::Write for Recipe {
 impl Key {
     /// The key of the pack that `launch` would build in the current folder; `None` if it must not be
     /// cached. `config` is the part of git's own configuration that shapes packs.
-    pub fn of(launch: &Launch, wants: &Wants, git: &Path, config: &[u8]) -> Result<Option<Self>> {
+    pub fn of(launch: &Launch, request: &PackRequest, git: &Path, config: &[u8]) -> Result<Option<Self>> {
         let keyable = !launch.argv.iter().any(|word| depends_on_more(word.as_bytes()));
-        let Some(request) = wants.normalised()?.filter(|_| keyable) else { return Ok(None) };
+        if !keyable || request.length > LONGEST_REQUEST {
+            return Ok(None);
+        }
+        let request = request.normalised()?;
         let folder = std::env::current_dir()?;
         let mut recipe = Recipe(Sha256::new());
         for part in [FORMAT.as_bytes(), folder.as_os_str().as_bytes(), &request, config] {

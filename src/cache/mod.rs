@@ -1,22 +1,17 @@
-//! One pack for many identical fetches. `docs/cache.md` gives the rules.
+//! One pack for many identical fetches. `docs/cache.md` gives the rules, and `fetch` follows one request.
 //!
 //! A builder process writes the pack to a file. Readers follow the file, and hold a socket to the
 //! builder: on it they hear of new data and of its death, and it sees when all of them have left.
 
 mod builder;
+mod fetch;
 mod frames;
+mod hang_detector;
 mod key;
 mod message;
 mod reader;
-mod repacks;
 mod spill;
 mod store;
-mod trailer;
-mod vigil;
-mod wants;
 
-pub use builder::Builder;
-pub use key::Key;
-pub use reader::{Interruption, Reader, Sent};
-pub use store::{Found, Store, Usage};
-pub use wants::Wants;
+pub use fetch::{Ending, Fetch, Fetcher};
+pub use store::{Store, Usage};

@@ -1,7 +1,7 @@
 //! Sending a pack on from an entry, whether it is complete or still growing.
 
 use std::fs::File;
-use std::io::{self, BufReader, ErrorKind, Read, Write};
+use std::io::{self, BufRead, BufReader, ErrorKind, Read, Write};
 use std::os::fd::BorrowedFd;
 use std::os::unix::net::UnixStream;
 use std::process::Stdio;
@@ -13,10 +13,11 @@ use nix::sys::socket::{getsockopt, sockopt};
 use super::frames::{self, Decoder, Frame, MOST_DATA, extend_checksum};
 use super::key::Key;
 use super::message::Message;
-use super::wants::Wants;
+use crate::git::pack_request::PackRequest;
 use crate::host::process::is_stopped;
-use crate::sys::fd::{self, Raw, Watch};
+use crate::sys::fd::{self, PollFd, Raw};
 use crate::sys::process::Launch;
+use crate::text::printable;
 
 const LOOK_EVERY: Duration = Duration::from_millis(500);
 /// How often the builder hears that our client is taking data.
@@ -56,7 +57,7 @@ pub struct Reader {
     /// `None` once there is nothing more to hear.
     builder: Option<BufReader<UnixStream>>,
     builder_pid: u32,
-    queues_for: Option<u64>,
+    queues_for: Option<u32>,
     started: bool,
     spilling: bool,
     decoder: Decoder,
@@ -89,14 +90,14 @@ impl Reader {
         self.sent
     }
 
-    /// Waits until there is something to send. `client` fires if the client leaves. Now and then,
+    /// Waits until there is something to send. An event on `client` means that the client has left. Now and then,
     /// `holds_us_up` is asked about the client in whose name the builder queues.
     pub fn await_data(
         &mut self,
-        client: &[Watch],
+        client: &[PollFd],
         patience: Option<Duration>,
         note: impl Fn(&str),
-        mut holds_us_up: impl FnMut(u64) -> bool,
+        mut holds_us_up: impl FnMut(u32) -> bool,
     ) -> Result<(), Interruption> {
         let arrived = Instant::now();
         while !self.spilling && self.file.metadata().is_ok_and(|status| status.len() == 0) {
@@ -111,7 +112,7 @@ impl Reader {
         Ok(())
     }
 
-    pub fn copy_to(&mut self, output: BorrowedFd<'static>, client: &[Watch]) -> Result<(), Interruption> {
+    pub fn copy_to(&mut self, output: BorrowedFd<'static>, client: &[PollFd]) -> Result<(), Interruption> {
         if self.stored && !self.is_intact() {
             return Err(Interruption::Broken);
         }
@@ -137,7 +138,7 @@ impl Reader {
                 Frame::Damaged => return Err(Interruption::Broken),
                 Frame::Partial if from_socket => {
                     self.sleep(client, None)?;
-                    let socket = self.builder.as_mut().map(io::BufRead::fill_buf);
+                    let socket = self.builder.as_mut().map(BufRead::fill_buf);
                     if !matches!(socket, Some(Ok([_, ..]))) {
                         return Err(Interruption::Broken);
                     }
@@ -152,18 +153,20 @@ impl Reader {
     }
 
     /// Returns when the builder has said something or has gone, or after `patience`.
-    fn sleep(&self, client: &[Watch], patience: Option<Duration>) -> Result<(), Interruption> {
+    fn sleep(&self, client: &[PollFd], patience: Option<Duration>) -> Result<(), Interruption> {
         let socket = self.builder.as_ref().ok_or(Interruption::Broken)?;
         let length = || self.file.metadata().map_or(0, |status| status.len());
         let (mut stopped, seen) = (0, length());
         while socket.buffer().is_empty() {
-            let mut watches = [client, &[Watch::new(socket.get_ref(), libc::POLLIN)]].concat();
-            fd::wait(&mut watches, patience.unwrap_or(LOOK_EVERY));
-            if watches[..client.len()].iter().any(Watch::fired) {
+            let events = fd::wait(
+                [client, &[fd::for_input(socket.get_ref())]].concat(),
+                patience.unwrap_or(LOOK_EVERY),
+            );
+            if events[..client.len()].contains(&true) {
                 return Err(Interruption::ClientLeft);
             }
             // A reader whom the builder had no descriptor for hears nothing, and goes by the file.
-            if watches[client.len()].fired() || patience.is_some() || !self.spilling && length() != seen {
+            if events[client.len()] || patience.is_some() || !self.spilling && length() != seen {
                 break;
             }
             stopped = if is_stopped(self.builder_pid) { stopped + 1 } else { 0 };
@@ -176,7 +179,7 @@ impl Reader {
 
     fn listen(
         &mut self,
-        client: &[Watch],
+        client: &[PollFd],
         patience: Option<Duration>,
         note: &impl Fn(&str),
     ) -> Result<(), Interruption> {
@@ -185,8 +188,8 @@ impl Reader {
     }
 
     /// Where the builder's news would show.
-    pub fn watch(&self) -> Option<Watch> {
-        self.builder.as_ref().map(|socket| Watch::new(socket.get_ref(), libc::POLLIN))
+    pub fn poll_fd(&self) -> Option<PollFd<'_>> {
+        self.builder.as_ref().map(|socket| fd::for_input(socket.get_ref()))
     }
 
     /// Whether the builder waits for us, because the rest of the pack does not go to the file.
@@ -197,17 +200,21 @@ impl Reader {
     /// Takes in what the builder has said so far.
     pub fn take_news(&mut self, note: &impl Fn(&str)) -> Result<(), Interruption> {
         while let Some(socket) = self.builder.as_mut().filter(|_| !self.spilling) {
+            if socket.fill_buf().is_err_and(|error| error.kind() == ErrorKind::WouldBlock) {
+                break;
+            }
             match Message::read(socket) {
                 Ok(Message::Builder(pid)) => self.builder_pid = pid,
-                Ok(Message::Waiting(text)) => note(&text),
+                Ok(Message::Waiting(text)) => note(&printable(text.as_bytes())),
                 Ok(Message::QueuesFor(client)) => self.queues_for = Some(client),
                 Ok(Message::Hung) if !self.asked_first => return Err(Interruption::Broken),
                 Ok(Message::Hung) => {}
-                Ok(Message::Refused(reason)) => return Err(Interruption::Refused(reason)),
+                Ok(Message::Refused(reason)) => {
+                    return Err(Interruption::Refused(printable(reason.as_bytes())));
+                }
                 Ok(Message::Started | Message::Grown) => self.started = true,
                 Ok(Message::Failed) => return Err(Interruption::Failed),
                 Ok(Message::Spilling) => self.spilling = true,
-                Err(error) if error.kind() == ErrorKind::WouldBlock => break,
                 // The file has the last word on whether it finished.
                 Err(_) => self.builder = None,
             }
@@ -230,8 +237,8 @@ impl Reader {
 
 impl Sent {
     /// Builds the pack anew and, if it starts with the bytes that were sent, sends the rest.
-    pub fn resume(&self, launch: &Launch, wants: &Wants, output: BorrowedFd<'static>) -> Result<()> {
-        let mut child = launch.child().stdin(wants.as_input()?).stdout(Stdio::piped()).spawn()?;
+    pub fn resume(&self, launch: &Launch, request: &PackRequest, output: BorrowedFd<'static>) -> Result<()> {
+        let mut child = launch.child().stdin(request.as_input()?).stdout(Stdio::piped()).spawn()?;
         let mut pack = child.stdout.take().context("no pipe")?;
         let (mut start, mut checksum) = ((&mut pack).take(self.bytes), self.seed);
         let mut buffer = vec![0; MOST_DATA];

@@ -1,6 +1,6 @@
 //! The cache folder: finding entries, electing builders, and keeping within bounds.
 //!
-//! For each key: `.part` while it is built, with `.sock` beside it; then `.pack`. `.seen` has one byte
+//! For each key: `.part` while it is built, with `.sock2` beside it; then `.pack`. `.seen` has one byte
 //! for each request so far. Removing a file never disturbs those who have it open.
 
 use std::fs::File;
@@ -16,17 +16,17 @@ use nix::fcntl::OFlag;
 use nix::sys::socket::{AddressFamily, Backlog, SockFlag, SockType, UnixAddr, connect, listen, socket};
 use serde::Serialize;
 
-use super::builder::Builder;
 use super::key::{Key, is_key, repository_prefix};
 use super::reader::Reader;
-use super::repacks;
 use crate::config::CacheSettings;
+use crate::git::repository;
 use crate::sys::clock::file_age;
 use crate::sys::folder::{Folder, without_umask};
 use crate::sys::lock;
 
 const LOCK: &str = "lock";
-const ENDINGS: [&str; 4] = ["pack", "part", "sock", "seen"];
+/// The socket's ending changes with the messages, so that two versions never misread each other.
+const ENDINGS: [&str; 4] = ["pack", "part", "sock2", "seen"];
 /// A builder looks at the size of the whole cache again after writing this much.
 const ALLOWANCE: u64 = 32 << 20;
 /// The readers who may wait for one builder to accept them.
@@ -38,11 +38,11 @@ pub struct Store<'a> {
     settings: &'a CacheSettings,
 }
 
-pub enum Found<'a> {
+pub enum Found {
     /// Complete, or being built by another request.
     Pack(Reader),
-    /// The caller must run the builder.
-    Nothing(Reader, Builder<'a>),
+    /// The caller must run a builder, with this file and this socket.
+    Nothing(Reader, File, UnixListener),
     /// Not yet asked for more than `min_occurrences` times.
     TooRare,
     /// Too many wait for this pack already.
@@ -106,12 +106,14 @@ impl<'a> Store<'a> {
         file_age(modified) < self.settings.max_age
     }
 
-    pub fn find<'s>(&'s self, key: &'s Key) -> Result<Found<'s>> {
+    pub fn find(&self, key: &Key) -> Result<Found> {
         let [pack, part, socket, _] = names(key);
         for _ in 0..3 {
             if let Ok(file) = self.folder.file(&pack, OFlag::O_RDONLY) {
                 let built = file.metadata()?.modified()?;
-                if self.is_fresh(built) && repacks::last_change() <= built {
+                // Git copies stored objects without checking them, so a pack from a damaged repository can look
+                // whole. Any repair changes the repository's packs.
+                if self.is_fresh(built) && repository::packs_changed() <= built {
                     return Ok(Found::Pack(Reader::new(key, file, None)));
                 }
                 self.remove_if_same(&pack, &file);
@@ -158,7 +160,7 @@ impl<'a> Store<'a> {
         Ok(too_rare)
     }
 
-    fn begin<'s>(&'s self, key: &'s Key) -> Result<Found<'s>> {
+    fn begin(&self, key: &Key) -> Result<Found> {
         let [_, part, socket, _] = names(key);
         self.folder.remove(&part);
         self.folder.remove(&socket);
@@ -171,7 +173,7 @@ impl<'a> Store<'a> {
         let mut reader =
             Reader::new(key, self.folder.file(&part, OFlag::O_RDONLY)?, Some(self.connect(&socket)?));
         reader.asked_first = true;
-        Ok(Found::Nothing(reader, Builder::new(self, key, file, listener)))
+        Ok(Found::Nothing(reader, file, listener))
     }
 
     fn remove_if_same(&self, name: &str, file: &File) -> bool {
@@ -212,7 +214,7 @@ impl<'a> Store<'a> {
         let item = |name: String| {
             // The folder may be the operator's, with other files in it.
             let (key, ending) = name.rsplit_once('.')?;
-            let ours = is_key(key) && ENDINGS.contains(&ending);
+            let ours = is_key(key) && (ENDINGS.contains(&ending) || ending == "sock");
             let status = self.folder.stat(&name).ok().filter(|_| ours)?;
             let modified =
                 UNIX_EPOCH + Duration::new(status.st_mtime.try_into().ok()?, status.st_mtime_nsec as u32);
@@ -236,7 +238,7 @@ impl<'a> Store<'a> {
         let mut items = self.items()?;
         items.retain(|item| {
             let keep = match item.name.rsplit_once('.') {
-                Some((key, "part" | "sock")) => {
+                Some((key, "part" | "sock" | "sock2")) => {
                     file_age(item.modified) < Duration::from_secs(1) || self.is_being_built(key)
                 }
                 _ => self.is_fresh(item.modified),

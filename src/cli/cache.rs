@@ -7,7 +7,7 @@ use std::path::Path;
 use anyhow::Result;
 use serde_json::json;
 
-use super::print_json;
+use super::common::print_json;
 use crate::cache::Store;
 use crate::pool::Setup;
 use crate::pool::snapshot::Observer;
@@ -39,7 +39,7 @@ pub fn run(arguments: &Arguments, setup: Setup, out: &mut impl Write) -> Result<
         let repo = repo.as_ref().map(|spelling| {
             // Git expands `~` only at the start of a path.
             let start = if spelling.as_encoded_bytes().starts_with(b"~") { Path::new("") } else { &here };
-            crate::shim::repository(start, spelling)
+            crate::git::repository::find(start, spelling)
         });
         let removed = store.map(|store| store.clear(repo.as_deref())).transpose()?.unwrap_or_default();
         if arguments.json {

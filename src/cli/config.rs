@@ -6,11 +6,11 @@ use std::path::Path;
 use anyhow::Result;
 use serde_json::{Map, Value, json};
 
-use super::{FAULTY, print_json, warn};
+use super::common::{FAULTY, print_json, warn};
 use crate::cache::Store;
 use crate::config::{Plan, Setting};
 use crate::policy::rules::{UNLIMITED, reported};
-use crate::pool::{Setup, machine_now};
+use crate::pool::Setup;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -20,7 +20,7 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: &Arguments, setup: &Setup, state_dir_flag: bool, out: &mut impl Write) -> Result<u8> {
-    let (plan, mut settings) = setup.config.explain(&machine_now(setup));
+    let (plan, mut settings) = setup.config.explain(&setup.machine());
     settings.iter_mut().for_each(|setting| resolve(setting, setup, state_dir_flag));
     // Top-level keys first; the order within each table stays.
     settings.sort_by_key(|setting| setting.key.split_once('.').map(|(table, _)| table.to_owned()));
@@ -48,7 +48,7 @@ fn resolve(setting: &mut Setting, setup: &Setup, state_dir_flag: bool) {
     let text = |path: &Path| Value::from(path.to_string_lossy());
     let overriding = match setting.key.as_str() {
         "git" => {
-            setting.value = super::real_git(setup).map_or(Value::Null, |git| text(&git.path));
+            setting.value = super::common::real_git(setup).map_or(Value::Null, |git| text(&git.path));
             setup.places.git.as_ref().map(|_| "environment")
         }
         "state_dir" => {

@@ -11,8 +11,9 @@ use crate::pool::snapshot::{Observer, PoolView, Snapshot};
 const UNKNOWN_WEIGHT: u32 = 50;
 
 pub fn run(setup: Setup, out: &mut impl Write) -> Result<()> {
-    let snapshot =
-        Observer::new(setup, false).snapshot().inspect_err(|error| super::warn(format_args!("{error:#}")));
+    let snapshot = Observer::new(setup, false)
+        .snapshot()
+        .inspect_err(|error| super::common::warn(format_args!("{error:#}")));
     // HAProxy stays in drain until it is told `ready`.
     match snapshot {
         Ok(snapshot) if snapshot.paused.is_some() => writeln!(out, "drain")?,

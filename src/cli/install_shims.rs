@@ -5,9 +5,9 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 
+use crate::git::executable::RealGit;
 use crate::pool::Setup;
 use crate::shim::folder;
-use crate::shim::real_git::RealGit;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -37,7 +37,7 @@ pub fn run(arguments: &Arguments, setup: &Setup, out: &mut impl Write) -> Result
     let count = folder::install(
         &arguments.dir,
         &target,
-        RealGit::on_path().or_else(|| super::real_git(setup)).as_ref(),
+        RealGit::on_path().or_else(|| super::common::real_git(setup)).as_ref(),
     )?;
     Ok(writeln!(out, "{count} shims are in {}", arguments.dir.display())?)
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 
-use crate::pool::{Pools, Setup};
+use crate::pool::{Connection, Setup, admin};
 use crate::text;
 
 const LOOK_EVERY: Duration = Duration::from_millis(50);
@@ -33,21 +33,21 @@ pub fn pause(arguments: &Arguments, setup: &Setup, out: &mut impl Write) -> Resu
         "git has not used root's pool; run this as the account that serves git or, if that is root, pass --state-dir {}",
         setup.state_dir.display()
     );
-    let mut pools = Pools::open(setup)?;
+    let mut connection = Connection::open(setup)?;
     if is_new && is_root && !setup.is_private() {
-        super::warn(format_args!(
+        super::common::warn(format_args!(
             "made {}, which shuts out all but root; if git runs as another account, remove it and pause as that one",
             setup.state_dir.display()
         ));
     }
-    pools.pause(arguments.length)?;
+    admin::pause(&mut connection, arguments.length)?;
     let end = arguments
         .length
         .map_or("until `git-throttle resume`".into(), |time| format!("for {}", text::duration(time)));
     writeln!(out, "paused {} {end}", setup.state_dir.display())?;
     if arguments.wait {
         out.flush()?;
-        while !pools.is_drained()?.context("the pause ended before the running work did")? {
+        while !admin::is_drained(&mut connection)?.context("the pause ended before the running work did")? {
             std::thread::sleep(LOOK_EVERY);
         }
         writeln!(out, "nothing is running")?;
@@ -56,7 +56,8 @@ pub fn pause(arguments: &Arguments, setup: &Setup, out: &mut impl Write) -> Resu
 }
 
 pub fn resume(setup: &Setup, out: &mut impl Write) -> Result<()> {
-    let was_paused = Pools::open_existing(setup)?.map(|mut pools| pools.resume()).transpose()?;
+    let was_paused =
+        Connection::open_existing(setup)?.map(|mut connection| admin::resume(&mut connection)).transpose()?;
     let said = if was_paused == Some(true) { "resumed" } else { "there was no pause in" };
     Ok(writeln!(out, "{said} {}", setup.state_dir.display())?)
 }

@@ -6,11 +6,12 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use bytemuck::Zeroable;
 use serde_json::{Map, Value, json};
 
-use super::{FAULTY, pool_name, warn};
-use crate::policy::controller::Controller;
-use crate::policy::rules::{Pool, reported};
-use crate::policy::sample::Sample;
-use crate::pool::{Setup, machine_now};
+use super::common::{FAULTY, pool_name, warn};
+use crate::policy::limit::controller::Controller;
+use crate::policy::limit::sample::Sample;
+use crate::policy::pool::Pool;
+use crate::policy::rules::reported;
+use crate::pool::Setup;
 
 const LONGEST_LINE: u64 = 1 << 20;
 const SHARES: [&str; 6] = ["cpu", "memory", "throttled", "cpu_pressure", "memory_pressure", "io_pressure"];
@@ -26,7 +27,7 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: &Arguments, setup: &Setup, out: &mut impl Write) -> Result<u8> {
-    let (plan, _) = setup.config.explain(&machine_now(setup));
+    let (plan, _) = setup.config.explain(&setup.machine());
     plan.faults.iter().for_each(|fault| warn(fault.at(setup.config.path())));
     let Some(plan) = plan.pool(arguments.pool) else {
         warn("the pack-objects pool is off: the config file has no [pack_objects_limiting]");

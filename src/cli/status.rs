@@ -2,17 +2,18 @@
 
 use std::io::{self, IsTerminal, Write};
 
+use anstyle::{AnsiColor, Style};
 use anyhow::Result;
 
-use super::print_json;
+use super::common::print_json;
 use super::view::{self, fit, wrap};
 use crate::pool::Setup;
 use crate::pool::snapshot::{Observer, PoolView};
 use crate::text;
 
 const MOST_ROWS: usize = 12;
-const BOLD: &str = "\x1b[1m";
-const ALARM: &str = "\x1b[1;31m";
+const BOLD: Style = Style::new().bold();
+const ALARM: Style = AnsiColor::Red.on_default().bold();
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -28,7 +29,7 @@ pub fn run(arguments: &Arguments, setup: Setup, out: &mut impl Write) -> Result<
     }
     let colour = io::stdout().is_terminal() && view::colour_is_wanted();
     let paint =
-        |style: &str, text: &str| if colour { format!("{style}{text}\x1b[0m") } else { text.to_owned() };
+        |style: Style, text: &str| if colour { format!("{style}{text}{style:#}") } else { text.to_owned() };
     for alarm in view::alarms(&snapshot) {
         writeln!(out, "{}", paint(ALARM, &wrap(&alarm, "")))?;
     }

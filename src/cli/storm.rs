@@ -28,8 +28,9 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: &Arguments, setup: &Setup, out: &mut impl Write) -> Result<()> {
-    let stop = super::stop_flag()?;
-    let rig = Rig::new(&std::env::current_exe()?, &super::real_git(setup).context("no real git found")?)?;
+    let stop = super::common::stop_flag()?;
+    let rig =
+        Rig::new(&std::env::current_exe()?, &super::common::real_git(setup).context("no real git found")?)?;
     let repo = match &arguments.repo {
         Some(repo) => std::path::absolute(repo)?,
         None => {
@@ -92,7 +93,7 @@ impl Storm<'_> {
                 let mut said = Vec::new();
                 let _ = child.stderr.take().map(|mut stderr| stderr.read_to_end(&mut said));
                 let failure = said.split(|&byte| byte == b'\n').find(|line| line.starts_with(b"fatal:"));
-                failure.inspect(|line| super::warn(String::from_utf8_lossy(line))).is_none()
+                failure.inspect(|line| super::common::warn(String::from_utf8_lossy(line))).is_none()
             })?;
         }
         let (started, terminal) = (Instant::now(), io::stderr().is_terminal());

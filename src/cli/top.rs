@@ -49,7 +49,7 @@ pub fn run(setup: Setup) -> Result<()> {
 }
 
 fn watch(terminal: &mut DefaultTerminal, observer: &mut Observer) -> Result<()> {
-    let stop = super::stop_flag()?;
+    let stop = super::common::stop_flag()?;
     let mut screen = Screen::default();
     loop {
         let snapshot = observer.snapshot()?;

@@ -4,14 +4,13 @@ use std::collections::BTreeMap;
 
 use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
 
-use crate::policy::rules::Pool;
+use crate::policy::pool::Pool;
 use crate::pool::snapshot::{PoolView, Snapshot, Work};
 use crate::text;
 
 /// The pools, the ones that matter most first.
 pub fn pools(snapshot: &Snapshot) -> impl Iterator<Item = (&'static str, &PoolView)> {
-    let mut order = Pool::ALL;
-    order.sort_by_key(|&pool| pool < Pool::Hosting);
+    let order = [Pool::Hosting, Pool::PackObjects, Pool::Refs, Pool::Cache];
     order.map(Pool::name).into_iter().filter_map(|name| Some((name, snapshot.pools.get(name)?)))
 }
 
@@ -113,13 +112,6 @@ pub fn colour_is_wanted() -> bool {
 
 /// Breaks `text` at spaces into lines of at most 80 columns, each after `indent`.
 pub fn wrap(text: &str, indent: &str) -> String {
-    let mut lines = vec![indent.to_owned()];
-    for word in text.split(' ') {
-        match lines.last_mut() {
-            Some(line) if line == indent => line.push_str(word),
-            Some(line) if line.width() + 1 + word.width() <= 80 => line.extend([" ", word]),
-            _ => lines.push([indent, word].concat()),
-        }
-    }
-    lines.join("\n")
+    let options = textwrap::Options::new(80).initial_indent(indent).subsequent_indent(indent);
+    textwrap::fill(text, options.break_words(false).word_splitter(textwrap::WordSplitter::NoHyphenation))
 }

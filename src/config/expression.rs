@@ -1,6 +1,6 @@
 //! Counts as arithmetic: `+ - * / ( )`, decimals, `cpu` and `${scaling.concurrency}`.
 
-use super::value::Invalid;
+use super::document::Invalid;
 
 const MAX_DEPTH: u32 = 32;
 const CPU_NAMES: [&str; 4] = ["${scaling.concurrency}", "${cpu}", "cpus", "cpu"];

@@ -6,7 +6,8 @@ use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use super::{Document, Fault, decode, properties, toml};
+use super::document::{Document, Fault};
+use super::{decode, properties, toml};
 use crate::sys::clock::file_age;
 
 const SYSTEM_FOLDER: &str = "/etc";

@@ -3,41 +3,35 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use strum::{EnumString, IntoStaticStr};
+
+use super::document::Invalid;
 use super::reader::Reader;
-use super::value::{self, Invalid, Show};
-use crate::policy::rules::Pool;
+use super::value::{self, Choice};
+use crate::policy::operation::Charging;
+use crate::policy::pool::Pool;
 use crate::sys::folder::symlink_hops;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, EnumString, IntoStaticStr)]
+#[strum(serialize_all = "lowercase")]
 pub enum OnError {
     Allow,
     Refuse,
 }
 
 /// When a fetch is charged.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, EnumString, IntoStaticStr)]
+#[strum(serialize_all = "lowercase")]
 pub enum FetchTicket {
     Connection,
     Pack,
 }
 
-const ON_ERROR: [(&str, OnError); 2] = [("allow", OnError::Allow), ("refuse", OnError::Refuse)];
-const FETCH_TICKET: [(&str, FetchTicket); 2] =
-    [("connection", FetchTicket::Connection), ("pack", FetchTicket::Pack)];
+impl Choice for OnError {}
+impl Choice for FetchTicket {}
+
 const CLIENT_VARIABLES: [&str; 6] =
     ["GL_USER", "GITEA_PUSHER_NAME", "SOFT_SERVE_USERNAME", "REMOTE_USER", "REMOTE_ADDR", "SSH_CONNECTION"];
-
-impl Show for OnError {
-    fn show(&self) -> serde_json::Value {
-        ON_ERROR[*self as usize].0.into()
-    }
-}
-
-impl Show for FetchTicket {
-    fn show(&self) -> serde_json::Value {
-        FETCH_TICKET[*self as usize].0.into()
-    }
-}
 
 #[derive(Clone, Debug)]
 pub struct CacheSettings {
@@ -92,12 +86,8 @@ impl General {
         Self {
             git: reader.get("git", None, value::path_or("auto")),
             state_dir: reader.get("state_dir", None, value::path_or("auto")),
-            on_error: reader.get("on_error", OnError::Allow, |text| {
-                value::choice(text, &ON_ERROR, "write allow or refuse")
-            }),
-            fetch_ticket: reader.get("fetch_ticket", fetch_ticket, |text| {
-                value::choice(text, &FETCH_TICKET, "write connection or pack")
-            }),
+            on_error: reader.get("on_error", OnError::Allow, value::choice("write allow or refuse")),
+            fetch_ticket: reader.get("fetch_ticket", fetch_ticket, value::choice("write connection or pack")),
             fetch_ticket_is_set: reader.line("fetch_ticket").is_some(),
             nice: reader.get("nice", 0, niceness),
             log: reader.get("log", None, log_file),
@@ -116,13 +106,16 @@ impl General {
         self.pack_objects_limiting || self.cache.enabled || self.fetch_ticket == FetchTicket::Pack
     }
 
-    /// The pools in which a pack needs a ticket, in order. Gitaly's limit is for each client, and far too
-    /// high for a whole host, so it replaces `hosting` only for an operator who has set `fetch_ticket`.
-    pub fn pack_pools(&self) -> &'static [Pool] {
-        match (self.pack_objects_limiting, self.fetch_ticket_is_set) {
-            (false, _) => &[Pool::Hosting],
-            (true, false) => &[Pool::Hosting, Pool::PackObjects],
-            (true, true) => &[Pool::PackObjects],
+    pub fn charging(&self) -> Charging {
+        Charging {
+            connect: if self.fetch_ticket == FetchTicket::Pack { Pool::Refs } else { Pool::Hosting },
+            // Gitaly's limit is meant for each client, and is far too high for a whole host. So it replaces
+            // `hosting` only for an operator who has set `fetch_ticket`.
+            pack: match (self.pack_objects_limiting, self.fetch_ticket_is_set) {
+                (false, _) => &[Pool::Hosting],
+                (true, false) => &[Pool::Hosting, Pool::PackObjects],
+                (true, true) => &[Pool::PackObjects],
+            },
         }
     }
 }

@@ -2,8 +2,10 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::Fault;
-use crate::policy::rules::{Pool, Rules, Strategy};
+use super::document::Fault;
+use crate::host::Reading;
+use crate::policy::pool::{PerPool, Pool};
+use crate::policy::rules::{Rules, Strategy};
 
 /// The facts about a machine that limits are worked out from.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
@@ -14,6 +16,12 @@ pub struct Machine {
     pub memory: u64,
     /// How many Elasticsearch and OpenSearch processes run here.
     pub search_engines: u64,
+}
+
+impl Machine {
+    pub fn of(reading: &Reading, search_engines: u64) -> Self {
+        Self { cpus: reading.cpus, memory: reading.memory_total.unwrap_or(0), search_engines }
+    }
 }
 
 /// Why a pool has the strategy that it has.
@@ -68,17 +76,17 @@ impl PoolPlan {
 
 #[derive(Clone, Debug)]
 pub struct Plan {
-    pub(super) pools: [Option<PoolPlan>; Pool::ALL.len()],
+    pub(super) pools: PerPool<Option<PoolPlan>>,
     pub faults: Vec<Fault>,
 }
 
 impl Plan {
     /// `None` if the pool is off.
     pub fn pool(&self, pool: Pool) -> Option<&PoolPlan> {
-        self.pools[pool as usize].as_ref()
+        self.pools[pool].as_ref()
     }
 
     pub fn pools(&self) -> impl Iterator<Item = (Pool, &PoolPlan)> {
-        Pool::ALL.into_iter().filter_map(|pool| Some((pool, self.pool(pool)?)))
+        Pool::all().filter_map(|pool| Some((pool, self.pool(pool)?)))
     }
 }

@@ -2,13 +2,18 @@
 
 use std::time::Duration;
 
+use strum::{EnumString, IntoStaticStr};
+
+use super::document::Invalid;
+use super::expression;
+use super::general::{FetchTicket, General};
 use super::plan::{Basis, Machine, Plan, PoolPlan};
 use super::reader::Reader;
-use super::value::{self, Invalid, Show};
-use super::{FetchTicket, General, expression};
-use crate::policy::backoff::Thresholds;
+use super::value::{self, Choice};
+use crate::policy::limit::backoff::Thresholds;
+use crate::policy::limit::{adaptive, aimd};
+use crate::policy::pool::{PerPool, Pool};
 use crate::policy::rules::{Rules, Stall, Strategy, UNLIMITED};
-use crate::policy::{adaptive, aimd};
 
 const MAX_QUEUE: u32 = 16384;
 const MIN_INTERVAL: Duration = Duration::from_millis(10);
@@ -16,51 +21,39 @@ const MIN_INTERVAL: Duration = Duration::from_millis(10);
 const WITHOUT_EFFECT: [&str; 3] =
     ["adaptive.growth.max", "adaptive.cpu.smoothing", "adaptive.mem.per.ticket"];
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, EnumString, IntoStaticStr)]
+#[strum(serialize_all = "lowercase")]
 enum Kind {
     Adaptive,
     Aimd,
     Fixed,
 }
 
-const KINDS: [(&str, Kind); 3] = [("adaptive", Kind::Adaptive), ("aimd", Kind::Aimd), ("fixed", Kind::Fixed)];
+impl Choice for Kind {}
 
-impl Show for Kind {
-    fn show(&self) -> serde_json::Value {
-        KINDS[*self as usize].0.into()
-    }
-}
-
-impl Plan {
-    pub(super) fn read(reader: &mut Reader, general: &General, machine: &Machine) -> Self {
-        reader.section = "";
-        let cpus = reader.get("cpus", machine.cpus, |text| {
-            let wrong = Invalid::new("expected more than 0 CPUs", "write a number such as 8, or cpu/2");
-            Some(expression::evaluate(text, machine.cpus)?)
-                .filter(|&cpus| cpus > 0.0 && cpus <= 1e5)
-                .ok_or(wrong)
-        });
-        let bare_hosting = reader.given("hosting", |text| value::count(text, cpus));
-        let bare_refs = reader.given("refs", |text| value::count(text, cpus));
-        let thresholds = thresholds(reader);
-        let mut planner = Planner { reader, machine, cpus, thresholds, usual_stall: None };
-        let hosting = planner.pool("hosting.", bare_hosting, Kind::Adaptive, 1.5, Rules::TIMEOUT);
-        // Whole connections enter on these tickets then, and silent ones must not use them up.
-        planner.usual_stall = hosting.rules.stall.after.filter(|_| general.fetch_ticket == FetchTicket::Pack);
-        let refs = planner.pool("refs.", bare_refs, Kind::Fixed, 16.0, Duration::from_secs(60));
-        planner.usual_stall = None;
-        let pack_objects = planner.pack_objects();
-        let cache = planner.cache(&hosting.rules);
-        Self {
-            pools: [
-                Some(refs),
-                general.cache.enabled.then_some(cache),
-                Some(hosting),
-                general.pack_objects_limiting.then_some(pack_objects),
-            ],
-            faults: std::mem::take(&mut reader.faults),
-        }
-    }
+pub fn plan(reader: &mut Reader, general: &General, machine: &Machine) -> Plan {
+    reader.section = "";
+    let cpus = reader.get("cpus", machine.cpus, |text| {
+        let wrong = Invalid::new("expected more than 0 CPUs", "write a number such as 8, or cpu/2");
+        Some(expression::evaluate(text, machine.cpus)?).filter(|&cpus| cpus > 0.0 && cpus <= 1e5).ok_or(wrong)
+    });
+    let bare_hosting = reader.given("hosting", |text| value::count(text, cpus));
+    let bare_refs = reader.given("refs", |text| value::count(text, cpus));
+    let thresholds = thresholds(reader);
+    let mut planner = Planner { reader, machine, cpus, thresholds, usual_stall: None };
+    let hosting = planner.pool("hosting.", bare_hosting, Kind::Adaptive, 1.5, Rules::TIMEOUT);
+    // Whole connections enter on these tickets then, and silent ones must not use them up.
+    planner.usual_stall = hosting.rules.stall.after.filter(|_| general.fetch_ticket == FetchTicket::Pack);
+    let refs = planner.pool("refs.", bare_refs, Kind::Fixed, 16.0, Duration::from_secs(60));
+    planner.usual_stall = None;
+    let pack_objects = planner.pack_objects();
+    let cache = planner.cache(&hosting.rules);
+    let mut pools = PerPool::default();
+    pools[Pool::Refs] = Some(refs);
+    pools[Pool::Cache] = general.cache.enabled.then_some(cache);
+    pools[Pool::Hosting] = Some(hosting);
+    pools[Pool::PackObjects] = general.pack_objects_limiting.then_some(pack_objects);
+    Plan { pools, faults: std::mem::take(&mut reader.faults) }
 }
 
 fn thresholds(reader: &mut Reader) -> Thresholds {
@@ -112,9 +105,7 @@ impl Planner<'_, '_> {
     ) -> PoolPlan {
         self.reader.section = section;
         let rejected = self.reader.rejected;
-        let kind = self
-            .reader
-            .get("strategy", usual, |text| value::choice(text, &KINDS, "write adaptive, aimd or fixed"));
+        let kind = self.reader.get("strategy", usual, value::choice("write adaptive, aimd or fixed"));
         let named = self.reader.rejected == rejected;
         let asked =
             if named && self.reader.line("strategy").is_some() { Basis::Explicit } else { Basis::Default };

@@ -2,7 +2,7 @@
 //!
 //! Such a file holds passwords. A line that is not ours is dropped here, whatever is wrong with it.
 
-use super::{Document, Entry, Fault};
+use super::document::{Document, Entry, Fault};
 
 const RESOURCES: [(&str, &str); 2] =
     [("throttle.resource.scm-hosting", "hosting"), ("throttle.resource.scm-refs", "refs")];

@@ -1,37 +1,9 @@
 //! Looks settings up. The calls made to it are the schema: a key that nobody asks for is unknown.
 
-use std::cell::Cell;
-
 use serde::Serialize;
 
-use super::value::{Invalid, Show};
-use super::{Document, Fault};
-
-#[derive(Clone, Debug)]
-pub struct Entry {
-    key: String,
-    value: String,
-    pub line: usize,
-    /// The text may include part of a line that is not ours, and must not be printed.
-    pub private: bool,
-    /// Its line has a syntax fault, which is already reported.
-    pub broken: bool,
-    pub asked: Cell<bool>,
-}
-
-impl Entry {
-    pub fn new(key: String, value: String, line: usize) -> Self {
-        Self { key, value, line, private: false, broken: false, asked: Cell::new(false) }
-    }
-
-    pub fn continued(key: String, value: String, line: usize, continued: bool) -> Self {
-        Self { private: continued, ..Self::new(key, value, line) }
-    }
-
-    fn quoted(&self, text: &str) -> String {
-        if self.private { "(continued on the next line)".into() } else { text.chars().take(60).collect() }
-    }
-}
+use super::document::{Document, Entry, Fault, Invalid};
+use super::value::Show;
 
 /// A setting in force, and where it came from.
 #[derive(Clone, Debug, Serialize)]

@@ -4,7 +4,8 @@ use std::borrow::Cow;
 
 use ::toml::de::{DeTable, DeValue};
 
-use super::{Document, Entry, Fault, properties};
+use super::document::{Document, Entry, Fault};
+use super::properties;
 
 /// Each repair is one more parse of the file.
 const MOST_REPAIRS: usize = 20;

@@ -1,33 +1,15 @@
 //! The kinds of value that a setting can have.
 
 use std::path::PathBuf;
+use std::str::FromStr;
 use std::time::Duration;
 
+use super::document::Invalid;
 use super::expression;
 use crate::text;
 
 const MAX_COUNT: f64 = 1e6;
 const MAX_TIME: Duration = Duration::from_secs(10 * 365 * 86400);
-
-/// Why a value cannot be used, and what to write instead.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Invalid {
-    pub cause: &'static str,
-    pub suggestion: &'static str,
-}
-
-impl Invalid {
-    pub const fn new(cause: &'static str, suggestion: &'static str) -> Self {
-        Self { cause, suggestion }
-    }
-
-    pub const fn comma() -> Self {
-        Self::new(
-            "a comma in a number is ambiguous",
-            "use a point for decimals (0.75), and nothing between thousands",
-        )
-    }
-}
 
 type Parsed<T> = Result<T, Invalid>;
 
@@ -121,9 +103,11 @@ pub fn switch(text: &str) -> Parsed<bool> {
     }
 }
 
-pub fn choice<T: Copy>(text: &str, choices: &[(&str, T)], suggestion: &'static str) -> Parsed<T> {
-    let chosen = choices.iter().find(|(name, _)| name.eq_ignore_ascii_case(text));
-    chosen.map(|&(_, value)| value).ok_or(Invalid::new("not one of the choices", suggestion))
+/// One of the variants of an enum, by its name in any case.
+pub fn choice<T: FromStr>(suggestion: &'static str) -> impl Fn(&str) -> Parsed<T> {
+    move |text| {
+        text.to_ascii_lowercase().parse().map_err(|_| Invalid::new("not one of the choices", suggestion))
+    }
 }
 
 /// An absolute path, or `None` for the word that stands for the default.
@@ -161,6 +145,15 @@ macro_rules! show_as_json {
     )*};
 }
 show_as_json!(u32, i32, f64, bool, Vec<String>);
+
+/// An enum that [`choice`] reads.
+pub trait Choice: Copy + Into<&'static str> {}
+
+impl<T: Choice> Show for T {
+    fn show(&self) -> serde_json::Value {
+        (*self).into().into()
+    }
+}
 
 /// Sizes are the only `u64` settings.
 impl Show for u64 {

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use super::slurp;
+use super::procfs::slurp;
 
 pub struct Accounts(String);
 

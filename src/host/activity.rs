@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::os::unix::fs::OpenOptionsExt;
 
 use super::process::{family, is_service, stat};
-use super::{field, slurp};
+use super::procfs::{field, slurp};
 use crate::sys::clock::Moment;
 use crate::sys::fd;
 use crate::text::fingerprint;
@@ -35,7 +35,7 @@ impl ActivityReader {
         let target = fs::read_link(&path).ok()?.into_os_string().into_string().ok()?;
         if target.starts_with("pipe:") {
             let pipe = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path).ok()?;
-            return Some(fd::unread(pipe)? as u64);
+            return fd::unread(pipe);
         }
         let inode = target.strip_prefix("socket:[")?.strip_suffix(']')?;
         let read =

@@ -2,8 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
+use super::procfs::{field, slurp};
 use super::system::Memory;
-use super::{field, slurp};
 
 /// Version 1 writes "no limit" as the largest number of whole pages.
 const V1_UNLIMITED: u64 = 1 << 62;
@@ -28,7 +28,10 @@ pub struct Quota {
     pub folder: PathBuf,
     pub cpus: f64,
     pub used_micros: Option<u64>,
+    /// Summed over all CPUs.
     pub throttled_micros: Option<u64>,
+    /// The length of all periods in which the quota ran out.
+    pub exhausted_micros: Option<u64>,
 }
 
 fn lists(list: &str, name: &str) -> bool {
@@ -97,7 +100,7 @@ impl Cgroups {
         let chain = self.chain("cpu");
         let quotas = chain.iter().enumerate().filter_map(|(level, folder)| Some((level, quota(folder)?)));
         // Of equal quotas the outermost binds first, and it is the one that all logins share.
-        let (level, cpus) = quotas.rev().min_by(|a, b| a.1.total_cmp(&b.1))?;
+        let (level, (cpus, period_micros)) = quotas.rev().min_by(|(_, a), (_, b)| a.0.total_cmp(&b.0))?;
         let folder = chain[level].clone();
         let stat = slurp(folder.join("cpu.stat")).unwrap_or_default();
         // Version 2 counts in microseconds, version 1 in nanoseconds and with a controller of its own.
@@ -111,6 +114,7 @@ impl Cgroups {
             used_micros: field(&stat, "usage_usec").or_else(accounted),
             throttled_micros: field(&stat, "throttled_usec")
                 .or_else(|| Some(field(&stat, "throttled_time")? / 1000)),
+            exhausted_micros: field(&stat, "nr_throttled").map(|periods| periods.wrapping_mul(period_micros)),
             folder,
         })
     }
@@ -129,14 +133,15 @@ impl Cgroups {
     }
 }
 
-fn quota(folder: &Path) -> Option<f64> {
+/// In CPUs, and the length of its period in microseconds.
+fn quota(folder: &Path) -> Option<(f64, u64)> {
     let (quota, period): (u64, u64) = match slurp(folder.join("cpu.max")) {
         Some(text) => {
             text.trim().split_once(' ').and_then(|(a, b)| Some((a.parse().ok()?, b.parse().ok()?)))?
         }
         None => (number(folder, "cpu.cfs_quota_us")?, number(folder, "cpu.cfs_period_us")?),
     };
-    (quota > 0 && period > 0).then(|| quota as f64 / period as f64)
+    (quota > 0 && period > 0).then(|| (quota as f64 / period as f64, period))
 }
 
 /// Process memory, tmpfs and the kernel's own pages. Page cache gives way, so it never counts.

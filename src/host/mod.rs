@@ -2,33 +2,12 @@
 
 pub mod accounts;
 pub mod activity;
-pub mod census;
 mod cgroup;
 pub mod process;
+mod procfs;
+pub mod programs;
 mod reading;
 pub mod sshd;
 mod system;
 
-use std::fs::File;
-use std::io::Read;
-use std::path::Path;
-
 pub use reading::{Counters, Host, Reading};
-
-/// The text of a kernel file. Process and mount names in it need not be UTF-8.
-fn slurp(path: impl AsRef<Path>) -> Option<String> {
-    let mut bytes = Vec::with_capacity(2048);
-    File::open(path).ok()?.take(16 << 20).read_to_end(&mut bytes).ok()?;
-    Some(
-        String::from_utf8(bytes)
-            .unwrap_or_else(|error| String::from_utf8_lossy(error.as_bytes()).into_owned()),
-    )
-}
-
-/// The number after `name` in lines such as `MemTotal: 1024 kB` or `anon 4096`.
-fn field(text: &str, name: &str) -> Option<u64> {
-    text.lines().find_map(|line| {
-        let rest = line.strip_prefix(name)?.strip_prefix([':', ' '])?;
-        rest.split_whitespace().next()?.parse().ok()
-    })
-}

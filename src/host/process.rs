@@ -4,7 +4,7 @@ use std::fs;
 
 use nix::unistd::{SysconfVar, getppid, sysconf};
 
-use super::{field, slurp};
+use super::procfs::{field, slurp};
 
 const MAX_GENERATIONS: usize = 256;
 const MAX_FAMILY: usize = 4096;
@@ -34,7 +34,7 @@ pub(super) fn stat(pid: u32) -> Option<Stat> {
 }
 
 /// This process and its ancestors, nearest first, and whether the line could be followed to its top.
-pub fn lineage() -> (Vec<u32>, bool) {
+pub fn ancestors() -> (Vec<u32>, bool) {
     let mut line = vec![std::process::id()];
     let mut pid = getppid().as_raw() as u32;
     while pid != 0 && line.len() < MAX_GENERATIONS {

@@ -7,7 +7,7 @@ use bytemuck::{Pod, Zeroable};
 
 use super::cgroup::{self, Cgroups};
 use super::system;
-use crate::policy::sample::Sample;
+use crate::policy::limit::sample::Sample;
 use crate::sys::clock::Moment;
 use crate::text::fingerprint;
 
@@ -46,6 +46,7 @@ pub struct Counters {
     total_ticks: Counter,
     quota_used_micros: Counter,
     throttled_micros: Counter,
+    exhausted_micros: Counter,
     stalled_micros: [Counter; 3],
     oom_kills: Counter,
 }
@@ -100,6 +101,7 @@ impl Host<'_> {
         if let Some(quota) = &quota {
             counters.quota_used_micros = Counter::of(&quota.folder, quota.used_micros);
             counters.throttled_micros = Counter::of(&quota.folder, quota.throttled_micros);
+            counters.exhausted_micros = Counter::of(&quota.folder, quota.exhausted_micros);
         }
 
         let limits = cgroups.memory();
@@ -136,6 +138,18 @@ impl Host<'_> {
 }
 
 impl Reading {
+    /// The time by the clock that the cgroup was throttled. The kernel adds up the time of every CPU, which on 64
+    /// of them makes a hiccup look like most of a round. In a period whose quota runs out, each CPU first runs and
+    /// is then throttled, so the throttled share of those periods is `throttled / (throttled + quota)`.
+    fn throttled_micros(&self, earlier: &Counters) -> Option<u64> {
+        let summed = self.counters.throttled_micros.gain(earlier.throttled_micros)?;
+        let Some(exhausted) = self.counters.exhausted_micros.gain(earlier.exhausted_micros) else {
+            return Some(summed);
+        };
+        let (throttled, ran) = (summed as f64, exhausted as f64 * self.quota?);
+        Some((exhausted as f64 * throttled / (throttled + ran).max(1.0)).round() as u64)
+    }
+
     /// What happened between an `earlier` look and this one.
     pub fn since(&self, earlier: &Counters) -> Sample {
         let now = &self.counters;
@@ -155,7 +169,7 @@ impl Reading {
             // A container is as busy as its quota, or as its host if neighbours have taken that.
             cpu: host.into_iter().chain(quota).reduce(f64::max),
             memory: self.memory_share,
-            throttled: share(now.throttled_micros.gain(earlier.throttled_micros), micros),
+            throttled: share(self.throttled_micros(earlier), micros),
             cpu_pressure,
             memory_pressure,
             io_pressure,

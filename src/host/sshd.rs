@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use super::slurp;
+use super::procfs::slurp;
 
 const FOLDER: &str = "/etc/ssh";
 const MOST_INCLUDES: u32 = 16;

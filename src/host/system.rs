@@ -5,7 +5,7 @@ use std::path::Path;
 use nix::sched::{CpuSet, sched_getaffinity};
 use nix::unistd::Pid;
 
-use super::{field, slurp};
+use super::procfs::{field, slurp};
 
 /// The CPUs that this process may run on.
 pub fn affinity() -> Vec<usize> {

@@ -7,8 +7,8 @@ use std::process::{Child, Command};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
+use crate::git::executable::{Program, inspect};
 use crate::host::process::{family, is_upload_pack, usage};
-use crate::shim::real_git::{Program, inspect};
 
 struct Member {
     pid: u32,

@@ -7,8 +7,8 @@ use anyhow::{Context, Result};
 use tempfile::TempDir;
 
 use crate::config::Places;
+use crate::git::executable::RealGit;
 use crate::shim::folder;
-use crate::shim::real_git::RealGit;
 
 pub struct Rig {
     scratch: TempDir,

@@ -6,7 +6,7 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 
-use super::git;
+use super::git::git;
 
 const SEED: u64 = 0x6769_745f_7468_726f;
 const FOLDERS: u32 = 8;

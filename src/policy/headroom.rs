@@ -14,12 +14,12 @@ use std::time::Duration;
 
 use bytemuck::{Pod, Zeroable};
 
-use super::seat::Seat;
-use super::seating::Seating;
+use super::entry::Entry;
+use super::seats::Seats;
 use crate::sys::clock::Moment;
 
 /// How often the load is read while it decides who gets in. `/proc/stat` counts in steps of 10 ms.
-pub const GLANCE: Duration = Duration::from_millis(100);
+pub const LOAD_EVERY: Duration = Duration::from_millis(100);
 /// CPU use averaged over longer than this is not the load of the moment.
 const RECENT: Duration = Duration::from_secs(5);
 /// How long an operation takes to show its CPU use, and to grow to its size.
@@ -29,10 +29,10 @@ const LEAST_COST: f64 = 0.2;
 /// Newcomers have proved light if CPU use stays under this share.
 const LIGHT: f64 = 0.85;
 
-/// The latest look at the machine.
+/// The latest reading of the machine, which may be much newer than the last sample.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
-pub struct Glance {
+pub struct Load {
     pub at: Moment,
     cpus: f64,
     /// Share of the CPUs in use; negative if it cannot be read.
@@ -43,26 +43,26 @@ pub struct Glance {
     cost: f64,
 }
 
-/// The part of a seat's cost that the glance cannot have seen.
-fn unseen(seat: &Seat, glance: Moment, shows_in: Duration) -> f64 {
-    if seat.since >= glance {
+/// The part of an entry's cost that a reading cannot have seen.
+fn unseen(entry: &Entry, read_at: Moment, shows_in: Duration) -> f64 {
+    if entry.since >= read_at {
         return 1.0;
     }
-    (1.0 - glance.since(seat.since).as_secs_f64() / shows_in.as_secs_f64()).max(0.0)
+    (1.0 - read_at.since(entry.since).as_secs_f64() / shows_in.as_secs_f64()).max(0.0)
 }
 
-impl Glance {
-    /// `cpu` is the use since the last glance, over `cpus` processors.
+impl Load {
+    /// `cpu` is the use since the last reading, over `cpus` processors.
     pub fn update(
         &mut self,
         now: Moment,
         cpus: f64,
         cpu: Option<f64>,
         available: Option<u64>,
-        seats: &Seating,
+        seats: &Seats,
     ) {
         let recent = now.since(self.at) <= RECENT;
-        let newcomers = seats.counted().any(|seat| now.since(seat.since) <= CPU_SHOWS);
+        let newcomers = seats.counted().any(|entry| now.since(entry.since) <= CPU_SHOWS);
         let holders = seats.counted().count() as f64;
         let light = cpu.filter(|&cpu| recent && newcomers && cpu < LIGHT);
         let cost =
@@ -70,7 +70,7 @@ impl Glance {
         *self = Self {
             at: now,
             cpus,
-            // After a quiet spell, assume the worst until the next glance.
+            // After a quiet spell, assume the worst until the next reading.
             busy: cpu.map_or(-1.0, |cpu| if recent { cpu } else { 1.0 }),
             available: available.unwrap_or(u64::MAX),
             cost,
@@ -78,11 +78,11 @@ impl Glance {
     }
 
     /// What is left of the CPU and of the free memory after `holders` have shown their cost.
-    pub fn room<'a>(&self, target: f64, per_ticket: u64, holders: impl Iterator<Item = &'a Seat>) -> Room {
+    pub fn room<'a>(&self, target: f64, per_ticket: u64, holders: impl Iterator<Item = &'a Entry>) -> Room {
         let (mut starting, mut growing) = (0.0, 0.0);
-        for seat in holders {
-            starting += unseen(seat, self.at, CPU_SHOWS);
-            growing += unseen(seat, self.at, MEMORY_SHOWS);
+        for entry in holders {
+            starting += unseen(entry, self.at, CPU_SHOWS);
+            growing += unseen(entry, self.at, MEMORY_SHOWS);
         }
         // A signal that cannot be read holds nobody back.
         let known = self.at != Moment::NEVER;

@@ -1,15 +1,14 @@
-//! Decisions: what the limit is, and who is next. Nothing here reads a clock or a file.
-//!
-//! The state types are plain data, because they live in the shared table.
+//! Decisions: which ticket an operation needs, what the limit is, and who is next. Nothing here reads a clock
+//! or a file.
 
-pub mod adaptive;
-pub mod aimd;
-pub mod backoff;
-pub mod controller;
+pub mod entry;
 pub mod headroom;
-pub mod queue;
+pub mod limit;
+pub mod operation;
+pub mod pool;
 pub mod rules;
-pub mod sample;
-pub mod seat;
-pub mod seating;
+pub mod scheduler;
+pub mod seats;
+#[cfg(test)]
+mod simulation;
 pub mod stall;

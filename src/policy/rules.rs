@@ -2,25 +2,7 @@
 
 use std::time::Duration;
 
-use super::{adaptive, aimd};
-
-/// The pools, in the order in which one operation may enter them. Nobody who holds a ticket waits
-/// for an earlier pool, so no mix of limits can deadlock.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Pool {
-    Refs,
-    Cache,
-    Hosting,
-    PackObjects,
-}
-
-impl Pool {
-    pub const ALL: [Self; 4] = [Self::Refs, Self::Cache, Self::Hosting, Self::PackObjects];
-
-    pub fn name(self) -> &'static str {
-        ["refs", "cache", "hosting", "pack-objects"][self as usize]
-    }
-}
+use super::limit::{adaptive, aimd};
 
 pub const UNLIMITED: u32 = u32::MAX;
 
@@ -29,7 +11,8 @@ pub fn reported(limit: u32) -> u32 {
     if limit == UNLIMITED { 0 } else { limit }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, strum::IntoStaticStr)]
+#[strum(serialize_all = "lowercase")]
 pub enum Strategy {
     Fixed(u32),
     Adaptive(adaptive::Settings),
@@ -38,11 +21,7 @@ pub enum Strategy {
 
 impl Strategy {
     pub fn name(&self) -> &'static str {
-        match self {
-            Self::Fixed(_) => "fixed",
-            Self::Adaptive(_) => "adaptive",
-            Self::Aimd(_) => "aimd",
-        }
+        self.into()
     }
 
     /// The least and the most that the limit can be.

@@ -2,34 +2,61 @@
 
 use std::time::Duration;
 
+use super::entry::{Flags, State};
 use super::rules::Stall;
-use super::seat::{DOOMED, State};
-use super::seating::Seating;
+use super::seats::Seats;
 use crate::sys::clock::Moment;
 
 impl Stall {
-    /// How often holders are looked at; `None` if nothing depends on it.
-    pub fn survey_every(&self) -> Option<Duration> {
+    /// How often holders are checked; `None` if nothing depends on it.
+    pub fn check_every(&self) -> Option<Duration> {
         let soonest = self.after.into_iter().chain(self.kill_after).min()?;
         Some((soonest / 4).min(Duration::from_secs(1)))
     }
 
-    /// Records what the holder at `index` has been seen to do, and sets it aside or takes it back.
-    /// Returns whether it must be ended.
-    pub fn review(&self, seats: &mut Seating, index: usize, motion: u32, now: Moment) -> bool {
-        if seats[index].motion != motion {
-            seats.update(index, |seat| (seat.motion, seat.moved) = (motion, now));
+    /// Records the `activity` of the holder in `seat`, and sets it aside or takes it back. Returns whether it must
+    /// be ended.
+    pub fn review(&self, seats: &mut Seats, seat: usize, activity: u32, now: Moment) -> bool {
+        // This wraps after 49 days, and the difference below stays right.
+        let age_ms = now.since(seats[seat].since).as_millis() as u32;
+        if seats[seat].activity != activity {
+            seats.update(seat, |entry| (entry.activity, entry.active_at_ms) = (activity, age_ms));
         }
-        let seat = seats[index];
-        let idle_for = |time: Option<Duration>| time.is_some_and(|time| now.since(seat.moved) >= time);
-        let (stalled, doomed) = (idle_for(self.after), idle_for(self.kill_after) || seat.is(DOOMED));
-        match seat.state() {
-            State::Running if stalled && seats.stalled(seat.pool()) < self.max => {
-                seats.set(index, State::Stalled)
+        let entry = seats[seat];
+        let idle = Duration::from_millis(age_ms.wrapping_sub(entry.active_at_ms).into());
+        let is_stalled = self.after.is_some_and(|after| idle >= after);
+        let set_aside = seats
+            .holders()
+            .filter(|(_, other)| (other.pool, other.state) == (entry.pool, State::Stalled))
+            .count();
+        match entry.state {
+            State::Running if is_stalled && set_aside < self.max as usize => {
+                seats.set_state(seat, State::Stalled)
             }
-            State::Stalled if !stalled => seats.set(index, State::Running),
+            State::Stalled if !is_stalled => seats.set_state(seat, State::Running),
             _ => {}
         }
-        doomed
+        entry.is(Flags::TERMINATING) || self.kill_after.is_some_and(|after| idle >= after)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::policy::entry::Entry;
+    use crate::policy::pool::Pool;
+
+    #[test]
+    fn a_holder_is_set_aside_then_ended_unless_it_moves() {
+        let [after, kill_after] = [10, 60].map(|seconds| Some(Duration::from_secs(seconds)));
+        let (stall, mut seats) = (Stall { after, kill_after, max: 1 }, Seats::default());
+        seats.add(Entry::new(1, Pool::Hosting, State::Running, Moment(1)));
+        let mut look = |seconds: u64, activity: u32| {
+            (stall.review(&mut seats, 0, activity, Moment(1 + seconds * 1_000_000)), seats[0].state)
+        };
+        assert_eq!(look(1, 7), (false, State::Running));
+        assert_eq!(look(11, 7), (false, State::Stalled));
+        assert_eq!(look(12, 8), (false, State::Running));
+        assert_eq!(look(72, 8), (true, State::Stalled));
     }
 }

@@ -5,10 +5,11 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, bail};
 use nix::unistd::geteuid;
 
-use crate::config::{Config, Places};
-use crate::host::Host;
+use crate::config::{Config, Machine, Places};
 use crate::host::accounts::Accounts;
+use crate::host::{Host, programs};
 use crate::log::Log;
+use crate::sys::panic::{prepare_process, surviving};
 
 /// Made by `install.sh --shared`, for all accounts that serve git.
 const SYSTEM_STATE_DIR: &str = "/run/git-throttle";
@@ -31,6 +32,13 @@ impl Setup {
         let mut setup = Self { state_dir: state_dir.unwrap_or_else(default_state_dir), places, config };
         setup.keep_to_scratch();
         setup
+    }
+
+    /// Readies a process that stands in front of git, and loads its setup. `None` if that panics: with no config,
+    /// `on_error` has its default, so the caller lets git run.
+    pub fn for_shim(places: Places) -> Option<Self> {
+        prepare_process();
+        surviving("configuration", || Ok(Self::load(places))).ok()
     }
 
     /// Takes in an edit of the config file. Returns whether there was one.
@@ -82,6 +90,11 @@ impl Setup {
             ),
             None => Ok(()),
         }
+    }
+
+    /// The machine as it is now, read without the table.
+    pub fn machine(&self) -> Machine {
+        Machine::of(&self.host().read(), programs::search_engines())
     }
 
     pub fn host(&self) -> Host<'_> {

@@ -1,6 +1,6 @@
 //! The pools at one moment. `status`, `top`, `metrics`, `health` and `doctor` all render this.
 //!
-//! Taking it needs no ticket. While nobody waits, the taker also records a sample if one is due.
+//! Taking it needs no ticket. While nobody waits, the command may also record a sample if one is due.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -8,22 +8,26 @@ use std::time::Duration;
 
 use anyhow::Result;
 use serde::Serialize;
+use strum::VariantNames;
 
-use super::label::Label;
-use super::layout::{CacheCounters, Header, PoolState};
-use super::request::{Refusal, Way};
-use super::sampler::Caller;
-use super::transaction::is_alive;
-use super::{Pools, Setup, machine_now};
+use super::connection::Connection;
+use super::monitor::lease;
+use super::monitor::sampler::{self, Caller};
+use super::setup::Setup;
+use super::store::files::{Files, is_alive};
+use super::store::header::{CacheCounters, Header};
+use super::store::labels::Label;
 use crate::config::{Plan, PoolPlan};
 use crate::host::accounts::Accounts;
 use crate::host::process;
 use crate::log::ledger::Ledger;
-use crate::policy::backoff::Signal;
-use crate::policy::queue::Obstacle;
-use crate::policy::rules::{Pool, reported};
-use crate::policy::seat::{LENT, Seat, State};
-use crate::policy::seating::Seating;
+use crate::policy::entry::{Entry, Flags, State};
+use crate::policy::limit::backoff::Signal;
+use crate::policy::operation::Way;
+use crate::policy::pool::Pool;
+use crate::policy::rules::reported;
+use crate::policy::scheduler::RefuseReason;
+use crate::policy::seats::Seats;
 use crate::sys::clock::Moment;
 
 #[derive(Clone, Debug, Serialize)]
@@ -98,6 +102,8 @@ pub struct PoolView {
 /// One operation. Its texts are safe to show.
 #[derive(Clone, Debug, Serialize)]
 pub struct Work {
+    /// The same in every stage of the operation, and in the log.
+    pub id: String,
     pub pid: u32,
     pub service: String,
     pub client: String,
@@ -115,70 +121,72 @@ pub struct Work {
 /// Takes snapshots, over one connection to the pools.
 pub struct Observer {
     setup: Setup,
-    pools: Option<Pools>,
+    connection: Option<Connection>,
     /// Whether to add up each holder's CPU and memory.
     with_usage: bool,
 }
 
 impl Observer {
     pub fn new(setup: Setup, with_usage: bool) -> Self {
-        Self { setup, pools: None, with_usage }
+        Self { setup, connection: None, with_usage }
     }
 
     pub fn snapshot(&mut self) -> Result<Snapshot> {
-        if self.pools.as_ref().is_none_or(|pools| pools.table.is_unlinked()) {
-            self.pools = Pools::open_existing(&self.setup)?;
+        if self.connection.as_ref().is_none_or(|connection| connection.files.table.is_unlinked()) {
+            self.connection = Connection::open_existing(&self.setup)?;
         }
         let now = Moment::now();
-        let Some(pools) = &mut self.pools else {
+        let Some(connection) = &mut self.connection else {
             self.setup.refresh();
             let mut header = Header::fresh();
-            header.machine = machine_now(&self.setup);
+            header.machine = self.setup.machine();
             let plan = self.setup.config.plan(&header.machine);
             return Ok(assemble(&self.setup.state_dir, header, &plan, Vec::new(), now));
         };
-        pools.refresh_config();
-        pools.tend(Caller::Onlooker)?;
-        pools.table.peek()?;
-        let plan = pools.replan().clone();
-        let work = pools.living(now, self.with_usage)?;
-        let config_differs = pools.has_clients_config() == Some(false);
+        connection.refresh_config();
+        sampler::run_due_checks(connection, Caller::Operator)?;
+        connection.files.table.peek()?;
+        if connection.files.table.header.needs_repair != 0 {
+            // A command that may only read shows the table as it is.
+            let _ = connection.administer(|_| Ok(()));
+        }
+        let config_differs =
+            lease::was_taken_with(&connection.files.folder, &connection.setup.config) == Some(false);
+        let (plan, files) = connection.view();
+        let work = live_work(files, now, self.with_usage)?;
         Ok(Snapshot {
             config_differs,
-            ..assemble(&self.setup.state_dir, *pools.table.header, &plan, work, now)
+            ..assemble(&self.setup.state_dir, *files.table.header, plan, work, now)
         })
     }
 }
 
-impl Pools {
-    fn living(&self, now: Moment, with_usage: bool) -> Result<Vec<(Seat, Work)>> {
-        let seats = &self.table.seats;
-        let accounts = Accounts::read();
-        let mut living = Vec::new();
-        for (seat, label) in seats.iter().zip(Label::read_all(&self.folder, seats.len())) {
-            let state = match seat.state() {
-                State::Free | State::Yielded | State::Evicted => continue,
-                State::Waiting | State::Dozing => "waiting",
-                State::Granted | State::Running => "running",
-                State::Stalled => "stalled",
-            };
-            // One that was woken since we read the table has swapped its bell for a lock.
-            if !is_alive(seat, &self.tickets, &self.folder)?
-                && self.tickets.holder(seat.pool(), seat.id)?.is_none()
-            {
-                continue;
-            }
-            let [service, client, repo] = label.texts(seat.id, &accounts);
-            let usage = if with_usage && seat.holds_lock() {
-                self.root_of(seat).and_then(process::usage)
-            } else {
-                None
-            };
-            let (cpu_seconds, memory_bytes) =
-                usage.map(|usage| (usage.cpu_seconds, usage.memory_bytes)).unzip();
-            let seconds = now.since(seat.since).as_secs_f64();
-            let work = Work {
-                pid: seat.pid,
+fn live_work(files: &Files, now: Moment, with_usage: bool) -> Result<Vec<(Entry, Work)>> {
+    let (accounts, labels) = (Accounts::read(), Label::read_all(&files.folder, files.table.seats.count()));
+    let mut live = Vec::new();
+    for (seat, entry) in files.table.seats.iter() {
+        let state = match entry.state {
+            State::Yielded | State::Evicted => continue,
+            State::Waiting | State::Unresponsive => "waiting",
+            State::Granted | State::Running => "running",
+            State::Stalled => "stalled",
+        };
+        // A waiter that was admitted since we read the table has a lock in place of its wake FIFO.
+        if !is_alive(entry, &files.tickets, &files.folder)?
+            && files.tickets.holder(entry.pool, entry.id)?.is_none()
+        {
+            continue;
+        }
+        let [id, service, client, repo] = labels[seat].texts(entry, &accounts);
+        let usage =
+            (with_usage && entry.holds_lock()).then(|| process::usage(files.root_process(entry)?)).flatten();
+        let (cpu_seconds, memory_bytes) = usage.map(|usage| (usage.cpu_seconds, usage.memory_bytes)).unzip();
+        let (pid, seconds) = (entry.pid, now.since(entry.since).as_secs_f64());
+        live.push((
+            *entry,
+            Work {
+                id,
+                pid,
                 service,
                 client,
                 repo,
@@ -187,29 +195,28 @@ impl Pools {
                 waiting_for: None,
                 cpu_seconds,
                 memory_bytes,
-            };
-            living.push((*seat, work));
-        }
-        Ok(living)
+            },
+        ));
     }
+    Ok(live)
 }
 
 fn assemble(
     state_dir: &Path,
     mut header: Header,
     plan: &Plan,
-    mut work: Vec<(Seat, Work)>,
+    mut work: Vec<(Entry, Work)>,
     now: Moment,
 ) -> Snapshot {
-    work.sort_by_key(|(seat, _)| (if seat.queued() { seat.turn } else { 0 }, seat.id));
+    header.conform(plan);
+    work.sort_by_key(|(entry, _)| (if entry.is_queued() { entry.turn } else { 0 }, entry.id));
     let mut pools = BTreeMap::new();
     for (pool, plan) in plan.pools() {
-        header.pools[pool as usize].controller.conform(&plan.rules.strategy);
-        let own = work.extract_if(.., |(seat, _)| seat.pool() == pool).unzip();
+        let own = work.extract_if(.., |(entry, _)| entry.pool == pool).collect();
         pools.insert(pool.name(), pool_view(&header, pool, plan, own, now));
     }
-    let ways = Way::NAMES.into_iter().zip(header.ways).filter(|(_, seen)| seen.count > 0);
-    // Only a taker who sees another machine than the clients did can be left with an old sample.
+    let ways = Way::VARIANTS.iter().copied().zip(header.ways).filter(|(_, seen)| seen.count > 0);
+    // Only a command that sees another machine than the clients did can be left with an old sample.
     let interval = plan.pools().map(|(_, pool)| pool.rules.interval).min().unwrap_or_default();
     let is_current = now.since(header.sampled.at) <= interval.saturating_mul(2).max(Duration::from_secs(2));
     let known = |share: f64| (share >= 0.0 && is_current).then_some(share);
@@ -243,24 +250,26 @@ fn pool_view(
     header: &Header,
     pool: Pool,
     plan: &PoolPlan,
-    (seats, work): (Vec<Seat>, Vec<Work>),
+    work: Vec<(Entry, Work)>,
     now: Moment,
 ) -> PoolView {
-    let state: &PoolState = &header.pools[pool as usize];
-    let door = header.door(pool, &plan.rules, now);
-    let seats = Seating::new(seats, |_, _| true);
-    let occupancy = door.occupancy(&seats);
+    let mut state = header.pools[pool].counters;
+    let scheduler = header.scheduler(pool, &plan.rules, now);
+    let mut seats = Seats::default();
+    work.iter().for_each(|&(entry, _)| seats.load(Some(entry)));
+    let usage = scheduler.usage(&seats);
     let (mut holders, mut waiters) = (Vec::new(), Vec::new());
-    for (seat, work) in seats.iter().zip(work) {
-        if seat.queued() {
-            let waiting_for = Some(door.obstacle(&occupancy, seat).map_or("turn", Obstacle::name));
-            waiters.push(Work { waiting_for, ..work });
+    for (entry, work) in work {
+        if entry.is_queued() {
+            waiters.push(Work { waiting_for: Some(scheduler.wait_reason(&usage, &entry).into()), ..work });
         } else {
             holders.push(work);
         }
     }
     let running = seats.counted().count();
-    let lent = seats.counted().filter(|seat| seat.is(LENT)).count();
+    let lent = seats.counted().filter(|entry| entry.is(Flags::LENT)).count();
+    let refusals = [RefuseReason::QueueFull, RefuseReason::Timeout]
+        .map(|reason| (reason.into(), *state.refused(reason)));
     let (min, max) = plan.rules.strategy.range();
     let waits = state.waits.iter().scan(0, |sum, count| {
         *sum += count;
@@ -269,26 +278,22 @@ fn pool_view(
     PoolView {
         strategy: plan.rules.strategy.name(),
         basis: plan.basis.describe().0,
-        limit: reported(door.limit.saturating_add(lent as u32).min(max)),
+        limit: reported(scheduler.limit.saturating_add(lent as u32).min(max)),
         min: reported(min),
         max: reported(max),
         memory_ceiling: plan.memory_ceiling,
-        reason: state.controller.reason().unwrap_or_else(|| plan.starting_reason().to_owned()),
+        reason: header.pools[pool].controller.reason().unwrap_or_else(|| plan.starting_reason().to_owned()),
         running,
         lent,
         stalled: holders.len() - running,
         queued: waiters.len(),
         queue_max: plan.rules.queue_max,
         admitted: state.admitted,
-        refused: state.refused_full + state.refused_timeout,
-        refused_by_reason: [
-            (Refusal::QUEUE_FULL, state.refused_full),
-            (Refusal::TIMEOUT, state.refused_timeout),
-        ]
-        .into(),
+        refused: refusals.iter().map(|(_, count)| count).sum(),
+        refused_by_reason: refusals.into(),
         departed: state.departed,
         killed: state.killed,
-        backoffs: Signal::NAMES.into_iter().zip(state.backoffs).collect(),
+        backoffs: Signal::VARIANTS.iter().copied().zip(state.backoffs).collect(),
         wait_histogram: waits.collect(),
         wait_seconds: state.waited_micros as f64 / 1e6,
         holders,

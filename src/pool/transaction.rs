@@ -1,122 +1,113 @@
-//! Changing the table under its lock: finding the dead, granting tickets, and waking those concerned.
+//! Changing the table under its lock: freeing the seats of the dead, granting tickets, and waking those concerned.
 
+use std::collections::BTreeSet;
 use std::io;
 use std::time::Duration;
 
-use anyhow::Result;
-
-use super::Pools;
-use super::bell::{self, Rope};
-use super::layout::{Header, MAX_SEATS};
-use super::table::Table;
-use super::tickets::Tickets;
+use super::store::files::{Files, is_alive};
+use super::store::header::{Header, MAX_SEATS};
+use super::store::tickets::Tickets;
+use super::store::version_1::OldTable;
+use super::store::wake::{self, Waker};
 use crate::config::Plan;
-use crate::policy::queue::Door;
-use crate::policy::rules::Pool;
-use crate::policy::seat::{Seat, State};
-use crate::policy::seating::Seating;
+use crate::policy::entry::{Entry, State};
+use crate::policy::pool::{PerPool, Pool};
+use crate::policy::scheduler::Scheduler;
+use crate::policy::seats::Seats;
 use crate::sys::clock::Moment;
 use crate::sys::folder::Folder;
 
 /// A waiter that has not taken up its grant in this time is stopped, and is passed over.
 const GRANT_LAPSES: Duration = Duration::from_secs(1);
-/// The most seats that one arrival checks for life, unless it finds its way barred.
-const TIDY: usize = 16;
-/// The most bells that are held open, to be rung once the lock is free.
-const MOST_ROPES: usize = 16;
+/// The most seats that one arrival checks for life, unless it has to wait.
+const REAPED_AT_ONCE: usize = 16;
+/// The most wake FIFOs that are held open, to be written once the lock is free.
+const MOST_DEFERRED: usize = 16;
 
 pub struct Transaction<'a> {
     pub header: &'a mut Header,
-    pub seats: &'a mut Seating,
+    pub seats: &'a mut Seats,
     pub tickets: &'a mut Tickets,
     pub folder: &'a Folder,
-    pub plan: &'a Plan,
+    /// `None` for an operator's command. Its config need not be the clients', so it grants nothing.
+    pub plan: Option<&'a Plan>,
     pub now: Moment,
-    /// The seat of this process; 0 if it has none.
-    pub me: u64,
-    ropes: &'a mut Vec<Rope>,
-    /// The pools in which a ticket was granted.
-    granted: [bool; Pool::ALL.len()],
-}
-
-impl Pools {
-    /// Runs `work` on the whole table, then grants whatever that has made possible.
-    pub(super) fn transact<T>(&mut self, work: impl FnMut(&mut Transaction) -> io::Result<T>) -> Result<T> {
-        self.run_transaction(true, work)
-    }
-
-    /// For an operator's command, whose config need not be the clients'. It leaves all granting to the watcher.
-    pub(super) fn administer<T>(&mut self, work: impl FnMut(&mut Transaction) -> io::Result<T>) -> Result<T> {
-        self.run_transaction(false, work)
-    }
-
-    fn run_transaction<T>(
-        &mut self,
-        decides: bool,
-        mut work: impl FnMut(&mut Transaction) -> io::Result<T>,
-    ) -> Result<T> {
-        let mut ropes = Vec::new();
-        let result = self.exclusively(|pools| {
-            let mut transaction = Transaction::begin(pools, &mut ropes, decides)?;
-            let result = work(&mut transaction)?;
-            if decides { transaction.finish() } else { transaction.keep_watched(true) }?;
-            pools.table.write().map(|()| result)
-        });
-        ropes.into_iter().for_each(Rope::pull);
-        result
-    }
+    /// The id of this process's own entry; 0 if it has none.
+    pub own_id: u64,
+    deferred: &'a mut Vec<Waker>,
+    has_granted: PerPool<bool>,
+    old_table: Option<OldTable>,
 }
 
 impl<'a> Transaction<'a> {
-    fn begin(pools: &'a mut Pools, ropes: &'a mut Vec<Rope>, decides: bool) -> io::Result<Self> {
-        pools.table.read()?;
-        let Pools { setup, table: Table { header, seats, .. }, tickets, folder, planned } = pools;
-        let plan = planned.follow(setup, header);
-        for (pool, plan) in plan.pools().filter(|_| decides) {
-            header.pools[pool as usize].controller.conform(&plan.rules.strategy);
+    /// On a table that is locked and has just been read. The caller wakes `deferred` once it has unlocked.
+    pub fn begin(
+        files: &'a mut Files,
+        plan: Option<&'a Plan>,
+        deferred: &'a mut Vec<Waker>,
+    ) -> io::Result<Self> {
+        let mut transaction = Self {
+            header: &mut files.table.header,
+            seats: &mut files.table.seats,
+            tickets: &mut files.tickets,
+            folder: &files.folder,
+            plan,
+            now: Moment::now(),
+            own_id: 0,
+            deferred,
+            has_granted: PerPool::default(),
+            old_table: None,
+        };
+        if transaction.header.needs_repair != 0 || plan.is_none() {
+            transaction.old_table = OldTable::open(transaction.folder);
         }
-        let now = Moment::now();
-        let mut table =
-            Self { header, seats, tickets, folder, plan, now, me: 0, ropes, granted: Default::default() };
-        if table.header.suspect != 0 {
-            table.repair()?;
+        if transaction.header.needs_repair != 0 {
+            transaction.repair()?;
         }
-        Ok(table)
+        plan.inspect(|plan| transaction.header.conform(plan));
+        Ok(transaction)
     }
 
-    fn finish(mut self) -> io::Result<()> {
+    /// Grants whatever has become possible, and makes sure that a queue has a watcher.
+    pub fn finish(mut self) -> io::Result<()> {
         self.dispatch()?;
-        let mut news = false;
-        for pool in Pool::ALL {
-            let (state, queued) = (&mut self.header.pools[pool as usize], self.seats.queued(pool));
-            news |= queued > 0 && (self.granted[pool as usize] || state.queued == 0);
-            state.queued = queued;
+        // After an operator's command, the granting is left to the watcher.
+        let mut has_news = self.plan.is_none();
+        for pool in Pool::all() {
+            let (state, queued) = (&mut self.header.pools[pool], self.seats.queued(pool));
+            has_news |= queued > 0 && (self.has_granted[pool] || state.queued == 0);
+            state.queued = queued.into();
         }
-        self.keep_watched(news)
-    }
-
-    pub fn add(&mut self, seat: Seat) -> io::Result<usize> {
-        self.header.last_id = self.header.last_id.max(seat.id);
-        // An error ends the transaction with nothing written.
-        Some(self.seats.add(seat))
-            .filter(|&index| index < MAX_SEATS)
-            .ok_or_else(|| io::Error::other("the table is full"))
+        if let Some(old_table) = self.old_table.take() {
+            self.header.needs_repair = old_table.share(self.folder, self.header).into();
+        }
+        match self.watchers_seat() {
+            Some(seat) if !has_news || self.wake(seat)? => Ok(()),
+            _ => self.appoint_watcher(),
+        }
     }
 
     /// `None` if the pool is off.
-    pub fn door(&self, pool: Pool) -> Option<Door<'a>> {
-        Some(self.header.door(pool, &self.plan.pool(pool)?.rules, self.now))
+    pub fn scheduler(&self, pool: Pool) -> Option<Scheduler<'a>> {
+        Some(self.header.scheduler(pool, &self.plan?.pool(pool)?.rules, self.now))
+    }
+
+    /// Fails if the table cannot take another entry, which ends the transaction with nothing written.
+    pub fn reserve(&mut self, id: u64) -> io::Result<()> {
+        self.header.last_id = self.header.last_id.max(id);
+        if self.seats.count() < MAX_SEATS { Ok(()) } else { Err(io::Error::other("the table is full")) }
     }
 
     /// Grants every ticket that can be granted, and wakes only those who get one.
     pub fn dispatch(&mut self) -> io::Result<()> {
-        for pool in Pool::ALL {
-            let Some(door) = self.door(pool) else { continue };
+        for pool in Pool::all() {
+            let Some(scheduler) = self.scheduler(pool) else { continue };
+            // A grant that went to a dead waiter is free to be granted again.
             let mut again = self.seats.queued(pool) > 0;
             while std::mem::take(&mut again) {
-                for index in door.admit(&mut self.header.pools[pool as usize].turns, self.seats) {
-                    self.granted[pool as usize] = true;
-                    again |= !self.ring(index)?;
+                for seat in scheduler.grant(&mut self.header.pools[pool].turns, self.seats) {
+                    self.has_granted[pool] = true;
+                    again |= !self.wake(seat)?;
                 }
             }
         }
@@ -124,62 +115,109 @@ impl<'a> Transaction<'a> {
     }
 
     /// Wakes a waiter. If it is dead, frees its seat and returns false.
-    pub fn ring(&mut self, index: usize) -> io::Result<bool> {
-        if self.seats[index].id == self.me {
-            return Ok(true);
+    pub fn wake(&mut self, seat: usize) -> io::Result<bool> {
+        if self.seats[seat].id != self.own_id {
+            match Waker::open(self.folder, self.seats[seat].id)? {
+                Some(waker) if self.deferred.len() < MOST_DEFERRED => self.deferred.push(waker),
+                Some(waker) => waker.wake(),
+                None => self.remove_dead(seat),
+            }
         }
-        match Rope::find(self.folder, self.seats[index].id)? {
-            Some(rope) if self.ropes.len() < MOST_ROPES => self.ropes.push(rope),
-            Some(rope) => rope.pull(),
-            None => self.bury(index),
-        }
-        Ok(self.seats[index].state() != State::Free)
+        Ok(self.seats.get(seat).is_some())
     }
 
-    fn bury(&mut self, index: usize) {
-        let seat = &self.seats[index];
-        if !seat.holds_lock() {
-            bell::take_down(self.folder, seat.id);
-            self.header.pools[seat.pool() as usize].departed += u64::from(seat.state() != State::Evicted);
+    fn remove_dead(&mut self, seat: usize) {
+        let entry = &self.seats[seat];
+        if !entry.holds_lock() {
+            wake::remove(self.folder, entry.id);
+            self.header.pools[entry.pool].counters.departed += u64::from(entry.state != State::Evicted);
         }
-        self.seats.set(index, State::Free);
+        self.seats.free(seat);
     }
 
-    /// Asks the kernel whether a seat's process lives, and frees the seat if not.
-    pub fn check(&mut self, index: usize) -> io::Result<()> {
-        let seat = self.seats[index];
-        if seat.state() == State::Free || seat.id == self.me {
+    /// Frees a seat if its process has ended, and takes back a grant that has lapsed.
+    pub fn reap(&mut self, seat: usize) -> io::Result<()> {
+        let Some(&entry) = self.seats.get(seat).filter(|entry| entry.id != self.own_id) else {
             return Ok(());
+        };
+        if !is_alive(&entry, self.tickets, self.folder)? {
+            self.remove_dead(seat);
+        } else if entry.state == State::Granted && self.now.since(entry.since) > GRANT_LAPSES {
+            self.seats.set_state(seat, State::Unresponsive);
+            self.wake(seat)?;
         }
-        if !is_alive(&seat, self.tickets, self.folder)? {
-            self.bury(index);
-        } else if seat.state() == State::Granted && self.now.since(seat.since) > GRANT_LAPSES {
-            self.seats.set(index, State::Dozing);
-            self.ring(index)?;
+        Ok(())
+    }
+
+    /// Reaps those of the holders that count against a limit and are `wanted`.
+    pub fn reap_holders(&mut self, wanted: impl Fn(&Entry) -> bool) -> io::Result<()> {
+        let holders = self.seats.holders().filter(|(_, entry)| entry.counts() && wanted(entry));
+        let seats: Vec<usize> = holders.map(|(seat, _)| seat).collect();
+        seats.into_iter().try_for_each(|seat| self.reap(seat))
+    }
+
+    /// Reaps a few seats in rotation. Nobody frees a seat when its work ends, so this bounds the table.
+    pub fn reap_some(&mut self) -> io::Result<()> {
+        for _ in 0..self.seats.count().min(REAPED_AT_ONCE) {
+            self.header.reap_cursor = (self.header.reap_cursor + 1) % self.seats.count() as u64;
+            self.reap(self.header.reap_cursor as usize)?;
         }
         Ok(())
     }
 
-    /// Checks those of the holders that count against a limit and are `wanted`.
-    pub fn check_holders(&mut self, wanted: impl Fn(&Seat) -> bool) -> io::Result<()> {
-        let holders = self.seats.holders().filter(|(_, seat)| seat.counts() && wanted(seat));
-        let indices: Vec<usize> = holders.map(|(index, _)| index).collect();
-        indices.into_iter().try_for_each(|index| self.check(index))
+    /// `None` if there is no watcher, or it has left the queue.
+    pub fn watchers_seat(&self) -> Option<usize> {
+        self.seats.find(self.header.watcher).filter(|&seat| self.seats[seat].is_queued())
     }
 
-    /// Checks a few seats in rotation. Nobody frees a seat when its work ends, so this bounds the table.
-    pub fn tidy(&mut self) -> io::Result<()> {
-        for _ in 0..self.seats.len().min(TIDY) {
-            self.header.tidy_cursor = (self.header.tidy_cursor + 1) % self.seats.len() as u64;
-            self.check(self.header.tidy_cursor as usize)?;
+    /// Appoints the youngest waiter: it stays longest, so the watch changes hands least.
+    fn appoint_watcher(&mut self) -> io::Result<()> {
+        self.header.watcher = 0;
+        let youngest = |seats: &Seats| {
+            let waiters = seats.iter().filter(|(_, entry)| entry.is_queued());
+            waiters.max_by_key(|(_, entry)| (entry.state == State::Waiting, entry.id)).map(|(seat, _)| seat)
+        };
+        while let Some(seat) = youngest(self.seats) {
+            if self.wake(seat)? {
+                (self.header.watcher, self.header.heartbeat) = (self.seats[seat].id, self.now);
+                break;
+            }
         }
         Ok(())
     }
-}
 
-pub fn is_alive(seat: &Seat, tickets: &Tickets, folder: &Folder) -> io::Result<bool> {
-    if seat.holds_lock() {
-        return Ok(tickets.holder(seat.pool(), seat.id)?.is_some());
+    /// Rebuilds the entries from what the kernel knows, after damage, a replacement or an upgrade.
+    fn repair(&mut self) -> io::Result<()> {
+        let known: BTreeSet<(u64, bool)> =
+            self.seats.iter().map(|(_, entry)| (entry.id, entry.holds_lock())).collect();
+        let unknown = self.tickets.all()?.into_iter().filter(|&(_, id, _)| !known.contains(&(id, true)));
+        let mut holders: Vec<Entry> = unknown
+            .map(|(pool, id, pid)| Entry {
+                pid: pid.unwrap_or(0),
+                ..Entry::new(id, pool, State::Running, self.now)
+            })
+            .collect();
+        if let Some(old_table) = &self.old_table {
+            old_table.describe(&mut holders);
+            if self.header.commits == 0 {
+                old_table.copy_into(self.header);
+            }
+        }
+        for entry in holders {
+            self.seats.find(entry.id).inspect(|&stale| self.seats.free(stale));
+            self.reserve(entry.id)?;
+            self.seats.add(entry);
+        }
+        // A waiter that finds its entry gone makes a new one, under its old id but with a new turn.
+        for id in wake::ids(self.folder)? {
+            self.header.last_id = self.header.last_id.max(id);
+            match Waker::open(self.folder, id)? {
+                Some(waker) if !known.contains(&(id, false)) => waker.wake(),
+                Some(_) => {}
+                None => wake::remove(self.folder, id),
+            }
+        }
+        self.header.needs_repair = 0;
+        Ok(())
     }
-    Ok(Rope::find(folder, seat.id)?.is_some())
 }

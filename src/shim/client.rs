@@ -4,11 +4,12 @@ use std::io::{self, ErrorKind, Write};
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use super::classify::{Invocation, Service};
-use super::packets::{Band, is_cheap_request, on_band, packet, packets};
 use super::spool::Spool;
-use crate::pool::{Presence, Progress};
-use crate::sys::fd::{self, Raw, STDIN, STDOUT, Watch};
+use crate::git::invocation::{Invocation, Service};
+use crate::git::pkt_line::{Band, is_cheap_request, on_band, packet, packets};
+use crate::log::say;
+use crate::pool::{Peer, Progress};
+use crate::sys::fd::{self, PollFd, PollFlags, Raw, STDIN, STDOUT};
 
 /// How long a stateless request may take to start arriving. Git could do nothing in that time either.
 const ARRIVES_WITHIN: Duration = Duration::from_secs(1);
@@ -89,10 +90,10 @@ impl<'a> Client<'a> {
         let protocol_2 =
             self.call.service == Service::UploadPack && protocol.split(':').any(|part| part == "version=2");
         let deadline = Instant::now() + ARRIVES_WITHIN;
+        let has_ended = || fd::wait(vec![PollFd::new(&STDIN, PollFlags::RDHUP)], Duration::ZERO)[0];
         let mut start = [0; 1024];
         while let Some(time) = deadline.checked_duration_since(Instant::now()) {
-            let mut input = [Watch::new(STDIN, libc::POLLIN | libc::POLLRDHUP)];
-            fd::wait(&mut input, time);
+            fd::readable(STDIN, time);
             let length = match fd::peek(STDIN, &mut start) {
                 Err(error) if error.kind() == ErrorKind::WouldBlock => continue,
                 Ok(0) | Err(_) => break,
@@ -100,7 +101,7 @@ impl<'a> Client<'a> {
             };
             match is_cheap_request(&start[..length], protocol_2) {
                 Some(cheap) => return cheap,
-                None if length == start.len() || input[0].hung_up() => break,
+                None if length == start.len() || has_ended() => break,
                 // Half a packet has come, and poll cannot wait for the rest of unread data.
                 None => std::thread::sleep(Duration::from_millis(1)),
             }
@@ -127,17 +128,20 @@ impl<'a> Client<'a> {
     }
 }
 
-impl Presence for Client<'_> {
-    fn watches(&self) -> Vec<Watch> {
+impl Peer for Client<'_> {
+    fn poll_fds(&self) -> Vec<PollFd<'_>> {
         let input = match &self.spool {
-            Some(spool) => spool.wants_more().then_some(libc::POLLIN),
-            None => self.input_tells.then_some(libc::POLLRDHUP),
+            Some(spool) => spool.wants_more().then_some(PollFlags::IN),
+            None => self.input_tells.then_some(PollFlags::RDHUP),
         };
-        [Watch::new(STDOUT, 0)].into_iter().chain(input.map(|events| Watch::new(STDIN, events))).collect()
+        [fd::for_hang_up(&STDOUT)]
+            .into_iter()
+            .chain(input.map(|events| PollFd::new(&STDIN, events)))
+            .collect()
     }
 
-    fn has_left(&mut self, watches: &[Watch]) -> bool {
-        if watches[0].fired() {
+    fn has_left(&mut self, events: &[bool]) -> bool {
+        if events[0] {
             return true;
         }
         if let Some(mut spool) = self.spool.take() {
@@ -157,7 +161,7 @@ impl Presence for Client<'_> {
                 on_band(Band::Progress, &format!("git-throttle: {progress}\n")).as_bytes(),
             );
         } else if self.reads_stderr {
-            super::say(progress);
+            say(progress);
         }
     }
 

@@ -8,9 +8,10 @@ use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use strum::VariantArray;
 
-use super::classify::{Service, program_name};
-use super::real_git::{self, EXEC_PATH, Program, RealGit, inspect, is_shim_folder};
+use crate::git::executable::{EXEC_PATH, Program, RealGit, inspect, is_shim_folder, search_path};
+use crate::git::invocation::{Service, program_name};
 use crate::sys::folder::{make_public, symlink_hops};
 use crate::sys::process::{Launch, started_as};
 
@@ -41,7 +42,7 @@ pub fn in_use() -> Option<PathBuf> {
 pub fn lead_through(launch: &mut Launch, shims: &Path, real: &Path) -> bool {
     let chosen =
         env::var_os(EXEC_PATH).is_some_and(|folder| !folder.is_empty() && folder != shims && folder != real);
-    let path = real_git::search_path();
+    let path = search_path();
     let rest = env::split_paths(&path).filter(|folder| folder != shims && folder != real);
     let path = env::join_paths([shims.to_owned(), real.to_owned()].into_iter().chain(rest));
     let Some(path) = path.ok().filter(|_| !chosen) else { return false };
@@ -52,7 +53,7 @@ pub fn lead_through(launch: &mut Launch, shims: &Path, real: &Path) -> bool {
 /// `git`, the services, and the helper programs of `git`, which git looks for in GIT_EXEC_PATH.
 /// A link with a helper's name only hands over to that helper, wherever it is by then.
 pub fn names(git: Option<&RealGit>) -> Vec<OsString> {
-    let mut names: Vec<OsString> = Service::ALL.iter().map(|service| service.program().into()).collect();
+    let mut names: Vec<OsString> = Service::VARIANTS.iter().map(|service| service.program().into()).collect();
     names.extend(LIBRARIES.into_iter().chain(["git"]).map(OsString::from));
     if let Some(folder) = git.and_then(RealGit::exec_path) {
         let size = |path: &Path| fs::metadata(path).map(|status| status.len()).ok();

@@ -8,22 +8,21 @@ use std::env;
 use std::io::Read;
 use std::net::Shutdown;
 use std::os::fd::AsRawFd;
-use std::os::unix::ffi::OsStringExt;
 use std::os::unix::net::UnixStream;
 
 use anyhow::Result;
 use nix::sys::signal::Signal;
 use nix::sys::socket::{MsgFlags, recv};
 
-use super::gate::{Gate, Verdict};
-use super::guard::prepare_process;
-use super::real_git::RealGit;
-use super::{become_or_fail, folder};
+use super::exit::become_or_fail;
+use super::{folder, identity};
 use crate::config::Places;
+use crate::git::executable::RealGit;
 use crate::host::process::family;
-use crate::policy::rules::Pool;
-use crate::pool::{Setup, Unattended, Way};
+use crate::policy::operation::{Kind, Stage, Way};
+use crate::pool::{Admission, NoPeer, Setup, Verdict};
 use crate::sys::fd;
+use crate::sys::panic::prepare_process;
 use crate::sys::process::{Launch, fork_session, send};
 use crate::sys::signal::keep_children;
 
@@ -66,7 +65,7 @@ pub fn run_under_push(mut launch: Launch, words: &[&[u8]], places: Places) -> u8
     {
         prepare_process();
         launch.env.push((UNDER_PUSH, None));
-        if fork_session(|| _ = supervise(launch.clone(), places)).is_ok() {
+        if fork_session((), || _ = supervise(launch.clone(), places)).is_ok() {
             return 0;
         }
     }
@@ -87,11 +86,9 @@ fn supervise(mut launch: Launch, places: Places) -> Result<()> {
 
     if ours.read(&mut [0])? > 0 {
         let setup = Setup::load(places);
-        let mut gate = Gate::new(&setup);
-        let mut request = gate.request(Pool::Hosting, "gc", Way::Run, Some(CLIENT));
-        request.repo = env::current_dir().unwrap_or_default().into_os_string().into_vec();
-        request.detached = true;
-        if !matches!(gate.pass(&request, &mut Unattended), Verdict::Go(_)) {
+        let repo = env::current_dir().unwrap_or_default();
+        let operation = identity::operation(&setup, Kind::Gc, "gc", Way::Run, Some(CLIENT), repo);
+        if !matches!(Admission::new(&setup, operation).enter(Stage::Connect, &mut NoPeer), Verdict::Go(_)) {
             // Git removes its locks on SIGTERM, and the next push tries again. A failed step would instead be
             // written to gc.log, which stops every gc for a day.
             family(std::process::id())

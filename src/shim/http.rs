@@ -6,13 +6,13 @@ use std::io::Write;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::Path;
 
-use super::gate::{Gate, Verdict};
-use super::guard::{prepare_process, surviving};
-use super::{BUSY, become_or_fail, identity};
+use super::exit::{BUSY, become_or_fail};
+use super::identity;
 use crate::config::Places;
-use crate::policy::rules::Pool;
-use crate::pool::{Presence, Progress, Setup, Way};
-use crate::sys::fd::{Raw, STDOUT, Watch};
+use crate::git::repository;
+use crate::policy::operation::{Kind, Stage, Way};
+use crate::pool::{Admission, Peer, Setup, Verdict};
+use crate::sys::fd::{self, PollFd, Raw, STDOUT};
 use crate::sys::process::Launch;
 
 fn variable(name: &str) -> Vec<u8> {
@@ -39,21 +39,13 @@ pub fn serve(mut launch: Launch, places: Places) -> u8 {
 
 /// The dumb protocol: the backend sends one of the repository's files.
 fn send_file(launch: &Launch, path: &[u8], places: Places) -> u8 {
-    prepare_process();
-    let Ok(setup) = surviving("configuration", || Ok(Setup::load(places))) else {
-        return become_or_fail(launch);
-    };
-    let mut gate = Gate::new(&setup);
-    let pool = if path.ends_with(b".pack") { Pool::Hosting } else { Pool::Refs };
-    let mut request = gate.request(pool, "dumb-http", Way::Http, None);
+    let Some(setup) = Setup::for_shim(places) else { return become_or_fail(launch) };
+    let kind = if path.ends_with(b".pack") { Kind::WholeFetch } else { Kind::Listing };
     let mut folders = Path::new(OsStr::from_bytes(path)).ancestors().skip(1).take(3);
-    let repo = folders.find(|folder| !folder.ends_with("objects") && folder.join("HEAD").exists());
-    request.repo = repo
-        .map(|repo| identity::repository(Path::new(""), repo.as_os_str()))
-        .unwrap_or_default()
-        .into_os_string()
-        .into_vec();
-    match gate.pass(&request, &mut WebClient) {
+    let repo = folders.find(|folder| folder.join("HEAD").exists());
+    let repo = repo.map(|repo| repository::find(Path::new(""), repo.as_os_str())).unwrap_or_default();
+    let operation = identity::operation(&setup, kind, "dumb-http", Way::Http, None, repo);
+    match Admission::new(&setup, operation).enter(Stage::Connect, &mut WebClient) {
         Verdict::Go(_) => return become_or_fail(launch),
         Verdict::Refuse(reason) => {
             let head =
@@ -68,14 +60,8 @@ fn send_file(launch: &Launch, path: &[u8], places: Places) -> u8 {
 /// Nothing can be sent to it before the reply's status.
 struct WebClient;
 
-impl Presence for WebClient {
-    fn watches(&self) -> Vec<Watch> {
-        vec![Watch::new(STDOUT, 0)]
+impl Peer for WebClient {
+    fn poll_fds(&self) -> Vec<PollFd<'_>> {
+        vec![fd::for_hang_up(&STDOUT)]
     }
-
-    fn has_left(&mut self, _: &[Watch]) -> bool {
-        true
-    }
-
-    fn tell(&mut self, _: &Progress) {}
 }

@@ -1,18 +1,41 @@
-//! Who is asking, for which repository, and by which way in.
+//! Who is asking, and by which way in.
 
 use std::env::var_os;
-use std::ffi::OsStr;
-use std::fs;
 use std::net::{IpAddr, Ipv6Addr};
-use std::os::unix::ffi::{OsStrExt, OsStringExt};
-use std::path::{Path, PathBuf};
+use std::os::unix::ffi::OsStringExt;
+use std::path::PathBuf;
 
-use crate::host::accounts::Accounts;
 use crate::host::process::program_behind_git_client;
-use crate::pool::Way;
+use crate::policy::operation::{Kind, Operation, OperationId, Way};
+use crate::pool::Setup;
+use crate::sys::clock::Moment;
+use crate::text::fingerprint;
+
+/// A new operation on `repo`. Unless its `client` is known, that is whoever the environment names.
+pub fn operation(
+    setup: &Setup,
+    kind: Kind,
+    service: &'static str,
+    way: Way,
+    client: Option<&str>,
+    repo: PathBuf,
+) -> Operation {
+    let unique = [Moment::now().0, std::process::id().into()];
+    Operation {
+        id: OperationId(fingerprint(bytemuck::bytes_of(&unique)) >> 16),
+        kind,
+        service,
+        way,
+        client: client.map_or_else(|| named_client(&setup.config.general.client_from), Vec::from),
+        uid: nix::unistd::getuid().as_raw(),
+        repo: repo.into_os_string().into_vec(),
+        named_pool: None,
+        exempt: false,
+    }
+}
 
 /// The value of the first of `variables` that is set; empty if none is.
-pub fn client(variables: &[String]) -> Vec<u8> {
+fn named_client(variables: &[String]) -> Vec<u8> {
     let named =
         variables.iter().find_map(|name| Some((name, var_os(name).filter(|value| !value.is_empty())?)));
     let Some((name, value)) = named else { return Vec::new() };
@@ -56,38 +79,4 @@ pub fn is_forges_own_work() -> bool {
         |program: String| ["gitea", "forgejo", "gogs"].iter().any(|name| program.starts_with(name));
     var_os("GITEA_INTERNAL_PUSH").is_some_and(|value| value == "true")
         || program_behind_git_client().is_some_and(is_forge)
-}
-
-/// The one name of the repository that git would open for `spelling`: its git folder, with no symlinks.
-pub fn repository(directory: &Path, spelling: &OsStr) -> PathBuf {
-    let given: PathBuf = directory.join(expand_home(spelling)).components().collect();
-    let found = ["/.git", "", ".git/.git", ".git"].into_iter().find_map(|suffix| {
-        let mut candidate = given.clone().into_os_string();
-        candidate.push(suffix);
-        git_folder(candidate.into())
-    });
-    found.and_then(|folder| fs::canonicalize(folder).ok()).unwrap_or(given)
-}
-
-fn git_folder(candidate: PathBuf) -> Option<PathBuf> {
-    let status = fs::metadata(&candidate).ok()?;
-    if status.is_dir() {
-        return candidate.join("HEAD").symlink_metadata().is_ok().then_some(candidate);
-    }
-    // A work tree may have a file that points to its git folder.
-    let pointer = fs::read((status.is_file() && status.len() < 4096).then_some(&candidate)?).ok()?;
-    Some(candidate.parent()?.join(OsStr::from_bytes(pointer.strip_prefix(b"gitdir: ")?.trim_ascii_end())))
-}
-
-fn expand_home(spelling: &OsStr) -> PathBuf {
-    let expanded = spelling.as_bytes().strip_prefix(b"~").and_then(|path| {
-        let (user, rest) = path.split_at(path.iter().position(|&byte| byte == b'/').unwrap_or(path.len()));
-        let mut home = match user {
-            [] => var_os("HOME")?,
-            _ => Accounts::read().home(str::from_utf8(user).ok()?)?.as_os_str().to_owned(),
-        };
-        home.push(OsStr::from_bytes(rest));
-        Some(home)
-    });
-    expanded.unwrap_or_else(|| spelling.to_owned()).into()
 }

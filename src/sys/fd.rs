@@ -2,16 +2,17 @@
 
 use std::fs::File;
 use std::io::{self, Seek};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, IntoRawFd, OwnedFd, RawFd};
 use std::time::Duration;
 
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, FdFlag, OFlag, SpliceFFlags, fcntl, tee};
-use nix::poll::{PollFd, PollFlags, PollTimeout};
 use nix::sys::resource::{Resource, getrlimit};
 use nix::sys::socket::{MsgFlags, recv};
 use nix::sys::stat::{SFlag, fstat};
 use nix::unistd::{pipe2, read, write};
+use rustix::event::poll;
+pub use rustix::event::{PollFd, PollFlags};
 
 /// Descriptors that we hand to git start here: clear of 3 to 9, which shell scripts overwrite, and
 /// under 64, past which the kernel must grow the descriptor table.
@@ -41,9 +42,7 @@ pub fn plug_closed_streams() {
 
 /// A close-on-exec copy of `fd` at [`FIRST_INHERITED`] or above.
 pub fn duplicate_high(fd: impl AsFd) -> io::Result<OwnedFd> {
-    let copy = fcntl(fd, FcntlArg::F_DUPFD_CLOEXEC(FIRST_INHERITED))?;
-    // SAFETY: the kernel has just made this descriptor, so nothing else owns it.
-    Ok(unsafe { OwnedFd::from_raw_fd(copy) })
+    Ok(rustix::io::fcntl_dupfd_cloexec(fd, FIRST_INHERITED)?)
 }
 
 pub fn keep_across_exec(fd: impl AsFd, keep: bool) -> io::Result<()> {
@@ -57,56 +56,40 @@ pub fn close_inherited(fd: BorrowedFd<'static>) {
     unsafe { libc::close(fd.as_raw_fd()) };
 }
 
-/// One descriptor to wait on, and what became of it.
-#[derive(Clone, Copy)]
-#[repr(transparent)]
-pub struct Watch(libc::pollfd);
-
-impl Watch {
-    /// `events` are `libc::POLL*` bits. Errors and hang-ups are reported whatever they are.
-    pub fn new(fd: impl AsFd, events: libc::c_short) -> Self {
-        Self(libc::pollfd { fd: fd.as_fd().as_raw_fd(), events, revents: 0 })
-    }
-
-    pub fn fired(&self) -> bool {
-        self.0.revents != 0
-    }
-
-    pub fn hung_up(&self) -> bool {
-        self.0.revents & (libc::POLLERR | libc::POLLHUP | libc::POLLRDHUP) != 0
-    }
+/// Watches `fd` for data, or for the end of it.
+pub fn for_input(fd: &impl AsFd) -> PollFd<'_> {
+    PollFd::new(fd, PollFlags::IN)
 }
 
-/// Waits until one of `watches` fires, a signal comes, or `timeout` passes. Unlike nix's `poll`, this
-/// reports POLLRDHUP, which is the only sign that a TCP client has gone.
-pub fn wait(watches: &mut [Watch], timeout: Duration) {
-    let millis = timeout.as_micros().div_ceil(1000).min(i32::MAX as u128) as i32;
-    // SAFETY: `Watch` is a transparent `pollfd`, and pointer and length come from one slice.
-    let result = unsafe { libc::poll(watches.as_mut_ptr().cast(), watches.len() as libc::nfds_t, millis) };
-    if result < 0 && Errno::last() != Errno::EINTR {
+/// Watches `fd` only for its other end to close, which `poll` reports unasked.
+pub fn for_hang_up(fd: &impl AsFd) -> PollFd<'_> {
+    PollFd::new(fd, PollFlags::empty())
+}
+
+/// Waits until something happens on one of `fds`, a signal comes, or `timeout` passes. Returns, for each, whether
+/// something did.
+pub fn wait(mut fds: Vec<PollFd>, timeout: Duration) -> Vec<bool> {
+    if poll(&mut fds, timeout.try_into().ok().as_ref()).is_err_and(|errno| errno != rustix::io::Errno::INTR) {
         // Every caller loops: a poll that keeps failing must not become a spin.
         std::thread::sleep(timeout.min(Duration::from_millis(20)));
     }
+    fds.iter().map(|fd| !fd.revents().is_empty()).collect()
 }
 
 /// Whether a read would return within `timeout`, with data or with the end of the input.
 pub fn readable(fd: BorrowedFd, timeout: Duration) -> bool {
-    let mut watch = [Watch::new(fd, libc::POLLIN)];
-    wait(&mut watch, timeout);
-    watch[0].fired()
+    wait(vec![for_input(&fd)], timeout)[0]
 }
 
 /// Whether the reader of `fd` has gone.
 pub fn abandoned(fd: BorrowedFd) -> bool {
-    let mut watch = [Watch::new(fd, 0)];
-    wait(&mut watch, Duration::ZERO);
-    watch[0].hung_up()
+    wait(vec![for_hang_up(&fd)], Duration::ZERO)[0]
 }
 
 /// Writes a short message if `fd` has room, and drops it otherwise.
 pub fn write_if_room(fd: BorrowedFd, bytes: &[u8]) {
     for piece in bytes.chunks(libc::PIPE_BUF) {
-        if nix::poll::poll(&mut [PollFd::new(fd, PollFlags::POLLOUT)], PollTimeout::ZERO) == Ok(1) {
+        if wait(vec![PollFd::new(&fd, PollFlags::OUT)], Duration::ZERO)[0] {
             let _ = write(fd, piece);
         }
     }
@@ -132,11 +115,8 @@ impl io::Write for Raw {
 }
 
 /// The bytes that wait in a pipe or socket.
-pub fn unread(fd: impl AsFd) -> Option<usize> {
-    let mut count: libc::c_int = 0;
-    // SAFETY: FIONREAD writes one int through the pointer.
-    let result = unsafe { libc::ioctl(fd.as_fd().as_raw_fd(), libc::FIONREAD, &mut count) };
-    (result == 0).then_some(count as usize)
+pub fn unread(fd: impl AsFd) -> Option<u64> {
+    rustix::io::ioctl_fionread(fd).ok()
 }
 
 /// Copies what has arrived on a pipe, socket or file, and leaves it there to be read.

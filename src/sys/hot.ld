@@ -32,9 +32,9 @@ SECTIONS {
     /* Rust's standard library, and our own layers from the shim down */
     *(.text.*3std4path* .text.*3std2fs* .text.*3sys2fs* .text.*3std3env* .text.*3sys3env* .text.*3sys4args*)
     *(.text.*3std4time* .text.*4unix4time* .text.*4unix2fs* .text.*5c_str* .text.*6memchr* .text.*set_hook*)
-    *(.text.*7raw_vec* .text.*___rust_*alloc* .text.*3nix* .text.*3fs2*)
+    *(.text.*7raw_vec* .text.*___rust_*alloc* .text.*3nix* .text.*6rustix* .text.*3fs2*)
     *(.text.*12git_throttle3sys* .text.*12git_throttle6policy* .text.*12git_throttle6config*)
-    *(.text.*12git_throttle4pool* .text.*12git_throttle4shim* .text.*12git_throttle3log*)
+    *(.text.*12git_throttle4pool* .text.*12git_throttle4shim* .text.*12git_throttle3log* .text.*12git_throttle3git*)
     *(.text.*git_throttle..pool* .text.*git_throttle..config* .text.*git_throttle..policy*)
     *(.text.*alloc..vec..Vec?LT?T* .text.*alloc..string..String?u20?as* .text.*6String*5Clone*)
   }

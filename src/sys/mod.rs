@@ -6,5 +6,6 @@ pub mod entry;
 pub mod fd;
 pub mod folder;
 pub mod lock;
+pub mod panic;
 pub mod process;
 pub mod signal;

@@ -2,7 +2,7 @@
 
 use std::ffi::{CStr, CString, OsStr, OsString};
 use std::io;
-use std::os::fd::{FromRawFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::CommandExt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -89,12 +89,13 @@ pub fn started_as() -> Option<&'static Path> {
 }
 
 /// Runs `work` in a copy of this process, which leads a session of its own and ends when `work` does.
-/// The caller must have started no thread. Returns the copy's process id.
-pub fn fork_session(work: impl FnOnce()) -> io::Result<u32> {
+/// The caller must have started no thread. The copy drops `ours` first; we get it back, with the copy's process id.
+pub fn fork_session<T>(ours: T, work: impl FnOnce()) -> io::Result<(T, u32)> {
     // SAFETY: with one thread, no lock is held by anybody who would be missing from the child.
     if let ForkResult::Parent { child } = unsafe { nix::unistd::fork() }? {
-        return Ok(child.as_raw() as u32);
+        return Ok((ours, child.as_raw() as u32));
     }
+    drop(ours);
     let _ = nix::unistd::setsid();
     let status = i32::from(catch_unwind(AssertUnwindSafe(work)).is_err());
     // SAFETY: `_exit` has no preconditions, and keeps the child out of its parent's code.
@@ -104,25 +105,17 @@ pub fn fork_session(work: impl FnOnce()) -> io::Result<u32> {
 /// Replaces standard input with a pipe, which a forked process fills from `source`.
 pub fn feed_stdin(mut source: impl io::Read) -> io::Result<()> {
     let (output, mut input) = io::pipe()?;
-    let mut output = Some(output);
-    fork_session(|| {
-        // With the other end open in here, a write would never fail.
-        output = None;
+    let (output, _) = fork_session(output, || {
         fd::let_go(&[fd::STDOUT, fd::STDERR]);
         let _ = io::copy(&mut source, &mut input);
     })?;
-    output.map_or(Ok(()), |output| Ok(nix::unistd::dup2_stdin(output)?))
+    Ok(nix::unistd::dup2_stdin(output)?)
 }
 
 /// A descriptor that becomes readable when `pid` has ended (Linux 5.3).
 pub fn pidfd(pid: u32) -> io::Result<OwnedFd> {
-    // SAFETY: pidfd_open takes two integers.
-    let fd = unsafe { libc::syscall(libc::SYS_pidfd_open, pid, 0) };
-    if fd < 0 {
-        return Err(io::Error::last_os_error());
-    }
-    // SAFETY: the kernel has just made this descriptor, so nothing else owns it.
-    Ok(unsafe { OwnedFd::from_raw_fd(fd as libc::c_int) })
+    let pid = rustix::process::Pid::from_raw(pid as i32).ok_or(io::ErrorKind::InvalidInput)?;
+    Ok(rustix::process::pidfd_open(pid, rustix::process::PidfdFlags::empty())?)
 }
 
 /// Sends `signal` to one process, never to a group.
@@ -131,6 +124,6 @@ pub fn send(pid: u32, signal: Signal) -> bool {
 }
 
 pub fn add_niceness(amount: i32) {
-    // SAFETY: nice takes one integer. If it fails, the work runs at the priority that it had.
-    unsafe { libc::nice(amount) };
+    // If this fails, the work runs at the priority that it had.
+    let _ = rustix::process::nice(amount);
 }

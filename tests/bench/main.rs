@@ -15,8 +15,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use clap::{Parser, ValueEnum};
+use git_throttle::git::executable::RealGit;
 use git_throttle::load::{Rig, sample};
-use git_throttle::shim::real_git::RealGit;
 
 pub const BINARY: &str = env!("CARGO_BIN_EXE_git-throttle");
 const COMMITS: u32 = 17_500;

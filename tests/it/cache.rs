@@ -45,7 +45,7 @@ pub fn is_whole(sandbox: &Sandbox, clone: &str) {
 }
 
 #[test]
-fn case_14_a_herd_builds_one_pack_and_a_small_fetch_does_not_wait_for_it() {
+fn a_herd_builds_one_pack_and_a_small_fetch_does_not_wait_for_it() {
     let sandbox = cached("");
     sandbox.sh("git init -q behind; git -C behind fetch -q ../work main:old; cd work; git commit -q --allow-empty -m new; git push -q ../repo.git main; rm ../built").ok();
     let mut herd = vec![sandbox.gated_clone("first")];

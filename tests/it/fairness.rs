@@ -1,4 +1,4 @@
-//! Who goes next: field cases 6 and 7, floods, and small fetches.
+//! Who goes next: clients, repositories, floods, and small fetches.
 
 use crate::support::*;
 
@@ -9,7 +9,7 @@ fn from(sandbox: &Sandbox, client: &str) -> std::process::Command {
 }
 
 #[test]
-fn case_6_a_newcomer_is_next_or_next_but_one_and_each_client_keeps_its_order() {
+fn a_newcomer_is_next_or_next_but_one_and_each_client_keeps_its_order() {
     let sandbox = Sandbox::new(&format!("log = '$HOME/log'\n{}", fixed(1)));
     let mut holder = sandbox.hold("hosting");
     let enqueue = |client: &str, name: &str| {
@@ -29,7 +29,7 @@ fn case_6_a_newcomer_is_next_or_next_but_one_and_each_client_keeps_its_order() {
 }
 
 #[test]
-fn case_7_a_hot_repository_holds_up_no_other() {
+fn a_hot_repository_holds_up_no_other() {
     let sandbox = Sandbox::new(&format!("{}hosting.per_repo.max = 1\nhosting.queue.max = 2", fixed(3)))
         .with_repo()
         .with_gate();

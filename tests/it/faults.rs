@@ -71,13 +71,13 @@ fn a_killed_or_stopped_watcher_or_waiter_is_passed_over() {
 #[test]
 fn damaged_state_under_a_live_queue_is_rebuilt_without_losing_the_holder() {
     let damages = [
-        ": > state/table.v1; : > state/labels.v1",
-        "truncate -s 3100 state/table.v1",
-        "head -c 9000 /dev/urandom | dd of=state/table.v1 conv=notrunc",
-        "dd if=/dev/zero of=state/table.v1 bs=64 seek=48 count=3 conv=notrunc",
-        "printf '\\002' | dd of=state/table.v1 bs=1 seek=8 conv=notrunc",
-        "rm state/table.v1 state/sampler",
-        "rm state/bell.*",
+        ": > state/table.v2; : > state/labels.v2",
+        "truncate -s 3100 state/table.v2",
+        "head -c 9000 /dev/urandom | dd of=state/table.v2 conv=notrunc",
+        "dd if=/dev/zero of=state/table.v2 bs=64 seek=48 count=3 conv=notrunc",
+        "printf '\\002' | dd of=state/table.v2 bs=1 seek=8 conv=notrunc",
+        "rm state/table.v2 state/sampler",
+        "rm state/wake.*",
     ];
     for damage in damages {
         let sandbox = one_ticket();
@@ -142,18 +142,6 @@ fn state_from_before_a_reboot_holds_no_tickets_and_no_pause() {
     drop(before);
     machine.set("sys/kernel/random/boot_id", "two");
     throttles(&sandbox);
-}
-
-#[test]
-fn an_upgrade_under_load_counts_the_other_versions_holders() {
-    let sandbox = one_ticket();
-    let mut holder = sandbox.hold("hosting");
-    // What a new version finds: tickets in use, and a table under a name that is not its own.
-    sandbox.sh("mv state/table.v1 state/table.v0; cp state/table.v0 before").ok();
-    let waiter = sandbox.waiter();
-    holder.finish();
-    waiter.await_in();
-    sandbox.sh("cmp state/table.v0 before").ok();
 }
 
 #[test]

@@ -78,7 +78,7 @@ fn tickets_above_the_minimum_need_cpu_headroom_now() {
 }
 
 #[test]
-fn case_8_slow_readers_raise_the_limit_and_all_finish() {
+fn slow_readers_raise_the_limit_and_all_finish() {
     let machine = Machine::new();
     let sandbox = sandbox(&machine, "").with_big_repo();
     let request = sandbox.clone_request();
@@ -96,7 +96,7 @@ fn case_8_slow_readers_raise_the_limit_and_all_finish() {
 }
 
 #[test]
-fn case_5_memory_taken_after_start_up_slows_admission_but_one_can_always_run() {
+fn memory_taken_after_start_up_slows_admission_but_one_can_always_run() {
     // The second machine is too small for the adaptive range, and falls back to a fixed limit.
     for (total, strategy) in [(65536, "adaptive"), (900, "fixed")] {
         let machine = Machine::new();

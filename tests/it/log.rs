@@ -89,3 +89,21 @@ fn a_log_that_would_be_the_clients_stream_is_a_fault_and_reaches_no_client() {
     sandbox.clone_to("x").ok();
     has(&collector.out(), "\"outcome\":\"admitted\"");
 }
+
+#[test]
+fn one_id_joins_the_stages_of_an_operation_in_the_log_and_in_status() {
+    let sandbox = Sandbox::new(&crate::cache::config("")).with_repo().with_gate();
+    let mut first = sandbox.gated_clone("first");
+    sandbox.await_gate("first");
+    let id = sandbox.pool("hosting")["holders"][0]["id"].take();
+    sandbox.open_gate("first");
+    first.wait().ok();
+    sandbox.clone_to("second").ok();
+    let lines = sandbox.logged("decision");
+    let pools: Vec<_> =
+        lines.iter().filter(|line| line["operation"] == id).map(|line| &line["pool"]).collect();
+    assert_eq!(
+        (pools, lines.len()),
+        (["refs", "hosting", "cache"].map(serde_json::Value::from).iter().collect(), 5)
+    );
+}

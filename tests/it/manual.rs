@@ -95,8 +95,10 @@ fn every_sample_config_is_valid_and_the_commented_one_shows_the_defaults() {
 
 #[test]
 fn every_test_that_the_fault_page_names_exists() {
-    let sources: String =
-        std::fs::read_dir(project("tests/it")).unwrap().map(|entry| read(entry.unwrap().path())).collect();
+    let sources: String = glob::glob(project("tests/it/**/*.rs").to_str().unwrap())
+        .unwrap()
+        .map(|path| read(path.unwrap()))
+        .collect();
     let page = read(project("docs/faults.md"));
     let rows = page.lines().filter_map(|line| line.strip_suffix("` |")?.rsplit('|').next());
     let names: Vec<&str> =

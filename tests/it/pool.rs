@@ -1,4 +1,4 @@
-//! Tickets and the queue, with field cases 1 to 4.
+//! Tickets and the queue.
 
 use crate::support::*;
 
@@ -76,7 +76,7 @@ fn a_script_that_reuses_low_descriptors_keeps_its_ticket() {
 }
 
 #[test]
-fn case_1_the_ticket_returns_when_pack_objects_is_killed() {
+fn the_ticket_returns_when_pack_objects_is_killed() {
     let sandbox = Sandbox::new(&fixed(1)).with_big_repo();
     let mut victim = sandbox.shim("git-upload-pack").arg("repo.git").start_piped();
     victim.send(sandbox.clone_request());
@@ -89,7 +89,7 @@ fn case_1_the_ticket_returns_when_pack_objects_is_killed() {
 }
 
 #[test]
-fn case_2_a_daemon_started_under_git_keeps_no_ticket() {
+fn a_daemon_started_under_git_keeps_no_ticket() {
     let sandbox = Sandbox::new(&fixed(1)).with_repo();
     sandbox.script(
         "repo.git/hooks/post-receive",
@@ -115,7 +115,7 @@ fn case_2_a_daemon_started_under_git_keeps_no_ticket() {
 }
 
 #[test]
-fn case_3_a_hook_that_pushes_and_fetches_rides_on_its_ancestors_ticket() {
+fn a_hook_that_pushes_and_fetches_rides_on_its_ancestors_ticket() {
     for mode in [
         "",
         "fetch_ticket = 'pack'",
@@ -174,7 +174,7 @@ fn turning_a_pool_off_lets_its_waiters_go() {
 }
 
 #[test]
-fn case_4_a_full_queue_refuses_and_waiters_that_hang_up_never_start_git() {
+fn a_full_queue_refuses_and_waiters_that_hang_up_never_start_git() {
     let sandbox = Sandbox::new(&format!("git = '$HOME/fake'\n{}hosting.queue.max = 3", fixed(1)));
     sandbox.script("fake", "echo ran >> $HOME/ran");
     let mut holder = sandbox.hold("hosting");

@@ -1,7 +1,7 @@
 //! The load readers, on text in the kernel's formats.
 
 use git_throttle::host::{Host, Reading};
-use git_throttle::policy::sample::Sample;
+use git_throttle::policy::limit::sample::Sample;
 use tempfile::TempDir;
 
 use crate::support::*;
@@ -182,5 +182,21 @@ fn zfs_gives_its_cache_back_down_to_its_minimum() {
     for (size, available) in [(28 * GIB, 28 * GIB), (GIB / 2, GIB), (99 * GIB, 32 * GIB)] {
         kernel.set(&[("spl/kstat/zfs/arcstats", &arc(size))]);
         assert_eq!(kernel.read().memory_available, Some(available));
+    }
+}
+
+#[test]
+fn throttled_time_goes_by_the_clock_however_many_cpus_were_throttled() {
+    // A quota of 4 CPUs that runs out in some of the sample's 100 periods, while that many CPUs are busy.
+    for (periods, busy_cpus, share) in [(2, 64, 0.01875), (100, 64, 0.9375), (100, 8, 0.5), (100, 5, 0.2)] {
+        let kernel = Kernel::new(&[
+            ("self/mountinfo", V2),
+            ("self/cgroup", "0::/\n"),
+            ("cg/cpu.max", "400000 100000\n"),
+            ("cg/cpu.stat", "nr_throttled 0\nthrottled_usec 0\n"),
+        ]);
+        let stat =
+            format!("nr_throttled {periods}\nthrottled_usec {}\n", periods * (busy_cpus - 4) * 100_000);
+        assert_eq!(kernel.after(&[("cg/cpu.stat", &stat)]).throttled, Some(share));
     }
 }

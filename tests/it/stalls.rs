@@ -1,4 +1,4 @@
-//! Holders that stop moving: field cases 9, 10 and 12.
+//! Holders that stop moving.
 
 use std::io::Read;
 use std::time::{Duration, Instant};
@@ -10,7 +10,7 @@ fn impatient(more: &str) -> Sandbox {
 }
 
 #[test]
-fn case_9_others_pass_a_stopped_client_which_finishes_later() {
+fn others_pass_a_stopped_client_which_finishes_later() {
     for mode in ["", "fetch_ticket = 'pack'"] {
         let sandbox = impatient(mode).with_big_repo().with_gate();
         let mut stopped = sandbox
@@ -29,7 +29,7 @@ fn case_9_others_pass_a_stopped_client_which_finishes_later() {
 }
 
 #[test]
-fn case_10_a_clone_gets_past_silent_connections_with_the_default_strategy() {
+fn a_clone_gets_past_silent_connections_with_the_default_strategy() {
     let sandbox =
         Sandbox::new("[hosting]\nadaptive.limit = { min = 2, max = 2 }\nstall.after = '400ms'").with_repo();
     let silent = [0; 3].map(|_| sandbox.shim("git-upload-pack").arg("repo.git").start());
@@ -56,7 +56,7 @@ fn half_a_push(sandbox: &Sandbox) -> Process {
 }
 
 #[test]
-fn case_12_others_pass_a_wedged_push_which_counts_again_when_it_moves() {
+fn others_pass_a_wedged_push_which_counts_again_when_it_moves() {
     let sandbox = impatient("").with_big_repo();
     let mut push = half_a_push(&sandbox);
     sandbox.clone_to("other").ok();

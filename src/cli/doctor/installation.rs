@@ -4,12 +4,12 @@ use std::path::{Path, PathBuf};
 
 use nix::unistd::{AccessFlags, access};
 
-use super::Findings;
+use super::findings::Findings;
 use crate::cache::Store;
 use crate::config::Setting;
-use crate::pool::{Setup, machine_now};
-use crate::shim::real_git::{self, RealGit, is_shim_folder};
-use crate::shim::{folder, hook_config};
+use crate::git::executable::{self, RealGit, is_shim_folder};
+use crate::pool::Setup;
+use crate::shim::{callback, folder};
 
 /// The oldest git that the test suite has passed on.
 const OLDEST_GIT: (u32, u32) = (2, 39);
@@ -22,7 +22,7 @@ pub fn git(findings: &mut Findings, git: Option<&RealGit>) {
     let (said, version) = git.version();
     let text = format!("{} is {said}", git.path.display());
     if version.is_some()
-        && let Err(error) = hook_config::operator_hook(git, &[])
+        && let Err(error) = callback::operator_hook(git, &[])
     {
         let text = format!("fetches are charged for their connection and are not cached: {error:#}");
         findings.problem(text, "see `git config --global --list` and `git config --system --list`");
@@ -43,8 +43,8 @@ pub fn git(findings: &mut Findings, git: Option<&RealGit>) {
 }
 
 pub fn path(findings: &mut Findings, git: Option<&RealGit>) {
-    let serving = |folder: &PathBuf| real_git::inspect(&folder.join("git-upload-pack")).is_some();
-    let folders: Vec<PathBuf> = std::env::split_paths(&real_git::search_path()).filter(serving).collect();
+    let serving = |folder: &PathBuf| executable::inspect(&folder.join("git-upload-pack")).is_some();
+    let folders: Vec<PathBuf> = std::env::split_paths(&executable::search_path()).filter(serving).collect();
     let on_path = folders.iter().position(|folder| is_shim_folder(folder));
     match on_path {
         Some(0) => findings.ok(format!("{} comes first on PATH", folders[0].display())),
@@ -80,7 +80,7 @@ pub fn can_write(path: &Path) -> bool {
 
 pub fn config(findings: &mut Findings, setup: &Setup) {
     let (general, file) = (&setup.config.general, setup.config.path());
-    let (plan, settings) = setup.config.explain(&machine_now(setup));
+    let (plan, settings) = setup.config.explain(&setup.machine());
     for fault in &plan.faults {
         findings.problem(fault.cause_at(file), &fault.suggestion);
     }

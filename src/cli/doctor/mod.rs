@@ -1,5 +1,6 @@
 //! `doctor`: whether this server is really protected.
 
+mod findings;
 mod installation;
 mod operation;
 mod ssh;
@@ -9,14 +10,15 @@ use std::io::Write;
 
 use anyhow::Result;
 use clap::builder::PossibleValuesParser;
-use serde::{Deserialize, Serialize};
 use serde_json::json;
+use strum::VariantNames;
 
+use super::common::{FAILED, print_json};
 use super::view::wrap;
-use super::{FAILED, print_json};
+use crate::policy::operation::Way;
+use crate::pool::Setup;
 use crate::pool::snapshot::Observer;
-use crate::pool::{Setup, Way};
-use crate::text::printable;
+use findings::{Finding, Findings, Level};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -24,63 +26,16 @@ pub struct Arguments {
     #[arg(long, value_name = "NAME", value_delimiter = ',')]
     account: Vec<String>,
     /// Fail unless this way in has been seen taking tickets
-    #[arg(long, value_name = "WAY", value_delimiter = ',', value_parser = PossibleValuesParser::new(Way::NAMES))]
+    #[arg(long, value_name = "WAY", value_delimiter = ',', value_parser = PossibleValuesParser::new(Way::VARIANTS))]
     expect: Vec<String>,
     /// Print JSON
     #[arg(long)]
     json: bool,
 }
 
-#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-enum Level {
-    Ok,
-    /// Worth knowing, and right on some servers.
-    Note,
-    Problem,
-}
-
-#[derive(Serialize, Deserialize)]
-struct Finding {
-    level: Level,
-    topic: String,
-    text: String,
-    fix: Option<String>,
-}
-
-#[derive(Default)]
-struct Findings {
-    topic: &'static str,
-    all: Vec<Finding>,
-}
-
-impl Findings {
-    fn add(&mut self, level: Level, text: String, fix: Option<&str>) {
-        let (text, fix) = (printable(text.as_bytes()), fix.map(|fix| printable(fix.as_bytes())));
-        self.all.push(Finding { level, topic: self.topic.into(), text, fix });
-    }
-
-    fn ok(&mut self, text: String) {
-        self.add(Level::Ok, text, None);
-    }
-
-    fn note(&mut self, text: String, fix: &str) {
-        self.add(Level::Note, text, Some(fix));
-    }
-
-    fn problem(&mut self, text: String, fix: &str) {
-        self.add(Level::Problem, text, Some(fix));
-    }
-
-    fn about(&mut self, topic: &'static str) -> &mut Self {
-        self.topic = topic;
-        self
-    }
-}
-
 pub fn run(arguments: &Arguments, setup: &Setup, out: &mut impl Write) -> Result<u8> {
     let mut findings = Findings::default();
-    let git = super::real_git(setup);
+    let git = super::common::real_git(setup);
     installation::git(findings.about("git"), git.as_ref());
     installation::path(findings.about("path"), git.as_ref());
     installation::config(findings.about("config"), setup);

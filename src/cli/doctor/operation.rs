@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use super::Findings;
+use super::findings::Findings;
 use crate::cli::view;
-use crate::host::census;
-use crate::policy::rules::Pool;
+use crate::host::programs;
+use crate::policy::pool::Pool;
 use crate::pool::Setup;
 use crate::pool::snapshot::Snapshot;
 use crate::text;
@@ -78,7 +78,7 @@ pub fn cgi_workers(findings: &mut Findings, snapshot: &Snapshot) {
     let heavy =
         [Pool::Hosting, Pool::PackObjects].into_iter().filter_map(|pool| snapshot.pools.get(pool.name()));
     let needed: usize = heavy.map(|pool| (pool.max + pool.queue_max) as usize).sum::<usize>() + 1;
-    for (pid, workers) in census::cgi_workers() {
+    for (pid, workers) in programs::cgi_workers() {
         if workers >= needed {
             findings.ok(format!("fcgiwrap (pid {pid}) has {workers} workers"));
         } else {

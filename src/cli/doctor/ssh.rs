@@ -1,10 +1,10 @@
 //! Checks of sshd, which can fail, drop or widen a request before we see it.
 
-use super::Findings;
+use super::findings::Findings;
+use crate::git::executable::{Program, inspect};
 use crate::host::accounts::Accounts;
 use crate::host::sshd::SshdConfig;
 use crate::pool::snapshot::Snapshot;
-use crate::shim::real_git::{Program, inspect};
 
 /// With fewer, an ordinary burst of CI jobs loses connections.
 const ENOUGH_STARTUPS: u32 = 100;

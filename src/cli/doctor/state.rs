@@ -7,10 +7,10 @@ use std::process::Command;
 use anyhow::{Result, ensure};
 use serde::Deserialize;
 
+use super::findings::{Finding, Findings, Level};
 use super::installation::can_write;
-use super::{Finding, Findings, Level};
 use crate::host::accounts::Accounts;
-use crate::pool::{Pools, Setup};
+use crate::pool::{Connection, Setup, admin};
 
 const SHARE: &str = "give all accounts one pool with `install.sh --shared GROUP`, and add each to GROUP";
 
@@ -24,7 +24,9 @@ pub fn folder(findings: &mut Findings, setup: &Setup) {
         return;
     }
     let fix = "remove what is there, or set state_dir; for a shared folder, add this account to its group";
-    match Pools::open_existing(setup).and_then(|pools| pools.map(|mut pools| pools.probe()).transpose()) {
+    match Connection::open_existing(setup)
+        .and_then(|found| found.map(|mut connection| admin::probe(&mut connection)).transpose())
+    {
         Err(error) => findings.problem(format!("the pool is unusable: {error:#}"), fix),
         Ok(None) if !can_write(&absolute(path).unwrap_or_default()) => {
             findings.problem(format!("{} is missing, and this account cannot make it", path.display()), fix);

@@ -3,8 +3,8 @@
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
 
-use git_throttle::shim::classify::Invocation;
-use git_throttle::shim::packets::is_cheap_request;
+use git_throttle::git::invocation::Invocation;
+use git_throttle::git::pkt_line::is_cheap_request;
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let argv: Vec<OsString> =

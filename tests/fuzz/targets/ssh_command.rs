@@ -1,6 +1,6 @@
 #![no_main]
 
-use git_throttle::shim::ssh::{SshCommand, parse};
+use git_throttle::git::ssh_command::{SshCommand, parse};
 use git_throttle::text::quote;
 
 libfuzzer_sys::fuzz_target!(|command: &[u8]| {

@@ -1,0 +1,185 @@
+//! The command line, and which command it runs.
+
+use std::ffi::OsString;
+use std::io::{self, ErrorKind, Write};
+use std::path::PathBuf;
+
+use anyhow::Result;
+use clap::{CommandFactory, Parser, Subcommand};
+
+use super::common::{FAILED, FAULTY, pool_name, warn};
+use super::{
+    cache, config, doctor, health, install_shims, metrics, pause, shell, simulate, status, storm, top,
+};
+use crate::config::Places;
+use crate::policy::operation::OperationId;
+use crate::policy::pool::Pool;
+use crate::pool::Setup;
+use crate::shim::callback::AS_COMMAND;
+use crate::shim::{connect, pack_stage};
+
+/// Keeps a git server responsive under a storm of clones.
+#[derive(Parser)]
+#[command(name = "git-throttle", bin_name = "git-throttle", version, max_term_width = 100)]
+#[command(after_help = "To see it work: git-throttle storm. The manual: man git-throttle")]
+pub struct Cli {
+    /// The config file, TOML or *.properties [env: GIT_THROTTLE_CONFIG]
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// The folder of the shared pool [env: GIT_THROTTLE_STATE_DIR]
+    #[arg(long, value_name = "DIR")]
+    state_dir: Option<PathBuf>,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Show the pools: limits and why, who runs, who waits
+    Status(status::Arguments),
+    /// Watch the pools live
+    Top,
+    /// Check whether this server is really protected
+    Doctor(doctor::Arguments),
+    /// Show every setting in force and where it came from
+    Config(config::Arguments),
+    /// Print Prometheus metrics
+    Metrics(metrics::Arguments),
+    /// Print a line for HAProxy's agent check
+    Health,
+    /// Let running work finish, and make new work queue
+    Pause(pause::Arguments),
+    /// End a pause
+    Resume,
+    /// Show or clear the pack cache
+    Cache(cache::Arguments),
+    /// Run any command under a ticket
+    Run {
+        /// The pool to take the ticket from
+        #[arg(long, value_name = "NAME", default_value = "hosting", value_parser = pool_name())]
+        pool: Pool,
+        /// The command and its arguments
+        #[arg(required = true, trailing_var_arg = true, value_name = "CMD")]
+        command: Vec<OsString>,
+    },
+    /// Serve SSH_ORIGINAL_COMMAND if it is a git service, as sshd's ForceCommand
+    Shell(shell::Arguments),
+    /// Take a ticket for a pack, as git's uploadpack.packObjectsHook
+    PackObjectsHook {
+        #[arg(long, hide = true)]
+        from_shim: bool,
+        #[arg(long, hide = true)]
+        operation: Option<OperationId>,
+        #[arg(long, hide = true)]
+        client: Option<String>,
+        #[arg(long, hide = true)]
+        operator_hook: Option<OsString>,
+        #[arg(long, hide = true, value_parser = clap::value_parser!(i32).range(3..))]
+        client_fd: Option<i32>,
+        /// The command that builds the pack; git supplies it
+        #[arg(required = true, trailing_var_arg = true, value_name = "CMD")]
+        command: Vec<OsString>,
+    },
+    /// Make a folder of shims, ready for PATH or GIT_EXEC_PATH
+    InstallShims(install_shims::Arguments),
+    /// Run a load test with real clones, throttled beside unthrottled
+    Storm(storm::Arguments),
+    /// Replay samples from standard input through the real controller
+    Simulate(simulate::Arguments),
+    /// Print completions for a shell
+    Completions {
+        /// The shell
+        shell: clap_complete::Shell,
+    },
+}
+
+/// Returns the exit status.
+pub fn main(mut argv: Vec<OsString>) -> u8 {
+    if argv.get(1).is_some_and(|first| first == AS_COMMAND) {
+        argv.remove(1);
+    }
+    let cli = match Cli::try_parse_from(argv) {
+        Ok(cli) => cli,
+        Err(error) => {
+            let _ = error.print().and_then(|()| io::stdout().flush());
+            return if error.use_stderr() { FAULTY } else { 0 };
+        }
+    };
+    let places = || Places::new(cli.config.clone(), cli.state_dir.clone());
+    match cli.command {
+        Command::Run { pool, command } => connect::run_command(command, pool, places()),
+        Command::Shell(arguments) => {
+            shell::run(&arguments, Places::ignoring_environment(cli.config, cli.state_dir))
+        }
+        Command::PackObjectsHook { from_shim, operation, client, operator_hook, client_fd, command } => {
+            pack_stage::run(
+                pack_stage::Options { from_shim, operation, client, operator_hook, client_fd, command },
+                places(),
+            )
+        }
+        ref command => {
+            crate::sys::fd::plug_closed_streams();
+            crate::sys::signal::shield();
+            let mut out = io::BufWriter::new(io::stdout());
+            let status = operate(command, &cli, Setup::load(places()), &mut out);
+            let flushed = out.flush();
+            status.and_then(|status| Ok(flushed.map(|()| status)?)).unwrap_or_else(|error| report(&error))
+        }
+    }
+}
+
+fn operate(command: &Command, cli: &Cli, setup: Setup, out: &mut impl Write) -> Result<u8> {
+    if let Command::Status(_)
+    | Command::Top
+    | Command::Health
+    | Command::Cache(_)
+    | Command::Pause(_)
+    | Command::Resume = command
+    {
+        setup.ensure_reaches_git()?;
+    }
+    let could_mislead = match command {
+        Command::Status(_) | Command::Top | Command::Cache(_) | Command::Pause(_) | Command::Resume => true,
+        // From a timer, a warning at every run would be noise.
+        Command::Metrics(_) => !setup.state_dir.exists() && !nix::unistd::geteuid().is_root(),
+        _ => false,
+    };
+    if could_mislead && let Some((account, other)) = setup.other_pools().first() {
+        warn(format_args!(
+            "{} is another account's pool; to reach it, run this as {account}",
+            other.display()
+        ));
+    }
+    match command {
+        Command::Config(arguments) => return config::run(arguments, &setup, cli.state_dir.is_some(), out),
+        Command::Doctor(arguments) => return doctor::run(arguments, &setup, out),
+        Command::Simulate(arguments) => return simulate::run(arguments, &setup, out),
+        Command::Status(arguments) => status::run(arguments, setup, out),
+        Command::Top => top::run(setup),
+        Command::Metrics(arguments) => metrics::run(arguments, setup, out),
+        Command::Health => health::run(setup, out),
+        Command::Pause(arguments) => pause::pause(arguments, &setup, out),
+        Command::Resume => pause::resume(&setup, out),
+        Command::Cache(arguments) => cache::run(arguments, setup, out),
+        Command::InstallShims(arguments) => install_shims::run(arguments, &setup, out),
+        Command::Storm(arguments) => storm::run(arguments, &setup, out),
+        Command::Completions { shell } => {
+            // clap_complete panics if it cannot write.
+            let mut script = Vec::new();
+            clap_complete::generate(*shell, &mut Cli::command(), "git-throttle", &mut script);
+            Ok(out.write_all(&script)?)
+        }
+        Command::Run { .. } | Command::Shell(_) | Command::PackObjectsHook { .. } => {
+            unreachable!("these exec")
+        }
+    }
+    .map(|()| 0)
+}
+
+fn report(error: &anyhow::Error) -> u8 {
+    if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == ErrorKind::BrokenPipe) {
+        return 0;
+    }
+    warn(format_args!("{error:#}"));
+    FAILED
+}

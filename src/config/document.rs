@@ -1,0 +1,88 @@
+//! A config file as it was written: its entries, and what is wrong with them.
+
+use std::cell::Cell;
+use std::path::Path;
+
+use serde::Serialize;
+
+/// A file's entries, and what was wrong with its syntax.
+#[derive(Clone, Debug, Default)]
+pub struct Document {
+    pub entries: Vec<Entry>,
+    /// Tables that are present, even if empty.
+    pub sections: Vec<String>,
+    pub faults: Vec<Fault>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Entry {
+    pub key: String,
+    pub value: String,
+    pub line: usize,
+    /// The text may include part of a line that is not ours, and must not be printed.
+    pub private: bool,
+    /// Its line has a syntax fault, which is already reported.
+    pub broken: bool,
+    pub asked: Cell<bool>,
+}
+
+impl Entry {
+    pub fn new(key: String, value: String, line: usize) -> Self {
+        Self { key, value, line, private: false, broken: false, asked: Cell::new(false) }
+    }
+
+    pub fn continued(key: String, value: String, line: usize, continued: bool) -> Self {
+        Self { private: continued, ..Self::new(key, value, line) }
+    }
+
+    pub fn quoted(&self, text: &str) -> String {
+        if self.private { "(continued on the next line)".into() } else { text.chars().take(60).collect() }
+    }
+}
+
+/// Something wrong in the file. It quotes only keys and values that are ours.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Fault {
+    pub line: Option<usize>,
+    pub cause: String,
+    pub suggestion: String,
+}
+
+impl Fault {
+    pub(super) fn new(line: Option<usize>, cause: impl Into<String>, suggestion: impl Into<String>) -> Self {
+        let safe = |text: String| crate::text::printable(text.as_bytes());
+        Self { line, cause: safe(cause.into()), suggestion: safe(suggestion.into()) }
+    }
+
+    /// As `FILE:LINE: cause`.
+    pub fn cause_at(&self, file: Option<&Path>) -> String {
+        let file = file.map_or("built-in defaults".into(), Path::to_string_lossy);
+        let line = self.line.map(|line| format!(":{line}")).unwrap_or_default();
+        format!("{file}{line}: {}", self.cause)
+    }
+
+    /// The same, and the suggestion.
+    pub fn at(&self, file: Option<&Path>) -> String {
+        format!("{}; {}", self.cause_at(file), self.suggestion)
+    }
+}
+
+/// Why a value cannot be used, and what to write instead.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Invalid {
+    pub cause: &'static str,
+    pub suggestion: &'static str,
+}
+
+impl Invalid {
+    pub const fn new(cause: &'static str, suggestion: &'static str) -> Self {
+        Self { cause, suggestion }
+    }
+
+    pub const fn comma() -> Self {
+        Self::new(
+            "a comma in a number is ambiguous",
+            "use a point for decimals (0.75), and nothing between thousands",
+        )
+    }
+}

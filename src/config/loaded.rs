@@ -1,0 +1,80 @@
+//! One config file, loaded and kept up to date.
+
+use std::path::Path;
+
+use super::document::Document;
+use super::file::{self, Source};
+use super::general::General;
+use super::plan::{Machine, Plan};
+use super::reader::{self, Reader, Setting};
+use super::{decode, planner, properties};
+
+#[derive(Clone, Debug)]
+pub struct Config {
+    source: Source,
+    found: Option<file::Found>,
+    document: Document,
+    pub general: General,
+}
+
+impl Config {
+    pub fn load(source: Source) -> Self {
+        let (found, document) = file::load(&source);
+        Self::new(source, found, document)
+    }
+
+    /// From the bytes of a properties file, for the fuzzer.
+    pub fn of_properties(bytes: &[u8]) -> Self {
+        Self::new(Source::Search { user_folder: None }, None, properties::parse(&decode::text(bytes)))
+    }
+
+    fn new(source: Source, found: Option<file::Found>, mut document: Document) -> Self {
+        let mut reader = Reader::new(&document);
+        let general = General::read(&mut reader);
+        let faults = reader.faults;
+        document.faults.extend(faults);
+        Self { source, found, document, general }
+    }
+
+    /// Loads the file again if it has been edited, made or removed. Returns whether it was.
+    pub fn refresh(&mut self) -> bool {
+        let found = file::find(&self.source);
+        let changed = found != self.found && !found.is_some_and(|found| found.is_just_emptied());
+        if changed {
+            *self = Self::load(self.source.clone());
+        }
+        changed
+    }
+
+    pub fn path(&self) -> Option<&Path> {
+        self.found.as_ref().map(|found| found.path.as_path()).or(self.source.named())
+    }
+
+    /// The same for all processes that read the same file, whichever version of it.
+    pub fn identity(&self) -> u64 {
+        let path = self.path().and_then(|path| std::path::absolute(path).ok()).unwrap_or_default();
+        let is_unreadable = self.document.faults.iter().any(|fault| fault.line.is_none());
+        crate::text::fingerprint(path.as_os_str().as_encoded_bytes()) ^ u64::from(is_unreadable)
+    }
+
+    /// The pools' rules on `machine`, with every fault of the file.
+    pub fn plan(&self, machine: &Machine) -> Plan {
+        let mut plan = planner::plan(&mut Reader::new(&self.document), &self.general, machine);
+        plan.faults.extend(self.document.faults.iter().cloned());
+        plan.faults.extend(reader::strays(&self.document, &[]));
+        plan
+    }
+
+    /// Like [`Config::plan`], with each setting and its origin, and suggestions for misspelt keys.
+    pub fn explain(&self, machine: &Machine) -> (Plan, Vec<Setting>) {
+        let mut reader = Reader::recording(&self.document);
+        General::read(&mut reader);
+        reader.faults.clear();
+        let mut plan = planner::plan(&mut reader, &self.general, machine);
+        let settings = reader.settings.unwrap_or_default();
+        plan.faults.extend(self.document.faults.iter().cloned());
+        plan.faults.extend(reader::strays(&self.document, &settings));
+        plan.faults.sort_by_key(|fault| fault.line);
+        (plan, settings)
+    }
+}

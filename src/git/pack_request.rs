@@ -1,0 +1,98 @@
+//! What `upload-pack` asks of `pack-objects` on its standard input: wanted objects, `--not`, and objects that the
+//! client has.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::os::unix::fs::FileExt;
+use std::process::Stdio;
+
+use nix::sys::memfd::{MFdFlags, memfd_create};
+
+use crate::sys::fd::{Raw, STDIN};
+use crate::sys::process::feed_stdin;
+
+const SHA256_DIGITS: usize = 64;
+
+pub struct PackRequest {
+    /// In memory, and also our standard input from now on.
+    copy: File,
+    pub length: usize,
+    pub shape: Shape,
+}
+
+/// How many lines of each kind a request has.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Shape {
+    pub shallows: usize,
+    pub wants: usize,
+    pub haves: usize,
+    pub is_sha256: bool,
+}
+
+impl Shape {
+    fn of(request: &[u8]) -> Self {
+        let (mut shape, mut is_negated) = (Self::default(), false);
+        for line in request.split(|&byte| byte == b'\n').filter(|line| !line.is_empty()) {
+            match line {
+                b"--not" => is_negated = true,
+                _ if line.starts_with(b"--shallow ") => shape.shallows += 1,
+                _ if is_negated => shape.haves += 1,
+                _ => (shape.wants, shape.is_sha256) = (shape.wants + 1, line.len() == SHA256_DIGITS),
+            }
+        }
+        shape
+    }
+}
+
+impl PackRequest {
+    /// Reads the request, and puts it back for whichever program we become.
+    pub fn take_from_stdin() -> io::Result<Self> {
+        let copy = memory_file()?;
+        let mut request = Vec::new();
+        Raw(STDIN).read_to_end(&mut request)?;
+        if let Err(error) = copy.write_all_at(&request, 0) {
+            // As under `ulimit -f`.
+            return feed_stdin(&request[..]).and(Err(error));
+        }
+        nix::unistd::dup2_stdin(&copy)?;
+        Ok(Self { copy, length: request.len(), shape: Shape::of(&request) })
+    }
+
+    /// Leaves the position alone, which forked processes share.
+    fn bytes(&self) -> io::Result<Vec<u8>> {
+        let mut bytes = vec![0; self.length];
+        self.copy.read_exact_at(&mut bytes, 0).map(|()| bytes)
+    }
+
+    /// The request with each part in order, since transports differ in that.
+    pub fn normalised(&self) -> io::Result<Vec<u8>> {
+        let bytes = self.bytes()?;
+        let mut lines: Vec<&[u8]> = bytes.split(|&byte| byte == b'\n').collect();
+        lines.split_mut(|line| line.is_empty() || *line == b"--not").for_each(<[_]>::sort_unstable);
+        lines.dedup_by(|a, b| a == b && *a != b"--not");
+        Ok(lines.join(&b'\n'))
+    }
+
+    /// As the input of a child.
+    pub fn as_input(&self) -> io::Result<Stdio> {
+        let own = memory_file()?;
+        own.write_all_at(&self.bytes()?, 0).map(|()| own.into())
+    }
+}
+
+fn memory_file() -> io::Result<File> {
+    Ok(memfd_create("git-throttle-request", MFdFlags::MFD_CLOEXEC)?.into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn counts_each_part_and_tells_the_hash_by_its_length() {
+        let id = "a".repeat(64);
+        let request = format!("--shallow {id}\n{id}\n{id}\n--not\n{id}\n\n");
+        assert_eq!(Shape::of(request.as_bytes()), Shape { shallows: 1, wants: 2, haves: 1, is_sha256: true });
+        assert_eq!(Shape::of(b"aaaa\n--not\n\n"), Shape { wants: 1, ..Shape::default() });
+    }
+}

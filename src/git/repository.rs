@@ -1,0 +1,73 @@
+//! Where a repository is, and when its packs last changed.
+
+use std::env;
+use std::ffi::OsStr;
+use std::fs;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use crate::host::accounts::Accounts;
+
+/// Bounds a chain of alternates that loops.
+const MOST_STORES: usize = 32;
+
+/// The one name of the repository that git would open for `spelling`: its git folder, with no symlinks.
+pub fn find(directory: &Path, spelling: &OsStr) -> PathBuf {
+    let given: PathBuf = directory.join(expand_home(spelling)).components().collect();
+    let found = ["/.git", "", ".git/.git", ".git"].into_iter().find_map(|suffix| {
+        let mut candidate = given.clone().into_os_string();
+        candidate.push(suffix);
+        git_folder(candidate.into())
+    });
+    found.and_then(|folder| fs::canonicalize(folder).ok()).unwrap_or(given)
+}
+
+fn git_folder(candidate: PathBuf) -> Option<PathBuf> {
+    let status = fs::metadata(&candidate).ok()?;
+    if status.is_dir() {
+        return candidate.join("HEAD").symlink_metadata().is_ok().then_some(candidate);
+    }
+    // A work tree may have a file that points to its git folder.
+    let pointer = fs::read((status.is_file() && status.len() < 4096).then_some(&candidate)?).ok()?;
+    Some(candidate.parent()?.join(OsStr::from_bytes(pointer.strip_prefix(b"gitdir: ")?.trim_ascii_end())))
+}
+
+fn expand_home(spelling: &OsStr) -> PathBuf {
+    let expanded = spelling.as_bytes().strip_prefix(b"~").and_then(|path| {
+        let (user, rest) = path.split_at(path.iter().position(|&byte| byte == b'/').unwrap_or(path.len()));
+        let mut home = match user {
+            [] => env::var_os("HOME")?,
+            _ => Accounts::read().home(str::from_utf8(user).ok()?)?.as_os_str().to_owned(),
+        };
+        home.push(OsStr::from_bytes(rest));
+        Some(home)
+    });
+    expanded.unwrap_or_else(|| spelling.to_owned()).into()
+}
+
+/// The object folders of the repository in the current folder: its own, and its alternates.
+fn object_folders() -> Vec<PathBuf> {
+    let own = env::var_os("GIT_OBJECT_DIRECTORY").unwrap_or("objects".into());
+    let named = env::var_os("GIT_ALTERNATE_OBJECT_DIRECTORIES");
+    let mut folders: Vec<PathBuf> = named.iter().flat_map(env::split_paths).chain([own.into()]).collect();
+    let mut next = 0;
+    while let Some(folder) = folders.get(next).filter(|_| next < MOST_STORES).cloned() {
+        let list = fs::read(folder.join("info/alternates")).unwrap_or_default();
+        let lines = list.split(|&byte| byte == b'\n').filter(|line| !line.is_empty());
+        folders.extend(lines.map(|line| folder.join(OsStr::from_bytes(line))));
+        next += 1;
+    }
+    folders
+}
+
+/// When a pack of the repository in the current folder was last added, removed or written to.
+pub fn packs_changed() -> SystemTime {
+    let paths = object_folders().into_iter().map(|folder| folder.join("pack")).flat_map(|folder| {
+        let files = fs::read_dir(&folder).into_iter().flatten().flatten().map(|entry| entry.path());
+        files.filter(|path| path.extension().is_some_and(|ending| ending == "pack")).chain([folder])
+    });
+    let changed = |status: fs::Metadata| Duration::new(status.ctime() as u64, status.ctime_nsec() as u32);
+    UNIX_EPOCH + paths.filter_map(|path| fs::metadata(path).ok()).map(changed).max().unwrap_or_default()
+}

@@ -1,0 +1,191 @@
+//! An operation, its stages, and the tickets that each stage needs.
+
+use std::fmt;
+use std::num::ParseIntError;
+use std::str::FromStr;
+
+use strum::{EnumCount, FromRepr, IntoStaticStr, VariantNames};
+
+use super::pool::Pool;
+use crate::text::fingerprint;
+
+/// One request to git, or one command, from its arrival to its last byte. It may span several processes.
+#[derive(Clone, Debug)]
+pub struct Operation {
+    pub id: OperationId,
+    pub kind: Kind,
+    /// The git service or command, for display.
+    pub service: &'static str,
+    pub way: Way,
+    /// Empty if the client is known only as the Unix user `uid`.
+    pub client: Vec<u8>,
+    pub uid: u32,
+    /// Empty if there is none.
+    pub repo: Vec<u8>,
+    /// The pool that `run --pool` has named.
+    pub named_pool: Option<Pool>,
+    /// Whether it is counted, but let in whatever the limit and even during a pause.
+    pub exempt: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct OperationId(pub u64);
+
+/// The numbers are stored in the table.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, FromRepr)]
+#[repr(u8)]
+pub enum Kind {
+    /// A request for refs alone, or for one of a repository's small files.
+    Listing = 0,
+    /// A fetch that calls us back when it builds a pack.
+    Fetch = 1,
+    /// A fetch that does not, or the download of a pack file.
+    WholeFetch = 2,
+    Push = 3,
+    Archive = 4,
+    /// It outlives the push that started it, and so cannot ride on that push's ticket.
+    Gc = 5,
+    Command = 6,
+}
+
+/// The numbers are stored in the table.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, FromRepr)]
+#[repr(u8)]
+pub enum Stage {
+    /// Every operation starts here, and only a [`Kind::Fetch`] has more stages.
+    Connect = 0,
+    /// Building a pack that goes straight to the client.
+    BuildPack = 1,
+    /// Building a pack into the cache, in a process that may outlive the client.
+    BuildCached = 2,
+    SendCached = 3,
+}
+
+/// How a request reached us, so that `doctor` can say which ways in are throttled.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, EnumCount, IntoStaticStr, VariantNames)]
+#[strum(serialize_all = "kebab-case")]
+pub enum Way {
+    Local,
+    Ssh,
+    ForceCommand,
+    Http,
+    Daemon,
+    Gitolite,
+    Gitea,
+    SoftServe,
+    Hook,
+    Run,
+}
+
+/// What the config says about where fetches are charged.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Charging {
+    /// The pool of a fetch's first ticket.
+    pub connect: Pool,
+    /// The pools in which building a pack needs a ticket, by rising rank.
+    pub pack: &'static [Pool],
+}
+
+impl Operation {
+    /// The pool in which `stage` needs a ticket next; `None` if it has all that it needs. `held` is the highest
+    /// pool in which this process or an ancestor holds a ticket.
+    pub fn next_ticket(&self, stage: Stage, charging: &Charging, held: Option<Pool>) -> Option<Pool> {
+        let wanted = match (stage, self.kind) {
+            (Stage::BuildPack | Stage::BuildCached, _) => {
+                return charging.pack.iter().copied().find(|pool| held.map(Pool::rank) < Some(pool.rank()));
+            }
+            (Stage::SendCached, _) => Pool::Cache,
+            (Stage::Connect, Kind::Listing) => Pool::Refs,
+            (Stage::Connect, Kind::Fetch) => charging.connect,
+            (Stage::Connect, _) => self.named_pool.unwrap_or(Pool::Hosting),
+        };
+        // These stages ride on any ticket.
+        held.is_none().then_some(wanted)
+    }
+
+    pub fn service_at(&self, stage: Stage) -> &'static str {
+        if stage == Stage::Connect { self.service } else { "pack-objects" }
+    }
+
+    pub fn client_key(&self) -> u32 {
+        if self.client.is_empty() { self.uid } else { short_key(&self.client) }
+    }
+
+    pub fn repo_key(&self) -> Option<u32> {
+        (!self.repo.is_empty()).then(|| short_key(&self.repo))
+    }
+}
+
+/// Never 0, which the table keeps for "none".
+fn short_key(name: &[u8]) -> u32 {
+    let hash = fingerprint(name);
+    ((hash ^ hash >> 32) as u32).max(1)
+}
+
+impl fmt::Display for OperationId {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        write!(out, "{:012x}", self.0)
+    }
+}
+
+impl FromStr for OperationId {
+    type Err = ParseIntError;
+
+    fn from_str(text: &str) -> Result<Self, ParseIntError> {
+        u64::from_str_radix(text, 16).map(Self)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const BY_PACK: Charging = Charging { connect: Pool::Refs, pack: &[Pool::Hosting, Pool::PackObjects] };
+    const BY_CONNECTION: Charging = Charging { connect: Pool::Hosting, ..BY_PACK };
+
+    fn tickets(kind: Kind, stage: Stage, charging: &Charging, held: Option<Pool>) -> Vec<Pool> {
+        let operation = Operation {
+            id: OperationId(1),
+            kind,
+            service: "",
+            way: Way::Local,
+            client: Vec::new(),
+            uid: 0,
+            repo: Vec::new(),
+            named_pool: None,
+            exempt: false,
+        };
+        let next = |held: Option<Pool>| operation.next_ticket(stage, charging, held);
+        std::iter::successors(next(held), |&pool| next(Some(pool))).collect()
+    }
+
+    #[test]
+    fn only_a_fetch_that_calls_back_can_enter_on_a_light_ticket() {
+        assert_eq!(tickets(Kind::Fetch, Stage::Connect, &BY_PACK, None), [Pool::Refs]);
+        assert_eq!(tickets(Kind::Fetch, Stage::Connect, &BY_CONNECTION, None), [Pool::Hosting]);
+        assert_eq!(tickets(Kind::WholeFetch, Stage::Connect, &BY_PACK, None), [Pool::Hosting]);
+    }
+
+    #[test]
+    fn a_pack_takes_each_ticket_that_it_lacks() {
+        assert_eq!(tickets(Kind::Fetch, Stage::BuildPack, &BY_PACK, None), BY_PACK.pack);
+        assert_eq!(
+            tickets(Kind::Fetch, Stage::BuildCached, &BY_PACK, Some(Pool::Hosting)),
+            [Pool::PackObjects]
+        );
+    }
+
+    #[test]
+    fn no_stage_waits_for_a_pool_that_ranks_at_or_below_one_that_it_holds() {
+        let stages = (0..).map_while(Stage::from_repr);
+        for (kind, stage) in
+            stages.flat_map(|stage| (0..).map_while(Kind::from_repr).map(move |kind| (kind, stage)))
+        {
+            for held in Pool::all() {
+                assert!(
+                    tickets(kind, stage, &BY_PACK, Some(held)).iter().all(|pool| pool.rank() > held.rank())
+                );
+            }
+        }
+    }
+}

@@ -1,0 +1,134 @@
+//! The seats of the table, each empty or with an entry. A tally saves walking a long queue to count it or to find
+//! the holders.
+
+use std::ops::Index;
+
+use super::entry::{Entry, State};
+use super::pool::{PerPool, Pool};
+
+/// Every change goes through [`Seats::replace`], which keeps the tally true.
+#[derive(Default)]
+pub struct Seats {
+    entries: Vec<Option<Entry>>,
+    queued: PerPool<u32>,
+    holders: Vec<usize>,
+    changed: Vec<usize>,
+}
+
+impl Index<usize> for Seats {
+    type Output = Entry;
+
+    fn index(&self, seat: usize) -> &Entry {
+        self.get(seat).expect("the seat is taken")
+    }
+}
+
+impl Seats {
+    /// Empties it for another reading of the table, and keeps its memory.
+    pub fn clear(&mut self, capacity: usize) {
+        self.entries.clear();
+        self.entries.reserve(capacity);
+        self.queued = PerPool::default();
+        self.holders.clear();
+        self.changed.clear();
+    }
+
+    /// Appends a seat as it stands in the table, which is no change.
+    #[inline]
+    pub fn load(&mut self, entry: Option<Entry>) {
+        self.entries.push(entry);
+        self.tally(self.entries.len() - 1);
+    }
+
+    #[inline]
+    fn tally(&mut self, seat: usize) {
+        match &self.entries[seat] {
+            Some(entry) if entry.is_queued() => self.queued[entry.pool] += 1,
+            Some(entry) if entry.state != State::Evicted => self.holders.push(seat),
+            _ => {}
+        }
+    }
+
+    /// How many seats there are, empty ones included.
+    pub fn count(&self) -> usize {
+        self.entries.len()
+    }
+
+    pub fn get(&self, seat: usize) -> Option<&Entry> {
+        self.entries[seat].as_ref()
+    }
+
+    /// Every entry, with its seat.
+    pub fn iter(&self) -> impl Iterator<Item = (usize, &Entry)> {
+        self.entries.iter().enumerate().filter_map(|(seat, entry)| Some((seat, entry.as_ref()?)))
+    }
+
+    pub fn queue(&self, pool: Pool) -> impl Iterator<Item = (usize, &Entry)> {
+        self.iter().filter(move |(_, entry)| entry.is_queued() && entry.pool == pool)
+    }
+
+    pub fn queued(&self, pool: Pool) -> u32 {
+        self.queued[pool]
+    }
+
+    /// The entries that have a ticket or have been granted one, in no order.
+    pub fn holders(&self) -> impl Iterator<Item = (usize, &Entry)> {
+        self.holders.iter().map(|&seat| (seat, &self[seat]))
+    }
+
+    /// The holders that count against the limit of their pool.
+    pub fn counted(&self) -> impl Iterator<Item = &Entry> {
+        self.holders().map(|(_, entry)| entry).filter(|entry| entry.counts())
+    }
+
+    pub fn find(&self, id: u64) -> Option<usize> {
+        self.iter().find(|(_, entry)| entry.id == id).map(|(seat, _)| seat)
+    }
+
+    pub fn replace(&mut self, seat: usize, entry: Option<Entry>) {
+        match std::mem::replace(&mut self.entries[seat], entry) {
+            Some(old) if old.is_queued() => self.queued[old.pool] -= 1,
+            _ => self.holders.retain(|&holder| holder != seat),
+        }
+        self.tally(seat);
+        if let Err(place) = self.changed.binary_search(&seat) {
+            self.changed.insert(place, seat);
+        }
+    }
+
+    pub fn update(&mut self, seat: usize, change: impl FnOnce(&mut Entry)) {
+        let mut entry = self[seat];
+        change(&mut entry);
+        self.replace(seat, Some(entry));
+    }
+
+    pub fn set_state(&mut self, seat: usize, state: State) {
+        self.update(seat, |entry| entry.state = state);
+    }
+
+    pub fn free(&mut self, seat: usize) {
+        self.replace(seat, None);
+    }
+
+    /// Puts `entry` in the first empty seat.
+    pub fn add(&mut self, entry: Entry) -> usize {
+        let seat = self.entries.iter().position(Option::is_none).unwrap_or(self.count());
+        if seat == self.count() {
+            self.entries.push(None);
+        }
+        self.replace(seat, Some(entry));
+        seat
+    }
+
+    /// Drops the empty seats at the end.
+    pub fn trim(&mut self) {
+        let used = self.entries.iter().rposition(Option::is_some).map_or(0, |last| last + 1);
+        self.entries.truncate(used);
+        self.changed.retain(|&seat| seat < used);
+    }
+
+    /// The seats that have changed since they were loaded, rising.
+    pub fn changed(&self) -> &[usize] {
+        &self.changed
+    }
+}

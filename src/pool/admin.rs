@@ -1,0 +1,49 @@
+//! What the operator's commands do to the pools.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use bytemuck::Zeroable;
+
+use super::connection::Connection;
+use super::store::header::Pause;
+use super::store::wake::{self, WakeFifo};
+
+/// Without a `length`, the pause lasts until [`resume`].
+pub fn pause(connection: &mut Connection, length: Option<Duration>) -> Result<()> {
+    let boot = connection.setup.host().read().boot;
+    connection.administer(|transaction| {
+        // Or else the first sample after a reboot would end the pause.
+        transaction.header.note_boot(boot);
+        let micros = length.map_or(0, |length| length.as_micros().clamp(1, u64::MAX.into()) as u64);
+        transaction.header.pause = Pause { since: transaction.now, micros };
+        Ok(())
+    })
+}
+
+/// Returns whether there was a pause.
+pub fn resume(connection: &mut Connection) -> Result<bool> {
+    connection.administer(|transaction| {
+        Ok(std::mem::replace(&mut transaction.header.pause, Pause::zeroed())
+            .remaining(transaction.now)
+            .is_some())
+    })
+}
+
+/// Whether all work that was admitted has ended; `None` if the pause has ended instead.
+pub fn is_drained(connection: &mut Connection) -> Result<Option<bool>> {
+    connection.administer(|transaction| {
+        transaction.reap_holders(|_| true)?;
+        let is_drained = !transaction.tickets.any_held()? && transaction.seats.counted().next().is_none();
+        Ok(transaction.header.pause.remaining(transaction.now).map(|_| is_drained))
+    })
+}
+
+/// Checks that this account can do all that a waiter must.
+pub fn probe(connection: &mut Connection) -> Result<()> {
+    connection.administer(|transaction| {
+        let fifo = WakeFifo::create(transaction.folder, 0);
+        wake::remove(transaction.folder, 0);
+        fifo.map(drop)
+    })
+}

@@ -1,0 +1,75 @@
+//! Nested work: a process whose live ancestor holds a ticket rides on that ticket.
+
+use std::io;
+
+use super::store::tickets::Tickets;
+use super::transaction::Transaction;
+use crate::host::process;
+use crate::policy::entry::State;
+use crate::policy::operation::Stage;
+use crate::policy::pool::Pool;
+
+/// Who this process descends from. It is gathered before the table is locked, since `/proc` can be slow.
+#[derive(Default)]
+pub struct Ancestry {
+    /// This process first. Empty if nobody holds a ticket.
+    pids: Vec<u32>,
+    /// Whether the line could be followed to its top.
+    is_complete: bool,
+    inherited: Vec<u32>,
+}
+
+/// The tickets of a process and its ancestors.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Held {
+    pub highest: Option<Pool>,
+    /// Whether one of them was admitted, even if it has since yielded its ticket.
+    pub was_admitted: bool,
+}
+
+impl Ancestry {
+    pub fn trace(tickets: &Tickets) -> io::Result<Self> {
+        if !tickets.any_held()? {
+            return Ok(Self::default());
+        }
+        let (pids, is_complete) = process::ancestors();
+        Ok(Self { pids, is_complete, inherited: tickets.inherited() })
+    }
+
+    pub fn saw_any_holder(&self) -> bool {
+        !self.pids.is_empty()
+    }
+
+    /// What is held on entering `stage`. At any stage after the first, a fetch above us yields its light ticket.
+    pub fn enter(&self, transaction: &mut Transaction, stage: Stage) -> io::Result<Held> {
+        let mut held = Held::default();
+        let mut yielding = Vec::new();
+        for (seat, entry) in transaction.seats.holders().filter(|(_, entry)| entry.holds_lock()) {
+            let is_inherited = self.inherited.contains(&(entry.id as u32));
+            if !is_inherited && !self.pids.contains(&entry.pid) {
+                continue;
+            }
+            // The entry's pid may have been reused, so only the kernel's word on the lock counts. Where `/proc`
+            // or a PID namespace hides our ancestors, having the holder's descriptor shows descent instead.
+            let Some(lock) = transaction.tickets.holder(entry.pool, entry.id)? else { continue };
+            if !lock
+                .pid
+                .map_or(is_inherited, |pid| self.pids.contains(&pid) || is_inherited && !self.is_complete)
+            {
+                continue;
+            }
+            if lock.pid == self.pids.first().copied() {
+                // This process brought the ticket along through an `exec`, and must keep it through the next.
+                transaction.tickets.keep()?;
+            }
+            held.was_admitted = true;
+            if stage != Stage::Connect && entry.yields() {
+                yielding.push(seat);
+            } else if entry.state != State::Yielded {
+                held.highest = held.highest.into_iter().chain([entry.pool]).max_by_key(|pool| pool.rank());
+            }
+        }
+        yielding.into_iter().for_each(|seat| transaction.seats.set_state(seat, State::Yielded));
+        Ok(held)
+    }
+}

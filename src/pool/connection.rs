@@ -1,0 +1,96 @@
+//! One process's connection to the pools: their files, and its own config.
+
+use std::io;
+
+use anyhow::Result;
+
+use super::setup::Setup;
+use super::store::files::Files;
+use super::store::header::Header;
+use super::store::wake::Waker;
+use super::transaction::Transaction;
+use crate::config::{Machine, Plan};
+use crate::sys::folder::Folder;
+
+pub struct Connection {
+    pub(super) setup: Setup,
+    pub(super) files: Files,
+    plan: CachedPlan,
+}
+
+/// The plan, and the machine that it was worked out for.
+#[derive(Default)]
+struct CachedPlan(Option<(Machine, Plan)>);
+
+impl CachedPlan {
+    /// The plan for the machine that `header` describes.
+    fn get(&mut self, setup: &Setup, header: &mut Header) -> &Plan {
+        if header.machine.cpus <= 0.0 {
+            // The table is new, and the first sample is not in yet.
+            header.machine = self.0.as_ref().map_or_else(|| setup.machine(), |(machine, _)| *machine);
+        }
+        self.0.take_if(|(machine, _)| bytemuck::bytes_of(machine) != bytemuck::bytes_of(&header.machine));
+        &self.0.get_or_insert_with(|| (header.machine, setup.config.plan(&header.machine))).1
+    }
+}
+
+impl Connection {
+    /// Opens the state folder, making it if need be.
+    pub fn open(setup: &Setup) -> Result<Self> {
+        Self::within(Folder::open_or_make(&setup.state_dir)?, setup)
+    }
+
+    /// Opens the state folder if it exists. An operator's command must not make it: made by root, it
+    /// would shut out the account that serves git.
+    pub fn open_existing(setup: &Setup) -> Result<Option<Self>> {
+        setup.ensure_reaches_git()?;
+        Folder::open(&setup.state_dir)?.map(|folder| Self::within(folder, setup)).transpose()
+    }
+
+    fn within(folder: Folder, setup: &Setup) -> Result<Self> {
+        Ok(Self { setup: setup.clone(), files: Files::open(folder)?, plan: CachedPlan::default() })
+    }
+
+    /// The plan, and the files as they were last read.
+    pub(super) fn view(&mut self) -> (&Plan, &Files) {
+        (self.plan.get(&self.setup, &mut self.files.table.header), &self.files)
+    }
+
+    /// Takes in an edit of the config file. Returns whether there was one.
+    pub(super) fn refresh_config(&mut self) -> bool {
+        let edited = self.setup.refresh();
+        if edited {
+            self.plan = CachedPlan::default();
+        }
+        edited
+    }
+
+    /// Runs `work` on the whole table, then grants whatever that has made possible.
+    pub(super) fn transact<T>(&mut self, work: impl FnMut(&mut Transaction) -> io::Result<T>) -> Result<T> {
+        let Self { setup, files, plan } = self;
+        run(files, Some((setup, plan)), work)
+    }
+
+    /// Runs `work` on the whole table, and decides nothing by this process's config.
+    pub(super) fn administer<T>(&mut self, work: impl FnMut(&mut Transaction) -> io::Result<T>) -> Result<T> {
+        run(&mut self.files, None, work)
+    }
+}
+
+fn run<T>(
+    files: &mut Files,
+    mut config: Option<(&Setup, &mut CachedPlan)>,
+    mut work: impl FnMut(&mut Transaction) -> io::Result<T>,
+) -> Result<T> {
+    let mut deferred = Vec::new();
+    let result = files.locked(|files| {
+        files.table.read()?;
+        let plan = config.as_mut().map(|(setup, plan)| plan.get(setup, &mut files.table.header));
+        let mut transaction = Transaction::begin(files, plan, &mut deferred)?;
+        let result = work(&mut transaction)?;
+        transaction.finish()?;
+        files.table.write().map(|()| result)
+    });
+    deferred.into_iter().for_each(Waker::wake);
+    result
+}

@@ -1,0 +1,151 @@
+//! Reading the machine and resizing the pools, by whichever process gets the lease.
+//!
+//! Nobody waits: a process that does not get the lease goes on with the limits as they are.
+
+use std::io;
+use std::time::Duration;
+
+use anyhow::Result;
+
+use super::watcher::is_watched;
+use super::{lease, stalls};
+use crate::config::{Machine, Plan};
+use crate::host::{Reading, programs};
+use crate::policy::entry::Flags;
+use crate::policy::headroom::LOAD_EVERY;
+use crate::policy::limit::sample::Sample;
+use crate::policy::pool::Pool;
+use crate::pool::connection::Connection;
+use crate::pool::store::header::Header;
+use crate::pool::transaction::Transaction;
+use crate::sys::clock::Moment;
+
+const PROGRAMS_COUNTED_EVERY: Duration = Duration::from_secs(60);
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Caller {
+    /// It asks for a ticket. `entering` is a pool that it is about to share with others.
+    Client { entering: Option<Pool> },
+    /// An operator's command. It stands in only if it has the clients' config, and no watcher is at work.
+    Operator,
+}
+
+fn sample_is_due(header: &Header, plan: &Plan, now: Moment) -> bool {
+    plan.pools().any(|(pool, plan)| {
+        let state = &header.pools[pool];
+        now.since(header.sampled.at) >= state.controller.next_sample(&plan.rules, state.queued > 0)
+    })
+}
+
+fn load_is_due(header: &Header, plan: &Plan, now: Moment, caller: Caller) -> bool {
+    // A little early, or a watcher that wakes at this very interval would miss every other reading.
+    now.since(header.load.at) >= LOAD_EVERY * 9 / 10
+        && plan.pools().any(|(pool, plan)| {
+            plan.rules.memory_per_ticket.is_some()
+                && (caller == Caller::Client { entering: Some(pool) } || header.pools[pool].queued > 0)
+        })
+}
+
+/// Reads the machine and checks for stalls, if either is due.
+pub fn run_due_checks(connection: &mut Connection, caller: Caller) -> Result<()> {
+    connection.files.table.read_header()?;
+    let now = Moment::now();
+    let (plan, files) = connection.view();
+    let header = &files.table.header;
+    let reading_is_due = sample_is_due(header, plan, now) || load_is_due(header, plan, now, caller);
+    let stalls_are_due = stalls::is_due(header, plan, now);
+    if !reading_is_due && !stalls_are_due {
+        return Ok(());
+    }
+    let (files, config) = (&connection.files, &connection.setup.config);
+    if caller == Caller::Operator
+        && (lease::was_taken_with(&files.folder, config) != Some(true)
+            || is_watched(&files.table.header, &files.folder, now))
+    {
+        return Ok(());
+    }
+    let Ok(Some(_lease)) = lease::take(&files.folder, now, config) else { return Ok(()) };
+    if reading_is_due {
+        read_machine(connection, caller, now)?;
+    }
+    if stalls_are_due { stalls::check(connection) } else { Ok(()) }
+}
+
+fn read_machine(connection: &mut Connection, caller: Caller, now: Moment) -> Result<()> {
+    let (setup, header) = (&connection.setup, &connection.files.table.header);
+    // A new header's machine has only just been counted.
+    let search_engines = (now.since(header.programs_counted) >= PROGRAMS_COUNTED_EVERY).then(|| {
+        if header.commits == 0 { header.machine.search_engines } else { programs::search_engines() }
+    });
+    let reading = setup.host().read();
+    let seen = Machine::of(&reading, 0);
+    // An operator's command may be confined to other CPUs or memory than git. With a cgroup named, all look at the
+    // same one, and a difference is a real change.
+    let sees_another_machine = setup.config.general.cgroup.is_none()
+        && reading.boot == header.boot
+        && (seen.cpus, seen.memory) != (header.machine.cpus, header.machine.memory);
+    if caller == Caller::Operator && sees_another_machine {
+        return Ok(());
+    }
+    for (pool, sample, limit) in
+        connection.transact(|transaction| record(transaction, &reading, search_engines))?
+    {
+        connection.setup.log().record("sample", || {
+            let mut line = serde_json::json!(sample);
+            (line["pool"], line["limit"]) = (pool.name().into(), limit.into());
+            line
+        });
+    }
+    Ok(())
+}
+
+/// Stores a reading. If a sample is due, returns the one that each pool was given, and the limit that came of it.
+fn record(
+    transaction: &mut Transaction,
+    reading: &Reading,
+    search_engines: Option<u64>,
+) -> io::Result<Vec<(Pool, Sample, u32)>> {
+    let (header, now, at) = (&mut *transaction.header, transaction.now, reading.counters.at);
+    let is_outdated =
+        now.since(at) > lease::LAPSES || at < header.load_counters.at && header.load_counters.at <= now;
+    let Some(plan) = transaction.plan.filter(|_| !is_outdated) else { return Ok(Vec::new()) };
+    header.note_boot(reading.boot);
+    header.conform(plan);
+    if search_engines.is_some() {
+        header.programs_counted = at;
+    }
+    header.machine = Machine::of(reading, search_engines.unwrap_or(header.machine.search_engines));
+    if at.since(header.load_counters.at) >= LOAD_EVERY / 2 {
+        let cpu = reading.since(&header.load_counters).cpu;
+        header.load.update(at, reading.cpus, cpu, reading.memory_available, transaction.seats);
+        header.load_counters = reading.counters;
+    }
+    if !sample_is_due(header, plan, at) {
+        return Ok(Vec::new());
+    }
+    let earlier = std::mem::replace(&mut header.sampled, reading.counters);
+    let sample = reading.since(&earlier);
+    (header.cpu, header.memory) = (sample.cpu.unwrap_or(-1.0), sample.memory.unwrap_or(-1.0));
+    if earlier.at == Moment::NEVER || earlier.at >= at {
+        return Ok(Vec::new());
+    }
+    transaction.reap_holders(|_| true)?;
+    transaction.dispatch()?;
+    Ok(resize(transaction, plan, sample))
+}
+
+fn resize(transaction: &mut Transaction, plan: &Plan, machine: Sample) -> Vec<(Pool, Sample, u32)> {
+    let mut samples = Vec::new();
+    for (pool, plan) in plan.pools() {
+        let running =
+            transaction.seats.counted().filter(|entry| entry.pool == pool && !entry.is(Flags::LENT)).count();
+        let sample =
+            Sample { running: Some(running as u32), queued: Some(transaction.seats.queued(pool)), ..machine };
+        let state = &mut transaction.header.pools[pool];
+        for event in state.controller.observe(&plan.rules, &sample) {
+            state.counters.backoffs[event.signal as usize] += 1;
+        }
+        samples.push((pool, sample, state.controller.limit()));
+    }
+    samples
+}

@@ -1,0 +1,65 @@
+//! What a request for a ticket can be told.
+
+use std::fmt;
+use std::time::Duration;
+
+use crate::policy::entry::Entry;
+use crate::policy::scheduler::{RefuseReason, WaitReason};
+use crate::text;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Ticket {
+    /// As it was when the ticket was granted.
+    pub(super) entry: Entry,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Outcome {
+    Admitted(Ticket),
+    /// Needs no ticket: an ancestor's covers it, or its pool has been turned off.
+    Covered,
+    Refused(Refusal),
+    /// The client hung up while it waited.
+    Left,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Refusal {
+    pub reason: RefuseReason,
+    pub paused: bool,
+    pub waited: Duration,
+    pub retry_after: Duration,
+}
+
+/// The one line that the client reads.
+impl fmt::Display for Refusal {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        let pause = if self.paused { "paused for maintenance, and " } else { "" };
+        let why = match self.reason {
+            RefuseReason::QueueFull => "the queue is full".to_owned(),
+            RefuseReason::Timeout => format!("timed out after {} in the queue", text::duration(self.waited)),
+        };
+        write!(out, "the server is busy ({pause}{why}); retry in {}", text::duration(self.retry_after))
+    }
+}
+
+/// How a wait is going.
+#[derive(Clone, Copy, Debug)]
+pub struct Progress {
+    pub place: u32,
+    pub length: u32,
+    pub waited: Duration,
+    pub reason: WaitReason,
+}
+
+impl fmt::Display for Progress {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        let state = if self.reason == WaitReason::Pause { "paused for maintenance" } else { "busy" };
+        let Self { place, length, waited, .. } = *self;
+        write!(
+            out,
+            "waiting for {}: the server is {state}; place {place} of {length} in the queue",
+            text::duration(waited)
+        )
+    }
+}

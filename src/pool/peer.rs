@@ -1,0 +1,37 @@
+//! Whoever a waiter is waiting on behalf of.
+
+use std::time::Duration;
+
+use super::outcome::Progress;
+use crate::log::say;
+use crate::sys::fd::PollFd;
+
+pub trait Peer {
+    /// The descriptors on which it would show that the peer has left.
+    fn poll_fds(&self) -> Vec<PollFd<'_>>;
+
+    /// Called when there is an event on one of [`Peer::poll_fds`], with a flag for each.
+    fn has_left(&mut self, _events: &[bool]) -> bool {
+        true
+    }
+
+    fn tell(&mut self, _progress: &Progress) {}
+
+    /// Sends a keepalive if one is due, and returns the time until the next.
+    fn keep_alive(&mut self) -> Duration {
+        Duration::MAX
+    }
+}
+
+/// For a command with no client behind it. Whoever started it reads stderr.
+pub struct NoPeer;
+
+impl Peer for NoPeer {
+    fn poll_fds(&self) -> Vec<PollFd<'_>> {
+        Vec::new()
+    }
+
+    fn tell(&mut self, progress: &Progress) {
+        say(progress);
+    }
+}

@@ -1,0 +1,10 @@
+//! The files of the state folder, and their formats.
+
+pub mod files;
+pub mod header;
+pub mod labels;
+pub mod record;
+pub mod table;
+pub mod tickets;
+pub mod version_1;
+pub mod wake;

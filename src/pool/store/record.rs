@@ -1,0 +1,137 @@
+//! An entry as it is stored in its seat.
+
+use bytemuck::{Pod, Zeroable};
+
+use super::tickets::{pool_code, pool_of_code};
+use crate::policy::entry::{Entry, Flags, State};
+use crate::policy::operation::{Kind, Stage};
+use crate::sys::clock::Moment;
+
+/// All but the checksum is zero in an empty seat.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Record {
+    id: u64,
+    turn: u64,
+    since: Moment,
+    client: u32,
+    repo: u32,
+    pid: u32,
+    activity: u32,
+    active_at_ms: u32,
+    /// Room for an operation's cost and class.
+    reserved: [u8; 11],
+    pool: u8,
+    kind: u8,
+    stage: u8,
+    state: u8,
+    flags: u8,
+    checksum: u32,
+}
+
+// A power of two, so that no record crosses a page.
+const _: () = assert!(size_of::<Record>() == 64 && std::mem::offset_of!(Record, checksum) == 60);
+
+/// A record that fails its checksum, or has a value that this version does not know.
+#[derive(Debug, PartialEq)]
+pub struct Damaged;
+
+/// A sum of products that do not depend on each other, since a long queue is summed in every
+/// transaction. It is never 0, so that a stretch of zeros does not pass for data.
+#[inline]
+pub fn checksum(words: &[u64]) -> u32 {
+    const GOLDEN: u64 = 0x9e37_79b9_7f4a_7c15;
+    let weight = |index: usize| GOLDEN.rotate_left(index as u32 * 7).wrapping_mul(index as u64 + 1) | 1;
+    let products = words.iter().enumerate().map(|(index, word)| word.wrapping_mul(weight(index)));
+    (products.fold(GOLDEN, u64::wrapping_add) >> 32) as u32 | 1
+}
+
+impl Record {
+    #[inline]
+    fn right_checksum(&self) -> u32 {
+        let mut words: [u64; 8] = bytemuck::cast(*self);
+        // The checksum itself is the last four bytes.
+        words[7] &= u64::from_ne_bytes([0xff, 0xff, 0xff, 0xff, 0, 0, 0, 0]);
+        checksum(&words)
+    }
+
+    pub fn encode(entry: Option<&Entry>) -> Self {
+        let record = entry.map_or_else(Self::zeroed, |entry| Self {
+            id: entry.id,
+            turn: entry.turn,
+            since: entry.since,
+            client: entry.client,
+            repo: entry.repo.unwrap_or(0),
+            pid: entry.pid,
+            activity: entry.activity,
+            active_at_ms: entry.active_at_ms,
+            pool: pool_code(entry.pool),
+            kind: entry.kind as u8,
+            stage: entry.stage as u8,
+            state: entry.state as u8,
+            flags: entry.flags.bits(),
+            ..Self::zeroed()
+        });
+        Self { checksum: record.right_checksum(), ..record }
+    }
+
+    #[inline]
+    pub fn decode(&self) -> Result<Option<Entry>, Damaged> {
+        match self.state {
+            _ if self.checksum != self.right_checksum() => Err(Damaged),
+            0 => Ok(None),
+            _ => self.entry().map(Some).ok_or(Damaged),
+        }
+    }
+
+    #[inline]
+    fn entry(&self) -> Option<Entry> {
+        Some(Entry {
+            id: self.id,
+            pool: pool_of_code(self.pool)?,
+            kind: Kind::from_repr(self.kind)?,
+            stage: Stage::from_repr(self.stage)?,
+            state: State::from_repr(self.state)?,
+            flags: Flags::from_bits(self.flags)?,
+            turn: self.turn,
+            client: self.client,
+            repo: Some(self.repo).filter(|&key| key != 0),
+            pid: self.pid,
+            since: self.since,
+            activity: self.activity,
+            active_at_ms: self.active_at_ms,
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::policy::pool::Pool;
+
+    fn entry() -> Entry {
+        Entry {
+            repo: Some(5),
+            flags: Flags::CONTINUES,
+            ..Entry::new(7, Pool::Hosting, State::Stalled, Moment(9))
+        }
+    }
+
+    #[test]
+    fn an_entry_comes_back_as_it_was_stored() {
+        for stored in [None, Some(entry())] {
+            assert_eq!(Record::encode(stored.as_ref()).decode(), Ok(stored));
+        }
+    }
+
+    #[test]
+    fn zeros_a_flipped_bit_and_an_unknown_value_are_damage() {
+        let sound = Record::encode(Some(&entry()));
+        let unknown =
+            [Record { state: 8, ..sound }, Record { pool: 4, ..sound }, Record { flags: 0x80, ..sound }];
+        let sealed = unknown.map(|record| Record { checksum: record.right_checksum(), ..record });
+        for record in sealed.into_iter().chain([Record::zeroed(), Record { id: 6, ..sound }]) {
+            assert_eq!(record.decode(), Err(Damaged));
+        }
+    }
+}

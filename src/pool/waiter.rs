@@ -1,0 +1,364 @@
+//! Waiting for one ticket.
+//!
+//! A waiter visits the table, sleeps, and visits again, until a visit has an outcome. A visit may be run twice, if
+//! the table is replaced under it, so all that it must remember is in the waiter's [`Phase`].
+
+use std::io;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+
+use super::ancestry::{Ancestry, Held};
+use super::connection::Connection;
+use super::monitor::sampler::{self, Caller};
+use super::monitor::watcher::{Watcher, is_watched};
+use super::outcome::{Outcome, Progress, Refusal, Ticket};
+use super::peer::Peer;
+use super::store::header::Header;
+use super::store::labels::Label;
+use super::store::tickets::Tickets;
+use super::store::wake::{self, WakeFifo};
+use super::transaction::Transaction;
+use crate::policy::entry::{Entry, Flags, State};
+use crate::policy::headroom::LOAD_EVERY;
+use crate::policy::operation::{Charging, Operation, Stage};
+use crate::policy::pool::Pool;
+use crate::policy::scheduler::{Decision, RefuseReason, Scheduler};
+use crate::sys::clock::Moment;
+use crate::sys::fd;
+use crate::sys::folder::Folder;
+use crate::text::fingerprint;
+
+const FIRST_NOTICE: Duration = Duration::from_secs(2);
+/// A full queue is searched for dead waiters at most this often, so that refusals stay quick.
+const WAITERS_CHECKED_EVERY: Duration = Duration::from_millis(250);
+
+/// One stage's request for its next ticket.
+pub struct Request<'a> {
+    pub operation: &'a Operation,
+    pub stage: Stage,
+    pub charging: Charging,
+    pub flags: Flags,
+    /// The time-out runs from here.
+    pub arrived: Instant,
+}
+
+#[derive(Clone, Copy)]
+enum Phase {
+    /// It has no entry.
+    Arriving,
+    Queued {
+        seat: usize,
+    },
+    /// Its peer has left, and its entry is yet to be removed.
+    Leaving,
+    /// It has taken the ticket's lock. That counts only if the table it was granted in is still the table.
+    Holding,
+}
+
+enum Visit {
+    Done(Outcome),
+    Wait { notice: Option<Progress>, timeout: Duration },
+}
+
+pub struct Waiter<'a> {
+    request: &'a Request<'a>,
+    ancestry: &'a Ancestry,
+    phase: Phase,
+    /// The pool that it asks of, and what was held above it, once it has looked.
+    pub pool: Pool,
+    pub held: Held,
+    /// 0 until it has had an entry.
+    id: u64,
+    fifo: Option<WakeFifo>,
+    /// Present while this process is the watcher.
+    watcher: Option<Watcher>,
+    /// How long after its arrival the peer is next told how things stand.
+    next_notice: Duration,
+}
+
+impl<'a> Waiter<'a> {
+    /// `pool` is the one that it will ask of, unless an ancestor holds a ticket.
+    pub fn new(request: &'a Request<'a>, ancestry: &'a Ancestry, pool: Pool) -> Self {
+        Self {
+            request,
+            ancestry,
+            phase: Phase::Arriving,
+            pool,
+            held: Held::default(),
+            id: 0,
+            fifo: None,
+            watcher: None,
+            next_notice: FIRST_NOTICE,
+        }
+    }
+
+    /// Once admitted, this process holds the ticket until it ends, through any `exec`.
+    pub fn run(&mut self, connection: &mut Connection, peer: &mut dyn Peer) -> Result<Outcome> {
+        loop {
+            let (notice, timeout) = match connection.transact(|transaction| self.visit(transaction))? {
+                Visit::Done(outcome) => return Ok(outcome),
+                Visit::Wait { notice, timeout } => (notice, timeout),
+            };
+            if let Some(progress) = notice {
+                peer.tell(&progress);
+                self.next_notice = progress.waited + time_between_notices(&progress);
+            }
+            let mut deadline = self.request.arrived + self.next_notice.min(timeout);
+            if let Some(watcher) = &mut self.watcher {
+                let intervals = connection.view().0.pools().map(|(_, pool)| pool.rules.interval);
+                deadline = deadline.min(watcher.next_tick(intervals.fold(LOAD_EVERY, Duration::min)));
+            }
+            self.sleep(connection, peer, deadline);
+            connection.refresh_config();
+            if connection.files.tickets.is_unlinked() || connection.files.table.is_unlinked() {
+                connection.files.reopen()?;
+            }
+            if self.watcher.is_some() {
+                sampler::run_due_checks(connection, Caller::Client { entering: None })?;
+            } else if let Some(outcome) = self.claim(connection)? {
+                return Ok(outcome);
+            }
+        }
+    }
+
+    fn visit(&mut self, transaction: &mut Transaction) -> io::Result<Visit> {
+        transaction.own_id = self.id;
+        let seat = transaction.seats.find(self.id);
+        match self.phase {
+            Phase::Leaving => {
+                transaction.header.pools[self.pool].counters.departed += 1;
+                return Ok(self.leave(transaction, seat, Outcome::Left));
+            }
+            Phase::Holding => {
+                transaction.tickets.give_back(self.pool, self.id);
+                self.phase = Phase::Arriving;
+            }
+            Phase::Arriving | Phase::Queued { .. } => {}
+        }
+        let kept = seat.filter(|&seat| !transaction.seats[seat].holds_lock());
+        if kept.is_none() {
+            seat.inspect(|&seat| transaction.seats.free(seat));
+            let Request { operation, stage, charging, .. } = self.request;
+            self.held = self.ancestry.enter(transaction, *stage)?;
+            match operation.next_ticket(*stage, charging, self.held.highest) {
+                Some(pool) => self.pool = pool,
+                None => return Ok(self.leave(transaction, None, Outcome::Covered)),
+            }
+        }
+        let Some(scheduler) = transaction.scheduler(self.pool) else {
+            return Ok(self.leave(transaction, kept, Outcome::Covered));
+        };
+        let seat = kept.map_or_else(|| self.join(transaction, &scheduler), Ok)?;
+        self.schedule(transaction, &scheduler, seat, kept.is_none())?;
+
+        let (entry, waited) = (transaction.seats[seat], self.request.arrived.elapsed());
+        match scheduler.decide(&scheduler.usage(transaction.seats), &entry, waited) {
+            Decision::Admit => {
+                let outcome = self.take_ticket(transaction.tickets, transaction.header, &entry)?;
+                transaction.seats.set_state(seat, State::Running);
+                Ok(self.leave(transaction, None, outcome))
+            }
+            Decision::Refuse(reason) => {
+                let refusal = refuse(transaction, &entry, reason, waited);
+                Ok(self.leave(transaction, Some(seat), Outcome::Refused(refusal)))
+            }
+            Decision::Wait(reason) => {
+                if self.fifo.as_ref().is_none_or(WakeFifo::is_unlinked) {
+                    self.fifo = Some(WakeFifo::create(transaction.folder, self.id)?);
+                }
+                self.phase = Phase::Queued { seat };
+                self.watcher = Watcher::take_duty(self.watcher.take(), transaction)?;
+                let notice = (waited >= self.next_notice).then(|| Progress {
+                    place: scheduler.place(transaction.seats, &entry),
+                    length: transaction.seats.queued(self.pool),
+                    reason,
+                    waited,
+                });
+                Ok(Visit::Wait { notice, timeout: scheduler.rules.timeout })
+            }
+        }
+    }
+
+    fn join(&mut self, transaction: &mut Transaction, scheduler: &Scheduler) -> io::Result<usize> {
+        let Request { operation, stage, mut flags, .. } = *self.request;
+        transaction.reap_some()?;
+        if self.id == 0 {
+            self.id = transaction.now.0.max(transaction.header.last_id + 1);
+            transaction.own_id = self.id;
+        }
+        transaction.reserve(self.id)?;
+        flags.set(Flags::CONTINUES, self.held.was_admitted);
+        let state = if operation.exempt { State::Granted } else { State::Waiting };
+        let entry = Entry {
+            kind: operation.kind,
+            stage,
+            flags,
+            client: operation.client_key(),
+            repo: operation.repo_key(),
+            pid: std::process::id(),
+            ..Entry::new(self.id, self.pool, state, transaction.now)
+        };
+        let seat = scheduler.enqueue(&transaction.header.pools[self.pool].turns, transaction.seats, entry);
+        Label::write(transaction.folder, seat, &entry, operation);
+        Ok(seat)
+    }
+
+    /// Grants what can be granted. Before an entry is refused or left to wait unwatched, makes sure that it is not
+    /// the dead who are in its way.
+    fn schedule(
+        &mut self,
+        transaction: &mut Transaction,
+        scheduler: &Scheduler,
+        seat: usize,
+        is_new: bool,
+    ) -> io::Result<()> {
+        if transaction.seats[seat].state == State::Unresponsive {
+            transaction.seats.set_state(seat, State::Waiting);
+        }
+        if transaction.header.watcher == self.id {
+            self.watcher.get_or_insert_default().reap_ended(transaction)?;
+        }
+        transaction.dispatch()?;
+        let is_first_waiter = is_new && transaction.header.pools[self.pool].queued == 0;
+        let has_timed_out = self.request.arrived.elapsed() >= scheduler.rules.timeout;
+        if transaction.seats[seat].is_queued() && (is_first_waiter || has_timed_out) {
+            transaction.reap_holders(|entry| entry.pool == self.pool)?;
+            transaction.dispatch()?;
+        }
+        if is_new && !has_timed_out { make_room(transaction, scheduler, seat) } else { Ok(()) }
+    }
+
+    /// Takes up a grant, if there is one and all is in order. A granted entry counts against the limit already, so
+    /// this changes nothing for anybody else, and touches only the header and one seat however long the queue is.
+    fn claim(&mut self, connection: &mut Connection) -> Result<Option<Outcome>> {
+        connection.files.locked(|files| {
+            let Phase::Queued { seat } = self.phase else { return Ok(None) };
+            let own = files
+                .table
+                .read_seat(seat)?
+                .filter(|entry| (entry.id, entry.state) == (self.id, State::Granted));
+            let Some(entry) = own else { return Ok(None) };
+            let outcome = self.take_ticket(&mut files.tickets, &mut files.table.header, &entry)?;
+            self.remove_fifo(&files.folder);
+            files.table.write_seat(seat, Some(&Entry { state: State::Running, ..entry }))?;
+            files.table.write_header().map(|()| Some(outcome))
+        })
+    }
+
+    /// Takes the kernel's lock and counts the admission. The caller marks the entry as running.
+    fn take_ticket(
+        &mut self,
+        tickets: &mut Tickets,
+        header: &mut Header,
+        entry: &Entry,
+    ) -> io::Result<Outcome> {
+        tickets.take(self.pool, self.id)?;
+        self.phase = Phase::Holding;
+        header.pools[self.pool].counters.count_admission(self.request.arrived.elapsed());
+        if !entry.is(Flags::CONTINUES) {
+            let seen = &mut header.ways[self.request.operation.way as usize];
+            (seen.count, seen.last) = (seen.count + 1, Moment::now());
+        }
+        Ok(Outcome::Admitted(Ticket { entry: *entry }))
+    }
+
+    fn leave(&mut self, transaction: &mut Transaction, seat: Option<usize>, outcome: Outcome) -> Visit {
+        seat.inspect(|&seat| transaction.seats.free(seat));
+        self.remove_fifo(transaction.folder);
+        Visit::Done(outcome)
+    }
+
+    fn remove_fifo(&mut self, folder: &Folder) {
+        if self.fifo.take().is_some() {
+            wake::remove(folder, self.id);
+        }
+    }
+
+    /// Sleeps until `deadline`, or until there is a reason to visit the table.
+    fn sleep(&mut self, connection: &mut Connection, peer: &mut dyn Peer, deadline: Instant) {
+        let Some(fifo) = &self.fifo else { return };
+        loop {
+            let until_check = time_until_check(self.id, &connection.files.table.header);
+            let timeout =
+                deadline.saturating_duration_since(Instant::now()).min(until_check).min(peer.keep_alive());
+            let mut fds = peer.poll_fds();
+            let peers = fds.len();
+            fds.push(fd::for_input(fifo));
+            fds.extend(self.watcher.iter().flat_map(Watcher::poll_fds));
+            let events = fd::wait(fds, timeout);
+            let (peers, ours) = events.split_at(peers);
+            self.watcher.iter_mut().for_each(|watcher| watcher.note_events(&ours[1..]));
+            let must_visit = if !peers.contains(&true) {
+                ours.contains(&true) || Instant::now() >= deadline || !is_queue_healthy(connection, fifo)
+            } else if peer.has_left(peers) {
+                self.phase = Phase::Leaving;
+                true
+            } else {
+                ours.contains(&true) || Instant::now() >= deadline
+            };
+            if must_visit {
+                return fifo.drain();
+            }
+        }
+    }
+}
+
+/// If `newcomer` has made the queue too long, evicts the waiter that must go, which may be the newcomer.
+fn make_room(transaction: &mut Transaction, scheduler: &Scheduler, newcomer: usize) -> io::Result<()> {
+    if scheduler.overflow(transaction.seats, newcomer).is_none() {
+        return Ok(());
+    }
+    if transaction.now.since(transaction.header.waiters_checked) >= WAITERS_CHECKED_EVERY {
+        transaction.header.waiters_checked = transaction.now;
+        let in_pool = transaction.seats.iter().filter(|(_, entry)| entry.pool == scheduler.pool);
+        let seats: Vec<usize> = in_pool.map(|(seat, _)| seat).collect();
+        seats.into_iter().try_for_each(|seat| transaction.reap(seat))?;
+        transaction.dispatch()?;
+    }
+    let Some(victim) = scheduler.overflow(transaction.seats, newcomer) else { return Ok(()) };
+    transaction.seats.set_state(victim, State::Evicted);
+    transaction.wake(victim).map(drop)
+}
+
+/// Counts a refusal, and works out when the client should come back.
+fn refuse(transaction: &mut Transaction, entry: &Entry, reason: RefuseReason, waited: Duration) -> Refusal {
+    *transaction.header.pools[entry.pool].counters.refused(reason) += 1;
+    let now = transaction.now;
+    let pause = transaction.header.pause.remaining(now).filter(|_| !entry.is(Flags::CONTINUES));
+    let backlog = match pause {
+        Some(Duration::MAX) => Duration::from_secs(60),
+        Some(left) => left,
+        None => transaction
+            .seats
+            .queue(entry.pool)
+            .map(|(_, other)| now.since(other.since))
+            .max()
+            .unwrap_or_default(),
+    };
+    // Spread by id, so that clients refused together do not come back together.
+    let retry_after = Duration::from_secs(backlog.as_secs().clamp(5, 3600) + entry.id % 5);
+    Refusal { reason, paused: pause.is_some(), waited, retry_after }
+}
+
+/// Notices come less often far back in the queue, which keeps a long queue cheap.
+fn time_between_notices(progress: &Progress) -> Duration {
+    (Duration::from_secs(10) + Duration::from_millis(200) * progress.place).min(Duration::from_secs(120))
+}
+
+/// Every waiter checks the queue's health now and then: together about 50 times a second at most. Each has its own
+/// moment in the round, so that those who arrived together do not all sleep together.
+fn time_until_check(id: u64, header: &Header) -> Duration {
+    let round = (Pool::all().map(|pool| header.pools[pool].queued).sum::<u64>() * 20_000).max(400_000);
+    let moment = fingerprint(&id.to_ne_bytes()) % round;
+    Duration::from_micros(round - (Moment::now().0 + moment) % round)
+}
+
+/// Whether the files are in place, the config is unchanged and the watcher is at work. Takes no lock.
+fn is_queue_healthy(connection: &mut Connection, fifo: &WakeFifo) -> bool {
+    !fifo.is_unlinked()
+        && !connection.refresh_config()
+        && !connection.files.table.is_unlinked()
+        && connection.files.table.read_header().is_ok()
+        && is_watched(&connection.files.table.header, &connection.files.folder, Moment::now())
+}

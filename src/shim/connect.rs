@@ -1,0 +1,123 @@
+//! The first stage of an operation: work out what is asked, take a ticket, and become the real git.
+
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+
+use super::client::Client;
+use super::exit::{BUSY, become_or_fail, no_real_git};
+use super::{callback, gc, identity};
+use crate::config::Places;
+use crate::git::executable::{EXEC_PATH, RealGit, is_shim_folder};
+use crate::git::invocation::{Invocation, Service};
+use crate::git::repository;
+use crate::log::ledger::Topic;
+use crate::log::say;
+use crate::policy::operation::{Kind, Operation, Stage, Way};
+use crate::policy::pool::Pool;
+use crate::pool::{Admission, NoPeer, Setup, Verdict};
+use crate::sys::fd::has_room_above_git;
+use crate::sys::panic::surviving;
+use crate::sys::process::Launch;
+
+/// What `git-throttle shell` knows of a request.
+pub struct Forced<'a> {
+    pub client: Option<&'a str>,
+}
+
+/// Runs a git service under a ticket. Returns only with an exit status.
+pub fn serve(call: &Invocation, places: Places, forced: Option<Forced>) -> u8 {
+    let variable = places.git.clone();
+    let setup = Setup::for_shim(places);
+    let configured = setup.as_ref().and_then(|setup| setup.config.general.git.as_deref());
+    let Some(git) = RealGit::find(variable.as_deref(), configured) else { return no_real_git() };
+    let mut launch = as_real_git(call, &git, forced.is_some());
+    let Some(setup) = &setup else { return become_or_fail(&launch) };
+    if let Some(path) = configured.filter(|&path| variable.is_none() && path != git.path) {
+        setup
+            .log()
+            .fault(Topic::Config, &format!("git = {} is no real git; using the one on PATH", path.display()));
+    }
+
+    let way = if forced.is_some() { Way::ForceCommand } else { identity::way(call.stateless) };
+    let repo =
+        call.repository.map(|spelling| repository::find(&call.directory, spelling)).unwrap_or_default();
+    let mut client = Client::new(call, !matches!(way, Way::Http | Way::Daemon), &repo);
+    let verdict = surviving("classification", || {
+        let kind = match call.service {
+            _ if client.asks_little() => Kind::Listing,
+            Service::UploadPack => Kind::WholeFetch,
+            Service::ReceivePack => Kind::Push,
+            Service::UploadArchive => Kind::Archive,
+        };
+        let name = forced.and_then(|forced| forced.client);
+        let mut operation = identity::operation(setup, kind, call.service.name(), way, name, repo);
+        operation.exempt = kind != Kind::Listing && !call.stateless && identity::is_forges_own_work();
+        if has_room_above_git() {
+            arrange_later_work(&mut launch, &mut operation, call, &git, setup, name);
+        }
+        Ok(Admission::new(setup, operation).enter(Stage::Connect, &mut client))
+    });
+    match verdict.unwrap_or_else(|error| Verdict::after_error(setup, &error)) {
+        Verdict::Go(_) => match client.hand_over() {
+            Ok(()) => return become_or_fail(&launch),
+            Err(error) => setup.log().fault(Topic::Pool, &format!("cannot hand a request to git: {error}")),
+        },
+        Verdict::Refuse(reason) => client.refuse(&reason),
+        Verdict::Left => {}
+    }
+    BUSY
+}
+
+/// Has git come back to us for a fetch's pack, or for a push's gc.
+fn arrange_later_work(
+    launch: &mut Launch,
+    operation: &mut Operation,
+    call: &Invocation,
+    git: &RealGit,
+    setup: &Setup,
+    client: Option<&str>,
+) {
+    match operation.kind {
+        Kind::Push => gc::intercept(launch, git, setup),
+        Kind::WholeFetch if setup.config.general.needs_pack_hook() && !operation.exempt => {
+            match callback::install(launch, call, git, setup, operation.id, client) {
+                Ok(()) => operation.kind = Kind::Fetch,
+                Err(error) => {
+                    setup.log().fault(Topic::Pool, &format!("charging a fetch for its connection: {error:#}"))
+                }
+            }
+        }
+        _ => {}
+    }
+}
+
+fn as_real_git(call: &Invocation, git: &RealGit, is_forced: bool) -> Launch {
+    let mut argv = call.argv.to_vec();
+    if call.subcommand == 0 && !git.answers_to(&call.service.program()) {
+        argv.splice(..1, [git.path.clone().into(), call.service.name().into()]);
+    }
+    let mut launch = git.launch(argv);
+    // Everything below the service rides on its ticket, and has no need of the shims.
+    if std::env::var_os(EXEC_PATH).is_some_and(|folder| is_shim_folder(Path::new(&folder))) {
+        launch.env.push((EXEC_PATH, None));
+    }
+    if is_forced {
+        launch.env.extend(Places::VARIABLES.map(|name| (name, None)));
+    }
+    launch
+}
+
+/// Runs any command under a ticket of `pool`. Returns only with an exit status.
+pub fn run_command(command: Vec<OsString>, pool: Pool, places: Places) -> u8 {
+    let launch = Launch::of(command);
+    let Some(setup) = Setup::for_shim(places) else { return become_or_fail(&launch) };
+    let operation = identity::operation(&setup, Kind::Command, "run", Way::Run, None, PathBuf::new());
+    match Admission::new(&setup, Operation { named_pool: Some(pool), ..operation })
+        .enter(Stage::Connect, &mut NoPeer)
+    {
+        Verdict::Go(_) => return become_or_fail(&launch),
+        Verdict::Refuse(reason) => say(reason),
+        Verdict::Left => {}
+    }
+    BUSY
+}

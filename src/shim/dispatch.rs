@@ -1,0 +1,21 @@
+//! Acting as whichever of git's programs we are called as.
+
+use std::ffi::OsString;
+
+use super::callback::AS_COMMAND;
+use super::{connect, pass_through};
+use crate::config::Places;
+use crate::git::invocation::{Invocation, program_name};
+
+/// Does a shim's work, if that is what the name in `argv[0]` asks for. Returns only with an exit status.
+pub fn by_name(argv: &[OsString]) -> Option<u8> {
+    let name = program_name(argv.first()?);
+    let is_shim = name == b"git" || name.starts_with(b"git-") && !name.starts_with(b"git-throttle");
+    if !is_shim || argv.get(1).is_some_and(|first| first == AS_COMMAND) {
+        return None;
+    }
+    Some(match Invocation::parse(argv) {
+        Some(call) => connect::serve(&call, Places::new(None, None), None),
+        None => pass_through::run(name, argv),
+    })
+}

@@ -1,0 +1,119 @@
+//! The pack stage: `upload-pack` calls us as its `packObjectsHook`, in place of `git pack-objects`.
+
+use std::ffi::OsString;
+use std::fs::File;
+use std::io::Write;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::fs::OpenOptionsExt;
+use std::time::{Duration, Instant};
+
+use nix::sys::signal::Signal;
+
+use super::exit::{BUSY, become_or_fail};
+use super::{callback, identity};
+use crate::cache::{Ending, Fetch, Fetcher};
+use crate::config::Places;
+use crate::git::executable::RealGit;
+use crate::git::pack_request::PackRequest;
+use crate::git::pkt_line::{Band, on_band};
+use crate::host::process::upload_pack_above;
+use crate::policy::entry::Flags;
+use crate::policy::operation::{Kind, OperationId, Stage, Way};
+use crate::pool::{Admission, Setup, Verdict};
+use crate::sys::fd::{self, Raw, STDERR, STDOUT};
+use crate::sys::panic::surviving;
+use crate::sys::process::{Launch, send};
+
+/// All but `command` come from the shim, and are missing if the operator has named the hook in git's config.
+pub struct Options {
+    pub from_shim: bool,
+    pub operation: Option<OperationId>,
+    /// The hook that ours hides, and must run; empty if there is none. A shim of version 0.1 does not look it up.
+    pub operator_hook: Option<OsString>,
+    pub client: Option<String>,
+    /// A copy of upload-pack's stdout.
+    pub client_fd: Option<i32>,
+    /// `git pack-objects` and its arguments.
+    pub command: Vec<OsString>,
+}
+
+/// Returns only with an exit status.
+pub fn run(options: Options, places: Places) -> u8 {
+    let setup = Setup::for_shim(places);
+    let connection =
+        options.client_fd.map(fd::inherited).filter(|&fd| fd::keep_across_exec(fd, false).is_ok());
+    let mut fetcher =
+        Fetcher { connection, is_quiet: !options.command.iter().any(|word| word == "--progress") };
+    let looked_up = || callback::operator_hook(&options.from_shim.then(RealGit::on_path)??, &[]).ok()?;
+    let operator_hook = options.operator_hook.or_else(looked_up).filter(|hook| !hook.is_empty());
+    let launch = through_hook(operator_hook, options.command);
+    let Some(setup) = &setup else { return become_or_fail(&launch) };
+
+    let ending = surviving("the pack stage", || {
+        let repo = std::env::current_dir().unwrap_or_default();
+        let mut operation = identity::operation(
+            setup,
+            Kind::Fetch,
+            "upload-pack",
+            Way::Hook,
+            options.client.as_deref(),
+            repo,
+        );
+        operation.id = options.operation.unwrap_or(operation.id);
+        let mut admission = Admission::new(setup, operation);
+        let request = PackRequest::take_from_stdin()?;
+        admission.flags.set(Flags::INCREMENTAL, request.shape.haves > 0);
+        let fetch = Fetch { admission: &mut admission, fetcher, launch: &launch, request: &request };
+        let cached = setup.config.general.cache.enabled.then(|| fetch.serve()).flatten();
+        Ok(cached.unwrap_or_else(|| admission.enter(Stage::BuildPack, &mut fetcher).into()))
+    });
+    match ending.unwrap_or_else(|error| Verdict::after_error(setup, &error).into()) {
+        Ending::Build => become_or_fail(&launch),
+        Ending::Exit(status) => status,
+        Ending::Abort(reason) => abort(&reason, options.from_shim, connection),
+    }
+}
+
+/// Git runs a hook through the shell, with the command as its arguments.
+fn through_hook(hook: Option<OsString>, command: Vec<OsString>) -> Launch {
+    let Some(hook) = hook else { return Launch::of(command) };
+    let mut script = hook.clone();
+    script.push(" \"$@\"");
+    Launch::of(["/bin/sh".into(), "-c".into(), script, hook].into_iter().chain(command).collect())
+}
+
+/// If its hook fails, `upload-pack` tells the client that the repository may be corrupt. So it is
+/// ended first, as soon as it has passed our line on.
+fn abort(reason: &str, from_shim: bool, connection: Option<BorrowedFd>) -> u8 {
+    let parent = from_shim.then(std::os::unix::process::parent_id);
+    let upload_pack = upload_pack_above(std::process::id()).or(parent);
+    let line = format!("git-throttle: {reason}\n");
+    let _ = Raw(STDERR).write_all(line.as_bytes());
+    let Some(upload_pack) = upload_pack.filter(|_| !fd::abandoned(STDOUT)) else { return BUSY };
+    // It reads stdout only once all of stderr has been sent, and always holds the last byte back.
+    let _ = Raw(STDOUT).write_all(b"P");
+    wait_until(Duration::from_secs(5), || fd::unread(STDOUT).is_none_or(|bytes| bytes == 0));
+    // libgit2 shows only the progress band, and JGit and dulwich only the error band.
+    let path = format!("/proc/{upload_pack}/fd/1");
+    let reopened =
+        || File::options().append(true).custom_flags(libc::O_NONBLOCK).open(path).map(OwnedFd::from);
+    if let Ok(connection) = connection.map_or_else(reopened, |fd| fd.try_clone_to_owned()) {
+        fd::write_if_room(connection.as_fd(), on_band(Band::Error, &line).as_bytes());
+    }
+    // Of SIGPIPE, git's own servers make no report.
+    for signal in [Signal::SIGPIPE, Signal::SIGKILL] {
+        if !fd::abandoned(STDOUT) && send(upload_pack, signal) {
+            wait_until(Duration::from_secs(1), || fd::abandoned(STDOUT));
+        }
+    }
+    BUSY
+}
+
+fn wait_until(patience: Duration, done: impl Fn() -> bool) {
+    let deadline = Instant::now() + patience;
+    while !done() && Instant::now() < deadline {
+        if fd::wait(vec![fd::for_hang_up(&STDOUT)], Duration::from_millis(2))[0] {
+            return;
+        }
+    }
+}

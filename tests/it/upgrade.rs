@@ -1,0 +1,173 @@
+//! Taking over from the released version, which `tests/run` builds from this project's history.
+
+use std::collections::BTreeSet;
+use std::process::Command;
+
+use serde_json::Value;
+
+use crate::support::*;
+
+const RELEASED: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/target/tools/released/bin/git-throttle");
+const CACHE: &str = "[pack_objects_cache]\nenabled = true\ndir = '$HOME/cache'\nmin_free = 0\n";
+
+/// A sandbox whose shims lead to `bin/git-throttle`, which is the released binary until [`upgrade`].
+fn released(config: &str) -> Sandbox {
+    let sandbox = Sandbox::new(config).with_repo();
+    sandbox
+        .sh(&format!("rm -r shims; mkdir bin; cp {RELEASED} bin; bin/git-throttle install-shims shims"))
+        .ok();
+    sandbox
+}
+
+fn upgrade(sandbox: &Sandbox) {
+    sandbox
+        .sh("cp $THROTTLE bin/new; mv bin/new bin/git-throttle; bin/git-throttle install-shims shims")
+        .ok();
+}
+
+fn old(sandbox: &Sandbox, arguments: &str) -> Command {
+    sandbox.sh(&format!("exec {RELEASED} {arguments}"))
+}
+
+fn old_job(sandbox: &Sandbox) -> Process {
+    old(sandbox, "run -- sh -c 'echo in; exec cat'").start()
+}
+
+fn await_old_queue(sandbox: &Sandbox, length: u64) {
+    until("the old version has its waiters", || {
+        let status: Value = serde_json::from_str(&old(sandbox, "status --json").ok()).unwrap();
+        status["pools"]["hosting"]["queued"] == length
+    });
+}
+
+#[test]
+fn an_upgrade_under_load_keeps_the_limit_the_pause_and_the_counters() {
+    needs!(RELEASED);
+    let sandbox = released(&fixed(1));
+    sandbox.shimmed("git clone -q file://$HOME/repo.git x").ok();
+    let mut holder = old_job(&sandbox);
+    holder.await_in();
+    let mut waiters = vec![old_job(&sandbox), old_job(&sandbox)];
+    await_old_queue(&sandbox, 2);
+    old(&sandbox, "pause").ok();
+    upgrade(&sandbox);
+
+    let status = sandbox.json("status");
+    let hosting = &status["pools"]["hosting"];
+    assert_eq!(
+        [&hosting["running"], &hosting["admitted"], &status["ways_in"]["local"]["admitted"]],
+        [1, 2, 1]
+    );
+    waiters.extend([sandbox.waiter(), sandbox.waiter()]);
+    assert_eq!(sandbox.pool("hosting")["waiters"][0]["waiting_for"], "pause");
+    holder.finish();
+    sandbox.await_count("hosting", "running", 0);
+    assert!(!waiters.iter().any(Process::is_in));
+
+    // One ticket passes through the waiters of both versions.
+    sandbox.throttle(&["resume"]).ok();
+    while !waiters.is_empty() {
+        until("one is let in", || waiters.iter().any(Process::is_in));
+        sandbox.await_count("hosting", "running", 1);
+        let mut running: Vec<Process> = waiters.extract_if(.., |waiter| waiter.is_in()).collect();
+        assert_eq!(running.len(), 1);
+        running[0].finish();
+    }
+}
+
+#[test]
+fn a_fetch_that_began_before_the_upgrade_gets_its_pack_through_the_operators_hook() {
+    needs!(RELEASED);
+    let sandbox = released(&format!("fetch_ticket = 'pack'\n{}", fixed(1))).with_gate();
+    let mut fetch = sandbox.shim("git-upload-pack").arg("repo.git").env("GATE", "g").start();
+    until("git speaks", || fetch.out().contains("refs/heads/main"));
+    upgrade(&sandbox);
+    fetch.send(sandbox.clone_request());
+    sandbox.await_gate("g");
+    assert_eq!(["refs", "hosting"].map(|pool| sandbox.count(pool, "running")), [0, 1]);
+    sandbox.open_gate("g");
+    has(&fetch.wait().ok(), "PACK");
+}
+
+#[test]
+fn the_released_versions_packs_log_and_config_files_are_still_read() {
+    needs!(RELEASED);
+    let sandbox = released(&format!("log = '$HOME/log'\nhosting.interval = '10ms'\n{CACHE}")).with_gate();
+    sandbox.clone_to("before").ok();
+    until("it has logged a sample", || {
+        old(&sandbox, "status").finish().code == 0 && !sandbox.logged("sample").is_empty()
+    });
+    let replayed = old(&sandbox, "simulate < log").ok();
+    upgrade(&sandbox);
+    assert_eq!(sandbox.sh("$THROTTLE simulate < log").ok(), replayed);
+    sandbox.clone_to("after").ok();
+    assert_eq!((sandbox.packs_built(), &sandbox.json("cache")["misses"]), (1, &1.into()));
+
+    for file in ["contrib/config.toml", "contrib/busy-ci.toml", "shims/http.toml"] {
+        sandbox.configure(&read(project("target/tools/released/source").join(file)));
+        let before: Value = serde_json::from_str(&old(&sandbox, "config --json").ok()).unwrap();
+        let now = sandbox.json("config");
+        let written =
+            before["settings"].as_object().unwrap().iter().filter(|(_, setting)| setting["source"] == "file");
+        written.for_each(|(key, setting)| assert_eq!(&now["settings"][key], setting, "{file}: {key}"));
+    }
+}
+
+/// The path of each field in `value`.
+fn fields(path: &str, value: &Value, found: &mut BTreeSet<String>) {
+    found.insert(path.to_owned());
+    match value {
+        Value::Object(map) => {
+            map.iter().for_each(|(key, inner)| fields(&format!("{path}.{key}"), inner, found))
+        }
+        Value::Array(items) => items.iter().for_each(|inner| fields(&format!("{path}[]"), inner, found)),
+        _ => {}
+    }
+}
+
+/// Every command, flag, JSON field, config key and metric that `binary` shows with a holder and a waiter.
+fn interface(binary: &str) -> BTreeSet<String> {
+    let sandbox = Sandbox::new(&format!(
+        "log = '$HOME/log'\nhosting.interval = '10ms'\n{}{CACHE}[pack_objects_limiting]",
+        fixed(1)
+    ));
+    let command = |arguments: &str| sandbox.sh(&format!("exec {binary} {arguments}"));
+    let out = |arguments: &str| command(arguments).finish().out;
+    let mut found = BTreeSet::new();
+    let help = out("--help");
+    let commands = help.split("Commands:\n").nth(1).unwrap().split("\n\n").next().unwrap().lines();
+    let names =
+        commands.filter(|line| !line.starts_with("   ")).filter_map(|line| line.split_whitespace().next());
+    for name in names.chain(["", "cache clear"]) {
+        let words = out(&format!("help {name}"));
+        let flags = words.split([' ', ',', '\n']).filter(|word| word.starts_with('-') || word.is_empty());
+        found.extend(flags.map(|flag| format!("{name} {flag}")));
+    }
+    let holder = command("run -- sh -c 'echo in; exec cat'").start();
+    holder.await_in();
+    let _waiter = command("run -- true").start();
+    until("it has a waiter and a sample", || {
+        out("status").contains("1 queued") && !sandbox.logged("sample").is_empty()
+    });
+    out("pause --for 1h");
+    for view in ["status --json", "config --json", "doctor --json", "cache --json", "cache --json clear"] {
+        fields(view, &serde_json::from_str(&out(view)).unwrap(), &mut found);
+    }
+    ["decision", "sample"].iter().for_each(|event| fields(event, &sandbox.logged(event)[0], &mut found));
+    let metrics = out("metrics");
+    let series = metrics.lines().filter(|line| !line.starts_with("# HELP") && !line.contains("_ratio "));
+    found.extend(series.map(|line| line.rsplit_once(' ').unwrap().0.to_owned()));
+    found.extend(metrics.lines().filter(|line| line.starts_with("# TYPE")).map(str::to_owned));
+    found
+}
+
+#[test]
+fn every_released_command_flag_field_and_metric_still_exists() {
+    needs!(RELEASED);
+    let (before, now) = (interface(RELEASED), interface(BINARY));
+    assert!(
+        before.contains("pause --wait")
+            && before.contains("status --json.pools.hosting.waiters[].waiting_for")
+    );
+    assert_eq!(before.difference(&now).collect::<Vec<_>>(), [""; 0]);
+}
