@@ -14,6 +14,7 @@ use super::store::{Found, Store};
 use crate::git::config::TrustedConfig;
 use crate::git::executable::RealGit;
 use crate::git::pack_request::PackRequest;
+use crate::git::trial;
 use crate::host::process::is_stopped;
 use crate::log::ledger::Topic;
 use crate::log::say;
@@ -68,7 +69,7 @@ pub enum Ending {
 impl From<Verdict> for Ending {
     fn from(verdict: Verdict) -> Self {
         match verdict {
-            Verdict::Go(_) => Self::Build,
+            Verdict::Go => Self::Build,
             Verdict::Refuse(reason) => Self::Abort(reason),
             Verdict::Left => Self::Abort("the client has gone".into()),
         }
@@ -78,7 +79,8 @@ impl From<Verdict> for Ending {
 pub struct Fetch<'a, 'b> {
     pub admission: &'a mut Admission<'b>,
     pub fetcher: Fetcher,
-    /// What would build the pack without the cache.
+    /// The bare command, and what would build the pack without the cache: that, or a hook around it.
+    pub pack_objects: &'a Launch,
     pub launch: &'a Launch,
     pub request: &'a PackRequest,
 }
@@ -164,7 +166,7 @@ impl Fetch<'_, '_> {
     /// Waits for the pack's first bytes, then sends it under a reader's ticket.
     fn send(&mut self, reader: &mut Reader, held: Option<Pool>) -> Result<(), Interruption> {
         let (fetcher, client) = (self.fetcher, self.admission.operation.client_key());
-        let pool = self.admission.setup.config.general.charging().pack[0];
+        let pool = self.admission.plan().map_or(Pool::Hosting, |plan| plan.charging.pack[0]);
         let blocks_builders = held.is_some_and(|held| held.rank() >= pool.rank());
         let patience = (blocks_builders && !reader.asked_first).then_some(HOLDERS_PATIENCE);
         // If our client is at its cap too, a builder of our own would only split the herd.
@@ -174,18 +176,17 @@ impl Fetch<'_, '_> {
                 && !self.admission.is_at_cap(pool, client)
         };
         reader.await_data(&fetcher.poll_fds(), patience, |note| fetcher.note(note), holds_us_up)?;
-        let mut ticket = None;
         // A builder that spills goes at the pace of its slowest reader, so none of them may queue.
         if !reader.is_spilling() {
             let mut queued = QueuedReader { fetcher, reader, why_it_left: Ok(()) };
             match self.admission.enter(Stage::SendCached, &mut queued) {
-                Verdict::Go(granted) => ticket = granted,
+                Verdict::Go => {}
                 Verdict::Refuse(reason) => return Err(Interruption::NoTicket(reason)),
                 Verdict::Left => queued.why_it_left?,
             }
         }
         let result = reader.copy_to(STDOUT, &fetcher.poll_fds());
-        ticket.inspect(|&ticket| self.admission.release(ticket));
+        self.admission.release();
         result
     }
 
@@ -195,8 +196,9 @@ impl Fetch<'_, '_> {
         if !builder.detach(admission.operation.client_key(), self.fetcher.connection) {
             return builder.abandon();
         }
-        match admission.enter(Stage::BuildCached, &mut builder) {
-            Verdict::Go(_) => {
+        let trial = || trial::run(self.pack_objects, self.request);
+        match admission.enter_with_trial(Stage::BuildCached, &mut builder, trial).0 {
+            Verdict::Go => {
                 if let Err(error) = builder.build(self.launch, self.request, is_current) {
                     admission.setup.log().fault(Topic::Cache, &format!("a pack was not cached: {error:#}"));
                 }
@@ -208,7 +210,7 @@ impl Fetch<'_, '_> {
 
     /// Building a pack again mostly gives the same bytes, so the fetch can go on where it was.
     fn resume(&mut self, sent: Sent) -> Ending {
-        match self.admission.enter(Stage::BuildPack, &mut self.fetcher).into() {
+        match self.admission.enter_as_costly(Stage::BuildPack, &mut self.fetcher).into() {
             Ending::Build if sent.resume(self.launch, self.request, STDOUT).is_ok() => Ending::Exit(0),
             Ending::Build => Ending::Abort("the server lost the pack that it was sending; retry now".into()),
             other => other,

@@ -28,7 +28,10 @@ impl HangDetector {
             return false;
         }
         self.looked = Instant::now();
-        let before = std::mem::replace(&mut self.activity, ActivityReader::default().digest(self.pid));
+        let before = std::mem::replace(
+            &mut self.activity,
+            ActivityReader::default().read(self.pid).map(|found| found.digest),
+        );
         before.is_some() && before == self.activity
     }
 }

@@ -9,6 +9,7 @@ use serde_json::{Map, Value, json};
 use super::common::{FAULTY, print_json, warn};
 use crate::cache::Store;
 use crate::config::{Plan, Setting};
+use crate::policy::pool::Pool;
 use crate::policy::rules::{UNLIMITED, reported};
 use crate::pool::Setup;
 
@@ -30,7 +31,7 @@ pub fn run(arguments: &Arguments, setup: &Setup, state_dir_flag: bool, out: &mut
             settings.iter().map(|setting| (setting.key.clone(), json!(setting))).collect();
         let file = file.map(Path::to_string_lossy);
         print_json(
-            &json!({ "version": 1, "file": file, "pools": pools(&plan), "settings": settings, "faults": plan.faults }),
+            &json!({ "version": 1, "file": file, "fetch_ticket": fetch_ticket(&plan), "pools": pools(&plan), "settings": settings, "faults": plan.faults }),
             out,
         )?;
     } else {
@@ -74,6 +75,11 @@ fn resolve(setting: &mut Setting, setup: &Setup, state_dir_flag: bool) {
     }
 }
 
+/// What `auto` has come to, if that is the setting.
+fn fetch_ticket(plan: &Plan) -> &'static str {
+    if plan.charging.connect == Pool::Refs { "pack" } else { "connection" }
+}
+
 fn pools(plan: &Plan) -> Map<String, Value> {
     let describe = plan.pools().map(|(pool, plan)| {
         let ((basis, reason), (min, max)) = (plan.basis.describe(), plan.rules.strategy.range());
@@ -104,6 +110,7 @@ fn print_text(file: Option<&Path>, plan: &Plan, settings: &[Setting], out: &mut 
             plan.basis.describe().1
         )?;
     }
+    writeln!(out, "# a fetch is charged for its {}", fetch_ticket(plan))?;
     for setting in settings {
         let value = if setting.value.is_null() { "\"off\"".to_owned() } else { setting.value.to_string() };
         let origin = match (setting.line, &setting.written) {

@@ -12,10 +12,9 @@ use super::{
     cache, config, doctor, health, install_shims, metrics, pause, shell, simulate, status, storm, top,
 };
 use crate::config::Places;
-use crate::policy::operation::OperationId;
 use crate::policy::pool::Pool;
 use crate::pool::Setup;
-use crate::shim::callback::AS_COMMAND;
+use crate::shim::callback::{AS_COMMAND, Handover};
 use crate::shim::{connect, pack_stage};
 
 /// Keeps a git server responsive under a storm of clones.
@@ -69,11 +68,7 @@ enum Command {
         #[arg(long, hide = true)]
         from_shim: bool,
         #[arg(long, hide = true)]
-        operation: Option<OperationId>,
-        #[arg(long, hide = true)]
         client: Option<String>,
-        #[arg(long, hide = true)]
-        operator_hook: Option<OsString>,
         #[arg(long, hide = true, value_parser = clap::value_parser!(i32).range(3..))]
         client_fd: Option<i32>,
         /// The command that builds the pack; git supplies it
@@ -111,11 +106,8 @@ pub fn main(mut argv: Vec<OsString>) -> u8 {
         Command::Shell(arguments) => {
             shell::run(&arguments, Places::ignoring_environment(cli.config, cli.state_dir))
         }
-        Command::PackObjectsHook { from_shim, operation, client, operator_hook, client_fd, command } => {
-            pack_stage::run(
-                pack_stage::Options { from_shim, operation, client, operator_hook, client_fd, command },
-                places(),
-            )
+        Command::PackObjectsHook { from_shim, client, client_fd, command } => {
+            pack_stage::run(Handover::of_arguments(from_shim, client, client_fd), command, places())
         }
         ref command => {
             crate::sys::fd::plug_closed_streams();

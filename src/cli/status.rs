@@ -79,7 +79,7 @@ fn print_holders(pool: &PoolView, out: &mut impl Write) -> io::Result<()> {
             out,
             "  {:>7} {:<7} {age:>6} {:<14} {client} {}",
             work.pid,
-            work.state,
+            work.cost.filter(|_| work.state == "running").unwrap_or(work.state),
             work.service,
             repo.trim_end()
         )?;

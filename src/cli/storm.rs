@@ -1,8 +1,6 @@
-//! `storm`: real clones in a scratch pool, with and without the throttle.
+//! `storm`: real clones in a scratch pool, and a small fetch beside them, with and without the throttle.
 
-use std::ffi::OsString;
 use std::io::{self, IsTerminal, Read, Write};
-use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -10,13 +8,15 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 
-use crate::config::Places;
-use crate::load::{Herd, Rig, Tally, git, sample};
+use crate::load::small_job::{PATIENCE, SmallJob};
+use crate::load::{Access, Herd, Rig, Tally, git, sample};
 use crate::pool::Setup;
-use crate::text::{self, quote};
+use crate::text;
 
 const SAMPLE_COMMITS: u32 = 4000;
 const MEASURE_EVERY: Duration = Duration::from_millis(50);
+const BETWEEN_FETCHES: Duration = Duration::from_millis(100);
+const IDLE_FETCHES: usize = 5;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -43,59 +43,102 @@ pub fn run(arguments: &Arguments, setup: &Setup, out: &mut impl Write) -> Result
     ensure!(readable.is_ok(), "{} is not a git repository that this account can read", repo.display());
 
     let config = setup.config.path().map(std::path::absolute).transpose()?;
-    let storm =
-        Storm { rig: &rig, repo: &repo, config: config.as_deref(), clients: arguments.clients, stop: &stop };
-    let plain = [quote(rig.git.as_os_str().as_bytes()), b" upload-pack".to_vec()].concat();
-    let throttled = quote(rig.shim().as_os_str().as_bytes());
-    let rows = [storm.blow("plain git", plain)?, storm.blow("throttled", throttled)?];
+    SmallJob::set_up(&rig)?;
+    let storm = Storm { repo: &repo, clients: arguments.clients, stop: &stop };
+    let plain = Access::plain(&rig);
+    let throttled = Access { is_throttled: true, config: config.as_deref(), pool: "storm", ..plain };
+    let idle = median((0..IDLE_FETCHES).map(|_| SmallJob::Fetch.time(&plain)).collect::<Result<_>>()?);
+    let rows = [storm.blow("plain git", &plain)?, storm.blow("throttled", &throttled)?];
 
     let heading = format!("{} clones", arguments.clients);
-    writeln!(out, "\n{heading:<12} total time  mean time  peak concurrency  peak memory  failed")?;
-    for (name, tally) in rows {
-        let (total, mean, memory) = (tally.percentile(1.0), tally.mean(), text::size(tally.peak_memory));
+    writeln!(
+        out,
+        "\n{heading:<12} total time  mean time  peak concurrency  peak memory  failed  small fetch"
+    )?;
+    for Row { name, clones, small_fetch } in rows {
+        let (total, mean, memory) = (clones.percentile(1.0), clones.mean(), text::size(clones.peak_memory));
         writeln!(
             out,
-            "{name:<12} {total:>8.1} s {mean:>8.1} s {:>17} {memory:>12} {:>7}",
-            tally.peak_running, tally.failed
+            "{name:<12} {total:>8.1} s {mean:>8.1} s {:>17} {memory:>12} {:>7} {:>12}",
+            clones.peak_running,
+            clones.failed,
+            milliseconds(small_fetch)
         )?;
     }
     Ok(writeln!(
         out,
-        "\nConcurrency and memory are the server side's, read from /proc. The clients\nshare this machine's CPUs, so the times include their work."
+        "\nThe small fetch is of one commit from another repository, again and again\n\
+         during the storm. That is its median; with no storm, plain git takes {}.\n\
+         Concurrency and memory are the server side's, read from /proc. The clients\n\
+         share this machine's CPUs, so the times include their work.",
+        milliseconds(idle)
     )?)
 }
 
+fn median(mut seconds: Vec<f64>) -> f64 {
+    seconds.sort_by(f64::total_cmp);
+    Tally { seconds, ..Tally::default() }.percentile(0.5)
+}
+
+fn milliseconds(seconds: f64) -> String {
+    if seconds.is_finite() {
+        format!("{:.0} ms", seconds * 1e3)
+    } else {
+        format!("over {} s", PATIENCE.as_secs())
+    }
+}
+
 struct Storm<'a> {
-    rig: &'a Rig,
     repo: &'a Path,
-    config: Option<&'a Path>,
     clients: u32,
     stop: &'a AtomicBool,
 }
 
+struct Row {
+    name: &'static str,
+    clones: Tally,
+    small_fetch: f64,
+}
+
 impl Storm<'_> {
-    fn blow(&self, name: &'static str, upload_pack: Vec<u8>) -> Result<(&'static str, Tally)> {
+    fn blow(&self, name: &'static str, access: &Access) -> Result<Row> {
+        let (folder, is_over) = (access.rig.path("clones"), AtomicBool::new(false));
+        let herd = self.start_clones(access, &folder)?;
+        let (clones, small_fetches) = std::thread::scope(|scope| {
+            let developer = scope.spawn(|| {
+                let mut times = Vec::new();
+                while times.is_empty() || !is_over.load(Ordering::Relaxed) {
+                    times.push(SmallJob::Fetch.time(access)?);
+                    std::thread::sleep(BETWEEN_FETCHES);
+                }
+                anyhow::Ok(times)
+            });
+            let clones = self.watch(name, herd);
+            is_over.store(true, Ordering::Relaxed);
+            (clones, developer.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+        });
+        let _ = std::fs::remove_dir_all(folder);
+        ensure!(!self.stop.load(Ordering::Relaxed), "interrupted");
+        Ok(Row { name, clones: clones?, small_fetch: median(small_fetches?) })
+    }
+
+    fn start_clones(&self, access: &Access, folder: &Path) -> Result<Herd> {
         let mut herd = Herd::default();
-        let clones = self.rig.path("clones");
-        let [.., scratch_variable] = Places::VARIABLES;
-        for number in 0..self.clients {
-            let mut clone = self.rig.command(&self.rig.git, self.config, "storm");
-            clone.env(scratch_variable, self.rig.path(""));
-            clone
-                .args(["clone", "--quiet", "--bare", "--no-local", "--upload-pack"])
-                .arg(OsString::from_vec(upload_pack.clone()));
-            clone
-                .arg(self.repo)
-                .arg(clones.join(number.to_string()))
-                .stdin(Stdio::null())
-                .stderr(Stdio::piped());
-            herd.spawn(&mut clone, |child| {
+        for number in 1..=self.clients {
+            let mut clone = access.git_clone(number);
+            clone.arg("--bare").arg(self.repo);
+            herd.spawn(clone.arg(folder.join(number.to_string())).stderr(Stdio::piped()), |child| {
                 let mut said = Vec::new();
                 let _ = child.stderr.take().map(|mut stderr| stderr.read_to_end(&mut said));
                 let failure = said.split(|&byte| byte == b'\n').find(|line| line.starts_with(b"fatal:"));
                 failure.inspect(|line| super::common::warn(String::from_utf8_lossy(line))).is_none()
             })?;
         }
+        Ok(herd)
+    }
+
+    /// Shows progress until every clone has ended.
+    fn watch(&self, name: &str, mut herd: Herd) -> Result<Tally> {
         let (started, terminal) = (Instant::now(), io::stderr().is_terminal());
         let mut shown = Duration::ZERO;
         loop {
@@ -118,8 +161,6 @@ impl Storm<'_> {
             }
             std::thread::sleep(MEASURE_EVERY);
         }
-        let _ = std::fs::remove_dir_all(clones);
-        ensure!(!self.stop.load(Ordering::Relaxed), "interrupted");
-        Ok((name, herd.finish()))
+        Ok(herd.finish())
     }
 }

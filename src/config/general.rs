@@ -23,6 +23,7 @@ pub enum OnError {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, EnumString, IntoStaticStr)]
 #[strum(serialize_all = "lowercase")]
 pub enum FetchTicket {
+    Auto,
     Connection,
     Pack,
 }
@@ -50,8 +51,6 @@ pub struct General {
     pub state_dir: Option<PathBuf>,
     pub on_error: OnError,
     pub fetch_ticket: FetchTicket,
-    /// Whether the operator has set `fetch_ticket`.
-    pub fetch_ticket_is_set: bool,
     pub nice: i32,
     /// `None` is syslog.
     pub log: Option<PathBuf>,
@@ -82,13 +81,15 @@ impl General {
         reader.section = "pack_objects_limiting.";
         let pack_objects_limiting = reader.has_section();
         reader.section = "";
-        let fetch_ticket = if cache.enabled { FetchTicket::Pack } else { FetchTicket::Connection };
         Self {
             git: reader.get("git", None, value::path_or("auto")),
             state_dir: reader.get("state_dir", None, value::path_or("auto")),
             on_error: reader.get("on_error", OnError::Allow, value::choice("write allow or refuse")),
-            fetch_ticket: reader.get("fetch_ticket", fetch_ticket, value::choice("write connection or pack")),
-            fetch_ticket_is_set: reader.line("fetch_ticket").is_some(),
+            fetch_ticket: reader.get(
+                "fetch_ticket",
+                FetchTicket::Auto,
+                value::choice("write auto, connection or pack"),
+            ),
             nice: reader.get("nice", 0, niceness),
             log: reader.get("log", None, log_file),
             client_from: reader.get("client_from", CLIENT_VARIABLES.map(str::to_owned).into(), value::names),
@@ -101,21 +102,20 @@ impl General {
         }
     }
 
-    /// Whether `upload-pack` must call us back when it builds a pack.
-    pub fn needs_pack_hook(&self) -> bool {
-        self.pack_objects_limiting || self.cache.enabled || self.fetch_ticket == FetchTicket::Pack
-    }
-
-    pub fn charging(&self) -> Charging {
+    /// Where fetches are charged, if `hosting` admits `by_cost` or not.
+    pub fn charging(&self, by_cost: bool) -> Charging {
+        let is_auto = self.fetch_ticket == FetchTicket::Auto;
+        let by_pack = self.fetch_ticket == FetchTicket::Pack || is_auto && (by_cost || self.cache.enabled);
         Charging {
-            connect: if self.fetch_ticket == FetchTicket::Pack { Pool::Refs } else { Pool::Hosting },
+            connect: if by_pack { Pool::Refs } else { Pool::Hosting },
             // Gitaly's limit is meant for each client, and is far too high for a whole host. So it replaces
-            // `hosting` only for an operator who has set `fetch_ticket`.
-            pack: match (self.pack_objects_limiting, self.fetch_ticket_is_set) {
+            // `hosting` only for an operator who has chosen a `fetch_ticket`.
+            pack: match (self.pack_objects_limiting, is_auto) {
                 (false, _) => &[Pool::Hosting],
-                (true, false) => &[Pool::Hosting, Pool::PackObjects],
-                (true, true) => &[Pool::PackObjects],
+                (true, true) => &[Pool::Hosting, Pool::PackObjects],
+                (true, false) => &[Pool::PackObjects],
             },
+            needs_hook: by_pack || self.pack_objects_limiting || self.cache.enabled,
         }
     }
 }

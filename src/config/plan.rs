@@ -4,6 +4,7 @@ use bytemuck::{Pod, Zeroable};
 
 use super::document::Fault;
 use crate::host::Reading;
+use crate::policy::operation::Charging;
 use crate::policy::pool::{PerPool, Pool};
 use crate::policy::rules::{Rules, Strategy};
 
@@ -77,6 +78,7 @@ impl PoolPlan {
 #[derive(Clone, Debug)]
 pub struct Plan {
     pub(super) pools: PerPool<Option<PoolPlan>>,
+    pub charging: Charging,
     pub faults: Vec<Fault>,
 }
 

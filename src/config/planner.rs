@@ -6,16 +6,18 @@ use strum::{EnumString, IntoStaticStr};
 
 use super::document::Invalid;
 use super::expression;
-use super::general::{FetchTicket, General};
+use super::general::General;
 use super::plan::{Basis, Machine, Plan, PoolPlan};
 use super::reader::Reader;
 use super::value::{self, Choice};
+use crate::policy::cost::{SMALL_CPU, SMALL_LISTING_CPU};
 use crate::policy::limit::backoff::Thresholds;
 use crate::policy::limit::{adaptive, aimd};
 use crate::policy::pool::{PerPool, Pool};
-use crate::policy::rules::{Rules, Stall, Strategy, UNLIMITED};
+use crate::policy::rules::{ByCost, Rules, Stall, Strategy, UNLIMITED};
 
 const MAX_QUEUE: u32 = 16384;
+const USUAL_STALL: Duration = Duration::from_secs(10);
 const MIN_INTERVAL: Duration = Duration::from_millis(10);
 /// Bitbucket's knobs for its own control law, which a pasted file may carry.
 const WITHOUT_EFFECT: [&str; 3] =
@@ -41,19 +43,41 @@ pub fn plan(reader: &mut Reader, general: &General, machine: &Machine) -> Plan {
     let bare_refs = reader.given("refs", |text| value::count(text, cpus));
     let thresholds = thresholds(reader);
     let mut planner = Planner { reader, machine, cpus, thresholds, usual_stall: None };
-    let hosting = planner.pool("hosting.", bare_hosting, Kind::Adaptive, 1.5, Rules::TIMEOUT);
+    let mut hosting = planner.pool("hosting.", bare_hosting, Kind::Adaptive, 1.5, Rules::TIMEOUT);
+    // That is set under `adaptive` with headroom, and stays set after the fallback for a small machine.
+    let by_cost = hosting.rules.memory_per_ticket.is_some();
+    let charging = general.charging(by_cost);
     // Whole connections enter on these tickets then, and silent ones must not use them up.
-    planner.usual_stall = hosting.rules.stall.after.filter(|_| general.fetch_ticket == FetchTicket::Pack);
-    let refs = planner.pool("refs.", bare_refs, Kind::Fixed, 16.0, Duration::from_secs(60));
+    planner.usual_stall = hosting.rules.stall.after.filter(|_| charging.connect == Pool::Refs);
+    let mut refs = planner.pool("refs.", bare_refs, Kind::Fixed, 16.0, Duration::from_secs(60));
     planner.usual_stall = None;
     let pack_objects = planner.pack_objects();
-    let cache = planner.cache(&hosting.rules);
+    let mut cache = planner.cache(&hosting.rules);
+    if by_cost {
+        let plain = ByCost {
+            budget: None,
+            costly_max: None,
+            small_max: 0,
+            small_max_of_a_kind: 0,
+            max_is_memory: false,
+        };
+        cache.rules.by_cost = Some(plain);
+        refs.rules.by_cost =
+            Some(ByCost { budget: Some(SMALL_LISTING_CPU), costly_max: Some(planner.per_cpu(1.0)), ..plain });
+        hosting.rules.by_cost = Some(ByCost {
+            budget: Some(SMALL_CPU),
+            small_max: planner.per_cpu(4.0).max(4),
+            small_max_of_a_kind: planner.per_cpu(1.0).max(2),
+            max_is_memory: hosting.memory_ceiling.is_some(),
+            ..plain
+        });
+    }
     let mut pools = PerPool::default();
     pools[Pool::Refs] = Some(refs);
     pools[Pool::Cache] = general.cache.enabled.then_some(cache);
     pools[Pool::Hosting] = Some(hosting);
     pools[Pool::PackObjects] = general.pack_objects_limiting.then_some(pack_objects);
-    Plan { pools, faults: std::mem::take(&mut reader.faults) }
+    Plan { pools, charging, faults: std::mem::take(&mut reader.faults) }
 }
 
 fn thresholds(reader: &mut Reader) -> Thresholds {
@@ -123,6 +147,7 @@ impl Planner<'_, '_> {
             (_, Kind::Adaptive, Some((settings, per_ticket, ceiling))) => {
                 memory_per_ticket = settings.headroom.then_some(per_ticket);
                 memory_ceiling = (ceiling < settings.max).then_some(ceiling);
+                self.usual_stall = self.usual_stall.or(settings.headroom.then_some(USUAL_STALL));
                 if ceiling < settings.min {
                     (fixed, Basis::SmallMemory)
                 } else {
@@ -202,7 +227,7 @@ impl Planner<'_, '_> {
         let interval =
             if matches!(strategy, Strategy::Aimd(_)) { Duration::from_secs(30) } else { Rules::INTERVAL };
         let stall_after =
-            matches!(strategy, Strategy::Adaptive(_)).then_some(Duration::from_secs(10)).or(self.usual_stall);
+            matches!(strategy, Strategy::Adaptive(_)).then_some(USUAL_STALL).or(self.usual_stall);
         let cpus = self.cpus;
         let cap = value::optional(move |text| value::count(text, cpus));
         Rules {

@@ -1,13 +1,56 @@
 //! The part of git's configuration that a repository cannot change.
 
-use std::ffi::OsString;
-use std::os::unix::ffi::OsStrExt;
+use std::ffi::{OsStr, OsString};
+use std::io::ErrorKind::NotFound;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::{Path, PathBuf};
+use std::{env, fs};
 
 use anyhow::{Result, ensure};
 
 use super::executable::RealGit;
 
 pub const PACK_HOOK: &str = "uploadpack.packobjectshook";
+
+/// Whether a pack hook may be set anywhere that git trusts, given the path of its `system` file and its global
+/// `options`. It only looks for words, which spares nearly every fetch a run of `git config`.
+pub fn may_name_pack_hook(system: &Path, options: &[OsString]) -> bool {
+    let mentions = |text: &[u8]| {
+        let has = |word: &[u8]| text.windows(word.len()).any(|window| window.eq_ignore_ascii_case(word));
+        has(b"packobjectshook") || has(b"include")
+    };
+    let path =
+        |name: &str, rest: &str| Some(PathBuf::from([env::var_os(name)?, rest.into()].join(OsStr::new(""))));
+    let files = [
+        path("GIT_CONFIG_SYSTEM", "").or_else(|| Some(system.to_owned())),
+        path("GIT_CONFIG_GLOBAL", ""),
+        path("HOME", "/.gitconfig"),
+        path("HOME", "/.config/git/config"),
+        path("XDG_CONFIG_HOME", "/git/config"),
+    ];
+    let is_set = |name: &str| env::var_os(name).is_some_and(|value| mentions(value.as_bytes()));
+    let counted = env::var("GIT_CONFIG_COUNT").ok().and_then(|count| count.parse().ok()).unwrap_or(0_u16);
+    options.iter().any(|option| mentions(option.as_bytes()))
+        || is_set("GIT_CONFIG_PARAMETERS")
+        || (0..counted).any(|index| is_set(&format!("GIT_CONFIG_KEY_{index}")))
+        || files
+            .iter()
+            .flatten()
+            .any(|file| fs::read(file).map_or_else(|error| error.kind() != NotFound, |text| mentions(&text)))
+}
+
+/// Where `git` has its system config file. That is fixed when it is built, and it tells only an editor.
+pub fn system_file(git: &RealGit) -> Option<PathBuf> {
+    let mut command = git.launch(["git", "config", "--system", "--edit"].map(OsString::from).into()).child();
+    let output = command
+        .current_dir("/")
+        .env("GIT_EDITOR", "printf %s")
+        .env_remove("GIT_CONFIG_SYSTEM")
+        .output()
+        .ok()?;
+    Some(PathBuf::from(OsString::from_vec(output.stdout)))
+        .filter(|path| output.status.success() && path.is_absolute())
+}
 
 /// The settings that git trusts: system, global and command line, never a repository's own.
 pub struct TrustedConfig(Vec<u8>);

@@ -58,6 +58,10 @@ pub struct Invocation<'a> {
     pub repository: Option<&'a OsStr>,
 }
 
+pub fn speaks_protocol_2() -> bool {
+    std::env::var("GIT_PROTOCOL").is_ok_and(|protocol| protocol.split(':').any(|part| part == "version=2"))
+}
+
 /// The last part of `argv[0]`, less the dash of a login shell.
 pub fn program_name(argv0: &OsStr) -> &[u8] {
     let name = argv0.as_bytes().rsplit(|&byte| byte == b'/').next().unwrap_or_default();

@@ -8,3 +8,4 @@ pub mod pkt_line;
 pub mod repository;
 pub mod ssh_command;
 pub mod trailer;
+pub mod trial;

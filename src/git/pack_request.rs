@@ -1,8 +1,10 @@
 //! What `upload-pack` asks of `pack-objects` on its standard input: wanted objects, `--not`, and objects that the
 //! client has.
 
+use std::ffi::OsString;
 use std::fs::File;
 use std::io::{self, Read};
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
 use std::process::Stdio;
 
@@ -30,6 +32,19 @@ pub struct Shape {
 }
 
 impl Shape {
+    /// What tells this kind of pack from others, given the `arguments` of `pack-objects`.
+    pub fn form(&self, arguments: &[OsString]) -> Vec<u8> {
+        let counts = [self.wants.max(1).ilog2() as u8, (self.haves > 0).into(), (self.shallows > 0).into()];
+        let words = arguments.iter().filter(|&word| word != "--progress").map(|word| word.as_bytes());
+        words.chain([&counts[..]]).collect::<Vec<_>>().join(&0)
+    }
+
+    /// Whether another request of the same form may cost a thousand times more or less. A fetch that has something
+    /// may lack one commit or all but one, and a filter may ask for one blob or for every tree.
+    pub fn is_unpredictable(&self, arguments: &[OsString]) -> bool {
+        self.haves > 0 || arguments.iter().any(|word| word.as_bytes().starts_with(b"--filter"))
+    }
+
     fn of(request: &[u8]) -> Self {
         let (mut shape, mut is_negated) = (Self::default(), false);
         for line in request.split(|&byte| byte == b'\n').filter(|line| !line.is_empty()) {
@@ -80,7 +95,7 @@ impl PackRequest {
     }
 }
 
-fn memory_file() -> io::Result<File> {
+pub(super) fn memory_file() -> io::Result<File> {
     Ok(memfd_create("git-throttle-request", MFdFlags::MFD_CLOEXEC)?.into())
 }
 

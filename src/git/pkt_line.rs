@@ -19,7 +19,7 @@ pub fn packets(mut bytes: &[u8]) -> impl Iterator<Item = Option<&[u8]>> {
     })
 }
 
-/// Whether a stateless request is cheap: `ls-refs`, or the lone flush with which git probes a server
+/// Whether a stateless request builds no pack: a command that only lists things, or the lone flush with which git probes a server
 /// before a large request. `None` if too little of it has arrived to tell.
 pub fn is_cheap_request(start: &[u8], protocol_2: bool) -> Option<bool> {
     if start.starts_with(b"0000") {
@@ -31,7 +31,8 @@ pub fn is_cheap_request(start: &[u8], protocol_2: bool) -> Option<bool> {
             break;
         }
         if let Some(command) = packet.strip_prefix(b"command=") {
-            return Some(command.strip_suffix(b"\n").unwrap_or(command) == b"ls-refs");
+            let command = command.strip_suffix(b"\n").unwrap_or(command);
+            return Some(matches!(command, b"ls-refs" | b"bundle-uri" | b"object-info"));
         }
     }
     Some(false)

@@ -1,10 +1,11 @@
-//! Telling whether a process and its descendants have done anything since they were last looked at.
+//! What a process and its descendants have used, and whether they have done anything since the last look.
 
 use std::fs::{self, File};
 use std::os::unix::fs::OpenOptionsExt;
 
-use super::process::{family, is_service, stat};
+use super::process::{Stat, anonymous_memory, family, is_service, stat, thread_state, threads};
 use super::procfs::{field, slurp};
+use crate::policy::cost::Measurement;
 use crate::sys::clock::Moment;
 use crate::sys::fd;
 use crate::text::fingerprint;
@@ -14,6 +15,13 @@ const KEEPALIVE_BYTES: u64 = 5;
 /// Less unread output than this cannot be what holds a writer up, and may be nothing but keepalives.
 const LEAST_BACKLOG: u64 = 4096;
 
+#[derive(Clone, Copy)]
+pub struct Activity {
+    /// Changes whenever the family runs, moves a byte, or has a byte taken from it.
+    pub digest: u32,
+    pub measurement: Measurement,
+}
+
 #[derive(Default)]
 pub struct ActivityReader {
     /// The kernel's TCP table, read at most once.
@@ -21,12 +29,19 @@ pub struct ActivityReader {
 }
 
 impl ActivityReader {
-    /// A digest that changes whenever the family runs, moves a byte, or has a byte taken from it.
-    pub fn digest(&mut self, root: u32) -> Option<u32> {
-        let backlog = self.backlog(root).filter(|&bytes| bytes >= LEAST_BACKLOG).unwrap_or(0);
-        let signs: Vec<u64> =
-            family(root)?.into_iter().filter_map(signs).flatten().chain([backlog]).collect();
-        Some(fingerprint(bytemuck::cast_slice(&signs)) as u32)
+    pub fn read(&mut self, root: u32) -> Option<Activity> {
+        let mut all_signs = vec![self.backlog(root).filter(|&bytes| bytes >= LEAST_BACKLOG).unwrap_or(0)];
+        let mut measurement = Measurement { cpu_ms: 0, memory: 0, is_runnable: false };
+        for (pid, stat) in family(root)?.into_iter().filter_map(|pid| Some((pid, stat(pid)?))) {
+            let status = slurp(format!("/proc/{pid}/status")).unwrap_or_default();
+            all_signs.extend(signs(pid, &stat, &status));
+            measurement.cpu_ms = measurement.cpu_ms.saturating_add((stat.cpu_seconds() * 1e3) as u32);
+            measurement.memory += anonymous_memory(&status);
+            // The main thread may be waiting for others that do the work.
+            let is_runnable = |thread: u32| matches!(thread_state(pid, thread), Some('R' | 'D'));
+            measurement.is_runnable = measurement.is_runnable || threads(pid).into_iter().any(is_runnable);
+        }
+        Some(Activity { digest: fingerprint(bytemuck::cast_slice(&all_signs)) as u32, measurement })
     }
 
     /// Output that the client has yet to take. A slow reader lowers it long before the writer wakes.
@@ -47,8 +62,7 @@ impl ActivityReader {
 }
 
 /// Numbers of which at least one changes when the process does any work.
-fn signs(pid: u32) -> Option<[u64; 6]> {
-    let stat = stat(pid)?;
+fn signs(pid: u32, stat: &Stat, status: &str) -> [u64; 6] {
     let io = slurp(format!("/proc/{pid}/io"));
     let [read, written, writes] =
         ["rchar", "wchar", "syscw"].map(|name| io.as_ref().and_then(|io| field(io, name)).unwrap_or(0));
@@ -59,8 +73,7 @@ fn signs(pid: u32) -> Option<[u64; 6]> {
         [written.wrapping_sub(writes * KEEPALIVE_BYTES), running, stat.page_faults]
     } else {
         // Byte counts miss `send` and `recv`, and are hidden from other accounts, but no byte moves without a switch.
-        let status = slurp(format!("/proc/{pid}/status")).unwrap_or_default();
-        [written, stat.own_ticks, field(&status, "voluntary_ctxt_switches").unwrap_or(0)]
+        [written, stat.own_ticks, field(status, "voluntary_ctxt_switches").unwrap_or(0)]
     };
-    Some([pid.into(), stat.reaped_ticks, read, output, cpu, wake_ups])
+    [pid.into(), stat.reaped_ticks, read, output, cpu, wake_ups]
 }

@@ -96,6 +96,16 @@ impl Cgroups {
         self.chain(controller).into_iter().next().filter(|folder| folder.is_dir())
     }
 
+    /// Whether the cpu controller has put the watched cgroup, or one above it, in a scheduling group of its own.
+    pub fn has_cpu_group(&self) -> bool {
+        // Under version 1 the root has these files too, but only the root has `release_agent`.
+        let is_group = |folder: &PathBuf| {
+            folder.join("cpu.weight").exists()
+                || folder.join("cpu.shares").exists() && !folder.join("release_agent").exists()
+        };
+        self.chain("cpu").iter().any(is_group)
+    }
+
     pub fn quota(&self) -> Option<Quota> {
         let chain = self.chain("cpu");
         let quotas = chain.iter().enumerate().filter_map(|(level, folder)| Some((level, quota(folder)?)));

@@ -17,6 +17,14 @@ pub(super) struct Stat {
     pub reaped_ticks: u64,
 }
 
+impl Stat {
+    /// Its own and its reaped children's.
+    pub fn cpu_seconds(&self) -> f64 {
+        (self.own_ticks + self.reaped_ticks) as f64
+            / sysconf(SysconfVar::CLK_TCK).ok().flatten().unwrap_or(100) as f64
+    }
+}
+
 pub(super) fn stat(pid: u32) -> Option<Stat> {
     let text = slurp(format!("/proc/{pid}/stat"))?;
     // The command name before this may itself hold spaces and brackets.
@@ -75,6 +83,12 @@ pub(super) fn is_service(pid: u32) -> bool {
     runs(&command, "upload-pack") || runs(&command, "receive-pack")
 }
 
+/// Whether it is git, but no `receive-pack`: that runs the operator's hooks, which may start anything.
+pub(super) fn is_git_worker(pid: u32) -> bool {
+    let command = command(pid);
+    (command[0] == "git" || command[0].starts_with("git-")) && !runs(&command, "receive-pack")
+}
+
 /// If this process was started by a git client such as `git push`, the program that started that client.
 pub fn program_behind_git_client() -> Option<String> {
     let ancestors = std::iter::successors(Some(getppid().as_raw() as u32), |&pid| Some(stat(pid)?.parent));
@@ -87,14 +101,29 @@ pub fn is_stopped(pid: u32) -> bool {
     stat(pid).is_some_and(|stat| matches!(stat.state, 'T' | 't'))
 }
 
+pub(super) fn threads(pid: u32) -> Vec<u32> {
+    let entries = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
+    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect()
+}
+
+pub(super) fn thread_state(pid: u32, thread: u32) -> Option<char> {
+    slurp(format!("/proc/{pid}/task/{thread}/stat"))?.rsplit_once(") ")?.1.chars().next()
+}
+
 /// `root` and its descendants; `None` if the kernel does not list children.
 pub fn family(root: u32) -> Option<Vec<u32>> {
     // The kernel lists children by the thread that started them.
     let children = |pid: u32| {
-        let threads = fs::read_dir(format!("/proc/{pid}/task")).ok()?.flatten();
-        let lists =
-            threads.filter_map(|thread| slurp(thread.path().join("children"))).reduce(|a, b| a + &b)?;
-        Some(lists.split_whitespace().filter_map(|child| child.parse().ok()).collect::<Vec<u32>>())
+        let lists = threads(pid)
+            .into_iter()
+            .filter_map(|thread| slurp(format!("/proc/{pid}/task/{thread}/children")));
+        Some(
+            lists
+                .reduce(|a, b| a + &b)?
+                .split_whitespace()
+                .filter_map(|child| child.parse().ok())
+                .collect::<Vec<u32>>(),
+        )
     };
     let mut family = vec![root];
     family.extend(children(root)?);
@@ -114,15 +143,16 @@ pub struct Usage {
     pub memory_bytes: u64,
 }
 
-fn anonymous_memory(pid: u32) -> Option<u64> {
-    Some(field(&slurp(format!("/proc/{pid}/status"))?, "RssAnon")? * 1024)
+/// From the text of a `status` file.
+pub(super) fn anonymous_memory(status: &str) -> u64 {
+    field(status, "RssAnon").unwrap_or(0) * 1024
 }
 
 pub fn usage(root: u32) -> Option<Usage> {
-    let ticks_per_second = sysconf(SysconfVar::CLK_TCK).ok()?? as f64;
     let family = family(root)?;
-    let ticks: u64 =
-        family.iter().filter_map(|&pid| stat(pid)).map(|stat| stat.own_ticks + stat.reaped_ticks).sum();
-    let memory_bytes = family.iter().filter_map(|&pid| anonymous_memory(pid)).sum();
-    Some(Usage { cpu_seconds: ticks as f64 / ticks_per_second, memory_bytes })
+    let statuses = family.iter().filter_map(|pid| slurp(format!("/proc/{pid}/status")));
+    Some(Usage {
+        cpu_seconds: family.iter().filter_map(|&pid| Some(stat(pid)?.cpu_seconds())).sum(),
+        memory_bytes: statuses.map(|status| anonymous_memory(&status)).sum(),
+    })
 }

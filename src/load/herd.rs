@@ -10,6 +10,13 @@ use std::time::{Duration, Instant};
 use crate::git::executable::{Program, inspect};
 use crate::host::process::{family, is_upload_pack, usage};
 
+/// Ends a client that this process has started, with all that is below it.
+pub fn end_family(client: u32) {
+    for pid in family(client).unwrap_or_default() {
+        crate::sys::process::send(pid, nix::sys::signal::Signal::SIGTERM);
+    }
+}
+
 struct Member {
     pid: u32,
     /// Gives the time that it took, or `None` if it failed.
@@ -94,9 +101,7 @@ impl Herd {
 
     /// Ends the clients that are still at work.
     pub fn stop(&self) {
-        for pid in self.active().flat_map(|pid| family(pid).unwrap_or_default()).collect::<Vec<u32>>() {
-            crate::sys::process::send(pid, nix::sys::signal::Signal::SIGTERM);
-        }
+        self.active().for_each(end_family);
     }
 
     /// Waits for every client.

@@ -1,10 +1,13 @@
 //! Putting a scratch pool under load. `storm` and the benchmark share this.
 
+mod access;
 mod git;
 mod herd;
 mod rig;
 pub mod sample;
+pub mod small_job;
 
+pub use access::Access;
 pub use git::git;
-pub use herd::{Herd, Tally};
+pub use herd::{Herd, Tally, end_family};
 pub use rig::Rig;

@@ -31,10 +31,18 @@ bitflags::bitflags! {
         const CONTINUES = 1;
         /// Has been sent SIGTERM for stalling too long.
         const TERMINATING = 2;
-        /// A fetch that has some of the history already.
-        const INCREMENTAL = 4;
-        /// Runs on a ticket lent above the limit.
-        const LENT = 8;
+        /// Known to be costly, by measurement or from memory.
+        const COSTLY = 4;
+        /// Runs above the limit, for as long as it does not prove costly.
+        const SMALL = 8;
+        /// Used next to no CPU when it was last measured.
+        const IDLE = 16;
+        /// Requests of its form vary so much that it gets a trial whatever is remembered of them.
+        const UNPREDICTABLE = 32;
+        /// It was itself measured to be costly.
+        const MEASURED = 64;
+        /// Its priority has been lowered.
+        const LOWERED = 128;
     }
 }
 
@@ -58,6 +66,10 @@ pub struct Entry {
     /// A digest of what its processes have done, and how long after `since` that last changed.
     pub activity: u32,
     pub active_at_ms: u32,
+    /// Names its repository and its kind of request; 0 if nothing is to be remembered of it.
+    pub cost_key: u32,
+    /// Its CPU time when it was last measured.
+    pub cpu_ms: u32,
 }
 
 impl Entry {
@@ -77,6 +89,8 @@ impl Entry {
             since: now,
             activity: 0,
             active_at_ms: 0,
+            cost_key: 0,
+            cpu_ms: 0,
         }
     }
 
@@ -88,7 +102,7 @@ impl Entry {
         matches!(self.state, State::Waiting | State::Unresponsive)
     }
 
-    /// Whether it counts against the limit.
+    /// Whether it has a ticket, or a grant of one, and has not been set aside.
     pub fn counts(&self) -> bool {
         matches!(self.state, State::Granted | State::Running)
     }
@@ -96,6 +110,29 @@ impl Entry {
     /// Whether its process holds a ticket's lock. Every other entry's process has a wake FIFO instead.
     pub fn holds_lock(&self) -> bool {
         matches!(self.state, State::Running | State::Stalled | State::Yielded)
+    }
+
+    /// Whether it takes up a share of the limit just now.
+    pub fn is_busy(&self) -> bool {
+        self.counts() && !self.flags.intersects(Flags::SMALL | Flags::IDLE)
+    }
+
+    /// Whether it is a mere connection that does nothing, such as a push whose hook sleeps. A pack or a command may
+    /// be holding much memory even while it is idle.
+    pub fn is_dormant(&self) -> bool {
+        self.is(Flags::IDLE)
+            && !self.is(Flags::COSTLY)
+            && self.stage == Stage::Connect
+            && self.kind != Kind::Command
+    }
+
+    /// Whether it can be let in above the limit: a pack for its trial, a push or an archive until it is measured.
+    pub fn may_be_small(&self) -> bool {
+        self.stage != Stage::Connect || matches!(self.kind, Kind::Push | Kind::Archive)
+    }
+
+    pub fn is_push(&self) -> bool {
+        matches!(self.kind, Kind::Push | Kind::PushListing)
     }
 
     /// Whether it is a fetch on a light ticket, which it gives up when its pack stage begins.

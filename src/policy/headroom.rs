@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! cpu:     busy + cost * (work admitted too lately to show) < cpus * (1 + target) / 2
-//! memory:  available - per_ticket * (work admitted too lately to have grown) >= per_ticket
+//! memory:  available - (what work admitted too lately to have grown will take) >= what the newcomer will take
 //! ```
 //!
 //! The smoothed limit steers to the target; this only keeps a burst from saturating the CPU, so it
@@ -77,22 +77,18 @@ impl Load {
         };
     }
 
-    /// What is left of the CPU and of the free memory after `holders` have shown their cost.
-    pub fn room<'a>(&self, target: f64, per_ticket: u64, holders: impl Iterator<Item = &'a Entry>) -> Room {
-        let (mut starting, mut growing) = (0.0, 0.0);
-        for entry in holders {
-            starting += unseen(entry, self.at, CPU_SHOWS);
-            growing += unseen(entry, self.at, MEMORY_SHOWS);
-        }
+    /// What is left of the CPU and of the free memory, before any holder is taken into account.
+    pub fn room(&self, target: f64) -> Room {
         // A signal that cannot be read holds nobody back.
         let known = self.at != Moment::NEVER;
-        let cores = ((1.0 + target) / 2.0 - self.busy) * self.cpus - starting * self.cost;
-        let bytes = self.available as f64 - growing * per_ticket as f64;
         Room {
-            cores: if known && self.busy >= 0.0 { cores } else { f64::INFINITY },
-            bytes: if known { bytes } else { f64::INFINITY },
-            cost: self.cost,
-            per_ticket: per_ticket as f64,
+            cores: if known && self.busy >= 0.0 {
+                ((1.0 + target) / 2.0 - self.busy) * self.cpus
+            } else {
+                f64::INFINITY
+            },
+            bytes: if known { self.available as f64 } else { f64::INFINITY },
+            load: *self,
         }
     }
 }
@@ -100,8 +96,7 @@ impl Load {
 pub struct Room {
     cores: f64,
     bytes: f64,
-    cost: f64,
-    per_ticket: f64,
+    load: Load,
 }
 
 impl Room {
@@ -109,12 +104,13 @@ impl Room {
         self.cores > 0.0
     }
 
-    pub fn has_memory(&self) -> bool {
-        self.bytes >= self.per_ticket
+    pub fn has_memory(&self, bytes: u64) -> bool {
+        self.bytes >= bytes as f64
     }
 
-    pub fn take(&mut self) {
-        self.cores -= self.cost;
-        self.bytes -= self.per_ticket;
+    /// Sets aside what the reading cannot yet show of a holder that is expected to grow to `bytes`.
+    pub fn take(&mut self, holder: &Entry, bytes: u64) {
+        self.cores -= unseen(holder, self.load.at, CPU_SHOWS) * self.load.cost;
+        self.bytes -= unseen(holder, self.load.at, MEMORY_SHOWS) * bytes as f64;
     }
 }

@@ -1,6 +1,7 @@
 //! Decisions: which ticket an operation needs, what the limit is, and who is next. Nothing here reads a clock
 //! or a file.
 
+pub mod cost;
 pub mod entry;
 pub mod headroom;
 pub mod limit;
@@ -12,3 +13,4 @@ pub mod seats;
 #[cfg(test)]
 mod simulation;
 pub mod stall;
+mod usage;

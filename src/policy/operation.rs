@@ -22,6 +22,8 @@ pub struct Operation {
     pub uid: u32,
     /// Empty if there is none.
     pub repo: Vec<u8>,
+    /// Whatever in the request tells one kind from another, such as a shallow clone from a full one.
+    pub form: Vec<u8>,
     /// The pool that `run --pool` has named.
     pub named_pool: Option<Pool>,
     /// Whether it is counted, but let in whatever the limit and even during a pause.
@@ -46,6 +48,8 @@ pub enum Kind {
     /// It outlives the push that started it, and so cannot ride on that push's ticket.
     Gc = 5,
     Command = 6,
+    /// The request for refs that comes before a push.
+    PushListing = 7,
 }
 
 /// The numbers are stored in the table.
@@ -84,6 +88,8 @@ pub struct Charging {
     pub connect: Pool,
     /// The pools in which building a pack needs a ticket, by rising rank.
     pub pack: &'static [Pool],
+    /// Whether `upload-pack` must call us back when it builds a pack.
+    pub needs_hook: bool,
 }
 
 impl Operation {
@@ -95,7 +101,7 @@ impl Operation {
                 return charging.pack.iter().copied().find(|pool| held.map(Pool::rank) < Some(pool.rank()));
             }
             (Stage::SendCached, _) => Pool::Cache,
-            (Stage::Connect, Kind::Listing) => Pool::Refs,
+            (Stage::Connect, Kind::Listing | Kind::PushListing) => Pool::Refs,
             (Stage::Connect, Kind::Fetch) => charging.connect,
             (Stage::Connect, _) => self.named_pool.unwrap_or(Pool::Hosting),
         };
@@ -109,6 +115,15 @@ impl Operation {
 
     pub fn client_key(&self) -> u32 {
         if self.client.is_empty() { self.uid } else { short_key(&self.client) }
+    }
+
+    /// The same for requests that are expected to cost the same.
+    pub fn cost_key(&self) -> u32 {
+        if self.repo.is_empty() {
+            0
+        } else {
+            short_key(&[&self.repo[..], &[0, self.kind as u8], &self.form].concat())
+        }
     }
 
     pub fn repo_key(&self) -> Option<u32> {
@@ -140,7 +155,8 @@ impl FromStr for OperationId {
 mod tests {
     use super::*;
 
-    const BY_PACK: Charging = Charging { connect: Pool::Refs, pack: &[Pool::Hosting, Pool::PackObjects] };
+    const BY_PACK: Charging =
+        Charging { connect: Pool::Refs, pack: &[Pool::Hosting, Pool::PackObjects], needs_hook: true };
     const BY_CONNECTION: Charging = Charging { connect: Pool::Hosting, ..BY_PACK };
 
     fn tickets(kind: Kind, stage: Stage, charging: &Charging, held: Option<Pool>) -> Vec<Pool> {
@@ -152,6 +168,7 @@ mod tests {
             client: Vec::new(),
             uid: 0,
             repo: Vec::new(),
+            form: Vec::new(),
             named_pool: None,
             exempt: false,
         };

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use super::cost::MEASURE_EVERY;
 use super::limit::{adaptive, aimd};
 
 pub const UNLIMITED: u32 = u32::MAX;
@@ -50,6 +51,20 @@ pub struct Stall {
     pub max: u32,
 }
 
+/// The terms of admission by cost. Under them pushes also have a lane of their own, and idle holders make way.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct ByCost {
+    /// The CPU time of small work; `None` in a pool whose work is never costly.
+    pub budget: Option<Duration>,
+    /// The most costly holders that may be busy at once, in a pool whose limit is meant for light work.
+    pub costly_max: Option<u32>,
+    /// The most small holders that may be busy above the limit: in each lane, and of one kind of request.
+    pub small_max: u32,
+    pub small_max_of_a_kind: u32,
+    /// Whether memory has set the maximum, which then holds even against a client who has every ticket.
+    pub max_is_memory: bool,
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct Rules {
     pub strategy: Strategy,
@@ -59,15 +74,28 @@ pub struct Rules {
     pub queue_max: u32,
     pub per_client: Option<u32>,
     pub per_repo: Option<u32>,
-    /// The bytes that must be free for one more ticket; `None` if memory does not hold work back.
+    /// The bytes that must be free for one more ticket, unless its cost is known; `None` if memory does not hold work back.
     pub memory_per_ticket: Option<u64>,
     pub stall: Stall,
+    /// `None` if every ticket counts alike, as in Bitbucket and Gitaly.
+    pub by_cost: Option<ByCost>,
 }
 
 impl Rules {
     pub const INTERVAL: Duration = Duration::from_secs(5);
     pub const TIMEOUT: Duration = Duration::from_secs(300);
     pub const QUEUE_MAX: u32 = 1024;
+
+    /// How often holders are looked at; `None` if nothing depends on it.
+    pub fn check_holders_every(&self) -> Option<Duration> {
+        let for_stalls = self
+            .stall
+            .after
+            .into_iter()
+            .chain(self.stall.kill_after)
+            .map(|time| (time / 4).min(Duration::from_secs(1)));
+        for_stalls.chain(self.by_cost.map(|_| MEASURE_EVERY)).min()
+    }
 
     /// A limit and a queue, and nothing else.
     pub fn fixed(limit: u32) -> Self {
@@ -80,6 +108,7 @@ impl Rules {
             per_repo: None,
             memory_per_ticket: None,
             stall: Stall::default(),
+            by_cost: None,
         }
     }
 }

@@ -1,25 +1,24 @@
-//! Who gets in: clients in turn, and each client's requests in order.
+//! Who gets in. There is one order, by turn, and each waiter in it is granted a ticket as soon as there is room for it.
 //!
-//! An arrival's turn is one after the later of the turn now being served and its client's last waiting turn. With
-//! one request for each client, that is first come, first served.
+//! Turns are fair queueing's virtual time, in milliseconds of expected CPU. An arrival's turn comes one cost after its
+//! client's last, and behind one request of each other client on its repository for each that its own has waiting.
 
-use std::collections::BTreeMap;
 use std::time::Duration;
 
 use bytemuck::{Pod, Zeroable};
 use strum::IntoStaticStr;
 
+use super::cost::{Cost, Costs, SMALL_CPU, SMALL_MEMORY};
 use super::entry::{Entry, Flags, State};
-use super::headroom::{Load, Room};
+use super::headroom::Load;
 use super::pool::Pool;
-use super::rules::Rules;
+use super::rules::{ByCost, Rules};
 use super::seats::Seats;
+use super::usage::{Counts, Usage};
 use crate::sys::clock::Moment;
 
-/// How many incremental fetches may pass the first full clone. It is one fewer for each [`AGEING`]
-/// that the clone has waited, down to one.
-const PASSES: u64 = 8;
-const AGEING: Duration = Duration::from_secs(10);
+/// The most idle holders that a pool lets in above its maximum. Each takes about as much as a waiter does.
+const MOST_SPARE: u32 = 1024;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Decision {
@@ -56,9 +55,8 @@ pub enum RefuseReason {
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 pub struct Turns {
+    /// The turn of the last waiter to be given a share of the limit.
     serving: u64,
-    /// Incremental fetches that have passed a full clone since one was last let in.
-    passes: u64,
 }
 
 /// The rules of one pool, and all that they are applied to.
@@ -68,28 +66,17 @@ pub struct Scheduler<'a> {
     pub limit: u32,
     pub paused: bool,
     pub load: Load,
+    pub costs: Costs,
     pub now: Moment,
 }
 
-/// What the holders of a pool take up.
-pub struct Usage {
-    running: u32,
-    lent: u32,
-    by_client: BTreeMap<u32, u32>,
-    by_repo: BTreeMap<u32, u32>,
-    room: Room,
-}
-
-impl Usage {
-    fn add(&mut self, rules: &Rules, entry: &Entry) {
-        *(if entry.is(Flags::LENT) { &mut self.lent } else { &mut self.running }) += 1;
-        if rules.per_client.is_some() {
-            *self.by_client.entry(entry.client).or_default() += 1;
-        }
-        if let Some(repo) = entry.repo.filter(|_| rules.per_repo.is_some()) {
-            *self.by_repo.entry(repo).or_default() += 1;
-        }
-    }
+/// The ways in which a ticket can be granted.
+#[derive(Clone, Copy, PartialEq)]
+enum Grant {
+    WithinLimit,
+    /// Above the limit, so that one lane or one client never has every ticket.
+    Reserved,
+    Small,
 }
 
 fn order(entry: &Entry) -> (u64, u64) {
@@ -97,137 +84,283 @@ fn order(entry: &Entry) -> (u64, u64) {
 }
 
 impl Scheduler<'_> {
+    fn lane(&self, entry: &Entry) -> usize {
+        usize::from(self.rules.by_cost.is_some() && entry.is_push())
+    }
+
+    fn remembered(&self, entry: &Entry) -> Option<&Cost> {
+        self.rules.by_cost?.budget?;
+        self.costs
+            .get(entry.cost_key, self.now)
+            .filter(|_| entry.is(Flags::COSTLY) || !entry.is(Flags::UNPREDICTABLE))
+    }
+
+    fn is_costly(&self, entry: &Entry) -> bool {
+        entry.is(Flags::COSTLY) || self.remembered(entry).is_some()
+    }
+
+    fn expected_memory(&self, entry: &Entry) -> u64 {
+        let estimate = self.rules.memory_per_ticket.unwrap_or(0);
+        match self.remembered(entry) {
+            _ if entry.is(Flags::SMALL) => SMALL_MEMORY,
+            cost => cost.map_or(estimate, |cost| cost.memory(estimate)),
+        }
+    }
+
     pub fn usage(&self, seats: &Seats) -> Usage {
-        let holders = || seats.counted().filter(|entry| entry.pool == self.pool);
         let target = self.rules.strategy.with_headroom().map_or(f64::INFINITY, |settings| settings.target);
-        let mut usage = Usage {
-            running: 0,
-            lent: 0,
-            by_client: BTreeMap::new(),
-            by_repo: BTreeMap::new(),
-            room: self.load.room(target, self.rules.memory_per_ticket.unwrap_or(0), holders()),
-        };
-        holders().for_each(|entry| usage.add(self.rules, entry));
+        let mut usage = Usage::new(self.load.room(target));
+        for holder in seats.counted().filter(|entry| entry.pool == self.pool) {
+            usage.add(holder, self.lane(holder), self.expected_memory(holder));
+        }
         usage
     }
 
     /// What becomes of an entry that has waited this long, once [`Scheduler::grant`] has run.
-    pub fn decide(&self, usage: &Usage, entry: &Entry, waited: Duration) -> Decision {
+    pub fn decide(&self, seats: &Seats, entry: &Entry, waited: Duration) -> Decision {
         match entry.state {
             State::Evicted => Decision::Refuse(RefuseReason::QueueFull),
             _ if !entry.is_queued() => Decision::Admit,
             _ if waited >= self.rules.timeout => Decision::Refuse(RefuseReason::Timeout),
-            _ => Decision::Wait(self.wait_reason(usage, entry)),
+            _ => Decision::Wait(self.wait_reason(&self.usage(seats), entry)),
         }
     }
 
-    /// [`WaitReason::Turn`] if the entry could be granted a ticket now.
     pub fn wait_reason(&self, usage: &Usage, entry: &Entry) -> WaitReason {
-        let at_cap =
-            |cap: Option<u32>, held: Option<&u32>| cap.zip(held).is_some_and(|(cap, &held)| held >= cap);
+        self.room_for(usage, entry).err().unwrap_or(WaitReason::Turn)
+    }
+
+    /// How `entry` could be granted a ticket now, or why it cannot be.
+    fn room_for(&self, usage: &Usage, entry: &Entry) -> Result<Grant, WaitReason> {
+        let lane = &usage.lanes[self.lane(entry)];
         if self.paused && !entry.is(Flags::CONTINUES) {
-            WaitReason::Pause
-        } else if at_cap(self.rules.per_client, usage.by_client.get(&entry.client)) {
-            WaitReason::ClientCap
-        } else if at_cap(self.rules.per_repo, entry.repo.and_then(|repo| usage.by_repo.get(&repo))) {
-            WaitReason::RepoCap
-        } else {
-            self.shortage(usage, entry.is(Flags::INCREMENTAL)).unwrap_or(WaitReason::Turn)
+            return Err(WaitReason::Pause);
+        }
+        if self.rules.per_client.is_some_and(|cap| lane.by_client.of(entry.client) >= cap) {
+            return Err(WaitReason::ClientCap);
+        }
+        if self.rules.per_repo.zip(entry.repo).is_some_and(|(cap, repo)| lane.by_repo.of(repo) >= cap) {
+            return Err(WaitReason::RepoCap);
+        }
+        let Some(terms) = &self.rules.by_cost else {
+            return self.shortage(usage, entry).map_or(Ok(Grant::WithinLimit), Err);
+        };
+        let most_spare = self.rules.stall.max.saturating_add(self.rules.strategy.range().1);
+        if usage.spare >= MOST_SPARE || usage.spare_by_client.of(entry.client) >= most_spare {
+            return Err(WaitReason::Limit);
+        }
+        match self.shortage(usage, entry) {
+            None => Ok(Grant::WithinLimit),
+            Some(_) if self.fits_as_small(terms, usage, entry) => Ok(Grant::Small),
+            Some(_) if self.fits_in_reserve(terms, usage, entry) => Ok(Grant::Reserved),
+            Some(reason) => Err(reason),
         }
     }
 
-    /// What the pool lacks for one more ticket. Work that `may_borrow` takes milliseconds, so it can go above the
-    /// limit rather than sit out a clone: as much at once as the minimum, and never past the maximum.
-    fn shortage(&self, usage: &Usage, may_borrow: bool) -> Option<WaitReason> {
+    /// What the pool lacks to take `entry` within its limit.
+    fn shortage(&self, usage: &Usage, entry: &Entry) -> Option<WaitReason> {
         let (min, max) = self.rules.strategy.range();
-        let has_headroom = self.rules.strategy.with_headroom().is_some();
-        let borrows = may_borrow && has_headroom && usage.lent < min;
-        let holders = usage.running + usage.lent;
-        if holders >= max || usage.running >= self.limit && !borrows {
+        let costly_max = self.rules.by_cost.and_then(|terms| terms.costly_max);
+        if usage.busy >= self.limit
+            || usage.regular() >= max
+            || costly_max.is_some_and(|most| usage.costly >= most && self.is_costly(entry))
+        {
             Some(WaitReason::Limit)
         // One operation can always run, or two dead connections could close a server that is short of memory.
-        } else if self.rules.memory_per_ticket.is_some() && holders > 0 && !usage.room.has_memory() {
+        } else if usage.regular() > 0 && !self.has_memory(usage, self.expected_memory(entry)) {
             Some(WaitReason::Memory)
-        } else if has_headroom && usage.running >= min && !usage.room.has_cpu() && !borrows {
+        } else if self.rules.strategy.with_headroom().is_some() && usage.busy >= min && !usage.room.has_cpu()
+        {
             Some(WaitReason::Cpu)
         } else {
             None
         }
     }
 
+    fn has_memory(&self, usage: &Usage, bytes: u64) -> bool {
+        self.rules.memory_per_ticket.is_none() || usage.room.has_memory(bytes)
+    }
+
+    fn fits_as_small(&self, terms: &ByCost, usage: &Usage, entry: &Entry) -> bool {
+        let lane = &usage.lanes[self.lane(entry)];
+        // A push that proves costly cannot be sent back to the queue, so those must not pile up without end.
+        let most_in_lane = self.rules.strategy.range().1.saturating_add(terms.small_max);
+        entry.may_be_small()
+            && lane.small < terms.small_max
+            && lane.small + lane.regular < most_in_lane
+            && usage.small_by_kind.of(entry.cost_key) < terms.small_max_of_a_kind
+            && (lane.small == 0 || self.has_memory(usage, SMALL_MEMORY))
+            && !self.is_costly(entry)
+    }
+
+    fn fits_in_reserve(&self, terms: &ByCost, usage: &Usage, entry: &Entry) -> bool {
+        let regular = usage.regular();
+        usage.lanes[self.lane(entry)].regular == 0
+            || regular >= 2
+                && usage.regular_by_client.sole_key().is_some_and(|client| client != entry.client)
+                && !(terms.max_is_memory && regular >= self.rules.strategy.range().1)
+                && self.has_memory(usage, self.expected_memory(entry))
+    }
+
+    fn same_lane<'s>(
+        &'s self,
+        seats: &'s Seats,
+        entry: &Entry,
+    ) -> impl Iterator<Item = (usize, &'s Entry)> + use<'s> {
+        let (has_lanes, is_push) = (self.rules.by_cost.is_some(), entry.is_push());
+        seats.queue(self.pool).filter(move |(_, other)| !has_lanes || other.is_push() == is_push)
+    }
+
     /// Gives `entry` its turn, and a seat in the queue.
     pub fn enqueue(&self, turns: &Turns, seats: &mut Seats, entry: Entry) -> usize {
-        let own = seats.queue(self.pool).filter(|(_, other)| other.client == entry.client);
-        let turn = own.map(|(_, other)| other.turn).fold(turns.serving, u64::max) + 1;
-        seats.add(Entry { turn, ..entry })
+        let cost = self
+            .remembered(&entry)
+            .map_or(0, |cost| u64::from(cost.cpu_ms))
+            .max(SMALL_CPU.as_millis() as u64);
+        let own = || self.same_lane(seats, &entry).filter(|(_, other)| other.client == entry.client);
+        let by_client = own().map(|(_, other)| other.turn).fold(turns.serving, u64::max) + cost;
+        let by_repo = entry.repo.map_or(0, |repo| {
+            let (rounds, mut counts) = (own().count() as u32 + 1, Counts::default());
+            let on_repo = self.same_lane(seats, &entry).filter(|(_, other)| other.repo == Some(repo));
+            let ahead = on_repo.filter(|(_, other)| counts.add(other.client) <= rounds).count() as u64;
+            turns.serving + ahead * cost + 1
+        });
+        seats.add(Entry { turn: by_client.max(by_repo), ..entry })
     }
 
     /// Grants every ticket that can be granted now, and returns the seats that got one.
     pub fn grant(&self, turns: &mut Turns, seats: &mut Seats) -> Vec<usize> {
         let mut usage = self.usage(seats);
         let mut granted = Vec::new();
-        while let Some(seat) = self.next(turns, seats, &usage) {
-            let is_lent = self.shortage(&usage, false).is_some();
+        while let Some((seat, grant)) = self.next(seats, &usage) {
+            let is_costly = self.is_costly(&seats[seat]);
             seats.update(seat, |entry| {
                 (entry.state, entry.since) = (State::Granted, self.now);
-                entry.flags.set(Flags::LENT, is_lent);
+                entry.flags.set(Flags::SMALL, grant == Grant::Small);
+                entry.flags.set(Flags::COSTLY, is_costly);
             });
-            usage.add(self.rules, &seats[seat]);
-            usage.room.take();
+            let entry = &seats[seat];
+            if grant == Grant::WithinLimit {
+                turns.serving = turns.serving.max(entry.turn);
+            }
+            usage.add(entry, self.lane(entry), self.expected_memory(entry));
             granted.push(seat);
         }
         granted
     }
 
-    /// The first of the waiters that could be granted a ticket now.
-    fn next(&self, turns: &mut Turns, seats: &Seats, usage: &Usage) -> Option<usize> {
-        if self.shortage(usage, true).is_some() {
+    /// The first waiter for whom there is room.
+    fn next(&self, seats: &Seats, usage: &Usage) -> Option<(usize, Grant)> {
+        // This only saves a walk along the queue.
+        if self.rules.by_cost.is_none() && usage.busy >= self.limit {
             return None;
         }
-        let ready = || {
-            let waiting = seats.queue(self.pool).filter(|(_, entry)| entry.state == State::Waiting);
-            waiting.filter(|(_, entry)| self.wait_reason(usage, entry) == WaitReason::Turn)
-        };
-        let (seat, first) = ready().min_by_key(|(_, entry)| order(entry))?;
-        if !first.is(Flags::INCREMENTAL) {
-            let allowed =
-                PASSES.saturating_sub(self.now.since(first.since).as_secs() / AGEING.as_secs()).max(1);
-            let passing = ready()
-                .filter(|(_, entry)| entry.is(Flags::INCREMENTAL))
-                .min_by_key(|(_, entry)| order(entry));
-            if let Some((seat, _)) = passing.filter(|_| turns.passes < allowed) {
-                turns.passes += 1;
-                return Some(seat);
+        let mut first: Option<(usize, Grant)> = None;
+        for (seat, entry) in seats.queue(self.pool).filter(|(_, entry)| entry.state == State::Waiting) {
+            if first.is_none_or(|(first, _)| order(entry) < order(&seats[first]))
+                && let Ok(grant) = self.room_for(usage, entry)
+            {
+                first = Some((seat, grant));
             }
-            turns.passes = 0;
         }
-        if self.shortage(usage, false).is_none() {
-            turns.serving = turns.serving.max(first.turn);
-        }
-        Some(seat)
+        first
     }
 
-    /// If `newcomer` has made the queue too long, the seat that must go: the youngest of the client
-    /// with most waiters, so that one client's flood gets only that client refused.
+    /// If `newcomer` has made its lane's queue too long, the seat that must go: the youngest of those whose client
+    /// and repository have most waiters between them. So a flood gets only the flooder refused.
     pub fn overflow(&self, seats: &Seats, newcomer: usize) -> Option<usize> {
-        if seats.queued(self.pool) <= self.rules.queue_max || !seats[newcomer].is_queued() {
+        let queue = || self.same_lane(seats, &seats[newcomer]);
+        let most = self.rules.queue_max;
+        if seats.queued(self.pool) <= most || !seats[newcomer].is_queued() || queue().count() <= most as usize
+        {
             return None;
         }
-        let mut clients: BTreeMap<u32, (u32, usize)> = BTreeMap::new();
-        for (seat, entry) in seats.queue(self.pool) {
-            let (count, youngest) = clients.entry(entry.client).or_insert((0, seat));
-            *count += 1;
-            if entry.id > seats[*youngest].id {
-                *youngest = seat;
-            }
+        let (mut by_client, mut by_repo) = (Counts::default(), Counts::default());
+        for (_, entry) in queue() {
+            by_client.add(entry.client);
+            entry.repo.map(|repo| by_repo.add(repo));
         }
-        let own = clients.get(&seats[newcomer].client).map_or(0, |&(count, _)| count);
-        let flooder = clients.into_values().filter(|&(count, _)| count > own).max();
-        Some(flooder.map_or(newcomer, |(_, youngest)| youngest))
+        let crowd =
+            |entry: &Entry| by_client.of(entry.client) + entry.repo.map_or(1, |repo| by_repo.of(repo));
+        queue().max_by_key(|(_, entry)| (crowd(entry), entry.id)).map(|(seat, _)| seat)
     }
 
     /// A waiter's place in its queue, from 1.
     pub fn place(&self, seats: &Seats, waiter: &Entry) -> u32 {
         seats.queue(self.pool).filter(|(_, entry)| order(entry) <= order(waiter)).count() as u32
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::policy::operation::Stage;
+
+    const BY_COST: ByCost = ByCost {
+        budget: Some(SMALL_CPU),
+        costly_max: None,
+        small_max: 0,
+        small_max_of_a_kind: 0,
+        max_is_memory: true,
+    };
+
+    fn scheduler(rules: &Rules) -> Scheduler<'_> {
+        let (load, costs) = Zeroable::zeroed();
+        Scheduler {
+            pool: Pool::Hosting,
+            rules,
+            limit: rules.strategy.range().1,
+            paused: false,
+            load,
+            costs,
+            now: Moment(1),
+        }
+    }
+
+    /// A queue of requests, each from a client for a repository, whose number is also its cost's key.
+    fn queue(scheduler: &Scheduler, requests: impl IntoIterator<Item = (u32, u32)>) -> Seats {
+        let mut seats = Seats::default();
+        for (id, (client, repo)) in (1..).zip(requests) {
+            let entry = Entry::new(id, Pool::Hosting, State::Waiting, scheduler.now);
+            let entry = Entry { client, repo: Some(repo), cost_key: repo, stage: Stage::BuildPack, ..entry };
+            scheduler.enqueue(&Turns::zeroed(), &mut seats, entry);
+        }
+        seats
+    }
+
+    #[test]
+    fn a_newcomer_passes_a_flood_of_one_client_or_on_one_repository() {
+        let rules = Rules::fixed(1);
+        let scheduler = scheduler(&rules);
+        let floods: [fn(u32) -> (u32, u32); 3] = [|n| (n, 1), |n| (1, n), |_| (1, 1)];
+        for (flood, newcomer) in floods.into_iter().zip([(99, 99), (99, 99), (99, 1)]) {
+            let seats = queue(&scheduler, (1..=72).map(flood).chain([newcomer]));
+            assert_eq!(scheduler.place(&seats, &seats[72]), 2);
+        }
+    }
+
+    #[test]
+    fn clients_get_equal_shares_of_cpu_and_not_of_requests() {
+        let rules = Rules { by_cost: Some(BY_COST), ..Rules::fixed(1) };
+        let mut scheduler = scheduler(&rules);
+        scheduler.costs.remember(1, 2000, 0, scheduler.now);
+        scheduler.costs.remember(2, 200, 0, scheduler.now);
+        let seats = queue(&scheduler, [(1, 1); 3].into_iter().chain([(2, 2); 40]));
+        assert_eq!([0, 1, 2].map(|seat| scheduler.place(&seats, &seats[seat])), [10, 21, 32]);
+    }
+
+    #[test]
+    fn memory_admits_as_many_as_fit_by_what_their_kind_really_takes() {
+        let rules = Rules { by_cost: Some(BY_COST), memory_per_ticket: Some(256 << 20), ..Rules::fixed(20) };
+        let granted = |seen_mib: Option<u64>| {
+            let mut scheduler = scheduler(&rules);
+            scheduler.load.update(scheduler.now, 2.0, None, Some(600 << 20), &Seats::default());
+            if let Some(mib) = seen_mib {
+                scheduler.costs.remember(1, 2000, mib << 20, scheduler.now);
+                scheduler.costs.settle(1);
+            }
+            scheduler.grant(&mut Turns::zeroed(), &mut queue(&scheduler, [(1, 1); 20])).len()
+        };
+        assert_eq!([None, Some(40), Some(900)].map(granted), [2, 10, 1]);
     }
 }

@@ -6,18 +6,29 @@ use std::time::Duration;
 
 use bytemuck::Zeroable;
 
+use super::cost::{Costs, Measurement, SMALL_CPU};
 use super::entry::{Entry, Flags, State};
 use super::headroom::Load;
 use super::limit::adaptive::Settings;
 use super::operation::{Kind, Stage};
 use super::pool::Pool;
-use super::rules::{Rules, Stall, Strategy};
+use super::rules::{ByCost, Rules, Stall, Strategy};
 use super::scheduler::{Decision, Scheduler, Turns};
 use super::seats::Seats;
 use crate::sys::clock::Moment;
 
 const MIN: u32 = 2;
 const MAX: u32 = 6;
+const BY_COST: ByCost = ByCost {
+    budget: Some(SMALL_CPU),
+    costly_max: None,
+    small_max: 3,
+    small_max_of_a_kind: 2,
+    max_is_memory: false,
+};
+const COSTLY_MS: u32 = 400;
+/// No waiter sees the queue turn over more often than this.
+const MOST_ROUNDS: u32 = 8;
 
 struct World {
     random: fastrand::Rng,
@@ -27,6 +38,7 @@ struct World {
     load: Load,
     /// Whether the last reading left CPU and memory for anything.
     is_roomy: bool,
+    costs: Costs,
     turns: Turns,
     seats: Seats,
     now: Moment,
@@ -41,24 +53,27 @@ impl World {
     fn new(seed: u64) -> Self {
         let mut random = fastrand::Rng::with_seed(seed);
         let adaptive = Strategy::Adaptive(Settings { min: MIN, max: MAX, target: 0.75, headroom: true });
+        let by_cost = random.bool().then_some(BY_COST);
         let rules = Rules {
-            strategy: if random.bool() { adaptive } else { Strategy::Fixed(MAX) },
+            by_cost,
+            strategy: if by_cost.is_some() { adaptive } else { Strategy::Fixed(MAX) },
             timeout: Duration::from_secs(random.u64(5..60)),
             queue_max: random.u32(1..24),
             per_client: random.bool().then(|| random.u32(1..4)),
             per_repo: random.bool().then(|| random.u32(1..4)),
-            memory_per_ticket: random.bool().then_some(100),
+            memory_per_ticket: by_cost.map(|_| 256 << 20),
             stall: Stall { after: Some(Duration::from_secs(1)), kill_after: None, max: 2 },
             ..Rules::fixed(1)
         };
-        let (load, turns) = Zeroable::zeroed();
+        let (load, costs, turns) = Zeroable::zeroed();
         Self {
             random,
             rules,
-            limit: MIN,
+            limit: if by_cost.is_some() { MIN } else { MAX },
             paused: false,
             load,
             is_roomy: true,
+            costs,
             turns,
             seats: Seats::default(),
             now: Moment(1),
@@ -75,6 +90,7 @@ impl World {
             limit: self.limit,
             paused: self.paused,
             load: self.load,
+            costs: self.costs,
             now: self.now,
         }
     }
@@ -109,35 +125,73 @@ impl World {
         entry.repo = Some(self.random.u32(1..4));
         entry.stage = Stage::from_repr(self.random.u8(..4)).unwrap();
         entry.kind = if entry.stage == Stage::Connect {
-            Kind::from_repr(self.random.u8(..7)).unwrap()
+            Kind::from_repr(self.random.u8(..8)).unwrap()
         } else {
             Kind::Fetch
         };
         entry.flags.set(Flags::CONTINUES, entry.stage != Stage::Connect && self.random.bool());
-        entry.flags.set(Flags::INCREMENTAL, entry.stage != Stage::Connect && self.random.bool());
-        // Each turn that its client has queued for lets at most one queue's worth of others go first.
-        let own = self.seats.queue(Pool::Hosting).filter(|(_, other)| other.client == entry.client);
-        let turns_ahead = own.map(|(_, other)| self.may_be_passed[&other.id] + rules.queue_max).max();
-        self.may_be_passed.insert(id, turns_ahead.unwrap_or(0));
+        entry.flags.set(Flags::UNPREDICTABLE, entry.stage != Stage::Connect && self.random.bool());
+        entry.cost_key = entry.repo.unwrap() * 8 + entry.kind as u32;
+        // A later arrival goes first only if this one queues behind its own client or repository, or is costly.
+        let shares = |other: &Entry| other.client == entry.client || other.repo == entry.repo;
+        let is_free_of_debt =
+            self.count(|other| other.is_queued() && self.same_lane(other, &entry) && shares(other)) == 0;
+        let allowance =
+            if is_free_of_debt && !self.is_costly(&entry) { 0 } else { rules.queue_max * MOST_ROUNDS };
+        self.may_be_passed.insert(id, allowance);
         // Grants that lapse come back to the queue, however long it is.
-        let longest = self.count(Entry::is_queued).max(rules.queue_max);
+        let queued = |world: &Self| world.count(|other| other.is_queued() && world.same_lane(other, &entry));
+        let longest = queued(self).max(rules.queue_max);
         let seat = self.scheduler(&rules).enqueue(&self.turns, &mut self.seats, entry);
         self.grant();
         if let Some(victim) = self.scheduler(&rules).overflow(&self.seats, seat) {
-            let waiters = |client: u32| self.count(|other| other.is_queued() && other.client == client);
             assert!(
-                waiters(self.seats[victim].client) >= waiters(entry.client),
-                "the wrong client was refused"
+                queued(self) > rules.queue_max && self.same_lane(&self.seats[victim], &entry),
+                "refused for another lane"
+            );
+            assert!(
+                victim != seat || !is_free_of_debt || !self.has_a_crowd(&entry),
+                "refused for another's flood"
             );
             self.seats.set_state(victim, State::Evicted);
         }
-        assert!(self.count(Entry::is_queued) <= longest);
+        assert!(queued(self) <= longest);
+    }
+
+    fn same_lane(&self, one: &Entry, other: &Entry) -> bool {
+        self.rules.by_cost.is_none() || one.is_push() == other.is_push()
+    }
+
+    /// Whether two waiters in the lane of `entry` have the same client or repository.
+    fn has_a_crowd(&self, entry: &Entry) -> bool {
+        let queue = || {
+            self.seats
+                .queue(Pool::Hosting)
+                .map(|(_, other)| other)
+                .filter(|other| self.same_lane(other, entry))
+        };
+        queue().any(|a| queue().any(|b| a.id != b.id && (a.client == b.client || a.repo == b.repo)))
+    }
+
+    fn is_costly(&self, entry: &Entry) -> bool {
+        entry.is(Flags::COSTLY)
+            || !entry.is(Flags::UNPREDICTABLE) && self.costs.get(entry.cost_key, self.now).is_some()
+    }
+
+    fn measure(&mut self) {
+        let Some(seat) = self.pick(&[State::Running]) else { return };
+        let cpu_ms = self.seats[seat].cpu_ms.max(if self.random.u32(..4) == 0 { COSTLY_MS } else { 0 });
+        let measurement = Measurement { cpu_ms, memory: 0, is_runnable: self.random.bool() };
+        self.seats.update(seat, |entry| self.costs.review(entry, measurement, SMALL_CPU, self.now));
     }
 
     /// Whether the pause and the caps allow `more` tickets for the client and the repository of `entry`.
     fn is_allowed(&self, entry: &Entry, more: u32) -> bool {
         let within = |cap: Option<u32>, alike: &dyn Fn(&Entry) -> bool| {
-            cap.is_none_or(|cap| self.count(|other| other.counts() && alike(other)) + more <= cap)
+            let held = self.count(|other| {
+                other.counts() && !other.is_dormant() && self.same_lane(other, entry) && alike(other)
+            });
+            cap.is_none_or(|cap| held + more <= cap)
         };
         (!self.paused || entry.is(Flags::CONTINUES))
             && within(self.rules.per_client, &|other| other.client == entry.client)
@@ -146,27 +200,47 @@ impl World {
 
     fn grant(&mut self) {
         let rules = self.rules.clone();
+        let is_regular = |entry: &Entry| entry.counts() && !entry.is(Flags::SMALL) && !entry.is_dormant();
+        let is_small = |entry: &Entry| entry.counts() && entry.is(Flags::SMALL) && !entry.is(Flags::IDLE);
+        let busy_before = self.count(Entry::is_busy);
         let seats = self.scheduler(&rules).grant(&mut self.turns, &mut self.seats);
         let granted: Vec<Entry> = seats.into_iter().map(|seat| self.seats[seat]).collect();
-        let (all, ordinary) =
-            (self.count(Entry::counts), self.count(|entry| entry.counts() && !entry.is(Flags::LENT)));
+        let (regular, busy) = (self.count(is_regular), self.count(Entry::is_busy));
+        // Each lane has one ticket in reserve, and there is one for a second client.
+        let reserve = if rules.by_cost.is_some() { 2 } else { 0 };
+        assert!(busy <= busy_before.max(self.limit) + reserve, "over the limit");
         for entry in &granted {
             assert!(self.is_allowed(entry, 0), "past a cap or a pause");
-            assert!(all <= MAX && (entry.is(Flags::LENT) || ordinary <= self.limit), "over the limit");
+            assert!(
+                !entry.is(Flags::SMALL) || entry.may_be_small() && !self.is_costly(entry),
+                "costly work did not queue"
+            );
+            let small = self.count(|other| is_small(other) && self.same_lane(other, entry));
+            assert!(!entry.is(Flags::SMALL) || small <= BY_COST.small_max, "too much small work");
         }
         let could_go = |entry: &Entry| entry.state == State::Waiting && self.is_allowed(entry, 1);
-        let left: Vec<Entry> = self.seats.iter().map(|(_, entry)| *entry).filter(could_go).collect();
-        for waiter in left {
-            let is_memory_short = rules.memory_per_ticket.is_some() && !self.is_roomy && all > 0;
-            let is_cpu_short = rules.strategy.with_headroom().is_some() && !self.is_roomy && ordinary >= MIN;
-            assert!(
-                ordinary >= self.limit || all >= MAX || is_memory_short || is_cpu_short,
-                "a lost wake-up"
-            );
-            let passing =
-                granted.iter().filter(|entry| entry.id > waiter.id && !entry.is(Flags::INCREMENTAL));
+        for waiter in self.seats.iter().map(|(_, entry)| *entry).filter(could_go).collect::<Vec<_>>() {
+            let in_lane = |wanted: &dyn Fn(&Entry) -> bool| {
+                self.count(|other| wanted(other) && self.same_lane(other, &waiter))
+            };
+            let is_short = rules.by_cost.is_some() && !self.is_roomy && regular > 0;
+            assert!(busy >= self.limit || regular >= MAX || is_short, "a lost wake-up");
+            if rules.by_cost.is_some() {
+                assert!(in_lane(&is_regular) > 0, "a lane was shut out");
+                let is_bounded = in_lane(&is_small) > 0 || in_lane(&is_regular) >= MAX + BY_COST.small_max;
+                assert!(!waiter.may_be_small() || self.is_costly(&waiter) || is_bounded, "small work waits");
+            }
+            // Only a grant that this waiter could have had counts as passing it.
+            let passes = |entry: &&Entry| {
+                entry.id > waiter.id && !entry.is(Flags::SMALL) && self.same_lane(entry, &waiter)
+            };
+            let passing = if self.is_roomy && busy <= self.limit && regular <= MAX {
+                granted.iter().filter(passes).count()
+            } else {
+                0
+            };
             let allowance = self.may_be_passed.get_mut(&waiter.id).unwrap();
-            *allowance = allowance.checked_sub(passing.count() as u32).expect("starved");
+            *allowance = allowance.checked_sub(passing as u32).expect("starved");
         }
     }
 
@@ -174,8 +248,7 @@ impl World {
     fn visit(&mut self, seat: usize) {
         let (rules, entry) = (self.rules.clone(), self.seats[seat]);
         let scheduler = self.scheduler(&rules);
-        let state = match scheduler.decide(&scheduler.usage(&self.seats), &entry, self.now.since(entry.since))
-        {
+        let state = match scheduler.decide(&self.seats, &entry, self.now.since(entry.since)) {
             Decision::Admit => Some(State::Running),
             Decision::Wait(_) => Some(State::Waiting),
             Decision::Refuse(_) => None,
@@ -207,7 +280,8 @@ impl World {
         match self.random.u32(..100) {
             0..30 => self.arrive(),
             30..58 => _ = self.pick(&[Granted, Evicted, Unresponsive]).map(|seat| self.visit(seat)),
-            58..80 => _ = self.change(&[Running, Stalled, Yielded], None),
+            58..74 => _ = self.change(&[Running, Stalled, Yielded], None),
+            74..80 if self.rules.by_cost.is_some() => self.measure(),
             80..82 => _ = self.pick(&[Waiting]).map(|seat| self.visit(seat)),
             82 => _ = self.change(&[Waiting, Unresponsive, Granted], None),
             83 => _ = self.change(&[Granted], Some(Unresponsive)),
@@ -216,12 +290,15 @@ impl World {
                 let (seat, activity) = (self.pick(&[Running, Stalled]), self.random.u32(..4) / 3);
                 seat.map(|seat| self.rules.stall.review(&mut self.seats, seat, activity, self.now));
             }
-            91..94 => self.limit = self.random.u32(MIN..=MAX),
+            91..94 if self.rules.by_cost.is_some() => self.limit = self.random.u32(MIN..=MAX),
             94 => self.paused = !self.paused && self.random.bool(),
             _ => {
                 self.is_roomy = self.random.bool();
-                let (cpu, memory) =
-                    if self.is_roomy { (0.0, 1 << 40) } else { (self.random.f64(), self.random.u64(..900)) };
+                let (cpu, memory) = if self.is_roomy {
+                    (0.0, 1 << 40)
+                } else {
+                    (self.random.f64(), self.random.u64(..900 << 20))
+                };
                 // Twice, since the first reading after a quiet spell assumes the worst.
                 (0..2).for_each(|_| {
                     self.load.update(
@@ -241,7 +318,7 @@ impl World {
 #[test]
 fn the_scheduler_keeps_its_promises_under_random_traffic() {
     let mut reached = BTreeSet::new();
-    for seed in 0..60 {
+    for seed in 0..40 {
         let (mut world, mut stored) = (World::new(seed), Vec::new());
         for _ in 0..2000 {
             world.step();

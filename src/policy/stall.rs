@@ -8,12 +8,6 @@ use super::seats::Seats;
 use crate::sys::clock::Moment;
 
 impl Stall {
-    /// How often holders are checked; `None` if nothing depends on it.
-    pub fn check_every(&self) -> Option<Duration> {
-        let soonest = self.after.into_iter().chain(self.kill_after).min()?;
-        Some((soonest / 4).min(Duration::from_secs(1)))
-    }
-
     /// Records the `activity` of the holder in `seat`, and sets it aside or takes it back. Returns whether it must
     /// be ended.
     pub fn review(&self, seats: &mut Seats, seat: usize, activity: u32, now: Moment) -> bool {

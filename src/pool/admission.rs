@@ -1,5 +1,6 @@
 //! Getting a stage of an operation its tickets, with `on_error` behind that and the log beside it.
 
+use std::io;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
@@ -8,13 +9,16 @@ use serde_json::json;
 use super::ancestry::Ancestry;
 use super::connection::Connection;
 use super::monitor::sampler::{self, Caller};
-use super::outcome::{Outcome, Ticket};
+use super::outcome::Outcome;
 use super::peer::Peer;
+use super::priority;
 use super::setup::Setup;
 use super::store::files::is_alive;
 use super::store::header::CacheCounters;
+use super::transaction::Transaction;
 use super::waiter::{Request, Waiter};
-use crate::config::OnError;
+use crate::config::{OnError, Plan};
+use crate::git::trial::SmallPack;
 use crate::host::accounts::Accounts;
 use crate::log::ledger::{Ledger, Topic};
 use crate::policy::entry::{Entry, Flags};
@@ -22,15 +26,13 @@ use crate::policy::operation::{Kind, Operation, Stage};
 use crate::policy::pool::Pool;
 use crate::sys::fd::has_room_above_git;
 use crate::sys::panic::surviving;
-use crate::sys::process::add_niceness;
 use crate::text::printable;
 
 /// What a client is told when `on_error` refuses. The cause is the operator's business.
 const UNAVAILABLE: &str = "the server is busy (it cannot admit work just now); retry in 60s";
 
 pub enum Verdict {
-    /// With the last ticket that was taken, if any was.
-    Go(Option<Ticket>),
+    Go,
     /// With the line for the client.
     Refuse(String),
     /// The peer hung up while it waited.
@@ -43,7 +45,7 @@ impl Verdict {
         let (verdict, action) = match setup.config.general.on_error {
             OnError::Allow => {
                 Ledger::of(&setup.state_dir).count_let_through();
-                (Self::Go(None), "running unthrottled")
+                (Self::Go, "running unthrottled")
             }
             OnError::Refuse => (Self::Refuse(UNAVAILABLE.into()), "refusing"),
         };
@@ -56,18 +58,21 @@ impl Verdict {
 pub struct Admission<'a> {
     pub setup: &'a Setup,
     pub operation: Operation,
-    pub flags: Flags,
+    /// Whether its pack gets a trial whatever is remembered of its kind.
+    pub is_unpredictable: bool,
     connection: Option<Connection>,
+    /// The tickets of the present stage, each as it was granted.
+    tickets: Vec<Entry>,
 }
 
 impl<'a> Admission<'a> {
     pub fn new(setup: &'a Setup, operation: Operation) -> Self {
-        Self { setup, operation, flags: Flags::empty(), connection: None }
+        Self { setup, operation, is_unpredictable: false, connection: None, tickets: Vec::new() }
     }
 
     /// For a forked process, which must not use its parent's files: a descriptor's copy shares its `flock`.
     pub fn for_child(&self) -> Self {
-        Self { flags: self.flags, ..Self::new(self.setup, self.operation.clone()) }
+        Self { is_unpredictable: self.is_unpredictable, ..Self::new(self.setup, self.operation.clone()) }
     }
 
     fn connection(&mut self) -> Result<&mut Connection> {
@@ -76,27 +81,71 @@ impl<'a> Admission<'a> {
         Ok(self.connection.insert(connection))
     }
 
+    /// The plan for this machine.
+    pub fn plan(&mut self) -> Result<&Plan> {
+        let connection = self.connection()?;
+        connection.files.table.read_header()?;
+        Ok(connection.view().0)
+    }
+
     /// Waits for every ticket that `stage` needs and does not have.
     pub fn enter(&mut self, stage: Stage, peer: &mut dyn Peer) -> Verdict {
+        let flags = if self.is_unpredictable { Flags::UNPREDICTABLE } else { Flags::empty() };
+        self.enter_with(stage, flags, peer)
+    }
+
+    /// The same, for a pack that is known not to be small.
+    pub fn enter_as_costly(&mut self, stage: Stage, peer: &mut dyn Peer) -> Verdict {
+        self.enter_with(stage, Flags::COSTLY, peer)
+    }
+
+    /// The same, for a pack. If it is let in above the limit, it must first pass a trial, and else it queues. Also
+    /// returns what the trial built.
+    pub fn enter_with_trial(
+        &mut self,
+        stage: Stage,
+        peer: &mut dyn Peer,
+        trial: impl FnOnce() -> io::Result<Option<SmallPack>>,
+    ) -> (Verdict, Option<SmallPack>) {
+        let verdict = self.enter(stage, peer);
+        if !matches!(verdict, Verdict::Go) || !self.tickets.iter().any(|ticket| ticket.is(Flags::SMALL)) {
+            return (verdict, None);
+        }
+        match trial() {
+            Ok(Some(pack)) => return (verdict, Some(pack)),
+            Ok(None) => {
+                let key = self.operation.cost_key();
+                self.update(|transaction| transaction.header.costs.remember(key, 0, 0, transaction.now));
+            }
+            Err(error) => {
+                self.setup.log().fault(Topic::Pool, &format!("a pack queues without a trial: {error}"))
+            }
+        }
+        self.release();
+        (self.enter_as_costly(stage, peer), None)
+    }
+
+    fn enter_with(&mut self, stage: Stage, flags: Flags, peer: &mut dyn Peer) -> Verdict {
+        let charging = match self.plan() {
+            Ok(plan) => plan.charging,
+            Err(_) => self.setup.config.general.charging(false),
+        };
         let operation = self.operation.clone();
-        let charging = self.setup.config.general.charging();
-        let request =
-            Request { operation: &operation, stage, charging, flags: self.flags, arrived: Instant::now() };
-        let mut last: Option<Ticket> = None;
+        let request = Request { operation: &operation, stage, charging, flags, arrived: Instant::now() };
         while let Some(mut pool) =
-            operation.next_ticket(stage, &charging, last.map(|ticket| ticket.entry.pool))
+            operation.next_ticket(stage, &charging, self.tickets.last().map(|ticket| ticket.pool))
         {
             let outcome = surviving("admission", || self.wait(&request, &mut pool, peer));
             self.log(&request, pool, &outcome);
             match outcome {
-                Ok(Outcome::Admitted(ticket)) => last = Some(ticket),
+                Ok(Outcome::Admitted(ticket)) => self.tickets.push(ticket),
                 Ok(Outcome::Covered) => break,
                 Ok(Outcome::Refused(refusal)) => return Verdict::Refuse(refusal.to_string()),
                 Ok(Outcome::Left) => return Verdict::Left,
                 Err(error) => return Verdict::after_error(self.setup, &error),
             }
         }
-        Verdict::Go(last)
+        Verdict::Go
     }
 
     /// Waits for one ticket. `pool` is corrected if the tickets of ancestors call for another.
@@ -109,7 +158,7 @@ impl<'a> Admission<'a> {
         };
         sampler::run_due_checks(
             connection,
-            Caller::Client { entering: ancestry.saw_any_holder().then_some(*pool) },
+            Caller::Arrival { entering: ancestry.saw_any_holder().then_some(*pool) },
         )?;
         if let Some(fault) = connection.view().0.faults.first() {
             let message =
@@ -119,11 +168,11 @@ impl<'a> Admission<'a> {
         let mut waiter = Waiter::new(request, &ancestry, *pool);
         let outcome = waiter.run(connection, peer)?;
         *pool = waiter.pool;
-        // Niceness is inherited, so only the outermost ticket adds it. A fetch's light ticket adds none.
-        let is_outermost = waiter.held.highest.is_none()
-            && matches!(outcome, Outcome::Admitted(ticket) if !ticket.entry.yields());
-        if is_outermost && setup.config.general.nice != 0 {
-            add_niceness(setup.config.general.nice);
+        // Priority is inherited, so only the outermost ticket sets it.
+        if let (Outcome::Admitted(ticket), None) = (&outcome, waiter.held.highest) {
+            let by_cost =
+                connection.view().0.pool(ticket.pool).is_some_and(|plan| plan.rules.by_cost.is_some());
+            priority::apply(ticket, setup.config.general.nice, by_cost);
         }
         Ok(outcome)
     }
@@ -135,13 +184,16 @@ impl<'a> Admission<'a> {
         Ok(connection.transact(|transaction| ancestry.enter(transaction, Stage::BuildPack))?.highest)
     }
 
-    /// Returns a ticket before this process ends.
-    pub fn release(&mut self, Ticket { entry }: Ticket) {
-        let Ok(connection) = self.connection() else { return };
-        connection.files.tickets.give_back(entry.pool, entry.id);
-        let _ = connection.transact(|transaction| {
-            transaction.seats.find(entry.id).map_or(Ok(()), |seat| transaction.reap(seat))
-        });
+    /// Returns the present stage's tickets before this process ends.
+    pub fn release(&mut self) {
+        for ticket in std::mem::take(&mut self.tickets) {
+            self.connection
+                .iter()
+                .for_each(|connection| connection.files.tickets.give_back(ticket.pool, ticket.id));
+            self.update(|transaction| {
+                _ = transaction.seats.find(ticket.id).map(|seat| transaction.reap(seat))
+            });
+        }
     }
 
     /// Whether a client has all the tickets that `per_client.max` allows it. Takes no lock.
@@ -158,11 +210,15 @@ impl<'a> Admission<'a> {
         files.table.peek().is_ok() && files.table.seats.counted().filter(is_theirs).count() >= cap as usize
     }
 
-    /// Adds to the cache's counters. They are statistics: a failure is not worth reporting.
     pub fn count_cache(&mut self, add: impl Fn(&mut CacheCounters)) {
+        self.update(|transaction| add(&mut transaction.header.cache));
+    }
+
+    /// For bookkeeping, whose failure is not worth reporting.
+    fn update(&mut self, change: impl Fn(&mut Transaction)) {
         let Ok(connection) = self.connection() else { return };
         let _ = connection.transact(|transaction| {
-            add(&mut transaction.header.cache);
+            change(transaction);
             Ok(())
         });
     }

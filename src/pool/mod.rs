@@ -12,6 +12,7 @@ mod connection;
 mod monitor;
 mod outcome;
 mod peer;
+mod priority;
 mod setup;
 pub mod snapshot;
 mod store;
@@ -20,7 +21,7 @@ mod waiter;
 
 pub use admission::{Admission, Verdict};
 pub use connection::Connection;
-pub use outcome::{Progress, Ticket};
+pub use outcome::Progress;
 pub use peer::{NoPeer, Peer};
 pub use setup::Setup;
 pub use store::header::{CacheCounters, WAIT_BUCKETS};

@@ -8,14 +8,9 @@ use crate::policy::scheduler::{RefuseReason, WaitReason};
 use crate::text;
 
 #[derive(Clone, Copy, Debug)]
-pub struct Ticket {
-    /// As it was when the ticket was granted.
-    pub(super) entry: Entry,
-}
-
-#[derive(Clone, Copy, Debug)]
 pub enum Outcome {
-    Admitted(Ticket),
+    /// With its entry, as it was granted.
+    Admitted(Entry),
     /// Needs no ticket: an ancestor's covers it, or its pool has been turned off.
     Covered,
     Refused(Refusal),

@@ -80,7 +80,9 @@ pub struct PoolView {
     pub memory_ceiling: Option<u32>,
     pub reason: String,
     pub running: usize,
+    /// Of the running, those that are small work above the limit, and those that use next to no CPU.
     pub lent: usize,
+    pub idle: usize,
     pub stalled: usize,
     pub queued: usize,
     pub queue_max: u32,
@@ -109,6 +111,9 @@ pub struct Work {
     pub client: String,
     pub repo: String,
     pub state: &'static str,
+    /// `idle`, `small` or `heavy`, if admission is by cost and that is known.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cost: Option<&'static str>,
     pub seconds: f64,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub waiting_for: Option<&'static str>,
@@ -181,6 +186,8 @@ fn live_work(files: &Files, now: Moment, with_usage: bool) -> Result<Vec<(Entry,
         let usage =
             (with_usage && entry.holds_lock()).then(|| process::usage(files.root_process(entry)?)).flatten();
         let (cpu_seconds, memory_bytes) = usage.map(|usage| (usage.cpu_seconds, usage.memory_bytes)).unzip();
+        let names = [(Flags::IDLE, "idle"), (Flags::SMALL, "small"), (Flags::COSTLY, "heavy")];
+        let cost = names.into_iter().find(|&(flag, _)| entry.is(flag)).map(|(_, name)| name);
         let (pid, seconds) = (entry.pid, now.since(entry.since).as_secs_f64());
         live.push((
             *entry,
@@ -191,6 +198,7 @@ fn live_work(files: &Files, now: Moment, with_usage: bool) -> Result<Vec<(Entry,
                 client,
                 repo,
                 state,
+                cost,
                 seconds,
                 waiting_for: None,
                 cpu_seconds,
@@ -267,7 +275,8 @@ fn pool_view(
         }
     }
     let running = seats.counted().count();
-    let lent = seats.counted().filter(|entry| entry.is(Flags::LENT)).count();
+    let lent = seats.counted().filter(|entry| entry.is(Flags::SMALL)).count();
+    let idle = seats.counted().filter(|entry| entry.is(Flags::IDLE)).count();
     let refusals = [RefuseReason::QueueFull, RefuseReason::Timeout]
         .map(|reason| (reason.into(), *state.refused(reason)));
     let (min, max) = plan.rules.strategy.range();
@@ -285,6 +294,7 @@ fn pool_view(
         reason: header.pools[pool].controller.reason().unwrap_or_else(|| plan.starting_reason().to_owned()),
         running,
         lent,
+        idle,
         stalled: holders.len() - running,
         queued: waiters.len(),
         queue_max: plan.rules.queue_max,

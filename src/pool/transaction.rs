@@ -10,7 +10,7 @@ use super::store::tickets::Tickets;
 use super::store::version_1::OldTable;
 use super::store::wake::{self, Waker};
 use crate::config::Plan;
-use crate::policy::entry::{Entry, State};
+use crate::policy::entry::{Entry, Flags, State};
 use crate::policy::pool::{PerPool, Pool};
 use crate::policy::scheduler::Scheduler;
 use crate::policy::seats::Seats;
@@ -101,10 +101,11 @@ impl<'a> Transaction<'a> {
     /// Grants every ticket that can be granted, and wakes only those who get one.
     pub fn dispatch(&mut self) -> io::Result<()> {
         for pool in Pool::all() {
-            let Some(scheduler) = self.scheduler(pool) else { continue };
             // A grant that went to a dead waiter is free to be granted again.
             let mut again = self.seats.queued(pool) > 0;
-            while std::mem::take(&mut again) {
+            while std::mem::take(&mut again)
+                && let Some(scheduler) = self.scheduler(pool)
+            {
                 for seat in scheduler.grant(&mut self.header.pools[pool].turns, self.seats) {
                     self.has_granted[pool] = true;
                     again |= !self.wake(seat)?;
@@ -128,6 +129,9 @@ impl<'a> Transaction<'a> {
 
     fn remove_dead(&mut self, seat: usize) {
         let entry = &self.seats[seat];
+        if entry.is(Flags::MEASURED) {
+            self.header.costs.settle(entry.cost_key);
+        }
         if !entry.holds_lock() {
             wake::remove(self.folder, entry.id);
             self.header.pools[entry.pool].counters.departed += u64::from(entry.state != State::Evicted);

@@ -12,7 +12,7 @@ use super::ancestry::{Ancestry, Held};
 use super::connection::Connection;
 use super::monitor::sampler::{self, Caller};
 use super::monitor::watcher::{Watcher, is_watched};
-use super::outcome::{Outcome, Progress, Refusal, Ticket};
+use super::outcome::{Outcome, Progress, Refusal};
 use super::peer::Peer;
 use super::store::header::Header;
 use super::store::labels::Label;
@@ -115,7 +115,7 @@ impl<'a> Waiter<'a> {
                 connection.files.reopen()?;
             }
             if self.watcher.is_some() {
-                sampler::run_due_checks(connection, Caller::Client { entering: None })?;
+                sampler::run_due_checks(connection, Caller::Watcher)?;
             } else if let Some(outcome) = self.claim(connection)? {
                 return Ok(outcome);
             }
@@ -153,7 +153,7 @@ impl<'a> Waiter<'a> {
         self.schedule(transaction, &scheduler, seat, kept.is_none())?;
 
         let (entry, waited) = (transaction.seats[seat], self.request.arrived.elapsed());
-        match scheduler.decide(&scheduler.usage(transaction.seats), &entry, waited) {
+        match scheduler.decide(transaction.seats, &entry, waited) {
             Decision::Admit => {
                 let outcome = self.take_ticket(transaction.tickets, transaction.header, &entry)?;
                 transaction.seats.set_state(seat, State::Running);
@@ -197,6 +197,7 @@ impl<'a> Waiter<'a> {
             client: operation.client_key(),
             repo: operation.repo_key(),
             pid: std::process::id(),
+            cost_key: operation.cost_key(),
             ..Entry::new(self.id, self.pool, state, transaction.now)
         };
         let seat = scheduler.enqueue(&transaction.header.pools[self.pool].turns, transaction.seats, entry);
@@ -260,7 +261,7 @@ impl<'a> Waiter<'a> {
             let seen = &mut header.ways[self.request.operation.way as usize];
             (seen.count, seen.last) = (seen.count + 1, Moment::now());
         }
-        Ok(Outcome::Admitted(Ticket { entry: *entry }))
+        Ok(Outcome::Admitted(*entry))
     }
 
     fn leave(&mut self, transaction: &mut Transaction, seat: Option<usize>, outcome: Outcome) -> Visit {

@@ -1,26 +1,65 @@
 //! Making `upload-pack` call us when it builds a pack, and finding the hook that it would have called.
 
 use std::env;
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
-use std::path::{PathBuf, absolute};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf, absolute};
 
 use anyhow::{Context, Result, ensure};
 
-use crate::git::config::{PACK_HOOK, TrustedConfig};
-use crate::git::executable::RealGit;
-use crate::git::invocation::{Invocation, program_name};
+use crate::config::Places;
+use crate::git::config::{self, PACK_HOOK, TrustedConfig};
+use crate::git::executable::{Program, RealGit, inspect};
+use crate::git::invocation::Invocation;
 use crate::policy::operation::OperationId;
 use crate::pool::Setup;
 use crate::sys::fd;
 use crate::sys::process::{Launch, started_as};
-use crate::text::quote;
+use crate::text::{fingerprint, quote};
 
-/// As a first argument, makes a copy with a shim's name act as `git-throttle`.
+/// As a first argument, makes a copy with a shim's name act as `git-throttle`. Version 0.1 calls back that way.
 pub const AS_COMMAND: &str = "--as-git-throttle";
 const PARAMETERS: &str = "GIT_CONFIG_PARAMETERS";
 const COMMAND: &str = "pack-objects-hook";
 const FROM_SHIM: &str = "--from-shim";
+/// Git runs a hook that is a bare path without a shell, so what the hook must know goes in its environment.
+const VARIABLES: [&str; 4] =
+    ["GIT_THROTTLE_OPERATION", "GIT_THROTTLE_OPERATOR_HOOK", "GIT_THROTTLE_CLIENT", "GIT_THROTTLE_CLIENT_FD"];
+
+/// What the shim tells the pack stage. None of it is known if the operator has named our hook in git's config.
+pub struct Handover {
+    pub from_shim: bool,
+    pub operation: Option<OperationId>,
+    /// The hook that ours hides, and must run.
+    pub operator_hook: Option<OsString>,
+    pub client: Option<String>,
+    /// A copy of upload-pack's stdout.
+    pub client_fd: Option<i32>,
+}
+
+impl Handover {
+    /// `None` unless git has run this process as the hook that [`install`] set.
+    pub fn receive(argv: &[OsString]) -> Option<Self> {
+        argv.get(1).filter(|&word| word == "git" && argv.iter().any(|word| word == "pack-objects"))?;
+        let [operation, operator_hook, client, client_fd] = VARIABLES.map(env::var_os);
+        let text = |value: Option<OsString>| value?.into_string().ok();
+        Some(Self {
+            from_shim: true,
+            operation: Some(text(operation)?.parse().ok()?),
+            operator_hook,
+            client: text(client),
+            client_fd: text(client_fd).and_then(|number| number.parse().ok()),
+        })
+    }
+
+    /// From the arguments of `pack-objects-hook`. A shim of version 0.1 leaves it to us to find the operator's hook.
+    pub fn of_arguments(from_shim: bool, client: Option<String>, client_fd: Option<i32>) -> Self {
+        let operator_hook =
+            from_shim.then(RealGit::on_path).flatten().and_then(|git| operator_hook(&git, &[]).ok()?);
+        Self { from_shim, operator_hook, client, client_fd, operation: None }
+    }
+}
 
 /// The file to call back. After an upgrade that is the new one, under the old one's name.
 fn own_executable() -> Option<PathBuf> {
@@ -38,23 +77,20 @@ pub fn install(
     client: Option<&str>,
 ) -> Result<()> {
     let executable = own_executable().context("cannot find this executable")?;
-    let state_dir = absolute(&setup.state_dir)?;
-    let mut own_hook = OsString::from("--operator-hook=");
-    own_hook.extend(operator_hook(git, &call.argv[..call.subcommand])?);
-    let renamed = !program_name(executable.as_os_str()).starts_with(b"git-throttle");
-    let mut words: Vec<OsString> = vec![executable.into()];
-    words.extend(renamed.then(|| AS_COMMAND.into()));
-    words.extend(["--state-dir".into(), state_dir.into()]);
-    if let Some(config) = setup.config.path().and_then(|path| absolute(path).ok()) {
-        words.extend(["--config".into(), config.into()]);
-    }
-    words.extend([COMMAND.into(), FROM_SHIM.into(), format!("--operation={operation}").into(), own_hook]);
-    words.extend(client.map(|name| format!("--client={name}").into()));
+    let options = &call.argv[..call.subcommand];
+    let may_have_hook =
+        system_config(git, setup).is_none_or(|system| config::may_name_pack_hook(&system, options));
+    let own_hook = if may_have_hook { operator_hook(git, options)? } else { None };
     // The hook's own stdout leads only to upload-pack. On this copy it can see the client hang up.
-    words.extend(fd::pass_on(fd::STDOUT).ok().map(|copy| format!("--client-fd={copy}").into()));
-    let mut setting = format!("{PACK_HOOK}=exec").into_bytes();
-    words.iter().for_each(|word| setting.extend([b" ".to_vec(), quote(word.as_bytes())].concat()));
+    let client_fd = fd::pass_on(fd::STDOUT).ok().map(|copy| copy.to_string().into());
+    let values = [Some(operation.to_string().into()), own_hook, client.map(OsString::from), client_fd];
+    launch.env.extend(VARIABLES.into_iter().zip(values));
+    launch.env.extend(places_for_descendants(setup));
 
+    let path = executable.as_os_str().as_bytes();
+    let is_bare = path.iter().all(|byte| byte.is_ascii_alphanumeric() || b"/._-+".contains(byte));
+    let hook = if is_bare { path.to_vec() } else { [b"exec ", &quote(path)[..]].concat() };
+    let setting = [PACK_HOOK.as_bytes(), b"=", &hook].concat();
     if call.subcommand > 1 {
         // Git's options may name a hook, also through an include, and only a later `-c` outranks them.
         launch.argv.splice(call.subcommand..call.subcommand, ["-c".into(), OsString::from_vec(setting)]);
@@ -66,6 +102,25 @@ pub fn install(
     Ok(())
 }
 
+/// Variables that lead whatever git starts to the config and the pools that flags or variables gave this process.
+pub fn places_for_descendants(setup: &Setup) -> [(&'static str, Option<OsString>); 2] {
+    let [config, state_dir, ..] = Places::VARIABLES;
+    let state_dir_path = setup.places.state_dir.as_deref();
+    [(config, setup.config.path()), (state_dir, state_dir_path)]
+        .map(|(name, path)| (name, path.and_then(|path| Some(absolute(path).ok()?.into()))))
+}
+
+/// Where `git` has its system config file. It is asked once, and the answer is kept as a link in the state folder.
+fn system_config(git: &RealGit, setup: &Setup) -> Option<PathBuf> {
+    // A wrapper script may choose any config.
+    let status = git.path.metadata().ok().filter(|_| !git.is_script)?;
+    let identity = fingerprint(bytemuck::bytes_of(&[status.dev(), status.ino(), status.ctime() as u64]));
+    let link = setup.state_dir.join(format!("gitconfig.{identity:016x}"));
+    link.read_link()
+        .ok()
+        .or_else(|| config::system_file(git).inspect(|path| _ = std::os::unix::fs::symlink(path, &link)))
+}
+
 /// The hook that `git`, with the global `options`, would run for a pack.
 pub fn operator_hook(git: &RealGit, options: &[OsString]) -> Result<Option<OsString>> {
     let config = TrustedConfig::read(git, options)?;
@@ -75,7 +130,14 @@ pub fn operator_hook(git: &RealGit, options: &[OsString]) -> Result<Option<OsStr
         !depends_on_repository,
         "before git 2.47, an `onbranch` include may name another pack hook in each repository"
     );
-    Ok(config.pack_hooks().rfind(|hook| after(hook, FROM_SHIM).is_none()).and_then(without_ours))
+    Ok(config.pack_hooks().rfind(|hook| !is_from_a_shim(hook)).and_then(without_ours))
+}
+
+/// Whether an earlier shim has set it, as happens when a wrapper script leads from one shim to another.
+fn is_from_a_shim(hook: &[u8]) -> bool {
+    let words = shlex::bytes::split(hook.strip_prefix(b"exec ").unwrap_or(hook)).unwrap_or_default();
+    let is_shim = |path: &[u8]| inspect(Path::new(OsStr::from_bytes(path))) == Some(Program::Shim);
+    matches!(&words[..], [path] if is_shim(path)) || after(hook, FROM_SHIM).is_some()
 }
 
 /// What follows `word` in `text`.

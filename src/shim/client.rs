@@ -5,7 +5,7 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use super::spool::Spool;
-use crate::git::invocation::{Invocation, Service};
+use crate::git::invocation::{Invocation, Service, speaks_protocol_2};
 use crate::git::pkt_line::{Band, is_cheap_request, on_band, packet, packets};
 use crate::log::say;
 use crate::pool::{Peer, Progress};
@@ -86,9 +86,7 @@ impl<'a> Client<'a> {
         if self.call.advertises || !self.call.stateless {
             return self.call.advertises;
         }
-        let protocol = std::env::var("GIT_PROTOCOL").unwrap_or_default();
-        let protocol_2 =
-            self.call.service == Service::UploadPack && protocol.split(':').any(|part| part == "version=2");
+        let protocol_2 = self.call.service == Service::UploadPack && speaks_protocol_2();
         let deadline = Instant::now() + ARRIVES_WITHIN;
         let has_ended = || fd::wait(vec![PollFd::new(&STDIN, PollFlags::RDHUP)], Duration::ZERO)[0];
         let mut start = [0; 1024];

@@ -8,14 +8,13 @@ use super::exit::{BUSY, become_or_fail, no_real_git};
 use super::{callback, gc, identity};
 use crate::config::Places;
 use crate::git::executable::{EXEC_PATH, RealGit, is_shim_folder};
-use crate::git::invocation::{Invocation, Service};
+use crate::git::invocation::{Invocation, Service, speaks_protocol_2};
 use crate::git::repository;
 use crate::log::ledger::Topic;
 use crate::log::say;
 use crate::policy::operation::{Kind, Operation, Stage, Way};
 use crate::policy::pool::Pool;
 use crate::pool::{Admission, NoPeer, Setup, Verdict};
-use crate::sys::fd::has_room_above_git;
 use crate::sys::panic::surviving;
 use crate::sys::process::Launch;
 
@@ -43,22 +42,28 @@ pub fn serve(call: &Invocation, places: Places, forced: Option<Forced>) -> u8 {
         call.repository.map(|spelling| repository::find(&call.directory, spelling)).unwrap_or_default();
     let mut client = Client::new(call, !matches!(way, Way::Http | Way::Daemon), &repo);
     let verdict = surviving("classification", || {
+        let asks_little = client.asks_little();
         let kind = match call.service {
-            _ if client.asks_little() => Kind::Listing,
-            Service::UploadPack => Kind::WholeFetch,
+            Service::ReceivePack if asks_little => Kind::PushListing,
             Service::ReceivePack => Kind::Push,
+            _ if asks_little => Kind::Listing,
+            Service::UploadPack => Kind::WholeFetch,
             Service::UploadArchive => Kind::Archive,
         };
         let name = forced.and_then(|forced| forced.client);
         let mut operation = identity::operation(setup, kind, call.service.name(), way, name, repo);
-        operation.exempt = kind != Kind::Listing && !call.stateless && identity::is_forges_own_work();
-        if has_room_above_git() {
-            arrange_later_work(&mut launch, &mut operation, call, &git, setup, name);
+        operation.exempt = !asks_little && !call.stateless && identity::is_forges_own_work();
+        // Protocol 2 lists only the refs that are asked for, and none in its first reply.
+        operation.form = [call.stateless, call.advertises, speaks_protocol_2()].map(u8::from).into();
+        let mut admission = Admission::new(setup, operation);
+        // If the pools are unusable, git is left to itself.
+        if !asks_little && admission.plan().is_ok_and(|plan| plan.charging.needs_hook || kind == Kind::Push) {
+            arrange_later_work(&mut launch, &mut admission.operation, call, &git, setup, name);
         }
-        Ok(Admission::new(setup, operation).enter(Stage::Connect, &mut client))
+        Ok(admission.enter(Stage::Connect, &mut client))
     });
     match verdict.unwrap_or_else(|error| Verdict::after_error(setup, &error)) {
-        Verdict::Go(_) => match client.hand_over() {
+        Verdict::Go => match client.hand_over() {
             Ok(()) => return become_or_fail(&launch),
             Err(error) => setup.log().fault(Topic::Pool, &format!("cannot hand a request to git: {error}")),
         },
@@ -79,7 +84,7 @@ fn arrange_later_work(
 ) {
     match operation.kind {
         Kind::Push => gc::intercept(launch, git, setup),
-        Kind::WholeFetch if setup.config.general.needs_pack_hook() && !operation.exempt => {
+        Kind::WholeFetch if !operation.exempt => {
             match callback::install(launch, call, git, setup, operation.id, client) {
                 Ok(()) => operation.kind = Kind::Fetch,
                 Err(error) => {
@@ -115,7 +120,7 @@ pub fn run_command(command: Vec<OsString>, pool: Pool, places: Places) -> u8 {
     match Admission::new(&setup, Operation { named_pool: Some(pool), ..operation })
         .enter(Stage::Connect, &mut NoPeer)
     {
-        Verdict::Go(_) => return become_or_fail(&launch),
+        Verdict::Go => return become_or_fail(&launch),
         Verdict::Refuse(reason) => say(reason),
         Verdict::Left => {}
     }

@@ -2,13 +2,16 @@
 
 use std::ffi::OsString;
 
-use super::callback::AS_COMMAND;
-use super::{connect, pass_through};
+use super::callback::{AS_COMMAND, Handover};
+use super::{connect, pack_stage, pass_through};
 use crate::config::Places;
 use crate::git::invocation::{Invocation, program_name};
 
 /// Does a shim's work, if that is what the name in `argv[0]` asks for. Returns only with an exit status.
 pub fn by_name(argv: &[OsString]) -> Option<u8> {
+    if let Some(handover) = Handover::receive(argv) {
+        return Some(pack_stage::run(handover, argv[1..].to_vec(), Places::new(None, None)));
+    }
     let name = program_name(argv.first()?);
     let is_shim = name == b"git" || name.starts_with(b"git-") && !name.starts_with(b"git-throttle");
     if !is_shim || argv.get(1).is_some_and(|first| first == AS_COMMAND) {

@@ -15,7 +15,7 @@ use nix::sys::signal::Signal;
 use nix::sys::socket::{MsgFlags, recv};
 
 use super::exit::become_or_fail;
-use super::{folder, identity};
+use super::{callback, folder, identity};
 use crate::config::Places;
 use crate::git::executable::RealGit;
 use crate::host::process::family;
@@ -41,13 +41,7 @@ pub fn intercept(launch: &mut Launch, git: &RealGit, setup: &Setup) {
         return;
     };
     if folder::lead_through(launch, &shims, &real) {
-        let [config, state_dir, ..] = Places::VARIABLES;
-        let places = [(config, setup.places.config.named()), (state_dir, setup.places.state_dir.as_deref())];
-        launch.env.extend(
-            places.map(|(name, path)| {
-                (name, path.and_then(|path| Some(std::path::absolute(path).ok()?.into())))
-            }),
-        );
+        launch.env.extend(callback::places_for_descendants(setup));
         launch.env.push((UNDER_PUSH, Some("1".into())));
     }
 }
@@ -88,7 +82,7 @@ fn supervise(mut launch: Launch, places: Places) -> Result<()> {
         let setup = Setup::load(places);
         let repo = env::current_dir().unwrap_or_default();
         let operation = identity::operation(&setup, Kind::Gc, "gc", Way::Run, Some(CLIENT), repo);
-        if !matches!(Admission::new(&setup, operation).enter(Stage::Connect, &mut NoPeer), Verdict::Go(_)) {
+        if !matches!(Admission::new(&setup, operation).enter(Stage::Connect, &mut NoPeer), Verdict::Go) {
             // Git removes its locks on SIGTERM, and the next push tries again. A failed step would instead be
             // written to gc.log, which stops every gc for a day.
             family(std::process::id())

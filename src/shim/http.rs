@@ -46,7 +46,7 @@ fn send_file(launch: &Launch, path: &[u8], places: Places) -> u8 {
     let repo = repo.map(|repo| repository::find(Path::new(""), repo.as_os_str())).unwrap_or_default();
     let operation = identity::operation(&setup, kind, "dumb-http", Way::Http, None, repo);
     match Admission::new(&setup, operation).enter(Stage::Connect, &mut WebClient) {
-        Verdict::Go(_) => return become_or_fail(launch),
+        Verdict::Go => return become_or_fail(launch),
         Verdict::Refuse(reason) => {
             let head =
                 "Status: 503 Service Unavailable\r\nContent-Type: text/plain\r\nCache-Control: no-store";

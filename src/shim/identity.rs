@@ -29,6 +29,7 @@ pub fn operation(
         client: client.map_or_else(|| named_client(&setup.config.general.client_from), Vec::from),
         uid: nix::unistd::getuid().as_raw(),
         repo: repo.into_os_string().into_vec(),
+        form: Vec::new(),
         named_pool: None,
         exempt: false,
     }

@@ -9,68 +9,63 @@ use std::time::{Duration, Instant};
 
 use nix::sys::signal::Signal;
 
+use super::callback::Handover;
 use super::exit::{BUSY, become_or_fail};
-use super::{callback, identity};
+use super::identity;
 use crate::cache::{Ending, Fetch, Fetcher};
 use crate::config::Places;
-use crate::git::executable::RealGit;
 use crate::git::pack_request::PackRequest;
 use crate::git::pkt_line::{Band, on_band};
+use crate::git::trial;
 use crate::host::process::upload_pack_above;
-use crate::policy::entry::Flags;
-use crate::policy::operation::{Kind, OperationId, Stage, Way};
+use crate::policy::operation::{Kind, Stage, Way};
 use crate::pool::{Admission, Setup, Verdict};
 use crate::sys::fd::{self, Raw, STDERR, STDOUT};
 use crate::sys::panic::surviving;
 use crate::sys::process::{Launch, send};
 
-/// All but `command` come from the shim, and are missing if the operator has named the hook in git's config.
-pub struct Options {
-    pub from_shim: bool,
-    pub operation: Option<OperationId>,
-    /// The hook that ours hides, and must run; empty if there is none. A shim of version 0.1 does not look it up.
-    pub operator_hook: Option<OsString>,
-    pub client: Option<String>,
-    /// A copy of upload-pack's stdout.
-    pub client_fd: Option<i32>,
-    /// `git pack-objects` and its arguments.
-    pub command: Vec<OsString>,
-}
-
-/// Returns only with an exit status.
-pub fn run(options: Options, places: Places) -> u8 {
+/// `command` is `git pack-objects` and its arguments. Returns only with an exit status.
+pub fn run(handover: Handover, command: Vec<OsString>, places: Places) -> u8 {
     let setup = Setup::for_shim(places);
     let connection =
-        options.client_fd.map(fd::inherited).filter(|&fd| fd::keep_across_exec(fd, false).is_ok());
-    let mut fetcher =
-        Fetcher { connection, is_quiet: !options.command.iter().any(|word| word == "--progress") };
-    let looked_up = || callback::operator_hook(&options.from_shim.then(RealGit::on_path)??, &[]).ok()?;
-    let operator_hook = options.operator_hook.or_else(looked_up).filter(|hook| !hook.is_empty());
-    let launch = through_hook(operator_hook, options.command);
+        handover.client_fd.map(fd::inherited).filter(|&fd| fd::keep_across_exec(fd, false).is_ok());
+    let mut fetcher = Fetcher { connection, is_quiet: !command.iter().any(|word| word == "--progress") };
+    let pack_objects = Launch::of(command.clone());
+    let launch = through_hook(handover.operator_hook.clone(), command);
     let Some(setup) = &setup else { return become_or_fail(&launch) };
 
     let ending = surviving("the pack stage", || {
-        let repo = std::env::current_dir().unwrap_or_default();
-        let mut operation = identity::operation(
-            setup,
-            Kind::Fetch,
-            "upload-pack",
-            Way::Hook,
-            options.client.as_deref(),
-            repo,
-        );
-        operation.id = options.operation.unwrap_or(operation.id);
-        let mut admission = Admission::new(setup, operation);
         let request = PackRequest::take_from_stdin()?;
-        admission.flags.set(Flags::INCREMENTAL, request.shape.haves > 0);
-        let fetch = Fetch { admission: &mut admission, fetcher, launch: &launch, request: &request };
-        let cached = setup.config.general.cache.enabled.then(|| fetch.serve()).flatten();
-        Ok(cached.unwrap_or_else(|| admission.enter(Stage::BuildPack, &mut fetcher).into()))
+        let (client, repo) = (handover.client.as_deref(), std::env::current_dir().unwrap_or_default());
+        let mut operation = identity::operation(setup, Kind::Fetch, "upload-pack", Way::Hook, client, repo);
+        operation.id = handover.operation.unwrap_or(operation.id);
+        operation.form = request.shape.form(&pack_objects.argv);
+        let mut admission = Admission::new(setup, operation);
+        admission.is_unpredictable = request.shape.is_unpredictable(&pack_objects.argv);
+        let fetch = Fetch {
+            admission: &mut admission,
+            fetcher,
+            pack_objects: &pack_objects,
+            launch: &launch,
+            request: &request,
+        };
+        if let Some(ending) = setup.config.general.cache.enabled.then(|| fetch.serve()).flatten() {
+            return Ok(ending);
+        }
+        Ok(
+            match admission
+                .enter_with_trial(Stage::BuildPack, &mut fetcher, || trial::run(&pack_objects, &request))
+            {
+                // An operator's hook must build the pack that is sent, so for that the trial was only a measurement.
+                (_, Some(pack)) if handover.operator_hook.is_none() => Ending::Exit(pack.send()),
+                (verdict, _) => verdict.into(),
+            },
+        )
     });
     match ending.unwrap_or_else(|error| Verdict::after_error(setup, &error).into()) {
         Ending::Build => become_or_fail(&launch),
         Ending::Exit(status) => status,
-        Ending::Abort(reason) => abort(&reason, options.from_shim, connection),
+        Ending::Abort(reason) => abort(&reason, handover.from_shim, connection),
     }
 }
 

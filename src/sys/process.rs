@@ -79,6 +79,12 @@ impl Launch {
     }
 }
 
+/// Makes `command` start a process session of its own.
+pub fn in_own_session(command: &mut Command) {
+    // SAFETY: the closure makes one system call, and does not allocate.
+    unsafe { command.pre_exec(|| Ok(nix::unistd::setsid().map(drop)?)) };
+}
+
 /// The path by which this process was started, before any symlink was followed.
 pub fn started_as() -> Option<&'static Path> {
     // SAFETY: getauxval has no preconditions.
@@ -126,4 +132,22 @@ pub fn send(pid: u32, signal: Signal) -> bool {
 pub fn add_niceness(amount: i32) {
     // If this fails, the work runs at the priority that it had.
     let _ = rustix::process::nice(amount);
+}
+
+pub fn raise_niceness_to(thread: u32, niceness: i32) {
+    let thread = rustix::process::Pid::from_raw(thread as i32);
+    if rustix::process::getpriority_process(thread).is_ok_and(|present| present < niceness) {
+        let _ = rustix::process::setpriority_process(thread, niceness);
+    }
+}
+
+pub fn schedule_as_idle(thread: u32) {
+    // SAFETY: the parameters outlive the call, which only reads them.
+    unsafe {
+        libc::sched_setscheduler(
+            thread as libc::pid_t,
+            libc::SCHED_IDLE,
+            &libc::sched_param { sched_priority: 0 },
+        )
+    };
 }

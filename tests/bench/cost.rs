@@ -1,6 +1,7 @@
-//! What the shim and the queue cost, beside plain git, `flock(1)` and GNU `sem`.
+//! What the shim and the queue cost, beside plain git, `flock -F` and GNU `sem`.
 
 use std::fs;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
@@ -8,11 +9,13 @@ use anyhow::{Result, ensure};
 use git_throttle::load::sample;
 use git_throttle::pool::snapshot::Observer;
 
+use crate::client::Repo;
 use crate::report::{self, median, spread, target};
 use crate::run::{Contender, Server};
 use crate::{BINARY, Bench};
 
 const ROUNDS: usize = 3000;
+const SEM: &str = "GNU `sem`";
 /// `sem` is so slow that it joins only one round in this many.
 const SEM_EVERY: usize = 100;
 const AT_REST: Duration = Duration::from_secs(30);
@@ -36,7 +39,7 @@ fn timed(command: &mut Command) -> Result<f64> {
 
 fn with_flock(bench: &Bench, server: &Server) -> Command {
     let mut flock = server.command("/usr/bin/flock");
-    flock.arg(bench.rig.state_dir("flock"));
+    flock.arg("--no-fork").arg(bench.rig.state_dir("flock"));
     flock
 }
 
@@ -52,48 +55,82 @@ fn with_run(server: &Server) -> Command {
     run
 }
 
-fn uncontended(bench: &Bench, has_sem: bool) -> Result<()> {
-    let tiny = bench.rig.path("tiny.git");
-    sample::make(&bench.rig.git, &tiny, 1)?;
-    let plain = Server::new(bench, &Contender::plain())?;
-    let configured = Server::new(bench, &Contender::with("", ONE_TICKET))?;
-    let real = plain.upload_pack();
-    let mut commands = vec![
-        ("plain git", plain.command(&real)),
-        ("shim", plain.command(bench.rig.shim())),
-        ("shim, with a config file", configured.command(bench.rig.shim())),
-        ("`flock(1)`", with_flock(bench, &plain)),
-    ];
-    commands.extend(has_sem.then(|| ("GNU `sem`", with_sem(bench, &plain))));
-    // As an operator has it: git is looked for on PATH, and so is a config file that is not there.
-    commands[1].1.env_remove("GIT_THROTTLE_CONFIG");
-    for (index, (_, command)) in commands.iter_mut().enumerate() {
-        let path = std::env::join_paths([
-            bench.rig.path("shims"),
-            real.with_file_name(""),
-            "/usr/bin".into(),
-            "/bin".into(),
-        ])?;
-        command.env_remove("GIT_THROTTLE_GIT").env("PATH", path);
-        command.args((index >= 3).then_some(&real)).arg("--advertise-refs").arg(&tiny);
+/// The least that anything in front of git can cost: a static program that only calls `exec`.
+fn empty_wrapper(bench: &Bench) -> Result<PathBuf> {
+    let (source, program) = (bench.rig.path("wrapper.c"), bench.rig.path("wrapper"));
+    fs::write(&source, "#include <unistd.h>\nint main(int n, char **v) { return execv(v[1], v + 1); }\n")?;
+    timed(Command::new("cc").args(["-O2", "-static", "-o"]).arg(program.with_extension("new")).arg(source))?;
+    fs::copy(program.with_extension("new"), &program)?;
+    Ok(program)
+}
+
+/// As an operator has it: git is looked for on PATH, and so is a config file that is not there.
+fn as_installed(bench: &Bench, mut command: Command, has_config: bool) -> Result<Command> {
+    let folders =
+        [bench.rig.path("shims"), bench.rig.git.with_file_name(""), "/usr/bin".into(), "/bin".into()];
+    command.env_remove("GIT_THROTTLE_GIT").env("PATH", std::env::join_paths(folders)?);
+    if !has_config {
+        command.env_remove("GIT_THROTTLE_CONFIG");
     }
+    Ok(command)
+}
+
+/// Times the commands in shuffled order and prints a table. Returns each one's median, to the first's.
+fn race(title: &str, mut commands: Vec<(&str, Command)>, rounds: usize, input: &Path) -> Result<Vec<f64>> {
     let mut times = vec![Vec::new(); commands.len()];
     let mut order: Vec<usize> = (0..commands.len()).collect();
     let mut random = fastrand::Rng::with_seed(1);
-    for round in 0..ROUNDS {
+    for round in 0..rounds {
         random.shuffle(&mut order);
-        for &index in order.iter().filter(|&&index| index < 4 || round % SEM_EVERY == 0) {
-            times[index].push(timed(&mut commands[index].1)?);
+        for &index in &order {
+            let (name, command) = &mut commands[index];
+            if *name != SEM || round % SEM_EVERY == 0 {
+                times[index].push(timed(command.stdin(fs::File::open(input)?))?);
+            }
         }
     }
     let medians: Vec<f64> = times.into_iter().map(median).collect();
-    report::table("One uncontended ref advertisement", &["", "Median, ms", "To plain git"]);
+    report::table(title, &["", "Median, ms", "To plain git"]);
     for ((name, _), time) in commands.iter().zip(&medians) {
         report::row([name.to_string(), format!("{:.3}", time * 1e3), format!("{:.2}", time / medians[0])]);
     }
     println!();
-    target("shim, to plain git", medians[1] / medians[0], 0.0..=1.3);
-    target("shim, to flock(1)", medians[1] / medians[3], 0.0..=1.0);
+    Ok(medians.iter().map(|time| time / medians[0]).collect())
+}
+
+fn uncontended(bench: &Bench, has_sem: bool) -> Result<()> {
+    let tiny = bench.rig.path("tiny.git");
+    sample::make(&bench.rig.git, &tiny, 6)?;
+    let plain = Server::new(bench, &Contender::plain())?;
+    let configured = Server::new(bench, &Contender::with("", ONE_TICKET))?;
+    let real = plain.upload_pack();
+    let around_git = |mut wrapper: Command| {
+        wrapper.arg(&real);
+        as_installed(bench, wrapper, false)
+    };
+    let both = || {
+        anyhow::Ok(vec![
+            ("plain git", as_installed(bench, plain.command(&real), false)?),
+            ("shim", as_installed(bench, plain.command(bench.rig.shim()), false)?),
+        ])
+    };
+    let mut commands = both()?;
+    commands.extend([
+        ("shim, with a config file", as_installed(bench, configured.command(bench.rig.shim()), true)?),
+        ("`flock -F`", around_git(with_flock(bench, &plain))?),
+        ("an empty static wrapper", around_git(plain.command(empty_wrapper(bench)?))?),
+    ]);
+    commands.extend(has_sem.then_some((SEM, around_git(with_sem(bench, &plain))?)));
+    commands.iter_mut().for_each(|(_, command)| _ = command.arg("--advertise-refs").arg(&tiny));
+    let ratios = race("One uncontended ref advertisement", commands, ROUNDS, Path::new("/dev/null"))?;
+    target("shim, to plain git", ratios[1], 0.0..=1.3);
+    target("shim, to flock -F", ratios[1] / ratios[3], 0.0..=1.0);
+
+    let (request, mut commands) = (bench.rig.path("request"), both()?);
+    fs::write(&request, Repo::at(&bench.rig, tiny.clone())?.clone_request())?;
+    commands.iter_mut().for_each(|(_, command)| _ = command.arg("--stateless-rpc").arg(&tiny));
+    let ratios = race("One uncontended tiny fetch, with its pack", commands, ROUNDS / 3, &request)?;
+    target("shim, to plain git", ratios[1], 0.0..=1.5);
     Ok(())
 }
 
@@ -129,7 +166,7 @@ fn handover(bench: &Bench, has_sem: bool) -> Result<()> {
     }
     report::table("200 jobs of 10 ms through one ticket", &["", "To running them in a row"]);
     for (name, ratios) in
-        ["`git-throttle run`", "`flock(1)`", "GNU `sem`, started one by one"].iter().zip(&ratios)
+        ["`git-throttle run`", "`flock -F`", "GNU `sem`, started one by one"].iter().zip(&ratios)
     {
         if !ratios.is_empty() {
             report::row([name.to_string(), spread(ratios, 2)]);

@@ -8,6 +8,7 @@ mod cost;
 mod plot;
 mod report;
 mod run;
+mod small;
 mod workloads;
 
 use std::fs;
@@ -23,6 +24,7 @@ const COMMITS: u32 = 17_500;
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Part {
+    Small,
     Heavy,
     Slow,
     Phases,
@@ -45,12 +47,24 @@ pub struct Options {
     /// Only these contenders, such as `default,fixed 2`
     #[arg(long, value_delimiter = ',')]
     only: Vec<String>,
+    /// For `small`: only these storms, such as `clones,polls`
+    #[arg(long, value_delimiter = ',')]
+    storms: Vec<String>,
+    /// For `small`: the storm's clients run at normal priority, though they stand for other machines
+    #[arg(long)]
+    clients_compete: bool,
     /// Where the plots go
     #[arg(long, default_value = "target/bench")]
     out: PathBuf,
     /// Passed by cargo
     #[arg(long, hide = true)]
     bench: bool,
+}
+
+impl Options {
+    fn wants(&self, contender: &str) -> bool {
+        self.only.is_empty() || self.only.iter().any(|name| name == contender)
+    }
 }
 
 pub struct Bench {
@@ -98,6 +112,7 @@ fn main() -> Result<()> {
     let all = Part::value_variants();
     for part in if bench.options.parts.is_empty() { all } else { &bench.options.parts } {
         match part {
+            Part::Small => small::all(&bench),
             Part::Heavy => workloads::heavy(&bench),
             Part::Slow => workloads::slow(&bench),
             Part::Phases => workloads::phases(&bench),

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use git_throttle::config::Places;
-use git_throttle::load::{Herd, Tally};
+use git_throttle::load::{Access, Herd, Tally};
 use git_throttle::pool::Setup;
 use git_throttle::pool::snapshot::Observer;
 
@@ -27,6 +27,13 @@ pub struct Contender {
 impl Contender {
     pub fn plain() -> Self {
         Self { name: "plain git".into(), config: None }
+    }
+
+    pub fn fixed(limit: u32) -> Self {
+        Self::with(
+            &format!("fixed {limit}"),
+            &format!("hosting.strategy = 'fixed'\nhosting.fixed.limit = {limit}"),
+        )
     }
 
     pub fn with(name: &str, config: &str) -> Self {
@@ -98,6 +105,11 @@ impl<'a> Server<'a> {
         fs::write(path, text)?;
         std::thread::sleep(Duration::from_millis(50));
         Ok(())
+    }
+
+    pub fn access(&self) -> Access<'_> {
+        let (is_throttled, config) = (self.config.is_some(), self.config.as_deref());
+        Access { is_throttled, config, pool: &self.pool, ..Access::plain(&self.bench.rig) }
     }
 
     pub fn upload_pack(&self) -> PathBuf {

@@ -66,12 +66,7 @@ impl Results {
 
 fn field(bench: &Bench) -> Vec<Contender> {
     let fixed =
-        [1.0, 1.5, 3.0, 6.0, 12.0].map(|per_cpu| (per_cpu * f64::from(bench.cpus)) as u32).map(|limit| {
-            Contender::with(
-                &format!("fixed {limit}"),
-                &format!("hosting.strategy = 'fixed'\nhosting.fixed.limit = {limit}"),
-            )
-        });
+        [1.0, 1.5, 3.0, 6.0, 12.0].map(|per_cpu| Contender::fixed((per_cpu * f64::from(bench.cpus)) as u32));
     let rest = [Contender::with("aimd", "hosting.strategy = 'aimd'"), Contender::with("default", "")];
     [Contender::plain()].into_iter().chain(fixed).chain(rest).collect()
 }
@@ -87,8 +82,7 @@ struct Workload<'a> {
 }
 
 fn compare(bench: &Bench, workload: &Workload, mut contenders: Vec<Contender>) -> Result<Results> {
-    contenders
-        .retain(|contender| bench.options.only.is_empty() || bench.options.only.contains(&contender.name));
+    contenders.retain(|contender| bench.options.wants(&contender.name));
     let probes: Vec<Probe> = workload.probes.iter().map(|&(.., probe)| probe).collect();
     let quiet = Server::new(bench, contenders.last().unwrap_or(&Contender::plain()))?;
     let idle = quiet
@@ -238,11 +232,11 @@ pub fn mixed(bench: &Bench) -> Result<()> {
     };
     let contenders = vec![
         Contender::plain(),
-        Contender::with("connection", ""),
-        Contender::with("default with pack", "fetch_ticket = 'pack'"),
+        Contender::with("connection", "fetch_ticket = 'connection'"),
+        Contender::with("default", ""),
     ];
     let results = compare(bench, &workload, contenders)?;
-    let Some(ours) = results.named("default with pack") else { return Ok(()) };
+    let Some(ours) = results.named("default") else { return Ok(()) };
     for (index, ((name, share, _), bound)) in probes.into_iter().zip([5.0, 3.0, 3.0]).enumerate() {
         target(name, median(ours.probe(index, share)) / results.idle[index], 0.0..=bound);
     }

@@ -1,4 +1,4 @@
-//! Who goes next: clients, repositories, floods, and small fetches.
+//! Who goes next: clients, repositories and floods.
 
 use crate::support::*;
 
@@ -66,43 +66,22 @@ fn a_flood_gets_only_the_flooder_refused() {
     other.await_in();
 }
 
-fn with_fetchers(config: &str, count: usize) -> Sandbox {
-    let sandbox = Sandbox::new(&format!("fetch_ticket = 'pack'\n{config}")).with_repo();
-    let behind = format!(
-        "for n in $(seq {count}); do git clone -q file://$HOME/repo.git f$n; done
-        cd work; git commit -q --allow-empty -m new; git push -q ../repo.git main"
-    );
-    sandbox.sh(&behind).ok();
-    sandbox.with_gate()
-}
-
 #[test]
-fn incremental_fetches_pass_a_clone_but_not_for_ever() {
-    let sandbox = with_fetchers(&fixed(1), 10);
+fn many_addresses_on_one_repository_crowd_out_no_other_in_the_order_or_in_a_full_queue() {
+    let sandbox = Sandbox::new(&format!("{}hosting.queue.max = 12", fixed(1))).with_repo();
     let mut holder = sandbox.hold("hosting");
-    sandbox.open_gate("clone");
-    let mut clients = vec![sandbox.enqueue(sandbox.clone_to("clone").env("GATE", "clone"))];
-    clients.extend(
-        (1..=10).map(|number| sandbox.enqueue(&mut sandbox.shimmed(&format!("git -C f{number} fetch -q")))),
-    );
+    let mut crawlers: Vec<Process> = (0..12)
+        .map(|n| {
+            sandbox.enqueue(
+                sandbox.shim("git-upload-pack").arg("repo.git").env("REMOTE_ADDR", format!("192.0.2.{n}")),
+            )
+        })
+        .collect();
+    let mut other =
+        sandbox.shimmed("git clone -q file://$HOME/work other").env("REMOTE_USER", "alice").start();
+    has(&crawlers[11].wait().out, "the queue is full");
+    assert_eq!(sandbox.pool("hosting")["waiters"][1]["client"], "alice");
     holder.finish();
-    clients.iter_mut().for_each(|client| _ = client.wait().ok());
-    let passed_by = read(sandbox.path("built")).lines().position(|name| name == "clone").unwrap();
-    assert!((1..=8).contains(&passed_by), "{passed_by}");
-}
-
-#[test]
-fn under_adaptive_a_small_fetch_borrows_a_ticket_but_never_past_the_maximum() {
-    let machine = Machine::new();
-    machine.cpu(100);
-    let sandbox = with_fetchers(&format!("{}hosting.adaptive.limit.max = 3", machine.config()), 2);
-    let _busy =
-        [sandbox.hold("hosting"), sandbox.hold("hosting"), sandbox.enqueue(&mut sandbox.clone_to("clone"))];
-    let _first = sandbox.shimmed("git -C f1 fetch -q").env("GATE", "small").start();
-    sandbox.await_gate("small");
-    let mut second = sandbox.enqueue(&mut sandbox.shimmed("git -C f2 fetch -q"));
-    assert_eq!(["limit", "running", "lent"].map(|field| sandbox.count("hosting", field)), [3, 3, 1]);
-    sandbox.open_gate("small");
-    second.wait().ok();
-    assert_eq!(sandbox.count("hosting", "queued"), 1);
+    crawlers[0].finish();
+    other.wait().ok();
 }

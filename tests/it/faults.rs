@@ -72,9 +72,9 @@ fn a_killed_or_stopped_watcher_or_waiter_is_passed_over() {
 fn damaged_state_under_a_live_queue_is_rebuilt_without_losing_the_holder() {
     let damages = [
         ": > state/table.v2; : > state/labels.v2",
-        "truncate -s 3100 state/table.v2",
+        "truncate -s 3868 state/table.v2",
         "head -c 9000 /dev/urandom | dd of=state/table.v2 conv=notrunc",
-        "dd if=/dev/zero of=state/table.v2 bs=64 seek=48 count=3 conv=notrunc",
+        "dd if=/dev/zero of=state/table.v2 bs=64 seek=60 count=3 conv=notrunc",
         "printf '\\002' | dd of=state/table.v2 bs=1 seek=8 conv=notrunc",
         "rm state/table.v2 state/sampler",
         "rm state/wake.*",
@@ -215,8 +215,7 @@ fn git_is_served_with_hardly_any_descriptors() {
 #[test]
 fn without_proc_the_limit_holds_and_nested_work_still_rides() {
     needs!("root");
-    let sandbox =
-        Sandbox::new("fetch_ticket = 'pack'\nhosting.adaptive.limit = { min = 1, max = 1 }").with_repo();
+    let sandbox = Sandbox::new("hosting.adaptive.limit = { min = 1, max = 1 }").with_big_repo();
     let blind = |script: &str| in_namespace(&sandbox, "-m", &format!("mount -t tmpfs none /proc; {script}"));
     let mut holder = blind(JOB).start();
     holder.await_in();

@@ -14,7 +14,7 @@ fn services_are_throttled_after_any_global_options() {
     ];
     for (before, options) in options.iter().enumerate() {
         sandbox.shimmed(&format!("git {options} upload-pack repo.git")).fed("0000").ok();
-        assert_eq!(sandbox.count("hosting", "admitted"), before as u64 + 1, "{options}");
+        assert_eq!(sandbox.count("refs", "admitted"), before as u64 + 1, "{options}");
     }
 }
 
@@ -58,7 +58,7 @@ fn submodules_mergetool_hooks_aliases_and_remote_helpers_work_as_before() {
     let (expected, _) = run("");
     has(&expected, "3\nhook\nsub\nmerged\n");
     for setting in ["PATH=$HOME/shims:$PATH", "export GIT_EXEC_PATH=$HOME/shims; GIT=$(command -v git)"] {
-        assert_eq!(run(setting), (expected.clone(), 3), "{setting}");
+        assert_eq!(run(setting), (expected.clone(), 2), "{setting}");
     }
 }
 
@@ -84,5 +84,5 @@ fn http_backend_and_git_shell_are_caught_by_path_and_by_exec_path() {
         echo 0000 | GIT_EXEC_PATH=$HOME/shims $real/git-shell -c \"git-upload-pack 'repo.git'\""
     );
     assert_eq!(sandbox.sh(&script).ok().matches(" refs/heads/main\n").count(), 3);
-    assert_eq!((sandbox.count("refs", "admitted"), sandbox.count("hosting", "admitted")), (2, 1));
+    assert_eq!((sandbox.count("refs", "admitted"), sandbox.count("hosting", "admitted")), (3, 0));
 }

@@ -2,6 +2,9 @@
 
 use crate::support::*;
 
+/// A holder that never counts as idle.
+const BUSY: &str = "exec chrt --idle 0 sh -c 'while :; do :; done'";
+
 fn sandbox(machine: &Machine, config: &str) -> Sandbox {
     Sandbox::new(&format!("{}log = '$HOME/log'\n{config}", machine.config()))
 }
@@ -66,7 +69,8 @@ fn tickets_above_the_minimum_need_cpu_headroom_now() {
     sandbox.await_count("hosting", "limit", 24);
     sandbox.configure(&format!("{}hosting.interval = '1h'", machine.config()));
     machine.cpu(100);
-    let holders = [sandbox.hold("hosting"), sandbox.hold("hosting")];
+    let holders = [0; 2].map(|_| sandbox.throttle(&["run", "--", "sh", "-c", BUSY]).start());
+    sandbox.await_count("hosting", "running", 2);
     // Two looks at the machine, so that the newest covers only the busy time.
     sandbox.configure(&format!("{}hosting.interval = '1h'\nrefs.interval = '150ms'", machine.config()));
     until("the load shows", || sandbox.json("status")["machine"]["cpu"] == 1.0);
@@ -78,7 +82,7 @@ fn tickets_above_the_minimum_need_cpu_headroom_now() {
 }
 
 #[test]
-fn slow_readers_raise_the_limit_and_all_finish() {
+fn slow_readers_are_all_let_in_and_all_finish() {
     let machine = Machine::new();
     let sandbox = sandbox(&machine, "").with_big_repo();
     let request = sandbox.clone_request();
@@ -86,7 +90,6 @@ fn slow_readers_raise_the_limit_and_all_finish() {
         (0..12).map(|_| sandbox.shim("git-upload-pack").arg("repo.git").start_piped()).collect();
     readers.iter_mut().for_each(|reader| reader.send(&request));
     sandbox.await_count("hosting", "running", 12);
-    assert!(sandbox.count("hosting", "limit") >= 12);
     for reader in &mut readers {
         assert!(
             std::io::copy(reader.child.stdout.as_mut().unwrap(), &mut std::io::sink()).unwrap() > 3_000_000
@@ -166,7 +169,7 @@ fn all_four_ways_into_fixed_are_named_by_status_and_config() {
 fn without_memory_one_operation_runs_beside_stalled_holders() {
     let machine = Machine::new();
     machine.memory(65536, 100);
-    let sandbox = sandbox(&machine, "hosting.stall.after = '200ms'").with_repo();
+    let sandbox = sandbox(&machine, "hosting.stall.after = '200ms'").with_big_repo();
     let _dead = [0; 3].map(|_| sandbox.hold("hosting"));
     sandbox.clone_to("x").ok();
     assert_eq!(sandbox.count("hosting", "stalled"), 3);

@@ -4,6 +4,7 @@
 mod support;
 
 mod aimd;
+mod by_cost;
 mod cache;
 mod cache_faults;
 mod config;
@@ -24,6 +25,7 @@ mod operate;
 mod operators_hook;
 mod pack_stage;
 mod pool;
+mod priority;
 mod readers;
 mod shell;
 mod shim;

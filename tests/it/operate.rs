@@ -150,10 +150,11 @@ fn metrics_still_say_that_an_unusable_pool_lets_work_through() {
 fn a_pause_lets_running_work_finish_queues_the_rest_and_shows_everywhere() {
     let sandbox = Sandbox::new("[pack_objects_limiting]").with_repo();
     let mut running = sandbox.shim("git-upload-pack").arg("repo.git").start();
-    sandbox.await_count("hosting", "running", 1);
+    sandbox.await_count("refs", "running", 1);
     let mut pause = sandbox.throttle(&["pause", "--wait"]).start();
     until("it has paused", || pause.out().contains("paused"));
-    let mut new = sandbox.enqueue(&mut sandbox.clone_to("new"));
+    let mut new = sandbox.clone_to("new").start();
+    sandbox.await_count("refs", "queued", 1);
     for (view, sign) in [
         ("status", "PAUSED"),
         ("metrics", "git_throttle_paused 1"),
@@ -167,7 +168,7 @@ fn a_pause_lets_running_work_finish_queues_the_rest_and_shows_everywhere() {
     running.send(sandbox.clone_request());
     has(&running.wait().ok(), "PACK");
     pause.wait().ok();
-    assert_eq!(sandbox.pool("hosting")["waiters"][0]["waiting_for"], "pause");
+    assert_eq!(sandbox.pool("refs")["waiters"][0]["waiting_for"], "pause");
     sandbox.throttle(&["resume"]).ok();
     new.wait().ok();
 }
@@ -214,8 +215,10 @@ fn haproxy_moves_traffic_away_from_a_full_and_from_a_paused_server() {
 }
 
 #[test]
-fn storm_compares_real_clones_in_a_scratch_pool() {
+fn storm_compares_real_clones_and_a_small_fetch_in_a_scratch_pool() {
     let sandbox = Sandbox::new(&fixed(1)).with_big_repo().with_gate();
+    sandbox.script("only-big", "case $PWD in */repo.git) exec $HOME/gate \"$@\"; esac; exec \"$@\"");
+    sandbox.sh("git config --global uploadpack.packObjectsHook $HOME/only-big").ok();
     let mut storm = sandbox
         .throttle(&["storm", "repo.git", "--clients", "3"])
         .env("GATE", "g")
@@ -229,14 +232,18 @@ fn storm_compares_real_clones_in_a_scratch_pool() {
     };
     assert!(peak("plain git") == Some(3) && peak("throttled").is_some_and(|peak| peak <= 1), "{table}");
     assert_eq!(sandbox.packs_built(), 6);
+    has(&table, "small fetch\n");
+    assert!(table.lines().any(|line| line.starts_with("plain git") && line.ends_with(" ms")), "{table}");
     lacks(&sandbox.sh("ls").ok().replace("git-throttle.storm", "state"), "state");
     has(&sandbox.throttle(&["storm", "missing"]).finish().err, "not a git repository");
 }
 
 #[test]
 fn storm_leaves_the_servers_log_and_cache_alone() {
-    let sandbox = Sandbox::new(&crate::cache::config("")).with_repo().with_gate();
+    let sandbox = Sandbox::new(&crate::cache::config("")).with_repo();
+    sandbox.script("hook", "echo $PWD >> $HOME/built; exec \"$@\"");
+    sandbox.sh("git config --global uploadpack.packObjectsHook $HOME/hook").ok();
     sandbox.throttle(&["storm", "repo.git", "--clients", "2"]).ok();
-    assert_eq!(sandbox.packs_built(), 3);
+    assert_eq!(read(sandbox.path("built")).matches("/repo.git\n").count(), 3);
     assert!(!sandbox.path("log").exists() && !sandbox.path("cache").exists());
 }

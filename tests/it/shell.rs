@@ -82,7 +82,7 @@ fn ignores_the_variables_that_a_client_could_set() {
         .env("GIT_THROTTLE_CONFIG", sandbox.path("evil/git-throttle/config.toml"))
         .env("XDG_CONFIG_HOME", sandbox.path("evil"));
     has(&shell.env("SSH_ORIGINAL_COMMAND", "git-upload-pack 'repo.git'").fed("0000").ok(), "refs/heads/main");
-    assert_eq!(sandbox.count("hosting", "admitted"), 1);
+    assert_eq!(sandbox.count("refs", "admitted"), 1);
 }
 
 #[test]

@@ -30,9 +30,9 @@ fn others_pass_a_stopped_client_which_finishes_later() {
 
 #[test]
 fn a_clone_gets_past_silent_connections_with_the_default_strategy() {
-    let sandbox =
-        Sandbox::new("[hosting]\nadaptive.limit = { min = 2, max = 2 }\nstall.after = '400ms'").with_repo();
-    let silent = [0; 3].map(|_| sandbox.shim("git-upload-pack").arg("repo.git").start());
+    let sandbox = Sandbox::new("[hosting]\nadaptive.limit = { min = 2, max = 2 }\nstall.after = '400ms'")
+        .with_big_repo();
+    let silent = [0; 3].map(|_| sandbox.shim("git-receive-pack").arg("repo.git").start());
     sandbox.await_count("hosting", "admitted", 3);
     sandbox.clone_to("real").ok();
     assert!(silent.iter().all(|connection| alive(connection.pid())));
@@ -46,7 +46,7 @@ fn silent_connections_do_not_use_up_the_refs_pool_that_fetches_enter_by() {
     sandbox.clone_to("real").ok();
 }
 
-fn half_a_push(sandbox: &Sandbox) -> Process {
+pub fn half_a_push(sandbox: &Sandbox) -> Process {
     let tip = sandbox.sh("git init -q --bare empty.git; echo main | git -C repo.git pack-objects -q --revs --stdout > pack; git -C repo.git rev-parse main").ok();
     let command = format!("{} {} refs/heads/main\0report-status", "0".repeat(40), tip.trim());
     let mut push = sandbox.shim("git-receive-pack").arg("empty.git").start();

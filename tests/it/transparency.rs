@@ -41,9 +41,19 @@ fn play(sandbox: &Sandbox, scenario: &str, shimmed: bool) -> (Finished, String) 
 }
 
 fn compare(config: &str, passes: usize, check: impl Fn(&Sandbox)) {
+    compare_beside(config, passes, |_| None, check);
+}
+
+fn compare_beside(
+    config: &str,
+    passes: usize,
+    holder: fn(&Sandbox) -> Option<Process>,
+    check: impl Fn(&Sandbox),
+) {
     for git in gits() {
         let sandbox = Sandbox::with_git(config, git.clone()).with_repo();
         sandbox.sh(PREPARE).ok();
+        let _holder = holder(&sandbox);
         let mut failing = Vec::new();
         for (number, scenario) in SCENARIOS.into_iter().enumerate() {
             let expected = play(&sandbox, scenario, false);
@@ -60,7 +70,7 @@ fn compare(config: &str, passes: usize, check: impl Fn(&Sandbox)) {
 
 #[test]
 fn with_a_ticket_for_the_connection() {
-    compare("", 1, |sandbox| assert!(sandbox.count("hosting", "admitted") >= 25));
+    compare("fetch_ticket = 'connection'", 1, |sandbox| assert!(sandbox.count("hosting", "admitted") >= 25));
 }
 
 #[test]
@@ -76,4 +86,21 @@ fn with_the_cache_cold_and_warm() {
         let report = sandbox.json("cache");
         assert!(report["hits"].as_u64() > report["misses"].as_u64() && report["bypasses"] == 0, "{report}");
     });
+}
+
+#[test]
+fn with_no_config() {
+    compare("", 1, |sandbox| assert!(sandbox.count("hosting", "admitted") >= 14));
+}
+
+#[test]
+fn with_every_pack_built_in_a_trial() {
+    let config =
+        "hosting.adaptive.limit = { min = 1, max = 1 }\nhosting.stall.after = 'off'\nlog = '$HOME/log'";
+    compare_beside(
+        config,
+        1,
+        |sandbox| Some(sandbox.hold("hosting")),
+        |sandbox| assert_eq!(sandbox.logged("fault").len(), 0),
+    );
 }

@@ -8,10 +8,9 @@ use std::time::Duration;
 use anyhow::Result;
 
 use super::watcher::is_watched;
-use super::{lease, stalls};
+use super::{holders, lease};
 use crate::config::{Machine, Plan};
 use crate::host::{Reading, programs};
-use crate::policy::entry::Flags;
 use crate::policy::headroom::LOAD_EVERY;
 use crate::policy::limit::sample::Sample;
 use crate::policy::pool::Pool;
@@ -21,11 +20,17 @@ use crate::pool::transaction::Transaction;
 use crate::sys::clock::Moment;
 
 const PROGRAMS_COUNTED_EVERY: Duration = Duration::from_secs(60);
+/// How long checking the holders may take. Those that do not fit are checked another time.
+const BUDGET: Duration = Duration::from_millis(10);
+const ARRIVALS_BUDGET: Duration = Duration::from_micros(500);
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Caller {
-    /// It asks for a ticket. `entering` is a pool that it is about to share with others.
-    Client { entering: Option<Pool> },
+    /// A client waits for it. `entering` is a pool that it is about to share with others.
+    Arrival {
+        entering: Option<Pool>,
+    },
+    Watcher,
     /// An operator's command. It stands in only if it has the clients' config, and no watcher is at work.
     Operator,
 }
@@ -42,19 +47,19 @@ fn load_is_due(header: &Header, plan: &Plan, now: Moment, caller: Caller) -> boo
     now.since(header.load.at) >= LOAD_EVERY * 9 / 10
         && plan.pools().any(|(pool, plan)| {
             plan.rules.memory_per_ticket.is_some()
-                && (caller == Caller::Client { entering: Some(pool) } || header.pools[pool].queued > 0)
+                && (caller == Caller::Arrival { entering: Some(pool) } || header.pools[pool].queued > 0)
         })
 }
 
-/// Reads the machine and checks for stalls, if either is due.
+/// Reads the machine and checks the holders, if either is due.
 pub fn run_due_checks(connection: &mut Connection, caller: Caller) -> Result<()> {
     connection.files.table.read_header()?;
     let now = Moment::now();
     let (plan, files) = connection.view();
     let header = &files.table.header;
     let reading_is_due = sample_is_due(header, plan, now) || load_is_due(header, plan, now, caller);
-    let stalls_are_due = stalls::is_due(header, plan, now);
-    if !reading_is_due && !stalls_are_due {
+    let holders_are_due = holders::is_due(header, plan, now);
+    if !reading_is_due && !holders_are_due {
         return Ok(());
     }
     let (files, config) = (&connection.files, &connection.setup.config);
@@ -68,7 +73,8 @@ pub fn run_due_checks(connection: &mut Connection, caller: Caller) -> Result<()>
     if reading_is_due {
         read_machine(connection, caller, now)?;
     }
-    if stalls_are_due { stalls::check(connection) } else { Ok(()) }
+    let budget = if matches!(caller, Caller::Arrival { .. }) { ARRIVALS_BUDGET } else { BUDGET };
+    if holders_are_due { holders::check(connection, budget) } else { Ok(()) }
 }
 
 fn read_machine(connection: &mut Connection, caller: Caller, now: Moment) -> Result<()> {
@@ -138,7 +144,7 @@ fn resize(transaction: &mut Transaction, plan: &Plan, machine: Sample) -> Vec<(P
     let mut samples = Vec::new();
     for (pool, plan) in plan.pools() {
         let running =
-            transaction.seats.counted().filter(|entry| entry.pool == pool && !entry.is(Flags::LENT)).count();
+            transaction.seats.counted().filter(|entry| entry.pool == pool && entry.is_busy()).count();
         let sample =
             Sample { running: Some(running as u32), queued: Some(transaction.seats.queued(pool)), ..machine };
         let state = &mut transaction.header.pools[pool];

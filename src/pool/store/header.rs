@@ -12,6 +12,7 @@ use strum::EnumCount;
 use super::record::checksum;
 use crate::config::{Machine, Plan};
 use crate::host::Counters;
+use crate::policy::cost::Costs;
 use crate::policy::headroom::Load;
 use crate::policy::limit::backoff::Signal;
 use crate::policy::limit::controller::Controller;
@@ -46,7 +47,7 @@ pub struct Header {
     /// The seat at which the search for dead entries goes on.
     pub reap_cursor: u64,
     pub waiters_checked: Moment,
-    pub stalls_checked: Moment,
+    pub holders_checked: Moment,
     pub pause: Pause,
     pub boot: u64,
     pub machine: Machine,
@@ -61,6 +62,7 @@ pub struct Header {
     pub pools: PerPool<PoolState>,
     pub ways: [WaySeen; Way::COUNT],
     pub cache: CacheCounters,
+    pub costs: Costs,
 }
 
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
@@ -138,7 +140,15 @@ impl Header {
 
     pub fn scheduler<'a>(&self, pool: Pool, rules: &'a Rules, now: Moment) -> Scheduler<'a> {
         let limit = self.pools[pool].controller.limit();
-        Scheduler { pool, rules, limit, paused: self.pause.remaining(now).is_some(), load: self.load, now }
+        Scheduler {
+            pool,
+            rules,
+            limit,
+            paused: self.pause.remaining(now).is_some(),
+            load: self.load,
+            costs: self.costs,
+            now,
+        }
     }
 
     /// Brings each limit into the range that `plan` gives it.
@@ -151,7 +161,7 @@ impl Header {
     /// A state folder on disk outlives a reboot, but its times and the kernel's counters do not.
     pub fn note_boot(&mut self, boot: u64) {
         if boot != 0 && ![0, boot].contains(&std::mem::replace(&mut self.boot, boot)) {
-            (self.sampled, self.load_counters, self.pause) = Zeroable::zeroed();
+            (self.sampled, self.load_counters, self.pause, self.costs) = Zeroable::zeroed();
             Pool::all().for_each(|pool| self.pools[pool].controller = Zeroable::zeroed());
         }
     }

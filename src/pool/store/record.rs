@@ -19,8 +19,10 @@ pub struct Record {
     pid: u32,
     activity: u32,
     active_at_ms: u32,
-    /// Room for an operation's cost and class.
-    reserved: [u8; 11],
+    cost_key: u32,
+    cpu_ms: u32,
+    /// Room for an operation's class.
+    reserved: [u8; 3],
     pool: u8,
     kind: u8,
     stage: u8,
@@ -65,6 +67,8 @@ impl Record {
             pid: entry.pid,
             activity: entry.activity,
             active_at_ms: entry.active_at_ms,
+            cost_key: entry.cost_key,
+            cpu_ms: entry.cpu_ms,
             pool: pool_code(entry.pool),
             kind: entry.kind as u8,
             stage: entry.stage as u8,
@@ -100,6 +104,8 @@ impl Record {
             since: self.since,
             activity: self.activity,
             active_at_ms: self.active_at_ms,
+            cost_key: self.cost_key,
+            cpu_ms: self.cpu_ms,
         })
     }
 }
@@ -128,7 +134,7 @@ mod tests {
     fn zeros_a_flipped_bit_and_an_unknown_value_are_damage() {
         let sound = Record::encode(Some(&entry()));
         let unknown =
-            [Record { state: 8, ..sound }, Record { pool: 4, ..sound }, Record { flags: 0x80, ..sound }];
+            [Record { state: 8, ..sound }, Record { pool: 4, ..sound }, Record { stage: 4, ..sound }];
         let sealed = unknown.map(|record| Record { checksum: record.right_checksum(), ..record });
         for record in sealed.into_iter().chain([Record::zeroed(), Record { id: 6, ..sound }]) {
             assert_eq!(record.decode(), Err(Damaged));

@@ -20,12 +20,12 @@ use crate::sys::folder::{self, Folder};
 use crate::sys::lock;
 
 const NAME: &str = "table.v2";
-const SEATS_START: usize = 3072;
+const SEATS_START: usize = 3840;
 // The kernel writes within one page whole or not at all, even for a process that is being killed.
 // So the header lies in the first page, and no record crosses a page.
 const _: () = assert!(size_of::<Header>() <= SEATS_START && SEATS_START.is_multiple_of(size_of::<Record>()));
 /// How many records come with the header in one read, and how many in each further read.
-const FIRST_RECORDS: usize = 16;
+const FIRST_RECORDS: usize = 20;
 const RECORDS_AT_ONCE: usize = 512;
 
 /// A transaction takes microseconds. If a whole wait of this length sees no commit, the lock's holder is stuck.

@@ -220,7 +220,8 @@ impl Sandbox {
     pub fn logged(&self, event: &str) -> Vec<Value> {
         let lines = read(self.path("log"));
         lines
-            .lines()
+            .split_inclusive('\n')
+            .filter(|line| line.ends_with('\n'))
             .map(|line| serde_json::from_str::<Value>(line).unwrap())
             .filter(|line| line["event"] == event)
             .collect()

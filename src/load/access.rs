@@ -1,0 +1,59 @@
+//! Real git clients of a scratch server, each as if it came through sshd.
+
+use std::ffi::OsString;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::Path;
+use std::process::{Command, Stdio};
+
+use super::rig::Rig;
+use crate::config::Places;
+use crate::sys::process::in_own_session;
+use crate::text::quote;
+
+/// How clients reach the server side: through the shims, or straight.
+#[derive(Clone, Copy)]
+pub struct Access<'a> {
+    pub rig: &'a Rig,
+    pub is_throttled: bool,
+    pub config: Option<&'a Path>,
+    pub pool: &'a str,
+    /// Shell words to put before the service's command.
+    pub wrapper: &'a str,
+}
+
+impl<'a> Access<'a> {
+    pub fn plain(rig: &'a Rig) -> Self {
+        Self { rig, is_throttled: false, config: None, pool: "unused", wrapper: "" }
+    }
+
+    /// The shell command that runs `service` our way, after `prefix`.
+    fn service(&self, prefix: &str, service: &str) -> OsString {
+        let command = if self.is_throttled {
+            quote(self.rig.path(&format!("shims/git-{service}")).as_os_str().as_bytes())
+        } else {
+            [&quote(self.rig.git.as_os_str().as_bytes()), &b" "[..], service.as_bytes()].concat()
+        };
+        OsString::from_vec([format!("{prefix}{} ", self.wrapper).into_bytes(), command].concat())
+    }
+
+    /// `git clone`, which has no remote yet to take the service from.
+    pub fn git_clone(&self, client: u32) -> Command {
+        let mut git = self.git(client);
+        git.args(["clone", "--quiet", "--no-local"]).arg(self.service("--upload-pack=", "upload-pack"));
+        git
+    }
+
+    /// Git in the rig's folder, in a process session of its own. Each `client` has its own address.
+    pub fn git(&self, client: u32) -> Command {
+        let mut git = self.rig.command(&self.rig.git, self.config, self.pool);
+        let [.., scratch_variable] = Places::VARIABLES;
+        let address = std::net::Ipv4Addr::from(0x7f01_0000 + client);
+        git.env("SSH_CONNECTION", format!("{address} 1 127.0.0.1 22")).env_remove("SSH_TTY");
+        git.env(scratch_variable, self.rig.path("")).current_dir(self.rig.path(""));
+        git.arg("-c").arg(self.service("remote.origin.uploadpack=", "upload-pack"));
+        git.arg("-c").arg(self.service("remote.origin.receivepack=", "receive-pack"));
+        git.args(["-c", "maintenance.auto=false"]).stdin(Stdio::null()).stdout(Stdio::null());
+        in_own_session(&mut git);
+        git
+    }
+}

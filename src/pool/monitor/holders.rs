@@ -1,0 +1,131 @@
+//! Measuring the holders: which are costly, idle or stalled. The costly get a lower priority, and those that have
+//! stalled for too long are ended.
+
+use std::io;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use nix::sys::signal::Signal;
+
+use crate::config::Plan;
+use crate::host::activity::{Activity, ActivityReader};
+use crate::host::{priority, process};
+use crate::log::ledger::Topic;
+use crate::policy::cost::SMALL_LISTING_CPU;
+use crate::policy::entry::{Entry, Flags, State};
+use crate::policy::operation::Kind;
+use crate::pool::connection::Connection;
+use crate::pool::store::header::Header;
+use crate::pool::transaction::Transaction;
+use crate::sys::clock::Moment;
+use crate::sys::process::send;
+
+/// One look at one holder.
+struct Look {
+    id: u64,
+    /// `None` if it is dead or out of sight.
+    activity: Option<Activity>,
+}
+
+pub fn is_due(header: &Header, plan: &Plan, now: Moment) -> bool {
+    let every = plan.pools().filter_map(|(_, pool)| pool.rules.check_holders_every()).min();
+    header.seats > 0 && every.is_some_and(|every| now.since(header.holders_checked) >= every)
+}
+
+pub fn check(connection: &mut Connection, budget: Duration) -> Result<()> {
+    let looks = look(connection, budget)?;
+    let reviewed = connection.transact(|transaction| {
+        transaction.header.holders_checked = transaction.now;
+        looks.iter().filter_map(|look| review(transaction, look).transpose()).collect::<io::Result<Vec<_>>>()
+    })?;
+    let mut lowered = Vec::new();
+    for (entry, must_end) in reviewed {
+        // What an operator runs under a ticket keeps the priority that it was given.
+        let must_yield =
+            entry.is(Flags::MEASURED) && !entry.is(Flags::LOWERED) && entry.kind != Kind::Command;
+        if must_end {
+            end(connection, &entry);
+        } else if must_yield && connection.files.root_process(&entry).is_some_and(priority::lower_family) {
+            lowered.push(entry.id);
+        }
+    }
+    if lowered.is_empty() {
+        return Ok(());
+    }
+    connection.transact(|transaction| {
+        for &id in &lowered {
+            transaction
+                .seats
+                .find(id)
+                .inspect(|&seat| transaction.seats.update(seat, |entry| entry.flags |= Flags::LOWERED));
+        }
+        Ok(())
+    })
+}
+
+fn look(connection: &mut Connection, budget: Duration) -> Result<Vec<Look>> {
+    connection.files.table.peek()?;
+    let (plan, files) = connection.view();
+    let (now, started) = (Moment::now(), Instant::now());
+    let is_worth_a_look = |entry: &&Entry| {
+        matches!(entry.state, State::Running | State::Stalled)
+            && now.since(entry.since) > SMALL_LISTING_CPU
+            && plan.pool(entry.pool).is_some_and(|pool| pool.rules.check_holders_every().is_some())
+    };
+    let mut holders: Vec<&Entry> =
+        files.table.seats.holders().map(|(_, entry)| entry).filter(is_worth_a_look).collect();
+    let first = now.0 as usize % holders.len().max(1);
+    holders.rotate_left(first);
+    // Those about whom least is known come first, and the rest take turns.
+    holders.sort_by_key(|entry| {
+        entry.flags.intersects(Flags::IDLE | Flags::LOWERED) || entry.state == State::Stalled
+    });
+    let mut reader = ActivityReader::default();
+    Ok((holders.into_iter().take_while(|_| started.elapsed() < budget))
+        .map(|entry| Look {
+            id: entry.id,
+            activity: files.root_process(entry).and_then(|root| reader.read(root)),
+        })
+        .collect())
+}
+
+/// Records a look. Returns the entry, and whether it must be ended.
+fn review(transaction: &mut Transaction, look: &Look) -> io::Result<Option<(Entry, bool)>> {
+    let Some(seat) = transaction.seats.find(look.id) else { return Ok(None) };
+    let (pool, now) = (transaction.seats[seat].pool, transaction.now);
+    let rules = transaction.plan.and_then(|plan| plan.pool(pool)).map(|plan| &plan.rules);
+    let Some((activity, rules)) = look.activity.zip(rules) else {
+        return transaction.reap(seat).map(|()| None);
+    };
+    // A connection that has yielded since the look was measured together with its pack.
+    if let Some(budget) = rules.by_cost.and_then(|terms| terms.budget)
+        && transaction.seats[seat].state != State::Yielded
+    {
+        transaction
+            .seats
+            .update(seat, |entry| transaction.header.costs.review(entry, activity.measurement, budget, now));
+    }
+    let must_end = rules.stall.review(transaction.seats, seat, activity.digest, now);
+    let entry = transaction.seats[seat];
+    if must_end && !entry.is(Flags::TERMINATING) {
+        transaction.header.pools[pool].counters.killed += 1;
+        transaction.seats.update(seat, |entry| entry.flags |= Flags::TERMINATING);
+    }
+    Ok(Some((entry, must_end)))
+}
+
+/// SIGTERM to its children first: a `receive-pack` that sees its child fail removes the half push,
+/// and one that is killed does not. If it is still there at the next check, SIGKILL to all.
+fn end(connection: &Connection, entry: &Entry) {
+    let Some(root) = connection.files.root_process(entry) else { return };
+    let family = process::family(root).unwrap_or_default();
+    let (signal, spared) = if entry.is(Flags::TERMINATING) {
+        (Signal::SIGKILL, 0)
+    } else {
+        (Signal::SIGTERM, usize::from(family.len() > 1))
+    };
+    let was_sent = family.iter().skip(spared).filter(|&&pid| send(pid, signal)).count() > 0;
+    let outcome = if was_sent { "was sent" } else { "is another account's, and could not be sent" };
+    let message = format!("process {root} stalled for longer than stall.kill_after, and {outcome} {signal}");
+    connection.setup.log().fault(Topic::Stall, &message);
+}

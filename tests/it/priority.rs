@@ -1,0 +1,82 @@
+//! Heavy work yields the CPU, also to work in other process sessions.
+
+use crate::support::*;
+
+/// The niceness of a process, and of its session's autogroup.
+fn niceness(pid: u32) -> [i32; 2] {
+    let own =
+        read(format!("/proc/{pid}/stat")).rsplit_once(") ").unwrap().1.split(' ').nth(16).unwrap().parse();
+    [own.unwrap(), read(format!("/proc/{pid}/autogroup")).split_whitespace().last().unwrap().parse().unwrap()]
+}
+
+/// Whether the kernel shares the CPU out by session here, so that there is a group to lower.
+fn has_autogroups() -> bool {
+    let sandbox = Sandbox::new("");
+    let script = "[ $(cat /proc/sys/kernel/sched_autogroup_enabled) = 1 ]; [ ! -e /sys/fs/cgroup/cpu.weight ]
+        ! grep -qs cpu /sys/fs/cgroup/cgroup.subtree_control && ! grep -qE ':cpu(,cpuacct)?:/.' /proc/self/cgroup";
+    sandbox.sh(script).finish().code == 0
+}
+
+/// A clone whose client takes nothing, and the process that builds its pack.
+fn stuck_clone(sandbox: &Sandbox, launcher: &str) -> (Process, u32) {
+    let mut fetch = sandbox.sh(&format!("{launcher} shims/git-upload-pack repo.git")).start_piped();
+    fetch.send(sandbox.clone_request());
+    let is_pack_objects = |pid: &u32| {
+        let line = read(format!("/proc/{pid}/cmdline"));
+        line.split_once('\0')
+            .is_some_and(|(name, rest)| name.ends_with("git") && rest.starts_with("pack-objects"))
+    };
+    let find = || git_throttle::host::process::family(fetch.pid())?.into_iter().find(is_pack_objects);
+    until("pack-objects starts", || find().is_some());
+    let pack = find().unwrap();
+    (fetch, pack)
+}
+
+#[test]
+fn a_pack_is_lowered_once_it_or_its_kind_has_proved_costly_and_a_shared_session_never_is() {
+    needs!("root", "/proc/self/autogroup");
+    let sandbox = Sandbox::new("").with_big_repo();
+    let (base, lowered) = (niceness(std::process::id()), [5, if has_autogroups() { 5 } else { 0 }]);
+    let (small, pack) = stuck_clone(&sandbox, "exec");
+    sandbox.await_count("hosting", "idle", 1);
+    assert_eq!(niceness(pack), [base[0], 0]);
+    drop(small);
+
+    sandbox.script("hook", "head -c 100000000 /dev/zero | sha256sum >/dev/null; exec \"$@\"");
+    sandbox.sh("git config --global uploadpack.packObjectsHook $HOME/hook").ok();
+    let (_measured, pack) = stuck_clone(&sandbox, "exec");
+    until("it has been measured", || {
+        sandbox.count("hosting", "running") > 0 && niceness(pack)[1] == lowered[1]
+    });
+    sandbox.sh("git config --global --unset uploadpack.packObjectsHook").ok();
+    until("its kind is known", || sandbox.pool("hosting")["holders"][0]["cost"] != serde_json::Value::Null);
+    let (_remembered, pack) = stuck_clone(&sandbox, "exec");
+    assert_eq!(niceness(pack), lowered);
+    assert_eq!(niceness(std::process::id()), base);
+}
+
+#[test]
+fn a_costly_push_is_lowered_but_its_hooks_keep_their_niceness() {
+    needs!("root", "/proc/self/autogroup");
+    let sandbox = Sandbox::new("").with_repo();
+    sandbox.script("repo.git/hooks/pre-receive", "head -c 100000000 /dev/zero | sha256sum; exec sleep 600");
+    let serve = "SSH_CONNECTION='192.0.2.1 1 ::1 22' $HOME/shims/git-receive-pack";
+    let push = sandbox.sh(&format!("git -C work push -q --exec=\"{serve}\" $HOME/repo.git main:new")).start();
+    let (base, hook) = (niceness(std::process::id()), descendant(push.pid(), "sleep 600"));
+    let expected = [base[0], if has_autogroups() { 5 } else { 0 }];
+    until("it has been measured", || sandbox.count("hosting", "idle") == 1 && niceness(hook) == expected);
+    assert_eq!(niceness(push.pid()), base);
+    signal(hook, Signal::SIGKILL);
+}
+
+#[test]
+fn the_nice_key_lowers_a_session_that_is_the_operations_own() {
+    needs!("root", "/proc/self/autogroup");
+    let base = niceness(std::process::id());
+    for (config, launcher) in [(String::new(), "exec"), (fixed(1), "SSH_CONNECTION='192.0.2.1 1 ::1 22'")] {
+        let sandbox = Sandbox::new(&format!("nice = 12\n{config}")).with_big_repo();
+        let (_fetch, pack) = stuck_clone(&sandbox, launcher);
+        assert_eq!(niceness(pack), [(base[0] + 12).min(19), 12]);
+    }
+    assert_eq!(niceness(std::process::id()), base);
+}
