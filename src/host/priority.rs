@@ -11,10 +11,8 @@ use nix::unistd::{Pid, getsid};
 use super::cgroup::Cgroups;
 use super::process::{family, is_git_worker, threads};
 use super::procfs::slurp;
+use crate::policy::niceness::COSTLY;
 use crate::sys::process::{raise_niceness_to, schedule_as_idle};
-
-/// Its weight is a third of the normal one. At any less, a busy neighbour would slow a clone more than threefold.
-const COSTLY_NICENESS: i32 = 5;
 
 fn autogroups_apply() -> bool {
     slurp("/proc/sys/kernel/sched_autogroup_enabled").is_some_and(|text| text.trim() == "1")
@@ -25,41 +23,61 @@ fn session(pid: u32) -> Option<u32> {
     getsid(Some(Pid::from_raw(pid as i32))).ok().map(|leader| leader.as_raw() as u32)
 }
 
-/// Lowers the autogroup of `pid`, if that process leads its session. The kernel allows all but root one such change
-/// in 100 ms, for the whole machine. Returns false if that is why it failed.
-pub fn lower_session(pid: u32, niceness: i32) -> bool {
+/// Sets the niceness of the autogroup of `pid`, if that process leads its session and `wanted` says what to make of the
+/// present one. The kernel allows all but root one such change in 100 ms, for the whole machine. Returns false if that
+/// is why it failed.
+fn renice_session(pid: u32, wanted: impl Fn(u8) -> Option<u8>) -> bool {
     let file = format!("/proc/{pid}/autogroup");
-    let present = || slurp(&file)?.split_whitespace().next_back()?.parse::<i32>().ok();
-    session(pid) != Some(pid)
-        || present().is_none_or(|present| present >= niceness)
-        || !std::fs::write(&file, niceness.to_string())
+    let present = || slurp(&file)?.split_whitespace().next_back()?.parse::<i8>().ok();
+    let niceness =
+        (session(pid) == Some(pid)).then(present).flatten().and_then(|present| wanted(present.max(0) as u8));
+    niceness.is_none_or(|niceness| {
+        !std::fs::write(&file, niceness.to_string())
             .is_err_and(|error| error.raw_os_error() == Some(libc::EAGAIN))
+    })
+}
+
+/// Lowers the session that `pid` leads, if any. Returns false if that must be tried again.
+pub fn lower_session(pid: u32, niceness: u8) -> bool {
+    renice_session(pid, |present| (present < niceness).then_some(niceness))
+}
+
+/// The same, either way. A session is raised only from the niceness that we gave it.
+pub fn move_session(pid: u32, given: u8, niceness: u8) -> bool {
+    !autogroups_apply()
+        || renice_session(pid, |present| (present < niceness || present == given).then_some(niceness))
 }
 
 /// Lowers `workers`, and the sessions that `family` leads. Returns false if that must be tried again.
-fn lower(family: &[u32], workers: impl Iterator<Item = u32>) -> bool {
+fn lower(family: &[u32], workers: impl Iterator<Item = u32>, niceness: u8) -> bool {
     let has_autogroups = autogroups_apply();
     for pid in workers {
         let has_own_group = has_autogroups && session(pid).is_some_and(|leader| family.contains(&leader));
         for thread in threads(pid) {
-            raise_niceness_to(thread, COSTLY_NICENESS);
+            // No further, since only root can raise a thread again.
+            raise_niceness_to(thread, COSTLY.into());
             // The kernel then treats its CPU as a free one for whatever wakes up. Alone in its group, it cannot starve.
             if has_own_group {
                 schedule_as_idle(thread);
             }
         }
     }
-    !has_autogroups || family.iter().all(|&pid| lower_session(pid, COSTLY_NICENESS))
+    !has_autogroups || family.iter().all(|&pid| lower_session(pid, niceness))
 }
 
 /// For this process, which is about to become costly work.
 pub fn lower_self() {
     let own = std::process::id();
-    lower(&[own], std::iter::once(own));
+    lower(&[own], std::iter::once(own), COSTLY);
+}
+
+/// The same, but what it starts inherits nothing that would outlast the session.
+pub fn lower_own_session() {
+    lower(&[std::process::id()], std::iter::empty(), COSTLY);
 }
 
 /// For a holder that has proved costly. Returns false if it must be tried again.
-pub fn lower_family(root: u32) -> bool {
+pub fn lower_family(root: u32, niceness: u8) -> bool {
     let family = family(root).unwrap_or_default();
-    lower(&family, family.iter().copied().filter(|&pid| is_git_worker(pid)))
+    lower(&family, family.iter().copied().filter(|&pid| is_git_worker(pid)), niceness)
 }

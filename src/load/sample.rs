@@ -1,8 +1,8 @@
-//! A seeded repository that is shaped like a real one: a long history of small changes to a wide tree.
+//! Seeded repositories.
 
 use std::io::{self, BufWriter, Write};
 use std::path::Path;
-use std::process::{Command, Stdio};
+use std::process::{ChildStdin, Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 
@@ -12,29 +12,64 @@ const SEED: u64 = 0x6769_745f_7468_726f;
 const FOLDERS: u32 = 8;
 const FILES_IN_FOLDER: u32 = 400;
 const FILE_BYTES: usize = 830;
+const TEXT_FILES: u32 = 100;
+const WORDS_IN_FILE: usize = 10_000;
 
-/// Makes a bare repository with no bitmaps. Each commit adds about six objects and 2.5 KiB.
+/// Makes a bare repository with a long history of small changes to a wide tree, and no bitmaps. Each commit adds about
+/// six objects and 2.5 KiB.
 pub fn make(program: &Path, folder: &Path, commits: u32) -> Result<()> {
+    import(program, folder, 0, |out| history(out, commits))
+}
+
+/// Makes a bare repository of text in loose objects, as small pushes leave them. Each pack of it must be compressed
+/// anew, so that a fetch costs the server several times what it costs the client.
+pub fn make_loose(program: &Path, folder: &Path, commits: u32) -> Result<()> {
+    import(program, folder, i32::MAX, |out| text_history(out, commits))
+}
+
+fn import(
+    program: &Path,
+    folder: &Path,
+    most_loose: i32,
+    write: impl FnOnce(BufWriter<ChildStdin>) -> io::Result<()>,
+) -> Result<()> {
     std::fs::create_dir_all(folder)?;
     git(program, folder, &["init", "--quiet", "--bare"])?;
     git(program, folder, &["symbolic-ref", "HEAD", "refs/heads/main"])?;
     let mut import = Command::new(program)
         .current_dir(folder)
-        .args(["fast-import", "--quiet"])
+        .args(["-c", &format!("fastimport.unpackLimit={most_loose}"), "fast-import", "--quiet"])
         .stdin(Stdio::piped())
         .spawn()?;
-    let written = history(BufWriter::new(import.stdin.take().context("no pipe")?), commits);
+    let written = write(BufWriter::new(import.stdin.take().context("no pipe")?));
     ensure!(import.wait()?.success(), "git fast-import failed");
     Ok(written?)
+}
+
+fn begin_commit(out: &mut impl Write, number: u32) -> io::Result<()> {
+    let (date, message) = (1_500_000_000 + number * 600, format!("Change {number}"));
+    writeln!(out, "commit refs/heads/main\ncommitter Sample <sample@example.com> {date} +0000")?;
+    writeln!(out, "data {}\n{message}", message.len())
+}
+
+fn text_history(mut out: impl Write, commits: u32) -> io::Result<()> {
+    let mut random = fastrand::Rng::with_seed(SEED);
+    let words: Vec<String> = (0..2000).map(|_| (0..6).map(|_| random.lowercase()).collect()).collect();
+    for number in 0..commits {
+        begin_commit(&mut out, number)?;
+        for file in (0..TEXT_FILES).filter(|&file| number == 0 || file == number % TEXT_FILES) {
+            let text = [(); WORDS_IN_FILE].map(|()| words[random.usize(..words.len())].as_str()).join(" ");
+            writeln!(out, "M 644 inline file-{file}.txt\ndata {}\n{text}", text.len())?;
+        }
+    }
+    out.flush()
 }
 
 fn history(mut out: impl Write, commits: u32) -> io::Result<()> {
     let mut random = fastrand::Rng::with_seed(SEED);
     let mut content = [0; FILE_BYTES];
     for number in 0..commits {
-        let (date, message) = (1_500_000_000 + number * 600, format!("Change {number}"));
-        writeln!(out, "commit refs/heads/main\ncommitter Sample <sample@example.com> {date} +0000")?;
-        writeln!(out, "data {}\n{message}", message.len())?;
+        begin_commit(&mut out, number)?;
         for _ in 0..2 {
             let (folder, file) = (random.u32(..FOLDERS), random.u32(..FILES_IN_FOLDER));
             random.fill(&mut content);

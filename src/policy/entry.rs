@@ -41,8 +41,6 @@ bitflags::bitflags! {
         const UNPREDICTABLE = 32;
         /// It was itself measured to be costly.
         const MEASURED = 64;
-        /// Its priority has been lowered.
-        const LOWERED = 128;
     }
 }
 
@@ -70,6 +68,8 @@ pub struct Entry {
     pub cost_key: u32,
     /// Its CPU time when it was last measured.
     pub cpu_ms: u32,
+    /// What it was last lowered to after a measurement; 0 if it has not been.
+    pub niceness: u8,
 }
 
 impl Entry {
@@ -91,6 +91,7 @@ impl Entry {
             active_at_ms: 0,
             cost_key: 0,
             cpu_ms: 0,
+            niceness: 0,
         }
     }
 

@@ -5,6 +5,7 @@ pub mod cost;
 pub mod entry;
 pub mod headroom;
 pub mod limit;
+pub mod niceness;
 pub mod operation;
 pub mod pool;
 pub mod rules;

@@ -76,16 +76,19 @@ impl<'a> Admission<'a> {
     }
 
     fn connection(&mut self) -> Result<&mut Connection> {
-        ensure!(has_room_above_git(), "the limit on open files is too low to hold a ticket");
-        let connection = self.connection.take().map_or_else(|| Connection::open(self.setup), Ok)?;
+        let open = || {
+            ensure!(has_room_above_git(), "the limit on open files is too low to hold a ticket");
+            let mut connection = Connection::open(self.setup)?;
+            connection.files.table.read_header()?;
+            Ok(connection)
+        };
+        let connection = self.connection.take().map_or_else(open, Ok)?;
         Ok(self.connection.insert(connection))
     }
 
     /// The plan for this machine.
     pub fn plan(&mut self) -> Result<&Plan> {
-        let connection = self.connection()?;
-        connection.files.table.read_header()?;
-        Ok(connection.view().0)
+        Ok(self.connection()?.view().0)
     }
 
     /// Waits for every ticket that `stage` needs and does not have.

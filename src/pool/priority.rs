@@ -4,7 +4,7 @@ use std::env;
 
 use nix::sys::signal::Signal;
 
-use crate::host::priority::{lower_self, lower_session};
+use crate::host::priority::{lower_own_session, lower_self, lower_session};
 use crate::policy::entry::{Entry, Flags};
 use crate::policy::operation::{Kind, Stage};
 use crate::sys::process::add_niceness;
@@ -17,11 +17,11 @@ pub fn apply(ticket: &Entry, nice: i32, by_cost: bool) {
     // A fetch's light ticket and small work are meant to be quick.
     if nice != 0 && !ticket.yields() && !ticket.is(Flags::SMALL) {
         add_niceness(nice);
-        lower_session(std::process::id(), nice);
+        lower_session(std::process::id(), nice as u8);
     }
-    // A push is lowered only once it is measured, and then not its hooks.
-    if by_cost && ticket.is(Flags::COSTLY) && !ticket.is_push() {
-        lower_self();
+    if by_cost && ticket.is(Flags::COSTLY) {
+        // A push's hooks may start services, which must not inherit its priority.
+        if ticket.is_push() { lower_own_session() } else { lower_self() }
     }
 }
 

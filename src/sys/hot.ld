@@ -27,7 +27,7 @@ SECTIONS {
     *libc.a:get*uid.o(.text*) *libc.a:getrandom.o(.text*) *libc.a:getrlimit64.o(.text*) *libc.a:lseek64.o(.text*)
     *libc.a:open*64.o(.text*) *libc.a:pread*.o(.text*) *libc.a:pwrite64.o(.text*) *libc.a:read.o(.text*)
     *libc.a:readlink.o(.text*) *libc.a:sigaction.o(.text*) *libc.a:signal.o(.text*) *libc.a:syscall.o(.text*)
-    *libc.a:statx.o(.text*)
+    *libc.a:statx.o(.text*) *libgcc_eh.a:unwind-dw2-fde*.o(.text*)
 
     /* Rust's standard library, and our own layers from the shim down */
     *(.text.*3std4path* .text.*3std2fs* .text.*3sys2fs* .text.*3std3env* .text.*3sys3env* .text.*3sys4args*)
@@ -37,5 +37,8 @@ SECTIONS {
     *(.text.*12git_throttle4pool* .text.*12git_throttle4shim* .text.*12git_throttle3log* .text.*12git_throttle3git*)
     *(.text.*git_throttle..pool* .text.*git_throttle..config* .text.*git_throttle..policy*)
     *(.text.*alloc..vec..Vec?LT?T* .text.*alloc..string..String?u20?as* .text.*6String*5Clone*)
+    *(.text.*8converts9from_utf8* .text.*5Error4kind* .text.*fs2..FileExt* .text.ceil .text.floor)
+    *(.text.*join_generic_copy* .text.*slice..Concat* .text.*ConvertVec* .text.*14extend_trusted*)
+    *(.text.*map..Map*4next* .text.*GenericShunt*4next* .text.*into_iter..IntoIter*4fold*)
   }
 } INSERT BEFORE .text;

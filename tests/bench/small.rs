@@ -19,7 +19,8 @@ use crate::report::{self, median, percentile, spread, target};
 use crate::run::{Contender, Server};
 
 const RUNNERS: u32 = 24;
-const COMMITS: u32 = 4000;
+const FETCHED_COMMITS: u32 = 48;
+const PUSHED_COMMITS: u32 = 4000;
 const REFS: u32 = 100_000;
 const WARM_UP: Duration = Duration::from_secs(4);
 /// How long the storm's work is counted, and then how long the small jobs are timed.
@@ -68,9 +69,9 @@ impl Weather<'_> {
         let commit = &self.commits[self.begun.fetch_add(1, Ordering::Relaxed) as usize % self.commits.len()];
         let line = match self.storm {
             Storm::ShallowFetches => {
-                format!("-C {own} -c remote.origin.url=../plain.git fetch --depth=1 origin {commit}")
+                format!("-C {own} -c remote.origin.url=../loose.git fetch --depth=1 origin {commit}")
             }
-            Storm::Clones => format!("--bare medium.git {own}"),
+            Storm::Clones => format!("--bare loose.git {own}"),
             Storm::Pushes => format!("-C pusher.git -c remote.origin.url=../{own} push origin main"),
             Storm::Polls => {
                 "-c protocol.version=0 -c remote.origin.url=many-refs.git ls-remote origin main".into()
@@ -147,15 +148,15 @@ fn set_up(bench: &Bench) -> Result<Vec<String>> {
     let rig = &bench.rig;
     let run = |line: &str| git(&rig.git, &rig.path(""), &line.split(' ').collect::<Vec<_>>());
     SmallJob::set_up(rig)?;
-    sample::make(&rig.git, &rig.path("medium.git"), COMMITS)?;
-    run("clone -q --bare medium.git pusher.git")?;
+    sample::make_loose(&rig.git, &rig.path("loose.git"), FETCHED_COMMITS)?;
+    sample::make(&rig.git, &rig.path("pusher.git"), PUSHED_COMMITS)?;
     run("-C pusher.git repack -q -a -d -b")?;
     run("clone -q --bare small.git many-refs.git")?;
     let (tip, mut refs) =
         (run("-C small.git rev-parse HEAD")?, fs::read_to_string(rig.path("many-refs.git/packed-refs"))?);
     (0..REFS).try_for_each(|number| writeln!(refs, "{tip} refs/pull/{number:06}/head"))?;
     fs::write(rig.path("many-refs.git/packed-refs"), refs)?;
-    Ok(run("-C plain.git rev-list -n 1000 HEAD")?.lines().map(String::from).collect())
+    Ok(run("-C loose.git rev-list HEAD")?.lines().map(String::from).collect())
 }
 
 pub fn all(bench: &Bench) -> Result<()> {

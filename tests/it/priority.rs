@@ -80,3 +80,29 @@ fn the_nice_key_lowers_a_session_that_is_the_operations_own() {
     }
     assert_eq!(niceness(std::process::id()), base);
 }
+
+#[test]
+fn a_crowd_of_costly_pushes_is_lowered_further_until_it_has_gone() {
+    needs!("root", "/proc/self/autogroup");
+    let sandbox = Sandbox::new("").with_repo();
+    let hook = "head -c 50000000 /dev/zero | sha256sum; exec chrt --idle 0 sh -c 'while [ -d $HOME ]; do :; done' spin";
+    sandbox.script("repo.git/hooks/pre-receive", hook);
+    let serve = "SSH_CONNECTION='192.0.2.1 1 ::1 22' $HOME/shims/git-receive-pack";
+    let start = |n: u32| {
+        let script =
+            format!("cp -a repo.git {n}.git; git -C work push -q --exec=\"{serve}\" $HOME/{n}.git main:new");
+        sandbox.sh(&script).start()
+    };
+    let pushes: Vec<Process> =
+        (0..3 * std::thread::available_parallelism().unwrap().get() as u32).map(start).collect();
+    let hooks: Vec<u32> = pushes.iter().map(|push| descendant(push.pid(), "done spin")).collect();
+    let await_niceness = |wanted: i32| {
+        until(&format!("its session is at {wanted}"), || {
+            sandbox.json("status");
+            niceness(hooks[0])[1] == if has_autogroups() { wanted } else { 0 }
+        })
+    };
+    await_niceness(9);
+    hooks[1..].iter().for_each(|&hook| signal(hook, Signal::SIGKILL));
+    await_niceness(5);
+}

@@ -13,7 +13,7 @@ use crate::host::{priority, process};
 use crate::log::ledger::Topic;
 use crate::policy::cost::SMALL_LISTING_CPU;
 use crate::policy::entry::{Entry, Flags, State};
-use crate::policy::operation::Kind;
+use crate::policy::niceness;
 use crate::pool::connection::Connection;
 use crate::pool::store::header::Header;
 use crate::pool::transaction::Transaction;
@@ -34,30 +34,37 @@ pub fn is_due(header: &Header, plan: &Plan, now: Moment) -> bool {
 
 pub fn check(connection: &mut Connection, budget: Duration) -> Result<()> {
     let looks = look(connection, budget)?;
-    let reviewed = connection.transact(|transaction| {
+    let (overdue, changes) = connection.transact(|transaction| {
         transaction.header.holders_checked = transaction.now;
-        looks.iter().filter_map(|look| review(transaction, look).transpose()).collect::<io::Result<Vec<_>>>()
+        let overdue = looks.iter().filter_map(|look| review(transaction, look).transpose());
+        Ok((
+            overdue.collect::<io::Result<Vec<_>>>()?,
+            niceness::changes(transaction.seats, transaction.header.machine.cpus),
+        ))
     })?;
-    let mut lowered = Vec::new();
-    for (entry, must_end) in reviewed {
-        // What an operator runs under a ticket keeps the priority that it was given.
-        let must_yield =
-            entry.is(Flags::MEASURED) && !entry.is(Flags::LOWERED) && entry.kind != Kind::Command;
-        if must_end {
-            end(connection, &entry);
-        } else if must_yield && connection.files.root_process(&entry).is_some_and(priority::lower_family) {
-            lowered.push(entry.id);
-        }
-    }
-    if lowered.is_empty() {
+    overdue.iter().for_each(|entry| end(connection, entry));
+    renice(connection, &changes, budget)
+}
+
+fn renice(connection: &mut Connection, changes: &[(Entry, u8)], budget: Duration) -> Result<()> {
+    let (least, started) = (connection.setup.config.general.nice as u8, Instant::now());
+    let apply = |(entry, niceness): &&(Entry, u8)| {
+        let (given, niceness) = (entry.niceness.max(least), least.max(*niceness));
+        started.elapsed() < budget
+            && connection.files.root_process(entry).is_none_or(|root| match entry.niceness {
+                0 => priority::lower_family(root, niceness),
+                _ => priority::move_session(root, given, niceness),
+            })
+    };
+    let made: Vec<&(Entry, u8)> = changes.iter().take_while(apply).collect();
+    if made.is_empty() {
         return Ok(());
     }
     connection.transact(|transaction| {
-        for &id in &lowered {
-            transaction
-                .seats
-                .find(id)
-                .inspect(|&seat| transaction.seats.update(seat, |entry| entry.flags |= Flags::LOWERED));
+        for (entry, niceness) in &made {
+            if let Some(seat) = transaction.seats.find(entry.id) {
+                transaction.seats.update(seat, |entry| entry.niceness = *niceness);
+            }
         }
         Ok(())
     })
@@ -78,7 +85,7 @@ fn look(connection: &mut Connection, budget: Duration) -> Result<Vec<Look>> {
     holders.rotate_left(first);
     // Those about whom least is known come first, and the rest take turns.
     holders.sort_by_key(|entry| {
-        entry.flags.intersects(Flags::IDLE | Flags::LOWERED) || entry.state == State::Stalled
+        entry.flags.intersects(Flags::IDLE | Flags::MEASURED) || entry.state == State::Stalled
     });
     let mut reader = ActivityReader::default();
     Ok((holders.into_iter().take_while(|_| started.elapsed() < budget))
@@ -89,8 +96,8 @@ fn look(connection: &mut Connection, budget: Duration) -> Result<Vec<Look>> {
         .collect())
 }
 
-/// Records a look. Returns the entry, and whether it must be ended.
-fn review(transaction: &mut Transaction, look: &Look) -> io::Result<Option<(Entry, bool)>> {
+/// Records a look. Returns the entry if it must be ended.
+fn review(transaction: &mut Transaction, look: &Look) -> io::Result<Option<Entry>> {
     let Some(seat) = transaction.seats.find(look.id) else { return Ok(None) };
     let (pool, now) = (transaction.seats[seat].pool, transaction.now);
     let rules = transaction.plan.and_then(|plan| plan.pool(pool)).map(|plan| &plan.rules);
@@ -111,7 +118,7 @@ fn review(transaction: &mut Transaction, look: &Look) -> io::Result<Option<(Entr
         transaction.header.pools[pool].counters.killed += 1;
         transaction.seats.update(seat, |entry| entry.flags |= Flags::TERMINATING);
     }
-    Ok(Some((entry, must_end)))
+    Ok(must_end.then_some(entry))
 }
 
 /// SIGTERM to its children first: a `receive-pack` that sees its child fail removes the half push,

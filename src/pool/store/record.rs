@@ -22,7 +22,8 @@ pub struct Record {
     cost_key: u32,
     cpu_ms: u32,
     /// Room for an operation's class.
-    reserved: [u8; 3],
+    reserved: [u8; 2],
+    niceness: u8,
     pool: u8,
     kind: u8,
     stage: u8,
@@ -69,6 +70,7 @@ impl Record {
             active_at_ms: entry.active_at_ms,
             cost_key: entry.cost_key,
             cpu_ms: entry.cpu_ms,
+            niceness: entry.niceness,
             pool: pool_code(entry.pool),
             kind: entry.kind as u8,
             stage: entry.stage as u8,
@@ -106,6 +108,7 @@ impl Record {
             active_at_ms: self.active_at_ms,
             cost_key: self.cost_key,
             cpu_ms: self.cpu_ms,
+            niceness: self.niceness,
         })
     }
 }
