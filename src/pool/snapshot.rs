@@ -73,7 +73,7 @@ pub struct PoolView {
     /// The one in force after any fallback, and why it is.
     pub strategy: &'static str,
     pub basis: &'static str,
-    /// With the tickets that are lent just now; 0 is no limit.
+    /// With those of `lent` that fit under the maximum; 0 is no limit.
     pub limit: u32,
     pub min: u32,
     pub max: u32,

@@ -5,6 +5,7 @@
 mod cache;
 mod client;
 mod cost;
+mod hog;
 mod plot;
 mod report;
 mod run;
@@ -25,6 +26,7 @@ const COMMITS: u32 = 17_500;
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Part {
     Small,
+    Hog,
     Heavy,
     Slow,
     Phases,
@@ -113,6 +115,7 @@ fn main() -> Result<()> {
     for part in if bench.options.parts.is_empty() { all } else { &bench.options.parts } {
         match part {
             Part::Small => small::all(&bench),
+            Part::Hog => hog::clone_beside_it(&bench),
             Part::Heavy => workloads::heavy(&bench),
             Part::Slow => workloads::slow(&bench),
             Part::Phases => workloads::phases(&bench),

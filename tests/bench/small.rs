@@ -161,7 +161,7 @@ fn set_up(bench: &Bench) -> Result<Vec<String>> {
 
 pub fn all(bench: &Bench) -> Result<()> {
     let commits = set_up(bench)?;
-    let fixed = [1, 3].map(|per_cpu| Contender::fixed(per_cpu * bench.cpus));
+    let fixed = [bench.cpus, bench.cpus * 3 / 2].map(Contender::fixed);
     let mut contenders: Vec<Contender> =
         [Contender::plain()].into_iter().chain(fixed).chain([Contender::with("default", "")]).collect();
     contenders.retain(|contender| bench.options.wants(&contender.name));
@@ -188,7 +188,10 @@ pub fn all(bench: &Bench) -> Result<()> {
         }
         let mut felt: Vec<Felt> = contenders.iter().map(|_| Felt::default()).collect();
         for repeat in 1..=bench.options.repeats {
-            for (contender, felt) in contenders.iter().zip(&mut felt) {
+            let runs = contenders.iter().zip(&mut felt);
+            // The others' small jobs are so slow that one run says it all.
+            for (contender, felt) in runs.filter(|(contender, _)| repeat == 1 || contender.name == "default")
+            {
                 eprintln!("{title}: {}, run {repeat}", contender.name);
                 let server = Server::new(bench, contender)?;
                 // The server's side gets a session apart from its client's, as it does under sshd.
