@@ -110,6 +110,7 @@ impl Fetch<'_, '_> {
     }
 
     fn try_serve(&mut self) -> Result<Option<Ending>> {
+        // The connection gives up its light ticket now, since a reader may wait long for its builder.
         let held = self.admission.begin_pack_stage()?;
         let git = RealGit::on_path().context("no git on PATH")?;
         let (launch, request, config) =
@@ -196,6 +197,7 @@ impl Fetch<'_, '_> {
         if !builder.detach(admission.operation.client_key(), self.fetcher.connection) {
             return builder.abandon();
         }
+        // A small pack is built again after its trial, since the cached one must come through the operator's hook.
         let trial = || trial::run(self.pack_objects, self.request);
         match admission.enter_with_trial(Stage::BuildCached, &mut builder, trial).0 {
             Verdict::Go => {

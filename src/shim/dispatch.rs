@@ -7,7 +7,8 @@ use super::{connect, pack_stage, pass_through};
 use crate::config::Places;
 use crate::git::invocation::{Invocation, program_name};
 
-/// Does a shim's work, if that is what the name in `argv[0]` asks for. Returns only with an exit status.
+/// Does a shim's work, if git has run us as its pack hook or `argv[0]` is one of git's names. Returns only with an exit
+/// status, or `None` if this is an operator's command.
 pub fn by_name(argv: &[OsString]) -> Option<u8> {
     if let Some(handover) = Handover::receive(argv) {
         return Some(pack_stage::run(handover, argv[1..].to_vec(), Places::new(None, None)));

@@ -52,9 +52,6 @@ pub struct Options {
     /// For `small`: only these storms, such as `clones,polls`
     #[arg(long, value_delimiter = ',')]
     storms: Vec<String>,
-    /// For `small`: the storm's clients run at normal priority, though they stand for other machines
-    #[arg(long)]
-    clients_compete: bool,
     /// Where the plots go
     #[arg(long, default_value = "target/bench")]
     out: PathBuf,

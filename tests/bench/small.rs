@@ -7,8 +7,7 @@ use std::process::{Command, Stdio};
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, ensure};
-use git_throttle::host::priority::lower_session;
+use anyhow::Result;
 use git_throttle::load::small_job::{PATIENCE, SmallJob};
 use git_throttle::load::{Access, end_family, git, sample};
 use git_throttle::sys::{fd, process};
@@ -87,9 +86,6 @@ impl Weather<'_> {
         let is_over = || self.is_over.load(Ordering::Relaxed);
         while !is_over() {
             let mut client = self.operation(number)?.spawn()?;
-            if !self.bench.options.clients_compete {
-                ensure!(lower_session(client.id(), 19), "only root can lower so many sessions");
-            }
             let ended = process::pidfd(client.id())?;
             while !fd::readable(ended.as_fd(), Duration::from_millis(200)) {
                 if is_over() {
