@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 
 use crate::load::small_job::{PATIENCE, SmallJob};
-use crate::load::{Access, Herd, Rig, Tally, git, sample};
+use crate::load::{Access, Herd, Rig, Tally, git, median, sample};
 use crate::pool::Setup;
 use crate::text;
 
@@ -47,7 +47,7 @@ pub fn run(arguments: &Arguments, setup: &Setup, out: &mut impl Write) -> Result
     let storm = Storm { repo: &repo, clients: arguments.clients, stop: &stop };
     let plain = Access::plain(&rig);
     let throttled = Access { is_throttled: true, config: config.as_deref(), pool: "storm", ..plain };
-    let idle = median((0..IDLE_FETCHES).map(|_| SmallJob::Fetch.time(&plain)).collect::<Result<_>>()?);
+    let idle = median((0..IDLE_FETCHES).map(|_| SmallJob::Fetch.time(&plain)).collect::<Result<Vec<_>>>()?);
     let rows = [storm.blow("plain git", &plain)?, storm.blow("throttled", &throttled)?];
 
     let heading = format!("{} clones", arguments.clients);
@@ -73,11 +73,6 @@ pub fn run(arguments: &Arguments, setup: &Setup, out: &mut impl Write) -> Result
          share this machine's CPUs, so the times include their work.",
         milliseconds(idle)
     )?)
-}
-
-fn median(mut seconds: Vec<f64>) -> f64 {
-    seconds.sort_by(f64::total_cmp);
-    Tally { seconds, ..Tally::default() }.percentile(0.5)
 }
 
 fn milliseconds(seconds: f64) -> String {

@@ -47,9 +47,20 @@ impl Tally {
 
     /// The time within which `share` of the clients were done.
     pub fn percentile(&self, share: f64) -> f64 {
-        let rank = (share * self.seconds.len() as f64).ceil() as usize;
-        self.seconds.get(rank.saturating_sub(1)).copied().unwrap_or(f64::NAN)
+        percentile(self.seconds.iter().copied(), share)
     }
+}
+
+/// The least of `values` that `share` of them do not exceed; not a number if there are none.
+pub fn percentile(values: impl IntoIterator<Item = f64>, share: f64) -> f64 {
+    let mut sorted: Vec<f64> = values.into_iter().collect();
+    sorted.sort_by(f64::total_cmp);
+    let rank = (share * sorted.len() as f64).ceil() as usize;
+    sorted.get(rank.saturating_sub(1)).copied().unwrap_or(f64::NAN)
+}
+
+pub fn median(values: impl IntoIterator<Item = f64>) -> f64 {
+    percentile(values, 0.5)
 }
 
 impl Herd {

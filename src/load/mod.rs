@@ -9,5 +9,5 @@ pub mod small_job;
 
 pub use access::Access;
 pub use git::git;
-pub use herd::{Herd, Tally, end_family};
+pub use herd::{Herd, Tally, end_family, median, percentile};
 pub use rig::Rig;

@@ -1,16 +1,6 @@
 //! Medians, spreads and tables.
 
-use git_throttle::load::Tally;
-
-pub fn percentile(values: impl IntoIterator<Item = f64>, share: f64) -> f64 {
-    let mut seconds: Vec<f64> = values.into_iter().collect();
-    seconds.sort_by(f64::total_cmp);
-    Tally { seconds, ..Tally::default() }.percentile(share)
-}
-
-pub fn median(values: impl IntoIterator<Item = f64>) -> f64 {
-    percentile(values, 0.5)
-}
+pub use git_throttle::load::{median, percentile};
 
 /// The median, with the least and the most if there is more than one value.
 pub fn spread(values: &[f64], decimals: usize) -> String {
