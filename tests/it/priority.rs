@@ -2,11 +2,12 @@
 
 use crate::support::*;
 
-/// The niceness of a process, and of its session's autogroup.
+/// The niceness of a process, and of its session's autogroup. The file is empty in a session that the kernel began.
 fn niceness(pid: u32) -> [i32; 2] {
     let own =
         read(format!("/proc/{pid}/stat")).rsplit_once(") ").unwrap().1.split(' ').nth(16).unwrap().parse();
-    [own.unwrap(), read(format!("/proc/{pid}/autogroup")).split_whitespace().last().unwrap().parse().unwrap()]
+    let group = read(format!("/proc/{pid}/autogroup"));
+    [own.unwrap(), group.split_whitespace().last().map_or(0, |niceness| niceness.parse().unwrap())]
 }
 
 /// Whether the kernel shares the CPU out by session here, so that there is a group to lower.
