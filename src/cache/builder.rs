@@ -1,241 +1,130 @@
-//! Running `pack-objects` once, at full speed, for everybody who wants its output.
+//! The process that queues for a fetch and builds its pack into the cache. The pack can outlive that fetch, and the
+//! ticket is returned however slowly its client reads.
 
-use std::fs::File;
-use std::io::{Read, Write};
-use std::os::fd::{AsFd, BorrowedFd};
-use std::os::unix::net::{UnixListener, UnixStream};
-use std::process::{Child, Stdio};
-use std::time::{Duration, Instant};
+use std::io::{PipeWriter, Write};
 
-use anyhow::{Context, Result, anyhow};
-use nix::sys::signal::{Signal, killpg};
+use anyhow::{Context, Result};
 
-use super::frames::{self, MOST_DATA};
-use super::hang_detector::HangDetector;
-use super::key::Key;
+use super::flight::{Flight, Role};
+use super::frames;
+use super::key::{Key, Recipe};
 use super::message::Message;
-use super::spill;
-use super::store::Store;
-use crate::git::pack_request::PackRequest;
-use crate::git::repository;
-use crate::git::trailer::TrailerCheck;
-use crate::pool::{Peer, Progress};
+use super::output::Output;
+use super::seeds::{self, Seeds};
+use super::store::{Part, Store};
+use crate::git::{repository, trial};
+use crate::log::ledger::Topic;
+use crate::log::say;
+use crate::policy::operation::Stage;
+use crate::pool::{Admission, Peer, Progress, Verdict};
 use crate::sys::fd::{self, PollFd};
-use crate::sys::process::Launch;
-
-/// Readers beyond these wait unaccepted, so that the builder never runs out of descriptors.
-const MOST_ACCEPTED: usize = 512;
-/// Git writes 8 KiB at a time. Gathering for this long wakes the readers far less often.
-const GATHER: Duration = Duration::from_millis(20);
+use crate::sys::process::children_cpu;
 
 pub struct Builder<'a> {
-    store: &'a Store<'a>,
-    key: &'a Key,
-    file: File,
-    listener: UnixListener,
-    readers: Vec<UnixStream>,
-    /// The key of the client in whose name it queues.
-    client: u32,
-    started: bool,
-    checksum: u32,
-    /// What may still be written before the cache's size must be looked at again.
-    allowance: u64,
-    /// Why the rest of the pack goes straight to the readers.
-    spilled: Option<anyhow::Error>,
+    pub admission: Admission<'a>,
+    pub store: &'a Store<'a>,
+    pub recipe: &'a Recipe<'a>,
+    pub key: &'a Key,
+    pub is_quiet: bool,
 }
 
-impl<'a> Builder<'a> {
-    pub(super) fn new(store: &'a Store<'a>, key: &'a Key, file: File, listener: UnixListener) -> Self {
-        let allowance = store.first_allowance();
-        Self {
-            store,
-            key,
-            file,
-            listener,
-            readers: Vec::new(),
-            client: 0,
-            started: false,
-            checksum: key.seed,
-            allowance,
-            spilled: None,
-        }
-    }
-
-    /// In the forked process: lets go of the first client's streams, all but stderr. Returns whether
-    /// anybody still wants the pack.
-    pub fn detach(&mut self, client: u32, connection: Option<BorrowedFd<'static>>) -> bool {
-        self.client = client;
-        fd::let_go(&[fd::STDIN, fd::STDOUT]);
-        connection.into_iter().for_each(fd::close_inherited);
-        self.update_readers()
-    }
-
-    /// Takes in new readers and drops those who have left. Returns whether any remain.
-    fn update_readers(&mut self) -> bool {
-        self.readers.retain(|reader| !fd::abandoned(reader.as_fd()));
-        while self.readers.len() < MOST_ACCEPTED
-            && let Ok((mut reader, _)) = self.listener.accept()
-        {
-            let state = if self.started { Message::Started } else { Message::QueuesFor(self.client) };
-            let greeting = [Message::Builder(std::process::id()).encode(), state.encode()].concat();
-            if reader.set_nonblocking(true).is_ok() && reader.write_all(&greeting).is_ok() {
-                self.readers.push(reader);
-            }
-        }
-        !self.readers.is_empty()
-    }
-
-    /// Never waits: a reader whose socket is full has plenty to wake up to.
-    fn announce(&self, message: &Message) {
-        let bytes = message.encode();
-        self.readers.iter().for_each(|mut reader| _ = reader.write(&bytes));
-    }
-
-    /// Takes the entry away before the readers hear why, so that one of them can start another.
-    fn give_up(&mut self, message: &Message) {
-        self.abandon();
-        self.update_readers();
-        self.announce(message);
-    }
-
-    /// Takes the entry away, so that no new reader joins.
-    pub fn abandon(&self) {
-        self.store.withdraw(self.key, &self.file);
-    }
-
-    pub fn refuse(&mut self, reason: &str) {
-        self.give_up(&Message::Refused(reason.to_owned()));
-    }
-
-    /// The entry is kept if `still_valid` when the pack is done. An error need not mean that the
-    /// readers went without.
-    pub fn build(
-        &mut self,
-        launch: &Launch,
-        request: &PackRequest,
-        still_valid: impl Fn() -> bool,
-    ) -> Result<()> {
-        self.started = true;
-        self.announce(&Message::Started);
-        let repacked = repository::packs_changed();
-        let mut child = launch
-            .child()
-            .stdin(request.as_input()?)
-            .stdout(Stdio::piped())
-            .stderr(Stdio::piped())
-            .spawn()?;
-        let mut trailer = TrailerCheck::new(request.shape.is_sha256);
-        if !self.pump(&mut child, &mut trailer)? {
-            self.abandon();
-            // This process leads a group of its own: it, pack-objects, and any hook between them.
-            return Ok(killpg(nix::unistd::getpid(), Signal::SIGKILL)?);
-        }
-        if !child.wait()?.success() || !trailer.is_right() {
-            if self.spilled.is_none() {
-                self.give_up(&Message::Failed);
-            }
-            return Ok(());
-        }
-        let keep = still_valid() && repository::packs_changed() == repacked;
-        self.emit(&[]);
-        if let Some(cause) = self.spilled.take() {
-            return Err(cause);
-        }
-        let published = if keep { self.store.publish(self.key, &self.file) } else { Ok(()) };
-        self.abandon();
-        self.announce(&Message::Grown);
-        published
-    }
-
-    /// Moves the child's output until it ends. Returns false if all readers left first.
-    fn pump(&mut self, child: &mut Child, trailer: &mut TrailerCheck) -> Result<bool> {
-        let mut pack = child.stdout.take().context("no pipe")?;
-        let mut notes = child.stderr.take();
-        frames::widen(&pack);
-        let mut detector = Some(HangDetector::new(child.id()));
-        let mut buffer = vec![0; MOST_DATA];
-        let (mut filled, mut flushed, mut open) = (0, Instant::now(), true);
-        while open || notes.is_some() {
-            let mut fds = self.poll_fds();
-            let own = fds.len();
-            fds.extend(open.then(|| fd::for_input(&pack)));
-            fds.extend(notes.as_ref().map(fd::for_input));
-            let idle = detector.as_ref().map_or(Duration::MAX, HangDetector::until_next_look);
-            let events = fd::wait(fds, if filled > 0 || self.readers.is_empty() { GATHER } else { idle });
-            // After a hang the detector is dropped. Its timer wakes this process, which would look like activity
-            // and keep the pool from setting the builder aside as stalled.
-            if detector.take_if(HangDetector::has_hung).is_some() && self.spilled.is_none() {
-                self.give_up(&Message::Hung);
-            }
-            if (self.readers.is_empty() || events[..own].contains(&true)) && !self.update_readers() {
-                return Ok(false);
-            }
-            if let Some(pipe) = notes.as_mut().filter(|_| events[events.len() - 1]) {
-                let mut note = [0; 1024];
-                match pipe.read(&mut note)? {
-                    0 => notes = None,
-                    length => fd::write_if_room(fd::STDERR, &note[..length]),
-                }
-            }
-            if open && events[own] {
-                let length = pack.read(&mut buffer[filled..])?;
-                (filled, open) = (filled + length, length > 0);
-            }
-            if filled == MOST_DATA || filled > 0 && (!open || flushed.elapsed() >= GATHER) {
-                trailer.update(&buffer[..filled]);
-                self.emit(&buffer[..std::mem::take(&mut filled)]);
-                self.announce_growth();
-                flushed = Instant::now();
-            }
-        }
-        Ok(true)
-    }
-
-    fn announce_growth(&self) {
-        if self.spilled.is_none() {
-            self.announce(&Message::Grown);
-        }
-    }
-
-    /// One frame: to the file if it fits, else to each reader.
-    fn emit(&mut self, data: &[u8]) {
-        let frame = frames::encode(&mut self.checksum, data);
-        if self.spilled.is_none() {
-            let Err(cause) = self.store_frame(&frame) else { return };
-            self.abandon();
-            self.update_readers();
-            self.spilled = Some(cause);
-            spill::deliver(&mut self.readers, &Message::Spilling.encode());
-        }
-        spill::deliver(&mut self.readers, &frame);
-    }
-
-    fn store_frame(&mut self, frame: &[u8]) -> Result<()> {
-        let length = frame.len() as u64;
-        if self.allowance < length {
-            self.allowance = self.store.make_room(length)?;
-        }
-        self.allowance = self
-            .allowance
-            .checked_sub(length)
-            .ok_or_else(|| anyhow!("max_size or min_free leaves no room"))?;
-        Ok(self.file.write_all(frame)?)
-    }
+/// A builder in the queue. It leaves if its fetch does, or if another builder begins the same pack.
+struct Queued<'a> {
+    reader: &'a PipeWriter,
+    flight: Flight<'a>,
+    is_quiet: bool,
 }
 
-/// While it queues, a builder waits on behalf of all its readers.
-impl Peer for Builder<'_> {
+impl Peer for Queued<'_> {
     fn poll_fds(&self) -> Vec<PollFd<'_>> {
-        let arrivals = (self.readers.len() < MOST_ACCEPTED).then(|| fd::for_input(&self.listener));
-        self.readers.iter().map(fd::for_hang_up).chain(arrivals).collect()
-    }
-
-    fn has_left(&mut self, _: &[bool]) -> bool {
-        !self.update_readers()
+        vec![fd::for_hang_up(self.reader), self.flight.poll_fd()]
     }
 
     fn tell(&mut self, progress: &Progress) {
-        self.announce(&Message::Waiting(progress.to_string()));
-        self.announce(&Message::QueuesFor(self.client));
+        if !self.is_quiet {
+            say(progress);
+        }
+    }
+}
+
+impl Builder<'_> {
+    pub fn run(mut self, flight: Flight, part: Part, reader: PipeWriter) {
+        let name = part.name.clone();
+        if let Err(error) = self.queue(flight, part, reader) {
+            self.admission.setup.log().fault(Topic::Cache, &format!("a pack was not cached: {error:#}"));
+        }
+        self.store.folder.remove(&name);
+    }
+
+    fn queue(&mut self, flight: Flight, part: Part, mut reader: PipeWriter) -> Result<()> {
+        let Recipe { pack_objects, request, .. } = *self.recipe;
+        // A small pack is built again after its trial, since the cached one must come through the operator's hook.
+        let (verdict, _) = self.admission.enter_with_trial(
+            Stage::BuildCached,
+            &mut Queued { reader: &reader, flight, is_quiet: self.is_quiet },
+            || trial::run(pack_objects, request),
+        );
+        let message = match verdict {
+            Verdict::Go => match Flight::elect(&self.store.folder, &self.key.name, &part.name)? {
+                Role::Leader(lead) if self.store.find(self.key).is_none() => {
+                    return self.build(Output::new(self.store, self.key, part, reader, lead));
+                }
+                _ => Message::Overtaken,
+            },
+            Verdict::Refuse(reason) => Message::Refused(reason),
+            Verdict::Left => Message::Overtaken,
+        };
+        let _ = reader.write_all(&message.encode());
+        Ok(())
+    }
+
+    fn build(&mut self, mut output: Output) -> Result<()> {
+        let Recipe { launch, request, .. } = *self.recipe;
+        let (store, repacked) = (self.store, repository::packs_changed());
+        let seeds = (self.recipe.seed_key().filter(|_| store.settings.seed_max_age.is_some()))
+            .map(|(key, commit)| Seeds { store, key, commit });
+        let (seed, turn) = seeds.as_ref().and_then(|seeds| seeds.choose().ok()).unwrap_or_default();
+        let cpu_before = children_cpu();
+        let mut is_whole = false;
+        if let Some(seed) = seed {
+            is_whole = output.run_held_back(&seed.applied_to(launch), request, || seed.is_intact())?;
+            if is_whole {
+                output.end()?;
+                seed.note_use();
+                self.admission.count_cache(|_, seeds| seeds.used += 1);
+            } else {
+                seed.discard();
+            }
+        }
+        if !is_whole {
+            if !output.run(launch, request)? {
+                if output.spilled.is_none() {
+                    output.tell(&Message::Failed);
+                }
+                return Ok(());
+            }
+            output.end()?;
+        }
+        let cpu = children_cpu() - cpu_before;
+        // A tag that changes during the build may or may not be in the pack, which is then not kept.
+        let is_current =
+            self.recipe.key().as_ref() == Some(self.key) && repository::packs_changed() == repacked;
+        let stored = if is_current { store.publish(self.key, &output.part) } else { 0 };
+        output.close();
+        // `upload-pack` waits to see this closed. What follows delays no client.
+        fd::let_go(&[fd::STDERR]);
+        output.spilled.take().map_or(Ok(()), Err)?;
+
+        let has_room =
+            output.bytes < store.settings.max_size && store.bounds().spare_disk()? > output.bytes.into();
+        let left = seeds.zip(turn).filter(|_| has_room && seeds::would_pay(output.bytes, cpu)).map(
+            |(seeds, turn)| {
+                let left = seeds.leave(turn, |sink| frames::copy(&output.part.file, self.key.salt, sink));
+                left.inspect(|_| self.admission.count_cache(|_, seeds| seeds.made += 1))
+            },
+        );
+        let seed_bytes = left.transpose().context("cannot make a seed");
+        store.bounds().add(stored + seed_bytes.as_ref().map_or(0, |bytes| bytes.unwrap_or(0)))?;
+        seed_bytes.map(drop)
     }
 }

@@ -1,34 +1,31 @@
-//! One fetch's way through the cache: replay a pack, follow one that is being built, or have one built.
+//! One fetch's way through the cache: replay a pack, wait for one that is being built, or have one built.
+//!
+//! Until somebody has a ticket and begins the pack, each fetch queues for one in its own name. So sharing never costs a
+//! client its place.
 
-use std::fmt::Display;
+use std::io;
 use std::os::fd::BorrowedFd;
-use std::time::Duration;
 
 use anyhow::{Context, Result};
-use nix::sys::signal::Signal;
+use nix::fcntl::OFlag;
 
 use super::builder::Builder;
-use super::key::Key;
-use super::reader::{Interruption, Reader, Sent};
-use super::store::{Found, Store};
-use crate::git::config::TrustedConfig;
-use crate::git::executable::RealGit;
+use super::flight::Flight;
+use super::hang_detector::HangDetector;
+use super::key::{Key, Recipe};
+use super::reader::{Interruption, OwnBuilder, Reader, Sent};
+use super::store::Store;
 use crate::git::pack_request::PackRequest;
-use crate::git::trial;
-use crate::host::process::is_stopped;
 use crate::log::ledger::Topic;
 use crate::log::say;
 use crate::policy::operation::Stage;
-use crate::policy::pool::Pool;
 use crate::pool::{Admission, Peer, Progress, Verdict};
-use crate::sys::fd::{self, PollFd, STDOUT};
-use crate::sys::process::{Launch, fork_session, send};
+use crate::sys::fd::{self, PollFd, STDIN, STDOUT};
+use crate::sys::process::{Launch, fork_session};
 use crate::sys::signal::keep_children;
 
-/// How many builders a fetch sees fail before it does without the cache.
-const ATTEMPTS: u32 = 3;
-/// A fetch that holds a heavy ticket must not wait long for a builder, which may be queueing for that ticket.
-const HOLDERS_PATIENCE: Duration = Duration::from_millis(500);
+/// How many entries or builders a fetch tries before it does without the cache.
+const ATTEMPTS: u32 = 5;
 
 /// The client of a pack stage, as far as it can be reached through `upload-pack`.
 #[derive(Clone, Copy)]
@@ -38,22 +35,16 @@ pub struct Fetcher {
     pub is_quiet: bool,
 }
 
-impl Fetcher {
-    /// Shows as a `remote:` line.
-    fn note(&self, message: impl Display) {
-        if !self.is_quiet {
-            say(message);
-        }
-    }
-}
-
 impl Peer for Fetcher {
     fn poll_fds(&self) -> Vec<PollFd<'_>> {
         [&STDOUT].into_iter().chain(&self.connection).map(fd::for_hang_up).collect()
     }
 
+    /// Shows as a `remote:` line.
     fn tell(&mut self, progress: &Progress) {
-        self.note(progress);
+        if !self.is_quiet {
+            say(progress);
+        }
     }
 }
 
@@ -85,13 +76,12 @@ pub struct Fetch<'a, 'b> {
     pub request: &'a PackRequest,
 }
 
-/// What to do after reading from one entry.
-enum Next {
-    End(Ending),
-    /// Nothing has been sent, so another entry will do.
-    Retry,
-    /// The source broke after part of the pack had been sent.
-    Resume(Sent),
+enum Source {
+    Entry(Reader),
+    /// What was being built has gone.
+    Lost,
+    ClientLeft,
+    /// The pack is not to be cached.
     Bypass,
 }
 
@@ -104,110 +94,91 @@ impl Fetch<'_, '_> {
             None
         });
         if ending.is_none() {
-            self.admission.count_cache(|counters| counters.bypasses += 1);
+            self.admission.count_cache(|counters, _| counters.bypasses += 1);
         }
         ending
     }
 
     fn try_serve(&mut self) -> Result<Option<Ending>> {
-        // The connection gives up its light ticket now, since a reader may wait long for its builder.
-        let held = self.admission.begin_pack_stage()?;
-        let git = RealGit::on_path().context("no git on PATH")?;
-        let (launch, request, config) =
-            (self.launch, self.request, TrustedConfig::read(&git, &[])?.about_packs());
-        let current_key = || Key::of(launch, request, &git.path, &config);
-        let Some(key) = current_key()? else { return Ok(None) };
-        let store = Store::open(&self.admission.setup.config.general.cache)?;
-        for _ in 0..ATTEMPTS {
-            let (mut reader, builder_pid) = match store.find(&key)? {
-                Found::Pack(reader) => (reader, None),
-                Found::Nothing(reader, file, listener) => {
-                    // A tag that changes during the build may or may not be in the pack, which is then not kept.
-                    let is_current = || current_key().is_ok_and(|now| now.as_ref() == Some(&key));
-                    let builder = Builder::new(&store, &key, file, listener);
-                    let (reader, pid) = fork_session(reader, || self.build(builder, is_current))?;
-                    (reader, Some(pid))
-                }
-                Found::TooRare | Found::Crowded => break,
+        let setup = self.admission.setup;
+        let recipe = Recipe::new(self.pack_objects, self.launch, self.request, &setup.state_dir)?;
+        let Some(mut key) = recipe.key() else { return Ok(None) };
+        let store = Store::open(&setup.config.general.cache)?;
+        if store.bounds().may_have_version_1_entries() && store.find(&key).is_none() {
+            key = recipe.version_1_key().filter(|old| store.find(old).is_some()).unwrap_or(key);
+        }
+        // The connection's light ticket has covered the work so far. It is given up now, since what follows may be long.
+        self.admission.begin_pack_stage()?;
+        for attempt in 0..ATTEMPTS {
+            let mut reader = match self.find_source(&store, &recipe, &key, attempt == 0)? {
+                Source::Entry(reader) => reader,
+                Source::Lost => continue,
+                Source::ClientLeft => return Ok(Some(Verdict::Left.into())),
+                Source::Bypass => break,
             };
-            let result = self.send(&mut reader, held);
-            // Our builder has our stderr, which upload-pack waits to see closed.
-            builder_pid.filter(|&pid| is_stopped(pid)).inspect(|&pid| _ = send(pid, Signal::SIGKILL));
-            if matches!(result, Err(Interruption::Broken)) {
-                store.discard(&key, &reader);
-            }
-            match self.next(reader, result) {
-                Next::End(ending) => return Ok(Some(ending)),
-                Next::Resume(sent) => return Ok(Some(self.resume(sent))),
-                Next::Retry => {}
-                Next::Bypass => break,
-            }
+            let (result, sent) = (self.send(&mut reader), reader.sent);
+            return Ok(Some(match result {
+                Ok(()) => {
+                    self.admission
+                        .count_cache(|counters, _| counters.count_pack(reader.builder.is_some(), sent.bytes));
+                    Ending::Exit(0)
+                }
+                Err(Interruption::ClientLeft) => Verdict::Left.into(),
+                Err(Interruption::Refused(reason)) => Ending::Abort(reason),
+                Err(Interruption::Failed) => Ending::Exit(1),
+                Err(Interruption::Overtaken) => continue,
+                Err(Interruption::Broken) => {
+                    store.discard(&key, &reader.file);
+                    if sent.bytes == 0 {
+                        continue;
+                    }
+                    drop(reader);
+                    self.resume(sent)
+                }
+            }));
         }
         Ok(None)
     }
 
-    fn next(&mut self, reader: Reader, result: Result<(), Interruption>) -> Next {
-        let (sent, is_own_builder) = (reader.sent(), reader.asked_first);
-        match result {
-            Ok(()) => {
-                self.admission.count_cache(|counters| counters.count_pack(is_own_builder, sent.bytes));
-                Next::End(Ending::Exit(0))
-            }
-            Err(Interruption::ClientLeft) => Next::End(Verdict::Left.into()),
-            Err(Interruption::NoTicket(reason)) => Next::End(Ending::Abort(reason)),
-            // Its own builder's fate is what it would have met without the cache.
-            Err(Interruption::Refused(reason)) if is_own_builder => Next::End(Ending::Abort(reason)),
-            Err(Interruption::Failed) if is_own_builder => Next::End(Ending::Exit(1)),
-            Err(Interruption::Impatient) => Next::Bypass,
-            Err(_) if sent.bytes > 0 => Next::Resume(sent),
-            Err(_) => Next::Retry,
+    fn find_source(&self, store: &Store, recipe: &Recipe, key: &Key, is_new: bool) -> Result<Source> {
+        if let Some(file) = store.find(key) {
+            return Ok(Source::Entry(Reader::new(key, file, None)));
         }
+        if store.is_too_large(key) || is_new && store.is_too_rare(key).with_context(|| store.unwritable())? {
+            return Ok(Source::Bypass);
+        }
+        let flight = Flight::join(&store.folder, &key.name).with_context(|| store.unwritable())?;
+        let Some(leader) = flight.leader() else { return self.start_builder(store, recipe, key, flight) };
+        let Ok(file) = store.folder.file(&leader.subject, OFlag::O_RDONLY) else { return Ok(Source::Lost) };
+        // Nothing is sent until the pack is whole, so that this fetch can still build its own if that one fails.
+        let mut detector = HangDetector::new(leader.pid);
+        let has_stayed = flight.wait(&self.fetcher.poll_fds(), || detector.has_hung());
+        Ok(if has_stayed { Source::Entry(Reader::new(key, file, None)) } else { Source::ClientLeft })
+    }
+
+    fn start_builder(&self, store: &Store, recipe: &Recipe, key: &Key, flight: Flight) -> Result<Source> {
+        let (part, (ours, theirs)) = (store.begin(key)?, io::pipe()?);
+        let file = store.folder.file(&part.name, OFlag::O_RDONLY)?;
+        let (pipe, pid) = fork_session(ours, || {
+            // It keeps stderr, on which the client hears of the queue and of git's progress.
+            fd::let_go(&[STDIN, STDOUT]);
+            self.fetcher.connection.into_iter().for_each(fd::close_inherited);
+            let (admission, is_quiet) = (self.admission.for_child(), self.fetcher.is_quiet);
+            Builder { admission, store, recipe, key, is_quiet }.run(flight, part, theirs);
+        })?;
+        Ok(Source::Entry(Reader::new(key, file, Some(OwnBuilder::new(pipe, pid)?))))
     }
 
     /// Waits for the pack's first bytes, then sends it under a reader's ticket.
-    fn send(&mut self, reader: &mut Reader, held: Option<Pool>) -> Result<(), Interruption> {
-        let (fetcher, client) = (self.fetcher, self.admission.operation.client_key());
-        let pool = self.admission.plan().map_or(Pool::Hosting, |plan| plan.charging.pack[0]);
-        let blocks_builders = held.is_some_and(|held| held.rank() >= pool.rank());
-        let patience = (blocks_builders && !reader.asked_first).then_some(HOLDERS_PATIENCE);
-        // If our client is at its cap too, a builder of our own would only split the herd.
-        let holds_us_up = |other: u32| {
-            other != client
-                && self.admission.is_at_cap(pool, other)
-                && !self.admission.is_at_cap(pool, client)
-        };
-        reader.await_data(&fetcher.poll_fds(), patience, |note| fetcher.note(note), holds_us_up)?;
-        // A builder that spills goes at the pace of its slowest reader, so none of them may queue.
-        if !reader.is_spilling() {
-            let mut queued = QueuedReader { fetcher, reader, why_it_left: Ok(()) };
-            match self.admission.enter(Stage::SendCached, &mut queued) {
-                Verdict::Go => {}
-                Verdict::Refuse(reason) => return Err(Interruption::NoTicket(reason)),
-                Verdict::Left => queued.why_it_left?,
-            }
+    fn send(&mut self, reader: &mut Reader) -> Result<(), Interruption> {
+        let mut fetcher = self.fetcher;
+        reader.builder.iter_mut().try_for_each(|builder| builder.listen(&fetcher.poll_fds()))?;
+        match self.admission.enter(Stage::SendCached, &mut fetcher) {
+            Verdict::Go => {}
+            Verdict::Refuse(reason) => return Err(Interruption::Refused(reason)),
+            Verdict::Left => return Err(Interruption::ClientLeft),
         }
-        let result = reader.copy_to(STDOUT, &fetcher.poll_fds());
-        self.admission.release();
-        result
-    }
-
-    /// Runs in a process of its own, so that the pack outlives the client who asked first.
-    fn build(&self, mut builder: Builder, is_current: impl Fn() -> bool) {
-        let mut admission = self.admission.for_child();
-        if !builder.detach(admission.operation.client_key(), self.fetcher.connection) {
-            return builder.abandon();
-        }
-        // A small pack is built again after its trial, since the cached one must come through the operator's hook.
-        let trial = || trial::run(self.pack_objects, self.request);
-        match admission.enter_with_trial(Stage::BuildCached, &mut builder, trial).0 {
-            Verdict::Go => {
-                if let Err(error) = builder.build(self.launch, self.request, is_current) {
-                    admission.setup.log().fault(Topic::Cache, &format!("a pack was not cached: {error:#}"));
-                }
-            }
-            Verdict::Refuse(reason) => builder.refuse(&reason),
-            Verdict::Left => builder.abandon(),
-        }
+        reader.copy_to(STDOUT, &fetcher.poll_fds()).inspect_err(|_| self.admission.release())
     }
 
     /// Building a pack again mostly gives the same bytes, so the fetch can go on where it was.
@@ -217,30 +188,5 @@ impl Fetch<'_, '_> {
             Ending::Build => Ending::Abort("the server lost the pack that it was sending; retry now".into()),
             other => other,
         }
-    }
-}
-
-/// A reader in the queue for its ticket, which still listens to its builder.
-struct QueuedReader<'a> {
-    fetcher: Fetcher,
-    reader: &'a mut Reader,
-    /// `Ok` if it left because the builder has begun to spill.
-    why_it_left: Result<(), Interruption>,
-}
-
-impl Peer for QueuedReader<'_> {
-    fn poll_fds(&self) -> Vec<PollFd<'_>> {
-        self.fetcher.poll_fds().into_iter().chain(self.reader.poll_fd()).collect()
-    }
-
-    fn has_left(&mut self, events: &[bool]) -> bool {
-        let client_left = events[..self.fetcher.poll_fds().len()].contains(&true);
-        self.why_it_left =
-            if client_left { Err(Interruption::ClientLeft) } else { self.reader.take_news(&|_| {}) };
-        self.why_it_left.is_err() || self.reader.is_spilling()
-    }
-
-    fn tell(&mut self, progress: &Progress) {
-        self.fetcher.tell(progress);
     }
 }

@@ -1,11 +1,13 @@
 //! The format of an entry: frames of a length, a checksum and data, then an empty frame.
 //!
-//! Each checksum covers all data so far, starting from the key's seed. A reader checks a frame before it
+//! Each checksum covers all data so far, starting from the key's salt. A reader checks a frame before it
 //! sends it, and only the empty frame says that the pack is whole.
 
-use std::io::{ErrorKind, Read};
+use std::fs::File;
+use std::io::{ErrorKind, Read, Seek, Write};
 use std::os::fd::AsFd;
 
+use anyhow::{Result, bail};
 use nix::fcntl::{FcntlArg, fcntl};
 
 const HEAD: usize = 8;
@@ -32,6 +34,19 @@ pub fn encode(checksum: &mut u32, data: &[u8]) -> Vec<u8> {
     [&(data.len() as u32).to_le_bytes(), &checksum.to_le_bytes(), data].concat()
 }
 
+/// Writes the pack in a complete entry to `sink`.
+pub fn copy(mut entry: &File, salt: u32, sink: &mut dyn Write) -> Result<()> {
+    entry.rewind()?;
+    let mut decoder = Decoder::new(salt);
+    loop {
+        match decoder.next(&mut entry) {
+            Frame::Data(data) => sink.write_all(data)?,
+            Frame::End => return Ok(()),
+            Frame::Partial | Frame::Damaged => bail!("the entry is damaged"),
+        }
+    }
+}
+
 pub enum Frame<'a> {
     Data(&'a [u8]),
     End,
@@ -48,8 +63,8 @@ pub struct Decoder {
 }
 
 impl Decoder {
-    pub fn new(seed: u32) -> Self {
-        Self { buffer: vec![0; HEAD + MOST_DATA], filled: 0, checksum: seed }
+    pub fn new(salt: u32) -> Self {
+        Self { buffer: vec![0; HEAD + MOST_DATA], filled: 0, checksum: salt }
     }
 
     /// Forgets half a frame, before going on from another source.

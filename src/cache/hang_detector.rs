@@ -1,37 +1,40 @@
-//! Noticing that `pack-objects`, or a hook around it, has hung.
+//! Noticing that a builder, `pack-objects` or a hook around it has hung.
 
 use std::time::{Duration, Instant};
 
 use crate::host::activity::ActivityReader;
+use crate::host::process::is_stopped;
 
-/// One that neither runs nor moves a byte from one look to the next has hung.
-const LOOK_EVERY: Duration = Duration::from_secs(10);
+/// How often a fetch that waits for a builder asks its detector.
+pub const LOOK_EVERY: Duration = Duration::from_millis(500);
+/// A builder that is found stopped on this many looks in a row is given up on.
+const STOPPED_LOOKS: u32 = 4;
+/// So is one whose processes neither run nor move a byte for this long.
+const SILENCE: Duration = Duration::from_secs(10);
 
 pub struct HangDetector {
-    pid: u32,
-    looked: Instant,
+    pub pid: u32,
+    stopped_looks: u32,
+    measured: Instant,
     activity: Option<u32>,
 }
 
 impl HangDetector {
     pub fn new(pid: u32) -> Self {
-        Self { pid, looked: Instant::now(), activity: None }
+        Self { pid, stopped_looks: 0, measured: Instant::now(), activity: None }
     }
 
-    pub fn until_next_look(&self) -> Duration {
-        LOOK_EVERY.saturating_sub(self.looked.elapsed())
+    pub fn stays_stopped(&mut self) -> bool {
+        self.stopped_looks = if is_stopped(self.pid) { self.stopped_looks + 1 } else { 0 };
+        self.stopped_looks >= STOPPED_LOOKS
     }
 
-    /// Looks only if that is due.
     pub fn has_hung(&mut self) -> bool {
-        if !self.until_next_look().is_zero() {
-            return false;
+        if self.measured.elapsed() < SILENCE {
+            return self.stays_stopped();
         }
-        self.looked = Instant::now();
-        let before = std::mem::replace(
-            &mut self.activity,
-            ActivityReader::default().read(self.pid).map(|found| found.digest),
-        );
-        before.is_some() && before == self.activity
+        self.measured = Instant::now();
+        let activity = ActivityReader::default().read(self.pid).map(|found| found.digest);
+        std::mem::replace(&mut self.activity, activity).is_some_and(|before| Some(before) == activity)
     }
 }

@@ -1,20 +1,21 @@
 //! The name of a pack: a digest of everything that decides its bytes.
 
-use std::fs;
-use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Stdio;
+use std::{env, fs};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result};
 use sha2::{Digest, Sha256};
 
+use crate::git::executable::RealGit;
 use crate::git::pack_request::PackRequest;
+use crate::git::{config, repository};
 use crate::sys::process::Launch;
 use crate::text::fingerprint;
 
-/// Changes whenever the format of an entry or the recipe of a key does.
+/// Changes whenever the format of an entry does.
 const FORMAT: &str = "git-throttle pack 1";
 /// A longer request, of some 400,000 objects, is served without the cache.
 const LONGEST_REQUEST: usize = 16 << 20;
@@ -38,7 +39,13 @@ pub struct Key {
     /// The repository's prefix, then the digest.
     pub(super) name: String,
     /// Starts the entry's checksum, so that one entry cannot pass for another.
-    pub(super) seed: u32,
+    pub(super) salt: u32,
+}
+
+impl Key {
+    pub(super) fn file(&self, ending: &str) -> String {
+        [&self.name, ".", ending].concat()
+    }
 }
 
 /// What the names of one repository's entries start with.
@@ -59,78 +66,102 @@ fn depends_on_more(argument: &[u8]) -> bool {
     argument.starts_with(b"--uri-protocol") || argument.strip_prefix(b"--filter=").is_some_and(is_sparse)
 }
 
-struct Recipe(Sha256);
+/// With its length, so that no two lists of parts give the same bytes.
+fn add(digest: &mut Sha256, part: impl AsRef<[u8]>) {
+    digest.update(part.as_ref().len().to_le_bytes());
+    digest.update(part);
+}
 
-impl Recipe {
-    /// With its length, so that no two lists of parts give the same bytes.
-    fn add(&mut self, part: impl AsRef<[u8]>) {
-        self.0.update(part.as_ref().len().to_le_bytes());
-        self.0.update(part);
+/// Which file this is, as opposed to one that was made later under the same name and inode.
+fn identity(path: &Path) -> String {
+    let identity = fs::metadata(path).ok().map(|status| {
+        let changed = status.is_file().then(|| (status.ctime(), status.ctime_nsec()));
+        (status.dev(), status.ino(), status.created().ok(), changed)
+    });
+    format!("{identity:?}")
+}
+
+/// All that goes into a pack of the repository in the current folder.
+pub struct Recipe<'a> {
+    /// The bare command, and what builds the pack: that, or a hook around it.
+    pub pack_objects: &'a Launch,
+    pub launch: &'a Launch,
+    pub request: &'a PackRequest,
+    folder: PathBuf,
+    git: PathBuf,
+    /// The part of git's own configuration that shapes packs.
+    config: Vec<u8>,
+}
+
+impl<'a> Recipe<'a> {
+    pub fn new(
+        pack_objects: &'a Launch,
+        launch: &'a Launch,
+        request: &'a PackRequest,
+        state_dir: &Path,
+    ) -> Result<Self> {
+        let git = RealGit::on_path().context("no git on PATH")?;
+        let config = config::about_packs(&git, state_dir)?;
+        Ok(Self { pack_objects, launch, request, folder: env::current_dir()?, git: git.path, config })
     }
 
-    /// Which file this is, as opposed to one that was made later under the same name and inode.
-    fn add_identity(&mut self, path: &Path) {
-        let identity = fs::metadata(path).ok().map(|status| {
-            let changed = status.is_file().then(|| (status.ctime(), status.ctime_nsec()));
-            (status.dev(), status.ino(), status.created().ok(), changed)
-        });
-        self.add(format!("{identity:?}"));
+    fn words(&self) -> impl Iterator<Item = &[u8]> {
+        self.launch.argv.iter().filter(|&word| word != "--progress").map(|word| word.as_bytes())
+    }
+
+    /// `None` if the pack must not be cached.
+    pub fn key(&self) -> Option<Key> {
+        self.key_with(|| repository::tags_version().map(String::into_bytes))
+    }
+
+    /// Version 1 listed the tags, which is too slow for every fetch.
+    pub fn version_1_key(&self) -> Option<Key> {
+        self.key_with(|| {
+            let list = ["git", "for-each-ref", "--format=%(objectname) %(refname)", "refs/tags/"];
+            let output =
+                Launch::of(list.map(Into::into).into()).child().stdin(Stdio::null()).output().ok()?;
+            output.status.success().then_some(output.stdout)
+        })
     }
 
     /// `--include-tag` adds whatever tags point into the pack, and the request does not name them.
-    fn add_tags(&mut self) -> Result<()> {
-        let list = ["git", "for-each-ref", "--format=%(objectname) %(refname)", "refs/tags/"];
-        let mut git = Launch::of(list.map(Into::into).into()).child();
-        let mut git = git.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn()?;
-        let copied = git.stdout.take().map(|mut tags| io::copy(&mut tags, self));
-        ensure!(git.wait()?.success() && copied.is_some_and(|result| result.is_ok()), "cannot list the tags");
-        Ok(())
-    }
-}
-
-impl io::Write for Recipe {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.0.update(bytes);
-        Ok(bytes.len())
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
-}
-
-impl Key {
-    /// The key of the pack that `launch` would build in the current folder; `None` if it must not be
-    /// cached. `config` is the part of git's own configuration that shapes packs.
-    pub fn of(launch: &Launch, request: &PackRequest, git: &Path, config: &[u8]) -> Result<Option<Self>> {
-        let keyable = !launch.argv.iter().any(|word| depends_on_more(word.as_bytes()));
-        if !keyable || request.length > LONGEST_REQUEST {
-            return Ok(None);
+    fn key_with(&self, tags: impl FnOnce() -> Option<Vec<u8>>) -> Option<Key> {
+        if self.words().any(depends_on_more) || self.request.length > LONGEST_REQUEST {
+            return None;
         }
-        let request = request.normalised()?;
-        let folder = std::env::current_dir()?;
-        let mut recipe = Recipe(Sha256::new());
-        for part in [FORMAT.as_bytes(), folder.as_os_str().as_bytes(), &request, config] {
-            recipe.add(part);
+        let tags = if self.words().any(|word| word == b"--include-tag") { tags()? } else { Vec::new() };
+        Some(self.digest(&self.request.normalised().ok()?, self.words().collect(), &tags))
+    }
+
+    /// For a pack that a seed can help: the key of its seeds, and the commit at which it is cut off. Any other pack can
+    /// use the repository's own deltas and bitmaps.
+    pub fn seed_key(&self) -> Option<(Key, String)> {
+        let shape = self.request.shape;
+        let (commit, is_depth_1) =
+            self.request.boundary().filter(|_| shape.haves == 0 && repository::has_usual_object_folder())?;
+        let kind = format!("seed {is_depth_1} {}", shape.wants.max(1).ilog2());
+        let filters = self.words().filter(|word| word.starts_with(b"--filter"));
+        Some((self.digest(kind.as_bytes(), filters.collect(), &[]), commit))
+    }
+
+    fn digest(&self, request: &[u8], words: Vec<&[u8]>, tags: &[u8]) -> Key {
+        let mut digest = Sha256::new();
+        for part in [FORMAT.as_bytes(), self.folder.as_os_str().as_bytes(), request, &self.config] {
+            add(&mut digest, part);
         }
-        for path in [Path::new("."), Path::new("objects"), Path::new("config"), git] {
-            recipe.add_identity(path);
+        for path in [Path::new("."), Path::new("objects"), Path::new("config"), &self.git] {
+            add(&mut digest, identity(path));
         }
         for name in ENVIRONMENT {
-            recipe.add(format!("{:?}", std::env::var_os(name)));
+            add(&mut digest, format!("{:?}", env::var_os(name)));
         }
-        let named = ["GIT_SHALLOW_FILE", "GIT_GRAFT_FILE"].into_iter().filter_map(std::env::var_os);
+        let named = ["GIT_SHALLOW_FILE", "GIT_GRAFT_FILE"].into_iter().filter_map(env::var_os);
         for file in named.chain(FILES.map(Into::into)) {
-            recipe.add(fs::read(file).unwrap_or_default());
+            add(&mut digest, fs::read(file).unwrap_or_default());
         }
-        let words: Vec<&[u8]> =
-            launch.argv.iter().filter(|&word| word != "--progress").map(|word| word.as_bytes()).collect();
-        recipe.add(words.join(&0));
-        if words.contains(&&b"--include-tag"[..]) {
-            recipe.add_tags()?;
-        }
-        let digest = recipe.0.finalize();
+        add(&mut digest, words.join(&0));
+        let digest = digest.chain_update(tags).finalize();
         let hex: String = digest[..DIGEST_BYTES].iter().map(|byte| format!("{byte:02x}")).collect();
-        Ok(Some(Self { name: repository_prefix(&folder) + &hex, seed: crc32fast::hash(&digest) }))
+        Key { name: repository_prefix(&self.folder) + &hex, salt: crc32fast::hash(&digest) }
     }
 }

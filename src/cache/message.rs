@@ -1,6 +1,4 @@
-//! What a builder tells its readers.
-//!
-//! A reader answers only with a byte now and then, to show that its client is taking data.
+//! What a builder tells the fetch that started it.
 
 use std::io::{self, Read};
 
@@ -10,22 +8,15 @@ const LONGEST_TEXT: usize = 512;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Message {
-    /// Its process id, so that readers can tell if it has been stopped.
-    Builder(u32),
-    /// Its place in the queue, for the client.
-    Waiting(String),
-    /// The key of the client in whose name it asks for a ticket.
-    QueuesFor(u32),
+    /// It got no ticket. This is the line for the client.
     Refused(String),
-    /// It has its ticket.
-    Started,
-    /// The file has grown.
+    /// Another builder has begun the same pack.
+    Overtaken,
+    /// The file has grown, and may be sent.
     Grown,
     /// `pack-objects` has failed.
     Failed,
-    /// `pack-objects` has done nothing for a long time. Another run of it may fare better.
-    Hung,
-    /// The file can take no more: the remaining frames follow on this socket.
+    /// The file can take no more: the remaining frames follow on this pipe.
     Spilling,
 }
 

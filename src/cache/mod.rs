@@ -1,17 +1,20 @@
-//! One pack for many identical fetches. `docs/cache.md` gives the rules, and `fetch` follows one request.
-//!
-//! A builder process writes the pack to a file. Readers follow the file, and hold a socket to the
-//! builder: on it they hear of new data and of its death, and it sees when all of them have left.
+//! One pack for many identical fetches, and a head start for similar ones. `docs/cache.md` gives the rules, and `fetch`
+//! follows one request.
 
+mod bounds;
 mod builder;
 mod fetch;
+mod flight;
 mod frames;
 mod hang_detector;
 mod key;
 mod message;
+mod output;
 mod reader;
-mod spill;
+mod seed;
+mod seeds;
 mod store;
 
+pub use bounds::{Bounds, Usage};
 pub use fetch::{Ending, Fetch, Fetcher};
-pub use store::{Store, Usage};
+pub use store::Store;

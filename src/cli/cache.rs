@@ -8,7 +8,7 @@ use anyhow::Result;
 use serde_json::json;
 
 use super::common::print_json;
-use crate::cache::Store;
+use crate::cache::{Store, Usage};
 use crate::pool::Setup;
 use crate::pool::snapshot::Observer;
 use crate::text::size;
@@ -24,7 +24,7 @@ pub struct Arguments {
 
 #[derive(clap::Subcommand)]
 enum Action {
-    /// Remove every entry, or one repository's
+    /// Remove every entry and seed, or one repository's
     Clear {
         /// The repository's path
         repo: Option<OsString>,
@@ -41,31 +41,46 @@ pub fn run(arguments: &Arguments, setup: Setup, out: &mut impl Write) -> Result<
             let start = if spelling.as_encoded_bytes().starts_with(b"~") { Path::new("") } else { &here };
             crate::git::repository::find(start, spelling)
         });
-        let removed = store.map(|store| store.clear(repo.as_deref())).transpose()?.unwrap_or_default();
+        let removed =
+            store.map(|store| store.bounds().clear(repo.as_deref())).transpose()?.unwrap_or_default();
         if arguments.json {
             return print_json(&removed, out);
         }
-        return Ok(writeln!(out, "removed {} entries, {}", removed.entries, size(removed.bytes))?);
+        let Usage { entries, bytes, seeds, seed_bytes } = removed;
+        return Ok(writeln!(
+            out,
+            "removed {entries} entries and {seeds} seeds, {}",
+            size(bytes + seed_bytes)
+        )?);
     }
     let snapshot = Observer::new(setup, false).snapshot()?;
     let (counts, may_expire) = (snapshot.cache, !snapshot.config_differs);
-    let usage = store.map(|store| store.usage(may_expire)).transpose()?.unwrap_or_default();
+    let usage = store.map(|store| store.bounds().usage(may_expire)).transpose()?.unwrap_or_default();
     if arguments.json {
         let mut report = json!(counts);
         let facts = json!({
             "version": 1, "enabled": settings.enabled, "dir": path.to_string_lossy(),
             "entries": usage.entries, "bytes": usage.bytes, "max_size": settings.max_size,
+            "seeds": usage.seeds, "seed_bytes": usage.seed_bytes,
+            "seeds_made": snapshot.seeds.made, "seeded": snapshot.seeds.used,
         });
         facts.as_object().into_iter().flatten().for_each(|(name, value)| report[name] = value.clone());
         return print_json(&report, out);
     }
     writeln!(out, "cache    {}, in {}", if settings.enabled { "on" } else { "off" }, path.display())?;
-    writeln!(out, "size     {} of {}", size(usage.bytes), size(settings.max_size))?;
+    writeln!(out, "size     {} of {}", size(usage.bytes + usage.seed_bytes), size(settings.max_size))?;
     writeln!(out, "entries  {}", usage.entries)?;
     writeln!(
         out,
         "hits     {} ({} misses, {} served without the cache)",
         counts.hits, counts.misses, counts.bypasses
+    )?;
+    writeln!(
+        out,
+        "seeds    {}, {} ({} packs built from one)",
+        usage.seeds,
+        size(usage.seed_bytes),
+        snapshot.seeds.used
     )?;
     Ok(writeln!(out, "saved    {}", size(counts.bytes_saved))?)
 }

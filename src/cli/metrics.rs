@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
+use crate::cache::Store;
 use crate::log::ledger::Ledger;
 use crate::pool::snapshot::{Observer, PoolView, Snapshot};
 use crate::pool::{Setup, WAIT_BUCKETS};
@@ -34,6 +35,10 @@ pub fn run(arguments: &Arguments, setup: Setup, out: &mut impl Write) -> Result<
     page.single("unthrottled_total", "Times that on_error let work run without a ticket.", Some(unthrottled));
     if let Ok(snapshot) = &snapshot {
         render(snapshot, &mut page);
+        let store = Store::open_existing(&setup.config.general.cache).ok().flatten();
+        let usage = store.and_then(|store| store.bounds().usage(false).ok());
+        page.single("cache_seeds", "Seeds in this account's cache.", usage.map(|usage| usage.seeds));
+        page.single("cache_seed_bytes", "What they take on disk.", usage.map(|usage| usage.seed_bytes));
     }
     match &arguments.output {
         Some(path) => {
@@ -149,6 +154,8 @@ fn render(snapshot: &Snapshot, page: &mut Page) {
         "Bytes sent through the cache.",
         Some(cache.bytes_built + cache.bytes_saved),
     );
+    page.single("cache_seeds_made_total", "Seeds that packs have left.", Some(snapshot.seeds.made));
+    page.single("cache_seeded_total", "Packs built from a seed.", Some(snapshot.seeds.used));
     page.single("paused", "1 during a pause.", Some(u8::from(snapshot.paused.is_some())));
     page.single("config_faults", "Faults in the config file.", Some(snapshot.config_faults));
     page.single("cpu_ratio", "CPU use in the last sample.", snapshot.machine.cpu);

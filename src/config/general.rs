@@ -40,6 +40,8 @@ pub struct CacheSettings {
     pub dir: Option<PathBuf>,
     pub shared: bool,
     pub max_age: Duration,
+    /// `None` if there are to be no seeds.
+    pub seed_max_age: Option<Duration>,
     pub min_occurrences: u32,
     pub max_size: u64,
     pub min_free: u64,
@@ -74,6 +76,7 @@ impl General {
             dir: reader.get("dir", None, value::path_or("auto")),
             shared: reader.get("shared", false, value::switch),
             max_age: reader.get("max_age", Duration::from_secs(300), value::time),
+            seed_max_age: reader.get("seed_max_age", Some(Duration::from_secs(86400)), value::time_or_off),
             min_occurrences: reader.get("min_occurrences", 0, |text| value::whole(text, 1.0)),
             max_size: reader.get("max_size", 4 << 30, value::size),
             min_free: reader.get("min_free", 1 << 30, value::size),

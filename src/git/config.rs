@@ -3,32 +3,53 @@
 use std::ffi::{OsStr, OsString};
 use std::io::ErrorKind::NotFound;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::unix::fs::{MetadataExt, symlink};
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
 use anyhow::{Result, ensure};
 
 use super::executable::RealGit;
+use crate::text::fingerprint;
 
 pub const PACK_HOOK: &str = "uploadpack.packobjectshook";
 
-/// Whether a pack hook may be set anywhere that git trusts, given the path of its `system` file and its global
-/// `options`. It only looks for words, which spares nearly every fetch a run of `git config`.
-pub fn may_name_pack_hook(system: &Path, options: &[OsString]) -> bool {
+/// Whether a pack hook may be set anywhere that `git` trusts, given its global `options`.
+pub fn may_name_pack_hook(git: &RealGit, options: &[OsString], state_dir: &Path) -> bool {
+    may_mention(&["packobjectshook"], git, options, state_dir)
+}
+
+/// The trusted settings that shape a pack.
+pub fn about_packs(git: &RealGit, state_dir: &Path) -> Result<Vec<u8>> {
+    if !may_mention(&["[pack", "'pack.", "compression", "bigfile"], git, &[], state_dir) {
+        return Ok(Vec::new());
+    }
+    let shapes = |entry: &&[u8]| {
+        ["pack.", "core.compression", "core.bigfile"].iter().any(|key| entry.starts_with(key.as_bytes()))
+    };
+    Ok(TrustedConfig::read(git, &[])?.entries().filter(shapes).collect::<Vec<_>>().join(&0))
+}
+
+/// Only looks for `words`, which spares nearly every fetch a run of `git config`. A variable is read after a quote, as a
+/// key stands in GIT_CONFIG_PARAMETERS.
+fn may_mention(words: &[&str], git: &RealGit, options: &[OsString], state_dir: &Path) -> bool {
+    let Some(system) = known_system_file(git, state_dir) else { return true };
     let mentions = |text: &[u8]| {
-        let has = |word: &[u8]| text.windows(word.len()).any(|window| window.eq_ignore_ascii_case(word));
-        has(b"packobjectshook") || has(b"include")
+        let has =
+            |word: &&str| text.windows(word.len()).any(|window| window.eq_ignore_ascii_case(word.as_bytes()));
+        words.iter().chain(&["include"]).any(has)
     };
     let path =
         |name: &str, rest: &str| Some(PathBuf::from([env::var_os(name)?, rest.into()].join(OsStr::new(""))));
     let files = [
-        path("GIT_CONFIG_SYSTEM", "").or_else(|| Some(system.to_owned())),
+        path("GIT_CONFIG_SYSTEM", "").or(Some(system)),
         path("GIT_CONFIG_GLOBAL", ""),
         path("HOME", "/.gitconfig"),
         path("HOME", "/.config/git/config"),
         path("XDG_CONFIG_HOME", "/git/config"),
     ];
-    let is_set = |name: &str| env::var_os(name).is_some_and(|value| mentions(value.as_bytes()));
+    let is_set =
+        |name: &str| env::var_os(name).is_some_and(|value| mentions(&[b"'", value.as_bytes()].concat()));
     let counted = env::var("GIT_CONFIG_COUNT").ok().and_then(|count| count.parse().ok()).unwrap_or(0_u16);
     options.iter().any(|option| mentions(option.as_bytes()))
         || is_set("GIT_CONFIG_PARAMETERS")
@@ -39,8 +60,17 @@ pub fn may_name_pack_hook(system: &Path, options: &[OsString]) -> bool {
             .any(|file| fs::read(file).map_or_else(|error| error.kind() != NotFound, |text| mentions(&text)))
 }
 
-/// Where `git` has its system config file. That is fixed when it is built, and it tells only an editor.
-pub fn system_file(git: &RealGit) -> Option<PathBuf> {
+/// Where `git` has its system config file. It is asked once, and the answer is kept as a link in `state_dir`.
+fn known_system_file(git: &RealGit, state_dir: &Path) -> Option<PathBuf> {
+    // A wrapper script may choose any config.
+    let status = git.path.metadata().ok().filter(|_| !git.is_script)?;
+    let identity = fingerprint(bytemuck::bytes_of(&[status.dev(), status.ino(), status.ctime() as u64]));
+    let link = state_dir.join(format!("gitconfig.{identity:016x}"));
+    link.read_link().ok().or_else(|| system_file(git).inspect(|path| _ = symlink(path, &link)))
+}
+
+/// That is fixed when git is built, and it tells only an editor.
+fn system_file(git: &RealGit) -> Option<PathBuf> {
     let mut command = git.launch(["git", "config", "--system", "--edit"].map(OsString::from).into()).child();
     let output = command
         .current_dir("/")
@@ -90,13 +120,5 @@ impl TrustedConfig {
 
     pub fn has_branch_condition(&self) -> bool {
         self.entries().any(|entry| entry.starts_with(b"includeif.onbranch:"))
-    }
-
-    /// The settings that shape a pack.
-    pub fn about_packs(&self) -> Vec<u8> {
-        let shapes = |entry: &&[u8]| {
-            ["pack.", "core.compression", "core.bigfile"].iter().any(|key| entry.starts_with(key.as_bytes()))
-        };
-        self.entries().filter(shapes).collect::<Vec<_>>().join(&0)
     }
 }

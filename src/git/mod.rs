@@ -8,4 +8,5 @@ pub mod pkt_line;
 pub mod repository;
 pub mod ssh_command;
 pub mod trailer;
+pub mod tree;
 pub mod trial;

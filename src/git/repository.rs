@@ -1,4 +1,4 @@
-//! Where a repository is, and when its packs last changed.
+//! Where a repository is, and when its packs and tags last changed.
 
 use std::env;
 use std::ffi::OsStr;
@@ -9,7 +9,12 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use crate::host::accounts::Accounts;
+use crate::sys::clock::file_age;
 
+pub const OBJECT_DIRECTORY: &str = "GIT_OBJECT_DIRECTORY";
+pub const ALTERNATES: &str = "GIT_ALTERNATE_OBJECT_DIRECTORIES";
+/// The longest step of the clock that stamps files.
+const CLOCK_TICK: Duration = Duration::from_millis(10);
 /// Bounds a chain of alternates that loops.
 const MOST_STORES: usize = 32;
 
@@ -49,8 +54,8 @@ fn expand_home(spelling: &OsStr) -> PathBuf {
 
 /// The object folders of the repository in the current folder: its own, and its alternates.
 fn object_folders() -> Vec<PathBuf> {
-    let own = env::var_os("GIT_OBJECT_DIRECTORY").unwrap_or("objects".into());
-    let named = env::var_os("GIT_ALTERNATE_OBJECT_DIRECTORIES");
+    let own = env::var_os(OBJECT_DIRECTORY).unwrap_or("objects".into());
+    let named = env::var_os(ALTERNATES);
     let mut folders: Vec<PathBuf> = named.iter().flat_map(env::split_paths).chain([own.into()]).collect();
     let mut next = 0;
     while let Some(folder) = folders.get(next).filter(|_| next < MOST_STORES).cloned() {
@@ -68,6 +73,52 @@ pub fn packs_changed() -> SystemTime {
         let files = fs::read_dir(&folder).into_iter().flatten().flatten().map(|entry| entry.path());
         files.filter(|path| path.extension().is_some_and(|ending| ending == "pack")).chain([folder])
     });
-    let changed = |status: fs::Metadata| Duration::new(status.ctime() as u64, status.ctime_nsec() as u32);
-    UNIX_EPOCH + paths.filter_map(|path| fs::metadata(path).ok()).map(changed).max().unwrap_or_default()
+    paths
+        .filter_map(|path| fs::metadata(path).ok())
+        .map(|status| changed(&status))
+        .max()
+        .unwrap_or(UNIX_EPOCH)
+}
+
+fn changed(status: &fs::Metadata) -> SystemTime {
+    UNIX_EPOCH + Duration::new(status.ctime() as u64, status.ctime_nsec() as u32)
+}
+
+/// Where the repository in the current folder has its objects and refs. That is elsewhere for a linked work tree.
+fn common_folder() -> PathBuf {
+    let linked = || Some(OsStr::from_bytes(fs::read("commondir").ok()?.trim_ascii_end()).to_owned());
+    env::var_os("GIT_COMMON_DIR").or_else(linked).unwrap_or_default().into()
+}
+
+pub fn has_usual_object_folder() -> bool {
+    env::var_os(OBJECT_DIRECTORY).is_none() && common_folder().as_os_str().is_empty()
+}
+
+/// A text that changes whenever a tag of the repository in the current folder does, found without reading any tag.
+/// Git writes a ref by renaming a file, which changes that file's folder. It returns only once no further change could
+/// get the same time stamp; `None` if the file system's stamps are too coarse to wait for that.
+pub fn tags_version() -> Option<String> {
+    let common = common_folder();
+    let mut paths =
+        ["packed-refs", "reftable/tables.list", "refs/tags"].map(|name| common.join(name)).to_vec();
+    let mut stamps = Vec::new();
+    while let Some(path) = paths.pop() {
+        let Ok(status) = fs::metadata(&path) else { continue };
+        let age = file_age(changed(&status));
+        if status.ctime_nsec() == 0 && age <= Duration::from_secs(2) {
+            return None;
+        }
+        std::thread::sleep(CLOCK_TICK.saturating_sub(age));
+        stamps.push((status.ino(), status.len(), changed(&status)));
+        // A folder with two links has no folders in it.
+        if status.is_dir() && status.nlink() != 2 {
+            let entries = fs::read_dir(path).ok()?.flatten();
+            paths.extend(
+                entries
+                    .filter(|entry| entry.file_type().is_ok_and(|sort| sort.is_dir()))
+                    .map(|entry| entry.path()),
+            );
+        }
+    }
+    Some(format!("{stamps:?}"))
 }

@@ -6,7 +6,6 @@ use std::path::Path;
 use std::process::{Command, Stdio};
 
 use super::rig::Rig;
-use crate::config::Places;
 use crate::sys::process::in_own_session;
 use crate::text::quote;
 
@@ -43,17 +42,31 @@ impl<'a> Access<'a> {
         git
     }
 
-    /// Git in the rig's folder, in a process session of its own. Each `client` has its own address.
-    pub fn git(&self, client: u32) -> Command {
-        let mut git = self.rig.command(&self.rig.git, self.config, self.pool);
-        let [.., scratch_variable] = Places::VARIABLES;
+    /// `program` in the rig's folder, in a process session of its own. Each `client` has its own address.
+    fn command(&self, program: &Path, client: u32) -> Command {
+        let mut command = self.rig.command(program, self.config, self.pool);
         let address = std::net::Ipv4Addr::from(0x7f01_0000 + client);
-        git.env("SSH_CONNECTION", format!("{address} 1 127.0.0.1 22")).env_remove("SSH_TTY");
-        git.env(scratch_variable, self.rig.path("")).current_dir(self.rig.path(""));
+        command.env("SSH_CONNECTION", format!("{address} 1 127.0.0.1 22")).env_remove("SSH_TTY");
+        command.current_dir(self.rig.path(""));
+        in_own_session(&mut command);
+        command
+    }
+
+    /// The server's side alone.
+    pub fn upload_pack(&self, client: u32) -> Command {
+        if self.is_throttled {
+            return self.command(&self.rig.shim(), client);
+        }
+        let mut git = self.command(&self.rig.git, client);
+        git.arg("upload-pack");
+        git
+    }
+
+    pub fn git(&self, client: u32) -> Command {
+        let mut git = self.command(&self.rig.git, client);
         git.arg("-c").arg(self.service("remote.origin.uploadpack=", "upload-pack"));
         git.arg("-c").arg(self.service("remote.origin.receivepack=", "receive-pack"));
         git.args(["-c", "maintenance.auto=false"]).stdin(Stdio::null()).stdout(Stdio::null());
-        in_own_session(&mut git);
         git
     }
 }

@@ -1,6 +1,7 @@
 //! Putting a scratch pool under load. `storm` and the benchmark share this.
 
 mod access;
+pub mod ci_jobs;
 mod git;
 mod herd;
 mod rig;

@@ -40,12 +40,22 @@ impl Rig {
         self.states.path().join(pool)
     }
 
+    /// Where the pool called `pool` has what it keeps on disk.
+    pub fn files(&self, pool: &str) -> PathBuf {
+        let folder = self.path(&format!("{pool}.files"));
+        let _ = std::fs::create_dir(&folder);
+        folder
+    }
+
     /// A command whose shims use `config` and the scratch pool called `pool`.
     pub fn command(&self, program: &Path, config: Option<&Path>, pool: &str) -> Command {
-        let [config_variable, state_variable, git_variable, _] = Places::VARIABLES;
+        let [config_variable, state_variable, git_variable, scratch_variable] = Places::VARIABLES;
         let mut command = Command::new(program);
         command.env(config_variable, config.unwrap_or(Path::new("/dev/null")));
         command.env(state_variable, self.state_dir(pool)).env(git_variable, &self.git);
+        // Cargo's library path would slow every dynamic program down, and so flatter our share.
+        command.env_remove("LD_LIBRARY_PATH");
+        command.env(scratch_variable, self.files(pool));
         command
     }
 }

@@ -13,28 +13,47 @@ const FOLDERS: u32 = 8;
 const FILES_IN_FOLDER: u32 = 400;
 const FILE_BYTES: usize = 830;
 const TEXT_FILES: u32 = 100;
+const EDITED_FILES: usize = 2000;
 const WORDS_IN_FILE: usize = 10_000;
 
 /// Makes a bare repository with a long history of small changes to a wide tree, and no bitmaps. Each commit adds about
 /// six objects and 2.5 KiB.
 pub fn make(program: &Path, folder: &Path, commits: u32) -> Result<()> {
-    import(program, folder, 0, |out| history(out, commits))
+    import(program, folder, "sha1", 0, |out| history(out, commits))
 }
 
 /// Makes a bare repository of text in loose objects, as small pushes leave them. Each pack of it must be compressed
 /// anew, so that a fetch costs the server several times what it costs the client.
 pub fn make_loose(program: &Path, folder: &Path, commits: u32) -> Result<()> {
-    import(program, folder, i32::MAX, |out| text_history(out, commits))
+    import(program, folder, "sha1", i32::MAX, |out| text_history(out, commits))
+}
+
+/// Makes `source`, a tree of text that is edited all over and then in `commits` small steps. Also makes `server`, which
+/// has bitmaps for the first commit and has then been pushed the second. So its newest files are deltas.
+pub fn make_pushed(program: &Path, source: &Path, server: &Path, hash: &str, commits: u32) -> Result<()> {
+    import(program, source, hash, i32::MAX, |out| edited_history(out, commits))?;
+    import(program, server, hash, 0, |_| Ok(()))?;
+    let push = |back: u32| {
+        git(
+            program,
+            source,
+            &["push", "--quiet", &server.to_string_lossy(), &format!("main~{back}:refs/heads/main")],
+        )
+    };
+    push(commits + 1)?;
+    git(program, server, &["repack", "-q", "-a", "-d", "-b"])?;
+    push(commits).map(drop)
 }
 
 fn import(
     program: &Path,
     folder: &Path,
+    hash: &str,
     most_loose: i32,
     write: impl FnOnce(BufWriter<ChildStdin>) -> io::Result<()>,
 ) -> Result<()> {
     std::fs::create_dir_all(folder)?;
-    git(program, folder, &["init", "--quiet", "--bare"])?;
+    git(program, folder, &["init", "--quiet", "--bare", "--object-format", hash])?;
     git(program, folder, &["symbolic-ref", "HEAD", "refs/heads/main"])?;
     let mut import = Command::new(program)
         .current_dir(folder)
@@ -52,9 +71,41 @@ fn begin_commit(out: &mut impl Write, number: u32) -> io::Result<()> {
     writeln!(out, "data {}\n{message}", message.len())
 }
 
+fn vocabulary(random: &mut fastrand::Rng) -> Vec<String> {
+    (0..2000).map(|_| (0..6).map(|_| random.lowercase()).collect()).collect()
+}
+
+fn edited_history(mut out: impl Write, commits: u32) -> io::Result<()> {
+    let mut random = fastrand::Rng::with_seed(SEED);
+    let words = vocabulary(&mut random);
+    let mut texts = vec![String::new(); EDITED_FILES];
+    for number in 0..commits + 2 {
+        begin_commit(&mut out, number)?;
+        let edited: Vec<usize> = if number < 2 {
+            (0..EDITED_FILES).collect()
+        } else {
+            (0..3).map(|_| random.usize(..EDITED_FILES)).collect()
+        };
+        for file in edited {
+            for _ in 0..if number == 0 { random.u32(20..400) } else { 2 } {
+                texts[file] +=
+                    &([(); 10].map(|()| words[random.usize(..words.len())].as_str()).join(" ") + "\n");
+            }
+            writeln!(
+                out,
+                "M 644 inline part-{}/file-{file}.txt\ndata {}\n{}",
+                file % 40,
+                texts[file].len(),
+                texts[file]
+            )?;
+        }
+    }
+    out.flush()
+}
+
 fn text_history(mut out: impl Write, commits: u32) -> io::Result<()> {
     let mut random = fastrand::Rng::with_seed(SEED);
-    let words: Vec<String> = (0..2000).map(|_| (0..6).map(|_| random.lowercase()).collect()).collect();
+    let words = vocabulary(&mut random);
     for number in 0..commits {
         begin_commit(&mut out, number)?;
         for file in (0..TEXT_FILES).filter(|&file| number == 0 || file == number % TEXT_FILES) {

@@ -341,6 +341,21 @@ fn the_scheduler_keeps_its_promises_under_random_traffic() {
 }
 
 #[test]
+fn a_stream_of_new_clients_does_not_starve_one_with_a_backlog() {
+    let (mut world, rules) = (World::new(0), Rules::fixed(1));
+    world.limit = 1;
+    let scheduler = world.scheduler(&rules);
+    for (id, client) in (1..).zip([1, 1, 1, 1].into_iter().chain(2..12)) {
+        let entry = Entry { client, ..Entry::new(id, Pool::Hosting, State::Waiting, world.now) };
+        scheduler.enqueue(&world.turns, &mut world.seats, entry);
+        if client != 1 {
+            scheduler.grant(&mut world.turns, &mut world.seats).into_iter().for_each(|seat| world.seats.free(seat));
+        }
+    }
+    assert_eq!(world.count(|entry| entry.client == 1), 0, "starved");
+}
+
+#[test]
 fn a_storm_after_a_quiet_spell_is_held_to_the_cpus_before_the_next_reading() {
     let mut world = World::new(0);
     let strategy = Strategy::Adaptive(Settings { min: 1, max: 48, target: 0.75, headroom: true });

@@ -13,8 +13,7 @@ use super::outcome::Outcome;
 use super::peer::Peer;
 use super::priority;
 use super::setup::Setup;
-use super::store::files::is_alive;
-use super::store::header::CacheCounters;
+use super::store::header::{CacheCounters, SeedCounters};
 use super::transaction::Transaction;
 use super::waiter::{Request, Waiter};
 use crate::config::{OnError, Plan};
@@ -180,11 +179,11 @@ impl<'a> Admission<'a> {
         Ok(outcome)
     }
 
-    /// Makes the fetch above this process yield its light ticket. Returns the highest pool in which one is still held.
-    pub fn begin_pack_stage(&mut self) -> Result<Option<Pool>> {
+    /// Makes the fetch above this process yield its light ticket.
+    pub fn begin_pack_stage(&mut self) -> Result<()> {
         let connection = self.connection()?;
         let ancestry = Ancestry::trace(&connection.files.tickets)?;
-        Ok(connection.transact(|transaction| ancestry.enter(transaction, Stage::BuildPack))?.highest)
+        connection.transact(|transaction| ancestry.enter(transaction, Stage::BuildPack).map(drop))
     }
 
     /// Returns the present stage's tickets before this process ends.
@@ -199,22 +198,8 @@ impl<'a> Admission<'a> {
         }
     }
 
-    /// Whether a client has all the tickets that `per_client.max` allows it. Takes no lock.
-    pub fn is_at_cap(&mut self, pool: Pool, client: u32) -> bool {
-        let Ok(connection) = self.connection() else { return false };
-        let Some(cap) = connection.view().0.pool(pool).and_then(|plan| plan.rules.per_client) else {
-            return false;
-        };
-        let files = &mut connection.files;
-        let is_theirs = |entry: &&Entry| {
-            (entry.pool, entry.client) == (pool, client)
-                && is_alive(entry, &files.tickets, &files.folder).unwrap_or(false)
-        };
-        files.table.peek().is_ok() && files.table.seats.counted().filter(is_theirs).count() >= cap as usize
-    }
-
-    pub fn count_cache(&mut self, add: impl Fn(&mut CacheCounters)) {
-        self.update(|transaction| add(&mut transaction.header.cache));
+    pub fn count_cache(&mut self, add: impl Fn(&mut CacheCounters, &mut SeedCounters)) {
+        self.update(|transaction| add(&mut transaction.header.cache, &mut transaction.header.seeds));
     }
 
     /// For bookkeeping, whose failure is not worth reporting.

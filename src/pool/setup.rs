@@ -53,7 +53,8 @@ impl Setup {
     fn keep_to_scratch(&mut self) {
         if let Some(scratch) = &self.places.scratch {
             let general = &mut self.config.general;
-            (general.log, general.cache.dir) = (Some(scratch.join("log")), Some(scratch.join("cache")));
+            general.log = general.log.as_ref().map(|_| scratch.join("log"));
+            general.cache.dir = Some(scratch.join("cache"));
         }
     }
 

@@ -15,7 +15,7 @@ use super::monitor::lease;
 use super::monitor::sampler::{self, Caller};
 use super::setup::Setup;
 use super::store::files::{Files, is_alive};
-use super::store::header::{CacheCounters, Header};
+use super::store::header::{CacheCounters, Header, SeedCounters};
 use super::store::labels::Label;
 use crate::config::{Plan, PoolPlan};
 use crate::host::accounts::Accounts;
@@ -42,6 +42,7 @@ pub struct Snapshot {
     pub pools: BTreeMap<&'static str, PoolView>,
     pub ways_in: BTreeMap<&'static str, WayView>,
     pub cache: CacheCounters,
+    pub seeds: SeedCounters,
     /// How often `on_error` let work run without a ticket.
     pub unthrottled: u64,
 }
@@ -250,6 +251,7 @@ fn assemble(
             })
             .collect(),
         cache: header.cache,
+        seeds: header.seeds,
         unthrottled: Ledger::of(state_dir).let_through(),
     }
 }

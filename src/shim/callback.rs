@@ -3,7 +3,6 @@
 use std::env;
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf, absolute};
 
 use anyhow::{Context, Result, ensure};
@@ -16,7 +15,7 @@ use crate::policy::operation::OperationId;
 use crate::pool::Setup;
 use crate::sys::fd;
 use crate::sys::process::{Launch, started_as};
-use crate::text::{fingerprint, quote};
+use crate::text::quote;
 
 /// As a first argument, makes a copy with a shim's name act as `git-throttle`. Version 0.1 calls back that way.
 pub const AS_COMMAND: &str = "--as-git-throttle";
@@ -78,8 +77,7 @@ pub fn install(
 ) -> Result<()> {
     let executable = own_executable().context("cannot find this executable")?;
     let options = &call.argv[..call.subcommand];
-    let may_have_hook =
-        system_config(git, setup).is_none_or(|system| config::may_name_pack_hook(&system, options));
+    let may_have_hook = config::may_name_pack_hook(git, options, &setup.state_dir);
     let own_hook = if may_have_hook { operator_hook(git, options)? } else { None };
     // The hook's own stdout leads only to upload-pack. On this copy it can see the client hang up.
     let client_fd = fd::pass_on(fd::STDOUT).ok().map(|copy| copy.to_string().into());
@@ -108,17 +106,6 @@ pub fn places_for_descendants(setup: &Setup) -> [(&'static str, Option<OsString>
     let state_dir_path = setup.places.state_dir.as_deref();
     [(config, setup.config.path()), (state_dir, state_dir_path)]
         .map(|(name, path)| (name, path.and_then(|path| Some(absolute(path).ok()?.into()))))
-}
-
-/// Where `git` has its system config file. It is asked once, and the answer is kept as a link in the state folder.
-fn system_config(git: &RealGit, setup: &Setup) -> Option<PathBuf> {
-    // A wrapper script may choose any config.
-    let status = git.path.metadata().ok().filter(|_| !git.is_script)?;
-    let identity = fingerprint(bytemuck::bytes_of(&[status.dev(), status.ino(), status.ctime() as u64]));
-    let link = setup.state_dir.join(format!("gitconfig.{identity:016x}"));
-    link.read_link()
-        .ok()
-        .or_else(|| config::system_file(git).inspect(|path| _ = std::os::unix::fs::symlink(path, &link)))
 }
 
 /// The hook that `git`, with the global `options`, would run for a pack.

@@ -2,7 +2,6 @@
 
 use std::fs::{DirBuilder, File, Metadata};
 use std::io;
-use std::os::fd::AsRawFd;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
@@ -10,7 +9,7 @@ use anyhow::{Context, Result, bail};
 use nix::dir::Dir;
 use nix::errno::Errno;
 use nix::fcntl::{AtFlags, OFlag, openat, renameat};
-use nix::sys::stat::{Mode, fstatat, umask};
+use nix::sys::stat::{Mode, fstatat, mkdirat, umask};
 use nix::unistd::{UnlinkatFlags, geteuid, mkdir, mkfifoat, unlinkat};
 
 /// What we make inside a folder is open to its group: the folder's own mode decides who gets in.
@@ -108,16 +107,6 @@ impl Folder {
         self.handle.metadata()
     }
 
-    /// A path to `name` that is short enough for a socket address.
-    pub fn short_path(&self, name: &str) -> PathBuf {
-        let path = self.path.join(name);
-        if path.as_os_str().len() < 108 {
-            path
-        } else {
-            format!("/proc/self/fd/{}/{name}", self.handle.as_raw_fd()).into()
-        }
-    }
-
     /// Opens `name` without following a symlink or waiting on a FIFO.
     pub fn file(&self, name: &str, flags: OFlag) -> io::Result<File> {
         let flags = flags | OFlag::O_NOFOLLOW | OFlag::O_CLOEXEC | OFlag::O_NONBLOCK;
@@ -151,6 +140,27 @@ impl Folder {
     /// Removes `name` if it can; a leftover is harmless to every caller.
     pub fn remove(&self, name: &str) {
         let _ = unlinkat(&self.handle, name, UnlinkatFlags::NoRemoveDir);
+    }
+
+    /// Removes `name` unless another file has taken its place.
+    pub fn remove_if_same(&self, name: &str, file: &File) {
+        if self.holds(name, file) {
+            self.remove(name);
+        }
+    }
+
+    /// Removes a file, or a folder with all that is in it.
+    pub fn remove_tree(&self, name: &str) {
+        if unlinkat(&self.handle, name, UnlinkatFlags::NoRemoveDir).is_err() {
+            let _ = std::fs::remove_dir_all(self.path.join(name));
+        }
+    }
+
+    /// Makes a folder that is as open as the files here are.
+    pub fn make_folder(&self, name: &str) -> io::Result<PathBuf> {
+        let mode = Mode::from_bits_truncate(self.mode.bits() | (self.mode.bits() & 0o444) >> 2);
+        without_umask(|| mkdirat(&self.handle, name, mode))?;
+        Ok(self.path.join(name))
     }
 
     pub fn rename(&self, from: &str, to: &str) -> io::Result<()> {

@@ -79,3 +79,9 @@ fn flock_by_retrying(file: &File, patience: Duration) -> bool {
 pub fn unflock(file: &File) {
     let _ = FileExt::unlock(file);
 }
+
+/// Whether another open file has an exclusive `flock` on the same file.
+pub fn is_flocked(file: &File) -> bool {
+    let tried = FileExt::try_lock_shared(file).inspect(|()| unflock(file));
+    tried.is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock)
+}

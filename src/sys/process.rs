@@ -8,8 +8,11 @@ use std::os::unix::process::CommandExt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::time::Duration;
 
+use nix::sys::resource::{UsageWho, getrusage};
 use nix::sys::signal::Signal;
+use nix::sys::time::TimeValLike;
 use nix::unistd::{ForkResult, Pid};
 
 use super::{fd, signal};
@@ -127,6 +130,14 @@ pub fn pidfd(pid: u32) -> io::Result<OwnedFd> {
 /// Sends `signal` to one process, never to a group.
 pub fn send(pid: u32, signal: Signal) -> bool {
     i32::try_from(pid).is_ok_and(|pid| pid > 1 && nix::sys::signal::kill(Pid::from_raw(pid), signal).is_ok())
+}
+
+/// The CPU time of the children that this process has waited for, and of theirs.
+pub fn children_cpu() -> Duration {
+    let usage = getrusage(UsageWho::RUSAGE_CHILDREN);
+    Duration::from_micros(
+        usage.map_or(0, |usage| (usage.user_time() + usage.system_time()).num_microseconds()) as u64,
+    )
 }
 
 pub fn add_niceness(amount: i32) {

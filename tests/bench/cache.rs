@@ -1,6 +1,5 @@
 //! A herd of identical clones, with and without the pack cache.
 
-use std::fs;
 use std::io::{Read, Write};
 use std::time::Instant;
 
@@ -13,13 +12,8 @@ use crate::report::{self, median, spread, target};
 use crate::run::{Contender, Server, Wave};
 
 /// A server whose cache is empty.
-fn cold(bench: &Bench) -> Result<Server<'_>> {
-    let folder = bench.rig.path("cache");
-    let _ = fs::remove_dir_all(&folder);
-    Server::new(
-        bench,
-        &Contender::with("cache", &format!("[pack_objects_cache]\nenabled = true\ndir = {folder:?}")),
-    )
+pub fn cold(bench: &Bench) -> Result<Server<'_>> {
+    Server::new(bench, &Contender::with("cache", "[pack_objects_cache]\nenabled = true"))
 }
 
 pub fn herd(bench: &Bench) -> Result<()> {
@@ -39,7 +33,7 @@ pub fn herd(bench: &Bench) -> Result<()> {
         plain.push(all_done(&Server::new(bench, &Contender::plain())?)?);
         let server = cold(bench)?;
         cached.push(all_done(&server)?);
-        builds.push(Observer::new(server.setup(), false).snapshot()?.pools["hosting"].admitted as f64);
+        builds.push(Observer::new(server.setup(), false).snapshot()?.cache.misses as f64);
         for _ in 0..5 {
             misses.push(one(&cold(bench)?)? / one(&Server::new(bench, &Contender::plain())?)?);
         }

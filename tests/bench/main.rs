@@ -9,6 +9,7 @@ mod hog;
 mod plot;
 mod report;
 mod run;
+mod seeds;
 mod small;
 mod workloads;
 
@@ -32,6 +33,8 @@ enum Part {
     Phases,
     Mixed,
     Cache,
+    Seeds,
+    Overhead,
     Cost,
 }
 
@@ -118,6 +121,8 @@ fn main() -> Result<()> {
             Part::Phases => workloads::phases(&bench),
             Part::Mixed => workloads::mixed(&bench),
             Part::Cache => cache::herd(&bench),
+            Part::Seeds => seeds::all(&bench),
+            Part::Overhead => seeds::overhead(&bench),
             Part::Cost => cost::all(&bench),
         }?;
     }

@@ -88,7 +88,8 @@ impl<'a> Server<'a> {
 
     pub fn setup(&self) -> Setup {
         let config = self.config.clone().unwrap_or("/dev/null".into());
-        Setup::load(Places::new(Some(config), Some(self.bench.rig.state_dir(&self.pool))))
+        let places = Places::new(Some(config), Some(self.bench.rig.state_dir(&self.pool)));
+        Setup::load(Places { scratch: Some(self.bench.rig.files(&self.pool)), ..places })
     }
 
     /// Lets the limit climb as it does on an idle server, by a spell with a short interval.
@@ -120,8 +121,6 @@ impl<'a> Server<'a> {
     pub fn command(&self, program: impl Into<PathBuf>) -> Command {
         let mut command = self.bench.rig.command(&program.into(), self.config.as_deref(), &self.pool);
         command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null());
-        // Cargo's library path would slow every dynamic program down, and so flatter our share.
-        command.env_remove("LD_LIBRARY_PATH");
         command
     }
 

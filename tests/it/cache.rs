@@ -73,7 +73,7 @@ fn the_builder_returns_its_ticket_however_slowly_clients_read_and_readers_are_bo
     readers[1].send(sandbox.clone_request());
     sandbox.await_count("cache", "queued", 1);
     // Eviction disturbs neither.
-    has(&sandbox.throttle(&["cache", "clear"]).ok(), "removed 1 entries");
+    has(&sandbox.throttle(&["cache", "clear"]).ok(), "removed 1 entries ");
     for reader in &mut readers {
         assert!(
             std::io::copy(reader.child.stdout.as_mut().unwrap(), &mut std::io::sink()).unwrap() > 3_000_000
@@ -170,6 +170,7 @@ fn max_age_min_occurrences_and_max_size_hold() {
     let sandbox = cached("min_occurrences = 1\nmax_size = '4MB'");
     let clone = |options: &str| {
         sandbox.shimmed(&format!("rm -rf x; git clone -q {options} file://$HOME/repo.git x")).ok();
+        sandbox.await_count("hosting", "running", 0);
         (sandbox.packs_built(), files(&sandbox, "pack").len())
     };
     assert_eq!(["", "", ""].map(clone), [(1, 0), (2, 1), (2, 1)]);
@@ -183,7 +184,7 @@ fn max_age_min_occurrences_and_max_size_hold() {
 fn one_repositorys_entries_can_be_cleared() {
     let sandbox = cached("");
     sandbox.shimmed("git clone -q file://$HOME/repo.git a; git clone -q file://$HOME/work b").ok();
-    has(&sandbox.throttle(&["cache", "clear", "repo"]).ok(), "removed 1 entries");
+    has(&sandbox.throttle(&["cache", "clear", "repo"]).ok(), "removed 1 entries ");
     sandbox.shimmed("git clone -q file://$HOME/work c").ok();
     has(&sandbox.throttle(&["cache"]).ok(), "entries  1\nhits     1 ");
 }
@@ -236,12 +237,82 @@ fn clients_who_are_all_at_their_caps_still_share_one_pack() {
         let script = format!("exec git clone --progress file://$HOME/repo.git {name}");
         sandbox.shimmed(&script).env("REMOTE_USER", name).start()
     });
-    until("all follow, and have heard from the builder", || {
-        clones.iter().all(follows) && clones.iter().any(|clone| clone.err().contains("place 1 of 1"))
-    });
-    let builder = sandbox.pool("hosting")["waiters"].take();
-    let first = names.iter().position(|&name| builder[0]["client"] == name).unwrap();
-    holders[first].finish();
+    sandbox.await_count("hosting", "queued", 5);
+    holders[3].finish();
     clones.iter_mut().for_each(|clone| _ = clone.wait().ok());
+    assert_eq!(sandbox.packs_built(), 1);
+}
+
+#[test]
+fn a_client_keeps_its_own_place_though_another_has_asked_for_the_same_pack() {
+    let sandbox = cached("");
+    sandbox.configure(&config("").replace("limit = 2", "limit = 1"));
+    let mut holder = sandbox.hold("hosting");
+    let backlog = [0; 3].map(|_| sandbox.enqueue(sandbox.job("hosting").env("REMOTE_USER", "flood")));
+    let mut flood = sandbox.enqueue(sandbox.clone_to("flood").env("REMOTE_USER", "flood"));
+    let mut alice = sandbox.enqueue(sandbox.clone_to("alice").env("REMOTE_USER", "alice"));
+    holder.finish();
+    let [mut first, _second, _third] = backlog;
+    first.finish();
+    alice.wait().ok();
+    flood.wait().ok();
+    assert_eq!(sandbox.packs_built(), 1);
+}
+
+#[test]
+fn the_tags_are_never_listed_for_a_key() {
+    let sandbox = cached("");
+    let fetch = |change: &str| {
+        let script = format!("{change}; rm -rf x; GIT_TRACE=$HOME/trace git clone -q --single-branch file://$HOME/repo.git x");
+        sandbox.shimmed(&script).ok();
+        sandbox.packs_built()
+    };
+    let changes = [":", ":", "git -C repo.git tag -am a deep/er/v1", "git -C repo.git tag -fam b deep/er/v1", ":"];
+    assert_eq!(changes.map(fetch), [1, 1, 2, 3, 3]);
+    assert_eq!(["git -C repo.git pack-refs --all", "git -C repo.git tag -d deep/er/v1"].map(fetch), [4, 5]);
+    lacks(&read(sandbox.path("trace")), "for-each-ref");
+}
+
+#[test]
+fn max_size_counts_blocks_and_a_miss_does_not_list_the_folder() {
+    needs!("strace");
+    let sandbox = Sandbox::new(&config("max_size = '1MiB'")).with_repo();
+    sandbox.clone_to("first").ok();
+    sandbox.await_count("hosting", "running", 0);
+    let folder = files(&sandbox, "pack")[0].with_file_name("");
+    (0..1000).for_each(|number| write(folder.join(format!("{:016}-{number:040}.pack", 0)), "x"));
+    sandbox.shimmed("strace -fyo trace -e trace=getdents64 git clone -q --depth 1 file://$HOME/repo.git second").ok();
+    lacks(&read(sandbox.path("trace")), "/cache/");
+    sandbox.json("cache");
+    assert!(sandbox.sh("du -sB1 cache/* | cut -f1").ok().trim().parse::<u64>().unwrap() <= 1 << 20);
+    assert!(files(&sandbox, "pack").len() > 100);
+}
+
+#[test]
+fn a_pack_that_is_larger_than_max_size_evicts_nothing() {
+    let sandbox = cached("max_size = '2MB'");
+    sandbox.shimmed("git clone -q --bare work small.git; git -C small.git branch -f main main~1; git clone -q file://$HOME/small.git x").ok();
+    ["a", "b"].iter().for_each(|name| _ = sandbox.clone_to(name).ok());
+    sandbox.await_count("hosting", "running", 0);
+    assert_eq!((files(&sandbox, "pack").len(), &sandbox.json("cache")["bypasses"]), (1, &1.into()));
+}
+
+#[test]
+fn a_builder_needs_no_descriptor_for_each_follower() {
+    let sandbox = cached("");
+    let mut first = sandbox.shimmed("ulimit -n 64; exec git-upload-pack repo.git").env("GATE", "g").start();
+    first.send(sandbox.clone_request());
+    sandbox.await_gate("g");
+    let descriptors = || {
+        let builder = sandbox.pool("hosting")["holders"][0]["pid"].take();
+        fs::read_dir(format!("/proc/{builder}/fd")).unwrap().count()
+    };
+    let (before, request) = (descriptors(), sandbox.clone_request());
+    let mut herd = [0; 80].map(|_| sandbox.shim("git-upload-pack").arg("repo.git").start());
+    herd.iter_mut().for_each(|fetch| fetch.send(&request));
+    until("all follow", || herd.iter().all(follows));
+    assert_eq!(descriptors(), before);
+    sandbox.open_gate("g");
+    herd.iter_mut().chain([&mut first]).for_each(|fetch| _ = fetch.wait().ok());
     assert_eq!(sandbox.packs_built(), 1);
 }

@@ -1,8 +1,6 @@
 //! Builders that die, entries that are damaged, and disks that fill.
 
 use std::fs;
-use std::io::Read;
-use std::time::Duration;
 
 use crate::cache::{cached, config, files, follower, follows, is_whole};
 use crate::support::*;
@@ -118,7 +116,7 @@ fn a_pack_that_does_not_fit_still_reaches_every_follower() {
         is_whole(&sandbox, "second");
         assert_eq!(
             (sandbox.packs_built(), files(&sandbox, "pack").len(), files(&sandbox, "part").len()),
-            (1, 0, 0)
+            (2, 0, 0)
         );
     }
 }
@@ -140,39 +138,37 @@ fn a_full_or_read_only_disk_does_not_fail_the_fetch() {
 }
 
 #[test]
-fn a_pack_that_spills_does_not_wait_for_readers_who_queue_for_a_ticket() {
-    let sandbox = cached("max_size = '2MB'\nmax_readers = 1");
-    halting(&sandbox, "tail -c +1000001 $HOME/whole");
-    let first = sandbox.clone_to("first").start();
-    sandbox.await_count("cache", "running", 1);
-    let mut clones = [first, follower(&sandbox, "second"), follower(&sandbox, "third")];
-    sandbox.await_count("cache", "queued", 2);
-    sandbox.open_gate("half");
-    clones.iter_mut().for_each(|clone| _ = clone.wait().ok());
-    is_whole(&sandbox, "third");
-    assert_eq!((sandbox.packs_built(), sandbox.count("cache", "admitted")), (1, 1));
+fn with_no_room_a_client_that_stops_reading_holds_nobody_up_and_loses_nothing() {
+    for stopped in 0..2 {
+        let sandbox = cached("max_size = '1MB'");
+        let mut readers = [0; 2].map(|_| {
+            let mut reader = sandbox.shim("git-upload-pack").arg("repo.git").env("GATE", "g").start_piped();
+            reader.send(sandbox.clone_request());
+            sandbox.await_gate("g");
+            until("it follows", || follows(&reader));
+            reader
+        });
+        sandbox.open_gate("g");
+        for index in [1 - stopped, stopped] {
+            let pack = readers[index].child.stdout.as_mut().unwrap();
+            assert!(std::io::copy(pack, &mut std::io::sink()).unwrap() > 3_000_000);
+            readers[index].wait().ok();
+        }
+        assert_eq!(sandbox.packs_built(), 2);
+    }
 }
 
 #[test]
-fn a_pack_that_spills_keeps_a_reader_who_is_far_behind_but_moves() {
-    let sandbox = cached("max_size = '2900kB'");
-    sandbox.sh("cd work; head -c 2000000 /dev/urandom > more; git add .; git commit -qm more; git push -q ../repo.git main; git -C ../repo.git repack -qad").ok();
-    let mut readers =
-        [0; 2].map(|_| sandbox.shim("git-upload-pack").arg("repo.git").env("GATE", "g").start_piped());
-    readers.iter_mut().for_each(|reader| reader.send(sandbox.clone_request()));
-    until("both follow", || readers.iter().all(follows));
-    sandbox.open_gate("g");
-    let [mut fast, mut slow] = readers.each_mut().map(|reader| reader.child.stdout.take().unwrap());
-    let fast = std::thread::spawn(move || std::io::copy(&mut fast, &mut std::io::sink()).unwrap());
-    // For longer than the builder's patience, and without reaching the end of the file.
-    for _ in 0..33 {
-        slow.read_exact(&mut [0; 60_000]).unwrap();
-        std::thread::sleep(Duration::from_secs(1));
-    }
-    std::io::copy(&mut slow, &mut std::io::sink()).unwrap();
-    assert!(fast.join().unwrap() > 5_000_000);
-    readers.iter_mut().for_each(|reader| _ = reader.wait().ok());
-    assert_eq!(sandbox.packs_built(), 1);
+fn a_follower_loses_nothing_when_a_rebuilt_pack_comes_out_differently() {
+    let sandbox = cached("");
+    halting(&sandbox, "");
+    let _first = sandbox.clone_to("first").env("LATER", "--no-reuse-object --compression=0").start();
+    sandbox.await_gate("half");
+    let mut second = sandbox.clone_to("second").env("LATER", "--no-reuse-object --compression=0").start();
+    until("it follows", || follows(&second));
+    signal(builder(&sandbox), Signal::SIGKILL);
+    second.wait().ok();
+    is_whole(&sandbox, "second");
 }
 
 #[test]

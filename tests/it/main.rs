@@ -27,6 +27,7 @@ mod pack_stage;
 mod pool;
 mod priority;
 mod readers;
+mod seeds;
 mod shell;
 mod shim;
 mod simulate;

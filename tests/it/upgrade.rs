@@ -93,15 +93,20 @@ fn a_fetch_that_began_before_the_upgrade_gets_its_pack_through_the_operators_hoo
 fn the_released_versions_packs_log_and_config_files_are_still_read() {
     needs!(RELEASED);
     let sandbox = released(&format!("log = '$HOME/log'\nhosting.interval = '10ms'\n{CACHE}")).with_gate();
-    sandbox.clone_to("before").ok();
+    let clone = |name: &str| {
+        let script = format!("git clone -q file://$HOME/repo.git {name}; git clone -q --depth 1 file://$HOME/repo.git {name}/tip");
+        sandbox.shimmed(&script).ok()
+    };
+    sandbox.sh("git -C repo.git tag -am one v1").ok();
+    clone("before");
     until("it has logged a sample", || {
         old(&sandbox, "status").finish().code == 0 && !sandbox.logged("sample").is_empty()
     });
     let replayed = old(&sandbox, "simulate < log").ok();
     upgrade(&sandbox);
     assert_eq!(sandbox.sh("$THROTTLE simulate < log").ok(), replayed);
-    sandbox.clone_to("after").ok();
-    assert_eq!((sandbox.packs_built(), &sandbox.json("cache")["misses"]), (1, &1.into()));
+    clone("after");
+    assert_eq!((sandbox.packs_built(), &sandbox.json("cache")["misses"]), (2, &2.into()));
 
     for file in ["contrib/config.toml", "contrib/busy-ci.toml", "shims/http.toml"] {
         sandbox.configure(&read(project("target/tools/released/source").join(file)));

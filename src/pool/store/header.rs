@@ -62,6 +62,7 @@ pub struct Header {
     pub pools: PerPool<PoolState>,
     pub ways: [WaySeen; Way::COUNT],
     pub cache: CacheCounters,
+    pub seeds: SeedCounters,
     pub costs: Costs,
 }
 
@@ -115,6 +116,14 @@ pub struct CacheCounters {
     /// Sent from packs that another request built.
     pub bytes_saved: u64,
     pub bytes_built: u64,
+}
+
+#[derive(Clone, Copy, Debug, Pod, Zeroable, Serialize)]
+#[repr(C)]
+pub struct SeedCounters {
+    pub made: u64,
+    /// Packs that were built from one.
+    pub used: u64,
 }
 
 impl Header {

@@ -1,0 +1,129 @@
+//! Single flight: of all the processes that want one thing made, one leads and the others wait.
+//!
+//! They meet at a FIFO. The leader locks it, holds it open for writing, and writes who it is. The others hold it open
+//! for reading, and never take that out. So the kernel tells all of them when the work begins and when it ends, and
+//! tells the leader when they have all left. The leader needs one descriptor, however many wait.
+
+use std::fs::File;
+use std::io::{self, ErrorKind, Write};
+use std::os::fd::AsFd;
+use std::time::Duration;
+
+use fs2::FileExt;
+use nix::fcntl::OFlag;
+use serde::{Deserialize, Serialize};
+
+use super::hang_detector::LOOK_EVERY;
+use crate::sys::fd::{self, PollFd};
+use crate::sys::folder::Folder;
+use crate::sys::lock::is_flocked;
+
+pub const ENDING: &str = "flight";
+const ATTEMPTS: u32 = 3;
+
+#[derive(Serialize, Deserialize)]
+pub struct Leader {
+    pub pid: u32,
+    /// Whatever the others need to know of its work.
+    pub subject: String,
+}
+
+pub struct Flight<'a> {
+    folder: &'a Folder,
+    name: String,
+    fifo: File,
+}
+
+/// The flight ends when this is dropped.
+pub struct Lead<'a>(Flight<'a>);
+
+pub enum Role<'a> {
+    Leader(Lead<'a>),
+    Follower(Flight<'a>),
+}
+
+impl<'a> Flight<'a> {
+    /// `stem` names what is to be made.
+    pub fn join(folder: &'a Folder, stem: &str) -> io::Result<Self> {
+        let name = [stem, ".", ENDING].concat();
+        for _ in 0..ATTEMPTS {
+            folder.make_fifo(&name).or_else(|error| match error.kind() {
+                ErrorKind::AlreadyExists => Ok(()),
+                _ => Err(error),
+            })?;
+            match folder.file(&name, OFlag::O_RDONLY) {
+                // Its leader was killed.
+                Ok(fifo) if fd::readable(fifo.as_fd(), Duration::ZERO) && !is_flocked(&fifo) => {
+                    folder.remove_if_same(&name, &fifo)
+                }
+                Ok(fifo) => return Ok(Self { folder, name, fifo }),
+                Err(error) if error.kind() == ErrorKind::NotFound => {}
+                Err(error) => return Err(error),
+            }
+        }
+        Err(io::Error::other(format!("{name} keeps being removed")))
+    }
+
+    /// Leads the flight, unless another process does.
+    pub fn elect(folder: &'a Folder, stem: &str, subject: &str) -> io::Result<Role<'a>> {
+        let flight = Self::join(folder, stem)?;
+        let Some(mut fifo) = (folder.file(&flight.name, OFlag::O_WRONLY).ok())
+            .filter(|fifo| folder.holds(&flight.name, &flight.fifo) && fifo.try_lock_exclusive().is_ok())
+        else {
+            // The winner may not yet have said who it is.
+            fd::readable(flight.fifo.as_fd(), LOOK_EVERY);
+            return Ok(Role::Follower(flight));
+        };
+        let leader = Leader { pid: std::process::id(), subject: subject.to_owned() };
+        fifo.write_all(&postcard::to_stdvec(&leader).map_err(io::Error::other)?)?;
+        Ok(Role::Leader(Lead(Self { fifo, ..flight })))
+    }
+
+    /// `None` if the work has not begun.
+    pub fn leader(&self) -> Option<Leader> {
+        let mut bytes = [0; 256];
+        let length = fd::peek(self.fifo.as_fd(), &mut bytes).ok()?;
+        postcard::from_bytes(&bytes[..length]).ok()
+    }
+
+    /// Has an event once the work has begun.
+    pub fn poll_fd(&self) -> PollFd<'_> {
+        fd::for_input(&self.fifo)
+    }
+
+    /// Waits until the leader has ended, or until `gives_up`, which is asked now and then. Returns false if there is an
+    /// event on one of `others` first.
+    pub fn wait(&self, others: &[PollFd], mut gives_up: impl FnMut() -> bool) -> bool {
+        loop {
+            let events = fd::wait([&[fd::for_hang_up(&self.fifo)], others].concat(), LOOK_EVERY);
+            if events[1..].contains(&true) {
+                return false;
+            }
+            if events[0] || !is_flocked(&self.fifo) {
+                return true;
+            }
+            if gives_up() {
+                self.close();
+                return true;
+            }
+        }
+    }
+
+    /// Makes way for a new flight.
+    fn close(&self) {
+        self.folder.remove_if_same(&self.name, &self.fifo);
+    }
+}
+
+impl Lead<'_> {
+    /// Has an event while nobody waits.
+    pub fn poll_fd(&self) -> PollFd<'_> {
+        fd::for_hang_up(&self.0.fifo)
+    }
+}
+
+impl Drop for Lead<'_> {
+    fn drop(&mut self) {
+        self.0.close();
+    }
+}

@@ -1,0 +1,140 @@
+//! A seed: an earlier pack, kept as an object folder that `pack-objects` looks in before the repository's own.
+//!
+//! Git still decides what is sent. It only finds most of those objects compressed already, and copies them.
+
+use std::env;
+use std::fs::{self, File, Permissions};
+use std::io::{self, BufRead, BufReader};
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+use std::process::Stdio;
+use std::time::SystemTime;
+
+use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize};
+
+use crate::config::CacheSettings;
+use crate::git::repository::{ALTERNATES, OBJECT_DIRECTORY};
+use crate::sys::clock::file_age;
+use crate::sys::process::Launch;
+
+pub const ENDING: &str = "seed";
+const MANIFEST: &str = "manifest.json";
+const VERSION: u32 = 1;
+
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub struct Manifest {
+    version: u32,
+    /// The commit that its pack was cut off at, and how many files that has.
+    pub commit: String,
+    pub files: u64,
+    /// Of the names and contents of all files in `pack/`.
+    checksum: u32,
+}
+
+pub struct Seed {
+    pub path: PathBuf,
+    pub manifest: Manifest,
+}
+
+pub fn is_fresh(path: &Path, settings: &CacheSettings) -> bool {
+    let made = path.join(MANIFEST).metadata().and_then(|status| status.modified());
+    made.is_ok_and(|made| settings.seed_max_age.is_some_and(|most| file_age(made) < most))
+}
+
+fn files(path: &Path) -> Vec<PathBuf> {
+    let entries = fs::read_dir(path.join("pack")).into_iter().flatten().flatten();
+    let mut files: Vec<PathBuf> = entries.map(|entry| entry.path()).collect();
+    files.sort();
+    files
+}
+
+/// What the contents of a seed's folder take on disk.
+pub fn on_disk(path: &Path) -> u64 {
+    let paths = files(path).into_iter().chain(["pack", MANIFEST].map(|name| path.join(name)));
+    paths.filter_map(|path| path.metadata().ok()).map(|status| status.len().max(status.blocks() * 512)).sum()
+}
+
+fn checksum(path: &Path) -> io::Result<u32> {
+    let mut hasher = crc32fast::Hasher::new();
+    for file in files(path) {
+        hasher.update(file.file_name().unwrap_or_default().as_encoded_bytes());
+        let mut file = BufReader::with_capacity(1 << 17, File::open(file)?);
+        while let bytes @ [_, ..] = file.fill_buf()? {
+            hasher.update(bytes);
+            let length = bytes.len();
+            file.consume(length);
+        }
+    }
+    Ok(hasher.finalize())
+}
+
+impl Seed {
+    pub fn open(path: PathBuf) -> Option<Self> {
+        let manifest: Manifest = serde_json::from_slice(&fs::read(path.join(MANIFEST)).ok()?).ok()?;
+        (manifest.version == VERSION).then_some(Self { path, manifest })
+    }
+
+    /// Fills the empty folder `path` from the pack that `write_pack` writes. What it makes gets the folder's mode.
+    pub fn make(
+        path: &Path,
+        commit: &str,
+        files_in_commit: u64,
+        write_pack: impl FnOnce(&mut dyn io::Write) -> Result<()>,
+    ) -> Result<()> {
+        let mode = path.metadata()?.mode() & 0o7777;
+        fs::create_dir(path.join("pack"))?;
+        let git = |arguments: &[&str]| {
+            let words = ["git", "-c", "core.fsync=none"].iter().chain(arguments);
+            let mut git = Launch::of(words.map(Into::into).collect()).child();
+            git.env(OBJECT_DIRECTORY, path).env_remove(ALTERNATES).stdout(Stdio::null());
+            git
+        };
+        let mut index = git(&["index-pack", "--stdin", "--threads=1"]).stdin(Stdio::piped()).spawn()?;
+        write_pack(&mut index.stdin.take().context("no pipe")?)?;
+        ensure!(index.wait()?.success(), "git index-pack failed");
+        // Git looks in a multi-pack index first, but otherwise in the pack that it used last.
+        ensure!(git(&["multi-pack-index", "write"]).status()?.success(), "git multi-pack-index failed");
+        let manifest = Manifest {
+            version: VERSION,
+            commit: commit.into(),
+            files: files_in_commit,
+            checksum: checksum(path)?,
+        };
+        fs::write(path.join(MANIFEST), serde_json::to_vec(&manifest)?)?;
+        for file in files(path).into_iter().chain([path.join(MANIFEST)]) {
+            fs::set_permissions(file, Permissions::from_mode(mode & 0o660))?;
+        }
+        Ok(fs::set_permissions(path.join("pack"), Permissions::from_mode(mode))?)
+    }
+
+    /// `launch`, looking here first.
+    pub fn applied_to(&self, launch: &Launch) -> Launch {
+        let mut alternates = std::ffi::OsString::from("objects");
+        alternates.extend(env::var_os(ALTERNATES).into_iter().flat_map(|others| [":".into(), others]));
+        let env = [(OBJECT_DIRECTORY, Some(self.path.clone().into())), (ALTERNATES, Some(alternates))];
+        Launch { env: [&launch.env[..], &env].concat(), ..launch.clone() }
+    }
+
+    /// Git checks nothing that it copies, so this must be asked before a pack that came from here is sent.
+    pub fn is_intact(&self) -> bool {
+        checksum(&self.path).is_ok_and(|checksum| checksum == self.manifest.checksum)
+    }
+
+    pub fn last_used(path: &Path) -> Option<SystemTime> {
+        path.metadata().ok()?.modified().ok()
+    }
+
+    pub fn note_use(&self) {
+        let now = rustix::fs::Timespec { tv_sec: 0, tv_nsec: rustix::fs::UTIME_NOW };
+        let times = rustix::fs::Timestamps { last_access: now, last_modification: now };
+        let _ = rustix::fs::utimensat(rustix::fs::CWD, &self.path, &times, rustix::fs::AtFlags::empty());
+    }
+
+    /// Unless another seed has taken its place.
+    pub fn discard(self) {
+        if Self::open(self.path.clone()).is_none_or(|present| present.manifest == self.manifest) {
+            let _ = fs::remove_dir_all(self.path);
+        }
+    }
+}

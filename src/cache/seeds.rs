@@ -1,0 +1,144 @@
+//! The seeds of one repository and kind of request: which to use, when to wait for one, and when to leave one.
+
+use std::fs::File;
+use std::io;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::Result;
+use fs2::FileExt;
+
+use super::flight::{Flight, Lead, Role};
+use super::key::Key;
+use super::seed::{self, Seed};
+use super::store::{Store, part_name};
+use crate::git::tree::{count_changed_files, count_files};
+use crate::host::activity::ActivityReader;
+use crate::policy::cost::SMALL_CPU;
+
+/// Branches that differ much each need a seed of their own.
+const SLOTS: usize = 4;
+/// The shares of a seed's files that may differ from those wanted: before it is renewed, and before it is of no use.
+const NEAR: f64 = 0.05;
+const USEFUL: f64 = 0.5;
+/// A pack that comes faster than this, for each second of CPU, was mostly copied. A seed would save it nothing.
+const COPYING_BYTES: f64 = 40e6;
+/// Nobody waits for a seed whose maker wanted no CPU on this many looks in a row.
+const IDLE_LOOKS: u32 = 2;
+
+pub struct Seeds<'a> {
+    pub store: &'a Store<'a>,
+    pub key: Key,
+    /// The commit at which the wanted pack is cut off.
+    pub commit: String,
+}
+
+/// The right to fill a slot, while others wait for it.
+pub struct Turn<'a> {
+    slot: usize,
+    _lead: Lead<'a>,
+}
+
+/// Whether a pack of `bytes` that took `cpu` should leave a seed.
+pub fn would_pay(bytes: u64, cpu: Duration) -> bool {
+    cpu >= SMALL_CPU && (bytes as f64) < COPYING_BYTES * cpu.as_secs_f64()
+}
+
+impl<'a> Seeds<'a> {
+    fn name(&self, slot: usize) -> String {
+        self.key.file(&format!("{slot}.{}", seed::ENDING))
+    }
+
+    fn path(&self, slot: usize) -> PathBuf {
+        self.store.folder.path().join(self.name(slot))
+    }
+
+    /// Empty ones first, then the longest unused.
+    fn slots(&self) -> Vec<usize> {
+        let mut slots: Vec<usize> = (0..SLOTS).collect();
+        slots.sort_by_cached_key(|&slot| Seed::last_used(&self.path(slot)));
+        slots
+    }
+
+    /// The share of the `files` of `commit` that differ from ours; `None` if that is too many, or the commit has gone.
+    fn distance(&self, commit: &str, files: u64) -> Option<f64> {
+        Some(count_changed_files(commit, &self.commit)? as f64 / files as f64)
+            .filter(|&share| share <= USEFUL)
+    }
+
+    fn nearest(&self) -> Option<(Seed, f64)> {
+        let paths = self.slots().into_iter().rev().map(|slot| self.path(slot));
+        let mut nearest: Option<(Seed, f64)> = None;
+        for seed in paths.filter(|path| seed::is_fresh(path, self.store.settings)).filter_map(Seed::open) {
+            match self.distance(&seed.manifest.commit, seed.manifest.files) {
+                Some(distance) if distance <= NEAR => return Some((seed, distance)),
+                Some(distance) if nearest.as_ref().is_none_or(|(_, least)| distance < *least) => {
+                    nearest = Some((seed, distance))
+                }
+                _ => {}
+            }
+        }
+        nearest
+    }
+
+    /// The seed to start from, and whether to leave a new one. With no seed of any use, waits for one that is being made.
+    pub fn choose(&self) -> io::Result<(Option<Seed>, Option<Turn<'a>>)> {
+        let is_near =
+            |found: &Option<(Seed, f64)>| found.as_ref().is_some_and(|(_, distance)| *distance <= NEAR);
+        let (mut found, mut turn) = (self.nearest(), None);
+        if !is_near(&found) {
+            turn = self.take_turn(found.is_none())?;
+            // Another may have been made meanwhile.
+            found = self.nearest();
+        }
+        let turn = turn.filter(|_| !is_near(&found));
+        Ok((found.map(|(seed, _)| seed), turn))
+    }
+
+    /// `None` if another process is making a seed that would be of use, or every slot is being filled.
+    fn take_turn(&self, must_wait: bool) -> io::Result<Option<Turn<'a>>> {
+        for slot in self.slots() {
+            match Flight::elect(&self.store.folder, &self.name(slot), &self.commit)? {
+                Role::Leader(lead) => return Ok(Some(Turn { slot, _lead: lead })),
+                Role::Follower(flight) if self.follow(&flight, must_wait) => break,
+                Role::Follower(_) => {}
+            }
+        }
+        Ok(None)
+    }
+
+    /// Returns whether the seed that `flight` is making would be of use.
+    fn follow(&self, flight: &Flight, must_wait: bool) -> bool {
+        let Some(leader) = flight.leader() else { return true };
+        if count_files(&leader.subject).and_then(|files| self.distance(&leader.subject, files)).is_none() {
+            return false;
+        }
+        let mut idle_looks = 0;
+        let is_idle = || {
+            let activity = ActivityReader::default().read(leader.pid);
+            idle_looks =
+                if activity.is_some_and(|seen| seen.measurement.is_runnable) { 0 } else { idle_looks + 1 };
+            idle_looks >= IDLE_LOOKS
+        };
+        !must_wait || flight.wait(&[], is_idle)
+    }
+
+    /// Makes a seed of the pack that `write_pack` writes, and returns what it takes on disk.
+    pub fn leave(
+        &self,
+        turn: Turn,
+        write_pack: impl FnOnce(&mut dyn io::Write) -> Result<()>,
+    ) -> Result<u64> {
+        let (folder, part, name) = (&self.store.folder, part_name(&self.key), self.name(turn.slot));
+        let make = || {
+            let path = folder.make_folder(&part)?;
+            let lock = File::open(&path)?;
+            lock.lock_exclusive()?;
+            Seed::make(&path, &self.commit, count_files(&self.commit).unwrap_or(0), write_pack)?;
+            let bytes = seed::on_disk(&path);
+            folder.remove_tree(&name);
+            Ok(folder.rename(&part, &name).map(|()| bytes)?)
+        };
+        make().inspect_err(|_| folder.remove_tree(&part))
+    }
+}

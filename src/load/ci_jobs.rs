@@ -1,0 +1,85 @@
+//! Fetches as CI makes them, from clients that cost next to nothing, and what the server spends on them.
+
+use std::io::{Read, Write};
+use std::os::fd::AsFd;
+use std::path::Path;
+use std::process::Stdio;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use nix::sys::prctl::set_child_subreaper;
+
+use super::access::Access;
+use super::git::git;
+use super::herd::end_family;
+use crate::git::pkt_line::packet;
+use crate::sys::fd;
+use crate::sys::process::children_cpu;
+
+#[derive(Clone, Copy)]
+pub struct Spent {
+    pub cpu_seconds: f64,
+    pub bytes: u64,
+}
+
+/// A request in protocol 2. Each of `lines` is an argument such as `want ID`.
+pub fn request(lines: &[String]) -> String {
+    let is_sha256 = lines.iter().any(|line| line.starts_with("want ") && line.len() > 64);
+    let format = if is_sha256 { packet("object-format=sha256") } else { String::new() };
+    let usual = ["thin-pack", "ofs-delta", "include-tag", "no-progress"].into_iter();
+    let arguments: String =
+        usual.chain(lines.iter().map(String::as_str)).chain(["done"]).map(packet).collect();
+    format!("{}{format}0001{arguments}0000", packet("command=fetch"))
+}
+
+/// The last `count` commits of `repo`, the oldest first.
+pub fn last_commits(program: &Path, repo: &Path, count: usize) -> Result<Vec<String>> {
+    let list =
+        git(program, repo, &["rev-list", "--first-parent", "--reverse", &format!("-{count}"), "HEAD"])?;
+    Ok(list.lines().map(str::to_owned).collect())
+}
+
+pub fn at_depth_1(commit: &String) -> String {
+    request(&[format!("want {commit}"), "deepen 1".into()])
+}
+
+/// Sends all `requests` at once. The CPU time includes whatever outlives them, so this process must have no other child.
+pub fn serve(access: &Access, repo: &Path, requests: &[String], stop: &AtomicBool) -> Result<Spent> {
+    set_child_subreaper(true)?;
+    let before = children_cpu();
+    let fetch = |client: u32, request: &String| {
+        let mut command = access.upload_pack(client);
+        command.arg("--stateless-rpc").arg(repo).env("GIT_PROTOCOL", "version=2");
+        let mut server = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
+        server.stdin.take().context("no pipe")?.write_all(request.as_bytes())?;
+        let (mut reply, mut buffer, mut bytes) =
+            (server.stdout.take().context("no pipe")?, vec![0; 65536], 0);
+        while !stop.load(Ordering::Relaxed) {
+            if fd::readable(reply.as_fd(), Duration::from_millis(200)) {
+                match reply.read(&mut buffer)? {
+                    0 => break,
+                    length => bytes += length as u64,
+                }
+            }
+        }
+        if stop.load(Ordering::Relaxed) {
+            end_family(server.id());
+            bail!("interrupted");
+        }
+        ensure!(server.wait()?.success(), "a fetch failed");
+        Ok(bytes)
+    };
+    let bytes = std::thread::scope(|scope| {
+        let jobs: Vec<_> = (1..)
+            .zip(requests)
+            .map(|(client, request)| scope.spawn(move || fetch(client, request)))
+            .collect();
+        jobs.into_iter()
+            .map(|job| job.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+            .sum::<Result<u64>>()
+    });
+    while nix::sys::wait::wait().is_ok() {}
+    set_child_subreaper(false)?;
+    Ok(Spent { cpu_seconds: (children_cpu() - before).as_secs_f64(), bytes: bytes? })
+}
