@@ -67,7 +67,7 @@ impl Builder<'_> {
         let message = match verdict {
             Verdict::Go => match Flight::elect(&self.store.folder, &self.key.name, &part.name)? {
                 Role::Leader(lead) if self.store.find(self.key).is_none() => {
-                    return self.build(Output::new(self.store, self.key, part, reader, lead));
+                    return self.build(Output::new(self.store, self.recipe, self.key, part, reader, lead));
                 }
                 _ => Message::Overtaken,
             },
@@ -79,31 +79,23 @@ impl Builder<'_> {
     }
 
     fn build(&mut self, mut output: Output) -> Result<()> {
-        let Recipe { launch, request, .. } = *self.recipe;
-        let (store, repacked) = (self.store, repository::packs_changed());
+        let (store, launch, repacked) = (self.store, self.recipe.launch, repository::packs_changed());
         let seeds = (self.recipe.seed_key().filter(|_| store.settings.seed_max_age.is_some()))
             .map(|(key, commit)| Seeds { store, key, commit });
-        let (seed, turn) = seeds.as_ref().and_then(|seeds| seeds.choose().ok()).unwrap_or_default();
+        let mut start = seeds.as_ref().and_then(|seeds| seeds.choose().ok()).unwrap_or_default();
         let cpu_before = children_cpu();
-        let mut is_whole = false;
-        if let Some(seed) = seed {
-            is_whole = output.run_held_back(&seed.applied_to(launch), request, || seed.is_intact())?;
-            if is_whole {
-                output.end()?;
-                seed.note_use();
-                self.admission.count_cache(|_, seeds| seeds.used += 1);
-            } else {
-                seed.discard();
+        let is_seeded =
+            seeds.as_ref().map_or(Ok(false), |seeds| seeds.build(&mut start, launch, &mut output))?;
+        if !is_seeded && !output.run(launch)? {
+            if output.spilled.is_none() {
+                output.tell(&Message::Failed);
             }
+            return Ok(());
         }
-        if !is_whole {
-            if !output.run(launch, request)? {
-                if output.spilled.is_none() {
-                    output.tell(&Message::Failed);
-                }
-                return Ok(());
-            }
-            output.end()?;
+        output.end()?;
+        if let Some(seed) = start.seed.filter(|_| is_seeded) {
+            seed.note_use();
+            self.admission.count_cache(|_, seeds| seeds.used += 1);
         }
         let cpu = children_cpu() - cpu_before;
         // A tag that changes during the build may or may not be in the pack, which is then not kept.
@@ -117,7 +109,7 @@ impl Builder<'_> {
 
         let has_room =
             output.bytes < store.settings.max_size && store.bounds().spare_disk()? > output.bytes.into();
-        let left = seeds.zip(turn).filter(|_| has_room && seeds::would_pay(output.bytes, cpu)).map(
+        let left = seeds.zip(start.turn).filter(|_| has_room && seeds::would_pay(output.bytes, cpu)).map(
             |(seeds, turn)| {
                 let left = seeds.leave(turn, |sink| frames::copy(&output.part.file, self.key.salt, sink));
                 left.inspect(|_| self.admission.count_cache(|_, seeds| seeds.made += 1))

@@ -16,6 +16,7 @@ use super::key::{Key, Recipe};
 use super::reader::{Interruption, OwnBuilder, Reader, Sent};
 use super::store::Store;
 use crate::git::pack_request::PackRequest;
+use crate::git::trial::{self, SmallPack};
 use crate::log::ledger::Topic;
 use crate::log::say;
 use crate::policy::operation::Stage;
@@ -107,6 +108,11 @@ impl Fetch<'_, '_> {
         if store.bounds().may_have_version_1_entries() && store.find(&key).is_none() {
             key = recipe.version_1_key().filter(|old| store.find(old).is_some()).unwrap_or(key);
         }
+        if let Some(small) = self.build_small(&store, &recipe, &key) {
+            let status = small.send();
+            self.admission.count_cache(|counters, _| counters.count_pack(true, small.pack.len() as u64));
+            return Ok(Some(Ending::Exit(status)));
+        }
         // The connection's light ticket has covered the work so far. It is given up now, since what follows may be long.
         self.admission.begin_pack_stage()?;
         for attempt in 0..ATTEMPTS {
@@ -138,6 +144,12 @@ impl Fetch<'_, '_> {
             }));
         }
         Ok(None)
+    }
+
+    /// Most fetches that have something lack very little, and to store such a pack costs more than to build it.
+    fn build_small(&mut self, store: &Store, recipe: &Recipe, key: &Key) -> Option<SmallPack> {
+        let may_be_small = self.request.shape.haves > 0 && !recipe.has_hook() && store.find(key).is_none();
+        may_be_small.then(|| self.admission.try_as_small(|| trial::run(self.pack_objects, self.request)))?
     }
 
     fn find_source(&self, store: &Store, recipe: &Recipe, key: &Key, is_new: bool) -> Result<Source> {

@@ -105,6 +105,10 @@ impl<'a> Recipe<'a> {
         Ok(Self { pack_objects, launch, request, folder: env::current_dir()?, git: git.path, config })
     }
 
+    pub fn has_hook(&self) -> bool {
+        self.launch.argv != self.pack_objects.argv
+    }
+
     fn words(&self) -> impl Iterator<Item = &[u8]> {
         self.launch.argv.iter().filter(|&word| word != "--progress").map(|word| word.as_bytes())
     }

@@ -11,21 +11,23 @@ use nix::sys::signal::{Signal, killpg};
 
 use super::flight::Lead;
 use super::frames::{self, MOST_DATA};
-use super::key::Key;
+use super::key::{Key, Recipe};
 use super::message::Message;
 use super::store::{Part, Store};
-use crate::git::pack_request::PackRequest;
 use crate::git::trailer::TrailerCheck;
 use crate::sys::fd;
 use crate::sys::process::Launch;
 
 /// Git writes 8 KiB at a time. Gathering for this long wakes the reader far less often.
 const GATHER: Duration = Duration::from_millis(20);
+/// Letting the pipe fill for this long spares both its ends most of their wake-ups.
+const NAP: Duration = Duration::from_micros(400);
 /// The free disk is looked at again after this much has been written.
 const ALLOWANCE: u64 = 32 << 20;
 
 pub struct Output<'a> {
     store: &'a Store<'a>,
+    recipe: &'a Recipe<'a>,
     key: &'a Key,
     pub part: Part,
     /// `None` once the fetch that started the builder has left.
@@ -42,10 +44,18 @@ pub struct Output<'a> {
 }
 
 impl<'a> Output<'a> {
-    pub fn new(store: &'a Store<'a>, key: &'a Key, part: Part, reader: PipeWriter, lead: Lead<'a>) -> Self {
+    pub fn new(
+        store: &'a Store<'a>,
+        recipe: &'a Recipe,
+        key: &'a Key,
+        part: Part,
+        reader: PipeWriter,
+        lead: Lead<'a>,
+    ) -> Self {
         let (reader, lead, checksum) = (Some(reader), Some(lead), key.salt);
         Self {
             store,
+            recipe,
             key,
             part,
             reader,
@@ -64,25 +74,21 @@ impl<'a> Output<'a> {
     }
 
     /// Returns whether a whole pack came out.
-    pub fn run(&mut self, launch: &Launch, request: &PackRequest) -> Result<bool> {
-        let mut command = launch.child();
+    pub fn run(&mut self, launch: &Launch) -> Result<bool> {
+        let (mut command, request) = (launch.child(), self.recipe.request);
         let mut child =
             command.stdin(request.as_input()?).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
-        let mut trailer = TrailerCheck::new(request.shape.is_sha256);
+        // Git itself fails if its pack is not whole, but a hook need not.
+        let mut trailer = self.recipe.has_hook().then(|| TrailerCheck::new(request.shape.is_sha256));
         let pumped = self.pump(&mut child, &mut trailer).inspect_err(|_| _ = child.kill());
         let status = child.wait()?;
-        pumped.map(|()| status.success() && trailer.is_right())
+        pumped.map(|()| status.success() && trailer.as_mut().is_none_or(TrailerCheck::is_right))
     }
 
-    /// The same, but the client gets nothing until the pack is whole and `is_sound`. Otherwise all is as before the run.
-    pub fn run_held_back(
-        &mut self,
-        launch: &Launch,
-        request: &PackRequest,
-        is_sound: impl FnOnce() -> bool,
-    ) -> Result<bool> {
+    /// The same, but the client gets nothing until the pack is whole and `is_sound`, given its size. Otherwise all is as before the run.
+    pub fn run_held_back(&mut self, launch: &Launch, is_sound: impl FnOnce(u64) -> bool) -> Result<bool> {
         self.held_back = Some(Vec::new());
-        let is_good = self.run(launch, request).unwrap_or(false) && is_sound();
+        let is_good = self.run(launch).unwrap_or(false) && is_sound(self.bytes);
         let said = self.held_back.take().unwrap_or_default();
         if is_good {
             fd::write_if_room(fd::STDERR, &said);
@@ -104,7 +110,7 @@ impl<'a> Output<'a> {
         (self.lead, self.reader) = (None, None);
     }
 
-    fn pump(&mut self, child: &mut Child, trailer: &mut TrailerCheck) -> Result<()> {
+    fn pump(&mut self, child: &mut Child, trailer: &mut Option<TrailerCheck>) -> Result<()> {
         let mut pack = child.stdout.take().context("no pipe")?;
         let mut notes = child.stderr.take();
         frames::widen(&pack);
@@ -134,9 +140,12 @@ impl<'a> Output<'a> {
             if open && events[1] {
                 let length = pack.read(&mut buffer[filled..])?;
                 (filled, open) = (filled + length, length > 0);
+                if open && filled < MOST_DATA && self.bytes > 0 {
+                    std::thread::sleep(NAP);
+                }
             }
             if filled == MOST_DATA || filled > 0 && (!open || flushed.elapsed() >= GATHER) {
-                trailer.update(&buffer[..filled]);
+                trailer.iter_mut().for_each(|trailer| trailer.update(&buffer[..filled]));
                 self.emit(&buffer[..std::mem::take(&mut filled)])?;
                 flushed = Instant::now();
             }

@@ -121,6 +121,13 @@ impl Seed {
         checksum(&self.path).is_ok_and(|checksum| checksum == self.manifest.checksum)
     }
 
+    pub fn pack_bytes(&self) -> u64 {
+        let pack = files(&self.path)
+            .into_iter()
+            .find(|file| file.extension().is_some_and(|ending| ending == "pack"));
+        pack.and_then(|pack| pack.metadata().ok()).map_or(0, |status| status.len())
+    }
+
     pub fn last_used(path: &Path) -> Option<SystemTime> {
         path.metadata().ok()?.modified().ok()
     }

@@ -10,17 +10,21 @@ use fs2::FileExt;
 
 use super::flight::{Flight, Lead, Role};
 use super::key::Key;
+use super::output::Output;
 use super::seed::{self, Seed};
 use super::store::{Store, part_name};
 use crate::git::tree::{count_changed_files, count_files};
 use crate::host::activity::ActivityReader;
 use crate::policy::cost::SMALL_CPU;
+use crate::sys::process::Launch;
 
 /// Branches that differ much each need a seed of their own.
 const SLOTS: usize = 4;
 /// The shares of a seed's files that may differ from those wanted: before it is renewed, and before it is of no use.
 const NEAR: f64 = 0.05;
 const USEFUL: f64 = 0.5;
+/// A pack that is built with no search for deltas is sent only if it is within this of its seed's size.
+const MOST_GROWTH: f64 = 1.03;
 /// A pack that comes faster than this, for each second of CPU, was mostly copied. A seed would save it nothing.
 const COPYING_BYTES: f64 = 40e6;
 /// Nobody waits for a seed whose maker wanted no CPU on this many looks in a row.
@@ -37,6 +41,14 @@ pub struct Seeds<'a> {
 pub struct Turn<'a> {
     slot: usize,
     _lead: Lead<'a>,
+}
+
+/// What a build starts from, and whether it may leave a seed.
+#[derive(Default)]
+pub struct Start<'a> {
+    pub seed: Option<Seed>,
+    is_near: bool,
+    pub turn: Option<Turn<'a>>,
 }
 
 /// Whether a pack of `bytes` that took `cpu` should leave a seed.
@@ -81,8 +93,8 @@ impl<'a> Seeds<'a> {
         nearest
     }
 
-    /// The seed to start from, and whether to leave a new one. With no seed of any use, waits for one that is being made.
-    pub fn choose(&self) -> io::Result<(Option<Seed>, Option<Turn<'a>>)> {
+    /// With no seed of any use, waits for one that is being made.
+    pub fn choose(&self) -> io::Result<Start<'a>> {
         let is_near =
             |found: &Option<(Seed, f64)>| found.as_ref().is_some_and(|(_, distance)| *distance <= NEAR);
         let (mut found, mut turn) = (self.nearest(), None);
@@ -91,8 +103,27 @@ impl<'a> Seeds<'a> {
             // Another may have been made meanwhile.
             found = self.nearest();
         }
-        let turn = turn.filter(|_| !is_near(&found));
-        Ok((found.map(|(seed, _)| seed), turn))
+        let is_near = is_near(&found);
+        Ok(Start { seed: found.map(|(seed, _)| seed), is_near, turn: turn.filter(|_| !is_near) })
+    }
+
+    /// Returns whether `output` has a whole pack. If not, it is empty.
+    pub fn build(&self, start: &mut Start<'a>, launch: &Launch, output: &mut Output) -> Result<bool> {
+        let Some(seed) = &start.seed else { return Ok(false) };
+        let seeded = seed.applied_to(launch);
+        if start.is_near {
+            // The search for new deltas is most of what is left to do, and among a few new files it seldom finds any.
+            let hasty =
+                Launch { argv: [&seeded.argv[..], &["--window=0".into()]].concat(), ..seeded.clone() };
+            let most = seed.pack_bytes() as f64 * MOST_GROWTH;
+            if output.run_held_back(&hasty, |bytes| bytes as f64 <= most && seed.is_intact())? {
+                return Ok(true);
+            }
+            start.turn = self.take_turn(false).ok().flatten();
+        }
+        let is_built = seed.is_intact() && output.run_held_back(&seeded, |_| seed.is_intact())?;
+        start.seed.take_if(|_| !is_built).into_iter().for_each(Seed::discard);
+        Ok(is_built)
     }
 
     /// `None` if another process is making a seed that would be of use, or every slot is being filled.

@@ -39,7 +39,7 @@ pub fn run(arguments: &Arguments, setup: &Setup, out: &mut impl Write) -> Result
         None if arguments.shallow => {
             writeln!(io::stderr(), "Making a sample repository...")?;
             let (source, repo) = (rig.path("source.git"), rig.path("sample.git"));
-            sample::make_pushed(&rig.git, &source, &repo, "sha1", arguments.clients)?;
+            sample::make_pushed(&rig.git, &source, &repo, sample::Style::Usual, arguments.clients)?;
             git(&rig.git, &source, &["push", "--quiet", &repo.to_string_lossy(), "main"])?;
             repo
         }

@@ -19,7 +19,7 @@ const LONGEST: Duration = Duration::from_secs(5);
 
 /// All that a small `pack-objects` said and did.
 pub struct SmallPack {
-    pack: Vec<u8>,
+    pub pack: Vec<u8>,
     messages: Vec<u8>,
     succeeded: bool,
 }

@@ -28,10 +28,21 @@ pub fn make_loose(program: &Path, folder: &Path, commits: u32) -> Result<()> {
     import(program, folder, "sha1", i32::MAX, |out| text_history(out, commits))
 }
 
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Style {
+    /// Text that compresses to between a third and a quarter, as source code does.
+    Usual,
+    /// The same, with the other hash.
+    Sha256,
+    /// Text that compresses only to half.
+    Dense,
+}
+
 /// Makes `source`, a tree of text that is edited all over and then in `commits` small steps. Also makes `server`, which
 /// has bitmaps for the first commit and has then been pushed the second. So its newest files are deltas.
-pub fn make_pushed(program: &Path, source: &Path, server: &Path, hash: &str, commits: u32) -> Result<()> {
-    import(program, source, hash, i32::MAX, |out| edited_history(out, commits))?;
+pub fn make_pushed(program: &Path, source: &Path, server: &Path, style: Style, commits: u32) -> Result<()> {
+    let hash = if style == Style::Sha256 { "sha256" } else { "sha1" };
+    import(program, source, hash, i32::MAX, |out| edited_history(out, style, commits))?;
     import(program, server, hash, 0, |_| Ok(()))?;
     let push = |back: u32| {
         git(
@@ -75,7 +86,7 @@ fn vocabulary(random: &mut fastrand::Rng) -> Vec<String> {
     (0..2000).map(|_| (0..6).map(|_| random.lowercase()).collect()).collect()
 }
 
-fn edited_history(mut out: impl Write, commits: u32) -> io::Result<()> {
+fn edited_history(mut out: impl Write, style: Style, commits: u32) -> io::Result<()> {
     let mut random = fastrand::Rng::with_seed(SEED);
     let words = vocabulary(&mut random);
     let mut texts = vec![String::new(); EDITED_FILES];
@@ -88,8 +99,14 @@ fn edited_history(mut out: impl Write, commits: u32) -> io::Result<()> {
         };
         for file in edited {
             for _ in 0..if number == 0 { random.u32(20..400) } else { 2 } {
-                texts[file] +=
-                    &([(); 10].map(|()| words[random.usize(..words.len())].as_str()).join(" ") + "\n");
+                let word = |_| {
+                    let rank = match style {
+                        Style::Dense => random.usize(..words.len()),
+                        _ => (words.len() as f64).powf(random.f64().powi(2)) as usize - 1,
+                    };
+                    words[rank].as_str()
+                };
+                texts[file] += &([(); 10].map(word).join(" ") + "\n");
             }
             writeln!(
                 out,

@@ -349,7 +349,10 @@ fn a_stream_of_new_clients_does_not_starve_one_with_a_backlog() {
         let entry = Entry { client, ..Entry::new(id, Pool::Hosting, State::Waiting, world.now) };
         scheduler.enqueue(&world.turns, &mut world.seats, entry);
         if client != 1 {
-            scheduler.grant(&mut world.turns, &mut world.seats).into_iter().for_each(|seat| world.seats.free(seat));
+            scheduler
+                .grant(&mut world.turns, &mut world.seats)
+                .into_iter()
+                .for_each(|seat| world.seats.free(seat));
         }
     }
     assert_eq!(world.count(|entry| entry.client == 1), 0, "starved");

@@ -10,7 +10,7 @@ use super::ancestry::Ancestry;
 use super::connection::Connection;
 use super::monitor::sampler::{self, Caller};
 use super::outcome::Outcome;
-use super::peer::Peer;
+use super::peer::{NoPeer, Peer};
 use super::priority;
 use super::setup::Setup;
 use super::store::header::{CacheCounters, SeedCounters};
@@ -23,6 +23,7 @@ use crate::log::ledger::{Ledger, Topic};
 use crate::policy::entry::{Entry, Flags};
 use crate::policy::operation::{Kind, Operation, Stage};
 use crate::policy::pool::Pool;
+use crate::sys::clock::Moment;
 use crate::sys::fd::has_room_above_git;
 use crate::sys::panic::surviving;
 use crate::text::printable;
@@ -93,12 +94,12 @@ impl<'a> Admission<'a> {
     /// Waits for every ticket that `stage` needs and does not have.
     pub fn enter(&mut self, stage: Stage, peer: &mut dyn Peer) -> Verdict {
         let flags = if self.is_unpredictable { Flags::UNPREDICTABLE } else { Flags::empty() };
-        self.enter_with(stage, flags, peer)
+        self.enter_with(stage, flags, Some(peer))
     }
 
     /// The same, for a pack that is known not to be small.
     pub fn enter_as_costly(&mut self, stage: Stage, peer: &mut dyn Peer) -> Verdict {
-        self.enter_with(stage, Flags::COSTLY, peer)
+        self.enter_with(stage, Flags::COSTLY, Some(peer))
     }
 
     /// The same, for a pack. If it is let in above the limit, it must first pass a trial, and else it queues. Also
@@ -113,8 +114,32 @@ impl<'a> Admission<'a> {
         if !matches!(verdict, Verdict::Go) || !self.tickets.iter().any(|ticket| ticket.is(Flags::SMALL)) {
             return (verdict, None);
         }
+        match self.run_trial(trial) {
+            Some(pack) => (verdict, Some(pack)),
+            None => (self.enter_as_costly(stage, peer), None),
+        }
+    }
+
+    /// Builds a pack in a trial, if its kind is not known to be costly and it gets its tickets at once.
+    pub fn try_as_small(
+        &mut self,
+        trial: impl FnOnce() -> io::Result<Option<SmallPack>>,
+    ) -> Option<SmallPack> {
+        let key = self.operation.cost_key();
+        if self.connection().ok()?.files.table.header.costs.get(key, Moment::now()).is_some() {
+            return None;
+        }
+        if matches!(self.enter_with(Stage::BuildPack, Flags::UNPREDICTABLE, None), Verdict::Go) {
+            return self.run_trial(trial);
+        }
+        self.release();
+        None
+    }
+
+    /// If the pack is not small, gives its tickets back.
+    fn run_trial(&mut self, trial: impl FnOnce() -> io::Result<Option<SmallPack>>) -> Option<SmallPack> {
         match trial() {
-            Ok(Some(pack)) => return (verdict, Some(pack)),
+            Ok(Some(pack)) => return Some(pack),
             Ok(None) => {
                 let key = self.operation.cost_key();
                 self.update(|transaction| transaction.header.costs.remember(key, 0, 0, transaction.now));
@@ -124,16 +149,20 @@ impl<'a> Admission<'a> {
             }
         }
         self.release();
-        (self.enter_as_costly(stage, peer), None)
+        None
     }
 
-    fn enter_with(&mut self, stage: Stage, flags: Flags, peer: &mut dyn Peer) -> Verdict {
+    /// With no `peer`, it does not wait.
+    fn enter_with(&mut self, stage: Stage, flags: Flags, peer: Option<&mut dyn Peer>) -> Verdict {
+        let (may_wait, mut nobody) = (peer.is_some(), NoPeer);
+        let peer = peer.unwrap_or(&mut nobody);
         let charging = match self.plan() {
             Ok(plan) => plan.charging,
             Err(_) => self.setup.config.general.charging(false),
         };
         let operation = self.operation.clone();
-        let request = Request { operation: &operation, stage, charging, flags, arrived: Instant::now() };
+        let request =
+            Request { operation: &operation, stage, charging, flags, may_wait, arrived: Instant::now() };
         while let Some(mut pool) =
             operation.next_ticket(stage, &charging, self.tickets.last().map(|ticket| ticket.pool))
         {
@@ -217,6 +246,7 @@ impl<'a> Admission<'a> {
             Ok(Outcome::Covered) if request.stage != Stage::Connect => return,
             Ok(Outcome::Covered) => "nested",
             Ok(Outcome::Refused(refusal)) => refusal.reason.into(),
+            Ok(Outcome::Left) if !request.may_wait => return,
             Ok(Outcome::Left) => "left",
             Err(_) => "error",
         };

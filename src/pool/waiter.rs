@@ -39,6 +39,8 @@ pub struct Request<'a> {
     pub stage: Stage,
     pub charging: Charging,
     pub flags: Flags,
+    /// If not, it leaves unless it gets a ticket at once.
+    pub may_wait: bool,
     /// The time-out runs from here.
     pub arrived: Instant,
 }
@@ -159,6 +161,7 @@ impl<'a> Waiter<'a> {
                 transaction.seats.set_state(seat, State::Running);
                 Ok(self.leave(transaction, None, outcome))
             }
+            _ if !self.request.may_wait => Ok(self.leave(transaction, Some(seat), Outcome::Left)),
             Decision::Refuse(reason) => {
                 let refusal = refuse(transaction, &entry, reason, waited);
                 Ok(self.leave(transaction, Some(seat), Outcome::Refused(refusal)))
@@ -227,7 +230,11 @@ impl<'a> Waiter<'a> {
             transaction.reap_holders(|entry| entry.pool == self.pool)?;
             transaction.dispatch()?;
         }
-        if is_new && !has_timed_out { make_room(transaction, scheduler, seat) } else { Ok(()) }
+        if is_new && !has_timed_out && self.request.may_wait {
+            make_room(transaction, scheduler, seat)
+        } else {
+            Ok(())
+        }
     }
 
     /// Takes up a grant, if there is one and all is in order. A granted entry counts against the limit already, so

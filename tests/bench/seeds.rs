@@ -5,7 +5,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use git_throttle::load::ci_jobs::{self, Spent, at_depth_1, last_commits, request};
-use git_throttle::load::{git, sample};
+use git_throttle::load::git;
+use git_throttle::load::sample::{self, Style};
 
 use crate::Bench;
 use crate::cache::cold;
@@ -25,9 +26,9 @@ struct Site<'a> {
 }
 
 impl<'a> Site<'a> {
-    fn new(bench: &'a Bench, hash: &str) -> Result<Self> {
+    fn new(bench: &'a Bench, style: Style) -> Result<Self> {
         let (source, repo) =
-            (bench.rig.path(&format!("source-{hash}.git")), bench.rig.path(&format!("ci-{hash}.git")));
+            (bench.rig.path(&format!("source-{style:?}.git")), bench.rig.path(&format!("ci-{style:?}.git")));
         let count = 2 * bench.options.clients;
         let source = match &bench.options.repo {
             Some(own) => {
@@ -48,7 +49,7 @@ impl<'a> Site<'a> {
                 std::path::absolute(own)?
             }
             None => {
-                sample::make_pushed(&bench.rig.git, &source, &repo, hash, count as u32).map(|()| source)?
+                sample::make_pushed(&bench.rig.git, &source, &repo, style, count as u32).map(|()| source)?
             }
         };
         Ok(Self { commits: last_commits(&bench.rig.git, &source, count)?, bench, source, repo })
@@ -87,7 +88,7 @@ fn row(name: &str, runs: &[[Spent; 2]]) -> (f64, f64) {
 }
 
 pub fn all(bench: &Bench) -> Result<()> {
-    let site = Site::new(bench, "sha1")?;
+    let site = Site::new(bench, Style::Usual)?;
     let (old, new) = site.commits.split_at(site.commits.len() / 2);
     let requests = |commits: &[String]| commits.iter().map(at_depth_1).collect::<Vec<_>>();
     site.push(&old[old.len() - 1])?;
@@ -120,7 +121,8 @@ pub fn all(bench: &Bench) -> Result<()> {
     few(&site, "depth 1, `blob:limit=8k`", &["deepen 1", "filter blob:limit=8k"])?;
     few(&site, "depth 1, `blob:none`", &["deepen 1", "filter blob:none"])?;
     if bench.options.repo.is_none() {
-        few(&Site::new(bench, "sha256")?, "depth 1, SHA-256", &["deepen 1"])?;
+        few(&Site::new(bench, Style::Sha256)?, "depth 1, SHA-256", &["deepen 1"])?;
+        few(&Site::new(bench, Style::Dense)?, "depth 1, dense text", &["deepen 1"])?;
     }
     println!();
     target("cold: times less CPU", cold_gain, 10.0..=f64::INFINITY);
@@ -129,11 +131,19 @@ pub fn all(bench: &Bench) -> Result<()> {
     Ok(())
 }
 
-/// The median CPU time of one-commit fetches that all miss, for each of `servers` in turn.
-fn one_commit<const N: usize>(bench: &Bench, repo: &Path, servers: [&Server; N]) -> Result<[f64; N]> {
+/// The median CPU time of one-commit fetches that all miss, for each of `servers` in turn. At depth 1 they are stored.
+fn one_commit<const N: usize>(
+    bench: &Bench,
+    repo: &Path,
+    is_shallow: bool,
+    servers: [&Server; N],
+) -> Result<[f64; N]> {
     let mut times = [(); N].map(|()| Vec::new());
     for pair in last_commits(&bench.rig.git, repo, SMALL_FETCHES + 1)?.windows(2) {
-        let request = [request(&[format!("want {}", pair[1]), format!("have {}", pair[0])])];
+        let request = [request(&[
+            format!("want {}", pair[1]),
+            if is_shallow { "deepen 1".into() } else { format!("have {}", pair[0]) },
+        ])];
         for (server, times) in servers.iter().zip(&mut times) {
             times.push(serve(server, repo, &request)?.cpu_seconds);
         }
@@ -149,23 +159,25 @@ pub fn overhead(bench: &Bench) -> Result<()> {
     git_throttle::sys::folder::Folder::open_or_make(&folder)?;
     (0..40_000)
         .try_for_each(|number| fs::write(folder.join(format!("{:016}-{number:040}.pack", 0)), "entry"))?;
-    let [bare, untagged, crowded] = one_commit(bench, &repo, [&plain, &empty, &full])?;
+    let [bare_shallow, alone, crowded] = one_commit(bench, &repo, true, [&plain, &empty, &full])?;
+    let [bare, untagged] = one_commit(bench, &repo, false, [&plain, &cold(bench)?])?;
     let tip = git(&bench.rig.git, &repo, &["rev-parse", "HEAD"])?;
     let tags: String = (0..50_000).map(|number| format!("{tip} refs/tags/v{number:05}\n")).collect();
     fs::write(repo.join("packed-refs"), format!("# pack-refs with: peeled fully-peeled sorted \n{tags}"))?;
-    let [bare_tagged, tagged] = one_commit(bench, &repo, [&plain, &cold(bench)?])?;
+    let [bare_tagged, tagged] = one_commit(bench, &repo, false, [&plain, &cold(bench)?])?;
 
     report::table("A one-commit fetch that misses", &["", "Plain git, CPU ms", "Cache, CPU ms"]);
     for (name, times) in [
         ("no tags", [bare, untagged]),
         ("50,000 tags", [bare_tagged, tagged]),
-        ("40,000 entries", [bare, crowded]),
+        ("at depth 1, with an empty cache", [bare_shallow, alone]),
+        ("at depth 1, with 40,000 entries", [bare_shallow, crowded]),
     ] {
         report::row([name.into()].into_iter().chain(times.map(|time| format!("{:.1}", time * 1e3))));
     }
     println!();
     target("no tags, to plain git", untagged / bare, 0.0..=1.5);
     target("50,000 tags, to plain git", tagged / bare_tagged, 0.0..=1.5);
-    target("40,000 entries, to none", crowded / untagged, 0.0..=1.2);
+    target("40,000 entries, to none", crowded / alone, 0.0..=1.2);
     Ok(())
 }

@@ -263,11 +263,14 @@ fn a_client_keeps_its_own_place_though_another_has_asked_for_the_same_pack() {
 fn the_tags_are_never_listed_for_a_key() {
     let sandbox = cached("");
     let fetch = |change: &str| {
-        let script = format!("{change}; rm -rf x; GIT_TRACE=$HOME/trace git clone -q --single-branch file://$HOME/repo.git x");
+        let script = format!(
+            "{change}; rm -rf x; GIT_TRACE=$HOME/trace git clone -q --single-branch file://$HOME/repo.git x"
+        );
         sandbox.shimmed(&script).ok();
         sandbox.packs_built()
     };
-    let changes = [":", ":", "git -C repo.git tag -am a deep/er/v1", "git -C repo.git tag -fam b deep/er/v1", ":"];
+    let changes =
+        [":", ":", "git -C repo.git tag -am a deep/er/v1", "git -C repo.git tag -fam b deep/er/v1", ":"];
     assert_eq!(changes.map(fetch), [1, 1, 2, 3, 3]);
     assert_eq!(["git -C repo.git pack-refs --all", "git -C repo.git tag -d deep/er/v1"].map(fetch), [4, 5]);
     lacks(&read(sandbox.path("trace")), "for-each-ref");
@@ -281,7 +284,9 @@ fn max_size_counts_blocks_and_a_miss_does_not_list_the_folder() {
     sandbox.await_count("hosting", "running", 0);
     let folder = files(&sandbox, "pack")[0].with_file_name("");
     (0..1000).for_each(|number| write(folder.join(format!("{:016}-{number:040}.pack", 0)), "x"));
-    sandbox.shimmed("strace -fyo trace -e trace=getdents64 git clone -q --depth 1 file://$HOME/repo.git second").ok();
+    sandbox
+        .shimmed("strace -fyo trace -e trace=getdents64 git clone -q --depth 1 file://$HOME/repo.git second")
+        .ok();
     lacks(&read(sandbox.path("trace")), "/cache/");
     sandbox.json("cache");
     assert!(sandbox.sh("du -sB1 cache/* | cut -f1").ok().trim().parse::<u64>().unwrap() <= 1 << 20);
@@ -315,4 +320,19 @@ fn a_builder_needs_no_descriptor_for_each_follower() {
     sandbox.open_gate("g");
     herd.iter_mut().chain([&mut first]).for_each(|fetch| _ = fetch.wait().ok());
     assert_eq!(sandbox.packs_built(), 1);
+}
+
+#[test]
+fn a_small_incremental_fetch_is_not_stored_and_a_large_one_is() {
+    let sandbox = Sandbox::new(&config("")).with_big_repo();
+    let fetch = |old: &str, new: &str| {
+        let script = format!(
+            "git -C repo.git branch -f old {old}; git -C repo.git branch -f new {new}; rm -rf x
+            git clone -q --no-local --single-branch -b old repo.git x; shims/git -C x fetch -q file://$HOME/repo.git new"
+        );
+        sandbox.sh(&script).ok();
+        files(&sandbox, "pack").len()
+    };
+    assert_eq!([fetch("main~2", "main~1"), fetch("main~1", "main"), fetch("main~1", "main")], [0, 1, 1]);
+    assert_eq!(sandbox.json("cache")["hits"], 1);
 }

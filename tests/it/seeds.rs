@@ -66,7 +66,9 @@ fn a_cold_herd_of_different_commits_builds_one_pack_from_scratch_and_writes_noth
         sandbox.configure(&config("").replace("limit = 2", "limit = 8"));
         let state = || sandbox.sh("find repo.git -printf '%p %T@ %s\\n'").ok();
         let before = state();
-        let start = |back: usize| sandbox.shimmed(&fetch(&format!("c{back}"), "--depth 1", &commit(&sandbox, back))).start();
+        let start = |back: usize| {
+            sandbox.shimmed(&fetch(&format!("c{back}"), "--depth 1", &commit(&sandbox, back))).start()
+        };
         let herd: Vec<Process> = (0..8).map(start).collect();
         herd.into_iter().for_each(|mut job| assert_eq!(job.wait().ok().lines().count(), 42));
         settle(&sandbox);
@@ -103,6 +105,16 @@ fn seeds_follow_a_repository_as_it_moves_and_branches() {
 }
 
 #[test]
+fn new_files_that_are_alike_are_still_sent_as_deltas() {
+    let sandbox = usual("");
+    compare(&sandbox, "", "--depth 1", "main");
+    sandbox.sh("cd work; head -c 500000 /dev/urandom > a; echo | cat a - > b; git add .; git commit -qm twins; git push -q ../repo.git main").ok();
+    compare(&sandbox, "", "--depth 1", "main");
+    let largest = files(&sandbox, "pack").iter().map(|entry| entry.metadata().unwrap().len()).max();
+    assert!(from_scratch(&sandbox) == 1 && largest < Some(600_000), "{largest:?}");
+}
+
+#[test]
 fn only_a_costly_shallow_pack_leaves_a_seed() {
     let sandbox = usual("");
     compare(&sandbox, "", "", "main");
@@ -126,7 +138,9 @@ fn a_damaged_half_written_or_vanishing_seed_costs_only_time() {
     compare(&sandbox, "", "--depth 1", "main");
     for damage in damages {
         let damage = format!("for S in $HOME/cache/*/*.seed; do {damage}; done 2>/dev/null || true");
-        for prefix in [format!("[ -n \"$GIT_CONFIG_GLOBAL\" ] || {{ {damage}; }}"), format!("export DURING='{damage}'")] {
+        for prefix in
+            [format!("[ -n \"$GIT_CONFIG_GLOBAL\" ] || {{ {damage}; }}"), format!("export DURING='{damage}'")]
+        {
             sandbox.sh("rm cache/*/*.pack").ok();
             compare(&sandbox, &prefix, "--depth 1", "main");
             assert_eq!(read(sandbox.path("x/refs/heads/got")).trim(), commit(&sandbox, 0));
@@ -189,8 +203,15 @@ fn over_random_histories_a_fetch_holds_exactly_what_plain_git_sends() {
         "git -C ../repo.git replace -f main main~2",
         "cd ..; rm -rf new.git; mv repo.git parent$N.git; git clone -q --mirror --shared parent$N.git repo.git",
     ];
-    let namespace = "git -C repo.git update-ref refs/namespaces/n/refs/heads/main main~1; export GIT_NAMESPACE=n";
-    let requests = [("", "--depth 1"), ("", "--depth 1"), ("", "--depth 1 --no-tags"), ("", "--depth 2"), (namespace, "--depth 1")];
+    let namespace =
+        "git -C repo.git update-ref refs/namespaces/n/refs/heads/main main~1; export GIT_NAMESPACE=n";
+    let requests = [
+        ("", "--depth 1"),
+        ("", "--depth 1"),
+        ("", "--depth 1 --no-tags"),
+        ("", "--depth 2"),
+        (namespace, "--depth 1"),
+    ];
     for (seed, git) in (0..).zip(gits()) {
         let (sandbox, mut random) = (site(git, "sha1", ""), fastrand::Rng::with_seed(seed));
         let mut order = [changes, changes].concat();

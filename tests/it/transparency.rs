@@ -97,7 +97,9 @@ fn with_every_shallow_pack_built_from_a_seed() {
         sandbox.sh("git config --global uploadpack.packObjectsHook $HOME/hook").ok();
         None
     };
-    compare_beside(config, 2, make_packs_costly, |sandbox| assert!(sandbox.json("cache")["seeded"].as_u64() > Some(0)));
+    compare_beside(config, 2, make_packs_costly, |sandbox| {
+        assert!(sandbox.json("cache")["seeded"].as_u64() > Some(0))
+    });
 }
 
 #[test]

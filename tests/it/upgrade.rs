@@ -94,7 +94,9 @@ fn the_released_versions_packs_log_and_config_files_are_still_read() {
     needs!(RELEASED);
     let sandbox = released(&format!("log = '$HOME/log'\nhosting.interval = '10ms'\n{CACHE}")).with_gate();
     let clone = |name: &str| {
-        let script = format!("git clone -q file://$HOME/repo.git {name}; git clone -q --depth 1 file://$HOME/repo.git {name}/tip");
+        let script = format!(
+            "git clone -q file://$HOME/repo.git {name}; git clone -q --depth 1 file://$HOME/repo.git {name}/tip"
+        );
         sandbox.shimmed(&script).ok()
     };
     sandbox.sh("git -C repo.git tag -am one v1").ok();
