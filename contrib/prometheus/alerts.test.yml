@@ -67,3 +67,14 @@ tests:
         exp_alerts:
           - exp_labels: {severity: critical, instance: a}
             exp_annotations: {summary: "The pool cannot be used; see `git-throttle doctor`."}
+  - interval: 1m
+    input_series:
+      - series: 'git_throttle_blocks{instance="a"}'
+        values: 1x1500
+    alert_rule_test:
+      - {eval_time: 1h, alertname: GitThrottleBlocking, exp_alerts: []}
+      - eval_time: 25h
+        alertname: GitThrottleBlocking
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a}
+            exp_annotations: {summary: "Something has been blocked for a day; see `git-throttle status`."}

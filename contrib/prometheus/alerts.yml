@@ -25,6 +25,11 @@ groups:
         for: 15m
         labels: {severity: critical}
         annotations: {summary: "Git has been paused for 15 minutes; `git-throttle resume` ends it."}
+      - alert: GitThrottleBlocking
+        expr: git_throttle_blocks > 0
+        for: 24h
+        labels: {severity: warning}
+        annotations: {summary: "Something has been blocked for a day; see `git-throttle status`."}
       - alert: GitThrottleConfigFault
         expr: git_throttle_config_faults > 0
         for: 15m

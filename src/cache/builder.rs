@@ -12,6 +12,7 @@ use super::message::Message;
 use super::output::Output;
 use super::seeds::{self, Seeds};
 use super::store::{Part, Store};
+use crate::git::ceilings::Watch;
 use crate::git::{repository, trial};
 use crate::log::ledger::Topic;
 use crate::log::say;
@@ -83,12 +84,13 @@ impl Builder<'_> {
         let seeds = (self.recipe.seed_key().filter(|_| store.settings.seed_max_age.is_some()))
             .map(|(key, commit)| Seeds { store, key, commit });
         let mut start = seeds.as_ref().and_then(|seeds| seeds.choose().ok()).unwrap_or_default();
+        output.watch = Watch::new(self.admission.ceilings());
         let cpu_before = children_cpu();
         let is_seeded =
             seeds.as_ref().map_or(Ok(false), |seeds| seeds.build(&mut start, launch, &mut output))?;
         if !is_seeded && !output.run(launch)? {
             if output.spilled.is_none() {
-                output.tell(&Message::Failed);
+                output.tell(&output.watch.breach.clone().map_or(Message::Failed, Message::Refused));
             }
             return Ok(());
         }

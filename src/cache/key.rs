@@ -137,12 +137,14 @@ impl<'a> Recipe<'a> {
         Some(self.digest(&self.request.normalised().ok()?, self.words().collect(), &tags))
     }
 
-    /// For a pack that a seed can help: the key of its seeds, and the commit at which it is cut off. Any other pack can
+    /// For a pack that a seed can help: the key of its seeds, and the commit that it wants. Any other pack can
     /// use the repository's own deltas and bitmaps.
     pub fn seed_key(&self) -> Option<(Key, String)> {
         let shape = self.request.shape;
-        let (commit, is_depth_1) =
-            self.request.boundary().filter(|_| shape.haves == 0 && repository::has_usual_object_folder())?;
+        let (commit, is_depth_1) = self
+            .request
+            .shallow_tip()
+            .filter(|_| shape.haves == 0 && repository::has_usual_object_folder())?;
         let kind = format!("seed {is_depth_1} {}", shape.wants.max(1).ilog2());
         let filters = self.words().filter(|word| word.starts_with(b"--filter"));
         Some((self.digest(kind.as_bytes(), filters.collect(), &[]), commit))

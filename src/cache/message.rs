@@ -8,7 +8,7 @@ const LONGEST_TEXT: usize = 512;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Message {
-    /// It got no ticket. This is the line for the client.
+    /// It got no ticket, or met a ceiling. This is the line for the client.
     Refused(String),
     /// Another builder has begun the same pack.
     Overtaken,

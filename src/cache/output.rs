@@ -14,6 +14,8 @@ use super::frames::{self, MOST_DATA};
 use super::key::{Key, Recipe};
 use super::message::Message;
 use super::store::{Part, Store};
+use crate::config::Ceilings;
+use crate::git::ceilings::Watch;
 use crate::git::trailer::TrailerCheck;
 use crate::sys::fd;
 use crate::sys::process::Launch;
@@ -41,6 +43,7 @@ pub struct Output<'a> {
     held_back: Option<Vec<u8>>,
     /// Why the rest of the pack goes straight to the reader.
     pub spilled: Option<anyhow::Error>,
+    pub watch: Watch,
 }
 
 impl<'a> Output<'a> {
@@ -65,6 +68,7 @@ impl<'a> Output<'a> {
             allowance: 0,
             held_back: None,
             spilled: None,
+            watch: Watch::new(Ceilings::default()),
         }
     }
 
@@ -75,6 +79,9 @@ impl<'a> Output<'a> {
 
     /// Returns whether a whole pack came out.
     pub fn run(&mut self, launch: &Launch) -> Result<bool> {
+        if self.watch.breach.is_some() {
+            return Ok(false);
+        }
         let (mut command, request) = (launch.child(), self.recipe.request);
         let mut child =
             command.stdin(request.as_input()?).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
@@ -82,7 +89,11 @@ impl<'a> Output<'a> {
         let mut trailer = self.recipe.has_hook().then(|| TrailerCheck::new(request.shape.is_sha256));
         let pumped = self.pump(&mut child, &mut trailer).inspect_err(|_| _ = child.kill());
         let status = child.wait()?;
-        pumped.map(|()| status.success() && trailer.as_mut().is_none_or(TrailerCheck::is_right))
+        pumped.map(|()| {
+            status.success()
+                && self.watch.breach.is_none()
+                && trailer.as_mut().is_none_or(TrailerCheck::is_right)
+        })
     }
 
     /// The same, but the client gets nothing until the pack is whole and `is_sound`, given its size. Otherwise all is as before the run.
@@ -121,11 +132,11 @@ impl<'a> Output<'a> {
                 self.reader.as_ref().map(fd::for_hang_up).or(self.lead.as_ref().map(Lead::poll_fd));
             let Some(audience) = audience else { return self.stop() };
             let fds = [Some(audience), open.then(|| fd::for_input(&pack)), notes.as_ref().map(fd::for_input)];
-            // No idle wake-ups: they would hide a hang or a stall.
-            let events = fd::wait(
-                fds.into_iter().flatten().collect(),
-                if filled > 0 { GATHER } else { Duration::MAX },
-            );
+            let timeout = self.watch.until_next_look().min(if filled > 0 { GATHER } else { Duration::MAX });
+            let events = fd::wait(fds.into_iter().flatten().collect(), timeout);
+            if self.watch.enforce(child.id()) {
+                return Ok(());
+            }
             if events[0] && self.reader.take().is_none() {
                 return self.stop();
             }

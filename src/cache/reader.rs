@@ -19,7 +19,7 @@ use crate::sys::process::{Launch, send};
 #[derive(Debug)]
 pub enum Interruption {
     ClientLeft,
-    /// It or its builder got no ticket. This is the line for the client.
+    /// It or its builder got no ticket, or the pack met a ceiling. This is the line for the client.
     Refused(String),
     /// Another builder has begun the same pack.
     Overtaken,

@@ -25,7 +25,7 @@ const VERSION: u32 = 1;
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub struct Manifest {
     version: u32,
-    /// The commit that its pack was cut off at, and how many files that has.
+    /// The commit that its pack was for, and how many files that has.
     pub commit: String,
     pub files: u64,
     /// Of the names and contents of all files in `pack/`.

@@ -21,7 +21,7 @@ use crate::sys::process::Launch;
 /// Branches that differ much each need a seed of their own.
 const SLOTS: usize = 4;
 /// The shares of a seed's files that may differ from those wanted: before it is renewed, and before it is of no use.
-const NEAR: f64 = 0.05;
+const NEAR: f64 = 0.1;
 const USEFUL: f64 = 0.5;
 /// A pack that is built with no search for deltas is sent only if it is within this of its seed's size.
 const MOST_GROWTH: f64 = 1.03;
@@ -33,7 +33,7 @@ const IDLE_LOOKS: u32 = 2;
 pub struct Seeds<'a> {
     pub store: &'a Store<'a>,
     pub key: Key,
-    /// The commit at which the wanted pack is cut off.
+    /// The commit that is wanted.
     pub commit: String,
 }
 
@@ -47,7 +47,6 @@ pub struct Turn<'a> {
 #[derive(Default)]
 pub struct Start<'a> {
     pub seed: Option<Seed>,
-    is_near: bool,
     pub turn: Option<Turn<'a>>,
 }
 
@@ -103,15 +102,15 @@ impl<'a> Seeds<'a> {
             // Another may have been made meanwhile.
             found = self.nearest();
         }
-        let is_near = is_near(&found);
-        Ok(Start { seed: found.map(|(seed, _)| seed), is_near, turn: turn.filter(|_| !is_near) })
+        let turn = turn.filter(|_| !is_near(&found));
+        Ok(Start { seed: found.map(|(seed, _)| seed), turn })
     }
 
     /// Returns whether `output` has a whole pack. If not, it is empty.
     pub fn build(&self, start: &mut Start<'a>, launch: &Launch, output: &mut Output) -> Result<bool> {
         let Some(seed) = &start.seed else { return Ok(false) };
         let seeded = seed.applied_to(launch);
-        if start.is_near {
+        if start.turn.is_none() {
             // The search for new deltas is most of what is left to do, and among a few new files it seldom finds any.
             let hasty =
                 Launch { argv: [&seeded.argv[..], &["--window=0".into()]].concat(), ..seeded.clone() };
@@ -122,7 +121,11 @@ impl<'a> Seeds<'a> {
             start.turn = self.take_turn(false).ok().flatten();
         }
         let is_built = seed.is_intact() && output.run_held_back(&seeded, |_| seed.is_intact())?;
-        start.seed.take_if(|_| !is_built).into_iter().for_each(Seed::discard);
+        start
+            .seed
+            .take_if(|_| !is_built && output.watch.breach.is_none())
+            .into_iter()
+            .for_each(Seed::discard);
         Ok(is_built)
     }
 

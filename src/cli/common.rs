@@ -3,13 +3,15 @@
 use std::io::{self, Write};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
+use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 
+use crate::config::Mode;
 use crate::git::executable::RealGit;
 use crate::policy::pool::Pool;
-use crate::pool::Setup;
+use crate::pool::{Connection, Setup};
 
 pub const FAILED: u8 = 1;
 /// Bad usage, a faulty config file, or bad input.
@@ -40,4 +42,34 @@ pub fn stop_flag() -> io::Result<Arc<AtomicBool>> {
 
 pub fn real_git(setup: &Setup) -> Option<RealGit> {
     RealGit::find(setup.places.git.as_deref(), setup.config.general.git.as_deref())
+}
+
+pub fn length(text: &str) -> Result<Duration, String> {
+    crate::config::value::time(text).map_err(|invalid| format!("{}; {}", invalid.cause, invalid.suggestion))
+}
+
+/// A pause or a block must hold back even the first request, so those commands do make the state folder.
+pub fn open_or_make_pool(setup: &Setup) -> Result<Connection> {
+    let is_new = setup.state_dir.symlink_metadata().is_err();
+    let is_root = nix::unistd::geteuid().is_root();
+    ensure!(
+        !(is_new && is_root && setup.is_private_by_default()),
+        "git has not used root's pool; run this as the account that serves git or, if that is root, pass --state-dir {}",
+        setup.state_dir.display()
+    );
+    let connection = Connection::open(setup)?;
+    if is_new && is_root && !setup.is_private() {
+        warn(format_args!(
+            "made {}, which shuts out all but root; if git runs as another account, remove it and run this as that one",
+            setup.state_dir.display()
+        ));
+    }
+    Ok(connection)
+}
+
+pub fn warn_unless_enforcing(setup: &Setup, what: &str) {
+    let mode = setup.config.general.mode;
+    if mode != Mode::Enforce {
+        warn(format_args!("{what} holds nothing back while mode is \"{}\"", <&str>::from(mode)));
+    }
 }

@@ -1,14 +1,18 @@
 //! `config`: every setting in force, and where it came from.
 
 use std::io::Write;
+use std::net::IpAddr;
 use std::path::Path;
 
 use anyhow::Result;
 use serde_json::{Map, Value, json};
 
 use super::common::{FAULTY, print_json, warn};
+use super::target::existing_repo;
 use crate::cache::Store;
 use crate::config::{Plan, Setting};
+use crate::policy::class::{Membership, Rule};
+use crate::policy::pattern::Requester;
 use crate::policy::pool::Pool;
 use crate::policy::rules::{UNLIMITED, reported};
 use crate::pool::Setup;
@@ -18,6 +22,75 @@ pub struct Arguments {
     /// Print JSON
     #[arg(long)]
     json: bool,
+    #[command(flatten)]
+    request: Option<Request>,
+}
+
+/// With any of these, it says only which class such a request would get.
+#[derive(clap::Args)]
+#[command(next_help_heading = "To see which class a request would get")]
+struct Request {
+    /// The client's name or address
+    #[arg(long)]
+    client: Option<String>,
+    /// A named client's address
+    #[arg(long)]
+    address: Option<IpAddr>,
+    /// The repository's path
+    #[arg(long)]
+    repo: Option<String>,
+    /// Such as upload-pack or receive-pack [default: upload-pack]
+    #[arg(long)]
+    service: Option<String>,
+    /// The HTTP user agent
+    #[arg(long)]
+    agent: Option<String>,
+}
+
+impl Request {
+    fn requester(&self) -> Requester {
+        let [client, repo, agent] =
+            [&self.client, &self.repo, &self.agent].map(|text| text.clone().unwrap_or_default());
+        let service = self.service.as_deref().unwrap_or("upload-pack");
+        Requester {
+            address: self.address.or(client.parse().ok()),
+            repo: existing_repo(&repo).unwrap_or(repo),
+            service: service.strip_prefix("git-").unwrap_or(service).into(),
+            client,
+            agent,
+        }
+    }
+}
+
+fn print_class(
+    Membership { name, class, exempt }: &Membership,
+    json: bool,
+    out: &mut impl Write,
+) -> Result<()> {
+    let (priority, max): (&str, _) = (class.priority.into(), (class.max > 0).then_some(class.max));
+    if json {
+        return print_json(
+            &json!({ "version": 1, "class": name, "priority": priority, "max": max, "exempt": exempt }),
+            out,
+        );
+    }
+    let terms = if *exempt { "exempt".into() } else { format!("{priority} priority") };
+    Ok(writeln!(
+        out,
+        "class {name}: {terms}{}",
+        max.map(|max| format!(", at most {max} at once")).unwrap_or_default()
+    )?)
+}
+
+fn print_rule(rule: &Rule, out: &mut impl Write) -> Result<()> {
+    writeln!(out, "\n{:<56} # line {}", "[[class]]", rule.line)?;
+    let fields = json!(rule);
+    for key in ["name", "client", "repo", "service", "agent", "priority", "max", "exempt"] {
+        if ![json!([]), json!(false), Value::Null].contains(&fields[key]) {
+            writeln!(out, "{key} = {}", fields[key])?;
+        }
+    }
+    Ok(())
 }
 
 pub fn run(arguments: &Arguments, setup: &Setup, state_dir_flag: bool, out: &mut impl Write) -> Result<u8> {
@@ -26,16 +99,20 @@ pub fn run(arguments: &Arguments, setup: &Setup, state_dir_flag: bool, out: &mut
     // Top-level keys first; the order within each table stays.
     settings.sort_by_key(|setting| setting.key.split_once('.').map(|(table, _)| table.to_owned()));
     let file = setup.config.path();
-    if arguments.json {
+    let classes = setup.config.classes(None);
+    if let Some(request) = &arguments.request {
+        print_class(&classes.of(&request.requester(), plan.cpus), arguments.json, out)?;
+    } else if arguments.json {
         let settings: Map<String, Value> =
             settings.iter().map(|setting| (setting.key.clone(), json!(setting))).collect();
         let file = file.map(Path::to_string_lossy);
         print_json(
-            &json!({ "version": 1, "file": file, "fetch_ticket": fetch_ticket(&plan), "pools": pools(&plan), "settings": settings, "faults": plan.faults }),
+            &json!({ "version": 1, "file": file, "fetch_ticket": fetch_ticket(&plan), "pools": pools(&plan), "settings": settings, "classes": classes.rules, "faults": plan.faults }),
             out,
         )?;
     } else {
         print_text(file, &plan, &settings, out)?;
+        classes.rules.iter().try_for_each(|rule| print_rule(rule, out))?;
     }
     // The faults come last, and matter even if nobody reads the rest.
     let _ = out.flush();

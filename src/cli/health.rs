@@ -16,7 +16,7 @@ pub fn run(setup: Setup, out: &mut impl Write) -> Result<()> {
         .inspect_err(|error| super::common::warn(format_args!("{error:#}")));
     // HAProxy stays in drain until it is told `ready`.
     match snapshot {
-        Ok(snapshot) if snapshot.paused.is_some() => writeln!(out, "drain")?,
+        Ok(snapshot) if snapshot.paused.is_some() && snapshot.mode == "enforce" => writeln!(out, "drain")?,
         snapshot => {
             writeln!(out, "ready {}%", snapshot.map_or(UNKNOWN_WEIGHT, |snapshot| weight(&snapshot)))?
         }

@@ -9,13 +9,14 @@ use clap::{CommandFactory, Parser, Subcommand};
 
 use super::common::{FAILED, FAULTY, pool_name, warn};
 use super::{
-    cache, config, doctor, health, install_shims, metrics, pause, shell, simulate, status, storm, top,
+    block, cache, cancel, config, doctor, health, install_shims, metrics, pause, shell, simulate, status,
+    storm, top,
 };
 use crate::config::Places;
 use crate::policy::pool::Pool;
 use crate::pool::Setup;
 use crate::shim::callback::{AS_COMMAND, Handover};
-use crate::shim::{connect, pack_stage};
+use crate::shim::{command as under_ticket, pack_stage};
 
 /// Keeps a git server responsive under a storm of clones.
 #[derive(Parser)]
@@ -50,6 +51,12 @@ enum Command {
     Pause(pause::Arguments),
     /// End a pause
     Resume,
+    /// End work that runs or waits
+    Cancel(cancel::Arguments),
+    /// Refuse a client, a range of addresses or a repository
+    Block(block::Block),
+    /// Lift a block
+    Unblock(block::Unblock),
     /// Show or clear the pack cache
     Cache(cache::Arguments),
     /// Run any command under a ticket
@@ -102,7 +109,7 @@ pub fn main(mut argv: Vec<OsString>) -> u8 {
     };
     let places = || Places::new(cli.config.clone(), cli.state_dir.clone());
     match cli.command {
-        Command::Run { pool, command } => connect::run_command(command, pool, places()),
+        Command::Run { pool, command } => under_ticket::run(command, pool, places()),
         Command::Shell(arguments) => {
             shell::run(&arguments, Places::ignoring_environment(cli.config, cli.state_dir))
         }
@@ -121,20 +128,16 @@ pub fn main(mut argv: Vec<OsString>) -> u8 {
 }
 
 fn operate(command: &Command, cli: &Cli, setup: Setup, out: &mut impl Write) -> Result<u8> {
-    if let Command::Status(_)
-    | Command::Top
-    | Command::Health
-    | Command::Cache(_)
-    | Command::Pause(_)
-    | Command::Resume = command
-    {
+    use Command::{Block, Cache, Cancel, Pause, Resume, Status, Top, Unblock};
+    let is_about_the_pool =
+        matches!(command, Status(_) | Top | Cache(_) | Pause(_) | Resume | Cancel(_) | Block(_) | Unblock(_));
+    if is_about_the_pool || matches!(command, Command::Health) {
         setup.ensure_reaches_git()?;
     }
     let could_mislead = match command {
-        Command::Status(_) | Command::Top | Command::Cache(_) | Command::Pause(_) | Command::Resume => true,
         // From a timer, a warning at every run would be noise.
         Command::Metrics(_) => !setup.state_dir.exists() && !nix::unistd::geteuid().is_root(),
-        _ => false,
+        _ => is_about_the_pool,
     };
     if could_mislead && let Some((account, other)) = setup.other_pools().first() {
         warn(format_args!(
@@ -152,6 +155,9 @@ fn operate(command: &Command, cli: &Cli, setup: Setup, out: &mut impl Write) -> 
         Command::Health => health::run(setup, out),
         Command::Pause(arguments) => pause::pause(arguments, &setup, out),
         Command::Resume => pause::resume(&setup, out),
+        Command::Cancel(arguments) => cancel::run(arguments, &setup, out),
+        Command::Block(arguments) => block::block(arguments, &setup, out),
+        Command::Unblock(arguments) => block::unblock(arguments, &setup, out),
         Command::Cache(arguments) => cache::run(arguments, setup, out),
         Command::InstallShims(arguments) => install_shims::run(arguments, &setup, out),
         Command::Storm(arguments) => storm::run(arguments, &setup, out),

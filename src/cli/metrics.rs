@@ -1,4 +1,4 @@
-//! `metrics`: the snapshot as Prometheus text. Every label value comes from a fixed list.
+//! `metrics`: the snapshot as Prometheus text. No label value comes from a client.
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
@@ -11,7 +11,7 @@ use anyhow::{Context, Result};
 
 use crate::cache::Store;
 use crate::log::ledger::Ledger;
-use crate::pool::snapshot::{Observer, PoolView, Snapshot};
+use crate::pool::snapshot::{Observer, PoolView, Snapshot, Work};
 use crate::pool::{Setup, WAIT_BUCKETS};
 
 type Pools = BTreeMap<&'static str, PoolView>;
@@ -101,6 +101,16 @@ impl Page {
         self.series(name, help, lines);
     }
 
+    fn by_class(&mut self, snapshot: &Snapshot, name: &str, help: &str, work: fn(&PoolView) -> &Vec<Work>) {
+        let lines = snapshot.pools.iter().flat_map(|(pool, view)| {
+            snapshot.classes.iter().map(move |class| {
+                let count = work(view).iter().filter(|work| work.class == *class).count();
+                (format!("pool=\"{pool}\",class=\"{class}\""), count)
+            })
+        });
+        self.series(name, help, lines);
+    }
+
     fn waits(&mut self, pools: &Pools) {
         self.family("wait_seconds", "histogram", "How long admitted operations waited.");
         for (pool, view) in pools {
@@ -139,6 +149,21 @@ fn render(snapshot: &Snapshot, page: &mut Page) {
         "Signs of overload that aimd acted on.",
         |pool| pool.backoffs.clone().into_iter().collect(),
     );
+    page.by_pool(pools, "cancelled_total", "Operations ended by cancel.", |pool| {
+        pool.interventions.cancelled
+    });
+    page.by_pool(pools, "blocked_total", "Operations refused by a block.", |pool| pool.interventions.blocked);
+    page.by_pool_and(
+        pools,
+        "decision",
+        "observed_total",
+        "What mode = observe kept from happening.",
+        |pool| vec![("wait", pool.interventions.would_wait), ("refuse", pool.interventions.would_refuse)],
+    );
+    page.by_class(snapshot, "class_running", "Holders of each class.", |pool| &pool.holders);
+    page.by_class(snapshot, "class_queued", "Waiters of each class.", |pool| &pool.waiters);
+    page.series("mode_info", "The mode in force.", [(format!("mode=\"{}\"", snapshot.mode), 1)]);
+    page.single("blocks", "Blocks in force.", Some(snapshot.blocks.len()));
     page.waits(pools);
     let cache = snapshot.cache;
     let lookups = [("hit", cache.hits), ("miss", cache.misses), ("bypass", cache.bypasses)];

@@ -1,6 +1,8 @@
 //! The operator's commands, one file each.
 
+mod block;
 mod cache;
+mod cancel;
 mod common;
 mod config;
 mod doctor;
@@ -13,6 +15,7 @@ mod shell;
 mod simulate;
 mod status;
 mod storm;
+mod target;
 mod top;
 mod view;
 

@@ -3,8 +3,9 @@
 use std::io::Write;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 
+use super::common::{length, open_or_make_pool, warn_unless_enforcing};
 use crate::pool::{Connection, Setup, admin};
 use crate::text;
 
@@ -20,26 +21,9 @@ pub struct Arguments {
     length: Option<Duration>,
 }
 
-fn length(text: &str) -> Result<Duration, String> {
-    crate::config::value::time(text).map_err(|invalid| format!("{}; {}", invalid.cause, invalid.suggestion))
-}
-
 pub fn pause(arguments: &Arguments, setup: &Setup, out: &mut impl Write) -> Result<()> {
-    // A pause must hold back even the first request, so this command does make the state folder.
-    let is_new = setup.state_dir.symlink_metadata().is_err();
-    let is_root = nix::unistd::geteuid().is_root();
-    ensure!(
-        !(is_new && is_root && setup.is_private_by_default()),
-        "git has not used root's pool; run this as the account that serves git or, if that is root, pass --state-dir {}",
-        setup.state_dir.display()
-    );
-    let mut connection = Connection::open(setup)?;
-    if is_new && is_root && !setup.is_private() {
-        super::common::warn(format_args!(
-            "made {}, which shuts out all but root; if git runs as another account, remove it and pause as that one",
-            setup.state_dir.display()
-        ));
-    }
+    let mut connection = open_or_make_pool(setup)?;
+    warn_unless_enforcing(setup, "a pause");
     admin::pause(&mut connection, arguments.length)?;
     let end = arguments
         .length

@@ -35,14 +35,15 @@ pub fn run(arguments: &Arguments, setup: Setup, out: &mut impl Write) -> Result<
     }
     writeln!(out, "{}", view::machine(&snapshot))?;
     writeln!(out, "state in {}", fit(&text::printable(snapshot.state_dir.as_bytes()), 70).trim_end())?;
+    let names = Names { has_classes: snapshot.classes.len() > 1 };
     for (name, pool) in view::pools(&snapshot) {
         let range =
             if pool.min == pool.max { String::new() } else { format!(", {} to {}", pool.min, pool.max) };
         writeln!(out, "\n{}: limit {} ({}{range})", paint(BOLD, name), view::limit(pool), pool.strategy)?;
         writeln!(out, "{}", wrap(&pool.reason, "  "))?;
         writeln!(out, "{}", wrap(&counts(pool), "  "))?;
-        print_holders(pool, out)?;
-        print_waiters(pool, out)?;
+        print_holders(pool, &names, out)?;
+        print_waiters(pool, &names, out)?;
     }
     Ok(())
 }
@@ -52,6 +53,10 @@ fn counts(pool: &PoolView) -> String {
     let PoolView { running, queued, admitted, refused, .. } = pool;
     let mut counts =
         format!("{running} running, {stalled}{queued} queued; {admitted} admitted, {refused} refused");
+    let would_wait = pool.holders.iter().filter(|work| work.would_wait).count();
+    if would_wait > 0 {
+        counts += &format!("; {would_wait} would be waiting, and are marked spared");
+    }
     let backoffs = pool
         .backoffs
         .iter()
@@ -64,40 +69,60 @@ fn counts(pool: &PoolView) -> String {
     counts
 }
 
-fn print_holders(pool: &PoolView, out: &mut impl Write) -> io::Result<()> {
+/// The columns that end each row.
+struct Names {
+    has_classes: bool,
+}
+
+impl Names {
+    fn cells(&self, class: &str, client: &str, repo: &str, columns: usize) -> String {
+        let class = if self.has_classes { fit(class, 7) + " " } else { String::new() };
+        let repo = fit(repo, columns - 16 - if self.has_classes { 8 } else { 0 });
+        format!("{class}{} {}", fit(client, 15), repo.trim_end())
+    }
+
+    fn heading(&self) -> String {
+        self.cells("CLASS", "CLIENT", "REPOSITORY", 34)
+    }
+}
+
+fn print_holders(pool: &PoolView, names: &Names, out: &mut impl Write) -> io::Result<()> {
     if pool.holders.is_empty() {
         return Ok(());
     }
-    writeln!(
-        out,
-        "  {:>7} {:<7} {:>6} {:<14} {:<15} REPOSITORY",
-        "PID", "STATE", "AGE", "SERVICE", "CLIENT"
-    )?;
+    writeln!(out, "  {:<12} {:<7} {:>6} {:<14} {}", "ID", "STATE", "AGE", "SERVICE", names.heading())?;
     for work in pool.holders.iter().take(MOST_ROWS) {
-        let (age, client, repo) = (text::seconds(work.seconds), fit(&work.client, 15), fit(&work.repo, 23));
+        let state = work.cost.filter(|_| work.state == "running").unwrap_or(work.state);
+        let state = if work.would_wait { "spared" } else { state };
+        let (age, service) = (text::seconds(work.seconds), fit(&work.service, 14));
         writeln!(
             out,
-            "  {:>7} {:<7} {age:>6} {:<14} {client} {}",
-            work.pid,
-            work.cost.filter(|_| work.state == "running").unwrap_or(work.state),
-            work.service,
-            repo.trim_end()
+            "  {:<12} {state:<7} {age:>6} {service} {}",
+            work.id,
+            names.cells(&work.class, &work.client, &work.repo, 35)
         )?;
     }
     print_rest(pool.holders.len(), out)
 }
 
-fn print_waiters(pool: &PoolView, out: &mut impl Write) -> io::Result<()> {
+fn print_waiters(pool: &PoolView, names: &Names, out: &mut impl Write) -> io::Result<()> {
     if pool.waiters.is_empty() {
         return Ok(());
     }
-    writeln!(out, "  {:>7} {:>14} {:<14} {:<15} REPOSITORY", "WAITERS", "LONGEST", "WAITING FOR", "CLIENT")?;
+    writeln!(
+        out,
+        "  {:<12} {:>7} {:>6} {:<14} {}",
+        "FIRST ID",
+        "WAITERS",
+        "AGE",
+        "WAITING FOR",
+        names.heading()
+    )?;
     let groups = view::groups(pool.waiters.iter());
     for group in groups.iter().take(MOST_ROWS) {
-        let (age, client, repo) =
-            (text::seconds(group.oldest_seconds), fit(group.client, 15), fit(group.repo, 23));
-        let cause = group.waiting_for.unwrap_or_default();
-        writeln!(out, "  {:>7} {age:>14} {cause:<14} {client} {}", group.waiting, repo.trim_end())?;
+        let (age, cause) = (text::seconds(group.oldest_seconds), group.waiting_for.unwrap_or_default());
+        let names = names.cells(group.class, group.client, group.repo, 35);
+        writeln!(out, "  {:<12} {:>7} {age:>6} {cause:<14} {names}", group.ids[0], group.waiting)?;
     }
     print_rest(groups.len(), out)
 }

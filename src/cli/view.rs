@@ -33,6 +33,34 @@ pub fn pause(snapshot: &Snapshot) -> Option<String> {
     Some(format!("PAUSED for {}: new work queues {end}", text::seconds(pause.seconds)))
 }
 
+pub fn blocks(snapshot: &Snapshot) -> Vec<String> {
+    const MOST: usize = 5;
+    let lines = snapshot.blocks.iter().rev().take(MOST).map(|block| {
+        let end = block.remaining_seconds.map_or("until `git-throttle unblock`".into(), |left| {
+            format!("for {} more", text::seconds(left))
+        });
+        format!("BLOCKED: {} {} {end}", <&str>::from(block.sort), block.pattern)
+    });
+    let more = snapshot.blocks.len().saturating_sub(MOST);
+    lines
+        .chain((more > 0).then(|| format!("BLOCKED: {more} more; see `git-throttle status --json`")))
+        .collect()
+}
+
+/// `None` while it is `enforce`.
+pub fn mode(snapshot: &Snapshot) -> Option<String> {
+    let sum = |count: fn(&PoolView) -> u64| snapshot.pools.values().map(count).sum::<u64>();
+    let (wait, refuse) =
+        (sum(|pool| pool.interventions.would_wait), sum(|pool| pool.interventions.would_refuse));
+    match snapshot.mode {
+        "observe" => {
+            Some(format!("OBSERVING only: {wait} would have waited, and {refuse} would have been refused"))
+        }
+        "off" => Some("OFF: git runs unthrottled while mode is \"off\"".into()),
+        _ => None,
+    }
+}
+
 /// What an operator must not overlook.
 pub fn alarms(snapshot: &Snapshot) -> Vec<String> {
     let faults = (snapshot.config_faults > 0)
@@ -46,7 +74,14 @@ pub fn alarms(snapshot: &Snapshot) -> Vec<String> {
     let differs = snapshot
         .config_differs
         .then(|| "Clients read another config file, so their limits may differ from these".to_owned());
-    pause(snapshot).into_iter().chain(differs).chain(faults).chain(unthrottled).collect()
+    mode(snapshot)
+        .into_iter()
+        .chain(pause(snapshot))
+        .chain(blocks(snapshot))
+        .chain(differs)
+        .chain(faults)
+        .chain(unthrottled)
+        .collect()
 }
 
 /// The work of one client on one repository, or the like.
@@ -54,6 +89,8 @@ pub fn alarms(snapshot: &Snapshot) -> Vec<String> {
 pub struct Group<'a> {
     pub client: &'a str,
     pub repo: &'a str,
+    pub class: &'a str,
+    pub ids: Vec<&'a str>,
     pub running: usize,
     pub stalled: usize,
     pub waiting: usize,
@@ -64,13 +101,18 @@ pub struct Group<'a> {
     pub waiting_for: Option<&'static str>,
 }
 
-/// Work by client and repository, the busiest first.
+/// Work by client, repository and class, the busiest first.
 pub fn groups<'a>(work: impl Iterator<Item = &'a Work>) -> Vec<Group<'a>> {
-    let mut groups: BTreeMap<(&str, &str), Group> = BTreeMap::new();
+    let mut groups: BTreeMap<(&str, &str, &str), Group> = BTreeMap::new();
     for work in work {
-        let (client, repo) = (work.client.as_str(), work.repo.as_str());
-        let group =
-            groups.entry((client, repo)).or_insert_with(|| Group { client, repo, ..Group::default() });
+        let (client, repo, class) = (work.client.as_str(), work.repo.as_str(), work.class.as_str());
+        let group = groups.entry((client, repo, class)).or_insert_with(|| Group {
+            client,
+            repo,
+            class,
+            ..Group::default()
+        });
+        group.ids.push(&work.id);
         *match work.state {
             "waiting" => &mut group.waiting,
             "stalled" => &mut group.stalled,
@@ -79,7 +121,8 @@ pub fn groups<'a>(work: impl Iterator<Item = &'a Work>) -> Vec<Group<'a>> {
         group.oldest_seconds = group.oldest_seconds.max(work.seconds);
         group.cpu_seconds += work.cpu_seconds.unwrap_or(0.0);
         group.memory_bytes += work.memory_bytes.unwrap_or(0);
-        group.waiting_for = group.waiting_for.or(work.waiting_for);
+        group.waiting_for =
+            group.waiting_for.or(work.waiting_for).or(work.would_wait.then_some("(would wait)"));
     }
     let mut groups: Vec<Group> = groups.into_values().collect();
     groups.sort_by_key(|group| {

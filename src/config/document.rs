@@ -2,8 +2,9 @@
 
 use std::cell::Cell;
 use std::path::Path;
+use std::sync::Arc;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 /// A file's entries, and what was wrong with its syntax.
 #[derive(Clone, Debug, Default)]
@@ -12,12 +13,16 @@ pub struct Document {
     /// Tables that are present, even if empty.
     pub sections: Vec<String>,
     pub faults: Vec<Fault>,
+    /// The lines of each `[[class]]`, with all others left empty; or nothing at all.
+    pub classes: Arc<str>,
 }
 
 #[derive(Clone, Debug)]
 pub struct Entry {
     pub key: String,
     pub value: String,
+    /// Those of an array, whose `value` has commas between them.
+    pub items: Option<Vec<String>>,
     pub line: usize,
     /// The text may include part of a line that is not ours, and must not be printed.
     pub private: bool,
@@ -28,7 +33,7 @@ pub struct Entry {
 
 impl Entry {
     pub fn new(key: String, value: String, line: usize) -> Self {
-        Self { key, value, line, private: false, broken: false, asked: Cell::new(false) }
+        Self { key, value, items: None, line, private: false, broken: false, asked: Cell::new(false) }
     }
 
     pub fn continued(key: String, value: String, line: usize, continued: bool) -> Self {
@@ -41,7 +46,7 @@ impl Entry {
 }
 
 /// Something wrong in the file. It quotes only keys and values that are ours.
-#[derive(Clone, Debug, PartialEq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Fault {
     pub line: Option<usize>,
     pub cause: String,
@@ -84,5 +89,11 @@ impl Invalid {
             "a comma in a number is ambiguous",
             "use a point for decimals (0.75), and nothing between thousands",
         )
+    }
+}
+
+impl From<(&'static str, &'static str)> for Invalid {
+    fn from((cause, suggestion): (&'static str, &'static str)) -> Self {
+        Self::new(cause, suggestion)
     }
 }

@@ -93,6 +93,10 @@ pub fn load(source: &Source) -> (Option<Found>, Document) {
     }
 }
 
+pub fn text(source: &Source) -> Option<String> {
+    Some(decode::text(&read_bounded(&find(source)?.path).ok()?).into())
+}
+
 fn is_barred(path: &Path) -> bool {
     fs::metadata(path).is_err_and(|error| error.kind() == io::ErrorKind::PermissionDenied)
 }

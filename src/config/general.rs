@@ -19,6 +19,22 @@ pub enum OnError {
     Refuse,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, EnumString, IntoStaticStr)]
+#[strum(serialize_all = "lowercase")]
+pub enum Mode {
+    Enforce,
+    /// Decide and record, but delay, refuse, end and cache nothing.
+    Observe,
+    Off,
+}
+
+/// What one fetch's pack may take.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Ceilings {
+    pub max_memory: Option<u64>,
+    pub max_time: Option<Duration>,
+}
+
 /// When a fetch is charged.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, EnumString, IntoStaticStr)]
 #[strum(serialize_all = "lowercase")]
@@ -28,6 +44,7 @@ pub enum FetchTicket {
     Pack,
 }
 
+impl Choice for Mode {}
 impl Choice for OnError {}
 impl Choice for FetchTicket {}
 
@@ -49,6 +66,10 @@ pub struct CacheSettings {
 
 #[derive(Clone, Debug)]
 pub struct General {
+    pub mode: Mode,
+    /// The git commands, other than the services, that take a ticket.
+    pub throttle_commands: Vec<String>,
+    pub ceilings: Ceilings,
     pub git: Option<PathBuf>,
     pub state_dir: Option<PathBuf>,
     pub on_error: OnError,
@@ -85,6 +106,15 @@ impl General {
         let pack_objects_limiting = reader.has_section();
         reader.section = "";
         Self {
+            mode: reader.get("mode", Mode::Enforce, value::choice("write enforce, observe or off")),
+            throttle_commands: reader
+                .get("throttle_commands", Vec::new(), |text| value::words(text).map(command).collect()),
+            ceilings: Ceilings {
+                max_memory: reader
+                    .get("operation.max_memory", None, value::optional(value::size))
+                    .filter(|&bytes| bytes > 0),
+                max_time: reader.get("operation.max_time", None, value::time_or_off),
+            },
             git: reader.get("git", None, value::path_or("auto")),
             state_dir: reader.get("state_dir", None, value::path_or("auto")),
             on_error: reader.get("on_error", OnError::Allow, value::choice("write allow or refuse")),
@@ -118,7 +148,10 @@ impl General {
                 (true, true) => &[Pool::Hosting, Pool::PackObjects],
                 (true, false) => &[Pool::PackObjects],
             },
-            needs_hook: by_pack || self.pack_objects_limiting || self.cache.enabled,
+            needs_hook: by_pack
+                || self.pack_objects_limiting
+                || self.cache.enabled
+                || self.ceilings != Ceilings::default(),
         }
     }
 }
@@ -137,6 +170,21 @@ fn log_file(text: &str) -> Result<Option<PathBuf>, Invalid> {
         )),
         path => Ok(path),
     }
+}
+
+fn command(word: &str) -> Result<String, Invalid> {
+    let name = word.strip_prefix("git-").unwrap_or(word);
+    if ["daemon", "http-backend", "shell", "upload-pack", "receive-pack", "upload-archive"].contains(&name) {
+        return Err(Invalid::new(
+            "what that command serves takes tickets already",
+            "take it out of the list",
+        ));
+    }
+    let is_name =
+        !name.starts_with('-') && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-');
+    is_name
+        .then(|| name.to_owned())
+        .ok_or(Invalid::new("expected git's commands", "write a list such as [\"archive\", \"bundle\"]"))
 }
 
 fn niceness(text: &str) -> Result<i32, Invalid> {

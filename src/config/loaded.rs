@@ -2,12 +2,14 @@
 
 use std::path::Path;
 
+use super::classes::Classes;
 use super::document::Document;
 use super::file::{self, Source};
 use super::general::General;
 use super::plan::{Machine, Plan};
 use super::reader::{self, Reader, Setting};
 use super::{decode, planner, properties};
+use crate::sys::folder::Folder;
 
 #[derive(Clone, Debug)]
 pub struct Config {
@@ -57,7 +59,22 @@ impl Config {
         crate::text::fingerprint(path.as_os_str().as_encoded_bytes()) ^ u64::from(is_unreadable)
     }
 
-    /// The pools' rules on `machine`, with every fault of the file.
+    /// Whether the file has all of `words`, found without parsing it.
+    pub fn mentions(source: &Source, words: &[&str]) -> bool {
+        file::text(source).is_some_and(|text| words.iter().all(|word| text.contains(word)))
+    }
+
+    /// With a state `folder`, they are parsed only after an edit.
+    pub fn classes(&self, folder: Option<&Folder>) -> Classes {
+        let (text, commands) = (&self.document.classes, &self.general.throttle_commands);
+        match folder {
+            _ if text.is_empty() => Classes::default(),
+            Some(folder) => Classes::load(text, commands, folder),
+            None => Classes::parse(text, commands),
+        }
+    }
+
+    /// The pools' rules on `machine`, with every fault of the file but those of its classes.
     pub fn plan(&self, machine: &Machine) -> Plan {
         let mut plan = planner::plan(&mut Reader::new(&self.document), &self.general, machine);
         plan.faults.extend(self.document.faults.iter().cloned());
@@ -74,6 +91,7 @@ impl Config {
         let settings = reader.settings.unwrap_or_default();
         plan.faults.extend(self.document.faults.iter().cloned());
         plan.faults.extend(reader::strays(&self.document, &settings));
+        plan.faults.extend(self.classes(None).faults);
         plan.faults.sort_by_key(|fault| fault.line);
         (plan, settings)
     }

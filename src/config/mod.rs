@@ -3,6 +3,7 @@
 //! A fault never stops a load: the setting falls back, and the fault is kept for `config` to show.
 //! Limits depend on the machine, so they are worked out in a second step, [`Config::plan`].
 
+mod classes;
 mod decode;
 mod document;
 pub mod expression;
@@ -17,8 +18,9 @@ mod reader;
 mod toml;
 pub mod value;
 
+pub use classes::{Classes, LONGEST_NAME};
 pub use file::Source;
-pub use general::{CacheSettings, General, OnError};
+pub use general::{CacheSettings, Ceilings, General, Mode, OnError};
 pub use loaded::Config;
 pub use places::Places;
 pub use plan::{Machine, Plan, PoolPlan};

@@ -3,6 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 
 use super::document::Fault;
+use super::general::Mode;
 use crate::host::Reading;
 use crate::policy::operation::Charging;
 use crate::policy::pool::{PerPool, Pool};
@@ -79,6 +80,9 @@ impl PoolPlan {
 pub struct Plan {
     pub(super) pools: PerPool<Option<PoolPlan>>,
     pub charging: Charging,
+    pub mode: Mode,
+    /// What `cpu` stands for.
+    pub cpus: f64,
     pub faults: Vec<Fault>,
 }
 

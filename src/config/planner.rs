@@ -77,7 +77,7 @@ pub fn plan(reader: &mut Reader, general: &General, machine: &Machine) -> Plan {
     pools[Pool::Cache] = general.cache.enabled.then_some(cache);
     pools[Pool::Hosting] = Some(hosting);
     pools[Pool::PackObjects] = general.pack_objects_limiting.then_some(pack_objects);
-    Plan { pools, charging, faults: std::mem::take(&mut reader.faults) }
+    Plan { pools, charging, mode: general.mode, cpus, faults: std::mem::take(&mut reader.faults) }
 }
 
 fn thresholds(reader: &mut Reader) -> Thresholds {

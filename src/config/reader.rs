@@ -95,6 +95,18 @@ impl<'a> Reader<'a> {
         })
     }
 
+    /// One value or an array of them; empty if `key` is not set.
+    pub fn list(&mut self, key: &str, parse: impl Fn(&str) -> Result<String, Invalid>) -> Vec<String> {
+        let items = self.entry(key).and_then(|entry| entry.items.as_ref());
+        self.get(key, Vec::new(), |text| match items {
+            Some(items) if items.is_empty() => {
+                Err(Invalid::new("the list is empty", "name something, or remove the line"))
+            }
+            Some(items) => items.iter().map(|item| parse(item)).collect(),
+            None => Ok(vec![parse(text)?]),
+        })
+    }
+
     fn record(&mut self, key: &str, value: &dyn Show, line: Option<usize>, written: Option<&String>) {
         if let Some(settings) = &mut self.settings {
             let source = if line.is_some() { "file" } else { "default" };
@@ -132,6 +144,9 @@ pub fn strays(document: &Document, known: &[Setting]) -> Vec<Fault> {
         let suggestion = match nearest {
             _ if key == "concurrency" => {
                 "for Gitaly's [[concurrency]], set per_repo.max, queue.max and timeout under [hosting]".into()
+            }
+            _ if strsim::osa_distance(key.split('.').next().unwrap_or_default(), "class") <= 2 => {
+                "begin each class with a line that says [[class]], in a TOML file".into()
             }
             Some((distance, known)) if distance <= 2 + key.len() / 4 => format!("did you mean `{known}`?"),
             _ => "`git-throttle config` lists every key".into(),

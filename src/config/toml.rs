@@ -16,13 +16,31 @@ const ADVICE: &str = "write `key = value` once for each key, with text such as \
 const TABLE_ADVICE: &str =
     "write `[name]` once for each table; until then the keys under this line are ignored";
 
+pub(super) fn is_class_header(line: &str) -> bool {
+    let name = || line.split('#').next()?.trim_end().strip_suffix("]]")?.trim_start().strip_prefix("[[");
+    line.trim_start().starts_with("[[") && name().is_some_and(|name| name.trim() == "class")
+}
+
+/// Returns the lines of the classes, and all others. In both, each line keeps its number.
+fn split_classes(text: &str) -> (String, Vec<Cow<'_, str>>) {
+    let (mut classes, mut others, mut is_class, mut last_class) = (String::new(), Vec::new(), false, 0);
+    for (number, line) in text.split('\n').enumerate() {
+        is_class = if line.trim_start().starts_with('[') { is_class_header(line) } else { is_class };
+        if is_class {
+            classes.extend(std::iter::repeat_n('\n', number - std::mem::replace(&mut last_class, number)));
+            classes += line;
+        // Gitaly's documentation has `//` comment lines in its TOML.
+        } else if !line.trim_start().starts_with("//") {
+            others.resize(number, Cow::Borrowed(""));
+            others.push(line.into());
+        }
+    }
+    (classes, others)
+}
+
 pub fn parse(text: &str) -> Document {
-    // Gitaly's documentation has `//` comment lines in its TOML.
-    let mut lines: Vec<Cow<str>> = text
-        .split('\n')
-        .map(|line| if line.trim_start().starts_with("//") { "" } else { line }.into())
-        .collect();
-    let mut document = Document::default();
+    let (classes, mut lines) = split_classes(text);
+    let mut document = Document { classes: classes.into(), ..Document::default() };
     // The parser's own recovery can swallow the lines after a broken one, so mend that and start over.
     for repairs in 0..=MOST_REPAIRS {
         let text = lines.join("\n");
@@ -72,6 +90,7 @@ fn flatten(table: &DeTable, prefix: &str, line_of: &dyn Fn(usize) -> usize, docu
     for (name, value) in table {
         let key = [prefix, name.get_ref()].concat();
         let line = line_of(name.span().start);
+        let mut items: Option<Vec<String>> = None;
         let text = match value.get_ref() {
             DeValue::Table(_) if key.starts_with(LOST_TABLE) => continue,
             DeValue::Table(inner) => {
@@ -79,14 +98,16 @@ fn flatten(table: &DeTable, prefix: &str, line_of: &dyn Fn(usize) -> usize, docu
                 document.sections.push(key);
                 continue;
             }
-            DeValue::Array(items) => {
-                let words: Option<Vec<String>> = items.iter().map(|item| scalar(item.get_ref())).collect();
-                words.map(|words| ["[", &words.join(","), "]"].concat())
+            DeValue::Array(array) => {
+                items = array.iter().map(|item| scalar(item.get_ref())).collect();
+                items.as_ref().map(|words| ["[", &words.join(","), "]"].concat())
             }
             other => scalar(other),
         };
         let key = properties::native_key(&key).unwrap_or(key);
-        document.entries.push(Entry::new(key, text.unwrap_or_else(|| "[...]".into()), line));
+        document
+            .entries
+            .push(Entry { items, ..Entry::new(key, text.unwrap_or_else(|| "[...]".into()), line) });
     }
 }
 

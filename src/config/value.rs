@@ -121,13 +121,16 @@ pub fn path_or(default: &'static str) -> impl Fn(&str) -> Parsed<Option<PathBuf>
 }
 
 /// A TOML array, or words with commas between them.
-pub fn names(text: &str) -> Parsed<Vec<String>> {
+pub fn words(text: &str) -> impl Iterator<Item = &str> {
     let list = text.strip_prefix('[').and_then(|list| list.strip_suffix(']')).unwrap_or(text);
-    let names = list.split(',').map(str::trim).filter(|name| !name.is_empty());
+    list.split(',').map(str::trim).filter(|word| !word.is_empty())
+}
+
+pub fn names(text: &str) -> Parsed<Vec<String>> {
     let valid = |name: &str| name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
     let wrong =
         Invalid::new("expected names of environment variables", "write a list such as [\"REMOTE_USER\"]");
-    names.map(|name| valid(name).then(|| name.to_owned()).ok_or(wrong)).collect()
+    words(text).map(|name| valid(name).then(|| name.to_owned()).ok_or(wrong)).collect()
 }
 
 /// How `config` shows a value, in a form that the file accepts.
@@ -144,7 +147,7 @@ macro_rules! show_as_json {
         }
     )*};
 }
-show_as_json!(u32, i32, f64, bool, Vec<String>);
+show_as_json!(u32, i32, f64, bool, String, Vec<String>);
 
 /// An enum that [`choice`] reads.
 pub trait Choice: Copy + Into<&'static str> {}

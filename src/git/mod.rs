@@ -1,12 +1,15 @@
 //! Git's side: its command lines, its wire formats, its config, and where it and its repositories are.
 
+pub mod ceilings;
 pub mod config;
 pub mod executable;
+pub mod interrupt;
 pub mod invocation;
 pub mod pack_request;
 pub mod pkt_line;
 pub mod repository;
 pub mod ssh_command;
+pub mod supervisor;
 pub mod trailer;
 pub mod tree;
 pub mod trial;

@@ -88,12 +88,12 @@ impl PackRequest {
         Ok(lines.join(&b'\n'))
     }
 
-    /// For a shallow request: the first commit at which it is cut off, and whether that is also wanted.
-    pub fn boundary(&self) -> Option<(String, bool)> {
+    /// For a shallow request: the first object that it wants, and whether it is cut off right there.
+    pub fn shallow_tip(&self) -> Option<(String, bool)> {
         let bytes = self.bytes().ok().filter(|_| self.shape.shallows > 0)?;
         let lines = || str::from_utf8(&bytes).unwrap_or_default().lines();
-        let commit = lines().find_map(|line| line.strip_prefix("--shallow "))?;
-        Some((commit.to_owned(), lines().any(|line| line == commit)))
+        let tip = lines().find(|line| !line.starts_with("--"))?;
+        Some((tip.to_owned(), lines().any(|line| line.strip_prefix("--shallow ") == Some(tip))))
     }
 
     /// As the input of a child.

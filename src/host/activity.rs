@@ -66,6 +66,10 @@ fn signs(pid: u32, stat: &Stat, status: &str) -> [u64; 6] {
     let io = slurp(format!("/proc/{pid}/io"));
     let [read, written, writes] =
         ["rchar", "wchar", "syscw"].map(|name| io.as_ref().and_then(|io| field(io, name)).unwrap_or(0));
+    if stat.is_ours && io.is_some() {
+        // It wakes to look at others. Only passing a pack on is work.
+        return [pid.into(), stat.reaped_ticks, 0, written, 0, 0];
+    }
     let [output, cpu, wake_ups] = if io.is_some() && is_service(pid) {
         // A service that waits for a hung child still wakes to send keepalives. They cancel out of the first
         // number, and are too brief to be caught running.

@@ -3,6 +3,7 @@
 pub mod accounts;
 pub mod activity;
 mod cgroup;
+pub mod pinned;
 pub mod priority;
 pub mod process;
 mod procfs;

@@ -66,14 +66,14 @@ fn lower(family: &[u32], workers: impl Iterator<Item = u32>, niceness: u8) -> bo
 }
 
 /// For this process, which is about to become costly work.
-pub fn lower_self() {
+pub fn lower_self(niceness: u8) {
     let own = std::process::id();
-    lower(&[own], std::iter::once(own), COSTLY);
+    lower(&[own], std::iter::once(own), niceness);
 }
 
 /// The same, but what it starts inherits nothing that would outlast the session.
-pub fn lower_own_session() {
-    lower(&[std::process::id()], std::iter::empty(), COSTLY);
+pub fn lower_own_session(niceness: u8) {
+    lower(&[std::process::id()], std::iter::empty(), niceness);
 }
 
 /// For a holder that has proved costly. Returns false if it must be tried again.

@@ -11,7 +11,9 @@ const MAX_FAMILY: usize = 4096;
 
 pub(super) struct Stat {
     pub state: char,
-    parent: u32,
+    pub parent: u32,
+    /// Whether it is one of our processes, which has not become git.
+    pub is_ours: bool,
     pub page_faults: u64,
     pub own_ticks: u64,
     pub reaped_ticks: u64,
@@ -28,13 +30,15 @@ impl Stat {
 pub(super) fn stat(pid: u32) -> Option<Stat> {
     let text = slurp(format!("/proc/{pid}/stat"))?;
     // The command name before this may itself hold spaces and brackets.
-    let fields: Vec<&str> = text.rsplit_once(") ")?.1.split(' ').take(15).collect();
+    let (name, rest) = text.rsplit_once(") ")?;
+    let fields: Vec<&str> = rest.split(' ').take(15).collect();
     let sum = |first: usize, second: usize| {
         Some(fields.get(first)?.parse::<u64>().ok()? + fields.get(second)?.parse::<u64>().ok()?)
     };
     Some(Stat {
         state: fields.first()?.chars().next()?,
         parent: fields.get(1)?.parse().ok()?,
+        is_ours: name.ends_with("(git-throttle"),
         page_faults: sum(7, 9)?,
         own_ticks: sum(11, 12)?,
         reaped_ticks: sum(13, 14)?,
@@ -62,7 +66,7 @@ pub fn upload_pack_above(pid: u32) -> Option<u32> {
 }
 
 /// The words of a process's command line, the first without its folder.
-fn command(pid: u32) -> Vec<String> {
+pub fn command(pid: u32) -> Vec<String> {
     let line = slurp(format!("/proc/{pid}/cmdline")).unwrap_or_default();
     let (program, arguments) = line.split_once('\0').unwrap_or((&line, ""));
     program.rsplit('/').take(1).chain(arguments.split('\0')).map(str::to_owned).collect()
@@ -101,6 +105,16 @@ pub fn is_stopped(pid: u32) -> bool {
     stat(pid).is_some_and(|stat| matches!(stat.state, 'T' | 't'))
 }
 
+pub fn bytes_read(pid: u32) -> Option<u64> {
+    field(&slurp(format!("/proc/{pid}/io"))?, "rchar")
+}
+
+/// Whether it sleeps in a read of a pipe or a socket, as far as the kernel says.
+pub fn waits_for_input(pid: u32) -> bool {
+    let places = ["pipe_read", "unix_stream", "sk_wait_data", "wait_woken"];
+    slurp(format!("/proc/{pid}/wchan")).is_some_and(|found| places.iter().any(|place| found.contains(place)))
+}
+
 pub(super) fn threads(pid: u32) -> Vec<u32> {
     let entries = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
     entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect()
@@ -110,21 +124,15 @@ pub(super) fn thread_state(pid: u32, thread: u32) -> Option<char> {
     slurp(format!("/proc/{pid}/task/{thread}/stat"))?.rsplit_once(") ")?.1.chars().next()
 }
 
+/// `None` if the kernel does not list children. It lists them by the thread that started them.
+pub(super) fn children(pid: u32) -> Option<Vec<u32>> {
+    let lists =
+        threads(pid).into_iter().filter_map(|thread| slurp(format!("/proc/{pid}/task/{thread}/children")));
+    Some(lists.reduce(|a, b| a + &b)?.split_whitespace().filter_map(|child| child.parse().ok()).collect())
+}
+
 /// `root` and its descendants; `None` if the kernel does not list children.
 pub fn family(root: u32) -> Option<Vec<u32>> {
-    // The kernel lists children by the thread that started them.
-    let children = |pid: u32| {
-        let lists = threads(pid)
-            .into_iter()
-            .filter_map(|thread| slurp(format!("/proc/{pid}/task/{thread}/children")));
-        Some(
-            lists
-                .reduce(|a, b| a + &b)?
-                .split_whitespace()
-                .filter_map(|child| child.parse().ok())
-                .collect::<Vec<u32>>(),
-        )
-    };
     let mut family = vec![root];
     family.extend(children(root)?);
     let mut next = 1;

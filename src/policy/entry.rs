@@ -1,7 +1,10 @@
 //! An entry: one stage of one operation in one pool, from its arrival to its end.
 
+use std::num::NonZeroU32;
+
 use strum::FromRepr;
 
+use super::class::Class;
 use super::operation::{Kind, Stage};
 use super::pool::Pool;
 use crate::sys::clock::Moment;
@@ -22,6 +25,9 @@ pub enum State {
     Yielded = 6,
     /// Put out of a full queue, and yet to learn of it.
     Evicted = 7,
+    /// Put out of the queue by the operator, and yet to learn of it.
+    Cancelled = 8,
+    Blocked = 9,
 }
 
 bitflags::bitflags! {
@@ -41,6 +47,8 @@ bitflags::bitflags! {
         const UNPREDICTABLE = 32;
         /// It was itself measured to be costly.
         const MEASURED = 64;
+        /// Runs only because the mode is `observe`.
+        const WOULD_WAIT = 128;
     }
 }
 
@@ -53,10 +61,11 @@ pub struct Entry {
     pub stage: Stage,
     pub state: State,
     pub flags: Flags,
-    /// Waiters are served in order of turn, then of id.
+    pub class: Class,
+    /// Waiters are served in order of priority, then of turn, then of id.
     pub turn: u64,
     pub client: u32,
-    pub repo: Option<u32>,
+    pub repo: Option<NonZeroU32>,
     /// As the process knew itself. It is a hint: only a lock proves life.
     pub pid: u32,
     /// When it arrived or, once granted, when it was granted.
@@ -82,6 +91,7 @@ impl Entry {
             stage: Stage::Connect,
             state,
             flags: Flags::empty(),
+            class: Class::default(),
             turn: 0,
             client: 0,
             repo: None,
@@ -101,6 +111,15 @@ impl Entry {
 
     pub fn is_queued(&self) -> bool {
         matches!(self.state, State::Waiting | State::Unresponsive)
+    }
+
+    pub fn is_dismissed(&self) -> bool {
+        matches!(self.state, State::Evicted | State::Cancelled | State::Blocked)
+    }
+
+    /// Its place among waiters: the least goes first.
+    pub fn order(&self) -> impl Ord + use<> {
+        (std::cmp::Reverse(self.class.priority), self.turn, self.id)
     }
 
     /// Whether it has a ticket, or a grant of one, and has not been set aside.

@@ -1,14 +1,21 @@
 //! How far costly work is lowered.
 
+use super::class::Priority;
 use super::entry::{Entry, Flags};
 use super::operation::{Kind, Stage};
 use super::seats::Seats;
 
 /// Its weight is a third of the normal one. At any less, a busy neighbour would slow a clone more than threefold.
 pub const COSTLY: u8 = 5;
+/// For a class of low priority, whose work is meant to make way.
+const COSTLY_AND_LOW: u8 = 12;
 const MOST: u8 = 15;
 /// What one step of niceness divides a weight by.
 const STEP: f64 = 1.25;
+
+pub fn when_costly(entry: &Entry) -> u8 {
+    if entry.class.priority == Priority::Low { COSTLY_AND_LOW } else { COSTLY }
+}
 
 /// The holders whose niceness must change, each with its new one, and the most urgent first.
 ///
@@ -18,7 +25,11 @@ pub fn changes(seats: &Seats, cpus: f64) -> Vec<(Entry, u8)> {
     let crowd = seats.counted().filter(|entry| entry.is_busy() && entry.is(Flags::COSTLY)).count();
     let in_a_crowd = COSTLY.saturating_add((crowd as f64 / cpus).log(STEP) as u8).min(MOST);
     let wanted = |entry: &Entry| {
-        if entry.may_be_small() && entry.stage == Stage::Connect { in_a_crowd } else { COSTLY }
+        when_costly(entry).max(if entry.may_be_small() && entry.stage == Stage::Connect {
+            in_a_crowd
+        } else {
+            0
+        })
     };
     // What an operator runs under a ticket keeps the priority that it was given.
     let measured = seats.counted().filter(|entry| entry.is(Flags::MEASURED) && entry.kind != Kind::Command);

@@ -1,13 +1,15 @@
 //! An operation, its stages, and the tickets that each stage needs.
 
 use std::fmt;
-use std::num::ParseIntError;
+use std::net::IpAddr;
+use std::num::{NonZeroU32, ParseIntError};
 use std::str::FromStr;
 
 use strum::{EnumCount, FromRepr, IntoStaticStr, VariantNames};
 
+use super::pattern::Requester;
 use super::pool::Pool;
-use crate::text::fingerprint;
+use crate::text::{fingerprint, printable};
 
 /// One request to git, or one command, from its arrival to its last byte. It may span several processes.
 #[derive(Clone, Debug)]
@@ -15,11 +17,14 @@ pub struct Operation {
     pub id: OperationId,
     pub kind: Kind,
     /// The git service or command, for display.
-    pub service: &'static str,
+    pub service: String,
     pub way: Way,
     /// Empty if the client is known only as the Unix user `uid`.
     pub client: Vec<u8>,
     pub uid: u32,
+    pub address: Option<IpAddr>,
+    /// Empty unless it came over HTTP.
+    pub agent: Vec<u8>,
     /// Empty if there is none.
     pub repo: Vec<u8>,
     /// Whatever in the request tells one kind from another, such as a shallow clone from a full one.
@@ -30,7 +35,7 @@ pub struct Operation {
     pub exempt: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct OperationId(pub u64);
 
 /// The numbers are stored in the table.
@@ -44,6 +49,7 @@ pub enum Kind {
     /// A fetch that does not, or the download of a pack file.
     WholeFetch = 2,
     Push = 3,
+    /// An archive, or one of `throttle_commands`.
     Archive = 4,
     /// It outlives the push that started it, and so cannot ride on that push's ticket.
     Gc = 5,
@@ -63,6 +69,13 @@ pub enum Stage {
     /// Building a pack into the cache, in a process that may outlive the client.
     BuildCached = 2,
     SendCached = 3,
+}
+
+impl Stage {
+    /// What an operation of `service` is shown as at this stage.
+    pub fn shown_service(self, service: &str) -> &str {
+        if self == Self::Connect { service } else { "pack-objects" }
+    }
 }
 
 /// How a request reached us, so that `doctor` can say which ways in are throttled.
@@ -109,8 +122,15 @@ impl Operation {
         held.is_none().then_some(wanted)
     }
 
-    pub fn service_at(&self, stage: Stage) -> &'static str {
-        if stage == Stage::Connect { self.service } else { "pack-objects" }
+    /// `account` names the Unix user, if that is who the client is.
+    pub fn requester(&self, account: impl FnOnce(u32) -> String) -> Requester {
+        Requester {
+            client: if self.client.is_empty() { account(self.uid) } else { printable(&self.client) },
+            address: self.address,
+            repo: printable(&self.repo),
+            service: self.service.clone(),
+            agent: printable(&self.agent),
+        }
     }
 
     pub fn client_key(&self) -> u32 {
@@ -126,8 +146,8 @@ impl Operation {
         }
     }
 
-    pub fn repo_key(&self) -> Option<u32> {
-        (!self.repo.is_empty()).then(|| short_key(&self.repo))
+    pub fn repo_key(&self) -> Option<NonZeroU32> {
+        NonZeroU32::new(short_key(&self.repo)).filter(|_| !self.repo.is_empty())
     }
 }
 
@@ -163,7 +183,9 @@ mod tests {
         let operation = Operation {
             id: OperationId(1),
             kind,
-            service: "",
+            service: String::new(),
+            address: None,
+            agent: Vec::new(),
             way: Way::Local,
             client: Vec::new(),
             uid: 0,

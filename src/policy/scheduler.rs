@@ -1,4 +1,4 @@
-//! Who gets in. There is one order, by turn, and each waiter in it is granted a ticket as soon as there is room for it.
+//! Who gets in. There is one order, by priority and then by turn, and each waiter in it is granted a ticket as soon as there is room for it.
 //!
 //! Turns are fair queueing's virtual time, in milliseconds of expected CPU. An arrival's turn comes one cost after its
 //! client's last, and behind one request of each other client on its repository for each that its own has waiting.
@@ -6,8 +6,9 @@
 use std::time::Duration;
 
 use bytemuck::{Pod, Zeroable};
-use strum::IntoStaticStr;
+use strum::{EnumCount, IntoStaticStr};
 
+use super::class::Priority;
 use super::cost::{Cost, Costs, SMALL_CPU, SMALL_MEMORY};
 use super::entry::{Entry, Flags, State};
 use super::headroom::Load;
@@ -19,12 +20,25 @@ use crate::sys::clock::Moment;
 
 /// The most idle holders that a pool lets in above its maximum. Each takes about as much as a waiter does.
 const MOST_SPARE: u32 = 1024;
+/// A priority that has been passed over for this many tickets in a row gets the next.
+pub const MOST_PASSES: u32 = 7;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Decision {
     Admit,
     Wait(WaitReason),
     Refuse(RefuseReason),
+}
+
+impl Decision {
+    /// As the log has it.
+    pub fn describe(self) -> String {
+        match self {
+            Self::Admit => "admit".into(),
+            Self::Wait(reason) => format!("wait: {}", <&str>::from(reason)),
+            Self::Refuse(reason) => format!("refuse: {}", <&str>::from(reason)),
+        }
+    }
 }
 
 /// The names are those that `status` and `top` show.
@@ -36,6 +50,8 @@ pub enum WaitReason {
     ClientCap,
     #[strum(serialize = "per_repo.max")]
     RepoCap,
+    #[strum(serialize = "class.max")]
+    ClassCap,
     Limit,
     Memory,
     Cpu,
@@ -49,14 +65,18 @@ pub enum WaitReason {
 pub enum RefuseReason {
     QueueFull,
     Timeout,
+    Cancelled,
+    Blocked,
 }
 
 /// What a pool's queue remembers beyond its entries.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 pub struct Turns {
-    /// The turn of the last waiter to be given a share of the limit.
-    serving: u64,
+    /// For each priority: the turn of its last waiter to be given a share of the limit, and how often since then a
+    /// higher one has gone first.
+    serving: [u64; Priority::COUNT],
+    passes: [u32; Priority::COUNT + 1],
 }
 
 /// The rules of one pool, and all that they are applied to.
@@ -74,13 +94,9 @@ pub struct Scheduler<'a> {
 #[derive(Clone, Copy, PartialEq)]
 enum Grant {
     WithinLimit,
-    /// Above the limit, so that one lane or one client never has every ticket.
+    /// Above the limit, so that one lane, one client or a lower priority never has every ticket.
     Reserved,
     Small,
-}
-
-fn order(entry: &Entry) -> (u64, u64) {
-    (entry.turn, entry.id)
 }
 
 impl Scheduler<'_> {
@@ -120,6 +136,8 @@ impl Scheduler<'_> {
     pub fn decide(&self, seats: &Seats, entry: &Entry, waited: Duration) -> Decision {
         match entry.state {
             State::Evicted => Decision::Refuse(RefuseReason::QueueFull),
+            State::Cancelled => Decision::Refuse(RefuseReason::Cancelled),
+            State::Blocked => Decision::Refuse(RefuseReason::Blocked),
             _ if !entry.is_queued() => Decision::Admit,
             _ if waited >= self.rules.timeout => Decision::Refuse(RefuseReason::Timeout),
             _ => Decision::Wait(self.wait_reason(&self.usage(seats), entry)),
@@ -141,6 +159,10 @@ impl Scheduler<'_> {
         }
         if self.rules.per_repo.zip(entry.repo).is_some_and(|(cap, repo)| lane.by_repo.of(repo) >= cap) {
             return Err(WaitReason::RepoCap);
+        }
+        let is_capped = entry.class.max > 0 && self.pool.rank() >= Pool::Hosting.rank();
+        if is_capped && lane.by_class.of(entry.class.number) >= entry.class.max.into() {
+            return Err(WaitReason::ClassCap);
         }
         let Some(terms) = &self.rules.by_cost else {
             return self.shortage(usage, entry).map_or(Ok(Grant::WithinLimit), Err);
@@ -195,9 +217,10 @@ impl Scheduler<'_> {
 
     fn fits_in_reserve(&self, terms: &ByCost, usage: &Usage, entry: &Entry) -> bool {
         let regular = usage.regular();
+        let is_shut_out =
+            regular >= 2 && usage.regular_by_client.sole_key().is_some_and(|client| client != entry.client);
         usage.lanes[self.lane(entry)].regular == 0
-            || regular >= 2
-                && usage.regular_by_client.sole_key().is_some_and(|client| client != entry.client)
+            || (is_shut_out || entry.class.priority > usage.highest)
                 && !(terms.max_is_memory && regular >= self.rules.strategy.range().1)
                 && self.has_memory(usage, self.expected_memory(entry))
     }
@@ -217,13 +240,17 @@ impl Scheduler<'_> {
             .remembered(&entry)
             .map_or(0, |cost| u64::from(cost.cpu_ms))
             .max(SMALL_CPU.as_millis() as u64);
-        let own = || self.same_lane(seats, &entry).filter(|(_, other)| other.client == entry.client);
-        let by_client = own().map(|(_, other)| other.turn).fold(turns.serving, u64::max) + cost;
+        let serving = turns.serving[entry.class.priority as usize];
+        let peers = || {
+            self.same_lane(seats, &entry).filter(|(_, other)| other.class.priority == entry.class.priority)
+        };
+        let own = || peers().filter(|(_, other)| other.client == entry.client);
+        let by_client = own().map(|(_, other)| other.turn).fold(serving, u64::max) + cost;
         let by_repo = entry.repo.map_or(0, |repo| {
             let (rounds, mut counts) = (own().count() as u32 + 1, Counts::default());
-            let on_repo = self.same_lane(seats, &entry).filter(|(_, other)| other.repo == Some(repo));
+            let on_repo = peers().filter(|(_, other)| other.repo == Some(repo));
             let ahead = on_repo.filter(|(_, other)| counts.add(other.client) <= rounds).count() as u64;
-            turns.serving + ahead * cost + 1
+            serving + ahead * cost + 1
         });
         seats.add(Entry { turn: by_client.max(by_repo), ..entry })
     }
@@ -232,7 +259,7 @@ impl Scheduler<'_> {
     pub fn grant(&self, turns: &mut Turns, seats: &mut Seats) -> Vec<usize> {
         let mut usage = self.usage(seats);
         let mut granted = Vec::new();
-        while let Some((seat, grant)) = self.next(seats, &usage) {
+        while let Some((seat, grant)) = self.next(turns, seats, &usage) {
             let is_costly = self.is_costly(&seats[seat]);
             seats.update(seat, |entry| {
                 (entry.state, entry.since) = (State::Granted, self.now);
@@ -240,34 +267,39 @@ impl Scheduler<'_> {
                 entry.flags.set(Flags::COSTLY, is_costly);
             });
             let entry = &seats[seat];
-            if grant == Grant::WithinLimit {
-                turns.serving = turns.serving.max(entry.turn);
-            }
             usage.add(entry, self.lane(entry), self.expected_memory(entry));
             granted.push(seat);
         }
         granted
     }
 
-    /// The first waiter for whom there is room.
-    fn next(&self, seats: &Seats, usage: &Usage) -> Option<(usize, Grant)> {
+    /// Picks the first waiter for whom there is room, unless a lower priority is owed its share.
+    fn next(&self, turns: &mut Turns, seats: &Seats, usage: &Usage) -> Option<(usize, Grant)> {
         // This only saves a walk along the queue.
         if self.rules.by_cost.is_none() && usage.busy >= self.limit {
             return None;
         }
-        let mut first: Option<(usize, Grant)> = None;
+        let mut firsts: [Option<(usize, Grant)>; Priority::COUNT] = Default::default();
         for (seat, entry) in seats.queue(self.pool).filter(|(_, entry)| entry.state == State::Waiting) {
-            if first.is_none_or(|(first, _)| order(entry) < order(&seats[first]))
+            let first = &mut firsts[entry.class.priority as usize];
+            if first.is_none_or(|(first, _)| (entry.turn, entry.id) < (seats[first].turn, seats[first].id))
                 && let Ok(grant) = self.room_for(usage, entry)
             {
-                first = Some((seat, grant));
+                *first = Some((seat, grant));
             }
         }
-        first
+        let mut ready = (0..Priority::COUNT).filter(|&level| firsts[level].is_some());
+        let level = ready.clone().rfind(|&level| turns.passes[level] >= MOST_PASSES).or(ready.next_back())?;
+        let (seat, grant) = firsts[level]?;
+        if grant == Grant::WithinLimit {
+            (turns.serving[level], turns.passes[level]) = (turns.serving[level].max(seats[seat].turn), 0);
+            (0..level).filter(|&lower| firsts[lower].is_some()).for_each(|lower| turns.passes[lower] += 1);
+        }
+        Some((seat, grant))
     }
 
-    /// If `newcomer` has made its lane's queue too long, the seat that must go: the youngest of those whose client
-    /// and repository have most waiters between them. So a flood gets only the flooder refused.
+    /// If `newcomer` has made its lane's queue too long, the seat that must go: of the lowest priority, the youngest of
+    /// those whose client and repository have most waiters between them. So a flood gets only the flooder refused.
     pub fn overflow(&self, seats: &Seats, newcomer: usize) -> Option<usize> {
         let queue = || self.same_lane(seats, &seats[newcomer]);
         let most = self.rules.queue_max;
@@ -282,12 +314,14 @@ impl Scheduler<'_> {
         }
         let crowd =
             |entry: &Entry| by_client.of(entry.client) + entry.repo.map_or(1, |repo| by_repo.of(repo));
-        queue().max_by_key(|(_, entry)| (crowd(entry), entry.id)).map(|(seat, _)| seat)
+        queue()
+            .max_by_key(|(_, entry)| (std::cmp::Reverse(entry.class.priority), crowd(entry), entry.id))
+            .map(|(seat, _)| seat)
     }
 
     /// A waiter's place in its queue, from 1.
     pub fn place(&self, seats: &Seats, waiter: &Entry) -> u32 {
-        seats.queue(self.pool).filter(|(_, entry)| order(entry) <= order(waiter)).count() as u32
+        seats.queue(self.pool).filter(|(_, entry)| entry.order() <= waiter.order()).count() as u32
     }
 }
 
@@ -322,7 +356,13 @@ mod tests {
         let mut seats = Seats::default();
         for (id, (client, repo)) in (1..).zip(requests) {
             let entry = Entry::new(id, Pool::Hosting, State::Waiting, scheduler.now);
-            let entry = Entry { client, repo: Some(repo), cost_key: repo, stage: Stage::BuildPack, ..entry };
+            let entry = Entry {
+                client,
+                repo: repo.try_into().ok(),
+                cost_key: repo,
+                stage: Stage::BuildPack,
+                ..entry
+            };
             scheduler.enqueue(&Turns::zeroed(), &mut seats, entry);
         }
         seats

@@ -47,7 +47,7 @@ impl Seats {
     fn tally(&mut self, seat: usize) {
         match &self.entries[seat] {
             Some(entry) if entry.is_queued() => self.queued[entry.pool] += 1,
-            Some(entry) if entry.state != State::Evicted => self.holders.push(seat),
+            Some(entry) if !entry.is_dismissed() => self.holders.push(seat),
             _ => {}
         }
     }

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use bytemuck::Zeroable;
 
+use super::class::{Class, Priority};
 use super::cost::{Costs, Measurement, SMALL_CPU};
 use super::entry::{Entry, Flags, State};
 use super::headroom::Load;
@@ -13,7 +14,7 @@ use super::limit::adaptive::Settings;
 use super::operation::{Kind, Stage};
 use super::pool::Pool;
 use super::rules::{ByCost, Rules, Stall, Strategy};
-use super::scheduler::{Decision, Scheduler, Turns};
+use super::scheduler::{Decision, MOST_PASSES, Scheduler, Turns};
 use super::seats::Seats;
 use crate::sys::clock::Moment;
 
@@ -33,6 +34,9 @@ const MOST_ROUNDS: u32 = 8;
 struct World {
     random: fastrand::Rng,
     rules: Rules,
+    classes: Vec<Class>,
+    /// For each priority, how many tickets have gone to higher ones since its last: in all, and while it could have had them.
+    passes: [[u32; 2]; 3],
     limit: u32,
     paused: bool,
     load: Load,
@@ -66,7 +70,15 @@ impl World {
             ..Rules::fixed(1)
         };
         let (load, costs, turns) = Zeroable::zeroed();
+        let class = |number| Class {
+            number,
+            priority: Priority::from_repr(random.u8(..3)).unwrap(),
+            max: random.u16(..4),
+        };
+        let classes = (1..=seed as u8 % 4).map(class).chain([Class::default()]).collect();
         Self {
+            classes,
+            passes: Default::default(),
             random,
             rules,
             limit: if by_cost.is_some() { MIN } else { MAX },
@@ -122,7 +134,8 @@ impl World {
         let mut entry = Entry::new(id, Pool::Hosting, State::Waiting, self.now);
         // One client floods, and some are never seen again.
         entry.client = [1, 1, 1, 2, 3, 100 + id as u32][self.random.usize(..6)];
-        entry.repo = Some(self.random.u32(1..4));
+        entry.repo = self.random.u32(1..4).try_into().ok();
+        entry.class = self.classes[entry.client as usize % self.classes.len()];
         entry.stage = Stage::from_repr(self.random.u8(..4)).unwrap();
         entry.kind = if entry.stage == Stage::Connect {
             Kind::from_repr(self.random.u8(..8)).unwrap()
@@ -131,7 +144,7 @@ impl World {
         };
         entry.flags.set(Flags::CONTINUES, entry.stage != Stage::Connect && self.random.bool());
         entry.flags.set(Flags::UNPREDICTABLE, entry.stage != Stage::Connect && self.random.bool());
-        entry.cost_key = entry.repo.unwrap() * 8 + entry.kind as u32;
+        entry.cost_key = entry.repo.unwrap().get() * 8 + entry.kind as u32;
         // A later arrival goes first only if this one queues behind its own client or repository, or is costly.
         let shares = |other: &Entry| other.client == entry.client || other.repo == entry.repo;
         let is_free_of_debt =
@@ -149,8 +162,13 @@ impl World {
                 queued(self) > rules.queue_max && self.same_lane(&self.seats[victim], &entry),
                 "refused for another lane"
             );
+            let lowest = self.seats[victim].class.priority;
+            let is_lower = |other: &Entry| {
+                other.is_queued() && self.same_lane(other, &entry) && other.class.priority < lowest
+            };
+            assert_eq!(self.count(is_lower), 0, "shed before a lower class");
             assert!(
-                victim != seat || !is_free_of_debt || !self.has_a_crowd(&entry),
+                self.classes.len() > 1 || victim != seat || !is_free_of_debt || !self.has_a_crowd(&entry),
                 "refused for another's flood"
             );
             self.seats.set_state(victim, State::Evicted);
@@ -196,6 +214,29 @@ impl World {
         (!self.paused || entry.is(Flags::CONTINUES))
             && within(self.rules.per_client, &|other| other.client == entry.client)
             && within(self.rules.per_repo, &|other| other.repo == entry.repo)
+            && within(Some(entry.class.max.into()).filter(|&max| max > 0), &|other| {
+                other.class == entry.class
+            })
+    }
+
+    /// Where every ticket counts alike, a higher priority goes first, and a lower one gets its share and no more.
+    fn check_priorities(&mut self, granted: &[Entry]) {
+        let could_go = |world: &Self, level: usize| {
+            let is_ready = |entry: &Entry| entry.state == State::Waiting && world.is_allowed(entry, 1);
+            world.count(|entry| entry.class.priority as usize == level && is_ready(entry)) > 0
+        };
+        for level in granted.iter().map(|entry| entry.class.priority as usize) {
+            let is_owed = std::mem::take(&mut self.passes[level])[0] >= MOST_PASSES;
+            assert!(
+                is_owed || !(level + 1..3).any(|higher| could_go(self, higher)),
+                "a lower class went first"
+            );
+            for lower in 0..level {
+                self.passes[lower] =
+                    [self.passes[lower][0] + 1, self.passes[lower][1] + u32::from(could_go(self, lower))];
+                assert!(self.passes[lower][1] <= MOST_PASSES + 1, "a lower class starved");
+            }
+        }
     }
 
     fn grant(&mut self) {
@@ -206,8 +247,11 @@ impl World {
         let seats = self.scheduler(&rules).grant(&mut self.turns, &mut self.seats);
         let granted: Vec<Entry> = seats.into_iter().map(|seat| self.seats[seat]).collect();
         let (regular, busy) = (self.count(is_regular), self.count(Entry::is_busy));
-        // Each lane has one ticket in reserve, and there is one for a second client.
-        let reserve = if rules.by_cost.is_some() { 2 } else { 0 };
+        // Each lane has one ticket in reserve, and there is one for a second client and one for each higher priority.
+        let reserve = if rules.by_cost.is_some() { 2 + 2 * u32::from(self.classes.len() > 1) } else { 0 };
+        if rules.by_cost.is_none() {
+            self.check_priorities(&granted);
+        }
         assert!(busy <= busy_before.max(self.limit) + reserve, "over the limit");
         for entry in &granted {
             assert!(self.is_allowed(entry, 0), "past a cap or a pause");
@@ -232,7 +276,10 @@ impl World {
             }
             // Only a grant that this waiter could have had counts as passing it.
             let passes = |entry: &&Entry| {
-                entry.id > waiter.id && !entry.is(Flags::SMALL) && self.same_lane(entry, &waiter)
+                entry.id > waiter.id
+                    && entry.class.priority == waiter.class.priority
+                    && !entry.is(Flags::SMALL)
+                    && self.same_lane(entry, &waiter)
             };
             let passing = if self.is_roomy && busy <= self.limit && regular <= MAX {
                 granted.iter().filter(passes).count()
@@ -279,10 +326,18 @@ impl World {
         self.now.0 += self.random.u64(..200_000);
         match self.random.u32(..100) {
             0..30 => self.arrive(),
-            30..58 => _ = self.pick(&[Granted, Evicted, Unresponsive]).map(|seat| self.visit(seat)),
+            30..58 => {
+                _ = self
+                    .pick(&[Granted, Evicted, Cancelled, Blocked, Unresponsive])
+                    .map(|seat| self.visit(seat))
+            }
             58..74 => _ = self.change(&[Running, Stalled, Yielded], None),
             74..80 if self.rules.by_cost.is_some() => self.measure(),
-            80..82 => _ = self.pick(&[Waiting]).map(|seat| self.visit(seat)),
+            80 => {
+                let dismissed = if self.random.bool() { Cancelled } else { Blocked };
+                self.change(&[Waiting, Granted], Some(dismissed));
+            }
+            81 => _ = self.pick(&[Waiting]).map(|seat| self.visit(seat)),
             82 => _ = self.change(&[Waiting, Unresponsive, Granted], None),
             83 => _ = self.change(&[Granted], Some(Unresponsive)),
             84 => _ = self.change(&[Running], Some(Yielded)),
@@ -326,7 +381,9 @@ fn the_scheduler_keeps_its_promises_under_random_traffic() {
         }
         world.paused = false;
         world.grant();
-        while let Some(seat) = world.pick(&[State::Unresponsive, State::Evicted]) {
+        while let Some(seat) =
+            world.pick(&[State::Unresponsive, State::Evicted, State::Cancelled, State::Blocked])
+        {
             world.visit(seat);
             world.grant();
         }

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use super::class::Priority;
 use super::entry::{Entry, Flags};
 use super::headroom::Room;
 
@@ -9,8 +10,8 @@ use super::headroom::Room;
 pub struct Counts(BTreeMap<u32, u32>);
 
 impl Counts {
-    pub fn add(&mut self, key: u32) -> u32 {
-        *self.0.entry(key).and_modify(|count| *count += 1).or_insert(1)
+    pub fn add(&mut self, key: impl Into<u32>) -> u32 {
+        *self.0.entry(key.into()).and_modify(|count| *count += 1).or_insert(1)
     }
 
     /// The only key that has been counted, if there is just one.
@@ -18,8 +19,8 @@ impl Counts {
         self.0.keys().next().copied().filter(|_| self.0.len() == 1)
     }
 
-    pub fn of(&self, key: u32) -> u32 {
-        self.0.get(&key).copied().unwrap_or(0)
+    pub fn of(&self, key: impl Into<u32>) -> u32 {
+        self.0.get(&key.into()).copied().unwrap_or(0)
     }
 }
 
@@ -32,6 +33,7 @@ pub struct Lane {
     pub small: u32,
     pub by_client: Counts,
     pub by_repo: Counts,
+    pub by_class: Counts,
 }
 
 pub struct Usage {
@@ -44,13 +46,25 @@ pub struct Usage {
     /// Idle holders that count against neither the limit nor the maximum.
     pub spare: u32,
     pub spare_by_client: Counts,
+    /// Of the holders that count against the maximum.
+    pub highest: Priority,
     pub room: Room,
 }
 
 impl Usage {
     pub fn new(room: Room) -> Self {
         let (lanes, regular_by_client, small_by_kind, spare_by_client) = Default::default();
-        Self { busy: 0, costly: 0, lanes, regular_by_client, small_by_kind, spare: 0, spare_by_client, room }
+        Self {
+            busy: 0,
+            costly: 0,
+            lanes,
+            regular_by_client,
+            small_by_kind,
+            spare: 0,
+            spare_by_client,
+            highest: Priority::Low,
+            room,
+        }
     }
 
     pub fn regular(&self) -> u32 {
@@ -67,6 +81,9 @@ impl Usage {
         if !holder.is_dormant() {
             lane.by_client.add(holder.client);
             holder.repo.map(|repo| lane.by_repo.add(repo));
+            if holder.class.number > 0 {
+                lane.by_class.add(holder.class.number);
+            }
         }
         if holder.is_dormant() || is_small && is_idle {
             self.spare += 1;
@@ -76,6 +93,7 @@ impl Usage {
             self.small_by_kind.add(holder.cost_key);
         } else {
             lane.regular += 1;
+            self.highest = self.highest.max(holder.class.priority);
             self.regular_by_client.add(holder.client);
             self.busy += u32::from(!is_idle);
             self.costly += u32::from(!is_idle && holder.is(Flags::COSTLY));

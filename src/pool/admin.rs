@@ -5,6 +5,8 @@ use std::time::Duration;
 use anyhow::Result;
 use bytemuck::Zeroable;
 
+use super::blocks::{Block, Blocks, Target};
+use super::cancel::block_waiters;
 use super::connection::Connection;
 use super::store::header::Pause;
 use super::store::wake::{self, WakeFifo};
@@ -28,6 +30,17 @@ pub fn resume(connection: &mut Connection) -> Result<bool> {
             .remaining(transaction.now)
             .is_some())
     })
+}
+
+/// Replaces any block of the same `target`. Returns how many operations that it covers are running.
+pub fn block(connection: &mut Connection, target: Target, length: Option<Duration>) -> Result<usize> {
+    Blocks::change(&connection.files.folder, |old| *old == target, Some(Block::new(target, length)))?;
+    block_waiters(connection, |requester| target.covers(requester))
+}
+
+/// Lifts the block of `target`, or with none every block. Returns how many there were.
+pub fn unblock(connection: &Connection, target: Option<Target>) -> Result<usize> {
+    Blocks::change(&connection.files.folder, |old| target.is_none_or(|target| *old == target), None)
 }
 
 /// Whether all work that was admitted has ended; `None` if the pause has ended instead.

@@ -16,13 +16,15 @@ use super::setup::Setup;
 use super::store::header::{CacheCounters, SeedCounters};
 use super::transaction::Transaction;
 use super::waiter::{Request, Waiter};
-use crate::config::{OnError, Plan};
+use crate::config::{Ceilings, General, Mode, OnError, Plan};
 use crate::git::trial::SmallPack;
 use crate::host::accounts::Accounts;
 use crate::log::ledger::{Ledger, Topic};
+use crate::policy::class;
 use crate::policy::entry::{Entry, Flags};
 use crate::policy::operation::{Kind, Operation, Stage};
 use crate::policy::pool::Pool;
+use crate::policy::scheduler::Decision;
 use crate::sys::clock::Moment;
 use crate::sys::fd::has_room_above_git;
 use crate::sys::panic::surviving;
@@ -42,13 +44,15 @@ pub enum Verdict {
 impl Verdict {
     /// What `on_error` makes of a fault of ours, which is logged.
     pub fn after_error(setup: &Setup, error: &anyhow::Error) -> Self {
-        let (verdict, action) = match setup.config.general.on_error {
-            OnError::Allow => {
-                Ledger::of(&setup.state_dir).count_let_through();
-                (Self::Go, "running unthrottled")
-            }
-            OnError::Refuse => (Self::Refuse(UNAVAILABLE.into()), "refusing"),
-        };
+        let general = &setup.config.general;
+        let (verdict, action) =
+            match if general.mode == Mode::Enforce { general.on_error } else { OnError::Allow } {
+                OnError::Allow => {
+                    Ledger::of(&setup.state_dir).count_let_through();
+                    (Self::Go, "running unthrottled")
+                }
+                OnError::Refuse => (Self::Refuse(UNAVAILABLE.into()), "refusing"),
+            };
         setup.log().fault(Topic::Pool, &format!("{action}: {error:#}"));
         verdict
     }
@@ -63,11 +67,22 @@ pub struct Admission<'a> {
     connection: Option<Connection>,
     /// The tickets of the present stage, each as it was granted.
     tickets: Vec<Entry>,
+    class: String,
+    /// What would have become of its last request, if the mode were not `observe`.
+    spared: Option<Decision>,
 }
 
 impl<'a> Admission<'a> {
     pub fn new(setup: &'a Setup, operation: Operation) -> Self {
-        Self { setup, operation, is_unpredictable: false, connection: None, tickets: Vec::new() }
+        Self {
+            setup,
+            operation,
+            is_unpredictable: false,
+            connection: None,
+            tickets: Vec::new(),
+            class: class::DEFAULT.into(),
+            spared: None,
+        }
     }
 
     /// For a forked process, which must not use its parent's files: a descriptor's copy shares its `flock`.
@@ -91,6 +106,19 @@ impl<'a> Admission<'a> {
         Ok(self.connection()?.view().0)
     }
 
+    /// By the config as it was last read, which may be after a wait.
+    pub fn is_enforcing(&self) -> bool {
+        self.general().mode == Mode::Enforce
+    }
+
+    pub fn ceilings(&self) -> Ceilings {
+        if self.is_enforcing() { self.general().ceilings } else { Ceilings::default() }
+    }
+
+    fn general(&self) -> &General {
+        &self.connection.as_ref().map_or(self.setup, |connection| &connection.setup).config.general
+    }
+
     /// Waits for every ticket that `stage` needs and does not have.
     pub fn enter(&mut self, stage: Stage, peer: &mut dyn Peer) -> Verdict {
         let flags = if self.is_unpredictable { Flags::UNPREDICTABLE } else { Flags::empty() };
@@ -111,7 +139,8 @@ impl<'a> Admission<'a> {
         trial: impl FnOnce() -> io::Result<Option<SmallPack>>,
     ) -> (Verdict, Option<SmallPack>) {
         let verdict = self.enter(stage, peer);
-        if !matches!(verdict, Verdict::Go) || !self.tickets.iter().any(|ticket| ticket.is(Flags::SMALL)) {
+        let is_on_trial = self.is_enforcing() && self.tickets.iter().any(|ticket| ticket.is(Flags::SMALL));
+        if !matches!(verdict, Verdict::Go) || !is_on_trial {
             return (verdict, None);
         }
         match self.run_trial(trial) {
@@ -156,6 +185,9 @@ impl<'a> Admission<'a> {
     fn enter_with(&mut self, stage: Stage, flags: Flags, peer: Option<&mut dyn Peer>) -> Verdict {
         let (may_wait, mut nobody) = (peer.is_some(), NoPeer);
         let peer = peer.unwrap_or(&mut nobody);
+        if self.setup.is_off() {
+            return Verdict::Go;
+        }
         let charging = match self.plan() {
             Ok(plan) => plan.charging,
             Err(_) => self.setup.config.general.charging(false),
@@ -191,20 +223,18 @@ impl<'a> Admission<'a> {
             connection,
             Caller::Arrival { entering: ancestry.saw_any_holder().then_some(*pool) },
         )?;
-        if let Some(fault) = connection.view().0.faults.first() {
-            let message =
-                format!("{} (`git-throttle config` lists every fault)", fault.at(setup.config.path()));
-            setup.log().fault(Topic::Config, &message);
-        }
         let mut waiter = Waiter::new(request, &ancestry, *pool);
         let outcome = waiter.run(connection, peer)?;
         *pool = waiter.pool;
         // Priority is inherited, so only the outermost ticket sets it.
-        if let (Outcome::Admitted(ticket), None) = (&outcome, waiter.held.highest) {
+        if let (Outcome::Admitted(ticket), None, Mode::Enforce) =
+            (&outcome, waiter.held.highest, connection.view().0.mode)
+        {
             let by_cost =
                 connection.view().0.pool(ticket.pool).is_some_and(|plan| plan.rules.by_cost.is_some());
             priority::apply(ticket, setup.config.general.nice, by_cost);
         }
+        (self.class, self.spared) = (waiter.membership.name, waiter.spared);
         Ok(outcome)
     }
 
@@ -251,7 +281,7 @@ impl<'a> Admission<'a> {
             Err(_) => "error",
         };
         let Operation { id, client, uid, repo, .. } = request.operation;
-        let service = request.operation.service_at(request.stage);
+        let service = request.stage.shown_service(&request.operation.service);
         let client = || if client.is_empty() { Accounts::read().name(*uid) } else { printable(client) };
         let recorded = self.setup.log().record("decision", || {
             json!({
@@ -263,6 +293,8 @@ impl<'a> Admission<'a> {
                 "repository": printable(repo),
                 "wait": request.arrived.elapsed().as_micros() as f64 / 1e6,
                 "outcome": name,
+                "class": self.class,
+                "would": self.spared.map(Decision::describe),
             })
         });
         if let (false, Ok(Outcome::Refused(refusal))) = (recorded, outcome) {

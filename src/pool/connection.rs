@@ -1,21 +1,29 @@
 //! One process's connection to the pools: their files, and its own config.
 
 use std::io;
+use std::time::Duration;
 
 use anyhow::Result;
 
+use super::blocks::Blocks;
 use super::setup::Setup;
 use super::store::files::Files;
 use super::store::header::Header;
 use super::store::wake::Waker;
 use super::transaction::Transaction;
 use crate::config::{Machine, Plan};
+use crate::host::accounts::Accounts;
+use crate::log::ledger::Topic;
+use crate::policy::class::Membership;
+use crate::policy::operation::Operation;
 use crate::sys::folder::Folder;
 
 pub struct Connection {
     pub(super) setup: Setup,
     pub(super) files: Files,
     plan: CachedPlan,
+    /// How often the config has been read again.
+    pub(super) edits: u32,
 }
 
 /// The plan, and the machine that it was worked out for.
@@ -48,7 +56,7 @@ impl Connection {
     }
 
     fn within(folder: Folder, setup: &Setup) -> Result<Self> {
-        Ok(Self { setup: setup.clone(), files: Files::open(folder)?, plan: CachedPlan::default() })
+        Ok(Self { setup: setup.clone(), files: Files::open(folder)?, plan: CachedPlan::default(), edits: 0 })
     }
 
     /// The plan, and the files as they were last read.
@@ -60,14 +68,31 @@ impl Connection {
     pub(super) fn refresh_config(&mut self) -> bool {
         let edited = self.setup.refresh();
         if edited {
-            self.plan = CachedPlan::default();
+            (self.plan, self.edits) = (CachedPlan::default(), self.edits + 1);
         }
         edited
     }
 
+    /// The class of `operation`, and how long it stays blocked if it is. A fault in the config is logged.
+    pub(super) fn identify(&mut self, operation: &Operation) -> (Membership, Option<Duration>) {
+        let (classes, blocks) =
+            (self.setup.config.classes(Some(&self.files.folder)), Blocks::read(&self.files.folder));
+        let plan = self.plan.get(&self.setup, &mut self.files.table.header);
+        if let Some(fault) = plan.faults.iter().chain(&classes.faults).next() {
+            let message =
+                format!("{} (`git-throttle config` lists every fault)", fault.at(self.setup.config.path()));
+            self.setup.log().fault(Topic::Config, &message);
+        }
+        if classes.rules.is_empty() && blocks.is_empty() {
+            return Default::default();
+        }
+        let requester = operation.requester(|uid| Accounts::read().name(uid));
+        (classes.of(&requester, plan.cpus), blocks.against(&requester).filter(|_| !operation.exempt))
+    }
+
     /// Runs `work` on the whole table, then grants whatever that has made possible.
     pub(super) fn transact<T>(&mut self, work: impl FnMut(&mut Transaction) -> io::Result<T>) -> Result<T> {
-        let Self { setup, files, plan } = self;
+        let Self { setup, files, plan, .. } = self;
         run(files, Some((setup, plan)), work)
     }
 

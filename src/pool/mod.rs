@@ -3,11 +3,13 @@
 //! - `admission` is where a stage of an operation asks for its tickets, and `waiter` waits for each.
 //! - `transaction` changes the table under its lock, and `store` is the files themselves.
 //! - `monitor` is the work that a daemon would do, done by whichever process is there.
-//! - `admin` and `snapshot` are for the operator's commands.
+//! - `admin`, `cancel` and `snapshot` are for the operator's commands.
 
 pub mod admin;
 mod admission;
 mod ancestry;
+pub mod blocks;
+pub mod cancel;
 mod connection;
 mod monitor;
 mod outcome;

@@ -7,6 +7,8 @@ use crate::policy::entry::Entry;
 use crate::policy::scheduler::{RefuseReason, WaitReason};
 use crate::text;
 
+pub const CANCELLED: &str = "cancelled by the server's operator";
+
 #[derive(Clone, Copy, Debug)]
 pub enum Outcome {
     /// With its entry, as it was granted.
@@ -23,6 +25,7 @@ pub struct Refusal {
     pub reason: RefuseReason,
     pub paused: bool,
     pub waited: Duration,
+    /// `Duration::MAX` if there is no telling.
     pub retry_after: Duration,
 }
 
@@ -33,6 +36,12 @@ impl fmt::Display for Refusal {
         let why = match self.reason {
             RefuseReason::QueueFull => "the queue is full".to_owned(),
             RefuseReason::Timeout => format!("timed out after {} in the queue", text::duration(self.waited)),
+            RefuseReason::Cancelled => return out.write_str(CANCELLED),
+            RefuseReason::Blocked => {
+                let end = (self.retry_after != Duration::MAX)
+                    .then(|| format!("; retry in {}", text::duration(self.retry_after)));
+                return write!(out, "blocked by the server's operator{}", end.unwrap_or_default());
+            }
         };
         write!(out, "the server is busy ({pause}{why}); retry in {}", text::duration(self.retry_after))
     }

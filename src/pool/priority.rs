@@ -6,6 +6,7 @@ use nix::sys::signal::Signal;
 
 use crate::host::priority::{lower_own_session, lower_self, lower_session};
 use crate::policy::entry::{Entry, Flags};
+use crate::policy::niceness::when_costly;
 use crate::policy::operation::{Kind, Stage};
 use crate::sys::process::add_niceness;
 
@@ -21,7 +22,11 @@ pub fn apply(ticket: &Entry, nice: i32, by_cost: bool) {
     }
     if by_cost && ticket.is(Flags::COSTLY) {
         // A push's hooks may start services, which must not inherit its priority.
-        if ticket.is_push() { lower_own_session() } else { lower_self() }
+        if ticket.is_push() {
+            lower_own_session(when_costly(ticket))
+        } else {
+            lower_self(when_costly(ticket))
+        }
     }
 }
 

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, bail};
 use nix::unistd::geteuid;
 
-use crate::config::{Config, Machine, Places};
+use crate::config::{Config, Machine, Mode, Places};
 use crate::host::accounts::Accounts;
 use crate::host::{Host, programs};
 use crate::log::Log;
@@ -56,6 +56,10 @@ impl Setup {
             general.log = general.log.as_ref().map(|_| scratch.join("log"));
             general.cache.dir = Some(scratch.join("cache"));
         }
+    }
+
+    pub fn is_off(&self) -> bool {
+        self.config.general.mode == Mode::Off
     }
 
     /// Whether the state folder is an account's default one.

@@ -3,32 +3,35 @@
 //! Taking it needs no ticket. While nobody waits, the command may also record a sample if one is due.
 
 use std::collections::BTreeMap;
-use std::path::Path;
 use std::time::Duration;
 
 use anyhow::Result;
 use serde::Serialize;
 use strum::VariantNames;
 
+use super::blocks::{Block, Blocks, Sort};
 use super::connection::Connection;
 use super::monitor::lease;
 use super::monitor::sampler::{self, Caller};
 use super::setup::Setup;
 use super::store::files::{Files, is_alive};
-use super::store::header::{CacheCounters, Header, SeedCounters};
+use super::store::header::{CacheCounters, Header, Interventions, SeedCounters};
 use super::store::labels::Label;
 use crate::config::{Plan, PoolPlan};
 use crate::host::accounts::Accounts;
 use crate::host::process;
 use crate::log::ledger::Ledger;
+use crate::policy::class;
 use crate::policy::entry::{Entry, Flags, State};
 use crate::policy::limit::backoff::Signal;
 use crate::policy::operation::Way;
+use crate::policy::pattern::Requester;
 use crate::policy::pool::Pool;
 use crate::policy::rules::reported;
 use crate::policy::scheduler::RefuseReason;
 use crate::policy::seats::Seats;
 use crate::sys::clock::Moment;
+use crate::text::printable;
 
 #[derive(Clone, Debug, Serialize)]
 pub struct Snapshot {
@@ -37,7 +40,11 @@ pub struct Snapshot {
     pub config_faults: usize,
     /// Whether the clients last read another config file than this process, whose settings are shown.
     pub config_differs: bool,
+    pub mode: &'static str,
     pub paused: Option<Paused>,
+    pub blocks: Vec<BlockView>,
+    /// The names of the classes, the default one last.
+    pub classes: Vec<String>,
     pub machine: MachineView,
     pub pools: BTreeMap<&'static str, PoolView>,
     pub ways_in: BTreeMap<&'static str, WayView>,
@@ -51,6 +58,14 @@ pub struct Snapshot {
 pub struct Paused {
     pub seconds: f64,
     /// `None` if it lasts until `resume`.
+    pub remaining_seconds: Option<f64>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct BlockView {
+    pub sort: Sort,
+    pub pattern: String,
+    /// `None` if it lasts until `unblock`.
     pub remaining_seconds: Option<f64>,
 }
 
@@ -92,6 +107,8 @@ pub struct PoolView {
     pub refused_by_reason: BTreeMap<&'static str, u64>,
     pub departed: u64,
     pub killed: u64,
+    #[serde(flatten)]
+    pub interventions: Interventions,
     pub backoffs: BTreeMap<&'static str, u64>,
     /// Admissions that waited at most each of [`super::WAIT_BUCKETS`].
     pub wait_histogram: Vec<u64>,
@@ -111,7 +128,11 @@ pub struct Work {
     pub service: String,
     pub client: String,
     pub repo: String,
+    pub class: String,
     pub state: &'static str,
+    /// Whether it runs only because the mode is `observe`.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub would_wait: bool,
     /// `idle`, `small` or `heavy`, if admission is by cost and that is known.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cost: Option<&'static str>,
@@ -147,7 +168,7 @@ impl Observer {
             let mut header = Header::fresh();
             header.machine = self.setup.machine();
             let plan = self.setup.config.plan(&header.machine);
-            return Ok(assemble(&self.setup.state_dir, header, &plan, Vec::new(), now));
+            return Ok(assemble(&self.setup, header, &plan, Vec::new(), now));
         };
         connection.refresh_config();
         sampler::run_due_checks(connection, Caller::Operator)?;
@@ -158,11 +179,20 @@ impl Observer {
         }
         let config_differs =
             lease::was_taken_with(&connection.files.folder, &connection.setup.config) == Some(false);
+        self.setup.refresh();
         let (plan, files) = connection.view();
         let work = live_work(files, now, self.with_usage)?;
+        let view = |block: Block| BlockView {
+            sort: block.target.sort,
+            pattern: printable(block.target.pattern.as_bytes()),
+            remaining_seconds: Some(block.remaining())
+                .filter(|&left| left != Duration::MAX)
+                .map(|left| left.as_secs_f64()),
+        };
         Ok(Snapshot {
             config_differs,
-            ..assemble(&self.setup.state_dir, *files.table.header, plan, work, now)
+            blocks: Blocks::read(&files.folder).iter().map(view).collect(),
+            ..assemble(&self.setup, *files.table.header, plan, work, now)
         })
     }
 }
@@ -172,7 +202,7 @@ fn live_work(files: &Files, now: Moment, with_usage: bool) -> Result<Vec<(Entry,
     let mut live = Vec::new();
     for (seat, entry) in files.table.seats.iter() {
         let state = match entry.state {
-            State::Yielded | State::Evicted => continue,
+            State::Yielded | State::Evicted | State::Cancelled | State::Blocked => continue,
             State::Waiting | State::Unresponsive => "waiting",
             State::Granted | State::Running => "running",
             State::Stalled => "stalled",
@@ -183,7 +213,13 @@ fn live_work(files: &Files, now: Moment, with_usage: bool) -> Result<Vec<(Entry,
         {
             continue;
         }
-        let [id, service, client, repo] = labels[seat].texts(entry, &accounts);
+        let [id, service, client, repo, class] = if labels[seat].is_of(entry) {
+            let Requester { client, repo, service, .. } = labels[seat].requester(&accounts);
+            let service = entry.stage.shown_service(&service).to_owned();
+            [labels[seat].operation().to_string(), service, client, repo, labels[seat].class()]
+        } else {
+            ["unknown", "unknown", "unknown", "", class::DEFAULT].map(str::to_owned)
+        };
         let usage =
             (with_usage && entry.holds_lock()).then(|| process::usage(files.root_process(entry)?)).flatten();
         let (cpu_seconds, memory_bytes) = usage.map(|usage| (usage.cpu_seconds, usage.memory_bytes)).unzip();
@@ -198,7 +234,9 @@ fn live_work(files: &Files, now: Moment, with_usage: bool) -> Result<Vec<(Entry,
                 service,
                 client,
                 repo,
+                class,
                 state,
+                would_wait: entry.is(Flags::WOULD_WAIT),
                 cost,
                 seconds,
                 waiting_for: None,
@@ -211,14 +249,15 @@ fn live_work(files: &Files, now: Moment, with_usage: bool) -> Result<Vec<(Entry,
 }
 
 fn assemble(
-    state_dir: &Path,
+    setup: &Setup,
     mut header: Header,
     plan: &Plan,
     mut work: Vec<(Entry, Work)>,
     now: Moment,
 ) -> Snapshot {
+    let (state_dir, classes) = (&setup.state_dir, setup.config.classes(None));
     header.conform(plan);
-    work.sort_by_key(|(entry, _)| (if entry.is_queued() { entry.turn } else { 0 }, entry.id));
+    work.sort_by_key(|(entry, _)| (entry.is_queued().then(|| entry.order()), entry.id));
     let mut pools = BTreeMap::new();
     for (pool, plan) in plan.pools() {
         let own = work.extract_if(.., |(entry, _)| entry.pool == pool).collect();
@@ -232,7 +271,16 @@ fn assemble(
     Snapshot {
         version: 1,
         state_dir: state_dir.to_string_lossy().into_owned(),
-        config_faults: plan.faults.len(),
+        config_faults: plan.faults.len() + classes.faults.len(),
+        mode: plan.mode.into(),
+        blocks: Vec::new(),
+        classes: classes
+            .rules
+            .into_iter()
+            .map(|rule| rule.name)
+            .filter(|name| name != class::DEFAULT)
+            .chain([class::DEFAULT.into()])
+            .collect(),
         config_differs: false,
         paused: header.pause.remaining(now).map(|left| Paused {
             seconds: now.since(header.pause.since).as_secs_f64(),
@@ -263,7 +311,7 @@ fn pool_view(
     work: Vec<(Entry, Work)>,
     now: Moment,
 ) -> PoolView {
-    let mut state = header.pools[pool].counters;
+    let (mut pool_state, state) = (header.pools[pool], header.pools[pool].counters);
     let scheduler = header.scheduler(pool, &plan.rules, now);
     let mut seats = Seats::default();
     work.iter().for_each(|&(entry, _)| seats.load(Some(entry)));
@@ -280,7 +328,7 @@ fn pool_view(
     let lent = seats.counted().filter(|entry| entry.is(Flags::SMALL)).count();
     let idle = seats.counted().filter(|entry| entry.is(Flags::IDLE)).count();
     let refusals = [RefuseReason::QueueFull, RefuseReason::Timeout]
-        .map(|reason| (reason.into(), *state.refused(reason)));
+        .map(|reason| (reason.into(), *pool_state.refused(reason)));
     let (min, max) = plan.rules.strategy.range();
     let waits = state.waits.iter().scan(0, |sum, count| {
         *sum += count;
@@ -305,6 +353,7 @@ fn pool_view(
         refused_by_reason: refusals.into(),
         departed: state.departed,
         killed: state.killed,
+        interventions: pool_state.interventions,
         backoffs: Signal::VARIANTS.iter().copied().zip(state.backoffs).collect(),
         wait_histogram: waits.collect(),
         wait_seconds: state.waited_micros as f64 / 1e6,

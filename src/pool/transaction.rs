@@ -134,7 +134,7 @@ impl<'a> Transaction<'a> {
         }
         if !entry.holds_lock() {
             wake::remove(self.folder, entry.id);
-            self.header.pools[entry.pool].counters.departed += u64::from(entry.state != State::Evicted);
+            self.header.pools[entry.pool].counters.departed += u64::from(!entry.is_dismissed());
         }
         self.seats.free(seat);
     }

@@ -19,6 +19,8 @@ use super::store::labels::Label;
 use super::store::tickets::Tickets;
 use super::store::wake::{self, WakeFifo};
 use super::transaction::Transaction;
+use crate::config::Mode;
+use crate::policy::class::Membership;
 use crate::policy::entry::{Entry, Flags, State};
 use crate::policy::headroom::LOAD_EVERY;
 use crate::policy::operation::{Charging, Operation, Stage};
@@ -70,6 +72,11 @@ pub struct Waiter<'a> {
     /// The pool that it asks of, and what was held above it, once it has looked.
     pub pool: Pool,
     pub held: Held,
+    pub membership: Membership,
+    /// How long it stays blocked, if it is.
+    blocked_for: Option<Duration>,
+    /// What would have kept it waiting or refused it, if the mode were not `observe`.
+    pub spared: Option<Decision>,
     /// 0 until it has had an entry.
     id: u64,
     fifo: Option<WakeFifo>,
@@ -88,6 +95,9 @@ impl<'a> Waiter<'a> {
             phase: Phase::Arriving,
             pool,
             held: Held::default(),
+            membership: Membership::default(),
+            blocked_for: None,
+            spared: None,
             id: 0,
             fifo: None,
             watcher: None,
@@ -97,7 +107,11 @@ impl<'a> Waiter<'a> {
 
     /// Once admitted, this process holds the ticket until it ends, through any `exec`.
     pub fn run(&mut self, connection: &mut Connection, peer: &mut dyn Peer) -> Result<Outcome> {
+        let mut edits = None;
         loop {
+            if edits.replace(connection.edits) != Some(connection.edits) {
+                (self.membership, self.blocked_for) = connection.identify(self.request.operation);
+            }
             let (notice, timeout) = match connection.transact(|transaction| self.visit(transaction))? {
                 Visit::Done(outcome) => return Ok(outcome),
                 Visit::Wait { notice, timeout } => (notice, timeout),
@@ -148,22 +162,37 @@ impl<'a> Waiter<'a> {
                 None => return Ok(self.leave(transaction, None, Outcome::Covered)),
             }
         }
-        let Some(scheduler) = transaction.scheduler(self.pool) else {
+        let mode = transaction.plan.map_or(Mode::Off, |plan| plan.mode);
+        let Some(scheduler) = transaction.scheduler(self.pool).filter(|_| mode != Mode::Off) else {
             return Ok(self.leave(transaction, kept, Outcome::Covered));
         };
         let seat = kept.map_or_else(|| self.join(transaction, &scheduler), Ok)?;
+        self.apply_membership(transaction, seat, kept.is_none());
         self.schedule(transaction, &scheduler, seat, kept.is_none())?;
 
-        let (entry, waited) = (transaction.seats[seat], self.request.arrived.elapsed());
-        match scheduler.decide(transaction.seats, &entry, waited) {
+        let waited = self.request.arrived.elapsed();
+        let mut decision = scheduler.decide(transaction.seats, &transaction.seats[seat], waited);
+        if mode == Mode::Observe
+            && !matches!(decision, Decision::Admit | Decision::Refuse(RefuseReason::Cancelled))
+        {
+            self.spared =
+                Some(spare(transaction, &scheduler, seat, std::mem::replace(&mut decision, Decision::Admit)));
+        }
+        let entry = transaction.seats[seat];
+        match decision {
             Decision::Admit => {
                 let outcome = self.take_ticket(transaction.tickets, transaction.header, &entry)?;
                 transaction.seats.set_state(seat, State::Running);
                 Ok(self.leave(transaction, None, outcome))
             }
-            _ if !self.request.may_wait => Ok(self.leave(transaction, Some(seat), Outcome::Left)),
+            _ if !self.request.may_wait && entry.is_queued() => {
+                Ok(self.leave(transaction, Some(seat), Outcome::Left))
+            }
             Decision::Refuse(reason) => {
-                let refusal = refuse(transaction, &entry, reason, waited);
+                let mut refusal = refuse(transaction, &entry, reason, waited);
+                if reason == RefuseReason::Blocked {
+                    refusal.retry_after = self.blocked_for.unwrap_or(Duration::MAX);
+                }
                 Ok(self.leave(transaction, Some(seat), Outcome::Refused(refusal)))
             }
             Decision::Wait(reason) => {
@@ -192,20 +221,33 @@ impl<'a> Waiter<'a> {
         }
         transaction.reserve(self.id)?;
         flags.set(Flags::CONTINUES, self.held.was_admitted);
-        let state = if operation.exempt { State::Granted } else { State::Waiting };
         let entry = Entry {
             kind: operation.kind,
             stage,
             flags,
+            class: self.membership.class,
             client: operation.client_key(),
             repo: operation.repo_key(),
             pid: std::process::id(),
             cost_key: operation.cost_key(),
-            ..Entry::new(self.id, self.pool, state, transaction.now)
+            ..Entry::new(self.id, self.pool, State::Waiting, transaction.now)
         };
-        let seat = scheduler.enqueue(&transaction.header.pools[self.pool].turns, transaction.seats, entry);
-        Label::write(transaction.folder, seat, &entry, operation);
-        Ok(seat)
+        Ok(scheduler.enqueue(&transaction.header.pools[self.pool].turns, transaction.seats, entry))
+    }
+
+    /// Brings its entry into line with its class and the blocks, which may have changed while it waited.
+    fn apply_membership(&self, transaction: &mut Transaction, seat: usize, is_new: bool) {
+        let (operation, entry) = (self.request.operation, transaction.seats[seat]);
+        let state = match entry.state {
+            _ if !entry.is_queued() => entry.state,
+            _ if self.blocked_for.is_some() => State::Blocked,
+            _ if operation.exempt || self.membership.exempt => State::Granted,
+            state => state,
+        };
+        if is_new || (state, self.membership.class) != (entry.state, entry.class) {
+            transaction.seats.replace(seat, Some(Entry { state, class: self.membership.class, ..entry }));
+            Label::write(transaction.folder, seat, &entry, operation, &self.membership.name);
+        }
     }
 
     /// Grants what can be granted. Before an entry is refused or left to wait unwatched, makes sure that it is not
@@ -329,9 +371,36 @@ fn make_room(transaction: &mut Transaction, scheduler: &Scheduler, newcomer: usi
     transaction.wake(victim).map(drop)
 }
 
+/// Lets an entry in against the scheduler's `decision`, and counts that. Those let in like this stand for the queue.
+fn spare(transaction: &mut Transaction, scheduler: &Scheduler, seat: usize, decision: Decision) -> Decision {
+    let (entry, now) = (transaction.seats[seat], transaction.now);
+    let queue = transaction
+        .seats
+        .counted()
+        .filter(|other| other.pool == entry.pool && other.is(Flags::WOULD_WAIT))
+        .count();
+    let decision = match decision {
+        Decision::Wait(_) if queue >= scheduler.rules.queue_max as usize => {
+            Decision::Refuse(RefuseReason::QueueFull)
+        }
+        decision => decision,
+    };
+    let counters = &mut transaction.header.pools[entry.pool].interventions;
+    *if matches!(decision, Decision::Wait(_)) {
+        &mut counters.would_wait
+    } else {
+        &mut counters.would_refuse
+    } += 1;
+    transaction.seats.replace(
+        seat,
+        Some(Entry { state: State::Granted, since: now, flags: entry.flags | Flags::WOULD_WAIT, ..entry }),
+    );
+    decision
+}
+
 /// Counts a refusal, and works out when the client should come back.
 fn refuse(transaction: &mut Transaction, entry: &Entry, reason: RefuseReason, waited: Duration) -> Refusal {
-    *transaction.header.pools[entry.pool].counters.refused(reason) += 1;
+    *transaction.header.pools[entry.pool].refused(reason) += 1;
     let now = transaction.now;
     let pause = transaction.header.pause.remaining(now).filter(|_| !entry.is(Flags::CONTINUES));
     let backlog = match pause {

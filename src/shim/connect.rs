@@ -1,7 +1,6 @@
 //! The first stage of an operation: work out what is asked, take a ticket, and become the real git.
 
-use std::ffi::OsString;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use super::client::Client;
 use super::exit::{BUSY, become_or_fail, no_real_git};
@@ -11,10 +10,8 @@ use crate::git::executable::{EXEC_PATH, RealGit, is_shim_folder};
 use crate::git::invocation::{Invocation, Service, speaks_protocol_2};
 use crate::git::repository;
 use crate::log::ledger::Topic;
-use crate::log::say;
 use crate::policy::operation::{Kind, Operation, Stage, Way};
-use crate::policy::pool::Pool;
-use crate::pool::{Admission, NoPeer, Setup, Verdict};
+use crate::pool::{Admission, Setup, Verdict};
 use crate::sys::panic::surviving;
 use crate::sys::process::Launch;
 
@@ -30,7 +27,7 @@ pub fn serve(call: &Invocation, places: Places, forced: Option<Forced>) -> u8 {
     let configured = setup.as_ref().and_then(|setup| setup.config.general.git.as_deref());
     let Some(git) = RealGit::find(variable.as_deref(), configured) else { return no_real_git() };
     let mut launch = as_real_git(call, &git, forced.is_some());
-    let Some(setup) = &setup else { return become_or_fail(&launch) };
+    let Some(setup) = setup.as_ref().filter(|setup| !setup.is_off()) else { return become_or_fail(&launch) };
     if let Some(path) = configured.filter(|&path| variable.is_none() && path != git.path) {
         setup
             .log()
@@ -110,19 +107,4 @@ fn as_real_git(call: &Invocation, git: &RealGit, is_forced: bool) -> Launch {
         launch.env.extend(Places::VARIABLES.map(|name| (name, None)));
     }
     launch
-}
-
-/// Runs any command under a ticket of `pool`. Returns only with an exit status.
-pub fn run_command(command: Vec<OsString>, pool: Pool, places: Places) -> u8 {
-    let launch = Launch::of(command);
-    let Some(setup) = Setup::for_shim(places) else { return become_or_fail(&launch) };
-    let operation = identity::operation(&setup, Kind::Command, "run", Way::Run, None, PathBuf::new());
-    match Admission::new(&setup, Operation { named_pool: Some(pool), ..operation })
-        .enter(Stage::Connect, &mut NoPeer)
-    {
-        Verdict::Go => return become_or_fail(&launch),
-        Verdict::Refuse(reason) => say(reason),
-        Verdict::Left => {}
-    }
-    BUSY
 }

@@ -14,8 +14,7 @@ use anyhow::Result;
 use nix::sys::signal::Signal;
 use nix::sys::socket::{MsgFlags, recv};
 
-use super::exit::become_or_fail;
-use super::{callback, folder, identity};
+use super::{callback, command, folder, identity};
 use crate::config::Places;
 use crate::git::executable::RealGit;
 use crate::host::process::family;
@@ -59,11 +58,11 @@ pub fn run_under_push(mut launch: Launch, words: &[&[u8]], places: Places) -> u8
     {
         prepare_process();
         launch.env.push((UNDER_PUSH, None));
-        if fork_session((), || _ = supervise(launch.clone(), places)).is_ok() {
+        if fork_session((), || _ = supervise(launch.clone(), places.clone())).is_ok() {
             return 0;
         }
     }
-    become_or_fail(&launch)
+    command::run_git(&launch, words.first().copied().unwrap_or_default(), places)
 }
 
 fn supervise(mut launch: Launch, places: Places) -> Result<()> {

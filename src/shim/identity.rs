@@ -15,7 +15,7 @@ use crate::text::fingerprint;
 pub fn operation(
     setup: &Setup,
     kind: Kind,
-    service: &'static str,
+    service: &str,
     way: Way,
     client: Option<&str>,
     repo: PathBuf,
@@ -24,10 +24,12 @@ pub fn operation(
     Operation {
         id: OperationId(fingerprint(bytemuck::bytes_of(&unique)) >> 16),
         kind,
-        service,
+        service: service.into(),
         way,
         client: client.map_or_else(|| named_client(&setup.config.general.client_from), Vec::from),
         uid: nix::unistd::getuid().as_raw(),
+        address: client_address(&setup.config.general.client_from),
+        agent: var_os("HTTP_USER_AGENT").unwrap_or_default().into_vec(),
         repo: repo.into_os_string().into_vec(),
         form: Vec::new(),
         named_pool: None,
@@ -40,23 +42,27 @@ fn named_client(variables: &[String]) -> Vec<u8> {
     let named =
         variables.iter().find_map(|name| Some((name, var_os(name).filter(|value| !value.is_empty())?)));
     let Some((name, value)) = named else { return Vec::new() };
-    let is_address = name.ends_with("_ADDR") || name == "SSH_CONNECTION" || name == "SSH_CLIENT";
-    value
-        .to_str()
-        .filter(|_| is_address)
-        .and_then(address)
-        .map_or_else(|| value.into_vec(), String::into_bytes)
+    let Some(address) = address_in(name) else { return value.into_vec() };
+    // A single host may use all of an IPv6 /64.
+    match address {
+        IpAddr::V4(address) => address.to_string().into(),
+        IpAddr::V6(address) => {
+            format!("{}/64", Ipv6Addr::from_bits(address.to_bits() & !u128::from(u64::MAX))).into()
+        }
+    }
 }
 
-/// An IPv4 address, or the /64 of an IPv6 one: a single host may use all of that.
-fn address(text: &str) -> Option<String> {
+/// From the first variable that has one: of those that name clients, and then of the usual ones.
+fn client_address(variables: &[String]) -> Option<IpAddr> {
+    variables.iter().map(String::as_str).chain(["REMOTE_ADDR", "SSH_CONNECTION"]).find_map(address_in)
+}
+
+/// A user may be able to choose a name that looks like an address, so only a variable that is meant for one counts.
+fn address_in(variable: &str) -> Option<IpAddr> {
+    let is_meant = ["_ADDR", "_IP", "SSH_CONNECTION", "SSH_CLIENT"].iter().any(|end| variable.ends_with(end));
+    let text = is_meant.then(|| var_os(variable))??.into_string().ok()?;
     let bare = text.split(' ').next()?.trim_matches(['[', ']']).split('%').next()?;
-    Some(match bare.parse::<IpAddr>().ok()?.to_canonical() {
-        IpAddr::V4(address) => address.to_string(),
-        IpAddr::V6(address) => {
-            format!("{}/64", Ipv6Addr::from_bits(address.to_bits() & !u128::from(u64::MAX)))
-        }
-    })
+    Some(bare.parse::<IpAddr>().ok()?.to_canonical())
 }
 
 /// Gitea and gitolite set SSH variables over HTTP too, so the hosting software is asked first.

@@ -1,12 +1,13 @@
 //! Standing in for git. `dispatch` picks one of these by the name that we are called under:
 //!
 //! - `connect`, the first stage of every operation, which ends by becoming the real git;
-//! - `pass_through`, for git commands that are no service, with `http` and `gc` as its two exceptions.
+//! - `pass_through`, for git commands that are no service, with `http`, `gc` and `command` as its exceptions.
 //!
 //! `pack_stage` is a fetch's second stage. Git runs it through the hook that `callback` sets.
 
 pub mod callback;
 mod client;
+pub mod command;
 pub mod connect;
 pub mod dispatch;
 pub mod exit;

@@ -14,9 +14,10 @@ use super::exit::{BUSY, become_or_fail};
 use super::identity;
 use crate::cache::{Ending, Fetch, Fetcher};
 use crate::config::Places;
+use crate::git::ceilings::Watch;
 use crate::git::pack_request::PackRequest;
 use crate::git::pkt_line::{Band, on_band};
-use crate::git::trial;
+use crate::git::{supervisor, trial};
 use crate::host::process::upload_pack_above;
 use crate::policy::operation::{Kind, Stage, Way};
 use crate::pool::{Admission, Setup, Verdict};
@@ -32,7 +33,9 @@ pub fn run(handover: Handover, command: Vec<OsString>, places: Places) -> u8 {
     let mut fetcher = Fetcher { connection, is_quiet: !command.iter().any(|word| word == "--progress") };
     let pack_objects = Launch::of(command.clone());
     let launch = through_hook(handover.operator_hook.clone(), command);
-    let Some(setup) = &setup else { return become_or_fail(&launch) };
+    let Some(setup) = setup.as_ref().filter(|setup| !setup.is_off()) else { return become_or_fail(&launch) };
+    // By this name, its waking up is known not to be work.
+    let _ = nix::sys::prctl::set_name(c"git-throttle");
 
     let ending = surviving("the pack stage", || {
         let request = PackRequest::take_from_stdin()?;
@@ -42,6 +45,7 @@ pub fn run(handover: Handover, command: Vec<OsString>, places: Places) -> u8 {
         operation.form = request.shape.form(&pack_objects.argv);
         let mut admission = Admission::new(setup, operation);
         admission.is_unpredictable = request.shape.is_unpredictable(&pack_objects.argv);
+        let is_cached = setup.config.general.cache.enabled && admission.is_enforcing();
         let fetch = Fetch {
             admission: &mut admission,
             fetcher,
@@ -49,23 +53,29 @@ pub fn run(handover: Handover, command: Vec<OsString>, places: Places) -> u8 {
             launch: &launch,
             request: &request,
         };
-        if let Some(ending) = setup.config.general.cache.enabled.then(|| fetch.serve()).flatten() {
+        if let Some(ending) = is_cached.then(|| fetch.serve()).flatten() {
             return Ok(ending);
         }
-        Ok(
-            match admission
-                .enter_with_trial(Stage::BuildPack, &mut fetcher, || trial::run(&pack_objects, &request))
-            {
-                // An operator's hook must build the pack that is sent, so for that the trial was only a measurement.
-                (_, Some(pack)) if handover.operator_hook.is_none() => Ending::Exit(pack.send()),
-                (verdict, _) => verdict.into(),
-            },
-        )
+        let trial = || trial::run(&pack_objects, &request);
+        Ok(match admission.enter_with_trial(Stage::BuildPack, &mut fetcher, trial) {
+            // An operator's hook must build the pack that is sent, so for that the trial was only a measurement.
+            (_, Some(pack)) if handover.operator_hook.is_none() => Ending::Exit(pack.send()),
+            (Verdict::Go, _) => build(&launch, &admission),
+            (verdict, _) => verdict.into(),
+        })
     });
     match ending.unwrap_or_else(|error| Verdict::after_error(setup, &error).into()) {
         Ending::Build => become_or_fail(&launch),
         Ending::Exit(status) => status,
         Ending::Abort(reason) => abort(&reason, handover.from_shim, connection),
+    }
+}
+
+fn build(launch: &Launch, admission: &Admission) -> Ending {
+    let mut watch = Watch::new(admission.ceilings());
+    match (supervisor::run(launch, &mut watch), watch.breach) {
+        (_, Some(breach)) => Ending::Abort(breach),
+        (status, None) => status.map_or(Ending::Build, Ending::Exit),
     }
 }
 

@@ -31,7 +31,7 @@ pub fn all(bench: &Bench) -> Result<()> {
     long_queue(bench)
 }
 
-fn timed(command: &mut Command) -> Result<f64> {
+pub fn timed(command: &mut Command) -> Result<f64> {
     let started = Instant::now();
     ensure!(command.status()?.success(), "{command:?} failed");
     Ok(started.elapsed().as_secs_f64())
@@ -65,7 +65,7 @@ fn empty_wrapper(bench: &Bench) -> Result<PathBuf> {
 }
 
 /// As an operator has it: git is looked for on PATH, and so is a config file that is not there.
-fn as_installed(bench: &Bench, mut command: Command, has_config: bool) -> Result<Command> {
+pub fn as_installed(bench: &Bench, mut command: Command, has_config: bool) -> Result<Command> {
     let folders =
         [bench.rig.path("shims"), bench.rig.git.with_file_name(""), "/usr/bin".into(), "/bin".into()];
     command.env_remove("GIT_THROTTLE_GIT").env("PATH", std::env::join_paths(folders)?);
@@ -76,7 +76,12 @@ fn as_installed(bench: &Bench, mut command: Command, has_config: bool) -> Result
 }
 
 /// Times the commands in shuffled order and prints a table. Returns each one's median, to the first's.
-fn race(title: &str, mut commands: Vec<(&str, Command)>, rounds: usize, input: &Path) -> Result<Vec<f64>> {
+pub fn race(
+    title: &str,
+    mut commands: Vec<(&str, Command)>,
+    rounds: usize,
+    input: &Path,
+) -> Result<Vec<f64>> {
     let mut times = vec![Vec::new(); commands.len()];
     let mut order: Vec<usize> = (0..commands.len()).collect();
     let mut random = fastrand::Rng::with_seed(1);
@@ -90,7 +95,7 @@ fn race(title: &str, mut commands: Vec<(&str, Command)>, rounds: usize, input: &
         }
     }
     let medians: Vec<f64> = times.into_iter().map(median).collect();
-    report::table(title, &["", "Median, ms", "To plain git"]);
+    report::table(title, &["", "Median, ms", "To the first"]);
     for ((name, _), time) in commands.iter().zip(&medians) {
         report::row([name.to_string(), format!("{:.3}", time * 1e3), format!("{:.2}", time / medians[0])]);
     }

@@ -3,6 +3,7 @@
 #![allow(clippy::print_stdout, clippy::print_stderr)]
 
 mod cache;
+mod classes;
 mod client;
 mod cost;
 mod hog;
@@ -35,6 +36,7 @@ enum Part {
     Cache,
     Seeds,
     Overhead,
+    Classes,
     Cost,
 }
 
@@ -123,6 +125,7 @@ fn main() -> Result<()> {
             Part::Cache => cache::herd(&bench),
             Part::Seeds => seeds::all(&bench),
             Part::Overhead => seeds::overhead(&bench),
+            Part::Classes => classes::all(&bench),
             Part::Cost => cost::all(&bench),
         }?;
     }

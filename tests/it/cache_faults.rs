@@ -134,7 +134,7 @@ fn a_full_or_read_only_disk_does_not_fail_the_fetch() {
         assert_eq!(sandbox.command("unshare").args(["-m", "sh", "-ec", &script]).finish().err, "");
         is_whole(&sandbox, "x");
     }
-    has(sandbox.logged("fault")[0]["message"].as_str().unwrap(), "No space left");
+    has(sandbox.logged("fault")[0]["message"].as_str().unwrap(), "a pack was not cached");
 }
 
 #[test]

@@ -19,7 +19,7 @@ fn services_are_throttled_after_any_global_options() {
 }
 
 #[test]
-fn other_commands_touch_neither_config_nor_state() {
+fn other_commands_touch_no_state() {
     needs!("strace");
     let sandbox = Sandbox::new("").with_repo();
     sandbox.sh("mkdir upload-pack").ok();
@@ -33,9 +33,7 @@ fn other_commands_touch_neither_config_nor_state() {
     ] {
         let shimmed = sandbox.shimmed(&format!("strace -f -o trace -e trace=%file git {command}")).finish();
         assert_eq!(shimmed, sandbox.sh(&format!("git {command}")).finish());
-        for name in ["config.toml", "/state"] {
-            lacks(&read(sandbox.path("trace")), name);
-        }
+        lacks(&read(sandbox.path("trace")), "/state");
     }
 }
 

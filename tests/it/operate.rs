@@ -40,32 +40,6 @@ fn views_make_no_state_take_no_ticket_and_are_quiet_on_a_broken_pipe() {
     assert!(!sandbox.path("state").exists());
 }
 
-struct Terminal<'a>(&'a Sandbox, #[allow(dead_code)] Process);
-
-impl<'a> Terminal<'a> {
-    fn new(sandbox: &'a Sandbox) -> Self {
-        let server = sandbox.sh("exec tmux -S tmux -f /dev/null -D").start();
-        until("tmux is up", || sandbox.path("tmux").exists());
-        let terminal = Self(sandbox, server);
-        terminal.tmux("new-session -d -x 110 -y 28 sh");
-        terminal
-    }
-
-    fn tmux(&self, command: &str) -> String {
-        self.0.sh(&format!("tmux -u -S tmux {command}")).ok()
-    }
-
-    fn enter(&self, line: &str) {
-        self.tmux(&format!("send-keys '{line}' Enter"));
-    }
-
-    #[track_caller]
-    fn shows(&self, part: &str) -> String {
-        until(&format!("the screen shows {part}"), || self.tmux("capture-pane -p").contains(part));
-        self.tmux("capture-pane -p -e")
-    }
-}
-
 #[test]
 fn top_in_a_real_terminal() {
     needs!("tmux");

@@ -87,13 +87,14 @@ fn a_client_that_hangs_up_at_the_pack_stage_leaves_the_queue() {
 }
 
 #[test]
-fn the_ticket_holder_is_the_real_pack_objects() {
+fn the_real_pack_objects_writes_straight_to_upload_pack() {
     let sandbox = Sandbox::new("[pack_objects_limiting]").with_big_repo();
     let mut client = sandbox.shim("git-upload-pack").arg("repo.git").start_piped();
     client.send(sandbox.clone_request());
     sandbox.await_count("pack-objects", "running", 1);
-    let pid = sandbox.pool("pack-objects")["holders"][0]["pid"].clone();
-    until("it is git", || read(format!("/proc/{pid}/cmdline")).starts_with("git\0pack-objects\0"));
+    let holder = sandbox.pool("pack-objects")["holders"][0]["pid"].as_u64().unwrap() as u32;
+    let output = |pid: u32| std::fs::read_link(format!("/proc/{pid}/fd/1")).unwrap();
+    assert_eq!(output(descendant(holder, "git pack-objects")), output(holder));
     assert_eq!(sandbox.count("hosting", "running"), 1);
 }
 

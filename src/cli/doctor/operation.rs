@@ -63,6 +63,14 @@ pub fn pool(findings: &mut Findings, snapshot: &Snapshot) {
     if let Some(alarm) = view::pause(snapshot) {
         findings.problem(alarm, "git-throttle resume");
     }
+    match view::mode(snapshot) {
+        Some(alarm) if snapshot.mode == "off" => {
+            findings.problem(alarm, "remove `mode` from the config file")
+        }
+        Some(alarm) => findings.note(alarm, "to protect the server, remove `mode` from the config file"),
+        None => {}
+    }
+    view::blocks(snapshot).into_iter().for_each(|alarm| findings.note(alarm, "git-throttle unblock"));
     if snapshot.unthrottled > 0 {
         let text =
             format!("{} operations have run unthrottled because the pool was unusable", snapshot.unthrottled);

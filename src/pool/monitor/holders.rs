@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use nix::sys::signal::Signal;
 
-use crate::config::Plan;
+use crate::config::{Mode, Plan};
 use crate::host::activity::{Activity, ActivityReader};
 use crate::host::{priority, process};
 use crate::log::ledger::Topic;
@@ -42,6 +42,9 @@ pub fn check(connection: &mut Connection, budget: Duration) -> Result<()> {
             niceness::changes(transaction.seats, transaction.header.machine.cpus),
         ))
     })?;
+    if connection.view().0.mode != Mode::Enforce {
+        return Ok(());
+    }
     overdue.iter().for_each(|entry| end(connection, entry));
     renice(connection, &changes, budget)
 }
@@ -112,7 +115,8 @@ fn review(transaction: &mut Transaction, look: &Look) -> io::Result<Option<Entry
             .seats
             .update(seat, |entry| transaction.header.costs.review(entry, activity.measurement, budget, now));
     }
-    let must_end = rules.stall.review(transaction.seats, seat, activity.digest, now);
+    let is_enforcing = transaction.plan.is_some_and(|plan| plan.mode == Mode::Enforce);
+    let must_end = rules.stall.review(transaction.seats, seat, activity.digest, now) && is_enforcing;
     let entry = transaction.seats[seat];
     if must_end && !entry.is(Flags::TERMINATING) {
         transaction.header.pools[pool].counters.killed += 1;

@@ -83,6 +83,17 @@ pub struct PoolState {
     /// As of the last transaction, for those who read only the header.
     pub queued: u64,
     pub counters: PoolCounters,
+    pub interventions: Interventions,
+}
+
+/// What the operator's commands did, and what `mode = "observe"` kept from happening.
+#[derive(Clone, Copy, Debug, Pod, Zeroable, Serialize)]
+#[repr(C)]
+pub struct Interventions {
+    pub cancelled: u64,
+    pub blocked: u64,
+    pub would_wait: u64,
+    pub would_refuse: u64,
 }
 
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
@@ -199,14 +210,18 @@ impl Pause {
     }
 }
 
-impl PoolCounters {
+impl PoolState {
     pub fn refused(&mut self, reason: RefuseReason) -> &mut u64 {
         match reason {
-            RefuseReason::QueueFull => &mut self.refused_full,
-            RefuseReason::Timeout => &mut self.refused_timeout,
+            RefuseReason::QueueFull => &mut self.counters.refused_full,
+            RefuseReason::Timeout => &mut self.counters.refused_timeout,
+            RefuseReason::Cancelled => &mut self.interventions.cancelled,
+            RefuseReason::Blocked => &mut self.interventions.blocked,
         }
     }
+}
 
+impl PoolCounters {
     pub fn count_admission(&mut self, waited: Duration) {
         self.admitted += 1;
         self.waited_micros += waited.as_micros() as u64;

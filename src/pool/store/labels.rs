@@ -1,14 +1,17 @@
-//! Who and what each entry is, for display. Admission never reads these.
+//! Who and what each entry is, for the operator's commands. Admission never reads these.
 
 use std::fs::File;
+use std::net::IpAddr;
 use std::os::unix::fs::FileExt;
 
 use bytemuck::{Pod, Zeroable};
 use nix::fcntl::OFlag;
 
+use crate::config::LONGEST_NAME;
 use crate::host::accounts::Accounts;
 use crate::policy::entry::Entry;
 use crate::policy::operation::{Operation, OperationId};
+use crate::policy::pattern::Requester;
 use crate::sys::folder::Folder;
 use crate::text::unpadded;
 
@@ -23,8 +26,11 @@ pub struct Label {
     operation: u64,
     uid: u32,
     service: [u8; 20],
-    client: [u8; 64],
-    repo: [u8; 160],
+    /// As IPv6; all zeros if there is none.
+    address: [u8; 16],
+    class: [u8; LONGEST_NAME],
+    client: [u8; 128],
+    repo: [u8; 256],
 }
 
 /// Keeps the end of a text that is too long: that is where repositories differ.
@@ -36,12 +42,17 @@ fn padded<const N: usize>(text: &[u8]) -> [u8; N] {
 }
 
 impl Label {
-    pub fn write(folder: &Folder, seat: usize, entry: &Entry, operation: &Operation) {
+    pub fn write(folder: &Folder, seat: usize, entry: &Entry, operation: &Operation, class: &str) {
         let label = Self {
             entry: entry.id,
             operation: operation.id.0,
             uid: operation.uid,
-            service: padded(operation.service_at(entry.stage).as_bytes()),
+            service: padded(operation.service.as_bytes()),
+            address: operation.address.map_or([0; 16], |address| match address {
+                IpAddr::V4(address) => address.to_ipv6_mapped().octets(),
+                IpAddr::V6(address) => address.octets(),
+            }),
+            class: padded(class.as_bytes()),
             client: padded(&operation.client),
             repo: padded(&operation.repo),
         };
@@ -57,12 +68,25 @@ impl Label {
         labels
     }
 
-    /// The operation's id, service, client and repository, safe to show.
-    pub fn texts(&self, entry: &Entry, accounts: &Accounts) -> [String; 4] {
-        if self.entry != entry.id {
-            return ["unknown", "unknown", "unknown", ""].map(str::to_owned);
+    pub fn is_of(&self, entry: &Entry) -> bool {
+        self.entry == entry.id
+    }
+
+    pub fn operation(&self) -> OperationId {
+        OperationId(self.operation)
+    }
+
+    pub fn class(&self) -> String {
+        unpadded(&self.class)
+    }
+
+    pub fn requester(&self, accounts: &Accounts) -> Requester {
+        Requester {
+            client: if self.client[0] == 0 { accounts.name(self.uid) } else { unpadded(&self.client) },
+            address: (self.address != [0; 16]).then(|| IpAddr::from(self.address).to_canonical()),
+            repo: unpadded(&self.repo),
+            service: unpadded(&self.service),
+            agent: String::new(),
         }
-        let client = if self.client[0] == 0 { accounts.name(self.uid) } else { unpadded(&self.client) };
-        [OperationId(self.operation).to_string(), unpadded(&self.service), client, unpadded(&self.repo)]
     }
 }

@@ -3,6 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 
 use super::tickets::{pool_code, pool_of_code};
+use crate::policy::class::{Class, Priority};
 use crate::policy::entry::{Entry, Flags, State};
 use crate::policy::operation::{Kind, Stage};
 use crate::sys::clock::Moment;
@@ -21,13 +22,13 @@ pub struct Record {
     active_at_ms: u32,
     cost_key: u32,
     cpu_ms: u32,
-    /// Room for an operation's class.
-    reserved: [u8; 2],
-    niceness: u8,
-    pool: u8,
-    kind: u8,
-    stage: u8,
-    state: u8,
+    class_max: u16,
+    class: u8,
+    /// Each has two values, one in each half.
+    priority_and_niceness: u8,
+    pool_and_state: u8,
+    kind_and_stage: u8,
+    reserved: u8,
     flags: u8,
     checksum: u32,
 }
@@ -49,6 +50,10 @@ pub fn checksum(words: &[u64]) -> u32 {
     (products.fold(GOLDEN, u64::wrapping_add) >> 32) as u32 | 1
 }
 
+fn join(high: u8, low: u8) -> u8 {
+    high << 4 | low
+}
+
 impl Record {
     #[inline]
     fn right_checksum(&self) -> u32 {
@@ -64,17 +69,17 @@ impl Record {
             turn: entry.turn,
             since: entry.since,
             client: entry.client,
-            repo: entry.repo.unwrap_or(0),
+            repo: entry.repo.map_or(0, u32::from),
             pid: entry.pid,
             activity: entry.activity,
             active_at_ms: entry.active_at_ms,
             cost_key: entry.cost_key,
             cpu_ms: entry.cpu_ms,
-            niceness: entry.niceness,
-            pool: pool_code(entry.pool),
-            kind: entry.kind as u8,
-            stage: entry.stage as u8,
-            state: entry.state as u8,
+            class_max: entry.class.max,
+            class: entry.class.number,
+            priority_and_niceness: join(entry.class.priority as u8, entry.niceness),
+            pool_and_state: join(pool_code(entry.pool), entry.state as u8),
+            kind_and_stage: join(entry.kind as u8, entry.stage as u8),
             flags: entry.flags.bits(),
             ..Self::zeroed()
         });
@@ -83,7 +88,7 @@ impl Record {
 
     #[inline]
     pub fn decode(&self) -> Result<Option<Entry>, Damaged> {
-        match self.state {
+        match self.pool_and_state {
             _ if self.checksum != self.right_checksum() => Err(Damaged),
             0 => Ok(None),
             _ => self.entry().map(Some).ok_or(Damaged),
@@ -94,21 +99,26 @@ impl Record {
     fn entry(&self) -> Option<Entry> {
         Some(Entry {
             id: self.id,
-            pool: pool_of_code(self.pool)?,
-            kind: Kind::from_repr(self.kind)?,
-            stage: Stage::from_repr(self.stage)?,
-            state: State::from_repr(self.state)?,
+            pool: pool_of_code(self.pool_and_state >> 4)?,
+            state: State::from_repr(self.pool_and_state & 15)?,
+            kind: Kind::from_repr(self.kind_and_stage >> 4)?,
+            stage: Stage::from_repr(self.kind_and_stage & 15)?,
+            class: Class {
+                number: self.class,
+                priority: Priority::from_repr(self.priority_and_niceness >> 4)?,
+                max: self.class_max,
+            },
             flags: Flags::from_bits(self.flags)?,
             turn: self.turn,
             client: self.client,
-            repo: Some(self.repo).filter(|&key| key != 0),
+            repo: self.repo.try_into().ok(),
             pid: self.pid,
             since: self.since,
             activity: self.activity,
             active_at_ms: self.active_at_ms,
             cost_key: self.cost_key,
             cpu_ms: self.cpu_ms,
-            niceness: self.niceness,
+            niceness: self.priority_and_niceness & 15,
         })
     }
 }
@@ -120,7 +130,9 @@ mod tests {
 
     fn entry() -> Entry {
         Entry {
-            repo: Some(5),
+            repo: 5.try_into().ok(),
+            class: Class { number: 200, priority: Priority::High, max: 900 },
+            niceness: 15,
             flags: Flags::CONTINUES,
             ..Entry::new(7, Pool::Hosting, State::Stalled, Moment(9))
         }
@@ -136,8 +148,11 @@ mod tests {
     #[test]
     fn zeros_a_flipped_bit_and_an_unknown_value_are_damage() {
         let sound = Record::encode(Some(&entry()));
-        let unknown =
-            [Record { state: 8, ..sound }, Record { pool: 4, ..sound }, Record { stage: 4, ..sound }];
+        let unknown = [
+            Record { pool_and_state: 0x2f, ..sound },
+            Record { pool_and_state: 0x41, ..sound },
+            Record { kind_and_stage: 4, ..sound },
+        ];
         let sealed = unknown.map(|record| Record { checksum: record.right_checksum(), ..record });
         for record in sealed.into_iter().chain([Record::zeroed(), Record { id: 6, ..sound }]) {
             assert_eq!(record.decode(), Err(Damaged));

@@ -20,7 +20,7 @@ use crate::sys::folder::{self, Folder};
 use crate::sys::lock;
 
 const NAME: &str = "table.v2";
-const SEATS_START: usize = 3840;
+const SEATS_START: usize = 4032;
 // The kernel writes within one page whole or not at all, even for a process that is being killed.
 // So the header lies in the first page, and no record crosses a page.
 const _: () = assert!(size_of::<Header>() <= SEATS_START && SEATS_START.is_multiple_of(size_of::<Record>()));

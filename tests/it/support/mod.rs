@@ -2,6 +2,7 @@ mod guest;
 mod machine;
 mod process;
 mod sandbox;
+mod terminal;
 
 use std::fs;
 use std::io::Write;
@@ -13,6 +14,7 @@ pub use machine::Machine;
 pub use nix::sys::signal::Signal;
 pub use process::{Finished, Process, Run, alive, descendant, signal, state_of};
 pub use sandbox::{Sandbox, fixed, gits};
+pub use terminal::Terminal;
 
 pub const BINARY: &str = env!("CARGO_BIN_EXE_git-throttle");
 const PATIENCE: Duration = Duration::from_secs(60);

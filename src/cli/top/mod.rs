@@ -1,5 +1,7 @@
 //! `top`: the snapshot, live, with its recent history.
 
+mod action;
+
 use std::collections::{BTreeMap, VecDeque};
 use std::io::{self, IsTerminal};
 use std::sync::atomic::Ordering;
@@ -10,14 +12,15 @@ use ratatui::crossterm::event::{self, Event, KeyCode, KeyModifiers};
 use ratatui::layout::{Constraint, Layout, Rect};
 use ratatui::style::{Color, Style, Stylize};
 use ratatui::text::Line;
-use ratatui::widgets::{Block, Paragraph, RenderDirection, Row, Sparkline, Table};
+use ratatui::widgets::{Block, Paragraph, RenderDirection, Row, Sparkline, Table, TableState};
 use ratatui::{DefaultTerminal, Frame};
 
-use super::view::{self, fit};
+use super::view::{self, Group, fit};
 use crate::pool::Setup;
 use crate::pool::snapshot::{Observer, Snapshot};
 use crate::sys::fd;
 use crate::text;
+use action::Action;
 
 const REFRESH: Duration = Duration::from_secs(1);
 const KEPT: usize = 400;
@@ -36,19 +39,25 @@ struct Screen {
     histories: BTreeMap<&'static str, History>,
     /// Which pool the charts show.
     chosen: usize,
+    /// The client, repository and class of the selected row.
+    selected: Option<[String; 3]>,
+    asking: Option<Action>,
+    /// What came of the last action.
+    result: Option<String>,
 }
 
 pub fn run(setup: Setup) -> Result<()> {
     ensure!(io::stdout().is_terminal(), "top needs a terminal; in a script, use `git-throttle status`");
     let mut terminal = ratatui::try_init()?;
-    let result = watch(&mut terminal, &mut Observer::new(setup, true));
+    let result = watch(&mut terminal, &setup);
     // Both fail if the terminal has gone, which ratatui's own clean-up would report with a panic.
     let _ = (terminal.show_cursor(), ratatui::try_restore());
     std::mem::forget(terminal);
     result
 }
 
-fn watch(terminal: &mut DefaultTerminal, observer: &mut Observer) -> Result<()> {
+fn watch(terminal: &mut DefaultTerminal, setup: &Setup) -> Result<()> {
+    let mut observer = Observer::new(setup.clone(), true);
     let stop = super::common::stop_flag()?;
     let mut screen = Screen::default();
     loop {
@@ -66,11 +75,10 @@ fn watch(terminal: &mut DefaultTerminal, observer: &mut Observer) -> Result<()> 
                 continue;
             }
             if let Event::Key(key) = event::read()? {
-                match key.code {
-                    KeyCode::Char('q') | KeyCode::Esc => return Ok(()),
-                    KeyCode::Char('c') if key.modifiers.contains(KeyModifiers::CONTROL) => return Ok(()),
-                    KeyCode::Tab => screen.chosen += 1,
-                    _ => {}
+                let is_interrupt =
+                    key.code == KeyCode::Char('c') && key.modifiers.contains(KeyModifiers::CONTROL);
+                if is_interrupt || !screen.press(key.code, &snapshot, setup) {
+                    return Ok(());
                 }
             }
             terminal.draw(|frame| screen.draw(frame, &snapshot))?;
@@ -82,7 +90,62 @@ fn coloured(colour: Color) -> Style {
     if view::colour_is_wanted() { Style::new().fg(colour) } else { Style::new() }
 }
 
+fn rows(snapshot: &Snapshot) -> Vec<Group<'_>> {
+    view::groups(snapshot.pools.values().flat_map(|pool| pool.holders.iter().chain(&pool.waiters)))
+}
+
 impl Screen {
+    fn position(&self, rows: &[Group]) -> Option<usize> {
+        rows.iter().position(|row| {
+            self.selected.as_ref().is_some_and(|names| *names == [row.client, row.repo, row.class])
+        })
+    }
+
+    /// Returns false to quit.
+    fn press(&mut self, key: KeyCode, snapshot: &Snapshot, setup: &Setup) -> bool {
+        let rows = rows(snapshot);
+        let position = self.position(&rows);
+        let select = |index: usize| {
+            rows.get(index).or(rows.last()).map(|row| [row.client, row.repo, row.class].map(str::to_owned))
+        };
+        self.result = None;
+        match (self.asking.take(), key) {
+            (Some(action), KeyCode::Char('y')) => {
+                self.result = Some(
+                    action
+                        .carry_out(setup)
+                        .unwrap_or_else(|error| text::printable(format!("{error:#}").as_bytes())),
+                );
+            }
+            (Some(_), _) => {}
+            (None, KeyCode::Char('q') | KeyCode::Esc) => return false,
+            (None, KeyCode::Tab) => self.chosen += 1,
+            (None, KeyCode::Down | KeyCode::Char('j')) => {
+                self.selected = select(position.map_or(0, |index| index + 1))
+            }
+            (None, KeyCode::Up | KeyCode::Char('k')) => {
+                self.selected = select(position.unwrap_or(0).saturating_sub(1))
+            }
+            (None, KeyCode::Char(key)) => {
+                self.selected = select(position.unwrap_or(0));
+                self.asking = rows.get(position.unwrap_or(0)).and_then(|row| Action::for_key(key, row));
+            }
+            _ => {}
+        }
+        true
+    }
+
+    fn footer(&self) -> Line<'static> {
+        match (&self.asking, &self.result) {
+            (Some(action), _) => Line::from(action.question()).bold().reversed(),
+            (None, Some(result)) => Line::from(result.clone()).bold(),
+            (None, None) => {
+                Line::from("Up, Down: select   c: cancel   b: block the client   r: block the repository")
+                    .dim()
+            }
+        }
+    }
+
     fn remember(&mut self, snapshot: &Snapshot) {
         let cpu = (snapshot.machine.cpu.unwrap_or(0.0) * 100.0).round() as u64;
         for (name, pool) in view::pools(snapshot) {
@@ -109,8 +172,9 @@ impl Screen {
         // On a small terminal the charts give way to the work.
         let charts = if frame.area().height >= 20 && frame.area().width >= 48 { 8 } else { 0 };
         let heights = [heading.len() as u16, snapshot.pools.len() as u16 + 2, charts].map(Constraint::Length);
-        let [top, pools, history, work] =
-            Layout::vertical(heights.into_iter().chain([Constraint::Fill(1)])).areas(frame.area());
+        let [top, pools, history, work, footer] =
+            Layout::vertical(heights.into_iter().chain([Constraint::Fill(1), Constraint::Length(1)]))
+                .areas(frame.area());
         frame.render_widget(Paragraph::new(heading), top);
         frame.render_widget(pool_table(snapshot), pools);
         if let Some((name, _)) = view::pools(snapshot).nth(self.chosen % snapshot.pools.len())
@@ -118,7 +182,10 @@ impl Screen {
         {
             draw_history(frame, history, name, past);
         }
-        frame.render_widget(work_table(snapshot, work), work);
+        let rows = rows(snapshot);
+        let mut state = TableState::new().with_selected(self.position(&rows));
+        frame.render_stateful_widget(work_table(&rows, snapshot.classes.len() > 1, work), work, &mut state);
+        frame.render_widget(self.footer(), footer);
     }
 }
 
@@ -159,24 +226,28 @@ fn draw_history(frame: &mut Frame, area: Rect, name: &str, history: &History) {
     }
 }
 
-fn work_table(snapshot: &Snapshot, area: Rect) -> Table<'static> {
+fn work_table(groups: &[Group], has_classes: bool, area: Rect) -> Table<'static> {
     const NUMBERS: [u16; 6] = [3, 5, 4, 6, 6, 8];
-    let for_names = usize::from(area.width).saturating_sub(40);
+    let class = if has_classes { 8 } else { 0 };
+    let for_names = usize::from(area.width).saturating_sub(41 + class);
     let (client, cause) = ((for_names / 3).clamp(6, 24), if for_names >= 56 { 14 } else { 0 });
     let repo = for_names.saturating_sub(client + cause).max(10);
-    let work = snapshot.pools.values().flat_map(|pool| pool.holders.iter().chain(&pool.waiters));
-    let rows = view::groups(work).into_iter().take(area.height.into()).map(|group| {
+    let rows = groups.iter().map(|group| {
         let counts = [group.running, group.stalled, group.waiting].map(|count| count.to_string());
         let usage = [
             text::seconds(group.oldest_seconds),
             text::seconds(group.cpu_seconds),
             text::size(group.memory_bytes),
         ];
-        let names = [fit(group.client, client), fit(group.repo, repo)];
+        let names = [fit(group.client, client), fit(group.repo, repo), fit(group.class, class.max(1))];
         Row::new(names.into_iter().chain(counts).chain(usage).chain(group.waiting_for.map(str::to_owned)))
     });
-    let widths =
-        [client as u16, repo as u16].into_iter().chain(NUMBERS).chain([cause as u16]).map(Constraint::Length);
-    let header = ["CLIENT", "REPOSITORY", "RUN", "STALL", "WAIT", "AGE", "CPU", "MEMORY", "WAITING FOR"];
-    Table::new(rows, widths).header(Row::new(header).bold())
+    let widths = [client as u16, repo as u16, class as u16]
+        .into_iter()
+        .chain(NUMBERS)
+        .chain([cause as u16])
+        .map(Constraint::Length);
+    let header =
+        ["CLIENT", "REPOSITORY", "CLASS", "RUN", "STALL", "WAIT", "AGE", "CPU", "MEMORY", "WAITING FOR"];
+    Table::new(rows, widths).header(Row::new(header).bold()).row_highlight_style(Style::new().reversed())
 }

@@ -1,0 +1,48 @@
+//! `cancel`: ending work that runs or waits.
+
+use std::io::Write;
+
+use anyhow::{Result, ensure};
+
+use super::target;
+use crate::policy::operation::OperationId;
+use crate::pool::cancel::{Cancelled, Fate, cancel};
+use crate::pool::{Connection, Setup};
+
+#[derive(clap::Args)]
+#[command(group = clap::ArgGroup::new("target").required(true))]
+pub struct Arguments {
+    /// An operation's id, as status shows it
+    #[arg(group = "target", value_parser = id)]
+    id: Option<OperationId>,
+    #[command(flatten)]
+    target: target::Arguments,
+}
+
+fn id(text: &str) -> Result<OperationId, &'static str> {
+    text.parse().map_err(|_| "expected an id from `git-throttle status`; or use --client or --repo")
+}
+
+pub fn run(arguments: &Arguments, setup: &Setup, out: &mut impl Write) -> Result<()> {
+    let target = arguments.target.target();
+    let cancelled = Connection::open_existing(setup)?.map(|mut connection| {
+        cancel(&mut connection, |id, requester| {
+            arguments.id == Some(id) || target.is_some_and(|target| target.covers(requester))
+        })
+    });
+    let cancelled = cancelled.transpose()?.unwrap_or_default();
+    ensure!(!cancelled.is_empty(), "nothing that runs or waits matches; see `git-throttle status`");
+    for Cancelled { id, requester, fate } in &cancelled {
+        let fate = match fate {
+            Fate::Ended => "cancelled",
+            Fate::LeftToFinish => "left to finish, since it may be updating refs:",
+            Fate::OutOfReach => "out of reach:",
+        };
+        writeln!(out, "{fate} {id}, {} for {} {}", requester.service, requester.client, requester.repo)?;
+    }
+    ensure!(
+        cancelled.iter().all(|work| work.fate != Fate::OutOfReach),
+        "some work is another account's or another container's; run this as root, where its processes can be seen"
+    );
+    Ok(())
+}

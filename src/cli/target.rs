@@ -1,0 +1,54 @@
+//! `--client` and `--repo`, as `cancel`, `block` and `unblock` take them.
+
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use crate::git::repository;
+use crate::policy::pattern;
+use crate::pool::blocks::{Sort, Target};
+use crate::text::printable;
+
+#[derive(clap::Args)]
+#[group(skip)]
+pub struct Arguments {
+    /// A client's name, a glob such as 'ci-*', an address, or a range such as 10.20.0.0/16
+    #[arg(long, group = "target", value_parser = client)]
+    client: Option<String>,
+    /// A repository's path, the end of one, or a glob
+    #[arg(long, group = "target", value_parser = repo)]
+    repo: Option<String>,
+}
+
+impl Arguments {
+    pub fn target(&self) -> Option<Target<'_>> {
+        let client = self.client.as_deref().map(|pattern| Target { sort: Sort::Client, pattern });
+        client.or(self.repo.as_deref().map(|pattern| Target { sort: Sort::Repo, pattern }))
+    }
+}
+
+fn explain((cause, suggestion): (&str, &str)) -> String {
+    format!("{cause}; {suggestion}")
+}
+
+fn client(text: &str) -> Result<String, String> {
+    pattern::check_client(text).map(|()| printable(text.as_bytes())).map_err(explain)
+}
+
+/// The name by which the pools know the repository at `spelling`, if there is one.
+pub fn existing_repo(spelling: &str) -> Option<String> {
+    let found = repository::find(Path::new(""), OsStr::new(spelling));
+    (!spelling.is_empty() && found.join("HEAD").exists()).then(|| printable(found.as_os_str().as_bytes()))
+}
+
+fn repo(text: &str) -> Result<String, String> {
+    let text = existing_repo(text).map_or_else(
+        || printable(text.trim_end_matches('/').as_bytes()),
+        |path| glob::Pattern::escape(&path),
+    );
+    pattern::check(&text).map_err(explain).map(|()| text)
+}
+
+pub fn describe(target: &Target) -> String {
+    format!("{} {}", <&str>::from(target.sort), target.pattern)
+}

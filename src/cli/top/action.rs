@@ -1,0 +1,59 @@
+//! What `top` can do to the selected row.
+
+use anyhow::{Context, Result};
+
+use crate::cli::view::Group;
+use crate::pool::blocks::{Sort, Target};
+use crate::pool::cancel::{Fate, cancel};
+use crate::pool::{Connection, Setup, admin};
+
+/// It keeps its own copy of the row, since the rows move while the operator reads the question.
+pub enum Action {
+    Cancel { client: String, ids: Vec<String> },
+    Block(Sort, String),
+}
+
+impl Action {
+    pub fn for_key(key: char, row: &Group) -> Option<Self> {
+        match key {
+            'c' => Some(Self::Cancel {
+                client: row.client.into(),
+                ids: row.ids.iter().map(|&id| id.into()).collect(),
+            }),
+            'b' => Some(Self::Block(Sort::Client, row.client.into())),
+            'r' if !row.repo.is_empty() => Some(Self::Block(Sort::Repo, row.repo.into())),
+            _ => None,
+        }
+    }
+
+    pub fn question(&self) -> String {
+        match self {
+            Self::Cancel { client, ids } => {
+                format!("y/n: cancel these {} operations of {client}?", ids.len())
+            }
+            Self::Block(sort, name) => format!("y/n: block, until unblocked, {} {name}?", <&str>::from(sort)),
+        }
+    }
+
+    /// Returns what came of it.
+    pub fn carry_out(&self, setup: &Setup) -> Result<String> {
+        let mut connection = Connection::open_existing(setup)?.context("the pool has gone")?;
+        match self {
+            Self::Cancel { ids, .. } => {
+                let found = cancel(&mut connection, |id, _| ids.contains(&id.to_string()))?;
+                let count = |fate: Fate| found.iter().filter(|work| work.fate == fate).count();
+                let [ended, left, beyond] = [Fate::Ended, Fate::LeftToFinish, Fate::OutOfReach].map(count);
+                Ok(format!("{ended} cancelled, {left} left to update refs, {beyond} out of reach"))
+            }
+            Self::Block(sort, name) => {
+                // A client may have chosen a name such as `*`.
+                let running = admin::block(
+                    &mut connection,
+                    Target { sort: *sort, pattern: &glob::Pattern::escape(name) },
+                    None,
+                )?;
+                Ok(format!("blocked; {running} still running, which c cancels"))
+            }
+        }
+    }
+}

@@ -1,0 +1,170 @@
+//! `[[class]]`. Each is read by itself, so that a fault costs only that class.
+//!
+//! Parsing a hundred of them would slow every request, so the result is kept in the state folder.
+
+use std::io::{Read, Write};
+
+use nix::fcntl::OFlag;
+use serde::{Deserialize, Serialize};
+
+use super::document::{Fault, Invalid};
+use super::reader::{Reader, strays};
+use super::toml;
+use super::value::{self, Choice};
+use crate::policy::class::{Class, Membership, Priority, Rule};
+use crate::policy::pattern::{self, Requester};
+use crate::sys::folder::Folder;
+
+pub const MOST: usize = 255;
+pub const LONGEST_NAME: usize = 32;
+/// The name changes with the layout of [`Classes`].
+const PARSED: &str = "classes.v1";
+const SERVICES: [&str; 6] = ["upload-pack", "receive-pack", "upload-archive", "dumb-http", "gc", "run"];
+
+impl Choice for Priority {}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Classes {
+    pub rules: Vec<Rule>,
+    pub faults: Vec<Fault>,
+}
+
+impl Classes {
+    /// `text` has the file's classes on their own lines, and nothing else. `commands` is `throttle_commands`.
+    pub(super) fn parse(text: &str, commands: &[String]) -> Self {
+        let mut classes = Self::default();
+        let lines: Vec<&str> = text.split('\n').collect();
+        let mut line = 1;
+        for section in lines.chunk_by(|_, next| !toml::is_class_header(next)) {
+            if toml::is_class_header(section[0]) {
+                classes.add(line, &section[1..].join("\n"), commands);
+            }
+            line += section.len();
+        }
+        classes.drop_loopholes();
+        classes
+    }
+
+    /// The same, from `folder` if it was the last to be parsed there.
+    pub(super) fn load(text: &str, commands: &[String], folder: &Folder) -> Self {
+        let source = [text, &commands.join(" "), env!("CARGO_PKG_VERSION")];
+        let seal = |parsed: &[u8]| {
+            let mut hasher = crc32fast::Hasher::new();
+            source.iter().map(|part| part.as_bytes()).chain([parsed]).for_each(|part| hasher.update(part));
+            hasher.finalize().to_le_bytes()
+        };
+        let mut stored = Vec::new();
+        let _ = folder.file(PARSED, OFlag::O_RDONLY).and_then(|mut file| file.read_to_end(&mut stored));
+        let sound = stored.split_last_chunk().filter(|(parsed, found)| **found == seal(parsed));
+        sound.and_then(|(parsed, _)| postcard::from_bytes(parsed).ok()).unwrap_or_else(|| {
+            let classes = Self::parse(text, commands);
+            let parsed = postcard::to_stdvec(&classes).unwrap_or_default();
+            let file = folder.file(PARSED, OFlag::O_WRONLY | OFlag::O_CREAT | OFlag::O_TRUNC);
+            let _ = file.and_then(|mut file| file.write_all(&[&parsed[..], &seal(&parsed)].concat()));
+            classes
+        })
+    }
+
+    fn add(&mut self, line: usize, body: &str, commands: &[String]) {
+        let document = toml::parse(body);
+        let mut reader = Reader::recording(&document);
+        let glob = |text: &str| Ok(pattern::check(text).map(|()| text.to_owned())?);
+        let rule = Rule {
+            name: reader.get("name", String::new(), name),
+            line,
+            client: reader.list("client", |text| Ok(pattern::check_client(text).map(|()| text.to_owned())?)),
+            repo: reader.list("repo", |text| glob(text.trim_end_matches('/'))),
+            service: reader.list("service", |text| service(text, commands)),
+            agent: reader.list("agent", glob),
+            priority: reader.get("priority", Priority::Normal, value::choice("write low, normal or high")),
+            max: reader.get(
+                "max",
+                None,
+                value::optional(|text| value::count(text, 1.0).map(|_| text.to_owned())),
+            ),
+            exempt: reader.get("exempt", false, value::switch),
+        };
+        let strays = strays(&document, reader.settings.as_deref().unwrap_or_default());
+        let mut faults = [document.faults.clone(), reader.faults, strays].concat();
+        faults.iter_mut().for_each(|fault| fault.line = Some(line + fault.line.unwrap_or(0)));
+        if faults.is_empty() {
+            faults.extend(self.objection(&rule).map(|(cause, advice)| Fault::new(Some(line), cause, advice)));
+        }
+        if faults.is_empty() {
+            return self.rules.push(rule);
+        }
+        faults.iter_mut().for_each(|fault| fault.suggestion += "; until then this class is ignored");
+        self.faults.extend(faults);
+    }
+
+    /// What is wrong with a rule whose keys are each in order.
+    fn objection(&self, rule: &Rule) -> Option<(&'static str, &'static str)> {
+        if rule.name.is_empty() {
+            Some(("a class has no name", "add one, such as name = \"ci\""))
+        } else if self.rules.iter().any(|earlier| earlier.name == rule.name) {
+            Some(("an earlier class has the same name", "rename one, or give the first a list of patterns"))
+        } else if self.rules.len() == MOST {
+            Some(("there are more than 255 classes", "give one class a list of patterns"))
+        } else if rule.exempt && (rule.max.is_some() || rule.priority != Priority::Normal) {
+            Some(("an exempt class never waits, so it has no priority or max", "remove either"))
+        } else {
+            None
+        }
+    }
+
+    /// A client chooses its own user agent, so that alone must earn it nothing.
+    fn drop_loopholes(&mut self) {
+        let restricts = |rule: &Rule| rule.priority == Priority::Low || rule.max.is_some();
+        let last_restriction = self.rules.iter().rfind(|rule| restricts(rule)).map_or(0, |rule| rule.line);
+        let gives_more = |rule: &mut Rule| {
+            let is_open = !rule.agent.is_empty()
+                && [&rule.client, &rule.repo]
+                    .iter()
+                    .all(|list| list.is_empty() || list.iter().any(|pattern| pattern == "*"));
+            is_open
+                && (rule.exempt
+                    || rule.priority == Priority::High
+                    || !restricts(rule) && rule.line < last_restriction)
+        };
+        self.faults.extend(self.rules.extract_if(.., gives_more).map(|rule| {
+            let cause = format!(
+                "class `{}` gives more for a user agent alone, which any client can claim",
+                rule.name
+            );
+            Fault::new(Some(rule.line), cause, "add `client` or `repo`; until then this class is ignored")
+        }));
+    }
+
+    /// The first class that matches.
+    pub fn of(&self, requester: &Requester, cpus: f64) -> Membership {
+        let Some((rule, number)) =
+            self.rules.iter().zip(1..=u8::MAX).find(|(rule, _)| rule.matches(requester))
+        else {
+            return Membership::default();
+        };
+        let max =
+            rule.max.as_ref().map_or(0, |text| value::count(text, cpus).unwrap_or(0).try_into().unwrap_or(0));
+        Membership {
+            name: rule.name.clone(),
+            class: Class { number, priority: rule.priority, max },
+            exempt: rule.exempt,
+        }
+    }
+}
+
+/// It becomes a label in the metrics.
+fn name(text: &str) -> Result<String, Invalid> {
+    let is_plain = text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte));
+    let wrong =
+        Invalid::new("not a valid name", "use up to 32 letters, digits, points, dashes and underscores");
+    (is_plain && text.len() <= LONGEST_NAME).then(|| text.to_owned()).ok_or(wrong)
+}
+
+fn service(text: &str, commands: &[String]) -> Result<String, Invalid> {
+    let text = text.strip_prefix("git-").unwrap_or(text);
+    let mut known = SERVICES.into_iter().chain(commands.iter().map(String::as_str));
+    known.any(|service| pattern::matches(text, service)).then(|| text.to_owned()).ok_or(Invalid::new(
+        "no such service",
+        "write upload-pack (fetches), receive-pack (pushes), upload-archive, dumb-http, gc, run or one of throttle_commands",
+    ))
+}

@@ -1,0 +1,53 @@
+//! The most memory and time that one pack may take.
+
+use std::time::{Duration, Instant};
+
+use crate::config::Ceilings;
+use crate::host::process::{family, usage};
+use crate::sys::process::send;
+use crate::text;
+
+/// Memory is measured this often. Git can grow by a few tens of megabytes in that time.
+const MEASURE_EVERY: Duration = Duration::from_millis(20);
+
+pub struct Watch {
+    ceilings: Ceilings,
+    started: Instant,
+    measured: Instant,
+    /// The line for the client, once a ceiling has been met.
+    pub breach: Option<String>,
+}
+
+impl Watch {
+    pub fn new(ceilings: Ceilings) -> Self {
+        Self { ceilings, started: Instant::now(), measured: Instant::now(), breach: None }
+    }
+
+    pub fn until_next_look(&self) -> Duration {
+        let memory = self.ceilings.max_memory.map(|_| MEASURE_EVERY.saturating_sub(self.measured.elapsed()));
+        let time = self.ceilings.max_time.map(|most| most.saturating_sub(self.started.elapsed()));
+        memory.into_iter().chain(time).min().unwrap_or(Duration::MAX)
+    }
+
+    /// If `child` and its descendants have met a ceiling, kills them and returns true.
+    pub fn enforce(&mut self, child: u32) -> bool {
+        if !self.until_next_look().is_zero() {
+            return false;
+        }
+        self.measured = Instant::now();
+        let memory = (self.ceilings.max_memory)
+            .filter(|&most| usage(child).is_some_and(|usage| usage.memory_bytes > most))
+            .map(|most| ("memory", text::size(most)));
+        let time = self.ceilings.max_time.filter(|&most| self.started.elapsed() >= most);
+        let Some((what, most)) = memory.or(time.map(|most| ("time", text::duration(most)))) else {
+            return false;
+        };
+        self.breach = Some(format!(
+            "this fetch needs more {what} than the server allows (max_{what} is {most}); ask for less, as with --depth or --filter"
+        ));
+        for pid in family(child).unwrap_or_else(|| vec![child]) {
+            send(pid, nix::sys::signal::Signal::SIGKILL);
+        }
+        true
+    }
+}

@@ -1,0 +1,102 @@
+//! Naming clients and repositories: by a glob, or by a range of addresses.
+
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+
+/// Who asks for what. The texts are in the form in which they are shown.
+#[derive(Clone, Debug, Default)]
+pub struct Requester {
+    pub client: String,
+    pub address: Option<IpAddr>,
+    pub repo: String,
+    pub service: String,
+    pub agent: String,
+}
+
+impl Requester {
+    /// A range also matches a named client's address.
+    pub fn is_client(&self, pattern: &str) -> bool {
+        pattern == self.client
+            || range(pattern).map_or_else(
+                || matches(pattern, &self.client),
+                |range| self.address.is_some_and(|address| range.contains(&address)),
+            )
+    }
+
+    /// A pattern that does not start at the root names the end of the path. `.git` may be left out.
+    pub fn is_repo(&self, pattern: &str) -> bool {
+        let bare = self.repo.trim_end_matches(".git").trim_end_matches('/');
+        [&self.repo[..], bare].into_iter().filter(|path| !path.is_empty()).any(|path| {
+            let mut tails = path.match_indices('/').map(|(slash, _)| &path[slash + 1..]);
+            matches(pattern, path)
+                || !pattern.starts_with(['/', '*']) && tails.any(|tail| matches(pattern, tail))
+        })
+    }
+}
+
+fn range(pattern: &str) -> Option<IpNet> {
+    let range = pattern.parse().or_else(|_| pattern.parse::<IpAddr>().map(IpNet::from));
+    range.ok()
+}
+
+/// `*` matches slashes too.
+pub fn matches(pattern: &str, text: &str) -> bool {
+    // Most patterns fail on their plain start or end, and need not be compiled.
+    let (start, end) = (pattern.split(['*', '?', '[']).next(), pattern.rsplit(['*', '?', ']']).next());
+    start.is_some_and(|start| text.starts_with(start))
+        && end.is_some_and(|end| text.ends_with(end))
+        && glob::Pattern::new(pattern).is_ok_and(|glob| glob.matches(text))
+}
+
+/// Why `pattern` is no glob, and what to write.
+pub fn check(pattern: &str) -> Result<(), (&'static str, &'static str)> {
+    match glob::Pattern::new(pattern) {
+        _ if pattern.is_empty() => Err(("the pattern is empty", "write a name, or * for all")),
+        Ok(_) => Ok(()),
+        Err(_) => Err(("not a valid pattern", "use *, ? and [a-z]; write [*] for the character itself")),
+    }
+}
+
+/// The same for a client, which may also be a range.
+pub fn check_client(pattern: &str) -> Result<(), (&'static str, &'static str)> {
+    let is_address =
+        |start: &str| start.contains(':') || start.bytes().all(|byte| b"0123456789.".contains(&byte));
+    match pattern.split_once('/') {
+        Some((start, _)) if is_address(start) && range(pattern).is_none() => {
+            Err(("not a valid range of addresses", "write it as 10.20.0.0/16 or 2001:db8::/32"))
+        }
+        _ => check(pattern),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_client_goes_by_its_name_or_its_address() {
+        let named = |address: &str| Requester {
+            client: "ci-7".into(),
+            address: address.parse().ok(),
+            ..Requester::default()
+        };
+        let patterns =
+            ["ci-*", "ci-[0-9]", "ci", "10.20.0.0/16", "10.20.3.4", "10.21.0.0/16", "2001:db8::/32"];
+        let found = |address| patterns.map(|pattern| u8::from(named(address).is_client(pattern)));
+        assert_eq!(found("10.20.3.4"), [1, 1, 0, 1, 1, 0, 0]);
+        assert_eq!(found("2001:db8:1::5"), [1, 1, 0, 0, 0, 0, 1]);
+        assert_eq!(
+            ["10.0.0.0/33", "10.0/8", "[", "team/bot"].map(|text| check_client(text).is_ok()),
+            [false, false, false, true]
+        );
+    }
+
+    #[test]
+    fn a_repository_goes_by_its_whole_path_or_its_end() {
+        let requester = Requester { repo: "/srv/git/team/big.git".into(), ..Requester::default() };
+        let found = |pattern| requester.is_repo(pattern);
+        assert!(["/srv/*", "big", "big.git", "team/*", "*ig*", "/srv/git/team/big"].into_iter().all(found));
+        assert!(!["ig.git", "/team/*", "team", "/srv"].into_iter().any(found));
+    }
+}
