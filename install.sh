@@ -58,7 +58,8 @@ each_file() {
     "$1" contrib/completions/git-throttle.bash bash-completion/completions/git-throttle
     "$1" contrib/completions/git-throttle.zsh zsh/site-functions/_git-throttle
     "$1" contrib/completions/git-throttle.fish fish/vendor_completions.d/git-throttle.fish
-    for path in "$source"/shims/* "$source"/contrib/*.* "$source"/contrib/haproxy/* "$source"/contrib/prometheus/alerts.yml; do
+    for path in "$source"/shims/* "$source"/contrib/*.* "$source"/contrib/haproxy/* "$source"/contrib/prometheus/*; do
+        case $path in *.test.yml) continue ;; esac
         name=${path#"$source"/}
         "$1" "$name" "git-throttle/${name#contrib/}"
     done
@@ -119,11 +120,11 @@ each_file put
 
 if [ -n "$group" ]; then
     mkdir -p "$(dirname "$tmpfiles")"
-    echo "d /run/git-throttle 2770 root $group -" >"$tmpfiles"
+    printf 'd %s 2770 root %s -\n' /run/git-throttle "$group" /var/lib/git-throttle "$group" >"$tmpfiles"
     if [ -z "$destdir" ]; then
-        mkdir -p "$state"
-        chown -hR "root:$group" "$state"
-        chmod 2770 "$state"
+        mkdir -p "$state" /var/lib/git-throttle
+        chown -hR "root:$group" "$state" /var/lib/git-throttle
+        chmod 2770 "$state" /var/lib/git-throttle
     fi
     echo "Add every account that serves git to the group $group, and restart its service."
 fi

@@ -61,6 +61,12 @@ pub fn seconds(count: f64) -> String {
     duration(Duration::try_from_secs_f64(count).unwrap_or_default())
 }
 
+/// A Unix time as `12-25 18:30`, in UTC.
+pub fn minute(time: f64) -> String {
+    let time = std::time::UNIX_EPOCH + Duration::from_secs((time as u64).min(u32::MAX.into()));
+    humantime::format_rfc3339_seconds(time).to_string()[5..16].replace('T', " ")
+}
+
 /// `512 B`, `44 MiB` or `1.5 GiB`.
 pub fn size(bytes: u64) -> String {
     let unit = (bytes.max(1).ilog2() / 10).min(4);

@@ -7,7 +7,7 @@ use std::fs::File;
 use std::io;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::time::{Duration, SystemTime};
 
 use nix::fcntl::OFlag;
 use serde::Serialize;
@@ -15,7 +15,7 @@ use serde::Serialize;
 use super::key::{is_key, repository_prefix};
 use super::{flight, seed};
 use crate::config::CacheSettings;
-use crate::sys::clock::file_age;
+use crate::sys::clock::{file_age, modified};
 use crate::sys::folder::Folder;
 use crate::sys::lock::{flock_within, is_flocked};
 
@@ -187,10 +187,6 @@ impl Bounds<'_> {
         items.iter().for_each(|item| self.folder.remove_tree(&item.name));
         Ok(total(&items))
     }
-}
-
-fn modified(status: &libc::stat) -> SystemTime {
-    UNIX_EPOCH + Duration::new(status.st_mtime.max(0) as u64, status.st_mtime_nsec as u32)
 }
 
 fn total(items: &[Item]) -> Usage {

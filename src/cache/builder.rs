@@ -12,14 +12,14 @@ use super::message::Message;
 use super::output::Output;
 use super::seeds::{self, Seeds};
 use super::store::{Part, Store};
-use crate::git::ceilings::Watch;
 use crate::git::{repository, trial};
+use crate::history::{CacheResult, End};
 use crate::log::ledger::Topic;
 use crate::log::say;
 use crate::policy::operation::Stage;
 use crate::pool::{Admission, Peer, Progress, Verdict};
 use crate::sys::fd::{self, PollFd};
-use crate::sys::process::children_cpu;
+use crate::sys::process::{children_cpu, children_peak_memory, family_cpu};
 
 pub struct Builder<'a> {
     pub admission: Admission<'a>,
@@ -55,6 +55,11 @@ impl Builder<'_> {
             self.admission.setup.log().fault(Topic::Cache, &format!("a pack was not cached: {error:#}"));
         }
         self.store.folder.remove(&name);
+        if self.admission.spent.cache.is_some() {
+            (self.admission.spent.cpu, self.admission.spent.memory) =
+                (Some(family_cpu()), children_peak_memory());
+            self.admission.finish();
+        }
     }
 
     fn queue(&mut self, flight: Flight, part: Part, mut reader: PipeWriter) -> Result<()> {
@@ -65,6 +70,7 @@ impl Builder<'_> {
             &mut Queued { reader: &reader, flight, is_quiet: self.is_quiet },
             || trial::run(pack_objects, request),
         );
+        let _ = reader.write_all(&Message::Waited(self.admission.take_wait()).encode());
         let message = match verdict {
             Verdict::Go => match Flight::elect(&self.store.folder, &self.key.name, &part.name)? {
                 Role::Leader(lead) if self.store.find(self.key).is_none() => {
@@ -84,17 +90,22 @@ impl Builder<'_> {
         let seeds = (self.recipe.seed_key().filter(|_| store.settings.seed_max_age.is_some()))
             .map(|(key, commit)| Seeds { store, key, commit });
         let mut start = seeds.as_ref().and_then(|seeds| seeds.choose().ok()).unwrap_or_default();
-        output.watch = Watch::new(self.admission.ceilings());
+        output.watch = self.admission.watch();
+        self.admission.spent.cache = Some(CacheResult::Miss);
         let cpu_before = children_cpu();
         let is_seeded =
             seeds.as_ref().map_or(Ok(false), |seeds| seeds.build(&mut start, launch, &mut output))?;
-        if !is_seeded && !output.run(launch)? {
+        if is_seeded {
+            self.admission.spent.cache = Some(CacheResult::Seeded);
+            output.tell(&Message::Seeded);
+        } else if !output.run(launch)? {
             if output.spilled.is_none() {
                 output.tell(&output.watch.breach.clone().map_or(Message::Failed, Message::Refused));
             }
             return Ok(());
         }
         output.end()?;
+        self.admission.note_end(End::Done);
         if let Some(seed) = start.seed.filter(|_| is_seeded) {
             seed.note_use();
             self.admission.count_cache(|_, seeds| seeds.used += 1);

@@ -17,6 +17,7 @@ use super::reader::{Interruption, OwnBuilder, Reader, Sent};
 use super::store::Store;
 use crate::git::pack_request::PackRequest;
 use crate::git::trial::{self, SmallPack};
+use crate::history::{CacheResult, End};
 use crate::log::ledger::Topic;
 use crate::log::say;
 use crate::policy::operation::Stage;
@@ -25,6 +26,7 @@ use crate::sys::fd::{self, PollFd, STDIN, STDOUT};
 use crate::sys::process::{Launch, fork_session};
 use crate::sys::signal::keep_children;
 
+pub const CLIENT_HAS_GONE: &str = "the client has gone";
 /// How many entries or builders a fetch tries before it does without the cache.
 const ATTEMPTS: u32 = 5;
 
@@ -58,12 +60,20 @@ pub enum Ending {
     Abort(String),
 }
 
+impl Ending {
+    /// Sends a pack that has passed its trial.
+    pub fn of_small(pack: &SmallPack, admission: &mut Admission) -> Self {
+        admission.spent.bytes = Some(pack.pack.len() as u64);
+        Self::Exit(pack.send())
+    }
+}
+
 impl From<Verdict> for Ending {
     fn from(verdict: Verdict) -> Self {
         match verdict {
             Verdict::Go => Self::Build,
             Verdict::Refuse(reason) => Self::Abort(reason),
-            Verdict::Left => Self::Abort("the client has gone".into()),
+            Verdict::Left => Self::Abort(CLIENT_HAS_GONE.into()),
         }
     }
 }
@@ -95,6 +105,7 @@ impl Fetch<'_, '_> {
             None
         });
         if ending.is_none() {
+            self.admission.spent.cache = Some(CacheResult::Bypass);
             self.admission.count_cache(|counters, _| counters.bypasses += 1);
         }
         ending
@@ -109,9 +120,10 @@ impl Fetch<'_, '_> {
             key = recipe.version_1_key().filter(|old| store.find(old).is_some()).unwrap_or(key);
         }
         if let Some(small) = self.build_small(&store, &recipe, &key) {
-            let status = small.send();
+            let ending = Ending::of_small(&small, self.admission);
+            self.admission.spent.cache = Some(CacheResult::Miss);
             self.admission.count_cache(|counters, _| counters.count_pack(true, small.pack.len() as u64));
-            return Ok(Some(Ending::Exit(status)));
+            return Ok(Some(ending));
         }
         // The connection's light ticket has covered the work so far. It is given up now, since what follows may be long.
         self.admission.begin_pack_stage()?;
@@ -123,6 +135,13 @@ impl Fetch<'_, '_> {
                 Source::Bypass => break,
             };
             let (result, sent) = (self.send(&mut reader), reader.sent);
+            reader
+                .builder
+                .as_mut()
+                .and_then(|builder| builder.wait.take())
+                .inspect(|&wait| self.admission.note_wait(wait));
+            let cache = reader.builder.as_ref().map_or(CacheResult::Hit, |builder| builder.result);
+            (self.admission.spent.cache, self.admission.spent.bytes) = (Some(cache), Some(sent.bytes));
             return Ok(Some(match result {
                 Ok(()) => {
                     self.admission
@@ -130,7 +149,11 @@ impl Fetch<'_, '_> {
                     Ending::Exit(0)
                 }
                 Err(Interruption::ClientLeft) => Verdict::Left.into(),
-                Err(Interruption::Refused(reason)) => Ending::Abort(reason),
+                Err(Interruption::Refused(reason)) => {
+                    // A refusal has been noted already.
+                    self.admission.note_end(End::Ceiling);
+                    Ending::Abort(reason)
+                }
                 Err(Interruption::Failed) => Ending::Exit(1),
                 Err(Interruption::Overtaken) => continue,
                 Err(Interruption::Broken) => {

@@ -4,10 +4,16 @@ use std::io::{self, Read};
 
 use serde::{Deserialize, Serialize};
 
+use crate::pool::Notes;
+
 const LONGEST_TEXT: usize = 512;
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Message {
+    /// Its time in the queue is over.
+    Waited(Notes),
+    /// The pack has been built from a seed.
+    Seeded,
     /// It got no ticket, or met a ceiling. This is the line for the client.
     Refused(String),
     /// Another builder has begun the same pack.

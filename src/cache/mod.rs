@@ -16,5 +16,5 @@ mod seeds;
 mod store;
 
 pub use bounds::{Bounds, Usage};
-pub use fetch::{Ending, Fetch, Fetcher};
+pub use fetch::{CLIENT_HAS_GONE, Ending, Fetch, Fetcher};
 pub use store::Store;

@@ -7,7 +7,7 @@ use std::process::{Child, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use nix::sys::signal::{Signal, killpg};
+use nix::sys::signal::Signal;
 
 use super::flight::Lead;
 use super::frames::{self, MOST_DATA};
@@ -17,6 +17,7 @@ use super::store::{Part, Store};
 use crate::config::Ceilings;
 use crate::git::ceilings::Watch;
 use crate::git::trailer::TrailerCheck;
+use crate::host::process::signal_family;
 use crate::sys::fd;
 use crate::sys::process::Launch;
 
@@ -68,7 +69,7 @@ impl<'a> Output<'a> {
             allowance: 0,
             held_back: None,
             spilled: None,
-            watch: Watch::new(Ceilings::default()),
+            watch: Watch::new(Ceilings::default(), true),
         }
     }
 
@@ -79,7 +80,7 @@ impl<'a> Output<'a> {
 
     /// Returns whether a whole pack came out.
     pub fn run(&mut self, launch: &Launch) -> Result<bool> {
-        if self.watch.breach.is_some() {
+        if self.is_cut_short() {
             return Ok(false);
         }
         let (mut command, request) = (launch.child(), self.recipe.request);
@@ -90,9 +91,7 @@ impl<'a> Output<'a> {
         let pumped = self.pump(&mut child, &mut trailer).inspect_err(|_| _ = child.kill());
         let status = child.wait()?;
         pumped.map(|()| {
-            status.success()
-                && self.watch.breach.is_none()
-                && trailer.as_mut().is_none_or(TrailerCheck::is_right)
+            status.success() && !self.is_cut_short() && trailer.as_mut().is_none_or(TrailerCheck::is_right)
         })
     }
 
@@ -130,7 +129,7 @@ impl<'a> Output<'a> {
         while open || notes.is_some() {
             let audience =
                 self.reader.as_ref().map(fd::for_hang_up).or(self.lead.as_ref().map(Lead::poll_fd));
-            let Some(audience) = audience else { return self.stop() };
+            let Some(audience) = audience else { return self.stop(child) };
             let fds = [Some(audience), open.then(|| fd::for_input(&pack)), notes.as_ref().map(fd::for_input)];
             let timeout = self.watch.until_next_look().min(if filled > 0 { GATHER } else { Duration::MAX });
             let events = fd::wait(fds.into_iter().flatten().collect(), timeout);
@@ -138,7 +137,7 @@ impl<'a> Output<'a> {
                 return Ok(());
             }
             if events[0] && self.reader.take().is_none() {
-                return self.stop();
+                return self.stop(child);
             }
             if let Some(pipe) = notes.as_mut().filter(|_| events[events.len() - 1]) {
                 let mut note = [0; 1024];
@@ -164,10 +163,16 @@ impl<'a> Output<'a> {
         Ok(())
     }
 
-    /// For when nobody wants the pack. This process leads a group of its own: it, `pack-objects`, and any hook.
-    fn stop(&mut self) -> Result<()> {
+    /// For when nobody wants the pack.
+    fn stop(&mut self, child: &Child) -> Result<()> {
         self.close();
-        Ok(killpg(nix::unistd::getpid(), Signal::SIGKILL)?)
+        signal_family(child.id(), Signal::SIGKILL);
+        Ok(())
+    }
+
+    /// Whether the pack has met a ceiling, or nobody wants it.
+    pub fn is_cut_short(&self) -> bool {
+        self.watch.breach.is_some() || self.reader.is_none() && self.lead.is_none()
     }
 
     fn emit(&mut self, data: &[u8]) -> Result<()> {

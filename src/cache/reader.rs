@@ -13,6 +13,8 @@ use super::hang_detector::{HangDetector, LOOK_EVERY};
 use super::key::Key;
 use super::message::Message;
 use crate::git::pack_request::PackRequest;
+use crate::history::CacheResult;
+use crate::pool::Notes;
 use crate::sys::fd::{self, PollFd, Raw};
 use crate::sys::process::{Launch, send};
 
@@ -43,6 +45,9 @@ pub struct OwnBuilder {
     pipe: BufReader<PipeReader>,
     detector: HangDetector,
     is_spilling: bool,
+    /// How it has queued, once that is over.
+    pub wait: Option<Notes>,
+    pub result: CacheResult,
 }
 
 pub struct Reader {
@@ -54,7 +59,13 @@ pub struct Reader {
 impl OwnBuilder {
     pub fn new(pipe: PipeReader, pid: u32) -> io::Result<Self> {
         rustix::io::ioctl_fionbio(&pipe, true)?;
-        Ok(Self { pipe: BufReader::new(pipe), detector: HangDetector::new(pid), is_spilling: false })
+        Ok(Self {
+            pipe: BufReader::new(pipe),
+            detector: HangDetector::new(pid),
+            is_spilling: false,
+            wait: None,
+            result: CacheResult::Miss,
+        })
     }
 
     /// Returns when there is something to read. An event on `client` means that the client has left.
@@ -78,15 +89,21 @@ impl OwnBuilder {
 
     /// Waits until there is more to send.
     pub fn listen(&mut self, client: &[PollFd]) -> Result<(), Interruption> {
-        self.sleep(client)?;
-        match Message::read(&mut self.pipe).map_err(|_| Interruption::Broken)? {
-            Message::Refused(reason) => return Err(Interruption::Refused(reason)),
-            Message::Overtaken => return Err(Interruption::Overtaken),
-            Message::Failed => return Err(Interruption::Failed),
-            Message::Grown => {}
-            Message::Spilling => self.is_spilling = true,
+        loop {
+            self.sleep(client)?;
+            match Message::read(&mut self.pipe).map_err(|_| Interruption::Broken)? {
+                Message::Waited(wait) => self.wait = Some(wait),
+                Message::Seeded => self.result = CacheResult::Seeded,
+                Message::Refused(reason) => return Err(Interruption::Refused(reason)),
+                Message::Overtaken => return Err(Interruption::Overtaken),
+                Message::Failed => return Err(Interruption::Failed),
+                Message::Grown => return Ok(()),
+                Message::Spilling => {
+                    self.is_spilling = true;
+                    return Ok(());
+                }
+            }
         }
-        Ok(())
     }
 }
 

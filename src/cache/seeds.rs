@@ -121,11 +121,7 @@ impl<'a> Seeds<'a> {
             start.turn = self.take_turn(false).ok().flatten();
         }
         let is_built = seed.is_intact() && output.run_held_back(&seeded, |_| seed.is_intact())?;
-        start
-            .seed
-            .take_if(|_| !is_built && output.watch.breach.is_none())
-            .into_iter()
-            .for_each(Seed::discard);
+        start.seed.take_if(|_| !is_built && !output.is_cut_short()).into_iter().for_each(Seed::discard);
         Ok(is_built)
     }
 

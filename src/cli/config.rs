@@ -139,6 +139,7 @@ fn resolve(setting: &mut Setting, setup: &Setup, state_dir_flag: bool) {
                 "proc" => "/proc".into(),
                 "cgroup" => "auto".into(),
                 "pack_objects_cache.dir" => text(&Store::path(&setup.config.general.cache)),
+                "history.dir" => text(&setup.history().path),
                 _ => Value::Null,
             };
             if setting.value.is_null() {

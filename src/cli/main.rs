@@ -9,8 +9,8 @@ use clap::{CommandFactory, Parser, Subcommand};
 
 use super::common::{FAILED, FAULTY, pool_name, warn};
 use super::{
-    block, cache, cancel, config, doctor, health, install_shims, metrics, pause, shell, simulate, status,
-    storm, top,
+    block, cache, cancel, config, doctor, health, install_shims, metrics, pause, report, shell, simulate,
+    status, storm, top,
 };
 use crate::config::Places;
 use crate::policy::pool::Pool;
@@ -39,6 +39,8 @@ enum Command {
     Status(status::Arguments),
     /// Watch the pools live
     Top,
+    /// Show what happened, who used the machine, and what to do about it
+    Report(report::Arguments),
     /// Check whether this server is really protected
     Doctor(doctor::Arguments),
     /// Show every setting in force and where it came from
@@ -122,15 +124,17 @@ pub fn main(mut argv: Vec<OsString>) -> u8 {
             let mut out = io::BufWriter::new(io::stdout());
             let status = operate(command, &cli, Setup::load(places()), &mut out);
             let flushed = out.flush();
-            status.and_then(|status| Ok(flushed.map(|()| status)?)).unwrap_or_else(|error| report(&error))
+            status.and_then(|status| Ok(flushed.map(|()| status)?)).unwrap_or_else(|error| complain(&error))
         }
     }
 }
 
 fn operate(command: &Command, cli: &Cli, setup: Setup, out: &mut impl Write) -> Result<u8> {
-    use Command::{Block, Cache, Cancel, Pause, Resume, Status, Top, Unblock};
-    let is_about_the_pool =
-        matches!(command, Status(_) | Top | Cache(_) | Pause(_) | Resume | Cancel(_) | Block(_) | Unblock(_));
+    use Command::{Block, Cache, Cancel, Pause, Report, Resume, Status, Top, Unblock};
+    let is_about_the_pool = matches!(
+        command,
+        Status(_) | Top | Report(_) | Cache(_) | Pause(_) | Resume | Cancel(_) | Block(_) | Unblock(_)
+    );
     if is_about_the_pool || matches!(command, Command::Health) {
         setup.ensure_reaches_git()?;
     }
@@ -150,6 +154,7 @@ fn operate(command: &Command, cli: &Cli, setup: Setup, out: &mut impl Write) -> 
         Command::Doctor(arguments) => return doctor::run(arguments, &setup, out),
         Command::Simulate(arguments) => return simulate::run(arguments, &setup, out),
         Command::Status(arguments) => status::run(arguments, setup, out),
+        Command::Report(arguments) => report::run(arguments, &setup, out),
         Command::Top => top::run(setup),
         Command::Metrics(arguments) => metrics::run(arguments, setup, out),
         Command::Health => health::run(setup, out),
@@ -174,7 +179,7 @@ fn operate(command: &Command, cli: &Cli, setup: Setup, out: &mut impl Write) -> 
     .map(|()| 0)
 }
 
-fn report(error: &anyhow::Error) -> u8 {
+fn complain(error: &anyhow::Error) -> u8 {
     if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == ErrorKind::BrokenPipe) {
         return 0;
     }

@@ -10,6 +10,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 
 use crate::cache::Store;
+use crate::history::Total;
 use crate::log::ledger::Ledger;
 use crate::pool::snapshot::{Observer, PoolView, Snapshot, Work};
 use crate::pool::{Setup, WAIT_BUCKETS};
@@ -24,7 +25,9 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: &Arguments, setup: Setup, out: &mut impl Write) -> Result<()> {
-    let snapshot = Observer::new(setup.clone(), false).snapshot();
+    let mut observer = Observer::new(setup.clone(), false);
+    observer.records_ended = true;
+    let snapshot = observer.snapshot();
     let unthrottled = match &snapshot {
         Ok(snapshot) => snapshot.unthrottled,
         Err(_) => Ledger::of(&setup.state_dir).let_through(),
@@ -111,6 +114,21 @@ impl Page {
         self.series(name, help, lines);
     }
 
+    fn by_class_and_kind(
+        &mut self,
+        snapshot: &Snapshot,
+        name: &str,
+        help: &str,
+        value: fn(&Total) -> Option<f64>,
+    ) {
+        let labels = |total: &Total| format!("class={:?},kind=\"{}\"", total.class, <&str>::from(total.kind));
+        self.series(
+            name,
+            help,
+            snapshot.totals.0.iter().filter_map(|total| Some((labels(total), value(total)?))),
+        );
+    }
+
     fn waits(&mut self, pools: &Pools) {
         self.family("wait_seconds", "histogram", "How long admitted operations waited.");
         for (pool, view) in pools {
@@ -164,6 +182,18 @@ fn render(snapshot: &Snapshot, page: &mut Page) {
     page.by_class(snapshot, "class_queued", "Waiters of each class.", |pool| &pool.waiters);
     page.series("mode_info", "The mode in force.", [(format!("mode=\"{}\"", snapshot.mode), 1)]);
     page.single("blocks", "Blocks in force.", Some(snapshot.blocks.len()));
+    page.by_class_and_kind(snapshot, "operations_total", "Finished operations.", |total| {
+        Some(total.operations as f64)
+    });
+    page.by_class_and_kind(
+        snapshot,
+        "cpu_seconds_total",
+        "Their CPU time, as far as it is known.",
+        |total| total.cpu_seconds,
+    );
+    page.by_class_and_kind(snapshot, "sent_bytes_total", "The packs sent to them.", |total| {
+        Some(total.bytes? as f64)
+    });
     page.waits(pools);
     let cache = snapshot.cache;
     let lookups = [("hit", cache.hits), ("miss", cache.misses), ("bypass", cache.bypasses)];

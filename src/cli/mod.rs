@@ -11,6 +11,7 @@ mod install_shims;
 mod main;
 mod metrics;
 mod pause;
+mod report;
 mod shell;
 mod simulate;
 mod status;

@@ -94,7 +94,7 @@ pub fn load(source: &Source) -> (Option<Found>, Document) {
 }
 
 pub fn text(source: &Source) -> Option<String> {
-    Some(decode::text(&read_bounded(&find(source)?.path).ok()?).into())
+    Some(decode::text(&read_bounded(&find(source)?.path).ok()?))
 }
 
 fn is_barred(path: &Path) -> bool {

@@ -65,7 +65,16 @@ pub struct CacheSettings {
 }
 
 #[derive(Clone, Debug)]
+pub struct HistorySettings {
+    pub enabled: bool,
+    pub dir: Option<PathBuf>,
+    pub max_size: u64,
+    pub max_age: Duration,
+}
+
+#[derive(Clone, Debug)]
 pub struct General {
+    pub history: HistorySettings,
     pub mode: Mode,
     /// The git commands, other than the services, that take a ticket.
     pub throttle_commands: Vec<String>,
@@ -102,6 +111,13 @@ impl General {
             max_size: reader.get("max_size", 4 << 30, value::size),
             min_free: reader.get("min_free", 1 << 30, value::size),
         };
+        reader.section = "history.";
+        let history = HistorySettings {
+            enabled: reader.get("enabled", true, value::switch),
+            dir: reader.get("dir", None, value::path_or("auto")),
+            max_size: reader.get("max_size", 512 << 20, value::size),
+            max_age: reader.get("max_age", Duration::from_secs(30 * 86400), value::time),
+        };
         reader.section = "pack_objects_limiting.";
         let pack_objects_limiting = reader.has_section();
         reader.section = "";
@@ -132,6 +148,7 @@ impl General {
             lfs_transfer: reader.get("shell.lfs_transfer", None, value::path_or("off")),
             pack_objects_limiting,
             cache,
+            history,
         }
     }
 

@@ -20,7 +20,7 @@ pub mod value;
 
 pub use classes::{Classes, LONGEST_NAME};
 pub use file::Source;
-pub use general::{CacheSettings, Ceilings, General, Mode, OnError};
+pub use general::{CacheSettings, Ceilings, General, HistorySettings, Mode, OnError};
 pub use loaded::Config;
 pub use places::Places;
 pub use plan::{Machine, Plan, PoolPlan};

@@ -10,7 +10,7 @@ pub struct Places {
     pub config: Source,
     pub state_dir: Option<PathBuf>,
     pub git: Option<PathBuf>,
-    /// Takes the log and the cache in place of those that the file names, during a `storm`.
+    /// Takes the log, the cache and the history in place of those that the file names, during a `storm`.
     pub scratch: Option<PathBuf>,
 }
 

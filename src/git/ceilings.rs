@@ -3,8 +3,7 @@
 use std::time::{Duration, Instant};
 
 use crate::config::Ceilings;
-use crate::host::process::{family, usage};
-use crate::sys::process::send;
+use crate::host::process::{signal_family, usage};
 use crate::text;
 
 /// Memory is measured this often. Git can grow by a few tens of megabytes in that time.
@@ -12,6 +11,9 @@ const MEASURE_EVERY: Duration = Duration::from_millis(20);
 
 pub struct Watch {
     ceilings: Ceilings,
+    is_enforcing: bool,
+    /// Whether a ceiling has been met, and the pack let go on.
+    pub was_spared: bool,
     started: Instant,
     measured: Instant,
     /// The line for the client, once a ceiling has been met.
@@ -19,8 +21,15 @@ pub struct Watch {
 }
 
 impl Watch {
-    pub fn new(ceilings: Ceilings) -> Self {
-        Self { ceilings, started: Instant::now(), measured: Instant::now(), breach: None }
+    pub fn new(ceilings: Ceilings, is_enforcing: bool) -> Self {
+        Self {
+            ceilings,
+            is_enforcing,
+            was_spared: false,
+            started: Instant::now(),
+            measured: Instant::now(),
+            breach: None,
+        }
     }
 
     pub fn until_next_look(&self) -> Duration {
@@ -42,12 +51,14 @@ impl Watch {
         let Some((what, most)) = memory.or(time.map(|most| ("time", text::duration(most)))) else {
             return false;
         };
+        if !self.is_enforcing {
+            (self.ceilings, self.was_spared) = (Ceilings::default(), true);
+            return false;
+        }
         self.breach = Some(format!(
             "this fetch needs more {what} than the server allows (max_{what} is {most}); ask for less, as with --depth or --filter"
         ));
-        for pid in family(child).unwrap_or_else(|| vec![child]) {
-            send(pid, nix::sys::signal::Signal::SIGKILL);
-        }
+        signal_family(child, nix::sys::signal::Signal::SIGKILL);
         true
     }
 }

@@ -10,8 +10,11 @@ use std::process::Stdio;
 
 use nix::sys::memfd::{MFdFlags, memfd_create};
 
+use super::repository;
+use crate::history::Sort;
 use crate::sys::fd::{Raw, STDIN};
 use crate::sys::process::feed_stdin;
+use crate::text::fingerprint;
 
 const SHA256_DIGITS: usize = 64;
 
@@ -94,6 +97,30 @@ impl PackRequest {
         let lines = || str::from_utf8(&bytes).unwrap_or_default().lines();
         let tip = lines().find(|line| !line.starts_with("--"))?;
         Some((tip.to_owned(), lines().any(|line| line.strip_prefix("--shallow ") == Some(tip))))
+    }
+
+    /// What sort of fetch it is, given the `arguments` of `pack-objects`.
+    pub fn sort(&self, arguments: &[OsString]) -> Sort {
+        let has = |option: &str| arguments.iter().any(|word| word.as_bytes().starts_with(option.as_bytes()));
+        // A partial clone wants HEAD, or else one branch and its tags. A lazy fetch wants files.
+        let wants_head = || {
+            let request = self.bytes().unwrap_or_default();
+            repository::head()
+                .is_some_and(|head| request.split(|&byte| byte == b'\n').any(|line| line == head.as_bytes()))
+        };
+        match self.shape {
+            Shape { haves: 1.., .. } => Sort::Fetch,
+            _ if has("--filter") && !has("--include-tag") && !has("--shallow") && !wants_head() => {
+                Sort::LazyFetch
+            }
+            Shape { shallows: 1.., .. } => Sort::ShallowClone,
+            _ => Sort::Clone,
+        }
+    }
+
+    /// The same for identical requests of one `form` for `repo`.
+    pub fn digest(&self, repo: &[u8], form: &[u8]) -> Option<u32> {
+        Some(fingerprint(&[repo, form, &self.normalised().ok()?].concat()) as u32)
     }
 
     /// As the input of a child.

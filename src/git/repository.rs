@@ -3,6 +3,7 @@
 use std::env;
 use std::ffi::OsStr;
 use std::fs;
+use std::io::{BufRead, BufReader};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -88,6 +89,17 @@ fn changed(status: &fs::Metadata) -> SystemTime {
 fn common_folder() -> PathBuf {
     let linked = || Some(OsStr::from_bytes(fs::read("commondir").ok()?.trim_ascii_end()).to_owned());
     env::var_os("GIT_COMMON_DIR").or_else(linked).unwrap_or_default().into()
+}
+
+/// The commit at HEAD, if the refs are in files.
+pub fn head() -> Option<String> {
+    let (head, common) = (fs::read_to_string("HEAD").ok()?, common_folder());
+    let Some(name) = head.trim_end().strip_prefix("ref: ") else { return Some(head.trim_end().to_owned()) };
+    fs::read_to_string(common.join(name)).map(|id| id.trim_end().to_owned()).ok().or_else(|| {
+        let mut lines =
+            BufReader::new(fs::File::open(common.join("packed-refs")).ok()?).lines().map_while(Result::ok);
+        lines.find_map(|line| Some(line.strip_suffix(name)?.strip_suffix(' ')?.to_owned()))
+    })
 }
 
 pub fn has_usual_object_folder() -> bool {

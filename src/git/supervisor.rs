@@ -9,9 +9,9 @@ use std::time::Duration;
 use nix::sys::signal::Signal;
 
 use super::ceilings::Watch;
-use crate::host::process::family;
+use crate::host::process::signal_family;
 use crate::sys::fd;
-use crate::sys::process::{Launch, pidfd, send};
+use crate::sys::process::{Launch, pidfd};
 use crate::sys::signal::keep_children;
 
 /// For a kernel with no pidfd.
@@ -29,10 +29,7 @@ pub fn run(launch: &Launch, watch: &mut Watch) -> io::Result<u8> {
         let timeout = watch.until_next_look().min(if ended.is_some() { Duration::MAX } else { POLL_EVERY });
         fd::wait(ended.iter().map(fd::for_input).collect(), timeout);
         if is_told_to_end.swap(false, Ordering::Relaxed) {
-            family(child.id())
-                .unwrap_or(vec![child.id()])
-                .into_iter()
-                .for_each(|pid| _ = send(pid, Signal::SIGTERM));
+            signal_family(child.id(), Signal::SIGTERM);
         }
         let status = if watch.enforce(child.id()) { child.wait().map(Some) } else { child.try_wait() };
         match status {

@@ -18,6 +18,11 @@ impl Accounts {
         Self(slurp("/etc/passwd").unwrap_or_default())
     }
 
+    /// With no accounts, unless they `are_needed`.
+    pub fn read_if(are_needed: bool) -> Self {
+        if are_needed { Self::read() } else { Self(String::new()) }
+    }
+
     pub fn iter(&self) -> impl Iterator<Item = Account<'_>> {
         self.0.lines().filter_map(|line| {
             let [name, _, uid, _, _, home, shell] = line.split(':').collect::<Vec<_>>()[..] else {

@@ -1,10 +1,14 @@
 //! Single processes and their families, from `/proc`.
 
 use std::fs;
+use std::time::Duration;
 
-use nix::unistd::{SysconfVar, getppid, sysconf};
+use nix::sys::signal::Signal;
+use nix::time::clock_getcpuclockid;
+use nix::unistd::{Pid, SysconfVar, getppid, sysconf};
 
 use super::procfs::{field, slurp};
+use crate::sys::process::send;
 
 const MAX_GENERATIONS: usize = 256;
 const MAX_FAMILY: usize = 4096;
@@ -82,6 +86,10 @@ pub fn is_upload_pack(pid: u32) -> bool {
     runs(&command(pid), "upload-pack")
 }
 
+pub fn is_receive_pack(pid: u32) -> bool {
+    runs(&command(pid), "receive-pack")
+}
+
 pub(super) fn is_service(pid: u32) -> bool {
     let command = command(pid);
     runs(&command, "upload-pack") || runs(&command, "receive-pack")
@@ -103,6 +111,18 @@ pub fn program_behind_git_client() -> Option<String> {
 
 pub fn is_stopped(pid: u32) -> bool {
     stat(pid).is_some_and(|stat| matches!(stat.state, 'T' | 't'))
+}
+
+/// Its own, to the nanosecond, and that of the children it has waited for, to the clock tick.
+pub fn cpu_time(pid: u32) -> Option<Duration> {
+    let own = clock_getcpuclockid(Pid::from_raw(pid as i32)).and_then(|clock| clock.now()).ok()?;
+    let children = stat(pid).map_or(0.0, |stat| Stat { own_ticks: 0, ..stat }.cpu_seconds());
+    Some(Duration::from(own) + Duration::from_secs_f64(children))
+}
+
+/// By this process and the children that it has waited for.
+pub fn bytes_written() -> Option<u64> {
+    field(&slurp("/proc/self/io")?, "wchar")
 }
 
 pub fn bytes_read(pid: u32) -> Option<u64> {
@@ -141,6 +161,11 @@ pub fn family(root: u32) -> Option<Vec<u32>> {
         next += 1;
     }
     Some(family)
+}
+
+/// For a process that this one has started, and has yet to wait for.
+pub fn signal_family(child: u32, signal: Signal) {
+    family(child).unwrap_or_else(|| vec![child]).into_iter().for_each(|pid| _ = send(pid, signal));
 }
 
 /// What a process and its descendants have used.

@@ -8,13 +8,11 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use crate::git::executable::{Program, inspect};
-use crate::host::process::{family, is_upload_pack, usage};
+use crate::host::process::{family, is_upload_pack, signal_family, usage};
 
 /// Ends a client that this process has started, with all that is below it.
 pub fn end_family(client: u32) {
-    for pid in family(client).unwrap_or_default() {
-        crate::sys::process::send(pid, nix::sys::signal::Signal::SIGTERM);
-    }
+    signal_family(client, nix::sys::signal::Signal::SIGTERM);
 }
 
 struct Member {

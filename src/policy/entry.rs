@@ -28,6 +28,8 @@ pub enum State {
     /// Put out of the queue by the operator, and yet to learn of it.
     Cancelled = 8,
     Blocked = 9,
+    /// Its process has gone, and its operation is yet to be recorded.
+    Ended = 10,
 }
 
 bitflags::bitflags! {
@@ -113,8 +115,9 @@ impl Entry {
         matches!(self.state, State::Waiting | State::Unresponsive)
     }
 
+    /// Whether it neither has a ticket nor can get one.
     pub fn is_dismissed(&self) -> bool {
-        matches!(self.state, State::Evicted | State::Cancelled | State::Blocked)
+        matches!(self.state, State::Evicted | State::Cancelled | State::Blocked | State::Ended)
     }
 
     /// Its place among waiters: the least goes first.

@@ -77,6 +77,11 @@ impl Load {
         };
     }
 
+    /// The share of the CPUs in use, if that has been read lately.
+    pub fn busy(&self, now: Moment) -> Option<f64> {
+        Some(self.busy).filter(|&busy| busy >= 0.0 && now.since(self.at) <= 2 * RECENT)
+    }
+
     /// What is left of the CPU and of the free memory, before any holder is taken into account.
     pub fn room(&self, target: f64) -> Room {
         // A signal that cannot be read holds nobody back.

@@ -25,6 +25,8 @@ pub struct Operation {
     pub address: Option<IpAddr>,
     /// Empty unless it came over HTTP.
     pub agent: Vec<u8>,
+    /// A digest of that and of the address that a proxy says it came from; 0 if there is neither.
+    pub via: u32,
     /// Empty if there is none.
     pub repo: Vec<u8>,
     /// Whatever in the request tells one kind from another, such as a shallow clone from a full one.
@@ -186,6 +188,7 @@ mod tests {
             service: String::new(),
             address: None,
             agent: Vec::new(),
+            via: 0,
             way: Way::Local,
             client: Vec::new(),
             uid: 0,

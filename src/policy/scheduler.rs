@@ -41,11 +41,12 @@ impl Decision {
     }
 }
 
-/// The names are those that `status` and `top` show.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, IntoStaticStr)]
+/// The names are those that `status` and `top` show. The numbers are stored in the labels.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, IntoStaticStr, strum::FromRepr)]
 #[strum(serialize_all = "lowercase")]
+#[repr(u8)]
 pub enum WaitReason {
-    Pause,
+    Pause = 1,
     #[strum(serialize = "per_client.max")]
     ClientCap,
     #[strum(serialize = "per_repo.max")]

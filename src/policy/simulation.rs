@@ -331,7 +331,10 @@ impl World {
                     .pick(&[Granted, Evicted, Cancelled, Blocked, Unresponsive])
                     .map(|seat| self.visit(seat))
             }
-            58..74 => _ = self.change(&[Running, Stalled, Yielded], None),
+            58..74 => {
+                self.change(&[Ended], None);
+                self.change(&[Running, Stalled, Yielded], Some(Ended));
+            }
             74..80 if self.rules.by_cost.is_some() => self.measure(),
             80 => {
                 let dismissed = if self.random.bool() { Cancelled } else { Blocked };
@@ -387,7 +390,9 @@ fn the_scheduler_keeps_its_promises_under_random_traffic() {
             world.visit(seat);
             world.grant();
         }
-        while world.change(&[State::Granted, State::Running, State::Stalled, State::Yielded], None) {
+        while world
+            .change(&[State::Granted, State::Running, State::Stalled, State::Yielded, State::Ended], None)
+        {
             world.grant();
         }
         assert_eq!(world.count(|_| true), 0, "seed {seed}: the queue did not drain");

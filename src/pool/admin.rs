@@ -5,11 +5,13 @@ use std::time::Duration;
 use anyhow::Result;
 use bytemuck::Zeroable;
 
+use super::accounting::{Finished, Spent};
 use super::blocks::{Block, Blocks, Target};
 use super::cancel::block_waiters;
 use super::connection::Connection;
 use super::store::header::Pause;
 use super::store::wake::{self, WakeFifo};
+use crate::history::End;
 
 /// Without a `length`, the pause lasts until [`resume`].
 pub fn pause(connection: &mut Connection, length: Option<Duration>) -> Result<()> {
@@ -50,6 +52,37 @@ pub fn is_drained(connection: &mut Connection) -> Result<Option<bool>> {
         let is_drained = !transaction.tickets.any_held()? && transaction.seats.counted().next().is_none();
         Ok(transaction.header.pause.remaining(transaction.now).map(|_| is_drained))
     })
+}
+
+/// Records every operation that has ended unseen.
+pub fn record_ended(connection: &mut Connection) -> Result<()> {
+    connection.administer(|transaction| {
+        (0..transaction.seats.count()).try_for_each(|seat| transaction.reap(seat))?;
+        transaction.record_ended();
+        Ok(())
+    })
+}
+
+/// Notes that the holder of the entry `id` has used `cpu`. If that `is_all`, records its operation.
+pub fn note_cpu(connection: &mut Connection, id: u64, cpu: Duration, is_all: bool) -> Result<()> {
+    connection.transact(|transaction| {
+        let label = transaction.note(id, |notes| {
+            (notes.cpu_micros, notes.is_recorded) =
+                (cpu.as_micros() as u64, notes.is_recorded + u8::from(is_all));
+        });
+        if let Some((mut label, seat)) =
+            label.zip(transaction.seats.find(id)).filter(|(label, _)| is_all && label.notes.is_recorded == 1)
+        {
+            label.notes.note_end(End::Done);
+            let spent = Spent { cpu: Some(cpu), duration: Some(label.notes.age()), ..Spent::default() };
+            transaction.record(transaction.seats[seat].cost_key, Finished { label, spent });
+        }
+        Ok(())
+    })
+}
+
+pub fn blocks(connection: &Connection) -> Blocks {
+    Blocks::read(&connection.files.folder)
 }
 
 /// Checks that this account can do all that a waiter must.

@@ -6,6 +6,7 @@ use std::time::Instant;
 use anyhow::{Result, ensure};
 use serde_json::json;
 
+use super::accounting::{Finished, Spent};
 use super::ancestry::Ancestry;
 use super::connection::Connection;
 use super::monitor::sampler::{self, Caller};
@@ -14,13 +15,18 @@ use super::peer::{NoPeer, Peer};
 use super::priority;
 use super::setup::Setup;
 use super::store::header::{CacheCounters, SeedCounters};
+use super::store::labels::Label;
+use super::store::notes::{Notes, Would};
 use super::transaction::Transaction;
 use super::waiter::{Request, Waiter};
-use crate::config::{Ceilings, General, Mode, OnError, Plan};
+use crate::config::{General, Mode, OnError, Plan};
+use crate::git::ceilings::Watch;
 use crate::git::trial::SmallPack;
+use crate::history::{End, Sort};
 use crate::host::accounts::Accounts;
 use crate::log::ledger::{Ledger, Topic};
 use crate::policy::class;
+use crate::policy::cost::SMALL_CPU;
 use crate::policy::entry::{Entry, Flags};
 use crate::policy::operation::{Kind, Operation, Stage};
 use crate::policy::pool::Pool;
@@ -68,6 +74,11 @@ pub struct Admission<'a> {
     /// The tickets of the present stage, each as it was granted.
     tickets: Vec<Entry>,
     class: String,
+    notes: Notes,
+    /// The id of the operation's first entry, if an earlier process made that.
+    first_entry: Option<u64>,
+    /// What its record is to say, beyond the notes.
+    pub spent: Spent,
     /// What would have become of its last request, if the mode were not `observe`.
     spared: Option<Decision>,
 }
@@ -75,6 +86,9 @@ pub struct Admission<'a> {
 impl<'a> Admission<'a> {
     pub fn new(setup: &'a Setup, operation: Operation) -> Self {
         Self {
+            notes: Notes::of(&operation),
+            first_entry: None,
+            spent: Spent::default(),
             setup,
             operation,
             is_unpredictable: false,
@@ -87,7 +101,72 @@ impl<'a> Admission<'a> {
 
     /// For a forked process, which must not use its parent's files: a descriptor's copy shares its `flock`.
     pub fn for_child(&self) -> Self {
-        Self { is_unpredictable: self.is_unpredictable, ..Self::new(self.setup, self.operation.clone()) }
+        let mut child = Self::new(self.setup, self.operation.clone());
+        (child.is_unpredictable, child.notes.sort) = (self.is_unpredictable, self.notes.sort);
+        child.spent = Spent { request: self.spent.request, is_extra: true, ..child.spent };
+        child
+    }
+
+    /// The id of its first entry, for the processes that git starts later.
+    pub fn entry(&self) -> Option<u64> {
+        self.tickets.first().map(|ticket| ticket.id)
+    }
+
+    /// Makes this the pack stage of the operation whose `first_entry` that is, and says what `sort` of fetch it is.
+    pub fn continue_from(&mut self, first_entry: Option<u64>, sort: Sort) {
+        (self.first_entry, self.notes.sort) = (first_entry, sort as u8);
+        let Some(id) = first_entry else { return };
+        let label = self.update(|transaction| {
+            transaction.note(id, |notes| (notes.sort, notes.has_pack_stage) = (sort as u8, 1))
+        });
+        self.class = label.flatten().map_or(class::DEFAULT.into(), |label| label.class());
+    }
+
+    pub fn note_end(&mut self, end: End) {
+        self.notes.note_end(end);
+    }
+
+    /// For a pack that met a ceiling and was let go on.
+    pub fn note_would_end(&mut self) {
+        self.notes.note_would(Would::End);
+    }
+
+    /// Takes in how another process has waited for this operation.
+    pub fn note_wait(&mut self, mut wait: Notes) {
+        wait.arrived_ms = self.notes.arrived_ms;
+        self.notes.continue_from(&wait);
+    }
+
+    /// How it has waited so far, and whether it was refused. That is then no longer for this process to record.
+    pub fn take_wait(&mut self) -> Notes {
+        let mut fresh = Notes::of(&self.operation);
+        fresh.sort = self.notes.sort;
+        std::mem::replace(&mut self.notes, fresh)
+    }
+
+    /// Records the operation.
+    pub fn finish(&mut self) {
+        // With no trial, a costly pack runs on the ticket of a small one.
+        let ran_as_small =
+            self.tickets.iter().any(|ticket| ticket.is(Flags::SMALL) && ticket.stage != Stage::Connect);
+        if ran_as_small && !self.is_enforcing() && self.spent.cpu > Some(SMALL_CPU) {
+            self.notes.note_would(Would::Wait);
+        }
+        let (entry, own) =
+            (self.first_entry.or(self.entry()), Label::new(&self.operation, &self.class, self.notes));
+        let (is_continued, spent, cost_key) =
+            (self.first_entry.is_some(), self.spent, self.operation.cost_key());
+        self.update(|transaction| {
+            let first = entry.and_then(|id| transaction.note(id, |notes| notes.is_recorded = 1));
+            let mut label = own;
+            first.filter(|_| is_continued).inspect(|first| label.notes.continue_from(&first.notes));
+            // If its first entry has gone, it was recorded then.
+            let is_extra = spent.is_extra || is_continued && first.is_none();
+            transaction.record(
+                cost_key,
+                Finished { label, spent: Spent { duration: Some(label.notes.age()), is_extra, ..spent } },
+            );
+        });
     }
 
     fn connection(&mut self) -> Result<&mut Connection> {
@@ -111,8 +190,8 @@ impl<'a> Admission<'a> {
         self.general().mode == Mode::Enforce
     }
 
-    pub fn ceilings(&self) -> Ceilings {
-        if self.is_enforcing() { self.general().ceilings } else { Ceilings::default() }
+    pub fn watch(&self) -> Watch {
+        Watch::new(self.general().ceilings, self.is_enforcing())
     }
 
     fn general(&self) -> &General {
@@ -192,19 +271,41 @@ impl<'a> Admission<'a> {
             Ok(plan) => plan.charging,
             Err(_) => self.setup.config.general.charging(false),
         };
+        if stage == Stage::Connect {
+            // Its kind is only now settled.
+            self.notes = Notes::of(&self.operation);
+        }
         let operation = self.operation.clone();
         let request =
             Request { operation: &operation, stage, charging, flags, may_wait, arrived: Instant::now() };
+        let verdict = self.take_tickets(&request, peer);
+        self.notes.add_wait(request.arrived.elapsed());
+        if stage == Stage::Connect && !matches!(verdict, Verdict::Go) {
+            self.finish();
+        }
+        verdict
+    }
+
+    fn take_tickets(&mut self, request: &Request, peer: &mut dyn Peer) -> Verdict {
+        let Request { operation, stage, charging, .. } = *request;
         while let Some(mut pool) =
             operation.next_ticket(stage, &charging, self.tickets.last().map(|ticket| ticket.pool))
         {
-            let outcome = surviving("admission", || self.wait(&request, &mut pool, peer));
-            self.log(&request, pool, &outcome);
+            let outcome = surviving("admission", || self.wait(request, &mut pool, peer));
+            self.log(request, pool, &outcome);
             match outcome {
                 Ok(Outcome::Admitted(ticket)) => self.tickets.push(ticket),
                 Ok(Outcome::Covered) => break,
-                Ok(Outcome::Refused(refusal)) => return Verdict::Refuse(refusal.to_string()),
-                Ok(Outcome::Left) => return Verdict::Left,
+                Ok(Outcome::Refused(refusal)) => {
+                    self.note_end(refusal.reason.into());
+                    return Verdict::Refuse(refusal.to_string());
+                }
+                Ok(Outcome::Left) => {
+                    if stage == Stage::Connect {
+                        self.note_end(End::Left);
+                    }
+                    return Verdict::Left;
+                }
                 Err(error) => return Verdict::after_error(self.setup, &error),
             }
         }
@@ -213,7 +314,7 @@ impl<'a> Admission<'a> {
 
     /// Waits for one ticket. `pool` is corrected if the tickets of ancestors call for another.
     fn wait(&mut self, request: &Request, pool: &mut Pool, peer: &mut dyn Peer) -> Result<Outcome> {
-        let setup = self.setup;
+        let (setup, notes) = (self.setup, self.notes);
         let connection = self.connection()?;
         let ancestry = match request.operation.kind {
             Kind::Gc => Ancestry::default(),
@@ -223,7 +324,7 @@ impl<'a> Admission<'a> {
             connection,
             Caller::Arrival { entering: ancestry.saw_any_holder().then_some(*pool) },
         )?;
-        let mut waiter = Waiter::new(request, &ancestry, *pool);
+        let mut waiter = Waiter::new(request, &ancestry, *pool, notes);
         let outcome = waiter.run(connection, peer)?;
         *pool = waiter.pool;
         // Priority is inherited, so only the outermost ticket sets it.
@@ -234,7 +335,7 @@ impl<'a> Admission<'a> {
                 connection.view().0.pool(ticket.pool).is_some_and(|plan| plan.rules.by_cost.is_some());
             priority::apply(ticket, setup.config.general.nice, by_cost);
         }
-        (self.class, self.spared) = (waiter.membership.name, waiter.spared);
+        (self.class, self.spared, self.notes) = (waiter.membership.name, waiter.spared, waiter.notes);
         Ok(outcome)
     }
 
@@ -262,12 +363,8 @@ impl<'a> Admission<'a> {
     }
 
     /// For bookkeeping, whose failure is not worth reporting.
-    fn update(&mut self, change: impl Fn(&mut Transaction)) {
-        let Ok(connection) = self.connection() else { return };
-        let _ = connection.transact(|transaction| {
-            change(transaction);
-            Ok(())
-        });
+    fn update<T>(&mut self, change: impl Fn(&mut Transaction) -> T) -> Option<T> {
+        self.connection().ok()?.transact(|transaction| Ok(change(transaction))).ok()
     }
 
     fn log(&self, request: &Request, pool: Pool, outcome: &Result<Outcome>) {

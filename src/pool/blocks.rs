@@ -3,7 +3,7 @@
 //! Each line has when the block ends, in Unix milliseconds or 0 for never; `client` or `repo`; and a pattern.
 
 use std::io::{self, Read, Write};
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use nix::fcntl::OFlag;
@@ -11,6 +11,7 @@ use serde::Serialize;
 use strum::{EnumString, IntoStaticStr};
 
 use crate::policy::pattern::Requester;
+use crate::sys::clock::unix_ms;
 use crate::sys::folder::Folder;
 use crate::sys::lock::flock_within;
 
@@ -45,10 +46,6 @@ impl Target<'_> {
 pub struct Block<'a> {
     pub target: Target<'a>,
     ends_ms: u64,
-}
-
-fn unix_ms() -> u64 {
-    SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_millis() as u64
 }
 
 impl<'a> Block<'a> {

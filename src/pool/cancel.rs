@@ -12,6 +12,7 @@ use super::store::labels::Label;
 use super::store::tickets::Tickets;
 use super::transaction::Transaction;
 use crate::git::interrupt;
+use crate::history::End;
 use crate::host::accounts::Accounts;
 use crate::host::pinned::Pinned;
 use crate::host::process::upload_pack_above;
@@ -93,11 +94,13 @@ pub fn cancel(
         let found = find(transaction, &is_wanted)?.into_iter().map(|(id, Found { requester, seats })| {
             let first = seats.iter().map(|&seat| transaction.seats[seat]).min_by_key(|entry| entry.id);
             let was_waiting = dismiss(transaction, &seats, State::Cancelled)?;
+            first.inspect(|first| _ = transaction.note(first.id, |notes| notes.note_end(End::Cancelled)));
             Ok((id, requester, first.filter(|_| !was_waiting)))
         });
         found.collect::<io::Result<Vec<_>>>()
     })?;
-    let (tickets, mut cancelled, mut ended) = (&connection.files.tickets, Vec::new(), Vec::new());
+    let (tickets, mut cancelled, mut ended, mut spared) =
+        (&connection.files.tickets, Vec::new(), Vec::new(), Vec::new());
     for batch in found.chunks(AT_ONCE) {
         let fates: Vec<Option<Fate>> = std::thread::scope(|scope| {
             let ends = batch.iter().map(|(.., holder)| {
@@ -110,11 +113,15 @@ pub fn cancel(
         });
         for ((id, requester, holder), fate) in batch.iter().zip(fates) {
             ended.extend(holder.filter(|_| fate == Some(Fate::Ended)));
+            spared.extend(holder.filter(|_| fate != Some(Fate::Ended)));
             cancelled.extend(fate.map(|fate| Cancelled { id: *id, requester: requester.clone(), fate }));
         }
     }
     connection.administer(|transaction| {
         ended.iter().for_each(|holder| transaction.header.pools[holder.pool].interventions.cancelled += 1);
+        spared
+            .iter()
+            .for_each(|holder| _ = transaction.note(holder.id, |notes| notes.end = End::Unknown as u8));
         Ok(())
     })?;
     Ok(cancelled)

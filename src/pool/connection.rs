@@ -5,12 +5,13 @@ use std::time::Duration;
 
 use anyhow::Result;
 
+use super::accounting::publish;
 use super::blocks::Blocks;
 use super::setup::Setup;
 use super::store::files::Files;
 use super::store::header::Header;
 use super::store::wake::Waker;
-use super::transaction::Transaction;
+use super::transaction::{Deferred, Transaction};
 use crate::config::{Machine, Plan};
 use crate::host::accounts::Accounts;
 use crate::log::ledger::Topic;
@@ -93,29 +94,32 @@ impl Connection {
     /// Runs `work` on the whole table, then grants whatever that has made possible.
     pub(super) fn transact<T>(&mut self, work: impl FnMut(&mut Transaction) -> io::Result<T>) -> Result<T> {
         let Self { setup, files, plan, .. } = self;
-        run(files, Some((setup, plan)), work)
+        run(setup, files, Some(plan), work)
     }
 
     /// Runs `work` on the whole table, and decides nothing by this process's config.
     pub(super) fn administer<T>(&mut self, work: impl FnMut(&mut Transaction) -> io::Result<T>) -> Result<T> {
-        run(&mut self.files, None, work)
+        run(&self.setup, &mut self.files, None, work)
     }
 }
 
 fn run<T>(
+    setup: &Setup,
     files: &mut Files,
-    mut config: Option<(&Setup, &mut CachedPlan)>,
+    mut plan: Option<&mut CachedPlan>,
     mut work: impl FnMut(&mut Transaction) -> io::Result<T>,
 ) -> Result<T> {
-    let mut deferred = Vec::new();
+    let mut deferred = Deferred::default();
     let result = files.locked(|files| {
         files.table.read()?;
-        let plan = config.as_mut().map(|(setup, plan)| plan.get(setup, &mut files.table.header));
+        // An attempt that is run again makes its records again.
+        deferred.finished.clear();
+        let plan = plan.as_mut().map(|plan| plan.get(setup, &mut files.table.header));
         let mut transaction = Transaction::begin(files, plan, &mut deferred)?;
         let result = work(&mut transaction)?;
         transaction.finish()?;
         files.table.write().map(|()| result)
     });
-    deferred.into_iter().for_each(Waker::wake);
-    result
+    deferred.wakers.into_iter().for_each(Waker::wake);
+    result.inspect(|_| publish(setup, &files.folder, &deferred.finished))
 }

@@ -2,9 +2,11 @@
 //!
 //! - `admission` is where a stage of an operation asks for its tickets, and `waiter` waits for each.
 //! - `transaction` changes the table under its lock, and `store` is the files themselves.
+//! - `accounting` makes a record of each operation that ends.
 //! - `monitor` is the work that a daemon would do, done by whichever process is there.
 //! - `admin`, `cancel` and `snapshot` are for the operator's commands.
 
+mod accounting;
 pub mod admin;
 mod admission;
 mod ancestry;
@@ -21,9 +23,11 @@ mod store;
 mod transaction;
 mod waiter;
 
+pub use accounting::Spent;
 pub use admission::{Admission, Verdict};
 pub use connection::Connection;
 pub use outcome::Progress;
 pub use peer::{NoPeer, Peer};
 pub use setup::Setup;
 pub use store::header::{CacheCounters, WAIT_BUCKETS};
+pub use store::notes::Notes;

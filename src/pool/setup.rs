@@ -6,13 +6,16 @@ use anyhow::{Result, bail};
 use nix::unistd::geteuid;
 
 use crate::config::{Config, Machine, Mode, Places};
+use crate::history::History;
 use crate::host::accounts::Accounts;
 use crate::host::{Host, programs};
 use crate::log::Log;
 use crate::sys::panic::{prepare_process, surviving};
+use crate::text::fingerprint;
 
 /// Made by `install.sh --shared`, for all accounts that serve git.
 const SYSTEM_STATE_DIR: &str = "/run/git-throttle";
+const SYSTEM_HISTORY: &str = "/var/lib/git-throttle";
 /// With a uid after it, one account's own folder. It is not under XDG_RUNTIME_DIR, which sshd and a
 /// web server would not agree on.
 const PRIVATE_STATE_DIR: &str = "/dev/shm/git-throttle-";
@@ -55,6 +58,7 @@ impl Setup {
             let general = &mut self.config.general;
             general.log = general.log.as_ref().map(|_| scratch.join("log"));
             general.cache.dir = Some(scratch.join("cache"));
+            general.history.dir = Some(scratch.join("history"));
         }
     }
 
@@ -65,6 +69,24 @@ impl Setup {
     /// Whether the state folder is an account's default one.
     pub fn is_private(&self) -> bool {
         private_owner(&self.state_dir).is_some()
+    }
+
+    /// Each pool has its own. It is not in a home folder, on which sshd and a web server would not agree.
+    pub fn history(&self) -> History<'_> {
+        let settings = &self.config.general.history;
+        let path = settings.dir.clone().unwrap_or_else(|| {
+            let own = format!("/var/tmp/git-throttle-history-{}", geteuid());
+            if self.state_dir == Path::new(SYSTEM_STATE_DIR) && Path::new(SYSTEM_HISTORY).is_dir() {
+                SYSTEM_HISTORY.into()
+            } else if self.is_private() {
+                own.into()
+            } else {
+                let pool: PathBuf =
+                    std::path::absolute(&self.state_dir).unwrap_or_default().components().collect();
+                format!("{own}-{:016x}", fingerprint(pool.as_os_str().as_encoded_bytes())).into()
+            }
+        });
+        History { path, settings }
     }
 
     pub fn log(&self) -> Log<'_> {

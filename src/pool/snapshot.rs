@@ -9,6 +9,7 @@ use anyhow::Result;
 use serde::Serialize;
 use strum::VariantNames;
 
+use super::admin;
 use super::blocks::{Block, Blocks, Sort};
 use super::connection::Connection;
 use super::monitor::lease;
@@ -18,6 +19,7 @@ use super::store::files::{Files, is_alive};
 use super::store::header::{CacheCounters, Header, Interventions, SeedCounters};
 use super::store::labels::Label;
 use crate::config::{Plan, PoolPlan};
+use crate::history::Totals;
 use crate::host::accounts::Accounts;
 use crate::host::process;
 use crate::log::ledger::Ledger;
@@ -50,6 +52,7 @@ pub struct Snapshot {
     pub ways_in: BTreeMap<&'static str, WayView>,
     pub cache: CacheCounters,
     pub seeds: SeedCounters,
+    pub totals: Totals,
     /// How often `on_error` let work run without a ticket.
     pub unthrottled: u64,
 }
@@ -151,11 +154,13 @@ pub struct Observer {
     connection: Option<Connection>,
     /// Whether to add up each holder's CPU and memory.
     with_usage: bool,
+    /// Whether to record what has ended unseen, so that the totals have it. Only with the clients' config.
+    pub records_ended: bool,
 }
 
 impl Observer {
     pub fn new(setup: Setup, with_usage: bool) -> Self {
-        Self { setup, connection: None, with_usage }
+        Self { setup, connection: None, with_usage, records_ended: false }
     }
 
     pub fn snapshot(&mut self) -> Result<Snapshot> {
@@ -179,6 +184,9 @@ impl Observer {
         }
         let config_differs =
             lease::was_taken_with(&connection.files.folder, &connection.setup.config) == Some(false);
+        if self.records_ended && !config_differs && admin::record_ended(connection).is_err() {
+            connection.files.table.peek()?;
+        }
         self.setup.refresh();
         let (plan, files) = connection.view();
         let work = live_work(files, now, self.with_usage)?;
@@ -191,6 +199,7 @@ impl Observer {
         };
         Ok(Snapshot {
             config_differs,
+            totals: Totals::read(&files.folder),
             blocks: Blocks::read(&files.folder).iter().map(view).collect(),
             ..assemble(&self.setup, *files.table.header, plan, work, now)
         })
@@ -202,7 +211,7 @@ fn live_work(files: &Files, now: Moment, with_usage: bool) -> Result<Vec<(Entry,
     let mut live = Vec::new();
     for (seat, entry) in files.table.seats.iter() {
         let state = match entry.state {
-            State::Yielded | State::Evicted | State::Cancelled | State::Blocked => continue,
+            State::Yielded | State::Evicted | State::Cancelled | State::Blocked | State::Ended => continue,
             State::Waiting | State::Unresponsive => "waiting",
             State::Granted | State::Running => "running",
             State::Stalled => "stalled",
@@ -300,6 +309,7 @@ fn assemble(
             .collect(),
         cache: header.cache,
         seeds: header.seeds,
+        totals: Totals::default(),
         unthrottled: Ledger::of(state_dir).let_through(),
     }
 }

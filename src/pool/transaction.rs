@@ -4,13 +4,19 @@ use std::collections::BTreeSet;
 use std::io;
 use std::time::Duration;
 
+use super::accounting::{Finished, Spent};
 use super::store::files::{Files, is_alive};
 use super::store::header::{Header, MAX_SEATS};
+use super::store::labels::Label;
+use super::store::notes::Notes;
 use super::store::tickets::Tickets;
 use super::store::version_1::OldTable;
 use super::store::wake::{self, Waker};
 use crate::config::Plan;
+use crate::history::{CacheResult, End};
+use crate::policy::cost::SMALL_CPU;
 use crate::policy::entry::{Entry, Flags, State};
+use crate::policy::operation::Stage;
 use crate::policy::pool::{PerPool, Pool};
 use crate::policy::scheduler::Scheduler;
 use crate::policy::seats::Seats;
@@ -24,6 +30,19 @@ const REAPED_AT_ONCE: usize = 16;
 /// The most wake FIFOs that are held open, to be written once the lock is free.
 const MOST_DEFERRED: usize = 16;
 
+/// Ended entries are recorded once there are this many, or the first is this old.
+const RECORDED_AT_ONCE: u64 = 12;
+const RECORDED_WITHIN: Duration = Duration::from_secs(2);
+/// In `active_at_ms` of an ended entry, which otherwise has how long it ran.
+const UNTIMED: u32 = u32::MAX;
+
+/// What is left to do once the lock is free.
+#[derive(Default)]
+pub struct Deferred {
+    pub wakers: Vec<Waker>,
+    pub finished: Vec<Finished>,
+}
+
 pub struct Transaction<'a> {
     pub header: &'a mut Header,
     pub seats: &'a mut Seats,
@@ -34,17 +53,17 @@ pub struct Transaction<'a> {
     pub now: Moment,
     /// The id of this process's own entry; 0 if it has none.
     pub own_id: u64,
-    deferred: &'a mut Vec<Waker>,
+    pub deferred: &'a mut Deferred,
     has_granted: PerPool<bool>,
     old_table: Option<OldTable>,
 }
 
 impl<'a> Transaction<'a> {
-    /// On a table that is locked and has just been read. The caller wakes `deferred` once it has unlocked.
+    /// On a table that is locked and has just been read.
     pub fn begin(
         files: &'a mut Files,
         plan: Option<&'a Plan>,
-        deferred: &'a mut Vec<Waker>,
+        deferred: &'a mut Deferred,
     ) -> io::Result<Self> {
         let mut transaction = Self {
             header: &mut files.table.header,
@@ -71,6 +90,12 @@ impl<'a> Transaction<'a> {
     /// Grants whatever has become possible, and makes sure that a queue has a watcher.
     pub fn finish(mut self) -> io::Result<()> {
         self.dispatch()?;
+        let Header { ended, first_ended, .. } = *self.header;
+        if self.plan.is_some()
+            && (ended >= RECORDED_AT_ONCE || ended > 0 && self.now.since(first_ended) >= RECORDED_WITHIN)
+        {
+            self.record_ended();
+        }
         // After an operator's command, the granting is left to the watcher.
         let mut has_news = self.plan.is_none();
         for pool in Pool::all() {
@@ -119,16 +144,16 @@ impl<'a> Transaction<'a> {
     pub fn wake(&mut self, seat: usize) -> io::Result<bool> {
         if self.seats[seat].id != self.own_id {
             match Waker::open(self.folder, self.seats[seat].id)? {
-                Some(waker) if self.deferred.len() < MOST_DEFERRED => self.deferred.push(waker),
+                Some(waker) if self.deferred.wakers.len() < MOST_DEFERRED => self.deferred.wakers.push(waker),
                 Some(waker) => waker.wake(),
                 None => self.remove_dead(seat),
             }
         }
-        Ok(self.seats.get(seat).is_some())
+        Ok(self.seats.get(seat).is_some_and(|entry| entry.state != State::Ended))
     }
 
     fn remove_dead(&mut self, seat: usize) {
-        let entry = &self.seats[seat];
+        let entry = self.seats[seat];
         if entry.is(Flags::MEASURED) {
             self.header.costs.settle(entry.cost_key);
         }
@@ -136,12 +161,64 @@ impl<'a> Transaction<'a> {
             wake::remove(self.folder, entry.id);
             self.header.pools[entry.pool].counters.departed += u64::from(!entry.is_dismissed());
         }
-        self.seats.free(seat);
+        if entry.stage != Stage::Connect {
+            return self.seats.free(seat);
+        }
+        // While anybody waits, the watcher hears a holder end at once.
+        let is_timed = entry.state == State::Running && self.header.pools[entry.pool].queued > 0;
+        let active_at_ms = if is_timed { self.now.since(entry.since).as_millis() as u32 } else { UNTIMED };
+        if !entry.holds_lock() || entry.state == State::Yielded {
+            Label::update(self.folder, seat, &entry, |notes| notes.note_end(End::Left));
+        }
+        self.seats.replace(seat, Some(Entry { state: State::Ended, active_at_ms, ..entry }));
+        self.header.ended += 1;
+        if self.header.ended == 1 {
+            self.header.first_ended = self.now;
+        }
+    }
+
+    /// Frees the seats of ended entries, and has a record made for each whose operation has none.
+    pub fn record_ended(&mut self) {
+        let ended = self.seats.iter().filter(|(_, entry)| entry.state == State::Ended);
+        for (seat, entry) in ended.map(|(seat, entry)| (seat, *entry)).collect::<Vec<_>>() {
+            self.seats.free(seat);
+            if let Some(label) =
+                Label::read(self.folder, seat, &entry).filter(|label| label.notes.is_recorded == 0)
+            {
+                let ran =
+                    (entry.active_at_ms != UNTIMED).then(|| Duration::from_millis(entry.active_at_ms.into()));
+                let duration = ran.map(|ran| ran + Duration::from_micros(label.notes.waited_micros));
+                self.deferred
+                    .finished
+                    .push(Finished { label, spent: Spent { duration, ..Spent::default() } });
+            }
+        }
+        self.header.ended = 0;
+    }
+
+    /// Changes the notes in the label of the entry `id`, and returns that label.
+    pub fn note(&self, id: u64, change: impl FnOnce(&mut Notes)) -> Option<Label> {
+        let seat = self.seats.find(id)?;
+        Label::update(self.folder, seat, &self.seats[seat], change)
+    }
+
+    /// Has the scheduler remember a finished operation of the kind `cost_key`, if it was costly, and has it recorded.
+    pub fn record(&mut self, cost_key: u32, finished: Finished) {
+        if let Some(cpu) = finished
+            .spent
+            .cpu
+            .filter(|&cpu| cpu > SMALL_CPU && finished.spent.cache != Some(CacheResult::Hit))
+        {
+            self.header.costs.remember(cost_key, cpu.as_millis() as u32, 0, self.now);
+        }
+        self.deferred.finished.push(finished);
     }
 
     /// Frees a seat if its process has ended, and takes back a grant that has lapsed.
     pub fn reap(&mut self, seat: usize) -> io::Result<()> {
-        let Some(&entry) = self.seats.get(seat).filter(|entry| entry.id != self.own_id) else {
+        let Some(&entry) =
+            self.seats.get(seat).filter(|entry| entry.id != self.own_id && entry.state != State::Ended)
+        else {
             return Ok(());
         };
         if !is_alive(&entry, self.tickets, self.folder)? {
@@ -192,8 +269,12 @@ impl<'a> Transaction<'a> {
 
     /// Rebuilds the entries from what the kernel knows, after damage, a replacement or an upgrade.
     fn repair(&mut self) -> io::Result<()> {
-        let known: BTreeSet<(u64, bool)> =
-            self.seats.iter().map(|(_, entry)| (entry.id, entry.holds_lock())).collect();
+        let known: BTreeSet<(u64, bool)> = self
+            .seats
+            .iter()
+            .filter(|(_, entry)| entry.state != State::Ended)
+            .map(|(_, entry)| (entry.id, entry.holds_lock()))
+            .collect();
         let unknown = self.tickets.all()?.into_iter().filter(|&(_, id, _)| !known.contains(&(id, true)));
         let mut holders: Vec<Entry> = unknown
             .map(|(pool, id, pid)| Entry {

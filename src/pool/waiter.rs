@@ -16,6 +16,7 @@ use super::outcome::{Outcome, Progress, Refusal};
 use super::peer::Peer;
 use super::store::header::Header;
 use super::store::labels::Label;
+use super::store::notes::Notes;
 use super::store::tickets::Tickets;
 use super::store::wake::{self, WakeFifo};
 use super::transaction::Transaction;
@@ -77,6 +78,7 @@ pub struct Waiter<'a> {
     blocked_for: Option<Duration>,
     /// What would have kept it waiting or refused it, if the mode were not `observe`.
     pub spared: Option<Decision>,
+    pub notes: Notes,
     /// 0 until it has had an entry.
     id: u64,
     fifo: Option<WakeFifo>,
@@ -88,7 +90,7 @@ pub struct Waiter<'a> {
 
 impl<'a> Waiter<'a> {
     /// `pool` is the one that it will ask of, unless an ancestor holds a ticket.
-    pub fn new(request: &'a Request<'a>, ancestry: &'a Ancestry, pool: Pool) -> Self {
+    pub fn new(request: &'a Request<'a>, ancestry: &'a Ancestry, pool: Pool, notes: Notes) -> Self {
         Self {
             request,
             ancestry,
@@ -98,6 +100,7 @@ impl<'a> Waiter<'a> {
             membership: Membership::default(),
             blocked_for: None,
             spared: None,
+            notes,
             id: 0,
             fifo: None,
             watcher: None,
@@ -152,7 +155,9 @@ impl<'a> Waiter<'a> {
             }
             Phase::Arriving | Phase::Queued { .. } => {}
         }
-        let kept = seat.filter(|&seat| !transaction.seats[seat].holds_lock());
+        let kept = seat.filter(|&seat| {
+            !transaction.seats[seat].holds_lock() && transaction.seats[seat].state != State::Ended
+        });
         if kept.is_none() {
             seat.inspect(|&seat| transaction.seats.free(seat));
             let Request { operation, stage, charging, .. } = self.request;
@@ -167,18 +172,27 @@ impl<'a> Waiter<'a> {
             return Ok(self.leave(transaction, kept, Outcome::Covered));
         };
         let seat = kept.map_or_else(|| self.join(transaction, &scheduler), Ok)?;
-        self.apply_membership(transaction, seat, kept.is_none());
+        let is_relabelled = self.apply_membership(transaction, seat) || kept.is_none();
         self.schedule(transaction, &scheduler, seat, kept.is_none())?;
 
         let waited = self.request.arrived.elapsed();
         let mut decision = scheduler.decide(transaction.seats, &transaction.seats[seat], waited);
+        let was_held_up = self.notes.waited_for != 0;
+        if !matches!(decision, Decision::Admit) && !was_held_up {
+            let reason = scheduler.wait_reason(&scheduler.usage(transaction.seats), &transaction.seats[seat]);
+            self.notes.note_hold_up(reason, scheduler.load.busy(transaction.now));
+        }
         if mode == Mode::Observe
             && !matches!(decision, Decision::Admit | Decision::Refuse(RefuseReason::Cancelled))
         {
             self.spared =
                 Some(spare(transaction, &scheduler, seat, std::mem::replace(&mut decision, Decision::Admit)));
         }
+        self.spared.inspect(|&decision| self.notes.note_spared(decision));
         let entry = transaction.seats[seat];
+        if is_relabelled || decision == Decision::Admit {
+            self.write_label(transaction.folder, seat, &entry);
+        }
         match decision {
             Decision::Admit => {
                 let outcome = self.take_ticket(transaction.tickets, transaction.header, &entry)?;
@@ -236,7 +250,8 @@ impl<'a> Waiter<'a> {
     }
 
     /// Brings its entry into line with its class and the blocks, which may have changed while it waited.
-    fn apply_membership(&self, transaction: &mut Transaction, seat: usize, is_new: bool) {
+    /// Returns whether its class has.
+    fn apply_membership(&self, transaction: &mut Transaction, seat: usize) -> bool {
         let (operation, entry) = (self.request.operation, transaction.seats[seat]);
         let state = match entry.state {
             _ if !entry.is_queued() => entry.state,
@@ -244,10 +259,16 @@ impl<'a> Waiter<'a> {
             _ if operation.exempt || self.membership.exempt => State::Granted,
             state => state,
         };
-        if is_new || (state, self.membership.class) != (entry.state, entry.class) {
+        if (state, self.membership.class) != (entry.state, entry.class) {
             transaction.seats.replace(seat, Some(Entry { state, class: self.membership.class, ..entry }));
-            Label::write(transaction.folder, seat, &entry, operation, &self.membership.name);
         }
+        self.membership.class != entry.class
+    }
+
+    fn write_label(&self, folder: &Folder, seat: usize, entry: &Entry) {
+        let mut notes = self.notes;
+        notes.add_wait(self.request.arrived.elapsed());
+        Label::new(self.request.operation, &self.membership.name, notes).write(folder, seat, entry);
     }
 
     /// Grants what can be granted. Before an entry is refused or left to wait unwatched, makes sure that it is not
@@ -291,6 +312,7 @@ impl<'a> Waiter<'a> {
             let Some(entry) = own else { return Ok(None) };
             let outcome = self.take_ticket(&mut files.tickets, &mut files.table.header, &entry)?;
             self.remove_fifo(&files.folder);
+            self.write_label(&files.folder, seat, &entry);
             files.table.write_seat(seat, Some(&Entry { state: State::Running, ..entry }))?;
             files.table.write_header().map(|()| Some(outcome))
         })

@@ -26,10 +26,15 @@ const FROM_SHIM: &str = "--from-shim";
 const VARIABLES: [&str; 4] =
     ["GIT_THROTTLE_OPERATION", "GIT_THROTTLE_OPERATOR_HOOK", "GIT_THROTTLE_CLIENT", "GIT_THROTTLE_CLIENT_FD"];
 
+/// The id of the entry that an operation's shim has made, for what git starts below it.
+pub const FIRST_ENTRY: &str = "GIT_THROTTLE_ENTRY";
+
 /// What the shim tells the pack stage. None of it is known if the operator has named our hook in git's config.
 pub struct Handover {
     pub from_shim: bool,
     pub operation: Option<OperationId>,
+    /// `None` also if the operation rides on another's ticket.
+    pub first_entry: Option<u64>,
     /// The hook that ours hides, and must run.
     pub operator_hook: Option<OsString>,
     pub client: Option<String>,
@@ -46,6 +51,7 @@ impl Handover {
         Some(Self {
             from_shim: true,
             operation: Some(text(operation)?.parse().ok()?),
+            first_entry: text(env::var_os(FIRST_ENTRY)).and_then(|id| id.parse().ok()),
             operator_hook,
             client: text(client),
             client_fd: text(client_fd).and_then(|number| number.parse().ok()),
@@ -56,7 +62,7 @@ impl Handover {
     pub fn of_arguments(from_shim: bool, client: Option<String>, client_fd: Option<i32>) -> Self {
         let operator_hook =
             from_shim.then(RealGit::on_path).flatten().and_then(|git| operator_hook(&git, &[]).ok()?);
-        Self { from_shim, operator_hook, client, client_fd, operation: None }
+        Self { from_shim, operator_hook, client, client_fd, operation: None, first_entry: None }
     }
 }
 

@@ -53,11 +53,21 @@ pub fn serve(call: &Invocation, places: Places, forced: Option<Forced>) -> u8 {
         // Protocol 2 lists only the refs that are asked for, and none in its first reply.
         operation.form = [call.stateless, call.advertises, speaks_protocol_2()].map(u8::from).into();
         let mut admission = Admission::new(setup, operation);
+        // Only the pack stage sees what a fetch costs. A wrapper script is not run just for that.
+        let is_measured = setup.config.general.history.enabled && !git.is_script;
         // If the pools are unusable, git is left to itself.
-        if !asks_little && admission.plan().is_ok_and(|plan| plan.charging.needs_hook || kind == Kind::Push) {
+        if !asks_little
+            && admission
+                .plan()
+                .is_ok_and(|plan| plan.charging.needs_hook || is_measured || kind == Kind::Push)
+        {
             arrange_later_work(&mut launch, &mut admission.operation, call, &git, setup, name);
         }
-        Ok(admission.enter(Stage::Connect, &mut client))
+        let verdict = admission.enter(Stage::Connect, &mut client);
+        if matches!(admission.operation.kind, Kind::Fetch | Kind::Push) {
+            launch.env.push((callback::FIRST_ENTRY, admission.entry().map(|id| id.to_string().into())));
+        }
+        Ok(verdict)
     });
     match verdict.unwrap_or_else(|error| Verdict::after_error(setup, &error)) {
         Verdict::Go => match client.hand_over() {

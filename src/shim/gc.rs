@@ -13,16 +13,18 @@ use std::os::unix::net::UnixStream;
 use anyhow::Result;
 use nix::sys::signal::Signal;
 use nix::sys::socket::{MsgFlags, recv};
+use nix::sys::wait::{WaitStatus, wait};
 
-use super::{callback, command, folder, identity};
+use super::{callback, command, folder, identity, push_meter};
 use crate::config::Places;
 use crate::git::executable::RealGit;
+use crate::history::End;
 use crate::host::process::family;
 use crate::policy::operation::{Kind, Stage, Way};
 use crate::pool::{Admission, NoPeer, Setup, Verdict};
 use crate::sys::fd;
 use crate::sys::panic::prepare_process;
-use crate::sys::process::{Launch, fork_session, send};
+use crate::sys::process::{Launch, children_peak_memory, family_cpu, fork_session, send};
 use crate::sys::signal::keep_children;
 
 /// Set for everything that a push starts.
@@ -47,6 +49,7 @@ pub fn intercept(launch: &mut Launch, git: &RealGit, setup: &Setup) {
 
 /// Runs any git command. `words` are its arguments from the subcommand on.
 pub fn run_under_push(mut launch: Launch, words: &[&[u8]], places: Places) -> u8 {
+    push_meter::look(words, &places);
     if let Some(socket) = env::var(SUPERVISOR).ok().and_then(|number| number.parse().ok()) {
         // The supervisor answers by closing its end, so one that has died holds nothing up.
         if nix::sys::socket::send(socket, &[1], MsgFlags::MSG_NOSIGNAL).is_ok() {
@@ -77,21 +80,33 @@ fn supervise(mut launch: Launch, places: Places) -> Result<()> {
     launch.independent_child().spawn()?;
     drop((theirs, inherited));
 
-    if ours.read(&mut [0])? > 0 {
-        let setup = Setup::load(places);
+    let has_work = ours.read(&mut [0])? > 0;
+    let setup = has_work.then(|| Setup::load(places));
+    let mut admission = setup.as_ref().map(|setup| {
         let repo = env::current_dir().unwrap_or_default();
-        let operation = identity::operation(&setup, Kind::Gc, "gc", Way::Run, Some(CLIENT), repo);
-        if !matches!(Admission::new(&setup, operation).enter(Stage::Connect, &mut NoPeer), Verdict::Go) {
-            // Git removes its locks on SIGTERM, and the next push tries again. A failed step would instead be
-            // written to gc.log, which stops every gc for a day.
-            family(std::process::id())
-                .into_iter()
-                .flatten()
-                .skip(1)
-                .for_each(|pid| _ = send(pid, Signal::SIGTERM));
-        }
-        ours.shutdown(Shutdown::Write)?;
+        Admission::new(setup, identity::operation(setup, Kind::Gc, "gc", Way::Run, Some(CLIENT), repo))
+    });
+    if admission
+        .take_if(|admission| !matches!(admission.enter(Stage::Connect, &mut NoPeer), Verdict::Go))
+        .is_some()
+    {
+        // Git removes its locks on SIGTERM, and the next push tries again. A failed step would instead be written to
+        // gc.log, which stops every gc for a day.
+        family(std::process::id())
+            .into_iter()
+            .flatten()
+            .skip(1)
+            .for_each(|pid| _ = send(pid, Signal::SIGTERM));
     }
-    while nix::sys::wait::wait().is_ok() {}
+    ours.shutdown(Shutdown::Write)?;
+    let mut end = End::Done;
+    while let Ok(status) = wait() {
+        end = if matches!(status, WaitStatus::Exited(_, 0)) { end } else { End::Failed };
+    }
+    if let Some(admission) = admission.as_mut().filter(|admission| admission.entry().is_some()) {
+        admission.note_end(end);
+        (admission.spent.cpu, admission.spent.memory) = (Some(family_cpu()), children_peak_memory());
+        admission.finish();
+    }
     Ok(())
 }

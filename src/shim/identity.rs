@@ -21,6 +21,8 @@ pub fn operation(
     repo: PathBuf,
 ) -> Operation {
     let unique = [Moment::now().0, std::process::id().into()];
+    let [agent, forwarded] =
+        ["HTTP_USER_AGENT", "HTTP_X_FORWARDED_FOR"].map(|name| var_os(name).unwrap_or_default().into_vec());
     Operation {
         id: OperationId(fingerprint(bytemuck::bytes_of(&unique)) >> 16),
         kind,
@@ -29,7 +31,12 @@ pub fn operation(
         client: client.map_or_else(|| named_client(&setup.config.general.client_from), Vec::from),
         uid: nix::unistd::getuid().as_raw(),
         address: client_address(&setup.config.general.client_from),
-        agent: var_os("HTTP_USER_AGENT").unwrap_or_default().into_vec(),
+        via: if agent.is_empty() && forwarded.is_empty() {
+            0
+        } else {
+            fingerprint(&[&agent[..], &forwarded].concat()) as u32
+        },
+        agent,
         repo: repo.into_os_string().into_vec(),
         form: Vec::new(),
         named_pool: None,

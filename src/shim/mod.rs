@@ -17,4 +17,5 @@ mod http;
 mod identity;
 pub mod pack_stage;
 mod pass_through;
+mod push_meter;
 mod spool;

@@ -5,6 +5,7 @@ use std::fs::File;
 use std::io::Write;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::process::parent_id;
 use std::time::{Duration, Instant};
 
 use nix::sys::signal::Signal;
@@ -12,18 +13,18 @@ use nix::sys::signal::Signal;
 use super::callback::Handover;
 use super::exit::{BUSY, become_or_fail};
 use super::identity;
-use crate::cache::{Ending, Fetch, Fetcher};
+use crate::cache::{CLIENT_HAS_GONE, Ending, Fetch, Fetcher};
 use crate::config::Places;
-use crate::git::ceilings::Watch;
 use crate::git::pack_request::PackRequest;
 use crate::git::pkt_line::{Band, on_band};
 use crate::git::{supervisor, trial};
-use crate::host::process::upload_pack_above;
+use crate::history::End;
+use crate::host::process::{bytes_written, cpu_time, upload_pack_above};
 use crate::policy::operation::{Kind, Stage, Way};
 use crate::pool::{Admission, Setup, Verdict};
 use crate::sys::fd::{self, Raw, STDERR, STDOUT};
 use crate::sys::panic::surviving;
-use crate::sys::process::{Launch, send};
+use crate::sys::process::{Launch, children_peak_memory, family_cpu, send};
 
 /// `command` is `git pack-objects` and its arguments. Returns only with an exit status.
 pub fn run(handover: Handover, command: Vec<OsString>, places: Places) -> u8 {
@@ -45,6 +46,8 @@ pub fn run(handover: Handover, command: Vec<OsString>, places: Places) -> u8 {
         operation.form = request.shape.form(&pack_objects.argv);
         let mut admission = Admission::new(setup, operation);
         admission.is_unpredictable = request.shape.is_unpredictable(&pack_objects.argv);
+        admission.continue_from(handover.first_entry, request.sort(&pack_objects.argv));
+        admission.spent.request = request.digest(&admission.operation.repo, &admission.operation.form);
         let is_cached = setup.config.general.cache.enabled && admission.is_enforcing();
         let fetch = Fetch {
             admission: &mut admission,
@@ -53,16 +56,26 @@ pub fn run(handover: Handover, command: Vec<OsString>, places: Places) -> u8 {
             launch: &launch,
             request: &request,
         };
-        if let Some(ending) = is_cached.then(|| fetch.serve()).flatten() {
-            return Ok(ending);
+        let ending = is_cached.then(|| fetch.serve()).flatten().unwrap_or_else(|| {
+            match admission
+                .enter_with_trial(Stage::BuildPack, &mut fetcher, || trial::run(&pack_objects, &request))
+            {
+                // An operator's hook must build the pack that is sent, so for that the trial was only a measurement.
+                (_, Some(pack)) if handover.operator_hook.is_none() => {
+                    Ending::of_small(&pack, &mut admission)
+                }
+                (Verdict::Go, _) => build(&launch, &mut admission),
+                (verdict, _) => verdict.into(),
+            }
+        });
+        // Work that rides on another operation's ticket is part of that one's cost.
+        if handover.first_entry.is_some() || !handover.from_shim {
+            let _ = surviving("the record of a fetch", || {
+                record(&ending, &mut admission, handover.from_shim);
+                Ok(())
+            });
         }
-        let trial = || trial::run(&pack_objects, &request);
-        Ok(match admission.enter_with_trial(Stage::BuildPack, &mut fetcher, trial) {
-            // An operator's hook must build the pack that is sent, so for that the trial was only a measurement.
-            (_, Some(pack)) if handover.operator_hook.is_none() => Ending::Exit(pack.send()),
-            (Verdict::Go, _) => build(&launch, &admission),
-            (verdict, _) => verdict.into(),
-        })
+        Ok(ending)
     });
     match ending.unwrap_or_else(|error| Verdict::after_error(setup, &error).into()) {
         Ending::Build => become_or_fail(&launch),
@@ -71,12 +84,34 @@ pub fn run(handover: Handover, command: Vec<OsString>, places: Places) -> u8 {
     }
 }
 
-fn build(launch: &Launch, admission: &Admission) -> Ending {
-    let mut watch = Watch::new(admission.ceilings());
-    match (supervisor::run(launch, &mut watch), watch.breach) {
-        (_, Some(breach)) => Ending::Abort(breach),
-        (status, None) => status.map_or(Ending::Build, Ending::Exit),
+fn build(launch: &Launch, admission: &mut Admission) -> Ending {
+    let (mut watch, written) = (admission.watch(), bytes_written());
+    let status = supervisor::run(launch, &mut watch);
+    admission.spent.bytes = bytes_written().zip(written).map(|(after, before)| after - before);
+    if watch.was_spared {
+        admission.note_would_end();
     }
+    let Some(breach) = watch.breach else { return status.map_or(Ending::Build, Ending::Exit) };
+    admission.note_end(End::Ceiling);
+    Ending::Abort(breach)
+}
+
+fn record(ending: &Ending, admission: &mut Admission, from_shim: bool) {
+    admission.note_end(match ending {
+        Ending::Build => return,
+        Ending::Exit(0) => End::Done,
+        _ if fd::abandoned(STDOUT) => End::Left,
+        Ending::Abort(reason) if reason == CLIENT_HAS_GONE => End::Left,
+        Ending::Exit(_) | Ending::Abort(_) => End::Failed,
+    });
+    let upload_pack = if from_shim && !fd::abandoned(STDOUT) {
+        Some(parent_id())
+    } else {
+        upload_pack_above(std::process::id())
+    };
+    admission.spent.cpu = Some(family_cpu() + upload_pack.and_then(cpu_time).unwrap_or_default());
+    admission.spent.memory = children_peak_memory();
+    admission.finish();
 }
 
 /// Git runs a hook through the shell, with the command as its arguments.
@@ -90,7 +125,7 @@ fn through_hook(hook: Option<OsString>, command: Vec<OsString>) -> Launch {
 /// If its hook fails, `upload-pack` tells the client that the repository may be corrupt. So it is
 /// ended first, as soon as it has passed our line on.
 fn abort(reason: &str, from_shim: bool, connection: Option<BorrowedFd>) -> u8 {
-    let parent = from_shim.then(std::os::unix::process::parent_id);
+    let parent = from_shim.then(parent_id);
     let upload_pack = upload_pack_above(std::process::id()).or(parent);
     let line = format!("git-throttle: {reason}\n");
     let _ = Raw(STDERR).write_all(line.as_bytes());

@@ -1,6 +1,6 @@
 //! Clocks whose readings mean the same in every process.
 
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use bytemuck::{Pod, Zeroable};
 use nix::time::{ClockId, clock_gettime};
@@ -28,4 +28,12 @@ impl Moment {
 /// How far from the present a file's time stamp lies, in either direction.
 pub fn file_age(stamp: SystemTime) -> Duration {
     stamp.elapsed().unwrap_or_else(|future| future.duration())
+}
+
+pub fn unix_ms() -> u64 {
+    UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64
+}
+
+pub fn modified(status: &libc::stat) -> SystemTime {
+    UNIX_EPOCH + Duration::new(status.st_mtime.max(0) as u64, status.st_mtime_nsec as u32)
 }

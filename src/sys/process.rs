@@ -137,12 +137,25 @@ pub fn send(pid: u32, signal: Signal) -> bool {
     i32::try_from(pid).is_ok_and(|pid| pid > 1 && nix::sys::signal::kill(Pid::from_raw(pid), signal).is_ok())
 }
 
+fn cpu_of(who: UsageWho) -> Duration {
+    let micros =
+        getrusage(who).map_or(0, |usage| (usage.user_time() + usage.system_time()).num_microseconds());
+    Duration::from_micros(micros as u64)
+}
+
 /// The CPU time of the children that this process has waited for, and of theirs.
 pub fn children_cpu() -> Duration {
-    let usage = getrusage(UsageWho::RUSAGE_CHILDREN);
-    Duration::from_micros(
-        usage.map_or(0, |usage| (usage.user_time() + usage.system_time()).num_microseconds()) as u64,
-    )
+    cpu_of(UsageWho::RUSAGE_CHILDREN)
+}
+
+/// The same, and its own.
+pub fn family_cpu() -> Duration {
+    cpu_of(UsageWho::RUSAGE_SELF) + children_cpu()
+}
+
+/// The most resident memory of any one of those children; `None` if there were none.
+pub fn children_peak_memory() -> Option<u64> {
+    Some(getrusage(UsageWho::RUSAGE_CHILDREN).ok()?.max_rss() as u64 * 1024).filter(|&bytes| bytes > 0)
 }
 
 pub fn add_niceness(amount: i32) {

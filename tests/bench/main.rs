@@ -6,6 +6,7 @@ mod cache;
 mod classes;
 mod client;
 mod cost;
+mod history;
 mod hog;
 mod plot;
 mod report;
@@ -37,6 +38,7 @@ enum Part {
     Seeds,
     Overhead,
     Classes,
+    History,
     Cost,
 }
 
@@ -126,6 +128,7 @@ fn main() -> Result<()> {
             Part::Seeds => seeds::all(&bench),
             Part::Overhead => seeds::overhead(&bench),
             Part::Classes => classes::all(&bench),
+            Part::History => history::reading(&bench),
             Part::Cost => cost::all(&bench),
         }?;
     }

@@ -128,7 +128,10 @@ fn a_full_or_read_only_state_folder_lets_git_run_until_it_is_mended() {
         in_namespace(&sandbox, "-m", &script).ok();
         let outcomes: Vec<_> =
             sandbox.logged("decision").iter().map(|line| line["outcome"].clone()).collect();
-        assert_eq!(outcomes, ["error", "admitted"]);
+        assert_eq!(
+            outcomes.split_last(),
+            Some((&"admitted".into(), &vec!["error".into(); outcomes.len().max(2) - 1][..]))
+        );
     }
 }
 

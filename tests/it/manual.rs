@@ -46,7 +46,8 @@ fn the_command_page_has_every_command_and_flag_and_no_others() {
 fn the_config_page_has_every_key() {
     let text = page("man/git-throttle.5");
     for key in Sandbox::new("").json("config")["settings"].as_object().unwrap().keys() {
-        let tables = ["hosting.", "refs.", "backoff.", "pack_objects_limiting.", "pack_objects_cache."];
+        let tables =
+            ["hosting.", "refs.", "backoff.", "history.", "pack_objects_limiting.", "pack_objects_cache."];
         let name = tables.iter().find_map(|table| key.strip_prefix(table)).unwrap_or(key);
         has(&text, &format!("\\fB{name}\\fR"));
     }

@@ -8,12 +8,14 @@ use anyhow::Result;
 use nix::sys::signal::Signal;
 
 use crate::config::{Mode, Plan};
+use crate::history::End;
 use crate::host::activity::{Activity, ActivityReader};
 use crate::host::{priority, process};
 use crate::log::ledger::Topic;
 use crate::policy::cost::SMALL_LISTING_CPU;
 use crate::policy::entry::{Entry, Flags, State};
 use crate::policy::niceness;
+use crate::policy::operation::Stage;
 use crate::pool::connection::Connection;
 use crate::pool::store::header::Header;
 use crate::pool::transaction::Transaction;
@@ -115,11 +117,19 @@ fn review(transaction: &mut Transaction, look: &Look) -> io::Result<Option<Entry
             .seats
             .update(seat, |entry| transaction.header.costs.review(entry, activity.measurement, budget, now));
     }
+    if transaction.seats[seat].stage == Stage::Connect && activity.digest != transaction.seats[seat].activity
+    {
+        transaction.note(look.id, |notes| {
+            notes.cpu_micros = notes.cpu_micros.max(u64::from(activity.measurement.cpu_ms) * 1000);
+            notes.memory = notes.memory.max(activity.measurement.memory);
+        });
+    }
     let is_enforcing = transaction.plan.is_some_and(|plan| plan.mode == Mode::Enforce);
     let must_end = rules.stall.review(transaction.seats, seat, activity.digest, now) && is_enforcing;
     let entry = transaction.seats[seat];
     if must_end && !entry.is(Flags::TERMINATING) {
         transaction.header.pools[pool].counters.killed += 1;
+        transaction.note(look.id, |notes| notes.note_end(End::Stalled));
         transaction.seats.update(seat, |entry| entry.flags |= Flags::TERMINATING);
     }
     Ok(must_end.then_some(entry))

@@ -9,7 +9,7 @@ use super::table::Table;
 use super::tickets::Tickets;
 use super::wake::Waker;
 use crate::host::process::upload_pack_above;
-use crate::policy::entry::Entry;
+use crate::policy::entry::{Entry, State};
 use crate::sys::folder::Folder;
 
 const MOST_RESTARTS: u32 = 8;
@@ -35,6 +35,9 @@ fn unusable(path: &Path) -> String {
 
 /// Asks the kernel whether an entry's process lives.
 pub fn is_alive(entry: &Entry, tickets: &Tickets, folder: &Folder) -> io::Result<bool> {
+    if entry.state == State::Ended {
+        return Ok(false);
+    }
     if entry.holds_lock() {
         return Ok(tickets.holder(entry.pool, entry.id)?.is_some());
     }

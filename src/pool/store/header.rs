@@ -48,6 +48,9 @@ pub struct Header {
     pub reap_cursor: u64,
     pub waiters_checked: Moment,
     pub holders_checked: Moment,
+    /// How many entries have ended since any were last recorded, and when the first of them did.
+    pub ended: u64,
+    pub first_ended: Moment,
     pub pause: Pause,
     pub boot: u64,
     pub machine: Machine,

@@ -1,4 +1,4 @@
-//! Who and what each entry is, for the operator's commands. Admission never reads these.
+//! Who and what each entry is, for the operator's commands and the history. The scheduler never reads these.
 
 use std::fs::File;
 use std::net::IpAddr;
@@ -7,6 +7,7 @@ use std::os::unix::fs::FileExt;
 use bytemuck::{Pod, Zeroable};
 use nix::fcntl::OFlag;
 
+use super::notes::Notes;
 use crate::config::LONGEST_NAME;
 use crate::host::accounts::Accounts;
 use crate::policy::entry::Entry;
@@ -24,6 +25,7 @@ pub struct Label {
     /// Tells this entry's label from that of an earlier one in the same seat.
     entry: u64,
     operation: u64,
+    pub notes: Notes,
     uid: u32,
     service: [u8; 20],
     /// As IPv6; all zeros if there is none.
@@ -42,9 +44,10 @@ fn padded<const N: usize>(text: &[u8]) -> [u8; N] {
 }
 
 impl Label {
-    pub fn write(folder: &Folder, seat: usize, entry: &Entry, operation: &Operation, class: &str) {
-        let label = Self {
-            entry: entry.id,
+    pub fn new(operation: &Operation, class: &str, notes: Notes) -> Self {
+        Self {
+            entry: 0,
+            notes,
             operation: operation.id.0,
             uid: operation.uid,
             service: padded(operation.service.as_bytes()),
@@ -55,10 +58,41 @@ impl Label {
             class: padded(class.as_bytes()),
             client: padded(&operation.client),
             repo: padded(&operation.repo),
-        };
-        let offset = (seat * size_of::<Self>()) as u64;
+        }
+    }
+
+    pub fn write(self, folder: &Folder, seat: usize, entry: &Entry) {
+        let (label, offset) = (Self { entry: entry.id, ..self }, (seat * size_of::<Self>()) as u64);
         let _ =
             folder.shared_file(LABELS).and_then(|file| file.write_all_at(bytemuck::bytes_of(&label), offset));
+    }
+
+    pub fn read(folder: &Folder, seat: usize, entry: &Entry) -> Option<Self> {
+        let (mut label, offset) = (Self::zeroed(), (seat * size_of::<Self>()) as u64);
+        folder
+            .file(LABELS, OFlag::O_RDONLY)
+            .ok()?
+            .read_exact_at(bytemuck::bytes_of_mut(&mut label), offset)
+            .ok()?;
+        label.is_of(entry).then_some(label)
+    }
+
+    /// Returns it as it has become.
+    pub fn update(
+        folder: &Folder,
+        seat: usize,
+        entry: &Entry,
+        change: impl FnOnce(&mut Notes),
+    ) -> Option<Self> {
+        let mut label = Self::read(folder, seat, entry)?;
+        change(&mut label.notes);
+        label.write(folder, seat, entry);
+        Some(label)
+    }
+
+    /// Whether its client is known only as a Unix user.
+    pub fn is_unnamed(&self) -> bool {
+        self.client[0] == 0
     }
 
     pub fn read_all(folder: &Folder, count: usize) -> Vec<Self> {
@@ -82,7 +116,7 @@ impl Label {
 
     pub fn requester(&self, accounts: &Accounts) -> Requester {
         Requester {
-            client: if self.client[0] == 0 { accounts.name(self.uid) } else { unpadded(&self.client) },
+            client: if self.is_unnamed() { accounts.name(self.uid) } else { unpadded(&self.client) },
             address: (self.address != [0; 16]).then(|| IpAddr::from(self.address).to_canonical()),
             repo: unpadded(&self.repo),
             service: unpadded(&self.service),

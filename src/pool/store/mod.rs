@@ -3,6 +3,7 @@
 pub mod files;
 pub mod header;
 pub mod labels;
+pub mod notes;
 pub mod record;
 pub mod table;
 pub mod tickets;

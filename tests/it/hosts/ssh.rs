@@ -42,7 +42,9 @@ fn sshd_with_a_command_for_each_key() {
     let guest = Guest::new("log = '/tmp/log'\nfetch_ticket = 'pack'");
     let _sshd = sshd(&guest, &format!("{KEYED}; {STARTUPS}"));
     assert_eq!(
-        guest.sh(&format!("git clone -q {URL} named; grep -c '\"client\":\"alice\"' /tmp/log")).ok(),
+        guest
+            .sh(&format!("git clone -q {URL} named; grep decision /tmp/log | grep -c '\"client\":\"alice\"'"))
+            .ok(),
         "2\n"
     );
     is_protected(&guest, URL, "/srv/git/repo.git/hooks/pre-receive", "force-command");

@@ -238,9 +238,13 @@ impl Drop for Sandbox {
             let status = self.throttle(&["status"]).output().map(|output| output.stdout);
             let _ = std::io::Write::write_all(&mut std::io::stderr(), &status.unwrap_or_default());
         }
-        // A fault in a state folder is noted outside it.
+        // A fault in a state folder is noted outside it, and so is its history.
         let key = git_throttle::text::fingerprint(self.path("state").as_os_str().as_encoded_bytes());
         let _ =
             fs::remove_file(format!("/dev/shm/git-throttle.faults.{key:016x}.{}", nix::unistd::geteuid()));
+        let _ = fs::remove_dir_all(format!(
+            "/var/tmp/git-throttle-history-{}-{key:016x}",
+            nix::unistd::geteuid()
+        ));
     }
 }

@@ -1,0 +1,116 @@
+//! One line of the history.
+
+use std::borrow::Cow;
+
+use serde::{Deserialize, Serialize};
+use strum::{FromRepr, IntoStaticStr};
+
+/// What an operation turned out to be. The numbers are stored in the labels.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, FromRepr, IntoStaticStr)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+#[repr(u8)]
+pub enum Sort {
+    /// Also a fetch that needed no pack.
+    #[default]
+    Listing,
+    Clone,
+    ShallowClone,
+    /// Also one whose request was never seen.
+    Fetch,
+    LazyFetch,
+    Push,
+    Archive,
+    Gc,
+    Command,
+}
+
+/// The numbers are stored in the labels.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, FromRepr)]
+#[serde(rename_all = "snake_case")]
+#[repr(u8)]
+pub enum End {
+    /// It became git, and nobody saw how that went.
+    #[default]
+    Unknown,
+    Done,
+    Failed,
+    Left,
+    QueueFull,
+    Timeout,
+    Blocked,
+    Cancelled,
+    Ceiling,
+    Stalled,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum CacheResult {
+    Hit,
+    Miss,
+    Seeded,
+    Bypass,
+}
+
+fn is_false(truth: &bool) -> bool {
+    !truth
+}
+
+/// What is not known is `None`, and is left out of the line. Times are in seconds, and texts are safe to show.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Record<'a> {
+    /// It comes first, so that it marks the start of a record.
+    pub version: u32,
+    #[serde(borrow)]
+    pub id: Cow<'a, str>,
+    /// When it arrived, in Unix time.
+    pub time: f64,
+    #[serde(borrow)]
+    pub client: Cow<'a, str>,
+    #[serde(borrow)]
+    pub class: Cow<'a, str>,
+    #[serde(borrow)]
+    pub repo: Cow<'a, str>,
+    pub kind: Sort,
+    pub end: End,
+    pub wait: f64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub duration: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cpu: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub memory: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub bytes: Option<u64>,
+    /// Whether `cpu` is from a look before the end.
+    #[serde(default, skip_serializing_if = "is_false")]
+    pub at_least: bool,
+    /// Whether it only adds to the costs of an operation that has another record.
+    #[serde(default, skip_serializing_if = "is_false")]
+    pub extra: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cache: Option<CacheResult>,
+    /// The same for identical requests for a pack.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub request: Option<u32>,
+    /// A digest of its user agent and of the address that a proxy says it came from.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub via: Option<u32>,
+    /// What it was first held up by, or would have been, and the share of the CPUs that was then in use.
+    #[serde(borrow, skip_serializing_if = "Option::is_none")]
+    pub waited_for: Option<Cow<'a, str>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub load: Option<f64>,
+    /// Under `mode = "observe"`: `wait`, `refuse` or `end`.
+    #[serde(borrow, skip_serializing_if = "Option::is_none")]
+    pub would: Option<Cow<'a, str>>,
+}
+
+impl Record<'_> {
+    pub const VERSION: u32 = 1;
+
+    pub fn was_refused_for_load(&self) -> bool {
+        matches!(self.end, End::QueueFull | End::Timeout)
+    }
+}

@@ -1,0 +1,88 @@
+//! Recording finished operations.
+//!
+//! Whoever sees an operation's end records it: a fetch's pack stage, the gc's supervisor, the last command that a push
+//! starts, or a shim that is refused. The rest became git and ended unseen. Their entries stay in the table as `Ended`
+//! for a moment, and are then recorded together, so that one shim seldom pays for another's record.
+
+use std::time::Duration;
+
+use serde_json::json;
+
+use super::setup::Setup;
+use super::store::labels::Label;
+use super::store::notes::Would;
+use crate::history::{CacheResult, End, Record, Sort, Totals};
+use crate::host::accounts::Accounts;
+use crate::log::ledger::Topic;
+use crate::policy::scheduler::WaitReason;
+use crate::sys::folder::Folder;
+
+/// What was seen at an operation's end.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Spent {
+    pub duration: Option<Duration>,
+    pub cpu: Option<Duration>,
+    pub memory: Option<u64>,
+    pub bytes: Option<u64>,
+    pub cache: Option<CacheResult>,
+    pub request: Option<u32>,
+    /// Whether the operation has another record.
+    pub is_extra: bool,
+}
+
+pub struct Finished {
+    pub label: Label,
+    pub spent: Spent,
+}
+
+fn seconds(time: Duration) -> f64 {
+    time.as_micros() as f64 / 1e6
+}
+
+impl Finished {
+    fn record(&self, accounts: &Accounts) -> Record<'static> {
+        let (notes, spent, requester) = (&self.label.notes, &self.spent, self.label.requester(accounts));
+        // A pack stage that comes too late for the operation's record adds one with all that it has used.
+        let seen = |figure: u64| Some(figure).filter(|&figure| figure > 0 && notes.has_pack_stage == 0);
+        let seen_cpu = seen(notes.cpu_micros).map(Duration::from_micros);
+        Record {
+            version: Record::VERSION,
+            id: self.label.operation().to_string().into(),
+            time: notes.arrived_ms as f64 / 1e3,
+            client: requester.client.into(),
+            class: self.label.class().into(),
+            repo: requester.repo.into(),
+            kind: Sort::from_repr(notes.sort).unwrap_or_default(),
+            end: End::from_repr(notes.end).unwrap_or_default(),
+            wait: seconds(Duration::from_micros(notes.waited_micros)),
+            duration: spent.duration.map(seconds),
+            cpu: spent.cpu.or(seen_cpu).map(seconds),
+            memory: spent.memory.or(seen(notes.memory)),
+            bytes: spent.bytes,
+            at_least: spent.cpu.is_none() && seen_cpu.is_some(),
+            extra: spent.is_extra,
+            cache: spent.cache,
+            request: spent.request,
+            via: Some(notes.via).filter(|&via| via != 0),
+            waited_for: WaitReason::from_repr(notes.waited_for).map(|reason| <&str>::from(reason).into()),
+            load: notes.load.checked_sub(1).map(|percent| f64::from(percent) / 100.0),
+            would: Would::from_repr(notes.would).map(|would| <&str>::from(would).into()),
+        }
+    }
+}
+
+/// Gives each record to the totals in `state`, to the log and to the history. No failure here is a client's business.
+pub fn publish(setup: &Setup, state: &Folder, finished: &[Finished]) {
+    if finished.is_empty() {
+        return;
+    }
+    let accounts = Accounts::read_if(finished.iter().any(|one| one.label.is_unnamed()));
+    let records: Vec<Record> = finished.iter().map(|one| one.record(&accounts)).collect();
+    let _ = Totals::add(state, &records);
+    for record in &records {
+        setup.log().record("operation", || json!({ "record": record }));
+    }
+    if let Some(Err(error)) = setup.config.general.history.enabled.then(|| setup.history().append(&records)) {
+        setup.log().fault(Topic::Log, &format!("no history is kept: {error:#}"));
+    }
+}

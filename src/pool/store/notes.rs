@@ -1,0 +1,113 @@
+//! What is known so far of an operation's costs and fate. It is part of the label of the operation's first entry.
+
+use std::time::Duration;
+
+use bytemuck::{Pod, Zeroable};
+use serde::{Deserialize, Serialize};
+use strum::{FromRepr, IntoStaticStr};
+
+use crate::history::{End, Sort};
+use crate::policy::operation::{Kind, Operation};
+use crate::policy::scheduler::{Decision, RefuseReason, WaitReason};
+use crate::sys::clock::unix_ms;
+
+/// What enforcing would have done. A later one outranks an earlier.
+#[derive(Clone, Copy, PartialEq, FromRepr, IntoStaticStr)]
+#[strum(serialize_all = "lowercase")]
+#[repr(u8)]
+pub enum Would {
+    Wait = 1,
+    End = 2,
+    Refuse = 3,
+}
+
+/// In each field, 0 stands for unknown or none.
+#[derive(Clone, Copy, Debug, Pod, Zeroable, Serialize, Deserialize)]
+#[repr(C)]
+pub struct Notes {
+    pub arrived_ms: u64,
+    pub waited_micros: u64,
+    /// The most that a look at its processes has shown.
+    pub cpu_micros: u64,
+    pub memory: u64,
+    pub via: u32,
+    /// A [`Sort`], an [`End`], a [`Would`] and a [`WaitReason`].
+    pub sort: u8,
+    pub end: u8,
+    pub would: u8,
+    pub waited_for: u8,
+    /// One more than the percentage of the CPUs in use when it was first held up.
+    pub load: u8,
+    /// Not 0 once its pack stage has begun, and once it has been recorded.
+    pub has_pack_stage: u8,
+    pub is_recorded: u8,
+    reserved: [u8; 5],
+}
+
+impl Notes {
+    pub fn of(operation: &Operation) -> Self {
+        let sort = match operation.kind {
+            Kind::Listing | Kind::PushListing | Kind::Fetch => Sort::Listing,
+            Kind::WholeFetch => Sort::Fetch,
+            Kind::Push => Sort::Push,
+            Kind::Archive if operation.service.ends_with("archive") => Sort::Archive,
+            Kind::Gc => Sort::Gc,
+            Kind::Archive | Kind::Command => Sort::Command,
+        };
+        Self { arrived_ms: unix_ms(), sort: sort as u8, via: operation.via, ..Self::zeroed() }
+    }
+
+    pub fn age(&self) -> Duration {
+        Duration::from_millis(unix_ms().saturating_sub(self.arrived_ms))
+    }
+
+    pub fn add_wait(&mut self, time: Duration) {
+        self.waited_micros += time.as_micros() as u64;
+    }
+
+    /// `load` is the share of the CPUs in use.
+    pub fn note_hold_up(&mut self, reason: WaitReason, load: Option<f64>) {
+        if self.waited_for == 0 {
+            (self.waited_for, self.load) =
+                (reason as u8, load.map_or(0, |share| 1 + (share.min(1.0) * 100.0) as u8));
+        }
+    }
+
+    pub fn note_would(&mut self, would: Would) {
+        self.would = self.would.max(would as u8);
+    }
+
+    pub fn note_spared(&mut self, decision: Decision) {
+        self.note_would(if matches!(decision, Decision::Wait(_)) { Would::Wait } else { Would::Refuse });
+    }
+
+    /// The first reason stands: whoever ends an operation knows better than its pack stage, which only sees it go.
+    pub fn note_end(&mut self, end: End) {
+        if self.end == End::Unknown as u8 {
+            self.end = end as u8;
+        }
+    }
+
+    /// Takes in the notes of the operation's first stage.
+    pub fn continue_from(&mut self, first: &Self) {
+        (self.arrived_ms, self.would) = (first.arrived_ms, self.would.max(first.would));
+        self.waited_micros += first.waited_micros;
+        if first.waited_for != 0 {
+            (self.waited_for, self.load) = (first.waited_for, first.load);
+        }
+        if first.end != End::Unknown as u8 && self.end != End::Done as u8 {
+            self.end = first.end;
+        }
+    }
+}
+
+impl From<RefuseReason> for End {
+    fn from(reason: RefuseReason) -> Self {
+        match reason {
+            RefuseReason::QueueFull => Self::QueueFull,
+            RefuseReason::Timeout => Self::Timeout,
+            RefuseReason::Cancelled => Self::Cancelled,
+            RefuseReason::Blocked => Self::Blocked,
+        }
+    }
+}

@@ -1,0 +1,196 @@
+//! What the operator could do about it. A finding whose fix can be seen to be in place is left out.
+
+use std::fs;
+use std::net::IpAddr;
+use std::path::Path;
+
+use serde::Serialize;
+
+use super::groups::{Few, Habits, OTHERS};
+use super::summary::Summary;
+use crate::policy::class::DEFAULT;
+use crate::policy::cost::SMALL_CPU;
+use crate::text::{self, quote};
+
+/// Less CPU time than this is not worth a finding.
+const LEAST_SECONDS: f64 = 1.0;
+/// A client stands out with at least this many operations, and this many times the median of the others.
+const LEAST_OPERATIONS: u64 = 20;
+const OUTLIER: u64 = 10;
+/// More than this, in loose objects or in packs, is what git's own gc would repack.
+const MOST_LOOSE: usize = 6700;
+const MOST_PACKS: usize = 50;
+const MOST_OF_A_SORT: usize = 3;
+
+#[derive(Serialize)]
+pub struct Finding {
+    /// A stable name.
+    pub topic: &'static str,
+    pub evidence: String,
+    pub fix: Option<String>,
+    /// For a shell.
+    pub command: Option<String>,
+}
+
+/// How things stand now.
+pub struct Present<'a> {
+    pub is_caching: bool,
+    /// Whether a client has been blocked, or put in a class.
+    pub is_dealt_with: &'a dyn Fn(&str) -> bool,
+}
+
+pub fn all(summary: &Summary, present: &Present) -> Vec<Finding> {
+    let habits: Vec<(String, &Habits)> =
+        summary.habits.sorted().into_iter().filter(|(name, _)| name != OTHERS).collect();
+    let crowds = crowded_addresses(&habits);
+    let is_open = |name: &str, habits: &Habits| {
+        &*habits.class == DEFAULT
+            && !(present.is_dealt_with)(name)
+            && crowds.iter().all(|(crowd, _)| *crowd != name)
+    };
+    let polls = outlier(&habits, "polled", |habits| habits.polls, &is_open);
+    let clones = outlier(&habits, "cloned", |habits| habits.clones, &is_open);
+    (observed(summary)
+        .into_iter()
+        .chain(too_small(summary))
+        .chain(repacks(summary))
+        .chain(cache(summary, present)))
+    .chain(polls.into_iter().chain(clones))
+    .chain(crowds.into_iter().map(|(_, finding)| finding))
+    .collect()
+}
+
+fn quoted(text: &str) -> String {
+    String::from_utf8_lossy(&quote(text.as_bytes())).into_owned()
+}
+
+fn observed(summary: &Summary) -> Option<Finding> {
+    let (client, habits) = summary.spared.sorted().into_iter().next()?;
+    let counts = summary.observed;
+    let evidence = format!(
+        "Enforcing would have made {} operations wait, refused {} and ended {}. Most were of {client}: {}.",
+        counts.would_wait, counts.would_refuse, counts.would_end, habits.operations
+    );
+    Some(Finding {
+        topic: "observed",
+        evidence,
+        command: None,
+        fix: Some("If that is as it should be, remove `mode` from the config file.".into()),
+    })
+}
+
+fn too_small(summary: &Summary) -> Option<Finding> {
+    let short =
+        summary.hours.iter().map(|(number, hour)| (number, hour, hour.short_of_cpu + hour.short_of_memory));
+    let hours: Vec<_> =
+        short.filter(|&(_, hour, short)| short >= 10 && short * 10 >= hour.operations).collect();
+    let &(number, worst, short) = hours.iter().max_by_key(|&&(.., short)| short)?;
+    let want = if worst.short_of_memory > worst.short_of_cpu { "memory" } else { "CPUs" };
+    let evidence = format!(
+        "The machine was too small in {} of these hours. In the one from {} UTC, {short} of {} operations were held up for want of {want}.",
+        hours.len(),
+        text::minute(*number as f64 * 3600.0),
+        worst.operations
+    );
+    Some(Finding {
+        topic: "too_small",
+        evidence,
+        command: None,
+        fix: Some(format!("If nothing else here helps, add {want} or a second server.")),
+    })
+}
+
+/// What keeps git from sending the repository at `path` as it is stored.
+fn neglect(path: &Path) -> Option<&'static str> {
+    let count = |folder: &str, ending: &str| {
+        let names = fs::read_dir(path.join("objects").join(folder)).into_iter().flatten().flatten();
+        names.filter(|entry| entry.file_name().as_encoded_bytes().ends_with(ending.as_bytes())).count()
+    };
+    match () {
+        // A repository that borrows objects cannot have bitmaps of its own, and a shallow one cannot use them.
+        () if !path.join("objects").is_dir()
+            || ["objects/info/alternates", "shallow"].iter().any(|name| path.join(name).exists()) =>
+        {
+            None
+        }
+        () if count("pack", ".bitmap") == 0 => Some("no bitmap"),
+        // As git does, it goes by one folder of the 256.
+        () if count("17", "") * 256 > MOST_LOOSE => Some("many loose objects"),
+        () if count("pack", ".pack") > MOST_PACKS => Some("many packs"),
+        () => None,
+    }
+}
+
+fn repacks(summary: &Summary) -> Vec<Finding> {
+    let costly = summary.clones.sorted().into_iter().filter(|(_, clones)| {
+        clones.cpu_seconds >= LEAST_SECONDS.max(SMALL_CPU.as_secs_f64() * clones.count as f64)
+    });
+    let findings = costly.filter_map(|(repo, clones)| {
+        let cpu = text::seconds(clones.cpu_seconds);
+        let evidence = format!(
+            "{} clones of {repo} took {cpu} of CPU. It has {}.",
+            clones.count,
+            neglect(Path::new(&repo))?
+        );
+        Some(Finding {
+            topic: "repack",
+            evidence,
+            fix: None,
+            command: Some(format!("git -C {} repack -adb", quoted(&repo))),
+        })
+    });
+    findings.take(MOST_OF_A_SORT).collect()
+}
+
+fn cache(summary: &Summary, present: &Present) -> Option<Finding> {
+    let (saved, would_save) = (summary.savings.saved, summary.savings.would_save);
+    let total = summary.total.cpu_seconds?;
+    if !present.is_caching && would_save >= LEAST_SECONDS.max(total / 10.0) {
+        let (time, share) = (text::seconds(would_save), text::percent(would_save / total));
+        let evidence = format!("The cache would have saved about {time} of CPU, {share} of all.");
+        return Some(Finding {
+            topic: "cache_would_save",
+            evidence,
+            command: None,
+            fix: Some("Set enabled = true under [pack_objects_cache].".into()),
+        });
+    }
+    let evidence = format!("The cache saved about {} of CPU.", text::seconds(saved));
+    (saved >= LEAST_SECONDS).then_some(Finding { topic: "cache_saved", evidence, command: None, fix: None })
+}
+
+fn outlier(
+    clients: &[(String, &Habits)],
+    verb: &str,
+    count: fn(&Habits) -> u64,
+    is_open: &dyn Fn(&str, &Habits) -> bool,
+) -> Option<Finding> {
+    let mut ranked: Vec<&(String, &Habits)> = clients.iter().collect();
+    ranked.sort_by_key(|(_, habits)| std::cmp::Reverse(count(habits)));
+    let usual = count(ranked.get(ranked.len().div_ceil(2))?.1);
+    let mut leaders =
+        ranked.into_iter().take_while(|(_, habits)| count(habits) >= LEAST_OPERATIONS.max(OUTLIER * usual));
+    let (name, habits) = leaders.find(|(name, habits)| is_open(name, habits))?;
+    let pattern = quoted(&glob::Pattern::escape(name));
+    Some(Finding {
+        topic: "outlier",
+        evidence: format!("{name} {verb} {} times, and the median client {usual}.", count(habits)),
+        fix: Some("Give it a [[class]] of low priority, or block it:".into()),
+        command: Some(format!("git-throttle block --client={pattern}")),
+    })
+}
+
+/// An address through which many programs come, or nearly all the work on many repositories.
+fn crowded_addresses<'a>(clients: &'a [(String, &Habits)]) -> Vec<(&'a str, Finding)> {
+    let total: u64 = clients.iter().map(|(_, habits)| habits.operations).sum();
+    let addresses = clients.iter().filter(|(name, _)| name.trim_end_matches("/64").parse::<IpAddr>().is_ok());
+    let findings = addresses.filter(|(_, habits)| habits.operations >= LEAST_OPERATIONS).filter_map(|(name, habits)| {
+        let share = habits.operations as f64 / total as f64;
+        let signs = [(habits.vias.is_full(), "user agents or forwarded addresses"), (share >= 0.9 && habits.repos.is_full(), "repositories")];
+        let (_, sign) = signs.into_iter().find(|&(is_seen, _)| is_seen)?;
+        let evidence = format!("{name} looks like many clients: {} of all operations, with {} or more {sign}.", text::percent(share), Few::MOST);
+        let fix = "Have them log in, or have the proxy pass their address on and name that variable in client_from.";
+        Some((&name[..], Finding { topic: "shared_address", evidence, command: None, fix: Some(fix.into()) }))
+    });
+    findings.take(MOST_OF_A_SORT).collect()
+}

@@ -1,0 +1,29 @@
+//! What a push has used. Nothing of ours outlives it, but the commands that `receive-pack` starts pass through the `git`
+//! shim, and the kernel has then added its earlier children's CPU time to its own.
+
+use std::env;
+use std::os::unix::process::parent_id;
+
+use super::callback::FIRST_ENTRY;
+use crate::config::Places;
+use crate::host::process::{cpu_time, is_receive_pack};
+use crate::pool::{Connection, Setup, admin};
+use crate::sys::panic::surviving;
+
+/// `words` are the arguments of a git command, from the subcommand on.
+pub fn look(words: &[&[u8]], places: &Places) {
+    // It checks what it has received with the first of these, and ends with one of the others.
+    let is_last = match words {
+        [b"rev-list", ..] => false,
+        [b"gc" | b"maintenance", ..] => true,
+        _ => return,
+    };
+    let entry =
+        env::var(FIRST_ENTRY).ok().and_then(|id| id.parse().ok()).filter(|_| is_receive_pack(parent_id()));
+    if let Some((entry, cpu)) = entry.and_then(|entry| Some((entry, cpu_time(parent_id())?)))
+        && let Some(setup) = Setup::for_shim(places.clone())
+    {
+        let note = || admin::note_cpu(&mut Connection::open(&setup)?, entry, cpu, is_last);
+        let _ = surviving("the record of a push", note);
+    }
+}
