@@ -1,11 +1,13 @@
 //! The format of an entry: frames of a length, a checksum and data, then an empty frame.
 //!
-//! Each checksum covers all data so far, starting from the key's salt. A reader checks a frame before it
-//! sends it, and only the empty frame says that the pack is whole.
+//! Each checksum covers all data so far, starting from the key's salt. A reader checks a stored entry before it
+//! sends any of it, and only the empty frame says that the pack is whole.
 
 use std::fs::File;
 use std::io::{ErrorKind, Read, Seek, Write};
+use std::ops::Range;
 use std::os::fd::AsFd;
+use std::os::unix::fs::FileExt;
 
 use anyhow::{Result, bail};
 use nix::fcntl::{FcntlArg, fcntl};
@@ -47,6 +49,21 @@ pub fn copy(mut entry: &File, salt: u32, sink: &mut dyn Write) -> Result<()> {
     }
 }
 
+/// Where a frame's data lies in a file.
+pub struct Extent {
+    pub data: Range<u64>,
+    pub checksum: u32,
+}
+
+/// The frame at `offset`, unchecked; `None` if it is not all there.
+pub fn locate(entry: &File, offset: u64) -> Option<Extent> {
+    let mut head = [[0; 4]; 2];
+    entry.read_exact_at(head.as_flattened_mut(), offset).ok()?;
+    let ([length, checksum], start) = (head.map(u32::from_le_bytes), offset + HEAD as u64);
+    let data = start..start + u64::from(length);
+    (entry.metadata().ok()?.len() >= data.end).then_some(Extent { data, checksum })
+}
+
 pub enum Frame<'a> {
     Data(&'a [u8]),
     End,
@@ -65,11 +82,6 @@ pub struct Decoder {
 impl Decoder {
     pub fn new(salt: u32) -> Self {
         Self { buffer: vec![0; HEAD + MOST_DATA], filled: 0, checksum: salt }
-    }
-
-    /// Forgets half a frame, before going on from another source.
-    pub fn restart_frame(&mut self) {
-        self.filled = 0;
     }
 
     fn word(&self, index: usize) -> u32 {

@@ -87,6 +87,27 @@ impl OwnBuilder {
         }
     }
 
+    /// Sends on the frames that follow on the pipe.
+    fn relay(
+        &mut self,
+        sent: &mut Sent,
+        output: BorrowedFd<'static>,
+        client: &[PollFd],
+    ) -> Result<(), Interruption> {
+        let mut decoder = Decoder::new(sent.checksum);
+        loop {
+            match decoder.next(&mut self.pipe) {
+                Frame::Data(data) => {
+                    Raw(output).write_all(data).map_err(|_| Interruption::ClientLeft)?;
+                    (sent.bytes, sent.checksum) = (sent.bytes + data.len() as u64, decoder.checksum);
+                }
+                Frame::End => return Ok(()),
+                Frame::Damaged => return Err(Interruption::Broken),
+                Frame::Partial => self.sleep(client)?,
+            }
+        }
+    }
+
     /// Waits until there is more to send.
     pub fn listen(&mut self, client: &[PollFd]) -> Result<(), Interruption> {
         loop {
@@ -114,30 +135,24 @@ impl Reader {
 
     pub fn copy_to(&mut self, output: BorrowedFd<'static>, client: &[PollFd]) -> Result<(), Interruption> {
         if self.builder.is_none() {
-            let checked = frames::copy(&self.file, self.sent.salt, &mut io::sink());
-            checked.and_then(|()| Ok(io::Seek::rewind(&mut self.file)?)).map_err(|_| Interruption::Broken)?;
+            frames::copy(&self.file, self.sent.salt, &mut io::sink()).map_err(|_| Interruption::Broken)?;
         }
         frames::widen(output);
-        let (mut decoder, mut from_pipe) = (Decoder::new(self.sent.salt), false);
+        let mut offset = 0;
         loop {
-            let frame = match &mut self.builder {
-                Some(builder) if from_pipe => decoder.next(&mut builder.pipe),
-                _ => decoder.next(&mut self.file),
-            };
-            match (frame, &mut self.builder) {
-                (Frame::Data(data), _) => {
-                    Raw(output).write_all(data).map_err(|_| Interruption::ClientLeft)?;
-                    self.sent.bytes += data.len() as u64;
-                    self.sent.checksum = decoder.checksum;
+            match (frames::locate(&self.file, offset), &mut self.builder) {
+                (Some(frame), _) if frame.data.is_empty() => return Ok(()),
+                (Some(frame), _) => {
+                    fd::send_file(&self.file, frame.data.clone(), output)
+                        .map_err(|_| Interruption::ClientLeft)?;
+                    self.sent.bytes += frame.data.end - frame.data.start;
+                    (offset, self.sent.checksum) = (frame.data.end, frame.checksum);
                 }
-                (Frame::End, _) => return Ok(()),
-                (Frame::Damaged, _) | (Frame::Partial, None) => return Err(Interruption::Broken),
-                (Frame::Partial, Some(builder)) if from_pipe => builder.sleep(client)?,
-                (Frame::Partial, Some(builder)) if builder.is_spilling => {
-                    decoder.restart_frame();
-                    from_pipe = true;
+                (None, Some(builder)) if builder.is_spilling => {
+                    return builder.relay(&mut self.sent, output, client);
                 }
-                (Frame::Partial, Some(builder)) => builder.listen(client)?,
+                (None, Some(builder)) => builder.listen(client)?,
+                (None, None) => return Err(Interruption::Broken),
             }
         }
     }

@@ -126,7 +126,7 @@ fn read(path: &Path) -> Document {
 fn read_bounded(path: &Path) -> io::Result<Vec<u8>> {
     // Opening a FIFO would otherwise wait for a writer.
     let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)?;
-    let mut bytes = Vec::with_capacity(2048);
+    let mut bytes = Vec::with_capacity(file.metadata()?.len().min(MAX_BYTES) as usize + 1);
     file.take(MAX_BYTES + 1).read_to_end(&mut bytes)?;
     Ok(bytes)
 }

@@ -6,7 +6,6 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
-use std::process::Stdio;
 
 use nix::sys::memfd::{MFdFlags, memfd_create};
 
@@ -124,9 +123,9 @@ impl PackRequest {
     }
 
     /// As the input of a child.
-    pub fn as_input(&self) -> io::Result<Stdio> {
+    pub fn as_input(&self) -> io::Result<File> {
         let own = memory_file()?;
-        own.write_all_at(&self.bytes()?, 0).map(|()| own.into())
+        own.write_all_at(&self.bytes()?, 0).map(|()| own)
     }
 }
 

@@ -1,7 +1,6 @@
 //! Running `pack-objects` as a child that writes straight to `upload-pack`, to hold it to its ceilings and see it end.
 
 use std::io;
-use std::os::unix::process::ExitStatusExt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
@@ -12,15 +11,14 @@ use super::ceilings::Watch;
 use crate::host::process::signal_family;
 use crate::sys::fd;
 use crate::sys::process::{Launch, pidfd};
-use crate::sys::signal::keep_children;
+use crate::sys::spawn::Spawned;
 
 /// For a kernel with no pidfd.
 const POLL_EVERY: Duration = Duration::from_millis(5);
 
 /// Returns the status to exit with. It fails only if the child could not be started.
 pub fn run(launch: &Launch, watch: &mut Watch) -> io::Result<u8> {
-    keep_children();
-    let mut child = launch.child_that_gets(Signal::SIGTERM).spawn()?;
+    let child = Spawned::start(&launch.argv, [None; 3], Signal::SIGTERM)?;
     // `upload-pack` ends its hook with the signal that ends it.
     let is_told_to_end = Arc::new(AtomicBool::new(false));
     let _ = signal_hook::flag::register(libc::SIGTERM, Arc::clone(&is_told_to_end));
@@ -31,13 +29,8 @@ pub fn run(launch: &Launch, watch: &mut Watch) -> io::Result<u8> {
         if is_told_to_end.swap(false, Ordering::Relaxed) {
             signal_family(child.id(), Signal::SIGTERM);
         }
-        let status = if watch.enforce(child.id()) { child.wait().map(Some) } else { child.try_wait() };
-        match status {
-            Ok(None) => {}
-            Ok(Some(status)) => {
-                return Ok(status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8);
-            }
-            Err(_) => return Ok(1),
+        if let Some(status) = child.status(watch.enforce(child.id())) {
+            return Ok(status);
         }
     }
 }

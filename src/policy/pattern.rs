@@ -26,7 +26,7 @@ impl Requester {
 
     /// A pattern that does not start at the root names the end of the path. `.git` may be left out.
     pub fn is_repo(&self, pattern: &str) -> bool {
-        let bare = self.repo.trim_end_matches(".git").trim_end_matches('/');
+        let bare = self.repo.strip_suffix(".git").map_or("", |bare| bare.trim_end_matches('/'));
         [&self.repo[..], bare].into_iter().filter(|path| !path.is_empty()).any(|path| {
             let mut tails = path.match_indices('/').map(|(slash, _)| &path[slash + 1..]);
             matches(pattern, path)
@@ -36,16 +36,21 @@ impl Requester {
 }
 
 fn range(pattern: &str) -> Option<IpNet> {
-    let range = pattern.parse().or_else(|_| pattern.parse::<IpAddr>().map(IpNet::from));
-    range.ok()
+    if !pattern.starts_with(|first: char| first.is_ascii_hexdigit() || first == ':') {
+        return None;
+    }
+    let (address, length) =
+        pattern.split_once('/').map_or((pattern, None), |(address, length)| (address, Some(length)));
+    let address: IpAddr = address.parse().ok()?;
+    length.map_or(Some(address.into()), |length| IpNet::new(address, length.parse().ok()?).ok())
 }
 
 /// `*` matches slashes too.
 pub fn matches(pattern: &str, text: &str) -> bool {
     // Most patterns fail on their plain start or end, and need not be compiled.
-    let (start, end) = (pattern.split(['*', '?', '[']).next(), pattern.rsplit(['*', '?', ']']).next());
-    start.is_some_and(|start| text.starts_with(start))
-        && end.is_some_and(|end| text.ends_with(end))
+    let is_plain = |(byte, _): &(u8, u8)| !matches!(byte, b'*' | b'?' | b'[' | b']');
+    pattern.bytes().zip(text.bytes()).take_while(is_plain).all(|(a, b)| a == b)
+        && pattern.bytes().rev().zip(text.bytes().rev()).take_while(is_plain).all(|(a, b)| a == b)
         && glob::Pattern::new(pattern).is_ok_and(|glob| glob.matches(text))
 }
 

@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use nix::fcntl::OFlag;
 use serde::Serialize;
-use strum::{EnumString, IntoStaticStr};
+use strum::IntoStaticStr;
 
 use crate::policy::pattern::Requester;
 use crate::sys::clock::unix_ms;
@@ -18,7 +18,7 @@ use crate::sys::lock::flock_within;
 const NAME: &str = "blocks";
 const MOST: usize = 10_000;
 
-#[derive(Clone, Copy, Debug, PartialEq, EnumString, IntoStaticStr, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, IntoStaticStr, Serialize)]
 #[strum(serialize_all = "lowercase")]
 #[serde(rename_all = "lowercase")]
 pub enum Sort {
@@ -64,9 +64,11 @@ impl<'a> Block<'a> {
     }
 
     fn parse(line: &'a str) -> Option<Self> {
-        let (ends_ms, rest) = line.split_once(' ')?;
-        let (sort, pattern) = rest.split_once(' ')?;
-        Some(Self { target: Target { sort: sort.parse().ok()?, pattern }, ends_ms: ends_ms.parse().ok()? })
+        let (ends_ms, rest) = line.split_at(line.bytes().position(|byte| byte == b' ')?);
+        let client = rest.strip_prefix(" client ").map(|pattern| Target { sort: Sort::Client, pattern });
+        let target =
+            client.or_else(|| Some(Target { sort: Sort::Repo, pattern: rest.strip_prefix(" repo ")? }))?;
+        Some(Self { target, ends_ms: ends_ms.parse().ok()? })
     }
 }
 

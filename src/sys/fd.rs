@@ -114,6 +114,16 @@ impl io::Write for Raw {
     }
 }
 
+/// Writes a `part` of `file` to `output`, with no copy if that is a pipe.
+pub fn send_file(file: &File, mut part: std::ops::Range<u64>, output: BorrowedFd) -> io::Result<()> {
+    while let left @ 1.. = part.end - part.start {
+        if rustix::fs::sendfile(output, file, Some(&mut part.start), left as usize)? == 0 {
+            return Err(io::ErrorKind::UnexpectedEof.into());
+        }
+    }
+    Ok(())
+}
+
 /// The bytes that wait in a pipe or socket.
 pub fn unread(fd: impl AsFd) -> Option<u64> {
     rustix::io::ioctl_fionread(fd).ok()

@@ -9,3 +9,4 @@ pub mod lock;
 pub mod panic;
 pub mod process;
 pub mod signal;
+pub mod spawn;

@@ -56,14 +56,9 @@ impl Launch {
 
     /// The same program as a child that is killed if this process dies first.
     pub fn child(&self) -> Command {
-        self.child_that_gets(Signal::SIGKILL)
-    }
-
-    /// The same, with another signal.
-    pub fn child_that_gets(&self, signal: Signal) -> Command {
         let mut command = self.independent_child();
         // SAFETY: the closure makes one system call, and does not allocate.
-        unsafe { command.pre_exec(move || Ok(nix::sys::prctl::set_pdeathsig(signal)?)) };
+        unsafe { command.pre_exec(|| Ok(nix::sys::prctl::set_pdeathsig(Signal::SIGKILL)?)) };
         command
     }
 
