@@ -1,5 +1,5 @@
 #!/bin/sh
-# Installs git-throttle. It changes nothing about git until you apply a snippet from shims/.
+# Installs git-throttle. It changes nothing about git until you run `git-throttle enable`.
 set -eu
 
 usage() {
@@ -10,7 +10,7 @@ usage: ./install.sh [--prefix DIR] [--shared GROUP] [--binary FILE] [--uninstall
   --shared GROUP   one pool, in /run/git-throttle, for all accounts in GROUP (needs root)
   --binary FILE    install this executable instead of building one
   --uninstall      remove what was installed under DIR; config files and state stay.
-                   Undo your snippets first. With --shared, its tmpfiles.d entry goes too
+                   It undoes `enable`, and stops if a server still needs it. With --shared, its tmpfiles.d entry goes too
 
 DESTDIR, if set, goes before every path that is written.
 END
@@ -58,7 +58,8 @@ each_file() {
     "$1" contrib/completions/git-throttle.bash bash-completion/completions/git-throttle
     "$1" contrib/completions/git-throttle.zsh zsh/site-functions/_git-throttle
     "$1" contrib/completions/git-throttle.fish fish/vendor_completions.d/git-throttle.fish
-    for path in "$source"/shims/* "$source"/contrib/*.* "$source"/contrib/haproxy/* "$source"/contrib/prometheus/*; do
+    for path in "$source"/shims/* "$source"/contrib/*.* "$source"/contrib/haproxy/* "$source"/contrib/prometheus/* \
+        "$source"/contrib/container/* "$source"/docs/*; do
         case $path in *.test.yml) continue ;; esac
         name=${path#"$source"/}
         "$1" "$name" "git-throttle/${name#contrib/}"
@@ -69,6 +70,7 @@ each_file() {
 put() {
     mkdir -p "$(dirname "$root/share/$2")"
     escaped=$(printf '%s' "$prefix" | sed 's/[\\&|]/\\&/g')
+    case $1 in docs/*) cp "$source/$1" "$root/share/$2"; return ;; esac
     sed -e "s|/usr/local/libexec/git-throttle|$escaped/libexec/git-throttle|g" \
         -e "s|/usr/local/bin/git-throttle|$escaped/bin/git-throttle|g" "$source/$1" >"$root/share/$2"
 }
@@ -78,14 +80,17 @@ take() {
 }
 
 if [ -n "$uninstall" ]; then
+    if [ -x "$program" ] && [ -z "$destdir" ] && "$program" help disable >/dev/null 2>&1; then
+        "$program" disable --for-uninstall || die "nothing was removed"
+    fi
     [ ! -x "$program" ] || "$program" install-shims --remove "$shims"
     rm -f "$program"
     each_file take
-    for folder in /shims /haproxy /prometheus ''; do
+    for folder in /shims /haproxy /prometheus /container /docs ''; do
         rmdir "$root/share/git-throttle$folder" 2>/dev/null || true
     done
     [ -z "$group" ] || rm -f "$tmpfiles"
-    echo "Removed git-throttle from $root. Git fails through any snippet that still names it."
+    echo "Removed git-throttle from $root."
     exit 0
 fi
 
@@ -117,6 +122,9 @@ fi
 mv -f "$program.new" "$program"
 "$program" install-shims --target "$prefix/bin/git-throttle" "$shims"
 each_file put
+if [ -n "$destdir" ] || { [ "$(id -u)" -eq 0 ] && case $prefix in /usr | /usr/local | /opt/*) true ;; *) false ;; esac; }; then
+    mkdir -p "$destdir/etc/git-throttle/conf.d"
+fi
 
 if [ -n "$group" ]; then
     mkdir -p "$(dirname "$tmpfiles")"
@@ -128,4 +136,4 @@ if [ -n "$group" ]; then
     fi
     echo "Add every account that serves git to the group $group, and restart its service."
 fi
-echo "Installed $program. Apply a snippet from $prefix/share/git-throttle/shims, then run: git-throttle doctor"
+echo "Installed $program. To see what it can protect here, run: git-throttle enable"

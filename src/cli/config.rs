@@ -82,8 +82,20 @@ fn print_class(
     )?)
 }
 
-fn print_rule(rule: &Rule, out: &mut impl Write) -> Result<()> {
-    writeln!(out, "\n{:<56} # line {}", "[[class]]", rule.line)?;
+/// `line 3`, after the file's name unless that is the `main` one.
+fn place(file: Option<&str>, line: usize, main: Option<&Path>) -> String {
+    let drop_in = file.map(Path::new).filter(|&file| Some(file) != main).and_then(Path::file_name);
+    drop_in.map(|name| format!("conf.d/{}, ", name.display())).unwrap_or_default() + &format!("line {line}")
+}
+
+fn print_rule(rule: &Rule, setup: &Setup, out: &mut impl Write) -> Result<()> {
+    let (file, line) = setup.config.locate(rule.line);
+    writeln!(
+        out,
+        "\n{:<56} # {}",
+        "[[class]]",
+        place(file.as_deref(), line.unwrap_or(0), setup.config.path())
+    )?;
     let fields = json!(rule);
     for key in ["name", "client", "repo", "service", "agent", "priority", "max", "exempt"] {
         if ![json!([]), json!(false), Value::Null].contains(&fields[key]) {
@@ -112,7 +124,7 @@ pub fn run(arguments: &Arguments, setup: &Setup, state_dir_flag: bool, out: &mut
         )?;
     } else {
         print_text(file, &plan, &settings, out)?;
-        classes.rules.iter().try_for_each(|rule| print_rule(rule, out))?;
+        classes.rules.iter().try_for_each(|rule| print_rule(rule, setup, out))?;
     }
     // The faults come last, and matter even if nobody reads the rest.
     let _ = out.flush();
@@ -149,7 +161,7 @@ fn resolve(setting: &mut Setting, setup: &Setup, state_dir_flag: bool) {
         }
     };
     if let Some(source) = overriding {
-        (setting.source, setting.line, setting.written) = (source, None, None);
+        (setting.source, setting.file, setting.line, setting.written) = (source, None, None, None);
     }
 }
 
@@ -191,11 +203,12 @@ fn print_text(file: Option<&Path>, plan: &Plan, settings: &[Setting], out: &mut 
     writeln!(out, "# a fetch is charged for its {}", fetch_ticket(plan))?;
     for setting in settings {
         let value = if setting.value.is_null() { "\"off\"".to_owned() } else { setting.value.to_string() };
-        let origin = match (setting.line, &setting.written) {
-            (Some(line), Some(text)) if !value.contains(text.as_str()) => format!("line {line}: {text}"),
-            (Some(line), _) => format!("line {line}"),
-            (None, _) => setting.source.to_owned(),
-        };
+        let origin =
+            match (setting.line.map(|line| place(setting.file.as_deref(), line, file)), &setting.written) {
+                (Some(line), Some(text)) if !value.contains(text.as_str()) => format!("{line}: {text}"),
+                (Some(line), _) => line,
+                (None, _) => setting.source.to_owned(),
+            };
         writeln!(out, "{:<56} # {origin}", format!("{} = {value}", setting.key))?;
     }
     Ok(())

@@ -9,8 +9,8 @@ use clap::{CommandFactory, Parser, Subcommand};
 
 use super::common::{FAILED, FAULTY, pool_name, warn};
 use super::{
-    block, cache, cancel, config, doctor, health, install_shims, metrics, pause, report, shell, simulate,
-    status, storm, top,
+    block, cache, cancel, config, disable, doctor, enable, health, install_shims, metrics, pause, report,
+    shell, simulate, status, storm, top,
 };
 use crate::config::Places;
 use crate::policy::pool::Pool;
@@ -35,6 +35,10 @@ pub struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Put git-throttle in front of a server, or list the servers here
+    Enable(enable::Arguments),
+    /// Undo what enable did
+    Disable(disable::Arguments),
     /// Show the pools: limits and why, who runs, who waits
     Status(status::Arguments),
     /// Watch the pools live
@@ -155,6 +159,8 @@ fn operate(command: &Command, cli: &Cli, setup: Setup, out: &mut impl Write) -> 
         Command::Simulate(arguments) => return simulate::run(arguments, &setup, out),
         Command::Status(arguments) => status::run(arguments, setup, out),
         Command::Report(arguments) => report::run(arguments, &setup, out),
+        Command::Enable(arguments) => enable::run(arguments, setup, out),
+        Command::Disable(arguments) => disable::run(arguments, out),
         Command::Top => top::run(setup),
         Command::Metrics(arguments) => metrics::run(arguments, setup, out),
         Command::Health => health::run(setup, out),

@@ -1,12 +1,12 @@
 //! A config file as it was written: its entries, and what is wrong with them.
 
 use std::cell::Cell;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-/// A file's entries, and what was wrong with its syntax.
+/// The entries of one or more files, and what was wrong with their syntax. Lines are numbered on from file to file.
 #[derive(Clone, Debug, Default)]
 pub struct Document {
     pub entries: Vec<Entry>,
@@ -15,6 +15,46 @@ pub struct Document {
     pub faults: Vec<Fault>,
     /// The lines of each `[[class]]`, with all others left empty; or nothing at all.
     pub classes: Arc<str>,
+    pub lines: usize,
+    /// Each file, and how many lines come before it.
+    pub files: Vec<(PathBuf, usize)>,
+}
+
+impl Document {
+    pub fn append(&mut self, file: &Path, other: Self) {
+        let before = self.lines;
+        self.entries
+            .extend(other.entries.into_iter().map(|entry| Entry { line: entry.line + before, ..entry }));
+        self.sections.extend(other.sections);
+        let moved = |fault: Fault| Fault {
+            line: fault.line.map(|line| line + before),
+            file: Some(file.display().to_string()),
+            ..fault
+        };
+        self.faults.extend(other.faults.into_iter().map(moved));
+        if before == 0 {
+            self.classes = other.classes;
+        } else if !other.classes.is_empty() {
+            let gap = "\n".repeat(before - self.classes.matches('\n').count());
+            self.classes = [&self.classes, &gap[..], &other.classes].concat().into();
+        }
+        self.files.push((file.to_owned(), before));
+        self.lines += other.lines;
+    }
+
+    /// Makes `line` a line of one `file`.
+    pub fn locate(&self, file: &mut Option<String>, line: &mut Option<usize>) {
+        if let Some(number) = line
+            && let Some((path, before)) = self.files.iter().rfind(|(_, before)| before < number)
+        {
+            (*file, *number) = (Some(path.display().to_string()), *number - before);
+        }
+    }
+
+    pub fn located(&self, mut faults: Vec<Fault>) -> Vec<Fault> {
+        faults.iter_mut().for_each(|fault| self.locate(&mut fault.file, &mut fault.line));
+        faults
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -48,6 +88,7 @@ impl Entry {
 /// Something wrong in the file. It quotes only keys and values that are ours.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Fault {
+    pub file: Option<String>,
     pub line: Option<usize>,
     pub cause: String,
     pub suggestion: String,
@@ -56,12 +97,17 @@ pub struct Fault {
 impl Fault {
     pub(super) fn new(line: Option<usize>, cause: impl Into<String>, suggestion: impl Into<String>) -> Self {
         let safe = |text: String| crate::text::printable(text.as_bytes());
-        Self { line, cause: safe(cause.into()), suggestion: safe(suggestion.into()) }
+        Self { file: None, line, cause: safe(cause.into()), suggestion: safe(suggestion.into()) }
     }
 
-    /// As `FILE:LINE: cause`.
+    /// As `FILE:LINE: cause`, with `file` unless it has its own.
     pub fn cause_at(&self, file: Option<&Path>) -> String {
-        let file = file.map_or("built-in defaults".into(), Path::to_string_lossy);
+        let file = self
+            .file
+            .as_ref()
+            .map(Path::new)
+            .or(file)
+            .map_or("built-in defaults".into(), Path::to_string_lossy);
         let line = self.line.map(|line| format!(":{line}")).unwrap_or_default();
         format!("{file}{line}: {}", self.cause)
     }

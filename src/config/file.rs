@@ -1,4 +1,4 @@
-//! Finding the file, and reading it whole even while it is being rewritten.
+//! Finding the file and those in `conf.d` beside it, and reading them whole even while one is being rewritten.
 
 use std::fs::{self, File};
 use std::io::{self, Read};
@@ -12,6 +12,7 @@ use crate::sys::clock::file_age;
 
 const SYSTEM_FOLDER: &str = "/etc";
 const NAME: &str = "git-throttle/config.toml";
+const DROP_INS: &str = "conf.d";
 const MAX_BYTES: u64 = 1 << 20;
 /// A file written more lately than this may be half done: editors truncate first, then write.
 const SETTLE: Duration = Duration::from_millis(20);
@@ -52,49 +53,83 @@ impl Found {
     }
 }
 
-pub fn find(source: &Source) -> Option<Found> {
-    let look = |path: PathBuf| {
-        let status = fs::metadata(&path).ok()?;
-        let modified = status.modified().ok()?;
-        Some(Found { path, modified, size: status.len(), inode: status.ino(), mode: status.mode() })
-    };
-    match source {
-        Source::Named(path) => look(path.clone()),
-        Source::Search { user_folder } => (user_folder.as_deref().into_iter())
-            .chain([Path::new(SYSTEM_FOLDER)])
-            .find_map(|folder| look(folder.join(NAME))),
-    }
+/// The files in force, in the order in which they apply.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Files {
+    /// It may be missing if there are others.
+    pub main: Option<PathBuf>,
+    pub found: Vec<Found>,
 }
 
-pub fn load(source: &Source) -> (Option<Found>, Document) {
-    let mut best: Option<(Found, Document)> = None;
+fn look(path: PathBuf) -> Option<Found> {
+    let status = fs::metadata(&path).ok()?;
+    let modified = status.modified().ok()?;
+    Some(Found { path, modified, size: status.len(), inode: status.ino(), mode: status.mode() })
+}
+
+/// Only a file called `config.toml` has drop-ins: beside any other, they could be a stranger's.
+fn files_of(main: PathBuf) -> Option<Files> {
+    let folder =
+        main.ends_with("config.toml").then(|| fs::read_dir(main.with_file_name(DROP_INS)).ok()).flatten();
+    let is_wanted = |name: &[u8]| name.ends_with(b".toml") && !name.starts_with(b".");
+    let entries = folder
+        .into_iter()
+        .flatten()
+        .flatten()
+        .filter(|entry| is_wanted(entry.file_name().as_encoded_bytes()));
+    let mut paths: Vec<PathBuf> = entries.map(|entry| entry.path()).collect();
+    paths.sort();
+    let found: Vec<Found> = [main.clone()].into_iter().chain(paths).filter_map(look).collect();
+    (!found.is_empty()).then_some(Files { main: Some(main), found })
+}
+
+pub fn find(source: &Source) -> Files {
+    let files = match source {
+        Source::Named(path) => files_of(path.clone()),
+        Source::Search { user_folder } => (user_folder.as_deref().into_iter())
+            .chain([Path::new(SYSTEM_FOLDER)])
+            .find_map(|folder| files_of(folder.join(NAME))),
+    };
+    files.unwrap_or_default()
+}
+
+pub fn load(source: &Source) -> (Files, Document) {
+    let mut best: Option<(Files, Document)> = None;
     for _ in 0..TRIES {
-        let Some(found) = find(source) else { break };
-        let document = read(&found.path);
-        let young = SETTLE.saturating_sub(file_age(found.modified));
-        if young.is_zero() && find(source).as_ref() == Some(&found) {
-            return (Some(found), document);
+        let files = find(source);
+        let Some(age) = files.found.iter().map(|found| file_age(found.modified)).min() else { break };
+        let mut document = Document::default();
+        files.found.iter().for_each(|found| document.append(&found.path, read(&found.path)));
+        let young = SETTLE.saturating_sub(age);
+        if young.is_zero() && find(source) == files {
+            return (files, document);
         }
-        // If the file never holds still, the fullest version is the likeliest to be whole.
+        // If a file never holds still, the fullest version is the likeliest to be whole.
         if best.as_ref().is_none_or(|(_, best)| document.entries.len() >= best.entries.len()) {
-            best = Some((found, document));
+            best = Some((files, document));
         }
         std::thread::sleep(young);
     }
-    match (best, source.named()) {
-        (Some((found, document)), _) => (Some(found), document),
-        (None, Some(path)) => (None, read(path)),
-        // Whether a file lies in a folder that we may not search cannot be known, so the operator must hear.
-        (None, None) if is_barred(&Path::new(SYSTEM_FOLDER).join(NAME)) => {
-            let cause = format!("cannot look for {SYSTEM_FOLDER}/{NAME}: permission denied");
-            (None, faulty(cause, "let every account that serves git enter its folder"))
-        }
-        (None, None) => (None, Document::default()),
-    }
+    best.unwrap_or_else(|| {
+        let document = match source.named() {
+            Some(path) => read(path),
+            // Whether a file lies in a folder that we may not search cannot be known, so the operator must hear.
+            None if is_barred(&Path::new(SYSTEM_FOLDER).join(NAME)) => {
+                let cause = format!("cannot look for {SYSTEM_FOLDER}/{NAME}: permission denied");
+                faulty(cause, "let every account that serves git enter its folder")
+            }
+            None => Document::default(),
+        };
+        (Files::default(), document)
+    })
 }
 
-pub fn text(source: &Source) -> Option<String> {
-    Some(decode::text(&read_bounded(&find(source)?.path).ok()?))
+pub fn text(source: &Source) -> String {
+    find(source)
+        .found
+        .iter()
+        .filter_map(|found| Some(decode::text(&read_bounded(&found.path).ok()?)))
+        .collect()
 }
 
 fn is_barred(path: &Path) -> bool {
@@ -116,11 +151,9 @@ fn read(path: &Path) -> Document {
         }
     };
     let text = decode::text(&bytes);
-    if path.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("properties")) {
-        properties::parse(&text)
-    } else {
-        toml::parse(&text)
-    }
+    let is_properties = path.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("properties"));
+    let document = if is_properties { properties::parse(&text) } else { toml::parse(&text) };
+    Document { lines: text.bytes().filter(|&byte| byte == b'\n').count() + 1, ..document }
 }
 
 fn read_bounded(path: &Path) -> io::Result<Vec<u8>> {

@@ -48,8 +48,15 @@ impl Choice for Mode {}
 impl Choice for OnError {}
 impl Choice for FetchTicket {}
 
-const CLIENT_VARIABLES: [&str; 6] =
-    ["GL_USER", "GITEA_PUSHER_NAME", "SOFT_SERVE_USERNAME", "REMOTE_USER", "REMOTE_ADDR", "SSH_CONNECTION"];
+const CLIENT_VARIABLES: [&str; 7] = [
+    "GL_USER",
+    "GITEA_PUSHER_NAME",
+    "GOGS_AUTH_USER_NAME",
+    "SOFT_SERVE_USERNAME",
+    "REMOTE_USER",
+    "REMOTE_ADDR",
+    "SSH_CONNECTION",
+];
 
 #[derive(Clone, Debug)]
 pub struct CacheSettings {
@@ -79,6 +86,8 @@ pub struct General {
     /// The git commands, other than the services, that take a ticket.
     pub throttle_commands: Vec<String>,
     pub ceilings: Ceilings,
+    /// How many requests the web server can give to git at once.
+    pub http_workers: Option<u32>,
     pub git: Option<PathBuf>,
     pub state_dir: Option<PathBuf>,
     pub on_error: OnError,
@@ -131,6 +140,7 @@ impl General {
                     .filter(|&bytes| bytes > 0),
                 max_time: reader.get("operation.max_time", None, value::time_or_off),
             },
+            http_workers: reader.get("http.workers", None, value::optional(workers)),
             git: reader.get("git", None, value::path_or("auto")),
             state_dir: reader.get("state_dir", None, value::path_or("auto")),
             on_error: reader.get("on_error", OnError::Allow, value::choice("write allow or refuse")),
@@ -202,6 +212,13 @@ fn command(word: &str) -> Result<String, Invalid> {
     is_name
         .then(|| name.to_owned())
         .ok_or(Invalid::new("expected git's commands", "write a list such as [\"archive\", \"bundle\"]"))
+}
+
+fn workers(text: &str) -> Result<u32, Invalid> {
+    text.parse()
+        .ok()
+        .filter(|&count| count >= 8)
+        .ok_or(Invalid::new("expected 8 or more", "write the web server's own number"))
 }
 
 fn niceness(text: &str) -> Result<i32, Invalid> {

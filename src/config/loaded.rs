@@ -1,4 +1,4 @@
-//! One config file, loaded and kept up to date.
+//! The config files, loaded and kept up to date.
 
 use std::path::Path;
 
@@ -14,7 +14,7 @@ use crate::sys::folder::Folder;
 #[derive(Clone, Debug)]
 pub struct Config {
     source: Source,
-    found: Option<file::Found>,
+    found: file::Files,
     document: Document,
     pub general: General,
 }
@@ -27,10 +27,14 @@ impl Config {
 
     /// From the bytes of a properties file, for the fuzzer.
     pub fn of_properties(bytes: &[u8]) -> Self {
-        Self::new(Source::Search { user_folder: None }, None, properties::parse(&decode::text(bytes)))
+        Self::new(
+            Source::Search { user_folder: None },
+            file::Files::default(),
+            properties::parse(&decode::text(bytes)),
+        )
     }
 
-    fn new(source: Source, found: Option<file::Found>, mut document: Document) -> Self {
+    fn new(source: Source, found: file::Files, mut document: Document) -> Self {
         let mut reader = Reader::new(&document);
         let general = General::read(&mut reader);
         let faults = reader.faults;
@@ -41,7 +45,7 @@ impl Config {
     /// Loads the file again if it has been edited, made or removed. Returns whether it was.
     pub fn refresh(&mut self) -> bool {
         let found = file::find(&self.source);
-        let changed = found != self.found && !found.is_some_and(|found| found.is_just_emptied());
+        let changed = found != self.found && !found.found.iter().any(file::Found::is_just_emptied);
         if changed {
             *self = Self::load(self.source.clone());
         }
@@ -49,7 +53,7 @@ impl Config {
     }
 
     pub fn path(&self) -> Option<&Path> {
-        self.found.as_ref().map(|found| found.path.as_path()).or(self.source.named())
+        self.found.main.as_deref().or(self.source.named())
     }
 
     /// The same for all processes that read the same file, whichever version of it.
@@ -61,11 +65,18 @@ impl Config {
 
     /// Whether the file has all of `words`, found without parsing it.
     pub fn mentions(source: &Source, words: &[&str]) -> bool {
-        file::text(source).is_some_and(|text| words.iter().all(|word| text.contains(word)))
+        let text = file::text(source);
+        words.iter().all(|word| text.contains(word))
     }
 
     /// With a state `folder`, they are parsed only after an edit.
     pub fn classes(&self, folder: Option<&Folder>) -> Classes {
+        let mut classes = self.unlocated_classes(folder);
+        classes.faults = self.document.located(classes.faults);
+        classes
+    }
+
+    fn unlocated_classes(&self, folder: Option<&Folder>) -> Classes {
         let (text, commands) = (&self.document.classes, &self.general.throttle_commands);
         match folder {
             _ if text.is_empty() => Classes::default(),
@@ -74,11 +85,19 @@ impl Config {
         }
     }
 
+    /// The file that a class's `line` is in, and its number there.
+    pub fn locate(&self, line: usize) -> (Option<String>, Option<usize>) {
+        let mut place = (None, Some(line));
+        self.document.locate(&mut place.0, &mut place.1);
+        place
+    }
+
     /// The pools' rules on `machine`, with every fault of the file but those of its classes.
     pub fn plan(&self, machine: &Machine) -> Plan {
         let mut plan = planner::plan(&mut Reader::new(&self.document), &self.general, machine);
         plan.faults.extend(self.document.faults.iter().cloned());
         plan.faults.extend(reader::strays(&self.document, &[]));
+        plan.faults = self.document.located(plan.faults);
         plan
     }
 
@@ -88,11 +107,13 @@ impl Config {
         General::read(&mut reader);
         reader.faults.clear();
         let mut plan = planner::plan(&mut reader, &self.general, machine);
-        let settings = reader.settings.unwrap_or_default();
+        let mut settings = reader.settings.unwrap_or_default();
         plan.faults.extend(self.document.faults.iter().cloned());
         plan.faults.extend(reader::strays(&self.document, &settings));
-        plan.faults.extend(self.classes(None).faults);
+        plan.faults.extend(self.unlocated_classes(None).faults);
         plan.faults.sort_by_key(|fault| fault.line);
+        plan.faults = self.document.located(plan.faults);
+        settings.iter_mut().for_each(|setting| self.document.locate(&mut setting.file, &mut setting.line));
         (plan, settings)
     }
 }

@@ -51,7 +51,9 @@ pub fn plan(reader: &mut Reader, general: &General, machine: &Machine) -> Plan {
     planner.usual_stall = hosting.rules.stall.after.filter(|_| charging.connect == Pool::Refs);
     let mut refs = planner.pool("refs.", bare_refs, Kind::Fixed, 16.0, Duration::from_secs(60));
     planner.usual_stall = None;
-    let pack_objects = planner.pack_objects();
+    let mut pack_objects = planner.pack_objects();
+    (hosting.rules.http_workers, pack_objects.rules.http_workers) =
+        (general.http_workers, general.http_workers);
     let mut cache = planner.cache(&hosting.rules);
     if by_cost {
         let plain = ByCost {

@@ -13,6 +13,7 @@ pub struct Setting {
     pub value: serde_json::Value,
     /// `default` or `file`; the caller may add `flag` and `environment`.
     pub source: &'static str,
+    pub file: Option<String>,
     pub line: Option<usize>,
     /// The text that the value was worked out from.
     pub written: Option<String>,
@@ -29,8 +30,10 @@ impl Setting {
         } else {
             "write 1 if that is meant"
         };
-        (is_zero && self.value == 1)
-            .then(|| Fault::new(self.line, format!("{} = 0 counts as 1", self.key), advice))
+        (is_zero && self.value == 1).then(|| Fault {
+            file: self.file.clone(),
+            ..Fault::new(self.line, format!("{} = 0 counts as 1", self.key), advice)
+        })
     }
 }
 
@@ -115,6 +118,7 @@ impl<'a> Reader<'a> {
                 key: [self.section, key].concat(),
                 value: value.show(),
                 source,
+                file: None,
                 line,
                 written,
             });

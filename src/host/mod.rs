@@ -6,9 +6,10 @@ mod cgroup;
 pub mod pinned;
 pub mod priority;
 pub mod process;
-mod procfs;
+pub mod procfs;
 pub mod programs;
 mod reading;
+pub mod servers;
 pub mod sshd;
 mod system;
 

@@ -47,3 +47,22 @@ pub fn cgi_workers() -> BTreeMap<u32, usize> {
     // One that does not prefork is its own only worker.
     groups.into_iter().map(|(pid, workers): (u32, usize)| (pid, workers.max(1))).collect()
 }
+
+/// A running Gitea or Forgejo.
+pub struct Forge {
+    pub command: Vec<String>,
+    pub age_seconds: u64,
+}
+
+pub fn forges() -> Vec<Forge> {
+    let Some(system) = processes() else { return Vec::new() };
+    let named = ["gitea", "forgejo"]
+        .into_iter()
+        .flat_map(|name| system.processes_by_name(name.as_ref()).collect::<Vec<_>>());
+    named
+        .map(|forge| Forge {
+            command: super::process::command(forge.pid().as_u32()),
+            age_seconds: forge.run_time(),
+        })
+        .collect()
+}

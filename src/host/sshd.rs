@@ -6,6 +6,8 @@ use super::procfs::slurp;
 
 const FOLDER: &str = "/etc/ssh";
 const MOST_INCLUDES: u32 = 16;
+/// With fewer, an ordinary burst of CI jobs loses connections.
+pub const ENOUGH_STARTUPS: u32 = 100;
 const DEFAULT_MAX_STARTUPS: u32 = 10;
 
 struct Line {
@@ -18,9 +20,11 @@ struct Line {
 pub struct SshdConfig(Vec<Line>);
 
 impl SshdConfig {
+    pub const FILE: &str = "/etc/ssh/sshd_config";
+
     pub fn read() -> Option<Self> {
         let mut config = Self(Vec::new());
-        config.add(&Path::new(FOLDER).join("sshd_config"), Vec::new(), 0).map(|()| config)
+        config.add(Path::new(Self::FILE), Vec::new(), 0).map(|()| config)
     }
 
     fn add(&mut self, file: &Path, mut criteria: Vec<String>, depth: u32) -> Option<()> {
@@ -49,13 +53,13 @@ impl SshdConfig {
             .unwrap_or(DEFAULT_MAX_STARTUPS)
     }
 
-    /// The `ForceCommand` of a `Match User` block for `account`, or else the global one.
-    pub fn force_command(&self, account: &str) -> Option<&str> {
+    /// The value of `keyword`, in lower case, in a `Match User` block for `account`, or else the global one.
+    pub fn value_for(&self, account: &str, keyword: &str) -> Option<&str> {
         let matches =
             |pattern: &str| glob::Pattern::new(pattern).is_ok_and(|pattern| pattern.matches(account));
         let names_it =
             |pair: &[String]| pair[0].eq_ignore_ascii_case("user") && pair[1].split(',').any(matches);
-        let lines = || self.0.iter().filter(|line| line.keyword == "forcecommand");
+        let lines = || self.0.iter().filter(|line| line.keyword == keyword);
         let own = lines().find(|line| line.criteria.windows(2).any(names_it));
         own.or_else(|| lines().find(|line| line.criteria.len() < 2)).map(|line| line.value.as_str())
     }

@@ -64,6 +64,8 @@ pub struct Entry {
     pub state: State,
     pub flags: Flags,
     pub class: Class,
+    /// Whether it occupies one of a web server's workers.
+    pub is_cgi: bool,
     /// Waiters are served in order of priority, then of turn, then of id.
     pub turn: u64,
     pub client: u32,
@@ -94,6 +96,7 @@ impl Entry {
             state,
             flags: Flags::empty(),
             class: Class::default(),
+            is_cgi: false,
             turn: 0,
             client: 0,
             repo: None,

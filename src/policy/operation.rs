@@ -27,6 +27,7 @@ pub struct Operation {
     pub agent: Vec<u8>,
     /// A digest of that and of the address that a proxy says it came from; 0 if there is neither.
     pub via: u32,
+    pub is_cgi: bool,
     /// Empty if there is none.
     pub repo: Vec<u8>,
     /// Whatever in the request tells one kind from another, such as a shallow clone from a full one.
@@ -189,6 +190,7 @@ mod tests {
             address: None,
             agent: Vec::new(),
             via: 0,
+            is_cgi: false,
             way: Way::Local,
             client: Vec::new(),
             uid: 0,

@@ -72,6 +72,8 @@ pub struct Rules {
     /// `Duration::MAX` waits for ever.
     pub timeout: Duration,
     pub queue_max: u32,
+    /// The web server's workers, in a pool whose waiters could occupy them all.
+    pub http_workers: Option<u32>,
     pub per_client: Option<u32>,
     pub per_repo: Option<u32>,
     /// The bytes that must be free for one more ticket, unless its cost is known; `None` if memory does not hold work back.
@@ -104,6 +106,7 @@ impl Rules {
             interval: Self::INTERVAL,
             timeout: Self::TIMEOUT,
             queue_max: Self::QUEUE_MAX,
+            http_workers: None,
             per_client: None,
             per_repo: None,
             memory_per_ticket: None,

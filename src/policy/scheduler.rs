@@ -302,12 +302,13 @@ impl Scheduler<'_> {
     /// If `newcomer` has made its lane's queue too long, the seat that must go: of the lowest priority, the youngest of
     /// those whose client and repository have most waiters between them. So a flood gets only the flooder refused.
     pub fn overflow(&self, seats: &Seats, newcomer: usize) -> Option<usize> {
-        let queue = || self.same_lane(seats, &seats[newcomer]);
-        let most = self.rules.queue_max;
-        if seats.queued(self.pool) <= most || !seats[newcomer].is_queued() || queue().count() <= most as usize
-        {
+        let arrival = Some(&seats[newcomer]).filter(|entry| entry.is_queued())?;
+        let (lane, most) = (|| self.same_lane(seats, arrival), self.rules.queue_max);
+        let is_full = seats.queued(self.pool) > most && lane().count() > most as usize;
+        if !is_full && !self.is_short_of_workers(seats, arrival) {
             return None;
         }
+        let queue = || lane().filter(|(_, entry)| is_full || entry.is_cgi);
         let (mut by_client, mut by_repo) = (Counts::default(), Counts::default());
         for (_, entry) in queue() {
             by_client.add(entry.client);
@@ -318,6 +319,19 @@ impl Scheduler<'_> {
         queue()
             .max_by_key(|(_, entry)| (std::cmp::Reverse(entry.class.priority), crowd(entry), entry.id))
             .map(|(seat, _)| seat)
+    }
+
+    /// Fetches may occupy three quarters of a web server's workers, and pushes an eighth. The rest are for small work.
+    fn is_short_of_workers(&self, seats: &Seats, arrival: &Entry) -> bool {
+        let Some(workers) = self.rules.http_workers.filter(|_| arrival.is_cgi) else { return false };
+        let is_alike = |entry: &Entry| {
+            entry.is_cgi
+                && entry.pool == self.pool
+                && !entry.is_dismissed()
+                && self.lane(entry) == self.lane(arrival)
+        };
+        seats.iter().filter(|(_, entry)| is_alike(entry)).count() as u32
+            > workers / 8 * [6, 1][self.lane(arrival)]
     }
 
     /// A waiter's place in its queue, from 1.

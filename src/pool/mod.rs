@@ -28,6 +28,6 @@ pub use admission::{Admission, Verdict};
 pub use connection::Connection;
 pub use outcome::Progress;
 pub use peer::{NoPeer, Peer};
-pub use setup::Setup;
+pub use setup::{SYSTEM_HISTORY, SYSTEM_STATE_DIR, Setup};
 pub use store::header::{CacheCounters, WAIT_BUCKETS};
 pub use store::notes::Notes;

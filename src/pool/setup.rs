@@ -13,9 +13,9 @@ use crate::log::Log;
 use crate::sys::panic::{prepare_process, surviving};
 use crate::text::fingerprint;
 
-/// Made by `install.sh --shared`, for all accounts that serve git.
-const SYSTEM_STATE_DIR: &str = "/run/git-throttle";
-const SYSTEM_HISTORY: &str = "/var/lib/git-throttle";
+/// Made by `enable` or `install.sh --shared`, for all accounts that serve git.
+pub const SYSTEM_STATE_DIR: &str = "/run/git-throttle";
+pub const SYSTEM_HISTORY: &str = "/var/lib/git-throttle";
 /// With a uid after it, one account's own folder. It is not under XDG_RUNTIME_DIR, which sshd and a
 /// web server would not agree on.
 const PRIVATE_STATE_DIR: &str = "/dev/shm/git-throttle-";

@@ -240,6 +240,7 @@ impl<'a> Waiter<'a> {
             stage,
             flags,
             class: self.membership.class,
+            is_cgi: operation.is_cgi,
             client: operation.client_key(),
             repo: operation.repo_key(),
             pid: std::process::id(),

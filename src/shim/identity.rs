@@ -37,6 +37,7 @@ pub fn operation(
             fingerprint(&[&agent[..], &forwarded].concat()) as u32
         },
         agent,
+        is_cgi: var_os("REQUEST_METHOD").is_some(),
         repo: repo.into_os_string().into_vec(),
         form: Vec::new(),
         named_pool: None,

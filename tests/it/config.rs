@@ -230,3 +230,52 @@ fn a_count_of_0_that_means_1_is_pointed_out_but_is_no_fault() {
     }
     assert_eq!(Sandbox::new("hosting.timeout = 0\nnice = 0").throttle(&["config"]).finish().err, "");
 }
+
+#[test]
+fn drop_ins_apply_in_order_and_each_value_and_fault_names_its_file() {
+    let sandbox = Sandbox::new("nice = 1\nhosting.timeout = 5\n[[class]]\nname = 'first'\nclient = 'a'");
+    write(
+        sandbox.path("conf.d/20-b.toml"),
+        "nice = 3\nnise = 4\n\n[[class]]\nname = 'rest'\n[[class]]\nmax = 1",
+    );
+    write(sandbox.path("conf.d/10-a.toml"), "\nnice = 2\nrefs.timeout = 7");
+    write(sandbox.path("conf.d/30-c.toml.bak"), "nice = 9");
+    let report = sandbox.throttle(&["config"]).finish();
+    let origin = |key: &str| {
+        report.out.lines().find(|line| line.starts_with(key)).unwrap().split("# ").nth(1).unwrap()
+    };
+    assert_eq!(
+        ["nice = 3", "hosting.timeout = 5", "refs.timeout = 7"].map(origin),
+        ["conf.d/20-b.toml, line 1", "line 2", "conf.d/10-a.toml, line 3"]
+    );
+    ["conf.d/20-b.toml:2: unknown key", "conf.d/20-b.toml:6: a class has no name"]
+        .iter()
+        .for_each(|fault| has(&report.err, fault));
+    has(&sandbox.throttle(&["config", "--client", "b"]).finish().out, "class rest");
+
+    sandbox.sh("rm config.toml conf.d/20*").ok();
+    write(sandbox.path("conf.d/limit.toml"), fixed(1));
+    let (_holder, waiter) = (sandbox.hold("hosting"), sandbox.waiter());
+    write(sandbox.path("conf.d/more.toml"), fixed(2));
+    waiter.await_in();
+}
+
+#[test]
+fn the_shipped_files_work_together_and_only_http_is_held_to_its_workers() {
+    let sandbox = Sandbox::new(&fixed(1));
+    ["shims/http.toml", "contrib/busy-ci.toml"]
+        .iter()
+        .for_each(|file| _ = sandbox.sh(&format!("install -Dt conf.d {}", project(file).display())).ok());
+    assert_eq!(sandbox.json("config")["settings"]["http.workers"]["value"], 100);
+    write(sandbox.path("conf.d/small.toml"), "http.workers = 8");
+    let over_http = |client: &str| {
+        let mut job = sandbox.job("hosting");
+        job.env("REQUEST_METHOD", "POST").env("REMOTE_USER", client);
+        job
+    };
+    let _holder = sandbox.hold("hosting");
+    let mut flood = [0; 6].map(|_| sandbox.enqueue(&mut over_http("flood")));
+    over_http("flood").finish().was_refused();
+    let _others = (sandbox.waiter(), over_http("other").start());
+    flood[5].wait().was_refused();
+}

@@ -189,6 +189,32 @@ fn haproxy_moves_traffic_away_from_a_full_and_from_a_paused_server() {
 }
 
 #[test]
+fn haproxy_sends_one_repository_to_one_server_while_that_has_room() {
+    needs!("root", "ip", "haproxy", "socat", "curl");
+    let guest = Guest::new(&fixed(1));
+    let script = r#"cd /usr/local/share/git-throttle/haproxy
+        for n in 1 2; do
+            GIT_THROTTLE_STATE_DIR=/run/pool$n socat TCP-LISTEN:9419,bind=127.0.0.$n,fork,reuseaddr "EXEC:git-throttle health" &
+            mkdir -p /srv/$n; for repo in $(seq 12); do mkdir -p /srv/$n/$repo.git/info /srv/$n/$repo; echo $n | tee /srv/$n/$repo.git/info/refs > /srv/$n/$repo/git-upload-pack; done
+            /usr/bin/python3 -m http.server --bind 127.0.0.$n --directory /srv/$n 80 2>/dev/null &
+        done
+        printf '%s\n' defaults ' timeout connect 5s' ' timeout client 5s' 'frontend in' ' mode http' ' bind 127.0.0.1:8080' ' default_backend git-http' > /etc/haproxy/test.cfg
+        sed 's/git\([12]\).example.com/127.0.0.\1/' haproxy.cfg >> /etc/haproxy/test.cfg
+        exec haproxy -f /etc/haproxy/test.cfg"#;
+    let _haproxy = guest.serve(script, 8080);
+    let servers =
+        |path: &str| guest.sh(&format!("curl -s '127.0.0.1:8080/[1-12]{path}'")).ok().replace('\n', "");
+    let is_spread = |found: &str| found.len() == 12 && found.contains('1') && found.contains('2');
+    until("both servers are up", || is_spread(&servers(".git/info/refs")));
+    let usual = servers(".git/info/refs?service=git-upload-pack");
+    assert_eq!(servers("/git-upload-pack"), usual);
+    let mut holder = guest.sh("exec git-throttle --state-dir /run/pool1 run -- cat").start();
+    until("the full one gets next to none", || servers("/git-upload-pack").matches('2').count() >= 11);
+    holder.finish();
+    until("each is back where its packs are", || servers("/git-upload-pack") == usual);
+}
+
+#[test]
 fn storm_compares_real_clones_and_a_small_fetch_in_a_scratch_pool() {
     let sandbox = Sandbox::new(&fixed(1)).with_big_repo().with_gate();
     sandbox.script("only-big", "case $PWD in */repo.git) exec $HOME/gate \"$@\"; esac; exec \"$@\"");

@@ -116,7 +116,11 @@ fn the_released_versions_packs_log_and_config_files_are_still_read() {
         let now = sandbox.json("config");
         let written =
             before["settings"].as_object().unwrap().iter().filter(|(_, setting)| setting["source"] == "file");
-        written.for_each(|(key, setting)| assert_eq!(&now["settings"][key], setting, "{file}: {key}"));
+        for (key, setting) in written {
+            for (field, value) in setting.as_object().unwrap() {
+                assert_eq!(&now["settings"][key][field], value, "{file}: {field} of {key}");
+            }
+        }
     }
 }
 

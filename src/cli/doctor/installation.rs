@@ -42,6 +42,15 @@ pub fn git(findings: &mut Findings, git: Option<&RealGit>) {
     }
 }
 
+pub fn linking(findings: &mut Findings) {
+    if !cfg!(target_feature = "crt-static") {
+        findings.note(
+            "this binary is linked dynamically, so each request starts more slowly than it need".into(),
+            "build it in a checkout, with no RUSTFLAGS: `cargo install --git` ignores .cargo/config.toml",
+        );
+    }
+}
+
 pub fn path(findings: &mut Findings, git: Option<&RealGit>) {
     let serving = |folder: &PathBuf| executable::inspect(&folder.join("git-upload-pack")).is_some();
     let folders: Vec<PathBuf> = std::env::split_paths(&executable::search_path()).filter(serving).collect();

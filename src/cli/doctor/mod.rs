@@ -37,6 +37,7 @@ pub fn run(arguments: &Arguments, setup: &Setup, out: &mut impl Write) -> Result
     let mut findings = Findings::default();
     let git = super::common::real_git(setup);
     installation::git(findings.about("git"), git.as_ref());
+    installation::linking(findings.about("binary"));
     installation::path(findings.about("path"), git.as_ref());
     installation::config(findings.about("config"), setup);
     state::folder(findings.about("state"), setup);
@@ -44,12 +45,13 @@ pub fn run(arguments: &Arguments, setup: &Setup, out: &mut impl Write) -> Result
         state::as_account(findings.about("account"), setup, account);
     }
     operation::signals(findings.about("signals"), setup);
+    ssh::unprotected(findings.about("servers"));
     ssh::accounts(findings.about("sshd"));
     if let Ok(snapshot) = Observer::new(setup.clone(), false).snapshot() {
         operation::ways_in(findings.about("ways in"), &snapshot, &arguments.expect);
         operation::pool(findings.about("pool"), &snapshot);
         ssh::startups(findings.about("sshd"), &snapshot);
-        operation::cgi_workers(findings.about("workers"), &snapshot);
+        operation::cgi_workers(findings.about("workers"), &snapshot, setup);
     }
 
     let problems = findings.all.iter().filter(|finding| finding.level == Level::Problem).count();

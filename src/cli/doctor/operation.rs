@@ -40,7 +40,7 @@ pub fn signals(findings: &mut Findings, setup: &Setup) {
 }
 
 pub fn ways_in(findings: &mut Findings, snapshot: &Snapshot, expected: &[String]) {
-    let fix = "apply the snippet for your server from shims/, clone once through it, and run doctor as the account that serves git";
+    let fix = "run `git-throttle enable` or apply a snippet from shims/, clone once through it, and run doctor as the account that serves git";
     for (name, way) in &snapshot.ways_in {
         findings.ok(format!(
             "{name}: {} tickets, the last {} ago",
@@ -79,13 +79,14 @@ pub fn pool(findings: &mut Findings, snapshot: &Snapshot) {
 }
 
 /// A waiter occupies a CGI worker. With too few, cheap requests queue in the web server, out of sight.
-pub fn cgi_workers(findings: &mut Findings, snapshot: &Snapshot) {
+pub fn cgi_workers(findings: &mut Findings, snapshot: &Snapshot, setup: &Setup) {
     if !snapshot.ways_in.contains_key("http") {
         return;
     }
     let heavy =
         [Pool::Hosting, Pool::PackObjects].into_iter().filter_map(|pool| snapshot.pools.get(pool.name()));
     let needed: usize = heavy.map(|pool| (pool.max + pool.queue_max) as usize).sum::<usize>() + 1;
+    let needed = setup.config.general.http_workers.map_or(needed, |workers| workers as usize);
     for (pid, workers) in programs::cgi_workers() {
         if workers >= needed {
             findings.ok(format!("fcgiwrap (pid {pid}) has {workers} workers"));
@@ -93,7 +94,10 @@ pub fn cgi_workers(findings: &mut Findings, snapshot: &Snapshot) {
             let text = format!(
                 "fcgiwrap (pid {pid}) has {workers} workers, and running and waiting work can use them all"
             );
-            findings.problem(text, &format!("start it with -c {needed} or more, or lower queue.max"));
+            findings.problem(
+                text,
+                &format!("start it with -c {needed} or more, or set http.workers = {workers}"),
+            );
         }
     }
 }

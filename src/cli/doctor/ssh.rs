@@ -3,19 +3,28 @@
 use super::findings::Findings;
 use crate::git::executable::{Program, inspect};
 use crate::host::accounts::Accounts;
-use crate::host::sshd::SshdConfig;
+use crate::host::servers;
+use crate::host::sshd::{ENOUGH_STARTUPS, SshdConfig};
 use crate::pool::snapshot::Snapshot;
 
-/// With fewer, an ordinary burst of CI jobs loses connections.
-const ENOUGH_STARTUPS: u32 = 100;
+/// Those that nobody has pointed at the shims.
+pub fn unprotected(findings: &mut Findings) {
+    for server in servers::find().into_iter().filter(|server| !server.leads_to_us) {
+        let name: &str = server.sort.into();
+        findings.note(
+            format!("{name} may serve git past the shims: see {}", server.file.display()),
+            &format!("git-throttle enable {name}"),
+        );
+    }
+}
 
 pub fn accounts(findings: &mut Findings) {
     let sshd = SshdConfig::read();
     let is_ours = |text: &str| text.contains("git-throttle") && !text.starts_with('#');
     for account in Accounts::read().iter() {
-        let file = account.home.join(".ssh/authorized_keys");
-        let keys = std::fs::read_to_string(&file).unwrap_or_default();
-        let is_forced = sshd.as_ref().and_then(|sshd| sshd.force_command(account.name)).is_some_and(is_ours);
+        let (file, keys) = (servers::keys_file(&account), servers::keys(&account));
+        let is_forced =
+            sshd.as_ref().and_then(|sshd| sshd.value_for(account.name, "forcecommand")).is_some_and(is_ours);
         let has_gits_shell =
             account.shell.ends_with("git-shell") && inspect(account.shell) != Some(Program::Shim);
         if has_gits_shell && (is_forced || keys.lines().any(is_ours)) {

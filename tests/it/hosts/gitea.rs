@@ -1,26 +1,29 @@
 //! The snippet for Gitea.
 
+use super::enable::{check_protected, state, unshared};
 use super::is_protected;
 use super::ssh::{STARTUPS, sshd};
 use crate::support::*;
 
 const API: &str = r#"api() { curl -fsS -u alice:secret-123 -H content-type:application/json -d "$2" 127.0.0.1:3000/api/v1/$1; }"#;
+const WEB: &str = "exec su - git -c 'exec /mnt/gitea -c /srv/gitea/app.ini web'";
 const REMOTES: [(&str, &str); 2] =
     [("http://alice:secret-123@127.0.0.1:3000/alice/web.git", "web"), ("git@127.0.0.1:alice/ssh.git", "ssh")];
 
 /// Gitea and sshd, with a user who has each of [`REMOTES`].
 fn gitea() -> (Guest, [Process; 2]) {
+    gitea_with(&format!("cat $SHIMS/gitea.ini >> /srv/gitea/app.ini; {STARTUPS}"))
+}
+
+fn gitea_with(snippets: &str) -> (Guest, [Process; 2]) {
     let guest = Guest::with_program("", &find_program("gitea").unwrap());
     let setup = r#"install -d -o git /srv/gitea; rm /home/git/.ssh/authorized_keys
         printf '%s\n' 'WORK_PATH = /srv/gitea' 'RUN_USER = git' '[server]' 'HTTP_ADDR = 127.0.0.1' 'OFFLINE_MODE = true' \
             '[database]' 'DB_TYPE = sqlite3' '[security]' 'INSTALL_LOCK = true' '[cron.update_checker]' 'ENABLED = false' > app.ini
-        cat $SHIMS/gitea.ini >> app.ini; install -o git app.ini /srv/gitea/app.ini
+        install -o git app.ini /srv/gitea/app.ini
         su - git -c '/mnt/gitea -c /srv/gitea/app.ini migrate
             /mnt/gitea -c /srv/gitea/app.ini admin user create --username alice --password secret-123 --email a@example.com --must-change-password=false'"#;
-    let servers = [
-        sshd(&guest, &format!("{setup}; {STARTUPS}")),
-        guest.serve("exec su - git -c 'exec /mnt/gitea -c /srv/gitea/app.ini web'", 3000),
-    ];
+    let servers = [sshd(&guest, &format!("{setup}; {snippets}")), guest.serve(WEB, 3000)];
     let fill = r#"api user/keys "{\"title\":\"k\",\"key\":\"$(cat key.pub)\"}"
         api user/repos '{"name":"web","private":true}'; api user/repos '{"name":"ssh"}'"#;
     guest.sh(&format!("{API}; {fill}")).ok();
@@ -64,4 +67,29 @@ fn giteas_own_work_for_a_pull_request_never_waits_for_the_push_that_caused_it() 
         let merge = format!(r#"{API}; api repos/alice/{name}/pulls/1/merge '{{"Do":"merge"}}'"#);
         until("it is merged", || guest.sh(&merge).finish().code == 0);
     }
+}
+
+#[test]
+fn a_running_gitea_is_found_enabled_and_disabled() {
+    needs!("root", "sshd", "ip", "curl", "gitea");
+    let (guest, [_sshd, web]) = gitea_with(":");
+    unshared(&guest);
+    let before = state(&guest);
+    has(&guest.sh("git-throttle enable").ok(), "gitea     git        NOT protected  /srv/gitea/app.ini");
+    has(&guest.sh("git-throttle enable gitea --yes").ok(), "Left to do: restart Gitea");
+    let stop = |web: Process| {
+        signal(descendant(web.pid(), "app.ini web"), Signal::SIGKILL);
+        until("it has stopped", || guest.sh("ss -Hltn sport = :3000").ok().is_empty());
+    };
+    stop(web);
+    let web = guest.serve(WEB, 3000);
+    let hook = "/srv/gitea/data/gitea-repositories/alice/web.git/hooks/pre-receive.d/judge";
+    check_protected(&guest, REMOTES[0].0, hook, "gitea");
+    has(&guest.sh("git-throttle enable gitea").ok(), "Protected: ");
+
+    let refused = guest.sh("/mnt/project/install.sh --uninstall").finish();
+    assert_eq!((refused.code, state(&guest)), (1, before));
+    has(&refused.out, "Left to do: restart Gitea");
+    stop(web);
+    guest.sh("/mnt/project/install.sh --uninstall").ok();
 }

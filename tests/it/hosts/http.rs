@@ -53,7 +53,7 @@ fn a_quiet_clone_outlasts_the_proxys_read_timeout() {
     needs!("root", "ip", "nginx", "fcgiwrap");
     let guest = Guest::new(&format!("fetch_ticket = 'pack'\n{}", fixed(1)));
     guest.sh("git config --system uploadpack.keepAlive 1").ok();
-    let _nginx = nginx(&guest, "s/330s/3s/", AUTH, "");
+    let _nginx = nginx(&guest, "s/930s/3s/", AUTH, "");
     let mut holder = guest.hold();
     let mut clones = [0, 2].map(|protocol| {
         guest.sh(&format!("git -c protocol.version={protocol} clone -q {HTTP} c{protocol}")).start()
@@ -69,7 +69,8 @@ fn a_quiet_clone_outlasts_the_proxys_read_timeout() {
 #[test]
 fn the_snippets_have_enough_workers_and_doctor_notices_too_few() {
     needs!("root", "ip", "nginx", "fcgiwrap");
-    for (workers, code, finding) in [("", 0, "has 100 workers"), ("-c 4", 1, "start it with -c 89 or more")] {
+    for (workers, code, finding) in [("", 0, "has 100 workers"), ("-c 4", 1, "start it with -c 100 or more")]
+    {
         let guest = Guest::new(&read(project("shims/http.toml")));
         let _nginx = nginx(&guest, "", AUTH, workers);
         let doctor = guest.sh(&format!("git clone -q {HTTP} x; git-throttle doctor")).finish();
@@ -175,4 +176,44 @@ fn dumb_http_takes_tickets_and_is_paused() {
         let reply = guest.sh(&format!("curl -si {ANONYMOUS}/{file}")).ok();
         ["HTTP/1.1 503", "paused for maintenance"].iter().for_each(|part| has(&reply, part));
     }
+}
+
+#[test]
+fn http_backend_under_apache() {
+    needs!("root", "ip", "apache2");
+    let guest = Guest::new("");
+    let script = r#"chown -R www-data: /srv/git; echo 'alice:{SHA}5en6G6MezRroT3XKqkdPOmY/BfQ=' > /srv/users; chmod 777 /run
+        for module in mpm_event authn_core authn_file authz_core authz_user auth_basic alias cgid setenvif; do
+            echo "LoadModule ${module}_module /usr/lib/apache2/modules/mod_$module.so"
+        done > /srv/httpd.conf
+        printf '%s\n' 'ServerName localhost' 'Listen 127.0.0.1:80' 'Listen 127.0.0.1:81' 'User www-data' 'Group www-data' 'ErrorLog /srv/errors' \
+            'PidFile /run/pid' 'ScriptSock /run/cgi' '<Directory />' 'Require all denied' '</Directory>' \
+            '<VirtualHost *:81>' "Include $SHIMS/apache.conf" '</VirtualHost>' '<VirtualHost *:80>' "Include $SHIMS/apache.conf" '<Location /git/>' \
+            'AuthType Basic' 'AuthName git' 'AuthUserFile /srv/users' 'Require valid-user' '</Location>' '</VirtualHost>' >> /srv/httpd.conf
+        exec apache2 -d /srv -f httpd.conf -DFOREGROUND"#;
+    let _apache = guest.serve(script, 80);
+    is_protected(&guest, HTTP, "/srv/git/repo.git/hooks/pre-receive", "http");
+    guest
+        .sh(&format!(
+            "{BIG_COMMIT}; git -C work push -q {HTTP} main; git clone -q http://127.0.0.1:81/git/repo.git x"
+        ))
+        .ok();
+    let unchecked = "git -C work -c http.extraHeader='Authorization: Basic Ym9iOng=' push http://127.0.0.1:81/git/repo.git main:b";
+    has(&guest.sh(unchecked).finish().err, "403");
+}
+
+#[test]
+fn enable_prints_a_web_servers_lines_for_this_host() {
+    needs!("root", "ip");
+    let guest = Guest::new("");
+    let script = "/mnt/project/install.sh --binary /mnt/binary --prefix /srv/gt >/dev/null; mkdir -p /etc/nginx
+        echo 'fastcgi_param SCRIPT_FILENAME /usr/lib/git-core/git-http-backend;' > /etc/nginx/git.conf; /srv/gt/bin/git-throttle enable";
+    let said = guest.sh(script).ok();
+    [
+        "NOT protected  /etc/nginx/git.conf",
+        "/srv/gt/libexec/git-throttle/git-http-backend;",
+        "\nhttp.workers = ",
+    ]
+    .iter()
+    .for_each(|part| has(&said, part));
 }

@@ -1,5 +1,7 @@
 //! Each snippet in `shims/`, as installed, against the real server.
 
+mod container;
+mod enable;
 mod gitea;
 mod http;
 mod ssh;

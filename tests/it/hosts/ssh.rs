@@ -3,11 +3,14 @@
 use super::is_protected;
 use crate::support::*;
 
-const URL: &str = "git@127.0.0.1:/srv/git/repo.git";
+pub const URL: &str = "git@127.0.0.1:/srv/git/repo.git";
 const FORCED: &str = "cat $SHIMS/sshd-force-command.conf >> /etc/ssh/sshd_config";
 const KEYED: &str =
     r#"sed "s|KEY\$|$(cat key.pub)|" $SHIMS/authorized_keys > /home/git/.ssh/authorized_keys"#;
 pub const STARTUPS: &str = "cat $SHIMS/sshd-startups.conf >> /etc/ssh/sshd_config";
+pub const GITOLITE: &str = r#"cp key.pub /tmp/alice.pub; rm /home/git/.ssh/authorized_keys
+        su - git -c 'gitolite setup -pk /tmp/alice.pub
+            printf "repo secret\n RW+ = bob\nrepo readonly\n R = alice\n" >> .gitolite/conf/gitolite.conf; gitolite setup'"#;
 
 pub fn sshd(guest: &Guest, setup: &str) -> Process {
     let keys = "ssh-keygen -q -t ed25519 -N '' -f /root/key; ssh-keygen -q -t ed25519 -N '' -f /root/host; mkdir /run/sshd
@@ -60,10 +63,9 @@ fn git_shell_as_login_shell() {
 fn gitolite_with_its_rules_enforced() {
     needs!("root", "sshd", "ip", "gitolite");
     let guest = Guest::new("");
-    let setup = r#"cp key.pub /tmp/alice.pub; rm /home/git/.ssh/authorized_keys
-        su - git -c 'gitolite setup -pk /tmp/alice.pub
-            printf "repo secret\n RW+ = bob\nrepo readonly\n R = alice\n" >> .gitolite/conf/gitolite.conf; gitolite setup'
-        cat $SHIMS/gitolite.rc /home/git/.gitolite.rc > rc; cat rc > /home/git/.gitolite.rc"#;
+    let setup = format!(
+        "{GITOLITE}; cat $SHIMS/gitolite.rc /home/git/.gitolite.rc > rc; cat rc > /home/git/.gitolite.rc"
+    );
     let _sshd = sshd(&guest, &format!("{setup}; {STARTUPS}"));
     guest.sh("git -C work push -q git@127.0.0.1:testing main").ok();
     for command in ["clone git@127.0.0.1:secret", "-C work push git@127.0.0.1:readonly main"] {

@@ -11,7 +11,7 @@ const BOOT: &str = r#"
 mount -t tmpfs guest /mnt
 mkdir /mnt/project
 cp -a /etc /mnt/etc
-cp -a "$1/install.sh" "$1/shims" "$1/man" "$1/contrib" /mnt/project
+cp -a "$1/install.sh" "$1/shims" "$1/man" "$1/contrib" "$1/docs" /mnt/project
 cp "$2" /mnt/binary
 [ -z "$3" ] || cp "$3" /mnt
 mount --bind /mnt/etc /etc
@@ -28,7 +28,7 @@ groupadd -f hosts
 usermod -aG hosts git
 usermod -aG hosts www-data
 (umask 077; /mnt/project/install.sh --binary /mnt/binary --shared hosts)
-mkdir /etc/git-throttle /srv/git
+mkdir /srv/git
 git config --system user.name Test
 git config --system user.email test@example.com
 git config --system init.defaultBranch main

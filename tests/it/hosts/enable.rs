@@ -1,0 +1,138 @@
+//! `enable` and `disable`, on the real servers.
+
+use super::is_protected;
+use super::ssh::{GITOLITE, URL, sshd};
+use crate::support::*;
+
+const HOOK: &str = "/srv/git/repo.git/hooks/pre-receive";
+/// Every file that `enable` could change, with its owner and mode. The accounts' tools keep backups of their own.
+const STATE: &str = "find /etc /home/git/.gitolite.rc /srv/gitea/app.ini -type f ! -name '*-' ! -name '.pwd.lock' -printf '%p %u %g %m ' -exec cksum {} ';' 2>/dev/null | sort; ls /run";
+
+/// As after a plain `install.sh`.
+pub fn unshared(guest: &Guest) {
+    guest.sh("rm -r /run/git-throttle /var/lib/git-throttle /etc/tmpfiles.d/git-throttle.conf").ok();
+}
+
+pub fn state(guest: &Guest) -> String {
+    guest.sh(STATE).ok()
+}
+
+/// Also lets in the second account that [`is_protected`] checks.
+pub fn check_protected(guest: &Guest, url: &str, hook: &str, way: &str) {
+    guest.sh("gpasswd -a www-data git-throttle").ok();
+    is_protected(guest, url, hook, way);
+    guest.configure("");
+}
+
+#[test]
+fn ssh_is_enabled_by_the_right_way_for_its_shell_and_disabled_to_the_byte() {
+    needs!("root", "sshd", "ip");
+    for (shell, ending) in
+        [("/bin/sh", "Left to do: clone once"), ("/usr/bin/git-shell", "Protected: a request by ssh")]
+    {
+        let guest = Guest::new("");
+        unshared(&guest);
+        let setup = format!(
+            "usermod --shell {shell} git; printf 'SetEnv \"KEPT=a b\"\\nPidFile /tmp/pid\\nMaxStartups 20' >> /etc/ssh/sshd_config"
+        );
+        let _sshd = sshd(&guest, &setup);
+        let before = state(&guest);
+        has(&guest.sh("git-throttle enable").ok(), "ssh       git        NOT protected");
+        has(&guest.sh("git-throttle doctor").finish().out, "git-throttle enable ssh");
+        let unasked = guest.sh("git-throttle enable ssh").finish();
+        has(&unasked.out, "    + MaxStartups 500");
+        assert_eq!((unasked.code, state(&guest)), (1, before.clone()));
+
+        let said = guest.sh("git-throttle enable ssh --yes --cache").ok();
+        [ending, "reload sshd"].iter().for_each(|part| has(&said, part));
+        let enabled = state(&guest);
+        has(&guest.sh("git-throttle enable ssh --yes --cache").ok(), "nothing to change");
+        assert_eq!(state(&guest), enabled);
+        has(&guest.sh("/usr/sbin/sshd -T -C user=git; kill -HUP $(cat /tmp/pid)").ok(), "setenv KEPT=a b");
+        until("sshd has reloaded", || {
+            guest
+                .sh(&format!("git ls-remote {URL}; git-throttle enable ssh"))
+                .finish()
+                .out
+                .contains("Protected")
+        });
+        guest.sh("rm /etc/git-throttle/conf.d/cache.toml").ok();
+        check_protected(&guest, URL, HOOK, "ssh");
+
+        guest.sh(&format!("git-throttle disable; git ls-remote {URL}")).ok();
+        assert_eq!(state(&guest), before);
+    }
+}
+
+#[test]
+fn gitolite_is_enabled_with_its_rules_and_never_as_plain_ssh() {
+    needs!("root", "sshd", "ip", "gitolite");
+    let guest = Guest::new("");
+    unshared(&guest);
+    let _sshd = sshd(&guest, GITOLITE);
+    let before = state(&guest);
+    has(&guest.sh("git-throttle enable ssh --yes").finish().err, "run `git-throttle enable gitolite`");
+    has(&guest.sh("git-throttle enable gitolite --yes --observe").ok(), "Protected: a request by gitolite");
+    has(&guest.sh("git-throttle status; rm /etc/git-throttle/conf.d/observe.toml").ok(), "OBSERVING");
+    has(&guest.sh("git clone git@127.0.0.1:secret").finish().err, "DENIED");
+    guest.sh("git -C work push -q git@127.0.0.1:testing main").ok();
+    check_protected(
+        &guest,
+        "git@127.0.0.1:testing",
+        "/home/git/repositories/testing.git/hooks/pre-receive",
+        "gitolite",
+    );
+
+    guest.sh("echo '# mine' >> /home/git/.gitolite.rc; git-throttle disable; git ls-remote git@127.0.0.1:testing").ok();
+    guest
+        .sh("[ \"$(tail -n 1 /home/git/.gitolite.rc)\" = '# mine' ]; sed -i '$d' /home/git/.gitolite.rc")
+        .ok();
+    assert_eq!(state(&guest), before);
+}
+
+#[test]
+fn a_step_that_fails_or_is_interrupted_leaves_everything_as_it_was() {
+    needs!("root", "sshd", "ip");
+    let guest = Guest::new("");
+    unshared(&guest);
+    let _sshd = sshd(&guest, "");
+    let before = state(&guest);
+    let fake = |body: &str| {
+        format!(
+            "mkdir -p /usr/local/sbin; printf '#!/bin/sh\\n{body}\\nexec /usr/sbin/sshd \"$@\"\\n' > /usr/local/sbin/sshd; chmod 755 /usr/local/sbin/sshd"
+        )
+    };
+    for (fault, said) in [
+        ("[ $1 != -t ] || { echo bad >&2; exit 1; }", "sshd failed: bad"),
+        ("[ $1 != -t ] || kill -INT $PPID", "interrupted"),
+    ] {
+        let result = guest.sh(&format!("{}; git-throttle enable ssh --yes", fake(fault))).finish();
+        has(&result.err, said);
+        assert_eq!((result.code, state(&guest)), (1, before.clone()));
+    }
+    guest
+        .sh(&format!("{}; git-throttle enable ssh --yes", fake("[ $1 != -t ] || kill -KILL $PPID")))
+        .finish();
+    guest.sh("git-throttle disable; rm /usr/local/sbin/sshd /etc/ssh/.tmp*").ok();
+    assert_eq!(state(&guest), before);
+
+    guest.sh("printf 'Match User git\\n SetEnv A=b\\n' >> /etc/ssh/sshd_config").ok();
+    let before = state(&guest);
+    has(&guest.sh("git-throttle enable ssh --yes").finish().err, "an earlier Match block");
+    assert_eq!(state(&guest), before);
+}
+
+#[test]
+fn uninstalling_undoes_enable_and_stops_at_a_snippet_that_was_applied_by_hand() {
+    needs!("root", "sshd", "ip");
+    let guest = Guest::new("");
+    let _sshd = sshd(&guest, "sh $SHIMS/git-shell.sh");
+    let refused = guest.sh("/mnt/project/install.sh --uninstall").finish();
+    has(&refused.out, "take git-throttle out of /etc/passwd");
+    assert_eq!(refused.code, 1);
+    let script = format!(
+        "git ls-remote {URL}; usermod --shell /usr/bin/git-shell git; git-throttle enable ssh --yes
+        /mnt/project/install.sh --uninstall; [ ! -e /usr/local/bin/git-throttle ]; git clone -q {URL} x"
+    );
+    guest.sh(&script).ok();
+}
