@@ -14,7 +14,10 @@ pub fn text(bytes: &[u8]) -> String {
     };
     // DOS tools end a file with Ctrl-Z.
     let body = decoded.trim_start_matches('\u{feff}').trim_end_matches('\u{1a}');
-    if body.contains('\r') { body.replace("\r\n", "\n").replace('\r', "\n") } else { body.to_owned() }
+    if body.len() == decoded.len() && !body.contains('\r') {
+        return decoded;
+    }
+    body.replace("\r\n", "\n").replace('\r', "\n")
 }
 
 fn utf16(bytes: &[u8], unit: fn([u8; 2]) -> u16) -> String {

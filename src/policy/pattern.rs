@@ -36,12 +36,15 @@ impl Requester {
 }
 
 fn range(pattern: &str) -> Option<IpNet> {
-    if !pattern.starts_with(|first: char| first.is_ascii_hexdigit() || first == ':') {
-        return None;
-    }
-    let (address, length) =
-        pattern.split_once('/').map_or((pattern, None), |(address, length)| (address, Some(length)));
-    let address: IpAddr = address.parse().ok()?;
+    // Every request tries every block, and most names show within a few bytes that they are no address.
+    let is_v6 = match pattern.bytes().find(|byte| !byte.is_ascii_hexdigit())? {
+        b':' => true,
+        b'.' => false,
+        _ => return None,
+    };
+    let slash = pattern.bytes().rposition(|byte| byte == b'/');
+    let (address, length) = slash.map_or((pattern, None), |at| (&pattern[..at], Some(&pattern[at + 1..])));
+    let address = if is_v6 { IpAddr::V6(address.parse().ok()?) } else { IpAddr::V4(address.parse().ok()?) };
     length.map_or(Some(address.into()), |length| IpNet::new(address, length.parse().ok()?).ok())
 }
 

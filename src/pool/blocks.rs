@@ -89,7 +89,10 @@ impl Blocks {
     /// Those in force.
     pub fn iter(&self) -> impl Iterator<Item = Block<'_>> {
         let now = unix_ms();
-        self.0.lines().filter_map(Block::parse).filter(move |block| block.ends_ms == 0 || block.ends_ms > now)
+        let mut start = 0;
+        let ends = memchr::memchr_iter(b'\n', self.0.as_bytes());
+        let lines = ends.map(move |end| &self.0[std::mem::replace(&mut start, end + 1)..end]);
+        lines.filter_map(Block::parse).filter(move |block| block.ends_ms == 0 || block.ends_ms > now)
     }
 
     /// How long `requester` stays blocked, if it is.
