@@ -1,5 +1,6 @@
 //! What finished operations took: one record for each, kept on disk. `docs/history.md` gives the format.
 
+mod lines;
 mod record;
 mod store;
 mod totals;

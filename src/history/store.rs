@@ -1,13 +1,13 @@
 //! The history's files: `DATE.jsonl` for each day in UTC, and `DATE.TIME.jsonl` for a part of it that grew too large.
 
-use std::io::{self, BufRead, BufReader, Read, Seek, Write};
+use std::io::{self, Seek, Write};
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
-use memchr::{memchr, memmem};
 use nix::fcntl::OFlag;
 
+use super::lines;
 use super::record::Record;
 use crate::config::HistorySettings;
 use crate::sys::clock::{file_age, modified, unix_ms};
@@ -15,11 +15,6 @@ use crate::sys::folder::Folder;
 
 /// The oldest records are dropped in steps of this share of `max_size`.
 const PARTS: u64 = 8;
-/// How much is read at a time.
-const BATCH: u64 = 1 << 20;
-const LONGEST_LINE: u64 = 1 << 16;
-/// Texts have their quotes escaped, so this is nowhere else in a line.
-const RECORD_START: &str = "{\"version\":";
 
 pub struct History<'a> {
     pub path: PathBuf,
@@ -77,56 +72,25 @@ impl History<'_> {
     }
 
     /// Visits the records of the last `span`, roughly in order. Returns how many lines were damaged.
-    pub fn read(&self, span: Duration, mut visit: impl FnMut(&Record)) -> Result<u64> {
+    pub fn read(&self, span: Duration, mut visit: impl FnMut(&Record) + Send) -> Result<u64> {
         let Some(folder) = Folder::open(&self.path)? else { return Ok(0) };
         let span = span.min(self.settings.max_age);
         let earliest = unix_ms() as f64 / 1e3 - span.as_secs_f64();
-        let (mut batch, mut damaged) = (Vec::new(), 0);
+        let mut damaged = 0;
         for (name, ..) in
             files(&folder)?.into_iter().filter(|&(.., changed)| changed.elapsed().unwrap_or_default() <= span)
         {
-            let mut file = match folder.file(&name, OFlag::O_RDONLY) {
+            let file = match folder.file(&name, OFlag::O_RDONLY) {
                 Err(error) if error.kind() == io::ErrorKind::NotFound => continue,
-                file => BufReader::new(file.with_context(|| format!("cannot read {name}"))?),
+                file => file.with_context(|| format!("cannot read {name}"))?,
             };
-            while (&mut file).take(BATCH).read_to_end(&mut batch)? > 0 {
-                (&mut file).take(LONGEST_LINE).read_until(b'\n', &mut batch)?;
-                let mut take = |(record, is_whole): (Option<Record>, bool)| {
-                    damaged += u64::from(!is_whole);
-                    record
-                        .filter(|record| record.version == Record::VERSION && record.time >= earliest)
-                        .inspect(&mut visit);
-                };
-                // Parsing is most of the work, so a second thread does that for the later part.
-                let cut = batch.len() / 3;
-                let (early, late) =
-                    batch.split_at(memchr(b'\n', &batch[cut..]).map_or(0, |end| cut + end + 1));
-                std::thread::scope(|scope| {
-                    let helper = std::thread::Builder::new()
-                        .spawn_scoped(scope, || parse(late).collect::<Vec<_>>())?;
-                    parse(early).for_each(&mut take);
-                    helper
-                        .join()
-                        .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-                        .into_iter()
-                        .for_each(take);
-                    io::Result::Ok(())
-                })?;
-                batch.clear();
-            }
+            lines::read(file, |record, is_whole| {
+                damaged += u64::from(!is_whole);
+                record
+                    .filter(|record| record.version == Record::VERSION && record.time >= earliest)
+                    .inspect(&mut visit);
+            })?;
         }
         Ok(damaged)
     }
-}
-
-/// Each line's record, if it has one, and whether the line is whole.
-fn parse(mut lines: &[u8]) -> impl Iterator<Item = (Option<Record<'_>>, bool)> {
-    let record = |bytes| serde_json::from_str::<Record>(str::from_utf8(bytes).ok()?).ok();
-    std::iter::from_fn(move || {
-        let length = memchr(b'\n', lines).map_or(lines.len(), |end| end + 1);
-        let line = lines.split_off(..length).filter(|line| !line.is_empty())?;
-        // A write that was cut short leaves half a record, and the next goes on in the same line.
-        let last = || record(&line[memmem::rfind(line, RECORD_START.as_bytes())?..]);
-        Some(record(line).map_or_else(|| (last(), false), |whole| (Some(whole), true)))
-    })
 }
