@@ -8,10 +8,7 @@ use std::path::Path;
 pub fn slurp(path: impl AsRef<Path>) -> Option<String> {
     let mut bytes = Vec::with_capacity(2048);
     File::open(path).ok()?.take(16 << 20).read_to_end(&mut bytes).ok()?;
-    Some(
-        String::from_utf8(bytes)
-            .unwrap_or_else(|error| String::from_utf8_lossy(error.as_bytes()).into_owned()),
-    )
+    Some(String::from_utf8_lossy(&bytes).into())
 }
 
 /// The number after `name` in lines such as `MemTotal: 1024 kB` or `anon 4096`.

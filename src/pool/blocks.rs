@@ -79,7 +79,7 @@ impl Blocks {
     pub fn read(folder: &Folder) -> Self {
         let mut bytes = Vec::new();
         let _ = folder.file(NAME, OFlag::O_RDONLY).and_then(|mut file| file.read_to_end(&mut bytes));
-        Self(String::from_utf8(bytes).unwrap_or_default())
+        Self(String::from_utf8_lossy(&bytes).into())
     }
 
     pub fn is_empty(&self) -> bool {

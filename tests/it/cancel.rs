@@ -171,7 +171,8 @@ fn a_block_refuses_new_and_waiting_work_until_it_is_lifted_and_shows_in_every_vi
     sandbox.throttle(&["block", "--client", "10.0.0.0/8"]).ok();
     was_blocked(waiter.wait());
     holder.finish();
-    sandbox.sh("rm state/table.*").ok();
+    // A block outlasts the table, and damage to another line.
+    sandbox.sh("rm state/table.*; printf '\\377\\n' >>state/blocks").ok();
     was_blocked(from("10.9.9.9"));
     from("192.0.2.1").ok();
 
