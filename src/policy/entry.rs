@@ -81,7 +81,7 @@ pub struct Entry {
     pub cost_key: u32,
     /// Its CPU time when it was last measured.
     pub cpu_ms: u32,
-    /// What it was last lowered to after a measurement; 0 if it has not been.
+    /// What it was last lowered to, in a storm or after a measurement; 0 if it has not been.
     pub niceness: u8,
 }
 

@@ -12,6 +12,7 @@ use super::class::Priority;
 use super::cost::{Cost, Costs, SMALL_CPU, SMALL_MEMORY};
 use super::entry::{Entry, Flags, State};
 use super::headroom::Load;
+use super::niceness;
 use super::pool::Pool;
 use super::rules::{ByCost, Rules};
 use super::seats::Seats;
@@ -270,6 +271,12 @@ impl Scheduler<'_> {
             let entry = &seats[seat];
             usage.add(entry, self.lane(entry), self.expected_memory(entry));
             granted.push(seat);
+        }
+        for &seat in &granted {
+            if self.rules.by_cost.is_some() && seats[seat].is(Flags::COSTLY) {
+                let niceness = niceness::at_grant(seats, &seats[seat]);
+                seats.update(seat, |entry| entry.niceness = niceness);
+            }
         }
         granted
     }

@@ -12,6 +12,7 @@ use super::connection::Connection;
 use super::store::header::Pause;
 use super::store::wake::{self, WakeFifo};
 use crate::history::End;
+use crate::policy::entry::Flags;
 
 /// Without a `length`, the pause lasts until [`resume`].
 pub fn pause(connection: &mut Connection, length: Option<Duration>) -> Result<()> {
@@ -63,8 +64,9 @@ pub fn record_ended(connection: &mut Connection) -> Result<()> {
     })
 }
 
-/// Notes that the holder of the entry `id` has used `cpu`. If that `is_all`, records its operation.
-pub fn note_cpu(connection: &mut Connection, id: u64, cpu: Duration, is_all: bool) -> Result<()> {
+/// Notes that the holder of the entry `id` has used `cpu`. If that `is_all`, records its operation. Returns whether it is
+/// known to be costly.
+pub fn note_cpu(connection: &mut Connection, id: u64, cpu: Duration, is_all: bool) -> Result<bool> {
     connection.transact(|transaction| {
         let label = transaction.note(id, |notes| {
             (notes.cpu_micros, notes.is_recorded) =
@@ -77,7 +79,7 @@ pub fn note_cpu(connection: &mut Connection, id: u64, cpu: Duration, is_all: boo
             let spent = Spent { cpu: Some(cpu), duration: Some(label.notes.age()), ..Spent::default() };
             transaction.record(transaction.seats[seat].cost_key, Finished { label, spent });
         }
-        Ok(())
+        Ok(transaction.seats.find(id).is_some_and(|seat| transaction.seats[seat].is(Flags::COSTLY)))
     })
 }
 

@@ -333,7 +333,12 @@ impl<'a> Admission<'a> {
         {
             let by_cost =
                 connection.view().0.pool(ticket.pool).is_some_and(|plan| plan.rules.by_cost.is_some());
-            priority::apply(ticket, setup.config.general.nice, by_cost);
+            if !priority::apply(ticket, setup.config.general.nice, by_cost) && ticket.niceness != 0 {
+                self.update(|transaction| {
+                    let seat = transaction.seats.find(ticket.id);
+                    seat.inspect(|&seat| transaction.seats.update(seat, |entry| entry.niceness = 0))
+                });
+            }
         }
         (self.class, self.spared, self.notes) = (waiter.membership.name, waiter.spared, waiter.notes);
         Ok(outcome)

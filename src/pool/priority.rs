@@ -4,30 +4,31 @@ use std::env;
 
 use nix::sys::signal::Signal;
 
-use crate::host::priority::{lower_own_session, lower_self, lower_session};
+use crate::host::priority::{lower_own_session, lower_self, renice_session};
 use crate::policy::entry::{Entry, Flags};
 use crate::policy::niceness::when_costly;
 use crate::policy::operation::{Kind, Stage};
 use crate::sys::process::add_niceness;
 
-/// Gives this process the priority that goes with its `ticket`, and readies it to be lowered later.
-pub fn apply(ticket: &Entry, nice: i32, by_cost: bool) {
+/// Gives this process the priority that goes with its `ticket`, and readies it to be lowered later. Returns false
+/// if it is left to the watcher to try again.
+pub fn apply(ticket: &Entry, nice: i32, by_cost: bool) -> bool {
     if by_cost || nice != 0 {
         take_own_session(ticket);
     }
     // A fetch's light ticket and small work are meant to be quick.
     if nice != 0 && !ticket.yields() && !ticket.is(Flags::SMALL) {
         add_niceness(nice);
-        lower_session(std::process::id(), nice as u8);
+        renice_session(std::process::id(), 0, nice as u8);
     }
-    if by_cost && ticket.is(Flags::COSTLY) {
-        // A push's hooks may start services, which must not inherit its priority.
-        if ticket.is_push() {
-            lower_own_session(when_costly(ticket))
-        } else {
-            lower_self(when_costly(ticket))
-        }
+    if !by_cost || !ticket.is(Flags::COSTLY) {
+        return true;
     }
+    // A push's hooks may start services, which must not inherit its priority.
+    if !ticket.is_push() {
+        lower_self(std::process::id());
+    }
+    lower_own_session(when_costly(ticket).max(ticket.niceness))
 }
 
 /// Only a session of its own can be lowered. A service gets one only under sshd: elsewhere its server, or a user's

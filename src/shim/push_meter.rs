@@ -1,20 +1,22 @@
 //! What a push has used. Nothing of ours outlives it, but the commands that `receive-pack` starts pass through the `git`
-//! shim, and the kernel has then added its earlier children's CPU time to its own.
+//! shim, and the kernel has then added its earlier children's CPU time to its own. Those of a costly push lower
+//! themselves here.
 
 use std::env;
 use std::os::unix::process::parent_id;
 
 use super::callback::FIRST_ENTRY;
-use crate::config::Places;
+use crate::config::{Mode, Places};
+use crate::host::priority::lower_self;
 use crate::host::process::{cpu_time, is_receive_pack};
 use crate::pool::{Connection, Setup, admin};
 use crate::sys::panic::surviving;
 
 /// `words` are the arguments of a git command, from the subcommand on.
 pub fn look(words: &[&[u8]], places: &Places) {
-    // It checks what it has received with the first of these, and ends with one of the others.
+    // It stores and checks what it receives with the first two of these, and ends with one of the others.
     let is_last = match words {
-        [b"rev-list", ..] => false,
+        [b"index-pack" | b"rev-list", ..] => false,
         [b"gc" | b"maintenance", ..] => true,
         _ => return,
     };
@@ -24,6 +26,9 @@ pub fn look(words: &[&[u8]], places: &Places) {
         && let Some(setup) = Setup::for_shim(places.clone())
     {
         let note = || admin::note_cpu(&mut Connection::open(&setup)?, entry, cpu, is_last);
-        let _ = surviving("the record of a push", note);
+        let is_costly = surviving("the record of a push", note).unwrap_or(false);
+        if is_costly && !is_last && setup.config.general.mode == Mode::Enforce {
+            lower_self(parent_id());
+        }
     }
 }

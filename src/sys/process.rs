@@ -165,6 +165,26 @@ pub fn raise_niceness_to(thread: u32, niceness: i32) {
     }
 }
 
+/// Asks the scheduler for time slices of `length`. Linux before 6.12 ignores that.
+pub fn set_time_slice(thread: u32, length: Duration) {
+    let Ok(sched_nice) = rustix::process::getpriority_process(rustix::process::Pid::from_raw(thread as i32))
+    else {
+        return;
+    };
+    let attributes = libc::sched_attr {
+        size: size_of::<libc::sched_attr>() as u32,
+        sched_policy: 0,
+        sched_flags: libc::SCHED_FLAG_KEEP_POLICY as u64,
+        sched_nice,
+        sched_priority: 0,
+        sched_runtime: length.as_nanos() as u64,
+        sched_deadline: 0,
+        sched_period: 0,
+    };
+    // SAFETY: the attributes outlive the call, and give their own size.
+    unsafe { libc::syscall(libc::SYS_sched_setattr, thread, &attributes, 0) };
+}
+
 pub fn schedule_as_idle(thread: u32) {
     // SAFETY: the parameters outlive the call, which only reads them.
     unsafe {

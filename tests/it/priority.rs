@@ -10,6 +10,17 @@ fn niceness(pid: u32) -> [i32; 2] {
     [own.unwrap(), group.split_whitespace().last().map_or(0, |niceness| niceness.parse().unwrap())]
 }
 
+/// In nanoseconds; 0 before Linux 6.12, where a process cannot choose one.
+#[allow(unsafe_code)]
+fn time_slice(pid: u32) -> u64 {
+    let mut attributes = [0_u64; 6];
+    // SAFETY: the kernel writes no more than the size that it is given.
+    let result =
+        unsafe { libc::syscall(libc::SYS_sched_getattr, pid, &mut attributes, size_of::<[u64; 6]>(), 0) };
+    assert_eq!(result, 0);
+    attributes[std::mem::offset_of!(libc::sched_attr, sched_runtime) / 8]
+}
+
 /// Whether the kernel shares the CPU out by session here, so that there is a group to lower.
 fn has_autogroups() -> bool {
     let sandbox = Sandbox::new("");
@@ -37,7 +48,7 @@ fn stuck_clone(sandbox: &Sandbox, launcher: &str) -> (Process, u32) {
 fn a_pack_is_lowered_once_it_or_its_kind_has_proved_costly_and_a_shared_session_never_is() {
     needs!("root", "/proc/self/autogroup");
     let sandbox = Sandbox::new("").with_big_repo();
-    let (base, lowered) = (niceness(std::process::id()), [5, if has_autogroups() { 5 } else { 0 }]);
+    let (base, lowered) = (niceness(std::process::id()), [4, if has_autogroups() { 4 } else { 0 }]);
     let (small, pack) = stuck_clone(&sandbox, "exec");
     sandbox.await_count("hosting", "idle", 1);
     assert_eq!(niceness(pack), [base[0], 0]);
@@ -53,6 +64,7 @@ fn a_pack_is_lowered_once_it_or_its_kind_has_proved_costly_and_a_shared_session_
     until("its kind is known", || sandbox.pool("hosting")["holders"][0]["cost"] != serde_json::Value::Null);
     let (_remembered, pack) = stuck_clone(&sandbox, "exec");
     assert_eq!(niceness(pack), lowered);
+    assert_eq!(time_slice(pack), if time_slice(std::process::id()) == 0 { 0 } else { 10_000_000 });
     assert_eq!(niceness(std::process::id()), base);
 }
 
@@ -64,7 +76,7 @@ fn a_costly_push_is_lowered_but_its_hooks_keep_their_niceness() {
     let serve = "SSH_CONNECTION='192.0.2.1 1 ::1 22' $HOME/shims/git-receive-pack";
     let push = sandbox.sh(&format!("git -C work push -q --exec=\"{serve}\" $HOME/repo.git main:new")).start();
     let (base, hook) = (niceness(std::process::id()), descendant(push.pid(), "sleep 600"));
-    let expected = [base[0], if has_autogroups() { 5 } else { 0 }];
+    let expected = [base[0], if has_autogroups() { 4 } else { 0 }];
     until("it has been measured", || sandbox.count("hosting", "idle") == 1 && niceness(hook) == expected);
     assert_eq!(niceness(push.pid()), base);
     signal(hook, Signal::SIGKILL);
@@ -103,7 +115,54 @@ fn a_crowd_of_costly_pushes_is_lowered_further_until_it_has_gone() {
             niceness(hooks[0])[1] == if has_autogroups() { wanted } else { 0 }
         })
     };
-    await_niceness(9);
+    await_niceness(8);
     hooks[1..].iter().for_each(|&hook| signal(hook, Signal::SIGKILL));
-    await_niceness(5);
+    await_niceness(4);
+}
+
+#[test]
+fn packs_in_a_storm_begin_lower_still_and_are_raised_again() {
+    needs!("root", "/proc/self/autogroup");
+    let sandbox = Sandbox::new("").with_repo();
+    let [making_way, usual] = if has_autogroups() { [12, 4] } else { [0, 0] };
+    let hook = format!(
+        "read -r _ _ first </proc/self/autogroup; echo $first >>$HOME/began
+        head -c 100000000 /dev/zero | sha256sum >/dev/null
+        until grep -q 'nice {usual}$' /proc/self/autogroup || [ ! -d $HOME ]; do sleep 0.05; done; exec \"$@\""
+    );
+    sandbox.script("hook", &hook);
+    sandbox.sh("git config --global uploadpack.packObjectsHook $HOME/hook").ok();
+    let clone = |names: std::ops::Range<usize>| {
+        let clones: Vec<Process> = names.map(|name| sandbox.clone_to(&name.to_string()).start()).collect();
+        until("all have begun, and are over", || {
+            sandbox.count("hosting", "queued") + sandbox.count("hosting", "running") == 0
+                && clones.iter().all(|clone| state_of(clone.pid()).is_none_or(|state| state == 'Z'))
+        });
+        clones.into_iter().for_each(|mut clone| _ = clone.wait().ok());
+        let began = read(sandbox.path("began"));
+        write(sandbox.path("began"), "");
+        began.lines().map(|line| line.parse().unwrap()).max()
+    };
+    clone(0..1);
+    assert_eq!(clone(1..2), Some(usual));
+    sandbox.configure("hosting.adaptive.limit.min = 1\nhosting.adaptive.limit.max = 1");
+    assert_eq!(clone(2..8), Some(making_way));
+}
+
+#[test]
+fn the_commands_of_a_push_that_is_known_to_be_costly_begin_lowered() {
+    needs!("root");
+    let sandbox = Sandbox::new("").with_repo();
+    sandbox.script("repo.git/hooks/pre-receive", "head -c 100000000 /dev/zero | sha256sum; exec sleep 600");
+    let push = sandbox.shimmed("git -C work push -q file://$HOME/repo.git main:new").start();
+    let hook = descendant(push.pid(), "sleep 600");
+    until("its kind is known", || sandbox.pool("hosting")["holders"][0]["cost"] != serde_json::Value::Null);
+    signal(hook, Signal::SIGKILL);
+
+    let mut next = sandbox.sh("exec shims/git-receive-pack repo.git").start_piped();
+    let command = format!("{} {} refs/heads/other", "0".repeat(40), "1".repeat(40));
+    next.send(git_throttle::git::pkt_line::packet(&command) + "0000PACK\0\0\0\x02\0\0\x01\0");
+    let index_pack = descendant(next.pid(), "index-pack");
+    until("it is lowered", || niceness(index_pack)[0] == 4);
+    assert_eq!(niceness(next.pid())[0], niceness(std::process::id())[0]);
 }

@@ -41,7 +41,7 @@ pub fn check(connection: &mut Connection, budget: Duration) -> Result<()> {
         let overdue = looks.iter().filter_map(|look| review(transaction, look).transpose());
         Ok((
             overdue.collect::<io::Result<Vec<_>>>()?,
-            niceness::changes(transaction.seats, transaction.header.machine.cpus),
+            niceness::changes(transaction.seats, transaction.header.machine.cpus, transaction.now),
         ))
     })?;
     if connection.view().0.mode != Mode::Enforce {
@@ -56,10 +56,8 @@ fn renice(connection: &mut Connection, changes: &[(Entry, u8)], budget: Duration
     let apply = |(entry, niceness): &&(Entry, u8)| {
         let (given, niceness) = (entry.niceness.max(least), least.max(*niceness));
         started.elapsed() < budget
-            && connection.files.root_process(entry).is_none_or(|root| match entry.niceness {
-                0 => priority::lower_family(root, niceness),
-                _ => priority::move_session(root, given, niceness),
-            })
+            && (connection.files.root_process(entry))
+                .is_none_or(|root| priority::renice_family(root, given, niceness))
     };
     let made: Vec<&(Entry, u8)> = changes.iter().take_while(apply).collect();
     if made.is_empty() {
