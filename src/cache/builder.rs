@@ -10,6 +10,7 @@ use super::frames;
 use super::key::{Key, Recipe};
 use super::message::Message;
 use super::output::Output;
+use super::seed::Origin;
 use super::seeds::{self, Seeds};
 use super::store::{Part, Store};
 use crate::git::{repository, trial};
@@ -106,7 +107,7 @@ impl Builder<'_> {
         }
         output.end()?;
         self.admission.note_end(End::Done);
-        if let Some(seed) = start.seed.filter(|_| is_seeded) {
+        if let Some(seed) = start.seed.as_ref().filter(|_| is_seeded) {
             seed.note_use();
             self.admission.count_cache(|_, seeds| seeds.used += 1);
         }
@@ -122,13 +123,21 @@ impl Builder<'_> {
 
         let has_room =
             output.bytes < store.settings.max_size && store.bounds().spare_disk()? > output.bytes.into();
-        let left = seeds.zip(start.turn).filter(|_| has_room && seeds::would_pay(output.bytes, cpu)).map(
-            |(seeds, turn)| {
-                let left = seeds.leave(turn, |sink| frames::copy(&output.part.file, self.key.salt, sink));
-                left.inspect(|_| self.admission.count_cache(|_, seeds| seeds.made += 1))
-            },
-        );
-        let seed_bytes = left.transpose().context("cannot make a seed");
+        let write_pack = |sink: &mut dyn Write| frames::copy(&output.part.file, self.key.salt, sink);
+        let left = match (seeds.filter(|_| has_room), start.turn.take()) {
+            (Some(seeds), Some(turn)) if seeds::would_pay(output.bytes, cpu) => {
+                seeds.leave(turn, Origin::Sent(&write_pack)).map(Some)
+            }
+            (Some(seeds), turn) if is_seeded => {
+                drop(turn);
+                seeds.renew(&start, self.recipe)
+            }
+            _ => Ok(None),
+        };
+        let seed_bytes = left.context("cannot make a seed");
+        if let Ok(Some(_)) = seed_bytes {
+            self.admission.count_cache(|_, seeds| seeds.made += 1);
+        }
         store.bounds().add(stored + seed_bytes.as_ref().map_or(0, |bytes| bytes.unwrap_or(0)))?;
         seed_bytes.map(drop)
     }

@@ -109,6 +109,10 @@ impl<'a> Recipe<'a> {
         self.launch.argv != self.pack_objects.argv
     }
 
+    pub fn filters(&self) -> impl Iterator<Item = &[u8]> {
+        self.words().filter(|word| word.starts_with(b"--filter"))
+    }
+
     fn words(&self) -> impl Iterator<Item = &[u8]> {
         self.launch.argv.iter().filter(|&word| word != "--progress").map(|word| word.as_bytes())
     }
@@ -146,8 +150,7 @@ impl<'a> Recipe<'a> {
             .shallow_tip()
             .filter(|_| shape.haves == 0 && repository::has_usual_object_folder())?;
         let kind = format!("seed {is_depth_1} {}", shape.wants.max(1).ilog2());
-        let filters = self.words().filter(|word| word.starts_with(b"--filter"));
-        Some((self.digest(kind.as_bytes(), filters.collect(), &[]), commit))
+        Some((self.digest(kind.as_bytes(), self.filters().collect(), &[]), commit))
     }
 
     fn digest(&self, request: &[u8], words: Vec<&[u8]>, tags: &[u8]) -> Key {

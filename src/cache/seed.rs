@@ -3,9 +3,11 @@
 //! Git still decides what is sent. It only finds most of those objects compressed already, and copies them.
 
 use std::env;
+use std::ffi::{OsStr, OsString};
 use std::fs::{self, File, Permissions};
 use std::io::{self, BufRead, BufReader};
-use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::time::SystemTime;
@@ -14,12 +16,15 @@ use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use crate::config::CacheSettings;
+use crate::git::pack_request::PackRequest;
 use crate::git::repository::{ALTERNATES, OBJECT_DIRECTORY};
 use crate::sys::clock::file_age;
 use crate::sys::process::Launch;
 
 pub const ENDING: &str = "seed";
 const MANIFEST: &str = "manifest.json";
+/// Empty but for its length, which counts the files that builds from this seed have not found in it.
+const MISSED: &str = "missed";
 const VERSION: u32 = 1;
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
@@ -29,7 +34,9 @@ pub struct Manifest {
     pub commit: String,
     pub files: u64,
     /// Of the names and contents of all files in `pack/`.
-    checksum: u32,
+    pub checksum: u32,
+    /// The checksum of the seed that this one was made from.
+    pub parent: Option<u32>,
 }
 
 pub struct Seed {
@@ -37,9 +44,20 @@ pub struct Seed {
     pub manifest: Manifest,
 }
 
+/// Where a new seed's pack comes from.
+pub enum Origin<'a> {
+    /// The pack that has just been sent, which this writes.
+    Sent(&'a dyn Fn(&mut dyn io::Write) -> Result<()>),
+    /// Another seed, which `pack-objects` copies in a fraction of the time that it takes to index a pack.
+    Parent { seed: &'a Seed, pack_objects: &'a Launch, request: &'a PackRequest },
+}
+
+pub fn made_at(path: &Path) -> Option<SystemTime> {
+    path.join(MANIFEST).metadata().ok()?.modified().ok()
+}
+
 pub fn is_fresh(path: &Path, settings: &CacheSettings) -> bool {
-    let made = path.join(MANIFEST).metadata().and_then(|status| status.modified());
-    made.is_ok_and(|made| settings.seed_max_age.is_some_and(|most| file_age(made) < most))
+    made_at(path).zip(settings.seed_max_age).is_some_and(|(made, most)| file_age(made) < most)
 }
 
 fn files(path: &Path) -> Vec<PathBuf> {
@@ -69,19 +87,25 @@ fn checksum(path: &Path) -> io::Result<u32> {
     Ok(hasher.finalize())
 }
 
+/// The folders to look in after a seed: `first`, then the repository's own.
+fn alternates(first: Option<&Path>) -> OsString {
+    let quoted = |path: &Path| {
+        let escape = |&byte: &u8| matches!(byte, b'"' | b'\\').then_some(b'\\').into_iter().chain([byte]);
+        let escaped: Vec<u8> = path.as_os_str().as_bytes().iter().flat_map(escape).collect();
+        OsString::from_vec([b"\"", &escaped[..], b"\""].concat())
+    };
+    let folders = first.map(quoted).into_iter().chain(["objects".into()]).chain(env::var_os(ALTERNATES));
+    folders.collect::<Vec<_>>().join(OsStr::new(":"))
+}
+
 impl Seed {
     pub fn open(path: PathBuf) -> Option<Self> {
         let manifest: Manifest = serde_json::from_slice(&fs::read(path.join(MANIFEST)).ok()?).ok()?;
         (manifest.version == VERSION).then_some(Self { path, manifest })
     }
 
-    /// Fills the empty folder `path` from the pack that `write_pack` writes. What it makes gets the folder's mode.
-    pub fn make(
-        path: &Path,
-        commit: &str,
-        files_in_commit: u64,
-        write_pack: impl FnOnce(&mut dyn io::Write) -> Result<()>,
-    ) -> Result<()> {
+    /// Fills the empty folder `path`. What it makes gets the folder's mode.
+    pub fn make(path: &Path, commit: &str, files_in_commit: u64, origin: Origin) -> Result<()> {
         let mode = path.metadata()?.mode() & 0o7777;
         fs::create_dir(path.join("pack"))?;
         let git = |arguments: &[&str]| {
@@ -90,9 +114,24 @@ impl Seed {
             git.env(OBJECT_DIRECTORY, path).env_remove(ALTERNATES).stdout(Stdio::null());
             git
         };
-        let mut index = git(&["index-pack", "--stdin", "--threads=1"]).stdin(Stdio::piped()).spawn()?;
-        write_pack(&mut index.stdin.take().context("no pipe")?)?;
-        ensure!(index.wait()?.success(), "git index-pack failed");
+        let parent = match origin {
+            Origin::Sent(write_pack) => {
+                let mut index =
+                    git(&["index-pack", "--stdin", "--threads=1"]).stdin(Stdio::piped()).spawn()?;
+                write_pack(&mut index.stdin.take().context("no pipe")?)?;
+                ensure!(index.wait()?.success(), "git index-pack failed");
+                None
+            }
+            Origin::Parent { seed, pack_objects, request } => {
+                let for_a_client = ["--stdout", "--thin", "--progress"].map(OsString::from);
+                let mut repack = git(&[]);
+                repack.args(pack_objects.argv[1..].iter().filter(|word| !for_a_client.contains(word)));
+                repack.arg("--threads=1").arg(path.join("pack/pack")).stdin(request.as_input()?);
+                let status = repack.env(ALTERNATES, alternates(Some(&seed.path))).status()?;
+                ensure!(status.success() && seed.is_intact(), "git pack-objects failed");
+                Some(seed.manifest.checksum)
+            }
+        };
         // Git looks in a multi-pack index first, but otherwise in the pack that it used last.
         ensure!(git(&["multi-pack-index", "write"]).status()?.success(), "git multi-pack-index failed");
         let manifest = Manifest {
@@ -100,9 +139,11 @@ impl Seed {
             commit: commit.into(),
             files: files_in_commit,
             checksum: checksum(path)?,
+            parent,
         };
+        File::create(path.join(MISSED))?;
         fs::write(path.join(MANIFEST), serde_json::to_vec(&manifest)?)?;
-        for file in files(path).into_iter().chain([path.join(MANIFEST)]) {
+        for file in files(path).into_iter().chain([MANIFEST, MISSED].map(|name| path.join(name))) {
             fs::set_permissions(file, Permissions::from_mode(mode & 0o660))?;
         }
         Ok(fs::set_permissions(path.join("pack"), Permissions::from_mode(mode))?)
@@ -110,9 +151,7 @@ impl Seed {
 
     /// `launch`, looking here first.
     pub fn applied_to(&self, launch: &Launch) -> Launch {
-        let mut alternates = std::ffi::OsString::from("objects");
-        alternates.extend(env::var_os(ALTERNATES).into_iter().flat_map(|others| [":".into(), others]));
-        let env = [(OBJECT_DIRECTORY, Some(self.path.clone().into())), (ALTERNATES, Some(alternates))];
+        let env = [(OBJECT_DIRECTORY, Some(self.path.clone().into())), (ALTERNATES, Some(alternates(None)))];
         Launch { env: [&launch.env[..], &env].concat(), ..launch.clone() }
     }
 
@@ -122,10 +161,16 @@ impl Seed {
     }
 
     pub fn pack_bytes(&self) -> u64 {
-        let pack = files(&self.path)
-            .into_iter()
-            .find(|file| file.extension().is_some_and(|ending| ending == "pack"));
-        pack.and_then(|pack| pack.metadata().ok()).map_or(0, |status| status.len())
+        let packs = files(&self.path).into_iter().filter(|file| file.extension() == Some(OsStr::new("pack")));
+        packs.filter_map(|pack| pack.metadata().ok()).map(|status| status.len()).sum()
+    }
+
+    /// Adds `files` to those that it has lacked. Returns true, and counts from 0 again, once they are `enough`.
+    pub fn count_missed(&self, files: u64, enough: u64) -> io::Result<bool> {
+        let counter =
+            File::options().write(true).custom_flags(libc::O_NOFOLLOW).open(self.path.join(MISSED))?;
+        let total = counter.metadata()?.len() + files;
+        counter.set_len(if total < enough { total } else { 0 }).map(|()| total >= enough)
     }
 
     pub fn last_used(path: &Path) -> Option<SystemTime> {

@@ -9,20 +9,23 @@ use anyhow::Result;
 use fs2::FileExt;
 
 use super::flight::{Flight, Lead, Role};
-use super::key::Key;
+use super::key::{Key, Recipe};
 use super::output::Output;
-use super::seed::{self, Seed};
+use super::seed::{self, Manifest, Origin, Seed};
 use super::store::{Store, part_name};
-use crate::git::tree::{count_changed_files, count_files};
+use crate::git::tree::{count_changed_files, count_files, is_newer};
 use crate::host::activity::ActivityReader;
 use crate::policy::cost::SMALL_CPU;
 use crate::sys::process::Launch;
 
 /// Branches that differ much each need a seed of their own.
 const SLOTS: usize = 4;
-/// The shares of a seed's files that may differ from those wanted: before it is renewed, and before it is of no use.
+/// The shares of a seed's files that may differ from those wanted: before another is made, and before it is of no use.
 const NEAR: f64 = 0.1;
 const USEFUL: f64 = 0.5;
+/// What renewing a seed costs, in files compressed: this for each that it has, and this for each that it lacks.
+const COST_TO_COPY: f64 = 0.04;
+const COST_TO_ADD: f64 = 3.0;
 /// A pack that is built with no search for deltas is sent only if it is within this of its seed's size.
 const MOST_GROWTH: f64 = 1.03;
 /// A pack that comes faster than this, for each second of CPU, was mostly copied. A seed would save it nothing.
@@ -47,6 +50,8 @@ pub struct Turn<'a> {
 #[derive(Default)]
 pub struct Start<'a> {
     pub seed: Option<Seed>,
+    /// The share of its files that differ.
+    distance: f64,
     pub turn: Option<Turn<'a>>,
 }
 
@@ -77,10 +82,14 @@ impl<'a> Seeds<'a> {
             .filter(|&share| share <= USEFUL)
     }
 
+    /// The newest that is near, or else the nearest.
     fn nearest(&self) -> Option<(Seed, f64)> {
-        let paths = self.slots().into_iter().rev().map(|slot| self.path(slot));
+        let mut paths: Vec<PathBuf> = (0..SLOTS).map(|slot| self.path(slot)).collect();
+        paths.sort_by_cached_key(|path| std::cmp::Reverse(seed::made_at(path)));
         let mut nearest: Option<(Seed, f64)> = None;
-        for seed in paths.filter(|path| seed::is_fresh(path, self.store.settings)).filter_map(Seed::open) {
+        for seed in
+            paths.into_iter().filter(|path| seed::is_fresh(path, self.store.settings)).filter_map(Seed::open)
+        {
             match self.distance(&seed.manifest.commit, seed.manifest.files) {
                 Some(distance) if distance <= NEAR => return Some((seed, distance)),
                 Some(distance) if nearest.as_ref().is_none_or(|(_, least)| distance < *least) => {
@@ -103,7 +112,8 @@ impl<'a> Seeds<'a> {
             found = self.nearest();
         }
         let turn = turn.filter(|_| !is_near(&found));
-        Ok(Start { seed: found.map(|(seed, _)| seed), turn })
+        let (seed, distance) = found.unzip();
+        Ok(Start { seed, distance: distance.unwrap_or(0.0), turn })
     }
 
     /// Returns whether `output` has a whole pack. If not, it is empty.
@@ -153,18 +163,35 @@ impl<'a> Seeds<'a> {
         !must_wait || flight.wait(&[], is_idle)
     }
 
-    /// Makes a seed of the pack that `write_pack` writes, and returns what it takes on disk.
-    pub fn leave(
-        &self,
-        turn: Turn,
-        write_pack: impl FnOnce(&mut dyn io::Write) -> Result<()>,
-    ) -> Result<u64> {
+    /// After a build from `start`, moves its seed on to our commit, once doing without has cost as much as that does.
+    /// Returns what the new seed takes on disk.
+    pub fn renew(&self, start: &Start, recipe: &Recipe) -> Result<Option<u64>> {
+        // Before git 2.43, a filtered pack cannot be written to a file.
+        let Some(seed) = start.seed.as_ref().filter(|_| recipe.filters().count() == 0) else {
+            return Ok(None);
+        };
+        let Manifest { files, parent, .. } = seed.manifest;
+        let missed = (start.distance * files as f64).round();
+        let cost = COST_TO_COPY * files as f64 + COST_TO_ADD * missed;
+        let is_due = seed.count_missed(missed as u64, cost.ceil() as u64).unwrap_or(false);
+        if !is_due || !is_newer(&self.commit, &seed.manifest.commit) {
+            return Ok(None);
+        }
+        // This seed may be in use still. So the new one takes its parent's place, and not another branch's.
+        let others = (0..SLOTS).filter_map(|slot| Seed::open(self.path(slot)));
+        others.filter(|other| Some(other.manifest.checksum) == parent).for_each(Seed::discard);
+        let origin = Origin::Parent { seed, pack_objects: recipe.pack_objects, request: recipe.request };
+        self.take_turn(false)?.map(|turn| self.leave(turn, origin)).transpose()
+    }
+
+    /// Makes a seed, and returns what it takes on disk.
+    pub fn leave(&self, turn: Turn, origin: Origin) -> Result<u64> {
         let (folder, part, name) = (&self.store.folder, part_name(&self.key), self.name(turn.slot));
         let make = || {
             let path = folder.make_folder(&part)?;
             let lock = File::open(&path)?;
             lock.lock_exclusive()?;
-            Seed::make(&path, &self.commit, count_files(&self.commit).unwrap_or(0), write_pack)?;
+            Seed::make(&path, &self.commit, count_files(&self.commit).unwrap_or(0), origin)?;
             let bytes = seed::on_disk(&path);
             folder.remove_tree(&name);
             Ok(folder.rename(&part, &name).map(|()| bytes)?)

@@ -105,6 +105,31 @@ fn seeds_follow_a_repository_as_it_moves_and_branches() {
 }
 
 #[test]
+fn a_seed_is_moved_on_once_that_pays_and_never_back_or_into_the_place_of_another_branchs() {
+    for git in gits() {
+        let sandbox = site(git, "sha1", "");
+        sandbox.configure(&config("").replace("/cache'", "/odd:\"cache'"));
+        sandbox.sh("cd work; git checkout -qb far; sed -i 1d f*; git commit -qam far; git push -q ../repo.git far; git checkout -q main").ok();
+        ["far", "main"].iter().for_each(|branch| compare(&sandbox, "", "--depth 1", branch));
+        let made = || sandbox.json("cache")["seeds_made"].as_u64().unwrap();
+        for number in 1..=22 {
+            let script = format!(
+                "cd work; echo {number} >> f1; GIT_COMMITTER_DATE='{} +0000' git commit -qam next; git push -q ../repo.git main",
+                1_700_000_000 + number
+            );
+            sandbox.sh(&script).ok();
+            compare(&sandbox, "", "--depth 1", "main");
+            assert_eq!(made(), 2 + number / 5);
+        }
+        (4..14).for_each(|back| {
+            compare(&sandbox, "rm -f *cache/*/*.pack", "--depth 1", &commit(&sandbox, back))
+        });
+        compare(&sandbox, "rm -f *cache/*/*.pack", "--depth 1", "far");
+        assert_eq!((made(), from_scratch(&sandbox), &sandbox.json("cache")["seeds"]), (6, 2, &3.into()));
+    }
+}
+
+#[test]
 fn new_files_that_are_alike_are_still_sent_as_deltas() {
     let sandbox = usual("");
     compare(&sandbox, "", "--depth 1", "main");
