@@ -24,7 +24,7 @@ const SLOTS: usize = 4;
 const NEAR: f64 = 0.1;
 const USEFUL: f64 = 0.5;
 /// What renewing a seed costs, in files compressed: this for each that it has, and this for each that it lacks.
-const COST_TO_COPY: f64 = 0.04;
+const COST_TO_COPY: f64 = 0.08;
 const COST_TO_ADD: f64 = 3.0;
 /// A pack that is built with no search for deltas is sent only if it is within this of its seed's size.
 const MOST_GROWTH: f64 = 1.03;
@@ -121,9 +121,11 @@ impl<'a> Seeds<'a> {
         let Some(seed) = &start.seed else { return Ok(false) };
         let seeded = seed.applied_to(launch);
         if start.turn.is_none() {
-            // The search for new deltas is most of what is left to do, and among a few new files it seldom finds any.
-            let hasty =
-                Launch { argv: [&seeded.argv[..], &["--window=0".into()]].concat(), ..seeded.clone() };
+            // Most of what is left to do is the search for new deltas, which among a few new files seldom finds any,
+            // and compressing those files.
+            let mut hasty = seeded.clone();
+            hasty.argv.push("--window=0".into());
+            hasty.argv.extend((start.distance <= NEAR).then(|| "--compression=1".into()));
             let most = seed.pack_bytes() as f64 * MOST_GROWTH;
             if output.run_held_back(&hasty, |bytes| bytes as f64 <= most && seed.is_intact())? {
                 return Ok(true);

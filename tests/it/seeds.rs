@@ -119,13 +119,13 @@ fn a_seed_is_moved_on_once_that_pays_and_never_back_or_into_the_place_of_another
             );
             sandbox.sh(&script).ok();
             compare(&sandbox, "", "--depth 1", "main");
-            assert_eq!(made(), 2 + number / 5);
+            assert_eq!(made(), 2 + number / 7);
         }
         (4..14).for_each(|back| {
             compare(&sandbox, "rm -f *cache/*/*.pack", "--depth 1", &commit(&sandbox, back))
         });
         compare(&sandbox, "rm -f *cache/*/*.pack", "--depth 1", "far");
-        assert_eq!((made(), from_scratch(&sandbox), &sandbox.json("cache")["seeds"]), (6, 2, &3.into()));
+        assert_eq!((made(), from_scratch(&sandbox), &sandbox.json("cache")["seeds"]), (5, 2, &3.into()));
     }
 }
 
