@@ -6,6 +6,9 @@ use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
+use nix::errno::Errno;
+use nix::sys::stat::stat;
+
 use super::document::{Document, Fault};
 use super::{decode, properties, toml};
 use crate::sys::clock::file_age;
@@ -88,7 +91,10 @@ pub fn find(source: &Source) -> Files {
         Source::Named(path) => files_of(path.clone()),
         Source::Search { user_folder } => (user_folder.as_deref().into_iter())
             .chain([Path::new(SYSTEM_FOLDER)])
-            .find_map(|folder| files_of(folder.join(NAME))),
+            .map(|folder| folder.join(NAME))
+            // Every request searches, and most often there is not even a folder.
+            .filter(|main| main.parent().is_some_and(|folder| stat(folder).is_ok()))
+            .find_map(files_of),
     };
     files.unwrap_or_default()
 }
@@ -133,7 +139,7 @@ pub fn text(source: &Source) -> String {
 }
 
 fn is_barred(path: &Path) -> bool {
-    fs::metadata(path).is_err_and(|error| error.kind() == io::ErrorKind::PermissionDenied)
+    stat(path).is_err_and(|error| error == Errno::EACCES)
 }
 
 fn faulty(cause: String, suggestion: &str) -> Document {

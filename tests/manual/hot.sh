@@ -39,7 +39,7 @@ pack_stage() {
     printf "pack_objects_cache.enabled = true\n[[class]]\nname = 'a'\nclient = ['a*', '10.0.0.0/8']\n" >.config/git-throttle/config.toml
     ./git-throttle block --repo '/other*' >/dev/null
     pack_stage
-} | sed -E 's/(17h[0-9a-f]{16}E|\.llvm\.).*//; s/Cs[0-9a-zA-Z]+_/Cs*_/g; s/\$/?/g' | awk '!seen[$0]++ { print "    *(.text.*" $0 "*)" }' >functions
+} | sed -E 's/\..*//; s/Cs[0-9a-zA-Z]+_/Cs*_/g; s/B[0-9a-zA-Z]{1,2}_/B*_/g' | awk '!seen[$0]++ { print "    *(.text.*" $0 "*)" }' >functions
 sed '/from here on/q' "$script" | cat - functions >new.ld
 printf '  }\n} INSERT BEFORE .text;\n' >>new.ld
 cp new.ld "$script"
