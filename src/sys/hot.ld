@@ -1,17 +1,25 @@
-/* Puts the code that an uncontended shim runs side by side.
+/* Puts the code and constants that an uncontended shim uses side by side.
  *
  * The kernel maps an executable 64 KiB at a time, and those faults are most of what a shim costs.
  * A pattern that matches nothing is harmless.
  */
 SECTIONS {
+  .rodata.hot : {
+    *libc.a:libc-start.o(.rodata) *libc.a:dl-*.o(.rodata) *libc.a:malloc.o(.rodata) *(.rodata.cst*)
+    *(.rodata..Lswitch.table*) *(.rodata.*3nix5errno*)
+  }
+} INSERT BEFORE .rodata;
+
+SECTIONS {
   .text.hot : {
-    *crt1.o(.text*) *crti.o(.text*) *crtbegin*.o(.text*) *(.text.main) *(.text.__wrap_*)
+    *(.iplt) *crt1.o(.text*) *crti.o(.text*) *crtbegin*.o(.text*) *(.text.main) *(.text.__wrap_*)
 
     /* glibc: start-up, malloc, string functions and system calls */
     *libc.a:libc-start.o(.text*) *libc.a:libc-tls.o(.text*) *libc.a:libc_*.o(.text*) *libc.a:init-*.o(.text*)
     *libc.a:dl-support.o(.text*) *libc.a:dl-tunables.o(.text*) *libc.a:dl-tls*.o(.text*) *libc.a:dl-load.o(.text*)
     *libc.a:dl-debug.o(.text*) *libc.a:dl-early*.o(.text*) *libc.a:dl-find_object.o(.text*)
-    *libc.a:dl-reloc*.o(.text*) *libc.a:elision-conf.o(.text*)
+    *libc.a:dl-object.o(.text*) *libc.a:dl-lookup*.o(.text*) *libc.a:dl-setup_hash.o(.text*)
+    *libc.a:dl-misc.o(.text*) *libc.a:dl-reloc*.o(.text*) *libc.a:elision-conf.o(.text*)
     *libc.a:ctype-info.o(.text*) *libc.a:cxa_atexit.o(.text*) *libc.a:errno-loc.o(.text*) *libc.a:*jmp.o(.text*)
     *libc.a:pthread_mutex_*lock.o(.text*) *libc.a:pthread_mutex_conf.o(.text*)
     *libc.a:malloc.o(.text*) *libc.a:*brk.o(.text*) *libc.a:mprotect.o(.text*)
