@@ -7,6 +7,7 @@ use strum::FromRepr;
 use super::class::Class;
 use super::operation::{Kind, Stage};
 use super::pool::Pool;
+use super::size::RoughSize;
 use crate::sys::clock::Moment;
 
 /// `docs/architecture.md` has the transitions. The numbers are stored in the table.
@@ -79,8 +80,9 @@ pub struct Entry {
     pub active_at_ms: u32,
     /// Names its repository and its kind of request; 0 if nothing is to be remembered of it.
     pub cost_key: u32,
-    /// Its CPU time when it was last measured.
+    /// Its CPU time and its memory when it was last measured.
     pub cpu_ms: u32,
+    pub memory: RoughSize,
     /// What it was last lowered to, in a storm or after a measurement; 0 if it has not been.
     pub niceness: u8,
 }
@@ -106,6 +108,7 @@ impl Entry {
             active_at_ms: 0,
             cost_key: 0,
             cpu_ms: 0,
+            memory: RoughSize::default(),
             niceness: 0,
         }
     }

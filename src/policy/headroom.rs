@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! cpu:     busy + cost * (work admitted too lately to show) < cpus * (1 + target) / 2
-//! memory:  available - (what work admitted too lately to have grown will take) >= what the newcomer will take
+//! memory:  available - (what busy holders have yet to grow) >= what the newcomer will take
 //! ```
 //!
 //! The smoothed limit steers to the target; this only keeps a burst from saturating the CPU, so it
@@ -22,9 +22,8 @@ use crate::sys::clock::Moment;
 pub const LOAD_EVERY: Duration = Duration::from_millis(100);
 /// CPU use averaged over longer than this is not the load of the moment.
 const RECENT: Duration = Duration::from_secs(5);
-/// How long an operation takes to show its CPU use, and to grow to its size.
+/// How long an operation takes to show its CPU use.
 const CPU_SHOWS: Duration = Duration::from_millis(200);
-const MEMORY_SHOWS: Duration = Duration::from_secs(10);
 const LEAST_COST: f64 = 0.2;
 /// Newcomers have proved light if CPU use stays under this share.
 const LIGHT: f64 = 0.85;
@@ -43,12 +42,12 @@ pub struct Load {
     cost: f64,
 }
 
-/// The part of an entry's cost that a reading cannot have seen.
-fn unseen(entry: &Entry, read_at: Moment, shows_in: Duration) -> f64 {
+/// The part of an entry's CPU use that a reading cannot have seen.
+fn unseen(entry: &Entry, read_at: Moment) -> f64 {
     if entry.since >= read_at {
         return 1.0;
     }
-    (1.0 - read_at.since(entry.since).as_secs_f64() / shows_in.as_secs_f64()).max(0.0)
+    (1.0 - read_at.since(entry.since).as_secs_f64() / CPU_SHOWS.as_secs_f64()).max(0.0)
 }
 
 impl Load {
@@ -115,7 +114,7 @@ impl Room {
 
     /// Sets aside what the reading cannot yet show of a holder that is expected to grow to `bytes`.
     pub fn take(&mut self, holder: &Entry, bytes: u64) {
-        self.cores -= unseen(holder, self.load.at, CPU_SHOWS) * self.load.cost;
-        self.bytes -= unseen(holder, self.load.at, MEMORY_SHOWS) * bytes as f64;
+        self.cores -= unseen(holder, self.load.at) * self.load.cost;
+        self.bytes -= bytes.saturating_sub(holder.memory.bytes()) as f64;
     }
 }

@@ -15,5 +15,6 @@ pub mod scheduler;
 pub mod seats;
 #[cfg(test)]
 mod simulation;
+pub mod size;
 pub mod stall;
 mod usage;

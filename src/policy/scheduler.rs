@@ -351,6 +351,7 @@ impl Scheduler<'_> {
 mod tests {
     use super::*;
     use crate::policy::operation::Stage;
+    use crate::policy::size::RoughSize;
 
     const BY_COST: ByCost = ByCost {
         budget: Some(SMALL_CPU),
@@ -424,5 +425,21 @@ mod tests {
             scheduler.grant(&mut Turns::zeroed(), &mut queue(&scheduler, [(1, 1); 20])).len()
         };
         assert_eq!([None, Some(40), Some(900)].map(granted), [2, 10, 1]);
+    }
+
+    #[test]
+    fn memory_is_kept_for_what_a_holder_has_yet_to_grow_however_long_that_takes() {
+        let rules = Rules { by_cost: Some(BY_COST), memory_per_ticket: Some(256 << 20), ..Rules::fixed(20) };
+        let granted = |used_mib: u64| {
+            let mut scheduler = scheduler(&rules);
+            let mut seats = queue(&scheduler, [(1, 1); 20]);
+            seats.update(0, |entry| {
+                (entry.state, entry.memory) = (State::Running, RoughSize::of(used_mib << 20))
+            });
+            scheduler.now = Moment(600_000_000);
+            scheduler.load.update(scheduler.now, 2.0, None, Some(400 << 20), &seats);
+            scheduler.grant(&mut Turns::zeroed(), &mut seats).len()
+        };
+        assert_eq!([10, 200, 900].map(granted), [0, 1, 1]);
     }
 }

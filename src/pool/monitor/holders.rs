@@ -16,6 +16,7 @@ use crate::policy::cost::SMALL_LISTING_CPU;
 use crate::policy::entry::{Entry, Flags, State};
 use crate::policy::niceness;
 use crate::policy::operation::Stage;
+use crate::policy::size::RoughSize;
 use crate::pool::connection::Connection;
 use crate::pool::store::header::Header;
 use crate::pool::transaction::Transaction;
@@ -107,6 +108,7 @@ fn review(transaction: &mut Transaction, look: &Look) -> io::Result<Option<Entry
     let Some((activity, rules)) = look.activity.zip(rules) else {
         return transaction.reap(seat).map(|()| None);
     };
+    transaction.seats.update(seat, |entry| entry.memory = RoughSize::of(activity.measurement.memory));
     // A connection that has yielded since the look was measured together with its pack.
     if let Some(budget) = rules.by_cost.and_then(|terms| terms.budget)
         && transaction.seats[seat].state != State::Yielded

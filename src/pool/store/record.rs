@@ -6,6 +6,7 @@ use super::tickets::{pool_code, pool_of_code};
 use crate::policy::class::{Class, Priority};
 use crate::policy::entry::{Entry, Flags, State};
 use crate::policy::operation::{Kind, Stage};
+use crate::policy::size::RoughSize;
 use crate::sys::clock::Moment;
 
 /// All but the checksum is zero in an empty seat.
@@ -28,7 +29,8 @@ pub struct Record {
     priority_and_niceness: u8,
     pool_and_state: u8,
     kind_and_stage: u8,
-    is_cgi: u8,
+    /// The last is the lowest bit.
+    memory_and_is_cgi: u8,
     flags: u8,
     checksum: u32,
 }
@@ -77,7 +79,7 @@ impl Record {
             cpu_ms: entry.cpu_ms,
             class_max: entry.class.max,
             class: entry.class.number,
-            is_cgi: entry.is_cgi.into(),
+            memory_and_is_cgi: entry.memory.0 << 1 | u8::from(entry.is_cgi),
             priority_and_niceness: join(entry.class.priority as u8, entry.niceness),
             pool_and_state: join(pool_code(entry.pool), entry.state as u8),
             kind_and_stage: join(entry.kind as u8, entry.stage as u8),
@@ -110,7 +112,8 @@ impl Record {
                 max: self.class_max,
             },
             flags: Flags::from_bits(self.flags)?,
-            is_cgi: self.is_cgi != 0,
+            is_cgi: self.memory_and_is_cgi & 1 != 0,
+            memory: RoughSize(self.memory_and_is_cgi >> 1),
             turn: self.turn,
             client: self.client,
             repo: self.repo.try_into().ok(),
@@ -135,6 +138,8 @@ mod tests {
             repo: 5.try_into().ok(),
             class: Class { number: 200, priority: Priority::High, max: 900 },
             niceness: 15,
+            is_cgi: true,
+            memory: RoughSize::of(u64::MAX),
             flags: Flags::CONTINUES,
             ..Entry::new(7, Pool::Hosting, State::Stalled, Moment(9))
         }
