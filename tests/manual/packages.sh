@@ -1,6 +1,7 @@
 #!/bin/sh
 # Shows that the .deb, `cargo install` and install.sh each give a working throttle outside the checkout.
-# Needs root and cargo-deb. The package is installed in a private mount namespace.
+# Also that removing the package undoes `enable`. Needs root, sshd and cargo-deb. The package is installed in a private
+# mount namespace.
 set -eu
 cd "$(dirname "$0")/../.."
 project=$PWD
@@ -28,6 +29,8 @@ for folder in usr etc var; do
     mount -t overlay -o "lowerdir=/$folder,upperdir=$folder,workdir=$folder.work" overlay /$folder
 done
 mount -t tmpfs shm /dev/shm
+mount -t tmpfs run /run
+mkdir /run/sshd
 dpkg -i git-throttle.deb
 git init -q repo
 git clone -q "file://$PWD/repo" untouched
@@ -38,8 +41,19 @@ git throttle config >/dev/null
 grep /usr/libexec/git-throttle/git-http-backend /usr/share/git-throttle/shims/nginx.conf
 shell/local.sh /usr/bin/git-throttle
 if ldd /usr/bin/git-throttle; then exit 1; fi
+
+useradd --system --create-home --home-dir /var/lib/served --shell /usr/bin/git-shell served
+cksum /etc/passwd /etc/ssh/sshd_config >before
+usermod --shell /usr/libexec/git-throttle/git-shell served
+if dpkg --remove git-throttle; then exit 1; fi
+[ -x /usr/libexec/git-throttle/git-shell ]
+usermod --shell /usr/bin/git-shell served
+git throttle enable ssh --account served --yes
+dpkg -i git-throttle.deb
+[ -x "$(getent passwd served | grep -o '/usr/libexec/git-throttle/.*')" ]
 dpkg --purge git-throttle
 [ ! -e /usr/libexec/git-throttle ]
+cksum /etc/passwd /etc/ssh/sshd_config | cmp - before
 END
-(cd "$scratch" && unshare --mount sh -eu in-namespace)
+(cd "$scratch" && PATH=$PATH:/usr/sbin unshare --mount sh -eu in-namespace)
 echo "All four work."

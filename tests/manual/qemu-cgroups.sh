@@ -1,5 +1,5 @@
 #!/bin/sh
-# The first process of the guest that qemu.sh boots.
+# The first process of a guest that qemu.sh boots: the load readers, under real cgroup limits.
 /bin/busybox --install -s /bin
 mkdir -p /proc /sys /dev /tmp /etc/git-throttle
 mount -t proc proc /proc
