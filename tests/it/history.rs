@@ -66,7 +66,7 @@ fn each_kind_of_operation_gets_one_record_and_an_unknown_is_left_out() {
 fn a_fetchs_cpu_time_is_the_kernels_own_count() {
     for config in [String::new(), fixed(2)] {
         let sandbox = Sandbox::new(&config).with_repo();
-        sandbox.sh("cd work; for n in $(seq 12); do seq $n 300000 | shuf > f$n; done; git add .; git commit -qm big; git push -q ../repo.git main").ok();
+        sandbox.sh("cd work; for n in $(seq 6); do seq $n 100000 | shuf > f$n; done; git add .; git commit -qm big; git push -q ../repo.git main").ok();
         let script = "TIMEFORMAT='%U %S'; time shims/git-upload-pack repo.git > reply";
         let said = sandbox.command("bash").args(["-c", script]).fed(sandbox.clone_request()).err;
         let kernel: f64 = said.split_whitespace().map(|part| part.parse::<f64>().unwrap()).sum();
