@@ -53,6 +53,7 @@ dpkg -i git-throttle.deb
 [ -x "$(getent passwd served | grep -o '/usr/libexec/git-throttle/.*')" ]
 dpkg --purge git-throttle
 [ ! -e /usr/libexec/git-throttle ]
+[ ! -e /etc/git-throttle ]
 cksum /etc/passwd /etc/ssh/sshd_config | cmp - before
 END
 (cd "$scratch" && PATH=$PATH:/usr/sbin unshare --mount sh -eu in-namespace)
