@@ -140,7 +140,8 @@ fn an_abandoned_push_leaves_nothing_behind() {
     for (departed, commit) in (1..).zip(["git -C work commit -q --allow-empty -m small", BIG_COMMIT]) {
         let push = guest.sh(&format!("{commit}; exec git -C work push {HTTP} main")).start();
         guest.await_count("queued", 1);
-        push.signal_group(Signal::SIGINT);
+        // Not SIGINT: everything below a shell's background job ignores that, and the suite may be run as one.
+        push.signal_group(Signal::SIGKILL);
         guest.await_count("departed", departed);
         until("its worker is free", is_quiet);
     }
@@ -153,7 +154,8 @@ fn an_abandoned_push_leaves_nothing_behind() {
         REQUEST_METHOD=POST CONTENT_TYPE=application/x-git-receive-pack-request CONTENT_LENGTH=3000000 \\
         runuser -u www-data -- /usr/local/libexec/git-throttle/git-http-backend";
     has(&guest.sh(&cut.replace("0074", "0073")).finish().out, "ng refs/heads/cut");
-    assert_eq!(state(), before);
+    // The check for a gc outlives the push, and holds a lock file for a moment.
+    until("the repository is as it was", || state() == before);
 }
 
 #[test]
