@@ -37,15 +37,15 @@ impl Seats {
     }
 
     /// Appends a seat as it stands in the table, which is no change.
-    #[inline]
+    #[inline(always)]
     pub fn load(&mut self, entry: Option<Entry>) {
+        self.tally(self.count(), entry.as_ref());
         self.entries.push(entry);
-        self.tally(self.entries.len() - 1);
     }
 
     #[inline]
-    fn tally(&mut self, seat: usize) {
-        match &self.entries[seat] {
+    fn tally(&mut self, seat: usize, entry: Option<&Entry>) {
+        match entry {
             Some(entry) if entry.is_queued() => self.queued[entry.pool] += 1,
             Some(entry) if !entry.is_dismissed() => self.holders.push(seat),
             _ => {}
@@ -96,7 +96,7 @@ impl Seats {
             Some(old) if old.is_queued() => self.queued[old.pool] -= 1,
             _ => self.holders.retain(|&holder| holder != seat),
         }
-        self.tally(seat);
+        self.tally(seat, entry.as_ref());
         if let Err(place) = self.changed.binary_search(&seat) {
             self.changed.insert(place, seat);
         }

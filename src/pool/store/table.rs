@@ -12,7 +12,7 @@ use bytemuck::{Zeroable, bytes_of, bytes_of_mut, cast_slice, cast_slice_mut};
 use nix::fcntl::OFlag;
 
 use super::header::Header;
-use super::record::Record;
+use super::record::{Damaged, Record};
 use crate::policy::entry::Entry;
 use crate::policy::seats::Seats;
 use crate::sys::clock::Moment;
@@ -103,11 +103,15 @@ impl Table {
         records.truncate(count);
         while !records.is_empty() {
             for record in &records {
-                let decoded = record.decode();
-                self.seats.load(*decoded.as_ref().unwrap_or(&None));
-                if decoded.is_err() {
-                    self.seats.free(self.seats.count() - 1);
-                    self.header.needs_repair = 1;
+                // With a call in each arm, an entry is decoded straight into its seat, and never copied.
+                match record.decode() {
+                    Ok(Some(entry)) => self.seats.load(Some(entry)),
+                    Ok(None) => self.seats.load(None),
+                    Err(Damaged) => {
+                        self.seats.load(None);
+                        self.seats.free(self.seats.count() - 1);
+                        self.header.needs_repair = 1;
+                    }
                 }
             }
             records.resize((count - self.seats.count()).min(RECORDS_AT_ONCE), Record::zeroed());
