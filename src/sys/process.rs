@@ -195,3 +195,12 @@ pub fn schedule_as_idle(thread: u32) {
         )
     };
 }
+
+/// Returns freed memory to the kernel. glibc by itself keeps all that lies below a block in use.
+pub fn trim_heap() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: it has no preconditions, and touches only memory that is free.
+    unsafe {
+        libc::malloc_trim(0);
+    }
+}

@@ -18,6 +18,7 @@ use crate::pool::connection::Connection;
 use crate::pool::store::header::Header;
 use crate::pool::transaction::Transaction;
 use crate::sys::clock::Moment;
+use crate::sys::process::trim_heap;
 
 const PROGRAMS_COUNTED_EVERY: Duration = Duration::from_secs(60);
 /// How long checking the holders may take. Those that do not fit are checked another time.
@@ -77,12 +78,18 @@ pub fn run_due_checks(connection: &mut Connection, caller: Caller) -> Result<()>
     if holders_are_due { holders::check(connection, budget) } else { Ok(()) }
 }
 
+/// That takes memory for each process on the machine, which a waiter must not keep while it waits.
+fn count_search_engines() -> u64 {
+    let count = programs::search_engines();
+    trim_heap();
+    count
+}
+
 fn read_machine(connection: &mut Connection, caller: Caller, now: Moment) -> Result<()> {
     let (setup, header) = (&connection.setup, &connection.files.table.header);
     // A new header's machine has only just been counted.
-    let search_engines = (now.since(header.programs_counted) >= PROGRAMS_COUNTED_EVERY).then(|| {
-        if header.commits == 0 { header.machine.search_engines } else { programs::search_engines() }
-    });
+    let search_engines = (now.since(header.programs_counted) >= PROGRAMS_COUNTED_EVERY)
+        .then(|| if header.commits == 0 { header.machine.search_engines } else { count_search_engines() });
     let reading = setup.host().read();
     let seen = Machine::of(&reading, 0);
     // An operator's command may be confined to other CPUs or memory than git. With a cgroup named, all look at the

@@ -26,7 +26,7 @@ const SEATS_START: usize = 4032;
 const _: () = assert!(size_of::<Header>() <= SEATS_START && SEATS_START.is_multiple_of(size_of::<Record>()));
 /// How many records come with the header in one read, and how many in each further read.
 const FIRST_RECORDS: usize = 20;
-const RECORDS_AT_ONCE: usize = 128;
+const RECORDS_AT_ONCE: usize = 256;
 
 /// A transaction takes microseconds. If a whole wait of this length sees no commit, the lock's holder is stuck.
 const PATIENCE: Duration = Duration::from_millis(500);
