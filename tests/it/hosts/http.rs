@@ -154,8 +154,7 @@ fn an_abandoned_push_leaves_nothing_behind() {
         REQUEST_METHOD=POST CONTENT_TYPE=application/x-git-receive-pack-request CONTENT_LENGTH=3000000 \\
         runuser -u www-data -- /usr/local/libexec/git-throttle/git-http-backend";
     has(&guest.sh(&cut.replace("0074", "0073")).finish().out, "ng refs/heads/cut");
-    // The check for a gc outlives the push, and holds a lock file for a moment.
-    until("the repository is as it was", || state() == before);
+    assert_eq!(state(), before);
 }
 
 #[test]
