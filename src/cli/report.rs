@@ -69,7 +69,7 @@ pub fn run(arguments: &Arguments, setup: &Setup, out: &mut impl Write) -> Result
     );
     // The history is worth reading even if the pool is not usable.
     let mut connection = Connection::open_existing(setup).ok().flatten();
-    let _ = connection.as_mut().map(admin::record_ended);
+    let _ = connection.as_mut().map(|connection| admin::record_ended(connection, &Default::default()));
     let blocks = connection.as_ref().map(admin::blocks);
     let mut summary =
         Summary::new(arguments.by, unix_ms() as f64 / 1e3, arguments.since, general.cache.max_age);

@@ -1,5 +1,6 @@
 //! What the operator's commands do to the pools.
 
+use std::collections::HashSet;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -55,10 +56,13 @@ pub fn is_drained(connection: &mut Connection) -> Result<Option<bool>> {
     })
 }
 
-/// Records every operation that has ended unseen.
-pub fn record_ended(connection: &mut Connection) -> Result<()> {
+/// Records every operation that has ended unseen. The entries that were just seen `alive` are not checked again,
+/// which keeps the lock short.
+pub fn record_ended(connection: &mut Connection, alive: &HashSet<u64>) -> Result<()> {
     connection.administer(|transaction| {
-        (0..transaction.seats.count()).try_for_each(|seat| transaction.reap(seat))?;
+        let others = transaction.seats.iter().filter(|(_, entry)| !alive.contains(&entry.id));
+        let seats: Vec<usize> = others.map(|(seat, _)| seat).collect();
+        seats.into_iter().try_for_each(|seat| transaction.reap(seat))?;
         transaction.record_ended();
         Ok(())
     })

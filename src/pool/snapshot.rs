@@ -184,12 +184,13 @@ impl Observer {
         }
         let config_differs =
             lease::was_taken_with(&connection.files.folder, &connection.setup.config) == Some(false);
-        if self.records_ended && !config_differs && admin::record_ended(connection).is_err() {
+        let work = live_work(&connection.files, now, self.with_usage)?;
+        let alive = || work.iter().map(|(entry, _)| entry.id).collect();
+        if self.records_ended && !config_differs && admin::record_ended(connection, &alive()).is_err() {
             connection.files.table.peek()?;
         }
         self.setup.refresh();
         let (plan, files) = connection.view();
-        let work = live_work(files, now, self.with_usage)?;
         let view = |block: Block| BlockView {
             sort: block.target.sort,
             pattern: printable(block.target.pattern.as_bytes()),
