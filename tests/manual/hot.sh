@@ -30,6 +30,14 @@ pack_stage() {
     trace "$scratch/git-throttle" git pack-objects --revs --stdout --include-tag
 }
 
+# Runs a command that has to wait for a ticket, long enough to get a notice.
+queued() {
+    "$scratch/git-throttle" run -- sleep 4 &
+    until "$scratch/git-throttle" status --json | grep -q '"running": *1'; do sleep 0.1; done
+    "$@"
+    wait
+}
+
 {
     holder=''
     for option in --advertise-refs --stateless-rpc; do
@@ -39,6 +47,9 @@ pack_stage() {
     printf "pack_objects_cache.enabled = true\n[[class]]\nname = 'a'\nclient = ['a*', '10.0.0.0/8']\n" >.config/git-throttle/config.toml
     ./git-throttle block --repo '/other*' >/dev/null
     pack_stage
+    printf "[hosting]\nstrategy = 'fixed'\nfixed.limit = 1\n" >.config/git-throttle/config.toml
+    holder=queued
+    trace "$scratch/git-throttle" run -- true
 } | sed -E 's/\..*//; s/Cs[0-9a-zA-Z]+_/Cs*_/g; s/B[0-9a-zA-Z]{1,2}_/B*_/g' | awk '!seen[$0]++ { print "    *(.text.*" $0 "*)" }' >functions
 sed '/from here on/q' "$script" | cat - functions >new.ld
 printf '  }\n} INSERT BEFORE .text;\n' >>new.ld
