@@ -340,11 +340,6 @@ impl Scheduler<'_> {
         seats.iter().filter(|(_, entry)| is_alike(entry)).count() as u32
             > workers / 8 * [6, 1][self.lane(arrival)]
     }
-
-    /// A waiter's place in its queue, from 1.
-    pub fn place(&self, seats: &Seats, waiter: &Entry) -> u32 {
-        seats.queue(self.pool).filter(|(_, entry)| entry.order() <= waiter.order()).count() as u32
-    }
 }
 
 #[cfg(test)]
@@ -352,6 +347,10 @@ mod tests {
     use super::*;
     use crate::policy::operation::Stage;
     use crate::policy::size::RoughSize;
+
+    fn place(seats: &Seats, seat: usize) -> usize {
+        seats.queue(Pool::Hosting).filter(|(_, entry)| entry.order() <= seats[seat].order()).count()
+    }
 
     const BY_COST: ByCost = ByCost {
         budget: Some(SMALL_CPU),
@@ -398,7 +397,7 @@ mod tests {
         let floods: [fn(u32) -> (u32, u32); 3] = [|n| (n, 1), |n| (1, n), |_| (1, 1)];
         for (flood, newcomer) in floods.into_iter().zip([(99, 99), (99, 99), (99, 1)]) {
             let seats = queue(&scheduler, (1..=72).map(flood).chain([newcomer]));
-            assert_eq!(scheduler.place(&seats, &seats[72]), 2);
+            assert_eq!(place(&seats, 72), 2);
         }
     }
 
@@ -409,7 +408,7 @@ mod tests {
         scheduler.costs.remember(1, 2000, 0, scheduler.now);
         scheduler.costs.remember(2, 200, 0, scheduler.now);
         let seats = queue(&scheduler, [(1, 1); 3].into_iter().chain([(2, 2); 40]));
-        assert_eq!([0, 1, 2].map(|seat| scheduler.place(&seats, &seats[seat])), [10, 21, 32]);
+        assert_eq!([0, 1, 2].map(|seat| place(&seats, seat)), [10, 21, 32]);
     }
 
     #[test]

@@ -1,6 +1,6 @@
 //! The pools that all processes share. `docs/architecture.md` gives the protocol.
 //!
-//! - `admission` is where a stage of an operation asks for its tickets, and `waiter` waits for each.
+//! - `admission` is where a stage of an operation asks for its tickets, and `waiter` waits for each, with `notices`.
 //! - `transaction` changes the table under its lock, and `store` is the files themselves.
 //! - `accounting` makes a record of each operation that ends.
 //! - `monitor` is the work that a daemon would do, done by whichever process is there.
@@ -14,6 +14,7 @@ pub mod blocks;
 pub mod cancel;
 mod connection;
 mod monitor;
+mod notices;
 mod outcome;
 mod peer;
 mod priority;

@@ -12,7 +12,8 @@ use super::ancestry::{Ancestry, Held};
 use super::connection::Connection;
 use super::monitor::sampler::{self, Caller};
 use super::monitor::watcher::{Watcher, is_watched};
-use super::outcome::{Outcome, Progress, Refusal};
+use super::notices::Notices;
+use super::outcome::{Outcome, Refusal};
 use super::peer::Peer;
 use super::store::header::Header;
 use super::store::labels::Label;
@@ -27,12 +28,15 @@ use crate::policy::headroom::LOAD_EVERY;
 use crate::policy::operation::{Charging, Operation, Stage};
 use crate::policy::pool::Pool;
 use crate::policy::scheduler::{Decision, RefuseReason, Scheduler};
+use crate::policy::seats::Seats;
 use crate::sys::clock::Moment;
 use crate::sys::fd;
 use crate::sys::folder::Folder;
+use crate::sys::process::trim_heap;
 use crate::text::fingerprint;
 
-const FIRST_NOTICE: Duration = Duration::from_secs(2);
+/// A time-out may be endless, and a deadline cannot be.
+const LONGEST_SLEEP: Duration = Duration::from_secs(3600);
 /// A full queue is searched for dead waiters at most this often, so that refusals stay quick.
 const WAITERS_CHECKED_EVERY: Duration = Duration::from_millis(250);
 
@@ -63,7 +67,7 @@ enum Phase {
 
 enum Visit {
     Done(Outcome),
-    Wait { notice: Option<Progress>, timeout: Duration },
+    Wait { entry: Entry, timeout: Duration },
 }
 
 pub struct Waiter<'a> {
@@ -84,8 +88,7 @@ pub struct Waiter<'a> {
     fifo: Option<WakeFifo>,
     /// Present while this process is the watcher.
     watcher: Option<Watcher>,
-    /// How long after its arrival the peer is next told how things stand.
-    next_notice: Duration,
+    notices: Notices,
 }
 
 impl<'a> Waiter<'a> {
@@ -104,7 +107,7 @@ impl<'a> Waiter<'a> {
             id: 0,
             fifo: None,
             watcher: None,
-            next_notice: FIRST_NOTICE,
+            notices: Notices::since(request.arrived),
         }
     }
 
@@ -115,20 +118,21 @@ impl<'a> Waiter<'a> {
             if edits.replace(connection.edits) != Some(connection.edits) {
                 (self.membership, self.blocked_for) = connection.identify(self.request.operation);
             }
-            let (notice, timeout) = match connection.transact(|transaction| self.visit(transaction))? {
+            let (entry, timeout) = match connection.transact(|transaction| self.visit(transaction))? {
                 Visit::Done(outcome) => return Ok(outcome),
-                Visit::Wait { notice, timeout } => (notice, timeout),
+                Visit::Wait { entry, timeout } => (entry, timeout),
             };
-            if let Some(progress) = notice {
-                peer.tell(&progress);
-                self.next_notice = progress.waited + time_between_notices(&progress);
-            }
-            let mut deadline = self.request.arrived + self.next_notice.min(timeout);
+            let arrived = self.request.arrived;
+            let mut deadline = arrived + timeout.min(arrived.elapsed() + LONGEST_SLEEP);
             if let Some(watcher) = &mut self.watcher {
                 let intervals = connection.view().0.pools().map(|(_, pool)| pool.rules.interval);
                 deadline = deadline.min(watcher.next_tick(intervals.fold(LOAD_EVERY, Duration::min)));
+            } else {
+                // If every waiter kept its copy of the queue, their memory would grow with the square of its length.
+                connection.files.table.seats = Seats::default();
+                trim_heap();
             }
-            self.sleep(connection, peer, deadline);
+            self.sleep(connection, &entry, peer, deadline);
             connection.refresh_config();
             if connection.files.tickets.is_unlinked() || connection.files.table.is_unlinked() {
                 connection.files.reopen()?;
@@ -209,19 +213,13 @@ impl<'a> Waiter<'a> {
                 }
                 Ok(self.leave(transaction, Some(seat), Outcome::Refused(refusal)))
             }
-            Decision::Wait(reason) => {
+            Decision::Wait(_) => {
                 if self.fifo.as_ref().is_none_or(WakeFifo::is_unlinked) {
                     self.fifo = Some(WakeFifo::create(transaction.folder, self.id)?);
                 }
                 self.phase = Phase::Queued { seat };
                 self.watcher = Watcher::take_duty(self.watcher.take(), transaction)?;
-                let notice = (waited >= self.next_notice).then(|| Progress {
-                    place: scheduler.place(transaction.seats, &entry),
-                    length: transaction.seats.queued(self.pool),
-                    reason,
-                    waited,
-                });
-                Ok(Visit::Wait { notice, timeout: scheduler.rules.timeout })
+                Ok(Visit::Wait { entry, timeout: scheduler.rules.timeout })
             }
         }
     }
@@ -349,12 +347,12 @@ impl<'a> Waiter<'a> {
     }
 
     /// Sleeps until `deadline`, or until there is a reason to visit the table.
-    fn sleep(&mut self, connection: &mut Connection, peer: &mut dyn Peer, deadline: Instant) {
+    fn sleep(&mut self, connection: &mut Connection, entry: &Entry, peer: &mut dyn Peer, deadline: Instant) {
         let Some(fifo) = &self.fifo else { return };
-        loop {
+        while self.notices.give_due(connection, entry, peer) {
             let until_check = time_until_check(self.id, &connection.files.table.header);
-            let timeout =
-                deadline.saturating_duration_since(Instant::now()).min(until_check).min(peer.keep_alive());
+            let until_due = deadline.min(self.notices.next).saturating_duration_since(Instant::now());
+            let timeout = until_due.min(until_check).min(peer.keep_alive());
             let mut fds = peer.poll_fds();
             let peers = fds.len();
             fds.push(fd::for_input(fifo));
@@ -439,11 +437,6 @@ fn refuse(transaction: &mut Transaction, entry: &Entry, reason: RefuseReason, wa
     // Spread by id, so that clients refused together do not come back together.
     let retry_after = Duration::from_secs(backlog.as_secs().clamp(5, 3600) + entry.id % 5);
     Refusal { reason, paused: pause.is_some(), waited, retry_after }
-}
-
-/// Notices come less often far back in the queue, which keeps a long queue cheap.
-fn time_between_notices(progress: &Progress) -> Duration {
-    (Duration::from_secs(10) + Duration::from_millis(200) * progress.place).min(Duration::from_secs(120))
 }
 
 /// Every waiter checks the queue's health now and then: together about 50 times a second at most. Each has its own

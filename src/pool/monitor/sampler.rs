@@ -75,21 +75,22 @@ pub fn run_due_checks(connection: &mut Connection, caller: Caller) -> Result<()>
         read_machine(connection, caller, now)?;
     }
     let budget = if matches!(caller, Caller::Arrival { .. }) { ARRIVALS_BUDGET } else { BUDGET };
-    if holders_are_due { holders::check(connection, budget) } else { Ok(()) }
-}
-
-/// That takes memory for each process on the machine, which a waiter must not keep while it waits.
-fn count_search_engines() -> u64 {
-    let count = programs::search_engines();
-    trim_heap();
-    count
+    if holders_are_due {
+        holders::check(connection, budget)?;
+    }
+    if caller == Caller::Watcher {
+        // Counting programs takes memory for each process on the machine, which it must not keep while it waits.
+        trim_heap();
+    }
+    Ok(())
 }
 
 fn read_machine(connection: &mut Connection, caller: Caller, now: Moment) -> Result<()> {
     let (setup, header) = (&connection.setup, &connection.files.table.header);
     // A new header's machine has only just been counted.
-    let search_engines = (now.since(header.programs_counted) >= PROGRAMS_COUNTED_EVERY)
-        .then(|| if header.commits == 0 { header.machine.search_engines } else { count_search_engines() });
+    let search_engines = (now.since(header.programs_counted) >= PROGRAMS_COUNTED_EVERY).then(|| {
+        if header.commits == 0 { header.machine.search_engines } else { programs::search_engines() }
+    });
     let reading = setup.host().read();
     let seen = Machine::of(&reading, 0);
     // An operator's command may be confined to other CPUs or memory than git. With a cgroup named, all look at the

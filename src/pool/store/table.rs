@@ -37,6 +37,26 @@ fn offset_of_seat(seat: usize) -> u64 {
     (SEATS_START + seat * size_of::<Record>()) as u64
 }
 
+/// Goes through `count` records, starting with those that have been read already.
+fn for_each_record(
+    file: &File,
+    mut records: Vec<Record>,
+    count: usize,
+    mut see: impl FnMut(&Record),
+) -> io::Result<()> {
+    let mut seen = 0;
+    loop {
+        records.iter().for_each(&mut see);
+        seen += records.len();
+        if seen == count {
+            return Ok(());
+        }
+        records.resize((count - seen).min(RECORDS_AT_ONCE), Record::zeroed());
+        let length = file.read_at(cast_slice_mut(&mut records), offset_of_seat(seen))?;
+        records[length / size_of::<Record>()..].fill(Record::zeroed());
+    }
+}
+
 /// The file, and this process's copy of what it held when last read.
 pub struct Table {
     file: File,
@@ -90,38 +110,42 @@ impl Table {
         }
     }
 
-    /// Reads everything. A damaged record comes out as an empty seat, and the table then needs repair.
-    pub fn read(&mut self) -> io::Result<()> {
+    /// Reads the header, and returns the first records.
+    fn read_start(&mut self) -> io::Result<Vec<Record>> {
         let mut records = vec![Record::zeroed(); FIRST_RECORDS];
         let mut gap = [0; SEATS_START - size_of::<Header>()];
         let mut start =
             [bytes_of_mut(&mut *self.header), &mut gap, cast_slice_mut(&mut records)].map(IoSliceMut::new);
         let length = nix::sys::uio::preadv(&self.file, &mut start, 0)?;
         self.check_header(length);
-        let count = self.header.seats as usize;
+        records.truncate(self.header.seats as usize);
+        Ok(records)
+    }
+
+    /// Reads everything. A damaged record comes out as an empty seat, and the table then needs repair.
+    pub fn read(&mut self) -> io::Result<()> {
+        let (first, count) = (self.read_start()?, self.header.seats as usize);
         self.seats.clear(count);
-        records.truncate(count);
-        while !records.is_empty() {
-            for record in &records {
-                // With a call in each arm, an entry is decoded straight into its seat, and never copied.
-                match record.decode() {
-                    Ok(Some(entry)) => self.seats.load(Some(entry)),
-                    Ok(None) => self.seats.load(None),
-                    Err(Damaged) => {
-                        self.seats.load(None);
-                        self.seats.free(self.seats.count() - 1);
-                        self.header.needs_repair = 1;
-                    }
-                }
+        // With a call in each arm, an entry is decoded straight into its seat, and never copied.
+        for_each_record(&self.file, first, count, |record| match record.decode() {
+            Ok(Some(entry)) => self.seats.load(Some(entry)),
+            Ok(None) => self.seats.load(None),
+            Err(Damaged) => {
+                self.seats.load(None);
+                self.seats.free(self.seats.count() - 1);
+                self.header.needs_repair = 1;
             }
-            records.resize((count - self.seats.count()).min(RECORDS_AT_ONCE), Record::zeroed());
-            if !records.is_empty() {
-                let length =
-                    self.file.read_at(cast_slice_mut(&mut records), offset_of_seat(self.seats.count()))?;
-                records[length / size_of::<Record>()..].fill(Record::zeroed());
+        })
+    }
+
+    /// Reads the header, and shows each sound entry to `see` without keeping it. This needs no lock.
+    pub fn scan(&mut self, mut see: impl FnMut(&Entry)) -> io::Result<()> {
+        let (first, count) = (self.read_start()?, self.header.seats as usize);
+        for_each_record(&self.file, first, count, |record| {
+            if let Ok(Some(entry)) = record.decode() {
+                see(&entry);
             }
-        }
-        Ok(())
+        })
     }
 
     /// Reads the header and one seat, and leaves [`Table::seats`] as it was. `None` if either is in doubt.
