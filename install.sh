@@ -9,8 +9,9 @@ usage: ./install.sh [--prefix DIR] [--shared GROUP] [--binary FILE] [--uninstall
   --prefix DIR     binary in DIR/bin, shims in DIR/libexec/git-throttle (default /usr/local)
   --shared GROUP   one pool, in /run/git-throttle, for all accounts in GROUP (needs root)
   --binary FILE    install this executable instead of building one
-  --uninstall      remove what was installed under DIR; config files and state stay.
-                   It undoes `enable`, and stops if a server still needs it. With --shared, its tmpfiles.d entry goes too
+  --uninstall      remove what was installed under DIR; config files and the history stay.
+                   It undoes `enable`, removes the cached packs, and stops if a server still needs it.
+                   With --shared, its tmpfiles.d entry goes too
 
 DESTDIR, if set, goes before every path that is written.
 END
@@ -51,6 +52,35 @@ shims=$root/libexec/git-throttle
 state=$destdir/run/git-throttle
 tmpfiles=$destdir/etc/tmpfiles.d/git-throttle.conf
 
+# Root runs what is installed, so no other account may be able to change it, or a folder or link on the way.
+ensure_roots_own() {
+    path=$1
+    while [ "$path" != / ]; do
+        foreign=$(find "$path" -maxdepth 0 \( ! -user 0 -o ! -type l ! -perm -1000 \( -perm -002 -o -perm -020 ! -group 0 \) \) \
+            2>/dev/null || true)
+        [ -z "$foreign" ] || die "an account other than root can change $path; give it to root, or choose another --prefix"
+        path=$(dirname "$path")
+    done
+}
+
+# Gives the folder $1 to the group. It is closed meanwhile, so that no member can swap a file for a link to root's.
+share() {
+    [ "$(stat -c %U:%G:%a "$1" 2>/dev/null)" != "root:$group:2770" ] || return 0
+    mkdir -p "$1"
+    chown root:0 "$1"
+    chmod 700 "$1"
+    find "$1" -mindepth 1 -maxdepth 1 ! -type d -links 1 -exec chgrp -h "$group" {} +
+    chgrp "$group" "$1"
+    chmod 2770 "$1"
+}
+
+if [ "$(id -u)" -eq 0 ] && [ -z "$destdir" ]; then
+    for written in "$program" "$shims" "$root/share/git-throttle" "$root/share/man/man1" "$root/share/man/man5"; do
+        ensure_roots_own "$written"
+        ensure_roots_own "$(realpath -m "$written")"
+    done
+fi
+
 # Calls $1 with each file's source and its place under DIR/share.
 each_file() {
     "$1" man/git-throttle.1 man/man1/git-throttle.1
@@ -58,6 +88,7 @@ each_file() {
     "$1" contrib/completions/git-throttle.bash bash-completion/completions/git-throttle
     "$1" contrib/completions/git-throttle.zsh zsh/site-functions/_git-throttle
     "$1" contrib/completions/git-throttle.fish fish/vendor_completions.d/git-throttle.fish
+    "$1" CHANGELOG.md git-throttle/CHANGELOG.md
     for path in "$source"/shims/* "$source"/contrib/*.* "$source"/contrib/haproxy/* "$source"/contrib/prometheus/* \
         "$source"/contrib/container/* "$source"/docs/*; do
         case $path in *.test.yml) continue ;; esac
@@ -69,6 +100,7 @@ each_file() {
 # Snippets are written for /usr/local.
 put() {
     mkdir -p "$(dirname "$root/share/$2")"
+    rm -f "$root/share/$2"
     escaped=$(printf '%s' "$prefix" | sed 's/[\\&|]/\\&/g')
     case $1 in docs/*) cp "$source/$1" "$root/share/$2"; return ;; esac
     sed -e "s|/usr/local/libexec/git-throttle|$escaped/libexec/git-throttle|g" \
@@ -130,9 +162,8 @@ if [ -n "$group" ]; then
     mkdir -p "$(dirname "$tmpfiles")"
     printf 'd %s 2770 root %s -\n' /run/git-throttle "$group" /var/lib/git-throttle "$group" >"$tmpfiles"
     if [ -z "$destdir" ]; then
-        mkdir -p "$state" /var/lib/git-throttle
-        chown -hR "root:$group" "$state" /var/lib/git-throttle
-        chmod 2770 "$state" /var/lib/git-throttle
+        share "$state"
+        share /var/lib/git-throttle
     fi
     echo "Add every account that serves git to the group $group, and restart its service."
 fi

@@ -6,13 +6,13 @@ use std::io::{PipeWriter, Write};
 use anyhow::{Context, Result};
 
 use super::flight::{Flight, Role};
-use super::frames;
 use super::key::{Key, Recipe};
 use super::message::Message;
 use super::output::Output;
 use super::seed::Origin;
 use super::seeds::{self, Seeds};
 use super::store::{Part, Store};
+use super::{contents, frames};
 use crate::git::{repository, trial};
 use crate::history::{CacheResult, End};
 use crate::log::ledger::Topic;
@@ -88,8 +88,10 @@ impl Builder<'_> {
 
     fn build(&mut self, mut output: Output) -> Result<()> {
         let (store, launch, repacked) = (self.store, self.recipe.launch, repository::packs_changed());
+        let pack = output.part.file.try_clone()?;
+        let noted = contents::note_path(&store.folder, &self.recipe.folder);
         let seeds = (self.recipe.seed_key().filter(|_| store.settings.seed_max_age.is_some()))
-            .map(|(key, commit)| Seeds { store, key, commit });
+            .map(|(key, commit)| Seeds { store, key, commit, pack });
         let mut start = seeds.as_ref().and_then(|seeds| seeds.choose().ok()).unwrap_or_default();
         output.watch = self.admission.watch();
         self.admission.spent.cache = Some(CacheResult::Miss);
@@ -126,7 +128,7 @@ impl Builder<'_> {
         let write_pack = |sink: &mut dyn Write| frames::copy(&output.part.file, self.key.salt, sink);
         let left = match (seeds.filter(|_| has_room), start.turn.take()) {
             (Some(seeds), Some(turn)) if seeds::would_pay(output.bytes, cpu) => {
-                seeds.leave(turn, Origin::Sent(&write_pack)).map(Some)
+                seeds.leave(turn, Origin::Sent(&write_pack))
             }
             (Some(seeds), turn) if is_seeded => {
                 drop(turn);
@@ -138,7 +140,7 @@ impl Builder<'_> {
         if let Ok(Some(_)) = seed_bytes {
             self.admission.count_cache(|_, seeds| seeds.made += 1);
         }
-        store.bounds().add(stored + seed_bytes.as_ref().map_or(0, |bytes| bytes.unwrap_or(0)))?;
+        store.bounds().add(noted + stored + seed_bytes.as_ref().map_or(0, |bytes| bytes.unwrap_or(0)))?;
         seed_bytes.map(drop)
     }
 }

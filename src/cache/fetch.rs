@@ -114,11 +114,8 @@ impl Fetch<'_, '_> {
     fn try_serve(&mut self) -> Result<Option<Ending>> {
         let setup = self.admission.setup;
         let recipe = Recipe::new(self.pack_objects, self.launch, self.request, &setup.state_dir)?;
-        let Some(mut key) = recipe.key() else { return Ok(None) };
+        let Some(key) = recipe.key() else { return Ok(None) };
         let store = Store::open(&setup.config.general.cache)?;
-        if store.bounds().may_have_version_1_entries() && store.find(&key).is_none() {
-            key = recipe.version_1_key().filter(|old| store.find(old).is_some()).unwrap_or(key);
-        }
         if let Some(small) = self.build_small(&store, &recipe, &key) {
             let ending = Ending::of_small(&small, self.admission);
             self.admission.spent.cache = Some(CacheResult::Miss);

@@ -3,7 +3,6 @@
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::process::Stdio;
 use std::{env, fs};
 
 use anyhow::{Context, Result};
@@ -87,7 +86,7 @@ pub struct Recipe<'a> {
     pub pack_objects: &'a Launch,
     pub launch: &'a Launch,
     pub request: &'a PackRequest,
-    folder: PathBuf,
+    pub folder: PathBuf,
     git: PathBuf,
     /// The part of git's own configuration that shapes packs.
     config: Vec<u8>,
@@ -119,26 +118,13 @@ impl<'a> Recipe<'a> {
 
     /// `None` if the pack must not be cached.
     pub fn key(&self) -> Option<Key> {
-        self.key_with(|| repository::tags_version().map(String::into_bytes))
-    }
-
-    /// Version 1 listed the tags, which is too slow for every fetch.
-    pub fn version_1_key(&self) -> Option<Key> {
-        self.key_with(|| {
-            let list = ["git", "for-each-ref", "--format=%(objectname) %(refname)", "refs/tags/"];
-            let output =
-                Launch::of(list.map(Into::into).into()).child().stdin(Stdio::null()).output().ok()?;
-            output.status.success().then_some(output.stdout)
-        })
-    }
-
-    /// `--include-tag` adds whatever tags point into the pack, and the request does not name them.
-    fn key_with(&self, tags: impl FnOnce() -> Option<Vec<u8>>) -> Option<Key> {
         if self.words().any(depends_on_more) || self.request.length > LONGEST_REQUEST {
             return None;
         }
-        let tags = if self.words().any(|word| word == b"--include-tag") { tags()? } else { Vec::new() };
-        Some(self.digest(&self.request.normalised().ok()?, self.words().collect(), &tags))
+        // `--include-tag` adds whatever tags point into the pack, and the request does not name them.
+        let has_tags = self.words().any(|word| word == b"--include-tag");
+        let tags = if has_tags { repository::tags_version()? } else { String::new() };
+        Some(self.digest(&self.request.normalised().ok()?, self.words().collect(), tags.as_bytes()))
     }
 
     /// For a pack that a seed can help: the key of its seeds, and the commit that it wants. Any other pack can

@@ -3,6 +3,7 @@
 
 mod bounds;
 mod builder;
+mod contents;
 mod fetch;
 mod flight;
 mod frames;
@@ -10,11 +11,14 @@ mod hang_detector;
 mod key;
 mod message;
 mod output;
+mod purge;
 mod reader;
 mod seed;
 mod seeds;
 mod store;
 
-pub use bounds::{Bounds, Usage};
+pub use bounds::Bounds;
+pub use contents::{Selection, Usage};
 pub use fetch::{CLIENT_HAS_GONE, Ending, Fetch, Fetcher};
+pub use purge::{Caches, Cleared};
 pub use store::Store;

@@ -7,7 +7,6 @@ use std::process::{Child, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use nix::sys::signal::Signal;
 
 use super::flight::Lead;
 use super::frames::{self, MOST_DATA};
@@ -16,8 +15,8 @@ use super::message::Message;
 use super::store::{Part, Store};
 use crate::config::Ceilings;
 use crate::git::ceilings::Watch;
+use crate::git::interrupt;
 use crate::git::trailer::TrailerCheck;
-use crate::host::process::signal_family;
 use crate::sys::fd;
 use crate::sys::process::Launch;
 
@@ -166,7 +165,7 @@ impl<'a> Output<'a> {
     /// For when nobody wants the pack.
     fn stop(&mut self, child: &Child) -> Result<()> {
         self.close();
-        signal_family(child.id(), Signal::SIGKILL);
+        interrupt::own_child(child.id());
         Ok(())
     }
 

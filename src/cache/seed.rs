@@ -53,7 +53,7 @@ pub enum Origin<'a> {
 }
 
 pub fn made_at(path: &Path) -> Option<SystemTime> {
-    path.join(MANIFEST).metadata().ok()?.modified().ok()
+    path.join(MANIFEST).symlink_metadata().ok()?.modified().ok()
 }
 
 pub fn is_fresh(path: &Path, settings: &CacheSettings) -> bool {
@@ -65,12 +65,6 @@ fn files(path: &Path) -> Vec<PathBuf> {
     let mut files: Vec<PathBuf> = entries.map(|entry| entry.path()).collect();
     files.sort();
     files
-}
-
-/// What the contents of a seed's folder take on disk.
-pub fn on_disk(path: &Path) -> u64 {
-    let paths = files(path).into_iter().chain(["pack", MANIFEST].map(|name| path.join(name)));
-    paths.filter_map(|path| path.metadata().ok()).map(|status| status.len().max(status.blocks() * 512)).sum()
 }
 
 fn checksum(path: &Path) -> io::Result<u32> {

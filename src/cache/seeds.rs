@@ -16,6 +16,7 @@ use super::store::{Store, part_name};
 use crate::git::tree::{count_changed_files, count_files, is_newer};
 use crate::host::activity::ActivityReader;
 use crate::policy::cost::SMALL_CPU;
+use crate::sys::folder::is_unlinked;
 use crate::sys::process::Launch;
 
 /// Branches that differ much each need a seed of their own.
@@ -38,6 +39,8 @@ pub struct Seeds<'a> {
     pub key: Key,
     /// The commit that is wanted.
     pub commit: String,
+    /// The pack that is being built. Once that has been cleared, nothing of it may stay behind in a seed.
+    pub pack: File,
 }
 
 /// The right to fill a slot, while others wait for it.
@@ -183,20 +186,24 @@ impl<'a> Seeds<'a> {
         let others = (0..SLOTS).filter_map(|slot| Seed::open(self.path(slot)));
         others.filter(|other| Some(other.manifest.checksum) == parent).for_each(Seed::discard);
         let origin = Origin::Parent { seed, pack_objects: recipe.pack_objects, request: recipe.request };
-        self.take_turn(false)?.map(|turn| self.leave(turn, origin)).transpose()
+        self.take_turn(false)?.map_or(Ok(None), |turn| self.leave(turn, origin))
     }
 
     /// Makes a seed, and returns what it takes on disk.
-    pub fn leave(&self, turn: Turn, origin: Origin) -> Result<u64> {
+    pub fn leave(&self, turn: Turn, origin: Origin) -> Result<Option<u64>> {
         let (folder, part, name) = (&self.store.folder, part_name(&self.key), self.name(turn.slot));
         let make = || {
             let path = folder.make_folder(&part)?;
             let lock = File::open(&path)?;
             lock.lock_exclusive()?;
             Seed::make(&path, &self.commit, count_files(&self.commit).unwrap_or(0), origin)?;
-            let bytes = seed::on_disk(&path);
+            let bytes = folder.size_of_tree(&part);
+            if is_unlinked(&self.pack) {
+                folder.remove_tree(&part);
+                return Ok(None);
+            }
             folder.remove_tree(&name);
-            Ok(folder.rename(&part, &name).map(|()| bytes)?)
+            Ok(folder.rename(&part, &name).map(|()| Some(bytes))?)
         };
         make().inspect_err(|_| folder.remove_tree(&part))
     }

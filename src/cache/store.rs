@@ -11,12 +11,17 @@ use anyhow::{Context, Result};
 use fs2::FileExt;
 use nix::fcntl::OFlag;
 
-use super::bounds::{BLOCK, Bounds, on_disk};
+use super::bounds::Bounds;
+use super::contents::{self, Usage};
 use super::key::Key;
 use crate::config::CacheSettings;
 use crate::git::repository;
+use crate::host::var_tmp;
 use crate::sys::clock::file_age;
-use crate::sys::folder::Folder;
+use crate::sys::folder::{BLOCK, Folder, on_disk};
+
+/// In `/var/tmp`, with an account's number after it.
+pub(super) const DEFAULT_NAME: &str = "git-throttle-cache-";
 
 pub struct Store<'a> {
     pub(super) folder: Folder,
@@ -41,7 +46,7 @@ impl<'a> Store<'a> {
         match &settings.dir {
             Some(dir) if settings.shared => dir.clone(),
             Some(dir) => dir.join(uid.to_string()),
-            None => format!("/var/tmp/git-throttle-cache-{uid}").into(),
+            None => format!("{}/{DEFAULT_NAME}{uid}", var_tmp::PATH).into(),
         }
     }
 
@@ -59,6 +64,10 @@ impl<'a> Store<'a> {
 
     pub fn bounds(&self) -> Bounds<'_> {
         Bounds { folder: &self.folder, settings: self.settings }
+    }
+
+    pub fn usage(&self) -> io::Result<Usage> {
+        Ok(Usage::of(&contents::list(&self.folder)?))
     }
 
     pub(super) fn unwritable(&self) -> String {
@@ -94,7 +103,7 @@ impl<'a> Store<'a> {
     }
 
     pub(super) fn note_too_large(&self, key: &Key) {
-        let _ = self.folder.file(&key.file("big"), OFlag::O_WRONLY | OFlag::O_CREAT | OFlag::O_TRUNC);
+        let _ = self.folder.replace(&key.file("big"), &[], |_| Ok(()));
     }
 
     /// Counts a request, and returns whether there have been no more than `min_occurrences`.

@@ -6,9 +6,9 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 
 use super::common::{length, open_or_make_pool, warn_unless_enforcing};
-use super::target::{self, describe};
-use crate::pool::{Connection, Setup, admin};
-use crate::text;
+use super::target;
+use crate::pool::Setup;
+use crate::pool::admin::{self, Blocked};
 
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("target").required(true))]
@@ -32,26 +32,23 @@ pub struct Unblock {
 
 pub fn block(arguments: &Block, setup: &Setup, out: &mut impl Write) -> Result<()> {
     let target = arguments.target.target().context("name a client or a repository")?;
-    let running = admin::block(&mut open_or_make_pool(setup)?, target, arguments.length)?;
-    let end = arguments
-        .length
-        .map_or("until `git-throttle unblock`".into(), |time| format!("for {}", text::duration(time)));
-    writeln!(out, "blocked {} {end}", describe(&target))?;
+    let Blocked { running, is_kept } =
+        admin::block(&mut open_or_make_pool(setup)?, target, arguments.length)?;
+    writeln!(out, "blocked {target} {}", admin::describe_end(arguments.length))?;
     if running > 0 {
         writeln!(out, "{running} of its operations are still running; `git-throttle cancel` ends them")?;
     }
     warn_unless_enforcing(setup, "a block");
-    Ok(())
+    is_kept.context("the block holds for now, but a reboot would end it")
 }
 
 pub fn unblock(arguments: &Unblock, setup: &Setup, out: &mut impl Write) -> Result<()> {
     let target = arguments.target.target();
-    let lifted =
-        Connection::open_existing(setup)?.map_or(Ok(0), |connection| admin::unblock(&connection, target))?;
+    let lifted = admin::unblock(setup, target)?;
     ensure!(lifted > 0 || arguments.all, "there is no such block; `git-throttle status` lists them");
     Ok(writeln!(
         out,
         "unblocked {}",
-        target.map_or_else(|| format!("all {lifted}"), |target| describe(&target))
+        target.map_or_else(|| format!("all {lifted}"), |target| target.to_string())
     )?)
 }

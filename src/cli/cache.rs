@@ -1,17 +1,19 @@
-//! `cache`: what the pack cache holds and has saved, and clearing it.
+//! `cache`: what the pack caches hold and have saved, and clearing them.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::io::Write;
 use std::path::Path;
 
-use anyhow::Result;
+use anyhow::{Result, anyhow, ensure};
 use serde_json::json;
 
 use super::common::print_json;
-use crate::cache::{Store, Usage};
+use super::target;
+use crate::cache::{Caches, Cleared, Selection, Store, Usage};
+use crate::git::repository;
 use crate::pool::Setup;
 use crate::pool::snapshot::Observer;
-use crate::text::size;
+use crate::text::{printable, size};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -24,63 +26,106 @@ pub struct Arguments {
 
 #[derive(clap::Subcommand)]
 enum Action {
-    /// Remove every entry and seed, or one repository's
+    /// Remove every entry and seed, or those of some repositories
     Clear {
-        /// The repository's path
+        /// A repository's path, the end of one, or a glob
         repo: Option<OsString>,
     },
 }
 
-pub fn run(arguments: &Arguments, setup: Setup, out: &mut impl Write) -> Result<()> {
-    let settings = setup.config.general.cache.clone();
-    let (store, path) = (Store::open_existing(&settings)?, Store::path(&settings));
-    if let Some(Action::Clear { repo }) = &arguments.action {
-        let here = std::env::current_dir()?;
-        let repo = repo.as_ref().map(|spelling| {
-            // Git expands `~` only at the start of a path.
-            let start = if spelling.as_encoded_bytes().starts_with(b"~") { Path::new("") } else { &here };
-            crate::git::repository::find(start, spelling)
-        });
-        let removed =
-            store.map(|store| store.bounds().clear(repo.as_deref())).transpose()?.unwrap_or_default();
-        if arguments.json {
-            return print_json(&removed, out);
-        }
-        let Usage { entries, bytes, seeds, seed_bytes } = removed;
-        return Ok(writeln!(
-            out,
-            "removed {entries} entries and {seeds} seeds, {}",
-            size(bytes + seed_bytes)
-        )?);
+impl Arguments {
+    pub fn clears(&self) -> bool {
+        self.action.is_some()
     }
+}
+
+pub fn run(arguments: &Arguments, setup: Setup, out: &mut impl Write) -> Result<()> {
+    match &arguments.action {
+        Some(Action::Clear { repo }) => clear(repo.as_deref(), arguments.json, &setup, out),
+        None => show(arguments.json, setup, out),
+    }
+}
+
+pub fn find(setup: &Setup) -> Caches {
+    Caches::find(&setup.config.general.cache, setup.places.config.named().is_some())
+}
+
+pub fn describe(Usage { entries, bytes, seeds, seed_bytes }: Usage) -> String {
+    format!("{entries} entries and {seeds} seeds, {}", size(bytes + seed_bytes))
+}
+
+fn clear(repo: Option<&OsStr>, json: bool, setup: &Setup, out: &mut impl Write) -> Result<()> {
+    let existing = repo.map(|spelling| repository::find(Path::new(""), spelling));
+    let existing = existing.filter(|path| path.join("HEAD").exists());
+    let pattern = repo.map(|spelling| target::repo(&spelling.to_string_lossy())).transpose();
+    let pattern = pattern.map_err(|cause| anyhow!(cause))?;
+    let selection = match (&existing, &pattern) {
+        (Some(git_folder), _) => Selection::Repository(git_folder),
+        (None, Some(pattern)) => Selection::Matching(pattern),
+        (None, None) => Selection::All,
+    };
+    let caches = find(setup);
+    let Cleared { removed, has_matched, mut left } = caches.clear(&selection);
+    let others = caches.of_others(&setup.config.general.cache);
+    left.extend(
+        others.iter().map(|path| format!("{}, which is another account's: run this as root", path.display())),
+    );
+    if json {
+        print_json(&removed, out)?;
+    } else {
+        writeln!(out, "removed {}", describe(removed))?;
+    }
+    ensure!(left.is_empty(), "packs may be left in {}", left.join("; and in "));
+    if let Selection::Matching(pattern) = selection {
+        ensure!(has_matched, "there is no repository at {pattern}, and the cache has none of that name");
+    }
+    Ok(())
+}
+
+fn show(json: bool, setup: Setup, out: &mut impl Write) -> Result<()> {
+    let (settings, caches) = (setup.config.general.cache.clone(), find(&setup));
+    let (store, path) = (Store::open_existing(&settings)?, Store::path(&settings));
     let snapshot = Observer::new(setup, false).snapshot()?;
-    let (counts, may_expire) = (snapshot.cache, !snapshot.config_differs);
-    let usage = store.map(|store| store.bounds().usage(may_expire)).transpose()?.unwrap_or_default();
-    if arguments.json {
+    if let Some(store) = store.filter(|_| !snapshot.config_differs) {
+        store.bounds().sweep(0)?;
+    }
+    let mut folders = caches.usage();
+    folders.retain(|(_, usage)| usage.entries + usage.seeds > 0);
+    let mut usage = Usage::default();
+    folders.iter().for_each(|&(_, one)| usage += one);
+    let counts = snapshot.cache;
+    if json {
+        let folders: Vec<_> = folders
+            .iter()
+            .map(|(path, usage)| json!({ "dir": path.to_string_lossy(), "usage": usage }))
+            .collect();
         let mut report = json!(counts);
         let facts = json!({
             "version": 1, "enabled": settings.enabled, "dir": path.to_string_lossy(),
             "entries": usage.entries, "bytes": usage.bytes, "max_size": settings.max_size,
             "seeds": usage.seeds, "seed_bytes": usage.seed_bytes,
-            "seeds_made": snapshot.seeds.made, "seeded": snapshot.seeds.used,
+            "seeds_made": snapshot.seeds.made, "seeded": snapshot.seeds.used, "folders": folders,
         });
         facts.as_object().into_iter().flatten().for_each(|(name, value)| report[name] = value.clone());
-        return print_json(&report, out);
+        print_json(&report, out)?;
+    } else {
+        writeln!(out, "cache    {}, in {}", if settings.enabled { "on" } else { "off" }, path.display())?;
+        for (other, usage) in folders.iter().filter(|(other, _)| *other != path) {
+            writeln!(
+                out,
+                "and in   {}: {}",
+                printable(other.as_os_str().as_encoded_bytes()),
+                describe(*usage)
+            )?;
+        }
+        writeln!(out, "size     {} of {}", size(usage.bytes + usage.seed_bytes), size(settings.max_size))?;
+        writeln!(out, "entries  {}", usage.entries)?;
+        let (hits, misses, bypasses) = (counts.hits, counts.misses, counts.bypasses);
+        writeln!(out, "hits     {hits} ({misses} misses, {bypasses} served without the cache)")?;
+        let (seeds, seeded) = (usage.seeds, snapshot.seeds.used);
+        writeln!(out, "seeds    {seeds}, {} ({seeded} packs built from one)", size(usage.seed_bytes))?;
+        writeln!(out, "saved    {}", size(counts.bytes_saved))?;
     }
-    writeln!(out, "cache    {}, in {}", if settings.enabled { "on" } else { "off" }, path.display())?;
-    writeln!(out, "size     {} of {}", size(usage.bytes + usage.seed_bytes), size(settings.max_size))?;
-    writeln!(out, "entries  {}", usage.entries)?;
-    writeln!(
-        out,
-        "hits     {} ({} misses, {} served without the cache)",
-        counts.hits, counts.misses, counts.bypasses
-    )?;
-    writeln!(
-        out,
-        "seeds    {}, {} ({} packs built from one)",
-        usage.seeds,
-        size(usage.seed_bytes),
-        snapshot.seeds.used
-    )?;
-    Ok(writeln!(out, "saved    {}", size(counts.bytes_saved))?)
+    ensure!(caches.out_of_reach.is_empty(), "cannot look in {}", caches.out_of_reach.join("; or in "));
+    Ok(())
 }

@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 
 use super::target;
 use crate::policy::operation::OperationId;
-use crate::pool::cancel::{Cancelled, Fate, cancel};
+use crate::pool::cancel::{Fate, cancel};
 use crate::pool::{Connection, Setup};
 
 #[derive(clap::Args)]
@@ -32,14 +32,7 @@ pub fn run(arguments: &Arguments, setup: &Setup, out: &mut impl Write) -> Result
     });
     let cancelled = cancelled.transpose()?.unwrap_or_default();
     ensure!(!cancelled.is_empty(), "nothing that runs or waits matches; see `git-throttle status`");
-    for Cancelled { id, requester, fate } in &cancelled {
-        let fate = match fate {
-            Fate::Ended => "cancelled",
-            Fate::LeftToFinish => "left to finish, since it may be updating refs:",
-            Fate::OutOfReach => "out of reach:",
-        };
-        writeln!(out, "{fate} {id}, {} for {} {}", requester.service, requester.client, requester.repo)?;
-    }
+    cancelled.iter().try_for_each(|work| writeln!(out, "{work}"))?;
     ensure!(
         cancelled.iter().all(|work| work.fate != Fate::OutOfReach),
         "some work is another account's or another container's; run this as root, where its processes can be seen"

@@ -16,6 +16,8 @@ use crate::shim::folder;
 use crate::text::printable;
 
 const USUAL_SHIMS: &str = "/usr/local/libexec/git-throttle";
+/// Only root can give an account its name.
+const USUAL_ACCOUNTS: [&str; 5] = ["git", "gitolite", "gitolite3", "gitea", "forgejo"];
 /// Enough for the default maximum and a queue, and never fewer than the snippets have.
 const WORKERS_PER_CPU: f64 = 24.0;
 const LEAST_WORKERS: usize = 100;
@@ -53,6 +55,12 @@ pub fn run(arguments: &Arguments, setup: Setup, out: &mut impl Write) -> Result<
     let mut journal = Journal::open()?;
     let shims = shims.context("there is no shim folder; install with install.sh or the package first")?;
     let server = choose(sort, arguments)?;
+    let account = server.account.as_deref().unwrap_or_default();
+    ensure!(
+        arguments.account.is_some() || USUAL_ACCOUNTS.contains(&account),
+        "{} has {account} serve git, but any account could make it look so; if that is right, add --account {account}",
+        server.file.display()
+    );
     let is_asking = !arguments.yes && io::stdin().is_terminal();
     let mut offer = |given: bool, question: &str| {
         anyhow::Ok(given || is_asking && !server.leads_to_us && ask(question, out)?)
@@ -101,8 +109,7 @@ fn choose(sort: Sort, arguments: &Arguments) -> Result<Server> {
         }
         (Sort::Ssh, _) => {
             let (accounts, name) = (Accounts::read(), arguments.account.as_deref().unwrap_or("git"));
-            let account = accounts.iter().find(|account| account.name == name);
-            let account = account.with_context(|| {
+            let account = accounts.named(name).with_context(|| {
                 format!("there is no account {name} in /etc/passwd; name one with --account")
             })?;
             Ok(servers::ssh(&account, &SshdConfig::read().context("cannot read sshd's config")?))

@@ -9,13 +9,13 @@ use clap::{CommandFactory, Parser, Subcommand};
 
 use super::common::{FAILED, FAULTY, pool_name, warn};
 use super::{
-    block, cache, cancel, config, disable, doctor, enable, health, install_shims, metrics, pause, report,
-    shell, simulate, status, storm, top,
+    block, cache, cancel, config, disable, doctor, enable, health, install_shims, metrics, pause, repack,
+    report, shell, simulate, status, storm, top,
 };
 use crate::config::Places;
 use crate::policy::pool::Pool;
 use crate::pool::Setup;
-use crate::shim::callback::{AS_COMMAND, Handover};
+use crate::shim::callback::Handover;
 use crate::shim::{command as under_ticket, pack_stage};
 
 /// Keeps a git server responsive under a storm of clones.
@@ -53,7 +53,7 @@ enum Command {
     Metrics(metrics::Arguments),
     /// Print a line for HAProxy's agent check
     Health,
-    /// Let running work finish, and make new work queue
+    /// Let running work finish, and make new work queue; or do so around a command
     Pause(pause::Arguments),
     /// End a pause
     Resume,
@@ -65,6 +65,8 @@ enum Command {
     Unblock(block::Unblock),
     /// Show or clear the pack cache
     Cache(cache::Arguments),
+    /// Repack a repository with a bitmap, as its owner and under a ticket
+    Repack(repack::Arguments),
     /// Run any command under a ticket
     Run {
         /// The pool to take the ticket from
@@ -78,12 +80,6 @@ enum Command {
     Shell(shell::Arguments),
     /// Take a ticket for a pack, as git's uploadpack.packObjectsHook
     PackObjectsHook {
-        #[arg(long, hide = true)]
-        from_shim: bool,
-        #[arg(long, hide = true)]
-        client: Option<String>,
-        #[arg(long, hide = true, value_parser = clap::value_parser!(i32).range(3..))]
-        client_fd: Option<i32>,
         /// The command that builds the pack; git supplies it
         #[arg(required = true, trailing_var_arg = true, value_name = "CMD")]
         command: Vec<OsString>,
@@ -102,10 +98,7 @@ enum Command {
 }
 
 /// Returns the exit status.
-pub fn main(mut argv: Vec<OsString>) -> u8 {
-    if argv.get(1).is_some_and(|first| first == AS_COMMAND) {
-        argv.remove(1);
-    }
+pub fn main(argv: Vec<OsString>) -> u8 {
     let cli = match Cli::try_parse_from(argv) {
         Ok(cli) => cli,
         Err(error) => {
@@ -119,9 +112,7 @@ pub fn main(mut argv: Vec<OsString>) -> u8 {
         Command::Shell(arguments) => {
             shell::run(&arguments, Places::ignoring_environment(cli.config, cli.state_dir))
         }
-        Command::PackObjectsHook { from_shim, client, client_fd, command } => {
-            pack_stage::run(Handover::of_arguments(from_shim, client, client_fd), command, places())
-        }
+        Command::PackObjectsHook { command } => pack_stage::run(Handover::default(), command, places()),
         ref command => {
             crate::sys::fd::plug_closed_streams();
             crate::sys::signal::shield();
@@ -139,13 +130,16 @@ fn operate(command: &Command, cli: &Cli, setup: Setup, out: &mut impl Write) -> 
         command,
         Status(_) | Top | Report(_) | Cache(_) | Pause(_) | Resume | Cancel(_) | Block(_) | Unblock(_)
     );
-    if is_about_the_pool || matches!(command, Command::Health) {
+    let is_about_every_account = matches!(command, Cache(arguments) if arguments.clears());
+    if is_about_every_account {
+        setup.ensure_has_paths()?;
+    } else if is_about_the_pool || matches!(command, Command::Health) {
         setup.ensure_reaches_git()?;
     }
     let could_mislead = match command {
         // From a timer, a warning at every run would be noise.
         Command::Metrics(_) => !setup.state_dir.exists() && !nix::unistd::geteuid().is_root(),
-        _ => is_about_the_pool,
+        _ => is_about_the_pool && !is_about_every_account,
     };
     if could_mislead && let Some((account, other)) = setup.other_pools().first() {
         warn(format_args!(
@@ -157,14 +151,15 @@ fn operate(command: &Command, cli: &Cli, setup: Setup, out: &mut impl Write) -> 
         Command::Config(arguments) => return config::run(arguments, &setup, cli.state_dir.is_some(), out),
         Command::Doctor(arguments) => return doctor::run(arguments, &setup, out),
         Command::Simulate(arguments) => return simulate::run(arguments, &setup, out),
+        Command::Repack(arguments) => return repack::run(arguments, &setup),
         Command::Status(arguments) => status::run(arguments, setup, out),
         Command::Report(arguments) => report::run(arguments, &setup, out),
         Command::Enable(arguments) => enable::run(arguments, setup, out),
-        Command::Disable(arguments) => disable::run(arguments, out),
+        Command::Disable(arguments) => disable::run(arguments, &setup, out),
         Command::Top => top::run(setup),
         Command::Metrics(arguments) => metrics::run(arguments, setup, out),
         Command::Health => health::run(setup, out),
-        Command::Pause(arguments) => pause::pause(arguments, &setup, out),
+        Command::Pause(arguments) => return pause::pause(arguments, &setup, out),
         Command::Resume => pause::resume(&setup, out),
         Command::Cancel(arguments) => cancel::run(arguments, &setup, out),
         Command::Block(arguments) => block::block(arguments, &setup, out),

@@ -14,6 +14,7 @@ use crate::history::Total;
 use crate::log::ledger::Ledger;
 use crate::pool::snapshot::{Observer, PoolView, Snapshot, Work};
 use crate::pool::{Setup, WAIT_BUCKETS};
+use crate::sys::trust::Place;
 
 type Pools = BTreeMap<&'static str, PoolView>;
 
@@ -39,7 +40,7 @@ pub fn run(arguments: &Arguments, setup: Setup, out: &mut impl Write) -> Result<
     if let Ok(snapshot) = &snapshot {
         render(snapshot, &mut page);
         let store = Store::open_existing(&setup.config.general.cache).ok().flatten();
-        let usage = store.and_then(|store| store.bounds().usage(false).ok());
+        let usage = store.and_then(|store| store.usage().ok());
         page.single("cache_seeds", "Seeds in this account's cache.", usage.map(|usage| usage.seeds));
         page.single("cache_seed_bytes", "What they take on disk.", usage.map(|usage| usage.seed_bytes));
     }
@@ -53,10 +54,7 @@ pub fn run(arguments: &Arguments, setup: Setup, out: &mut impl Write) -> Result<
 }
 
 fn replace(path: &Path, text: &str) -> io::Result<()> {
-    let mut file = tempfile::NamedTempFile::new_in(std::path::absolute(path)?.parent().unwrap_or(path))?;
-    file.write_all(text.as_bytes())?;
-    file.as_file().set_permissions(Permissions::from_mode(0o644))?;
-    file.persist(path).map(drop).map_err(|failure| failure.error)
+    Place::of(path)?.replace(text.as_bytes(), |file, _| file.set_permissions(Permissions::from_mode(0o644)))
 }
 
 #[derive(Default)]

@@ -13,6 +13,7 @@ mod install_shims;
 mod main;
 mod metrics;
 mod pause;
+mod repack;
 mod report;
 mod shell;
 mod simulate;

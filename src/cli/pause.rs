@@ -1,47 +1,211 @@
 //! `pause` and `resume`.
 
-use std::io::Write;
-use std::time::Duration;
+use std::ffi::OsString;
+use std::io::{self, Write};
+use std::process::{Child, ExitStatus};
+use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail, ensure};
+use nix::sys::signal::Signal;
+use signal_hook::iterator::Signals;
 
-use super::common::{length, open_or_make_pool, warn_unless_enforcing};
-use crate::pool::{Connection, Setup, admin};
+use super::common::{FAILED, exit_status, length, open_or_make_pool, warn, warn_unless_enforcing};
+use crate::host::servers;
+use crate::policy::operation::Way;
+use crate::pool::Setup;
+use crate::pool::pausing::{self, OwnPause};
+use crate::shim::exit::cannot_run;
+use crate::sys::process::{Launch, send};
+use crate::sys::signal::keep_children;
 use crate::text;
 
 const LOOK_EVERY: Duration = Duration::from_millis(50);
+const SAY_EVERY: Duration = Duration::from_secs(5);
+/// The default `timeout` of the clients that queue meanwhile.
+const USUAL_TIMEOUT: Duration = Duration::from_secs(300);
+/// Readers that have done nothing for this long are not waited for.
+const IDLE_AFTER: Duration = Duration::from_secs(1);
+const MOST_NAMED: usize = 5;
 
 #[derive(clap::Args)]
+#[command(group = clap::ArgGroup::new("waits").multiple(true))]
 pub struct Arguments {
-    /// Return only when all running work has finished
-    #[arg(long)]
+    /// Return only when running work has finished
+    #[arg(long, group = "waits")]
     wait: bool,
     /// End the pause after this long, such as 90s or 10m
     #[arg(long = "for", value_name = "DURATION", value_parser = length)]
     length: Option<Duration>,
+    /// Give up the wait, and this pause, after this long [default: that of --for, or else 5m]
+    #[arg(long, value_name = "DURATION", value_parser = length, requires = "waits")]
+    timeout: Option<Duration>,
+    /// Run this once nothing can write, and end the pause when it ends
+    #[arg(last = true, group = "waits", value_name = "COMMAND")]
+    command: Vec<OsString>,
 }
 
-pub fn pause(arguments: &Arguments, setup: &Setup, out: &mut impl Write) -> Result<()> {
-    let mut connection = open_or_make_pool(setup)?;
-    warn_unless_enforcing(setup, "a pause");
-    admin::pause(&mut connection, arguments.length)?;
-    let end = arguments
-        .length
-        .map_or("until `git-throttle resume`".into(), |time| format!("for {}", text::duration(time)));
-    writeln!(out, "paused {} {end}", setup.state_dir.display())?;
-    if arguments.wait {
-        out.flush()?;
-        while !admin::is_drained(&mut connection)?.context("the pause ended before the running work did")? {
-            std::thread::sleep(LOOK_EVERY);
-        }
-        writeln!(out, "nothing is running")?;
+pub fn pause(arguments: &Arguments, setup: &Setup, out: &mut impl Write) -> Result<u8> {
+    let has_command = !arguments.command.is_empty();
+    if has_command || arguments.wait {
+        pausing::ensure_enforced(setup)?;
     }
-    Ok(())
+    warn_unless_enforcing(setup, "a pause");
+    let (mut pause, is_kept) = OwnPause::begin(open_or_make_pool(setup)?, arguments.length, has_command)?;
+    if let Err(error) = is_kept {
+        warn(format_args!("this pause ends if {} is removed: {error:#}", setup.state_dir.display()));
+    }
+    // A command's standard output is its own: it may be the backup.
+    let out: &mut dyn Write = if has_command { &mut io::stderr() } else { out };
+    writeln!(out, "paused {} {}", setup.state_dir.display(), pause.describe_end())?;
+    if !has_command && !arguments.wait {
+        return Ok(0);
+    }
+    let mut wait = Wait {
+        out,
+        timeout: arguments.timeout.or(arguments.length).unwrap_or(USUAL_TIMEOUT),
+        started: Instant::now(),
+        said: None,
+    };
+    let outcome = wait.until_drained(&mut pause, !has_command).context("writes are not held");
+    if outcome.is_ok() && !has_command {
+        return Ok(0);
+    }
+    let status = outcome.and_then(|()| run(&arguments.command, &mut pause));
+    let ended = pause.end();
+    let status = status?;
+    ended.map(|()| status)
+}
+
+struct Wait<'a> {
+    out: &'a mut dyn Write,
+    timeout: Duration,
+    started: Instant,
+    said: Option<Instant>,
+}
+
+impl Wait<'_> {
+    fn until_drained(&mut self, pause: &mut OwnPause, with_readers: bool) -> Result<()> {
+        pause.ensure_it_holds()?;
+        while let Some(writers) = pause.seal()? {
+            self.sleep_for(&writers)?;
+            pause.ensure_it_holds()?;
+        }
+        if with_readers {
+            self.until_readers_rest(pause)?;
+        }
+        pause.ensure_it_holds()?;
+        let unseen = out_of_reach(pause);
+        if unseen.is_empty() {
+            writeln!(self.out, "nothing is running through git-throttle that can change a repository")?;
+        }
+        for cause in unseen {
+            writeln!(
+                self.out,
+                "what comes through git-throttle is held, but {}",
+                text::printable(cause.as_bytes())
+            )?;
+        }
+        Ok(self.out.flush()?)
+    }
+
+    /// Whoever drains a server wants its clones to finish, but a reader is never a reason to fail.
+    fn until_readers_rest(&mut self, pause: &mut OwnPause) -> Result<()> {
+        let mut readers = pause.readers()?;
+        let mut moved = Instant::now();
+        while !readers.descriptions.is_empty() && moved.elapsed() < IDLE_AFTER {
+            if self.sleep_for(&readers.descriptions).is_err() {
+                break;
+            }
+            pause.ensure_it_holds()?;
+            let activity = readers.activity;
+            readers = pause.readers()?;
+            if readers.activity != activity {
+                moved = Instant::now();
+            }
+        }
+        if !readers.descriptions.is_empty() {
+            writeln!(self.out, "still connected, and only reading: {}", list(&readers.descriptions))?;
+        }
+        Ok(())
+    }
+
+    fn sleep_for(&mut self, work: &[String]) -> Result<()> {
+        if self.started.elapsed() >= self.timeout {
+            bail!("gave up after {} of waiting for {}", text::duration(self.timeout), list(work));
+        }
+        if self.said.is_none_or(|said| said.elapsed() >= SAY_EVERY) {
+            writeln!(self.out, "waiting for {}", list(work))?;
+            self.out.flush()?;
+            self.said = Some(Instant::now());
+        }
+        std::thread::sleep(LOOK_EVERY);
+        Ok(())
+    }
+}
+
+fn list(work: &[String]) -> String {
+    match work.len() {
+        0 => "a process that this account cannot see".into(),
+        1..=MOST_NAMED => work.join("; "),
+        count => format!("{}; and {} more", work[..MOST_NAMED].join("; "), count - MOST_NAMED),
+    }
+}
+
+/// What is known to change repositories here without asking us.
+fn out_of_reach(pause: &OwnPause) -> Vec<String> {
+    let unprotected = servers::find().into_iter().filter(|server| !server.leads_to_us);
+    let mut causes: Vec<String> = unprotected
+        .map(|server| {
+            format!("{} may serve git past it: see {}", <&str>::from(server.sort), server.file.display())
+        })
+        .collect();
+    if pause.has_seen(Way::Gitea) || pause.has_seen(Way::SoftServe) {
+        causes.push("a forge changes its database, and renames or deletes repositories, without git".into());
+    }
+    causes
+}
+
+/// Returns the command's status, unless it succeeded although the pause did not hold.
+fn run(command: &[OsString], pause: &mut OwnPause) -> Result<u8> {
+    keep_children();
+    // These are passed on, since the pause must outlast whatever the command does about them.
+    let mut signals = Signals::new([libc::SIGTERM, libc::SIGHUP, libc::SIGINT, libc::SIGQUIT])?;
+    let launch = Launch::of(command.to_vec());
+    let mut child = match launch.child().spawn() {
+        Ok(child) => child,
+        Err(error) => return Ok(cannot_run(&launch, &error)),
+    };
+    let mut has_held = true;
+    loop {
+        let status = look_after(&mut child, &mut signals)?;
+        if let (true, Err(error)) = (has_held, pause.ensure_it_holds()) {
+            warn(format_args!(
+                "writes are no longer held, so the command's result cannot be relied on: {error:#}"
+            ));
+            has_held = false;
+        }
+        if let Some(status) = status {
+            return Ok(if status.success() && !has_held { FAILED } else { exit_status(status) });
+        }
+        std::thread::sleep(LOOK_EVERY);
+    }
+}
+
+fn look_after(child: &mut Child, signals: &mut Signals) -> io::Result<Option<ExitStatus>> {
+    for signal in signals.pending().filter_map(|number| Signal::try_from(number).ok()) {
+        send(child.id(), signal);
+    }
+    child.try_wait()
 }
 
 pub fn resume(setup: &Setup, out: &mut impl Write) -> Result<()> {
-    let was_paused =
-        Connection::open_existing(setup)?.map(|mut connection| admin::resume(&mut connection)).transpose()?;
-    let said = if was_paused == Some(true) { "resumed" } else { "there was no pause in" };
+    let (ended, owners) = pausing::resume(setup)?;
+    let pids: Vec<String> = owners.iter().map(|owner| owner.pid.to_string()).collect();
+    ensure!(
+        pids.is_empty(),
+        "the server stays paused until a `pause -- COMMAND` ends; to end that now: kill {}",
+        pids.join(" ")
+    );
+    let said = if ended > 0 { "resumed" } else { "there was no pause in" };
     Ok(writeln!(out, "{said} {}", setup.state_dir.display())?)
 }

@@ -11,6 +11,7 @@ use super::view::{fit, wrap};
 use crate::policy::class::DEFAULT;
 use crate::policy::pattern::Requester;
 use crate::pool::blocks::Blocks;
+use crate::pool::orders::Orders;
 use crate::pool::{Connection, Setup, admin};
 use crate::report::findings::{self, Finding, Present};
 use crate::report::{By, COLUMNS, Observed, Row, Slice, Summary};
@@ -69,11 +70,19 @@ pub fn run(arguments: &Arguments, setup: &Setup, out: &mut impl Write) -> Result
     );
     // The history is worth reading even if the pool is not usable.
     let mut connection = Connection::open_existing(setup).ok().flatten();
-    let _ = connection.as_mut().map(|connection| admin::record_ended(connection, &Default::default()));
-    let blocks = connection.as_ref().map(admin::blocks);
+    // With another config than the clients', their records would go to the wrong history.
+    if let Some(connection) = connection.as_mut().filter(|connection| !connection.config_differs()) {
+        let _ = admin::record_ended(connection, &Default::default());
+    }
+    let blocks = Blocks::read(Orders { setup, state: connection.as_ref().map(Connection::folder) });
+    let cpus = setup.machine().cpus;
     let mut summary =
         Summary::new(arguments.by, unix_ms() as f64 / 1e3, arguments.since, general.cache.max_age);
-    let damaged_lines = history.read(arguments.since, |record| summary.add(record))?;
+    let mut damaged_lines = 0;
+    for folder in setup.history_folders()? {
+        damaged_lines += history.read(&folder, arguments.since, |record| summary.add(record))?;
+    }
+    let timeline = summary.timeline.slices(cpus);
     let report = Report {
         version: 1,
         dir: history.path.to_string_lossy().into_owned(),
@@ -82,14 +91,14 @@ pub fn run(arguments: &Arguments, setup: &Setup, out: &mut impl Write) -> Result
         damaged_lines,
         total: &summary.total,
         observed: summary.observed,
-        findings: find(&summary, setup, &blocks.unwrap_or_default()),
-        timeline: &summary.timeline,
+        findings: find(&summary, setup, &blocks),
+        timeline: &timeline,
         rows: summary.rows.sorted().into_iter().map(|(name, row)| NamedRow { name, row }).collect(),
     };
     if damaged_lines > 0 {
         warn(format_args!("{damaged_lines} lines in {} are damaged, and were skipped", report.dir));
     }
-    if arguments.json { print_json(&report, out) } else { print_text(&report, setup.machine().cpus, out) }
+    if arguments.json { print_json(&report, out) } else { print_text(&report, cpus, out) }
 }
 
 fn find(summary: &Summary, setup: &Setup, blocks: &Blocks) -> Vec<Finding> {
@@ -175,9 +184,10 @@ fn print_timeline(slices: &[Slice], cpus: f64, out: &mut impl Write) -> Result<(
         let bar = |slice: &Slice| BARS[((figure(slice) / peak.max(full) * 8.0).ceil() as usize).min(8)];
         writeln!(out, "{name:<8}│{}│ peak {}", slices.iter().map(bar).collect::<String>(), label(peak))
     };
-    chart("load", cpus, |slice| slice.cpus, &|peak| format!("{peak:.1} of {cpus} CPUs"))?;
-    chart("queue", 1.0, |slice| slice.queue, &|peak| format!("{peak:.1} waiting"))?;
-    chart("refused", 1.0, |slice| slice.refused as f64, &|peak| peak.to_string())?;
+    chart("load", cpus, |slice| slice.peak_cpus, &|peak| format!("{peak:.1} of {cpus} CPUs"))?;
+    chart("queue", 1.0, |slice| slice.peak_queue, &|peak| format!("{peak:.0} waiting"))?;
+    let column = text::seconds(slices[1].time - slices[0].time);
+    chart("refused", 1.0, |slice| slice.refused as f64, &|peak| format!("{peak} in {column}"))?;
     let [start, middle] = [0, COLUMNS / 2].map(|column| text::minute(slices[column].time));
     Ok(writeln!(out, "UTC     {start:<25}{middle:<22}now")?)
 }

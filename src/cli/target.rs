@@ -41,14 +41,10 @@ pub fn existing_repo(spelling: &str) -> Option<String> {
     (!spelling.is_empty() && found.join("HEAD").exists()).then(|| printable(found.as_os_str().as_bytes()))
 }
 
-fn repo(text: &str) -> Result<String, String> {
+pub fn repo(text: &str) -> Result<String, String> {
     let text = existing_repo(text).map_or_else(
         || printable(text.trim_end_matches('/').as_bytes()),
         |path| glob::Pattern::escape(&path),
     );
     pattern::check(&text).map_err(explain).map(|()| text)
-}
-
-pub fn describe(target: &Target) -> String {
-    format!("{} {}", <&str>::from(target.sort), target.pattern)
 }

@@ -27,9 +27,11 @@ pub fn machine(snapshot: &Snapshot) -> String {
 
 pub fn pause(snapshot: &Snapshot) -> Option<String> {
     let pause = snapshot.paused.as_ref()?;
-    let end = pause
-        .remaining_seconds
-        .map_or("until `git-throttle resume`".into(), |left| format!("for {} more", text::seconds(left)));
+    let end = match (pause.commands.first(), pause.remaining_seconds) {
+        (Some(pid), _) => format!("until the command of process {pid} ends"),
+        (None, Some(left)) => format!("for {} more", text::seconds(left)),
+        (None, None) => "until `git-throttle resume`".into(),
+    };
     Some(format!("PAUSED for {}: new work queues {end}", text::seconds(pause.seconds)))
 }
 

@@ -2,9 +2,6 @@
 //!
 //! Parsing a hundred of them would slow every request, so the result is kept in the state folder.
 
-use std::io::{Read, Write};
-
-use nix::fcntl::OFlag;
 use serde::{Deserialize, Serialize};
 
 use super::document::{Fault, Invalid};
@@ -53,14 +50,12 @@ impl Classes {
             source.iter().map(|part| part.as_bytes()).chain([parsed]).for_each(|part| hasher.update(part));
             hasher.finalize().to_le_bytes()
         };
-        let mut stored = Vec::new();
-        let _ = folder.file(PARSED, OFlag::O_RDONLY).and_then(|mut file| file.read_to_end(&mut stored));
+        let stored = folder.read(PARSED);
         let sound = stored.split_last_chunk().filter(|(parsed, found)| **found == seal(parsed));
         sound.and_then(|(parsed, _)| postcard::from_bytes(parsed).ok()).unwrap_or_else(|| {
             let classes = Self::parse(text, commands);
             let parsed = postcard::to_stdvec(&classes).unwrap_or_default();
-            let file = folder.file(PARSED, OFlag::O_WRONLY | OFlag::O_CREAT | OFlag::O_TRUNC);
-            let _ = file.and_then(|mut file| file.write_all(&[&parsed[..], &seal(&parsed)].concat()));
+            let _ = folder.replace(PARSED, &[&parsed[..], &seal(&parsed)].concat(), |_| Ok(()));
             classes
         })
     }

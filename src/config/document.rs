@@ -15,6 +15,8 @@ pub struct Document {
     pub faults: Vec<Fault>,
     /// The lines of each `[[class]]`, with all others left empty; or nothing at all.
     pub classes: Arc<str>,
+    /// Whether root has left out the paths in a file that another account can change.
+    pub lacks_paths: bool,
     pub lines: usize,
     /// Each file, and how many lines come before it.
     pub files: Vec<(PathBuf, usize)>,
@@ -39,6 +41,7 @@ impl Document {
             self.classes = [&self.classes, &gap[..], &other.classes].concat().into();
         }
         self.files.push((file.to_owned(), before));
+        self.lacks_paths |= other.lacks_paths;
         self.lines += other.lines;
     }
 

@@ -9,9 +9,10 @@ use std::time::{Duration, SystemTime};
 use nix::errno::Errno;
 use nix::sys::stat::stat;
 
-use super::document::{Document, Fault};
+use super::document::{Document, Entry, Fault};
 use super::{decode, properties, toml};
 use crate::sys::clock::file_age;
+use crate::sys::trust::ensure_only_root_can_change;
 
 const SYSTEM_FOLDER: &str = "/etc";
 const NAME: &str = "git-throttle/config.toml";
@@ -158,8 +159,25 @@ fn read(path: &Path) -> Document {
     };
     let text = decode::text(&bytes);
     let is_properties = path.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("properties"));
-    let document = if is_properties { properties::parse(&text) } else { toml::parse(&text) };
+    let mut document = if is_properties { properties::parse(&text) } else { toml::parse(&text) };
+    drop_foreign_paths(&mut document, path);
     Document { lines: text.bytes().filter(|&byte| byte == b'\n').count() + 1, ..document }
+}
+
+/// Whoever can change `file` must not choose what root runs, or where it writes.
+fn drop_foreign_paths(document: &mut Document, file: &Path) {
+    let is_path = |entry: &mut Entry| entry.value.starts_with('/');
+    if !document.entries.iter_mut().any(is_path) {
+        return;
+    }
+    let Err(error) = ensure_only_root_can_change(file) else { return };
+    for entry in document.entries.extract_if(.., is_path) {
+        let cause =
+            format!("root does not take `{}` from this file, since {error}", entry.quoted(&entry.key));
+        let advice = "give the file and its folders to root, or run this as the account that serves git";
+        document.faults.push(Fault::new(Some(entry.line), cause, advice));
+        document.lacks_paths = true;
+    }
 }
 
 fn read_bounded(path: &Path) -> io::Result<Vec<u8>> {

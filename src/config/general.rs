@@ -11,6 +11,7 @@ use super::value::{self, Choice};
 use crate::policy::operation::Charging;
 use crate::policy::pool::Pool;
 use crate::sys::folder::symlink_hops;
+use crate::sys::trust::ensure_only_root_can_change;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, EnumString, IntoStaticStr)]
 #[strum(serialize_all = "lowercase")]
@@ -141,7 +142,7 @@ impl General {
                 max_time: reader.get("operation.max_time", None, value::time_or_off),
             },
             http_workers: reader.get("http.workers", None, value::optional(workers)),
-            git: reader.get("git", None, value::path_or("auto")),
+            git: reader.get("git", None, program("auto")),
             state_dir: reader.get("state_dir", None, value::path_or("auto")),
             on_error: reader.get("on_error", OnError::Allow, value::choice("write allow or refuse")),
             fetch_ticket: reader.get(
@@ -154,8 +155,8 @@ impl General {
             client_from: reader.get("client_from", CLIENT_VARIABLES.map(str::to_owned).into(), value::names),
             cgroup: reader.get("cgroup", None, value::path_or("auto")),
             proc: reader.get("proc", None, value::path_or("auto")),
-            lfs_authenticate: reader.get("shell.lfs_authenticate", None, value::path_or("off")),
-            lfs_transfer: reader.get("shell.lfs_transfer", None, value::path_or("off")),
+            lfs_authenticate: reader.get("shell.lfs_authenticate", None, program("off")),
+            lfs_transfer: reader.get("shell.lfs_transfer", None, program("off")),
             pack_objects_limiting,
             cache,
             history,
@@ -180,6 +181,16 @@ impl General {
                 || self.cache.enabled
                 || self.ceilings != Ceilings::default(),
         }
+    }
+}
+
+fn program(default: &'static str) -> impl Fn(&str) -> Result<Option<PathBuf>, Invalid> {
+    move |text| match value::path_or(default)(text)? {
+        Some(path) if ensure_only_root_can_change(&path).is_err() => Err(Invalid::new(
+            "another account can change that program, so root does not run it",
+            "give it and its folders to root, or remove this line",
+        )),
+        path => Ok(path),
     }
 }
 

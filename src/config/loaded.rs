@@ -56,6 +56,11 @@ impl Config {
         self.found.main.as_deref().or(self.source.named())
     }
 
+    /// Whether root has left out paths that the clients use, so that it may be looking at another pool than theirs.
+    pub fn lacks_paths(&self) -> bool {
+        self.document.lacks_paths
+    }
+
     /// The same for all processes that read the same file, whichever version of it.
     pub fn identity(&self) -> u64 {
         let path = self.path().and_then(|path| std::path::absolute(path).ok()).unwrap_or_default();

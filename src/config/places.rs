@@ -1,5 +1,7 @@
 //! The flags and variables that say where things are.
 
+use std::ffi::OsString;
+use std::io;
 use std::path::PathBuf;
 
 use super::file::Source;
@@ -28,6 +30,17 @@ impl Places {
             git,
             scratch,
         }
+    }
+
+    /// The flags that lead another git-throttle to the same places, from any folder.
+    pub fn flags(&self) -> io::Result<Vec<OsString>> {
+        let mut flags = Vec::new();
+        for (flag, path) in [("--config", self.config.named()), ("--state-dir", self.state_dir.as_deref())] {
+            if let Some(path) = path {
+                flags.extend([flag.into(), std::path::absolute(path)?.into()]);
+            }
+        }
+        Ok(flags)
     }
 
     /// Flags alone, for where a remote client may have set the environment.

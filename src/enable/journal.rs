@@ -2,7 +2,6 @@
 //! killed half way.
 
 use std::fs::{self, File};
-use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
@@ -10,11 +9,11 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
-use super::step::{self, Step};
-use crate::sys::folder::make_public;
+use super::file::ConfigFile;
+use super::step::Step;
 use crate::sys::lock::flock_within;
+use crate::sys::trust::ensure_only_root_can_change;
 
-const FOLDER: &str = "/etc/git-throttle";
 /// Only root can read it, since it has copies of config files.
 const FILE: &str = "/etc/git-throttle/enabled.json";
 const VERSION: u32 = 1;
@@ -45,8 +44,9 @@ impl Journal {
         ensure!(nix::unistd::geteuid().is_root(), "this changes the server's config, so run it as root");
         let lock = File::open("/etc")?;
         ensure!(flock_within(&lock, Duration::from_secs(5))?, "another `enable` or `disable` is running");
-        let stored =
-            step::read(Path::new(FILE))?.map(|bytes| serde_json::from_slice::<Self>(&bytes)).transpose();
+        ensure_only_root_can_change(Path::new(FILE)).with_context(|| format!("{FILE} is not trusted"))?;
+        let content = if Self::exists() { ConfigFile::open(Path::new(FILE))?.content } else { None };
+        let stored = content.map(|bytes| serde_json::from_slice::<Self>(&bytes)).transpose();
         let journal = stored.with_context(|| format!("{FILE} is damaged"))?.unwrap_or_default();
         ensure!(journal.version <= VERSION, "{FILE} is of a later version of git-throttle");
         Ok(Self { version: VERSION, _lock: Some(lock), ..journal })
@@ -57,11 +57,8 @@ impl Journal {
             let _ = fs::remove_file(FILE);
             return Ok(());
         }
-        make_public(Path::new(FOLDER))?;
-        let mut fresh = tempfile::NamedTempFile::new_in(FOLDER)?;
-        fresh.write_all(&serde_json::to_vec(self)?)?;
-        fresh.as_file().sync_all()?;
-        fresh.persist(FILE).map(drop).with_context(|| format!("cannot write {FILE}"))
+        let saved = ConfigFile::open(Path::new(FILE))?.replace(&serde_json::to_vec(self)?, 0o600, |_| Ok(()));
+        saved.with_context(|| format!("cannot write {FILE}"))
     }
 
     /// Makes every step and then runs `check`. If either fails, or `stop` is raised, puts everything back.
@@ -74,10 +71,10 @@ impl Journal {
         let earlier = self.made.len();
         let make = |step: &Step| {
             ensure!(!stop.load(Ordering::Relaxed), "interrupted");
-            let before = step.before()?;
-            self.made.push(Made { step: step.clone(), before: before.clone() });
-            self.save()?;
-            step.make(before.as_deref())
+            step.make(|before| {
+                self.made.push(Made { step: step.clone(), before });
+                self.save()
+            })
         };
         let made = steps.iter().try_for_each(make).and_then(|()| check());
         let Err(error) =

@@ -1,5 +1,6 @@
 //! Putting the shims in front of a server, and taking them out again.
 
+mod file;
 mod journal;
 mod plan;
 mod proof;

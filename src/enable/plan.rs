@@ -5,12 +5,16 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::step::{Step, group_members, run, tool};
+use super::step::{Step, group_members};
+use crate::git::executable::RealGit;
 use crate::host::accounts::{Account, Accounts};
+use crate::host::keys::Keys;
 use crate::host::procfs::slurp;
-use crate::host::servers::{self, Server, Sort, authoriser, ini_value};
+use crate::host::servers::{self, Server, Sort, ini_value};
 use crate::host::sshd::{ENOUGH_STARTUPS, SshdConfig};
-use crate::pool::{SYSTEM_HISTORY, SYSTEM_STATE_DIR, Setup};
+use crate::host::tools::{output_of, run_as, tool};
+use crate::pool::{SYSTEM_HISTORY, SYSTEM_STATE_DIR, Setup, private_pools};
+use crate::sys::trust::ensure_only_root_can_change;
 
 const GROUP: &str = "git-throttle";
 const NOTE: &str = "Added by `git-throttle enable`, and taken out by `git-throttle disable`.";
@@ -41,8 +45,8 @@ fn add(file: impl Into<PathBuf>, comment: char, lines: &str, is_at_top: bool) ->
 impl Plan {
     pub fn new(server: Server, shims: &Path, extras: Extras, setup: &Setup) -> Result<Self> {
         let (accounts, name) = (Accounts::read(), server.account.clone().unwrap_or_default());
-        let account = accounts.iter().find(|found| found.name == name);
-        let account = account
+        let account = accounts
+            .named(&name)
             .with_context(|| format!("there is no account {name} in /etc/passwd; name one with --account"))?;
         let is_plain =
             |text: &str| text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"/._-+".contains(&byte));
@@ -51,7 +55,10 @@ impl Plan {
             "{} or {name} has characters that would need quoting",
             shims.display()
         );
-        run(tool("runuser").args(["-u", &name, "--"]).arg(shims.join("git")).arg("--version"))
+        ensure_only_root_can_change(&shims.join("git")).with_context(|| {
+            format!("the shims in {} are not fit for other accounts to run", shims.display())
+        })?;
+        output_of(run_as(&name, shims.join("git")).arg("--version"))
             .with_context(|| format!("{name} cannot run git through {}", shims.display()))?;
         let mut plan = Self {
             server,
@@ -68,7 +75,8 @@ impl Plan {
         if extras.observe {
             plan.configure("observe", "# Remove this file to start enforcing.\nmode = \"observe\"");
         }
-        if plan.server.sort != Sort::Gitea || authoriser(&account).is_some() {
+        let keys = Keys::of(&account, SshdConfig::read().as_ref());
+        if plan.server.sort != Sort::Gitea || keys.authoriser().is_some() {
             plan.raise_startups();
         }
         match plan.server.sort {
@@ -77,8 +85,8 @@ impl Plan {
                 let line = format!("$ENV{{PATH}} = \"{}:$ENV{{PATH}}\";", shims.display());
                 plan.steps.push(add(&plan.server.file, '#', &line, true));
             }
-            Sort::Gitea => plan.gitea(setup),
-            _ => plan.ssh(&account)?,
+            Sort::Gitea => plan.gitea(setup)?,
+            _ => plan.ssh(&account, &keys)?,
         }
         plan.left.dedup();
         Ok(plan)
@@ -95,26 +103,25 @@ impl Plan {
         if setup.config.general.state_dir.is_some() {
             return;
         }
-        let existing = Path::new(SYSTEM_STATE_DIR).metadata().ok();
-        let existing =
-            existing.and_then(|status| run(tool("getent").args(["group", &status.gid().to_string()])).ok());
+        // A folder that is root's alone has the group root, which nobody must be added to.
+        let is_shared = |status: &std::fs::Metadata| status.gid() != 0 && status.mode() & 0o070 == 0o070;
+        let existing = Path::new(SYSTEM_STATE_DIR).symlink_metadata().ok().filter(is_shared);
+        let existing = existing
+            .and_then(|status| output_of(tool("getent").args(["group", &status.gid().to_string()])).ok());
         let group = existing.as_deref().and_then(|line| line.split(':').next()).unwrap_or(GROUP).to_owned();
         let members = group_members(&group);
         self.steps.extend(members.is_none().then(|| Step::Group { name: group.clone() }));
-        // Whoever has a pool of its own is about to find the shared one.
-        let others = setup
-            .other_pools()
-            .into_iter()
-            .map(|(account, _)| account)
-            .filter(|account| *account != self.account && !account.contains(' '));
-        for account in [self.account.clone()].into_iter().chain(others).collect::<Vec<_>>() {
-            if members.as_ref().is_none_or(|members| !members.contains(&account)) {
-                self.left.extend(
-                    (account != self.account).then(|| {
-                        format!("restart whatever serves git as {account}, so that it gets the group")
-                    }),
-                );
-                self.steps.push(Step::Member { account, group: group.clone() });
+        let is_member = |account: &String| members.as_ref().is_some_and(|members| members.contains(account));
+        if !is_member(&self.account) {
+            self.steps.push(Step::Member { account: self.account.clone(), group: group.clone() });
+        }
+        // Any account can make itself a pool, and a member can pause the server. So the operator must decide.
+        for (other, _) in private_pools() {
+            if other != self.account && other != "root" && !is_member(&other) {
+                self.left.push(format!(
+                    "if {other} serves git, run `gpasswd -a {other} {group}` and restart its service; it has had a pool \
+                     of its own, and is not throttled until then"
+                ));
             }
         }
         if existing.is_none() {
@@ -138,9 +145,9 @@ impl Plan {
     }
 
     /// It never sets a ForceCommand, which would override each key's own command.
-    fn ssh(&mut self, account: &Account) -> Result<()> {
+    fn ssh(&mut self, account: &Account, keys: &Keys) -> Result<()> {
         let name = account.name;
-        if let Some(sort) = authoriser(account) {
+        if let Some(sort) = keys.authoriser() {
             bail!("{name}'s keys are authorised by {0}; run `git-throttle enable {0}`", <&str>::from(sort));
         }
         ensure!(
@@ -183,18 +190,21 @@ impl Plan {
         Ok(())
     }
 
-    fn gitea(&mut self, setup: &Setup) {
-        let text = slurp(&self.server.file).unwrap_or_default();
-        // A git of its own stays the real one.
-        let own = ini_value(&text, "git", "PATH")
-            .filter(|path| path.starts_with('/') && setup.config.general.git.is_none());
-        let git = own.map(|path| format!("git = {path:?}\n")).unwrap_or_default();
-        let commands = if setup.config.general.throttle_commands.is_empty() {
-            "throttle_commands = [\"archive\", \"bundle\"]"
-        } else {
-            ""
-        };
-        self.configure("gitea", &format!("{git}{commands}"));
+    fn gitea(&mut self, setup: &Setup) -> Result<()> {
+        let text = servers::config_text(&self.server.file)?;
+        // The forge's account wrote that path, and our config says what root and every other account run.
+        if let Some(own) = ini_value(&text, "git", "PATH").filter(|path| path.starts_with('/')) {
+            let usual = RealGit::on_path().and_then(|git| git.path.canonicalize().ok());
+            ensure!(
+                setup.config.general.git.is_some() || Path::new(own).canonicalize().ok() == usual,
+                "{} names a git of its own, {own}. If every account and root may run that, set `git` to it in \
+                 /etc/git-throttle/config.toml; otherwise remove that line. Then run this again",
+                self.server.file.display()
+            );
+        }
+        if setup.config.general.throttle_commands.is_empty() {
+            self.configure("gitea", "throttle_commands = [\"archive\", \"bundle\"]");
+        }
         self.steps.push(add(
             &self.server.file,
             ';',
@@ -203,6 +213,7 @@ impl Plan {
         ));
         self.left.push("restart Gitea or Forgejo".into());
         self.is_delayed = true;
+        Ok(())
     }
 
     /// Whether the changes, once made, have the effect that they should.
@@ -218,11 +229,9 @@ impl Plan {
                     self.shims.display()
                 );
             }
-            Sort::Gitolite => {
-                _ = run(tool("runuser").args(["-u", name, "--", "perl", "-c"]).arg(&self.server.file))?
-            }
+            Sort::Gitolite => _ = output_of(run_as(name, "perl").arg("-c").arg(&self.server.file))?,
             Sort::Gitea => ensure!(
-                servers::gitea(&self.server.file).is_some_and(|server| server.leads_to_us),
+                servers::gitea(&self.server.file).is_ok_and(|server| server.leads_to_us),
                 "app.ini does not name the shim"
             ),
             _ => {}
@@ -234,6 +243,6 @@ impl Plan {
 /// What sshd would set for `account`.
 fn sshd_environment(account: &str) -> Result<Vec<String>> {
     let settings =
-        run(tool("sshd").args(["-T", "-C", &format!("user={account},host=localhost,addr=127.0.0.1")]))?;
+        output_of(tool("sshd").args(["-T", "-C", &format!("user={account},host=localhost,addr=127.0.0.1")]))?;
     Ok(settings.lines().filter_map(|line| line.strip_prefix("setenv ")).map(str::to_owned).collect())
 }

@@ -6,9 +6,10 @@ use std::process::Stdio;
 use anyhow::{Context, Result};
 
 use super::plan::Plan;
-use super::step::tool;
 use crate::host::accounts::Accounts;
-use crate::host::servers::{self, Sort, key_commands};
+use crate::host::keys::Keys;
+use crate::host::servers::Sort;
+use crate::host::tools::run_as;
 use crate::pool::Setup;
 use crate::pool::snapshot::Observer;
 
@@ -28,12 +29,12 @@ pub fn prove(plan: &Plan, setup: &Setup) -> Result<bool> {
         anyhow::Ok(ways.iter().filter_map(|way| seen.get(way)).map(|way| way.admitted).sum::<u64>())
     };
     let accounts = Accounts::read();
-    let account =
-        accounts.iter().find(|account| account.name == plan.account).context("the account has gone")?;
+    let account = accounts.named(&plan.account).context("the account has gone")?;
     let ask = |repo: &str| format!("git-upload-pack '{repo}'");
     let requests: Vec<(String, String)> = match plan.server.sort {
         Sort::Gitolite => {
-            let commands = key_commands(&servers::keys(&account))
+            let commands = Keys::of(&account, None)
+                .commands()
                 .take(MOST_KEYS)
                 .map(|words| words.join(" "))
                 .collect::<Vec<_>>();
@@ -48,8 +49,8 @@ pub fn prove(plan: &Plan, setup: &Setup) -> Result<bool> {
     };
     let before = tickets()?;
     for (command, original) in requests {
-        let mut request = tool("timeout");
-        request.args(["10", "runuser", "-u", account.name, "--"]).arg(account.shell).args(["-c", &command]);
+        let mut request = run_as(account.name, "timeout");
+        request.arg("10").arg(account.shell).args(["-c", &command]);
         request
             .env("SSH_CONNECTION", "127.0.0.1 1 127.0.0.1 22")
             .envs((!original.is_empty()).then_some(("SSH_ORIGINAL_COMMAND", original)));

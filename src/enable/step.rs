@@ -1,20 +1,18 @@
 //! One change to the host, which can be shown, made and undone. Undoing one that was never made does no harm.
 
-use std::fs::{self, File, Permissions};
-use std::io::{ErrorKind, Read, Write};
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
+use std::fs::{self, Permissions};
+use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
+use nix::fcntl::OFlag;
 use serde::{Deserialize, Serialize};
 
+use super::file::ConfigFile;
 use crate::host::accounts::Accounts;
 use crate::host::sshd::SshdConfig;
-use crate::sys::folder::make_public;
-
-/// Where the administrator's tools are, whatever sudo has made of PATH.
-const TOOLS: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+use crate::host::tools::{output_of, tool};
+use crate::sys::folder::Folder;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Step {
@@ -42,54 +40,6 @@ pub enum Step {
         from: PathBuf,
         to: PathBuf,
     },
-}
-
-pub fn tool(program: &str) -> Command {
-    let mut command = Command::new(program);
-    command.env_clear().env("PATH", TOOLS).current_dir("/").stdin(Stdio::null());
-    command
-}
-
-/// Returns what it printed.
-pub fn run(command: &mut Command) -> Result<String> {
-    let name = command.get_program().display().to_string();
-    let output = command.output().with_context(|| format!("cannot run {name}"))?;
-    ensure!(
-        output.status.success(),
-        "{name} failed: {}",
-        String::from_utf8_lossy(output.stderr.trim_ascii())
-    );
-    Ok(String::from_utf8_lossy(&output.stdout).into_owned())
-}
-
-/// A file's content; `None` if it is missing. Root does not follow a link that another account could have made.
-pub fn read(file: &Path) -> Result<Option<Vec<u8>>> {
-    let mut bytes = Vec::new();
-    let opened = File::options().read(true).custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK).open(file);
-    match opened.and_then(|mut file| file.read_to_end(&mut bytes)) {
-        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
-        Err(_) if file.is_symlink() => {
-            anyhow::bail!("{} is a symlink; edit its target by hand", file.display())
-        }
-        read => read.map(|_| Some(bytes)).with_context(|| format!("cannot read {}", file.display())),
-    }
-}
-
-/// Replaces a file in one step, with its owner and mode. sshd must accept its config first.
-fn replace(file: &Path, content: &[u8], is_checked: bool) -> Result<()> {
-    let folder = file.parent().context("no folder")?;
-    make_public(folder)?;
-    let mut fresh = tempfile::NamedTempFile::new_in(folder)?;
-    fresh.write_all(content)?;
-    let old = file.symlink_metadata().ok();
-    fchown(&fresh, old.as_ref().map(MetadataExt::uid), old.as_ref().map(MetadataExt::gid))?;
-    fresh.as_file().set_permissions(Permissions::from_mode(old.map_or(0o644, |old| old.mode() & 0o777)))?;
-    fresh.as_file().sync_all()?;
-    if is_checked && file == Path::new(SshdConfig::FILE) {
-        run(tool("sshd").args(["-t", "-f"]).arg(fresh.path()))?;
-    }
-    fresh.persist(file)?;
-    Ok(())
 }
 
 fn with_lines(before: &[u8], lines: &str, is_at_top: bool) -> Vec<u8> {
@@ -167,70 +117,104 @@ impl Step {
         }
     }
 
-    /// What must be kept to undo it: its file's content, if there is one.
-    pub fn before(&self) -> Result<Option<Vec<u8>>> {
-        if let Self::Add { file, .. } = self { read(file) } else { Ok(None) }
+    /// Gives `note` what must be kept to undo it, which is its file's content, and then makes it.
+    pub fn make(&self, note: impl FnOnce(Option<Vec<u8>>) -> Result<()>) -> Result<()> {
+        let Self::Add { file: path, lines, is_at_top } = self else {
+            return note(None).and_then(|()| self.change_accounts_or_folders());
+        };
+        let file = ConfigFile::open(path)?;
+        note(file.content.clone())?;
+        let check = |fresh: &Path| {
+            if path == Path::new(SshdConfig::FILE) {
+                output_of(tool("sshd").args(["-t", "-f"]).arg(fresh))?;
+            }
+            Ok(())
+        };
+        let content = with_lines(file.content.as_deref().unwrap_or_default(), lines, *is_at_top);
+        file.replace(&content, 0o644, check).with_context(|| format!("cannot change {}", path.display()))
     }
 
-    pub fn make(&self, before: Option<&[u8]>) -> Result<()> {
+    fn change_accounts_or_folders(&self) -> Result<()> {
         match self {
-            Self::Add { file, lines, is_at_top } => {
-                replace(file, &with_lines(before.unwrap_or_default(), lines, *is_at_top), true)
-                    .with_context(|| format!("cannot change {}", file.display()))
+            Self::Add { .. } => Ok(()),
+            Self::Group { name } => output_of(tool("groupadd").args(["--system", name])).map(drop),
+            Self::Member { account, group } => {
+                output_of(tool("gpasswd").args(["-a", account, group])).map(drop)
             }
-            Self::Group { name } => run(tool("groupadd").args(["--system", name])).map(drop),
-            Self::Member { account, group } => run(tool("gpasswd").args(["-a", account, group])).map(drop),
-            Self::Folder { path, group, .. } => {
-                run(tool("install").args(["-d", "-m2770", "-oroot", "-g", group]).arg(path)).map(drop)
-            }
+            Self::Folder { path, group, .. } => open_to_group(path, group),
             Self::Shell { account, to, .. } => {
-                run(tool("usermod").arg("--shell").arg(to).arg(account)).map(drop)
+                output_of(tool("usermod").arg("--shell").arg(to).arg(account)).map(drop)
             }
         }
     }
 
     pub fn undo(&self, before: Option<&[u8]>) -> Result<()> {
         match self {
-            Self::Add { file, lines, is_at_top } => {
-                let Some(now) = read(file)? else { return Ok(()) };
+            Self::Add { file: path, lines, is_at_top } if path.symlink_metadata().is_ok() => {
+                let file = ConfigFile::open(path)?;
+                let Some(now) = file.content.as_deref() else { return Ok(()) };
                 let is_untouched = now == with_lines(before.unwrap_or_default(), lines, *is_at_top);
                 let restored = if is_untouched {
                     before.unwrap_or_default().to_vec()
                 } else {
-                    without_lines(&now, lines)
+                    without_lines(now, lines)
                 };
                 match () {
-                    () if before.is_none() && restored.is_empty() => Ok(fs::remove_file(file)?),
-                    () if restored == now || before == Some(&now) => Ok(()),
-                    () => replace(file, &restored, false),
+                    () if before.is_none() && restored.is_empty() => Ok(file.remove()?),
+                    () if restored == now || before == Some(now) => Ok(()),
+                    () => file.replace(&restored, 0o644, |_| Ok(())),
                 }
             }
             Self::Group { name } if group_members(name).is_some() => {
-                run(tool("groupdel").arg(name)).map(drop)
+                output_of(tool("groupdel").arg(name)).map(drop)
             }
             Self::Member { account, group }
                 if group_members(group).is_some_and(|members| members.contains(account)) =>
             {
-                run(tool("gpasswd").args(["-d", account, group])).map(drop)
+                output_of(tool("gpasswd").args(["-d", account, group])).map(drop)
             }
             Self::Folder { path, is_kept, .. } if path.is_dir() => match fs::remove_dir(path) {
-                Err(_) if *is_kept => run(tool("chown").args(["-hR", "root:0"]).arg(path)).map(drop),
+                Err(_) if *is_kept => close(path).map(drop),
                 Err(_) => Ok(fs::remove_dir_all(path)?),
                 Ok(()) => Ok(()),
             },
             Self::Shell { account, from, to }
                 if Accounts::read().iter().any(|found| (found.name, found.shell) == (account, to)) =>
             {
-                run(tool("usermod").arg("--shell").arg(from).arg(account)).map(drop)
+                output_of(tool("usermod").arg("--shell").arg(from).arg(account)).map(drop)
             }
             _ => Ok(()),
         }
     }
 }
 
+/// Makes `path` root's alone, and returns it with its own descriptor.
+fn close(path: &Path) -> Result<(Folder, fs::File)> {
+    let folder = Folder::open_or_make(path)?;
+    let handle = folder.file(".", OFlag::O_DIRECTORY)?;
+    fchown(&handle, Some(0), Some(0))?;
+    handle.set_permissions(Permissions::from_mode(0o700))?;
+    Ok((folder, handle))
+}
+
+/// Files from an earlier group are given to this one too, while nobody can swap them.
+fn open_to_group(path: &Path, group: &str) -> Result<()> {
+    let line = output_of(tool("getent").args(["group", group]))?;
+    let gid: u32 =
+        line.split(':').nth(2).and_then(|gid| gid.parse().ok()).context("the group has no number")?;
+    let (folder, handle) = close(path)?;
+    for file in folder.names()?.iter().filter_map(|name| folder.file(name, OFlag::O_RDONLY).ok()) {
+        if file.metadata().is_ok_and(|status| status.is_file() && status.nlink() == 1) {
+            fchown(&file, None, Some(gid))?;
+        }
+    }
+    fchown(&handle, None, Some(gid))?;
+    Ok(handle.set_permissions(Permissions::from_mode(0o2770))?)
+}
+
 /// `None` if there is no such group.
 pub fn group_members(name: &str) -> Option<Vec<String>> {
-    let line = run(tool("getent").args(["group", name])).ok()?;
+    let line = output_of(tool("getent").args(["group", name])).ok()?;
     Some(line.trim_end().rsplit(':').next()?.split(',').map(str::to_owned).collect())
 }
 

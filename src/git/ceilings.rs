@@ -2,8 +2,9 @@
 
 use std::time::{Duration, Instant};
 
+use super::interrupt;
 use crate::config::Ceilings;
-use crate::host::process::{signal_family, usage};
+use crate::host::process::usage;
 use crate::text;
 
 /// Memory is measured this often. Git can grow by a few tens of megabytes in that time.
@@ -38,7 +39,7 @@ impl Watch {
         memory.into_iter().chain(time).min().unwrap_or(Duration::MAX)
     }
 
-    /// If `child` and its descendants have met a ceiling, kills them and returns true.
+    /// If `child` and its descendants have met a ceiling, ends them and returns true.
     pub fn enforce(&mut self, child: u32) -> bool {
         if !self.until_next_look().is_zero() {
             return false;
@@ -58,7 +59,7 @@ impl Watch {
         self.breach = Some(format!(
             "this fetch needs more {what} than the server allows (max_{what} is {most}); ask for less, as with --depth or --filter"
         ));
-        signal_family(child, nix::sys::signal::Signal::SIGKILL);
+        interrupt::own_child(child);
         true
     }
 }

@@ -3,13 +3,14 @@
 use std::ffi::{OsStr, OsString};
 use std::io::ErrorKind::NotFound;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
-use std::os::unix::fs::{MetadataExt, symlink};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
 use anyhow::{Result, ensure};
 
 use super::executable::RealGit;
+use crate::sys::trust::Place;
 use crate::text::fingerprint;
 
 pub const PACK_HOOK: &str = "uploadpack.packobjectshook";
@@ -64,9 +65,16 @@ fn may_mention(words: &[&str], git: &RealGit, options: &[OsString], state_dir: &
 fn known_system_file(git: &RealGit, state_dir: &Path) -> Option<PathBuf> {
     // A wrapper script may choose any config.
     let status = git.path.metadata().ok().filter(|_| !git.is_script)?;
-    let identity = fingerprint(bytemuck::bytes_of(&[status.dev(), status.ino(), status.ctime() as u64]));
-    let link = state_dir.join(format!("gitconfig.{identity:016x}"));
-    link.read_link().ok().or_else(|| system_file(git).inspect(|path| _ = symlink(path, &link)))
+    let uid = nix::unistd::geteuid().as_raw();
+    let identity = [status.dev(), status.ino(), status.ctime() as u64, uid.into()];
+    let link = state_dir.join(format!("gitconfig.{:016x}", fingerprint(bytemuck::bytes_of(&identity))));
+    // In a shared folder, another account could have made it.
+    if link.symlink_metadata().is_ok_and(|link| link.uid() == uid) {
+        return link.read_link().ok();
+    }
+    let path = system_file(git)?;
+    let _ = Place::of(&link).and_then(|place| place.replace_with_link(&path));
+    Some(path)
 }
 
 /// That is fixed when git is built, and it tells only an editor.

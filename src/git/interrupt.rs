@@ -1,16 +1,133 @@
-//! Ending a git service from outside: with a line that its client can read, and without harm to the repository.
+//! The one way to end a git: with a line that its client can read, and without harm to the repository.
+//!
+//! It has two steps. [`Doomed::hold`] makes sure that the work can no longer succeed, or finds that it must be left to
+//! finish. Only then is anybody told that it was ended.
 
+use std::ffi::OsString;
 use std::fs::File;
 use std::io::Write;
+use std::os::fd::{AsFd, OwnedFd};
 use std::time::{Duration, Instant};
 
+use nix::sys::signal::Signal;
+
+use super::invocation::skip_global_options;
 use super::pkt_line::{Band, on_band};
-use crate::host::pinned::{Pinned, Signal};
-use crate::host::process::{bytes_read, command, is_stopped, waits_for_input};
+use crate::host::pinned::Pinned;
+use crate::host::process::{bytes_read, command, executed_name, is_stopped, variable, waits_for_input};
+use crate::policy::operation::Kind;
 use crate::sys::fd;
 
-/// How long a process may take to pass a line on, or to end.
+/// How long a process may take to pass a line on, to stop or to end.
 const PATIENCE: Duration = Duration::from_secs(2);
+/// Git sets this for a push's children until it has accepted the objects, which is before it touches any ref.
+const QUARANTINE: &str = "GIT_QUARANTINE_PATH";
+/// Git sets this for the `pre-receive` and `post-receive` hooks alone.
+const PUSH_OPTIONS: &str = "GIT_PUSH_OPTION_COUNT";
+
+/// Work that is certain to be ended.
+pub struct Doomed {
+    root: Pinned,
+    how: How,
+}
+
+enum How {
+    Fetch,
+    Command,
+    /// A push, by making this step fail. `receive-pack` then refuses every ref, and removes what it has received.
+    FailingStep(Stopped),
+    /// A push that has not been sent its commands or its pack.
+    Listening(Stopped),
+}
+
+/// A process that goes on again when this is dropped.
+struct Stopped(Pinned);
+
+impl Stopped {
+    fn new(process: Pinned) -> Option<Self> {
+        process.send(Signal::SIGSTOP);
+        let stopped = Self(process);
+        within_patience(|| is_stopped(stopped.0.pid) || stopped.0.has_ended());
+        (is_stopped(stopped.0.pid) && !stopped.0.has_ended()).then_some(stopped)
+    }
+}
+
+impl Drop for Stopped {
+    fn drop(&mut self) {
+        self.0.send(Signal::SIGCONT);
+    }
+}
+
+impl Doomed {
+    /// `root` is the service or the command. `None` for a push that has ended, or may have begun to update refs.
+    pub fn hold(root: Pinned, kind: Kind) -> Option<Self> {
+        let how = match kind {
+            Kind::Push => {
+                let mut how = None;
+                within_patience(|| {
+                    how = hold_a_check(&root).or_else(|| hold_while_it_listens(&root));
+                    how.is_some() || root.has_ended()
+                });
+                how?
+            }
+            Kind::Archive | Kind::Gc | Kind::Command => How::Command,
+            Kind::Listing | Kind::PushListing | Kind::Fetch | Kind::WholeFetch => How::Fetch,
+        };
+        Some(Self { root, how })
+    }
+
+    pub fn end(self, line: &str) {
+        let root = &self.root;
+        match &self.how {
+            How::Fetch => {
+                // What is below the pack stage is left to that: a builder stops by itself, unless others want its pack.
+                let children = root.descendants(Pinned::is_ours);
+                let relayed = children.first().and_then(|child| child.pipe(2));
+                let connection = root.pipe(1).filter(|_| relayed.is_some());
+                tell(relayed.or_else(|| root.pipe(2)), line);
+                end_fetch(root, &children, connection.map(OwnedFd::from), line);
+            }
+            How::Command => {
+                let family = root.descendants(|_| false);
+                tell(family.first().and_then(|process| process.pipe(2)).or_else(|| root.pipe(2)), line);
+                end(root, Signal::SIGTERM, &family);
+            }
+            How::FailingStep(Stopped(step)) => {
+                write_line(step.pipe(2).or_else(|| root.pipe(2)), line);
+                end(step, Signal::SIGKILL, &step.descendants(|_| false));
+                // It may still be waiting for its client.
+                if !within_patience(|| root.has_ended()) {
+                    end(root, Signal::SIGTERM, &root.descendants(|_| false));
+                }
+            }
+            How::Listening(Stopped(service)) => {
+                write_line(service.pipe(2), line);
+                end(service, Signal::SIGKILL, &[]);
+            }
+        }
+    }
+}
+
+/// For a pack stage, which `upload_pack` has started. `connection` is a copy of that one's output.
+pub fn own_fetch(upload_pack: &Pinned, connection: Option<OwnedFd>, line: &str) {
+    tell(fd::STDERR.try_clone_to_owned().ok().map(File::from), line);
+    end_fetch(upload_pack, &[], connection.or_else(|| upload_pack.pipe(1).map(OwnedFd::from)), line);
+}
+
+/// Ends `child` and all that it has started. It must not have been waited for.
+pub fn own_child(child: u32) {
+    if let Some(child) = Pinned::find(|| Some(child)) {
+        end(&child, Signal::SIGTERM, &child.descendants(|_| false));
+    }
+}
+
+/// Ends all that this process has started.
+pub fn own_descendants() {
+    let family = Pinned::find(|| Some(std::process::id())).map(|own| own.descendants(|_| false));
+    if let Some([first, rest @ ..]) = family.as_deref() {
+        end(first, Signal::SIGTERM, rest);
+    }
+}
 
 fn within_patience(mut is_done: impl FnMut() -> bool) -> bool {
     let started = Instant::now();
@@ -18,95 +135,80 @@ fn within_patience(mut is_done: impl FnMut() -> bool) -> bool {
         if started.elapsed() > PATIENCE {
             return false;
         }
-        std::thread::sleep(Duration::from_millis(5));
+        std::thread::sleep(Duration::from_millis(2));
     }
     true
+}
+
+fn write_line(stderr: Option<File>, line: &str) {
+    if let Some(mut pipe) = stderr {
+        let _ = pipe.write(format!("{line}\n").as_bytes());
+    }
 }
 
 /// Git relays its children's stderr to the client. It reads again only once it has passed on what it read before.
 fn tell(stderr: Option<File>, line: &str) {
     let Some(mut pipe) = stderr else { return };
     for part in [line, "\n"] {
-        if pipe.write_all(part.as_bytes()).is_err() || !within_patience(|| fd::unread(&pipe) == Some(0)) {
+        let is_taken = |pipe: &File| fd::unread(pipe).is_none_or(|bytes| bytes == 0);
+        if pipe.write_all(part.as_bytes()).is_err() || !within_patience(|| is_taken(&pipe)) {
             return;
         }
     }
     std::thread::sleep(Duration::from_millis(20));
 }
 
-fn end(root: &Pinned, signal: Signal, others: &[Pinned]) {
-    root.send(signal);
-    others.iter().for_each(|other| _ = other.send(Signal::TERM));
-    if !within_patience(|| others.iter().chain([root]).all(|process| process.ends_within(Duration::ZERO))) {
-        others.iter().chain([root]).for_each(|process| _ = process.send(Signal::KILL));
+/// Git removes its locks and temporary files on SIGTERM. Whatever is still there after that is killed.
+fn end(first: &Pinned, signal: Signal, others: &[Pinned]) {
+    first.send(signal);
+    others.iter().for_each(|other| other.send(Signal::SIGTERM));
+    let all = || others.iter().chain([first]);
+    all().for_each(|process| process.send(Signal::SIGCONT));
+    if !within_patience(|| all().all(Pinned::has_ended)) {
+        all().for_each(|process| process.send(Signal::SIGKILL));
     }
 }
 
-/// Ends `upload-pack` before its child, or it would report corruption. What is below the pack stage is left to
-/// that: a builder stops by itself, unless others want its pack.
-pub fn fetch(root: &Pinned, line: &str) {
-    let children = root.descendants(Pinned::is_ours);
-    let relayed = children.first().and_then(|child| child.pipe(2));
-    let connection = root.pipe(1).filter(|_| relayed.is_some());
-    tell(relayed.or_else(|| root.pipe(2)), line);
+/// Ends `upload-pack` before its children, or it would report corruption.
+fn end_fetch(upload_pack: &Pinned, children: &[Pinned], connection: Option<OwnedFd>, line: &str) {
+    // libgit2 shows only the progress band, and JGit and dulwich only the error band.
+    if let Some(connection) = connection {
+        upload_pack.send(Signal::SIGSTOP);
+        fd::write_if_room(connection.as_fd(), on_band(Band::Error, &format!("{line}\n")).as_bytes());
+    }
     // Of SIGPIPE, git's own servers make no report.
-    end(root, Signal::PIPE, &children);
-    // Some clients show only the error band.
-    let _ = connection.map(|mut connection| connection.write(on_band(Band::Error, line).as_bytes()));
+    end(upload_pack, Signal::SIGPIPE, children);
 }
 
-/// Git removes its locks and temporary files on SIGTERM.
-pub fn command_family(root: &Pinned, line: &str) {
-    let family = root.descendants(|_| false);
-    tell(family.first().and_then(|process| process.pipe(2)).or_else(|| root.pipe(2)), line);
-    end(root, Signal::TERM, &family);
+/// Whether the push is refused whole if `child` fails. A client chooses words of a hook's command line, such as a
+/// branch's name, so those are never looked at.
+fn is_a_check(push: &Pinned, child: &Pinned) -> bool {
+    let quarantine = variable(child.pid, QUARANTINE);
+    let is_quarantined = quarantine.is_some() && quarantine != variable(push.pid, QUARANTINE);
+    // A push that only deletes has no quarantine.
+    if executed_name(child.pid).as_deref() == Some("pre-receive") {
+        return true;
+    }
+    if variable(child.pid, PUSH_OPTIONS).is_some() && variable(push.pid, PUSH_OPTIONS).is_none() {
+        return is_quarantined;
+    }
+    // If the check of connectivity fails, git tries again for each ref, and may apply some.
+    let words: Vec<OsString> = command(child.pid).into_iter().map(OsString::from).collect();
+    let subcommand = words.get(skip_global_options(&words).0);
+    is_quarantined && subcommand.is_some_and(|name| name == "index-pack" || name == "unpack-objects")
 }
 
-/// Returns false if the push may have begun to update refs, and has been left alone.
-pub fn push(root: &Pinned, line: &str) -> bool {
-    let mut is_cut = false;
-    within_patience(|| {
-        is_cut = fail_a_check(root, line) || end_while_it_listens(root, line);
-        is_cut || root.ends_within(Duration::ZERO)
-    });
-    is_cut
-}
-
-/// If one of the steps before any update fails, `receive-pack` refuses every ref and removes what it has received.
-fn fail_a_check(root: &Pinned, line: &str) -> bool {
-    let comes_first = |child: &Pinned| {
-        let words = command(child.pid);
-        words.iter().any(|word| {
-            matches!(word.rsplit('/').next(), Some("index-pack" | "unpack-objects" | "pre-receive"))
-        })
-    };
-    let Some(step) = root.children().into_iter().find(comes_first) else { return false };
+fn hold_a_check(push: &Pinned) -> Option<How> {
+    let step = push.children().into_iter().find(|child| is_a_check(push, child))?;
     // Stopped, it cannot succeed while the client is being told that it will not.
-    step.send(Signal::STOP);
-    if !within_patience(|| is_stopped(step.pid) || step.ends_within(Duration::ZERO)) || !is_stopped(step.pid)
-    {
-        step.send(Signal::CONT);
-        return false;
-    }
-    let _ = step.pipe(2).or_else(|| root.pipe(2)).map(|mut pipe| pipe.write(format!("{line}\n").as_bytes()));
-    end(&step, Signal::KILL, &step.descendants(|_| false));
-    // It may still be waiting for its client.
-    root.ends_within(PATIENCE) || root.send(Signal::TERM)
+    Stopped::new(step).map(How::FailingStep)
 }
 
-/// With no child, a `receive-pack` that sleeps on its input has not been sent its commands or its pack.
-fn end_while_it_listens(root: &Pinned, line: &str) -> bool {
-    let before = bytes_read(root.pid);
-    if before.is_none() || !root.children().is_empty() || !waits_for_input(root.pid) {
-        return false;
+fn hold_while_it_listens(push: &Pinned) -> Option<How> {
+    let before = bytes_read(push.pid)?;
+    if !push.is_childless() || !waits_for_input(push.pid) {
+        return None;
     }
-    root.send(Signal::STOP);
-    let is_cut = within_patience(|| is_stopped(root.pid))
-        && bytes_read(root.pid) == before
-        && root.children().is_empty();
-    if is_cut {
-        let _ = root.pipe(2).map(|mut pipe| pipe.write(format!("{line}\n").as_bytes()));
-    }
-    root.send(if is_cut { Signal::KILL } else { Signal::CONT });
-    is_cut
+    let stopped = Stopped::new(Pinned::find(|| (!push.has_ended()).then_some(push.pid))?)?;
+    (bytes_read(push.pid) == Some(before) && push.is_childless()).then_some(How::Listening(stopped))
 }

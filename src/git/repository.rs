@@ -45,7 +45,7 @@ fn expand_home(spelling: &OsStr) -> PathBuf {
         let (user, rest) = path.split_at(path.iter().position(|&byte| byte == b'/').unwrap_or(path.len()));
         let mut home = match user {
             [] => env::var_os("HOME")?,
-            _ => Accounts::read().home(str::from_utf8(user).ok()?)?.as_os_str().to_owned(),
+            _ => Accounts::read().named(str::from_utf8(user).ok()?)?.home.as_os_str().to_owned(),
         };
         home.push(OsStr::from_bytes(rest));
         Some(home)

@@ -8,7 +8,7 @@ use std::time::Duration;
 use nix::sys::signal::Signal;
 
 use super::ceilings::Watch;
-use crate::host::process::signal_family;
+use super::interrupt;
 use crate::sys::fd;
 use crate::sys::process::{Launch, pidfd};
 use crate::sys::spawn::Spawned;
@@ -27,7 +27,7 @@ pub fn run(launch: &Launch, watch: &mut Watch) -> io::Result<u8> {
         let timeout = watch.until_next_look().min(if ended.is_some() { Duration::MAX } else { POLL_EVERY });
         fd::wait(ended.iter().map(fd::for_input).collect(), timeout);
         if is_told_to_end.swap(false, Ordering::Relaxed) {
-            signal_family(child.id(), Signal::SIGTERM);
+            interrupt::own_child(child.id());
         }
         if let Some(status) = child.status(watch.enforce(child.id())) {
             return Ok(status);

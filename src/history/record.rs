@@ -110,6 +110,10 @@ pub struct Record<'a> {
 impl Record<'_> {
     pub const VERSION: u32 = 1;
 
+    pub fn was_refused(&self) -> bool {
+        self.was_refused_for_load() || self.end == End::Blocked
+    }
+
     pub fn was_refused_for_load(&self) -> bool {
         matches!(self.end, End::QueueFull | End::Timeout)
     }

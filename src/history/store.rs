@@ -72,13 +72,17 @@ impl History<'_> {
     }
 
     /// Visits the records of the last `span`, roughly in order. Returns how many lines were damaged.
-    pub fn read(&self, span: Duration, mut visit: impl FnMut(&Record) + Send) -> Result<u64> {
-        let Some(folder) = Folder::open(&self.path)? else { return Ok(0) };
+    pub fn read(
+        &self,
+        folder: &Folder,
+        span: Duration,
+        mut visit: impl FnMut(&Record) + Send,
+    ) -> Result<u64> {
         let span = span.min(self.settings.max_age);
         let earliest = unix_ms() as f64 / 1e3 - span.as_secs_f64();
         let mut damaged = 0;
         for (name, ..) in
-            files(&folder)?.into_iter().filter(|&(.., changed)| changed.elapsed().unwrap_or_default() <= span)
+            files(folder)?.into_iter().filter(|&(.., changed)| changed.elapsed().unwrap_or_default() <= span)
         {
             let file = match folder.file(&name, OFlag::O_RDONLY) {
                 Err(error) if error.kind() == io::ErrorKind::NotFound => continue,

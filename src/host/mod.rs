@@ -3,6 +3,8 @@
 pub mod accounts;
 pub mod activity;
 mod cgroup;
+pub mod keys;
+pub mod nginx;
 pub mod pinned;
 pub mod priority;
 pub mod process;
@@ -12,5 +14,7 @@ mod reading;
 pub mod servers;
 pub mod sshd;
 mod system;
+pub mod tools;
+pub mod var_tmp;
 
 pub use reading::{Counters, Host, Reading};

@@ -1,37 +1,52 @@
 //! Signalling a process that is known to be the right one. A pidfd goes on naming its process when the id is reused.
+//! Where there is none, the time at which the process started tells it from a later one.
 
 use std::fs::File;
 use std::os::fd::{AsFd, OwnedFd};
-use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
+use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt};
 use std::time::Duration;
 
-pub use rustix::process::Signal;
-use rustix::process::pidfd_send_signal;
+use nix::errno::Errno;
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
 
-use super::process::{children, stat};
+use super::process::{children, started, stat};
 use crate::sys::{fd, process};
 
 pub struct Pinned {
     pub pid: u32,
-    pidfd: OwnedFd,
+    pidfd: Option<OwnedFd>,
+    started: Option<u64>,
 }
 
 impl Pinned {
     /// `find` is asked before and after the pidfd is opened, so that both are of the same process.
     pub fn find(find: impl Fn() -> Option<u32>) -> Option<Self> {
         let pid = find()?;
-        let pinned = Self { pid, pidfd: process::pidfd(pid).ok()? };
-        (find() == Some(pid) && !pinned.ends_within(Duration::ZERO)).then_some(pinned)
+        let pinned = Self { pid, pidfd: process::pidfd(pid).ok(), started: started(pid) };
+        (find() == Some(pid) && !pinned.has_ended()).then_some(pinned)
     }
 
-    pub fn ends_within(&self, time: Duration) -> bool {
-        fd::readable(self.pidfd.as_fd(), time)
+    pub fn has_ended(&self) -> bool {
+        match (&self.pidfd, stat(self.pid)) {
+            (Some(pidfd), _) => fd::readable(pidfd.as_fd(), Duration::ZERO),
+            (None, Some(stat)) => stat.state == 'Z' || Some(stat.started) != self.started,
+            (None, None) => self.started.is_some() || kill(self.id(), None) == Err(Errno::ESRCH),
+        }
+    }
+
+    fn id(&self) -> Pid {
+        Pid::from_raw(self.pid as i32)
+    }
+
+    /// Whether it has none, not even one that has ended and is yet to be waited for.
+    pub fn is_childless(&self) -> bool {
+        children(self.pid).is_some_and(|children| children.is_empty())
     }
 
     pub fn children(&self) -> Vec<Self> {
-        let pin = |pid: u32| {
-            Self::find(|| (stat(pid)?.parent == self.pid && !self.ends_within(Duration::ZERO)).then_some(pid))
-        };
+        let pin =
+            |pid: u32| Self::find(|| (stat(pid)?.parent == self.pid && !self.has_ended()).then_some(pid));
         children(self.pid).unwrap_or_default().into_iter().filter_map(pin).collect()
     }
 
@@ -51,22 +66,21 @@ impl Pinned {
         stat(self.pid).is_some_and(|stat| stat.is_ours)
     }
 
-    /// Returns false if that is not allowed.
-    pub fn send(&self, signal: Signal) -> bool {
-        pidfd_send_signal(&self.pidfd, signal) != Err(rustix::io::Errno::PERM)
+    pub fn send(&self, signal: Signal) {
+        match &self.pidfd {
+            Some(pidfd) => process::send_through(pidfd, signal),
+            None if !self.has_ended() => _ = process::send(self.pid, signal),
+            None => {}
+        }
     }
 
-    pub fn may_be_signalled(&self) -> bool {
-        nix::sys::signal::kill(nix::unistd::Pid::from_raw(self.pid as i32), None)
-            != Err(nix::errno::Errno::EPERM)
-    }
-
-    /// One of its descriptors, opened for writing, if that is a pipe.
+    /// One of its descriptors, opened for writing, if that is a pipe to which it can write itself.
     pub fn pipe(&self, number: u8) -> Option<File> {
         let path = format!("/proc/{}/fd/{number}", self.pid);
         let is_pipe = |status: std::fs::Metadata| status.file_type().is_fifo();
-        std::fs::metadata(&path).is_ok_and(is_pipe).then_some(())?;
+        let is_for_writing = std::fs::symlink_metadata(&path).is_ok_and(|link| link.mode() & 0o200 != 0);
+        (is_for_writing && std::fs::metadata(&path).is_ok_and(is_pipe)).then_some(())?;
         let pipe = File::options().append(true).custom_flags(libc::O_NONBLOCK).open(path).ok()?;
-        (pipe.metadata().is_ok_and(is_pipe) && !self.ends_within(Duration::ZERO)).then_some(pipe)
+        (pipe.metadata().is_ok_and(is_pipe) && !self.has_ended()).then_some(pipe)
     }
 }

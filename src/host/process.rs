@@ -3,12 +3,10 @@
 use std::fs;
 use std::time::Duration;
 
-use nix::sys::signal::Signal;
 use nix::time::clock_getcpuclockid;
 use nix::unistd::{Pid, SysconfVar, getppid, sysconf};
 
 use super::procfs::{field, slurp};
-use crate::sys::process::send;
 
 const MAX_GENERATIONS: usize = 256;
 const MAX_FAMILY: usize = 4096;
@@ -21,6 +19,8 @@ pub(super) struct Stat {
     pub page_faults: u64,
     pub own_ticks: u64,
     pub reaped_ticks: u64,
+    /// In clock ticks since the boot.
+    pub started: u64,
 }
 
 impl Stat {
@@ -35,7 +35,7 @@ pub(super) fn stat(pid: u32) -> Option<Stat> {
     let text = slurp(format!("/proc/{pid}/stat"))?;
     // The command name before this may itself hold spaces and brackets.
     let (name, rest) = text.rsplit_once(") ")?;
-    let fields: Vec<&str> = rest.split(' ').take(15).collect();
+    let fields: Vec<&str> = rest.split(' ').take(20).collect();
     let sum = |first: usize, second: usize| {
         Some(fields.get(first)?.parse::<u64>().ok()? + fields.get(second)?.parse::<u64>().ok()?)
     };
@@ -46,7 +46,32 @@ pub(super) fn stat(pid: u32) -> Option<Stat> {
         page_faults: sum(7, 9)?,
         own_ticks: sum(11, 12)?,
         reaped_ticks: sum(13, 14)?,
+        started: fields.get(19)?.parse().ok()?,
     })
+}
+
+pub fn started(pid: u32) -> Option<u64> {
+    Some(stat(pid)?.started)
+}
+
+pub fn all() -> Vec<u32> {
+    numbers_in("/proc")
+}
+
+fn numbers_in(folder: &str) -> Vec<u32> {
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect()
+}
+
+/// A variable as the process was given it at its last `exec`.
+pub fn variable(pid: u32, name: &str) -> Option<String> {
+    let all = slurp(format!("/proc/{pid}/environ"))?;
+    all.split('\0').find_map(|pair| pair.strip_prefix(name)?.strip_prefix('=')).map(str::to_owned)
+}
+
+/// The name of the file that it last executed, cut to 15 bytes. For a script, that is not the interpreter's.
+pub fn executed_name(pid: u32) -> Option<String> {
+    Some(slurp(format!("/proc/{pid}/comm"))?.trim_end().to_owned())
 }
 
 /// This process and its ancestors, nearest first, and whether the line could be followed to its top.
@@ -129,15 +154,18 @@ pub fn bytes_read(pid: u32) -> Option<u64> {
     field(&slurp(format!("/proc/{pid}/io"))?, "rchar")
 }
 
-/// Whether it sleeps in a read of a pipe or a socket, as far as the kernel says.
+/// Whether it sleeps in a read of its input, as far as the kernel says.
 pub fn waits_for_input(pid: u32) -> bool {
-    let places = ["pipe_read", "unix_stream", "sk_wait_data", "wait_woken"];
+    if let Some(call) = slurp(format!("/proc/{pid}/syscall")) {
+        return call.starts_with(&format!("{} 0x0 ", libc::SYS_read));
+    }
+    // That file needs the right to trace the process. These places are only reached by a read.
+    let places = ["pipe_read", "unix_stream_read", "unix_stream_data_wait", "sk_wait_data"];
     slurp(format!("/proc/{pid}/wchan")).is_some_and(|found| places.iter().any(|place| found.contains(place)))
 }
 
 pub(super) fn threads(pid: u32) -> Vec<u32> {
-    let entries = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
-    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect()
+    numbers_in(&format!("/proc/{pid}/task"))
 }
 
 pub(super) fn thread_state(pid: u32, thread: u32) -> Option<char> {
@@ -161,11 +189,6 @@ pub fn family(root: u32) -> Option<Vec<u32>> {
         next += 1;
     }
     Some(family)
-}
-
-/// For a process that this one has started, and has yet to wait for.
-pub fn signal_family(child: u32, signal: Signal) {
-    family(child).unwrap_or_else(|| vec![child]).into_iter().for_each(|pid| _ = send(pid, signal));
 }
 
 /// What a process and its descendants have used.

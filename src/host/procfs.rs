@@ -2,12 +2,15 @@
 
 use std::fs::File;
 use std::io::Read;
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
 /// The text of a kernel file. Process and mount names in it need not be UTF-8.
 pub fn slurp(path: impl AsRef<Path>) -> Option<String> {
     let mut bytes = Vec::with_capacity(2048);
-    File::open(path).ok()?.take(16 << 20).read_to_end(&mut bytes).ok()?;
+    // A FIFO in a file's place must not hold us up.
+    let file = File::options().read(true).custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(path).ok()?;
+    file.take(16 << 20).read_to_end(&mut bytes).ok()?;
     Some(String::from_utf8_lossy(&bytes).into())
 }
 

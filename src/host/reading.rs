@@ -86,6 +86,11 @@ impl Host<'_> {
         self.proc.unwrap_or(Path::new("/proc"))
     }
 
+    /// A digest of the boot id; 0 if unknown.
+    pub fn boot(&self) -> u64 {
+        system::boot_id(self.proc()).map_or(0, |id| fingerprint(id.as_bytes()))
+    }
+
     pub fn read(&self) -> Reading {
         let proc = self.proc();
         let cgroups = Cgroups::find(proc, self.cgroup);
@@ -131,7 +136,7 @@ impl Host<'_> {
             memory_total: memories.iter().map(|memory| memory.limit).min(),
             memory_available: known().map(|(used, limit)| limit.saturating_sub(used)).min(),
             memory_share: known().map(|(used, limit)| (used as f64 / limit as f64).min(1.0)).reduce(f64::max),
-            boot: system::boot_id(proc).map_or(0, |id| fingerprint(id.as_bytes())),
+            boot: self.boot(),
             cgroup,
         }
     }

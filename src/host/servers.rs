@@ -1,13 +1,17 @@
 //! The programs that serve git on this host, found by their files, and whether each leads to our shims.
 
+use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
+use nix::fcntl::OFlag;
 use strum::IntoStaticStr;
 
 use super::accounts::{Account, Accounts};
+use super::keys::{self, Keys};
 use super::procfs::slurp;
 use super::programs;
 use super::sshd::SshdConfig;
+use crate::sys::trust::Place;
 
 const APP_INIS: [&str; 7] = [
     "/etc/gitea/app.ini",
@@ -60,30 +64,6 @@ fn files(patterns: &[&str]) -> Vec<(PathBuf, String)> {
     paths.filter(|path| path.is_file()).filter_map(|path| Some((path.clone(), slurp(path)?))).collect()
 }
 
-pub fn keys_file(account: &Account) -> PathBuf {
-    account.home.join(".ssh/authorized_keys")
-}
-
-/// Empty if there is none. The file is the account's, and root must not wait on a FIFO in its place.
-pub fn keys(account: &Account) -> String {
-    Some(keys_file(account)).filter(|file| file.is_file()).and_then(slurp).unwrap_or_default()
-}
-
-/// The words of each key's `command=`.
-pub fn key_commands(keys: &str) -> impl Iterator<Item = Vec<String>> {
-    let lines = keys.lines().filter(|line| !line.starts_with('#'));
-    lines.filter_map(|line| shlex::split(line.split_once("command=\"")?.1.split('"').next()?))
-}
-
-/// The hosting software whose commands authorise the account's keys.
-pub fn authoriser(account: &Account) -> Option<Sort> {
-    key_commands(&keys(account)).find_map(|words| match () {
-        () if words.iter().any(|word| word.ends_with("gitolite-shell")) => Some(Sort::Gitolite),
-        () if words.iter().any(|word| word == "serv") => Some(Sort::Gitea),
-        () => None,
-    })
-}
-
 /// The last value of `key` in `section`, which is empty for the top of the file.
 pub fn ini_value<'a>(text: &'a str, section: &str, key: &str) -> Option<&'a str> {
     let (mut present, mut found) = ("", None);
@@ -107,9 +87,23 @@ fn config_option(words: &[String]) -> Option<PathBuf> {
     joined.or_else(apart).map(PathBuf::from).filter(|path| path.is_absolute())
 }
 
-pub fn gitea(file: &Path) -> Option<Server> {
-    let text = file.is_file().then(|| slurp(file))??;
-    Some(Server {
+/// The text of a server's config file, which may be another account's.
+pub fn config_text(file: &Path) -> io::Result<String> {
+    let mut bytes = Vec::new();
+    Place::behind(file)?.open(OFlag::O_RDONLY, 0)?.take(16 << 20).read_to_end(&mut bytes)?;
+    Ok(String::from_utf8_lossy(&bytes).into())
+}
+
+/// Any account can start a program called gitea, and name any file as its config.
+fn is_a_forges_config(file: &Path) -> bool {
+    config_text(file).is_ok_and(|text| {
+        ini_value(&text, "", "RUN_USER").or(ini_value(&text, "security", "INSTALL_LOCK")).is_some()
+    })
+}
+
+pub fn gitea(file: &Path) -> io::Result<Server> {
+    let text = config_text(file)?;
+    Ok(Server {
         sort: Sort::Gitea,
         account: Some(ini_value(&text, "", "RUN_USER").unwrap_or("git").to_owned()),
         file: file.to_owned(),
@@ -120,15 +114,16 @@ pub fn gitea(file: &Path) -> Option<Server> {
 pub fn ssh(account: &Account, sshd: &SshdConfig) -> Server {
     let settings =
         ["forcecommand", "setenv"].into_iter().filter_map(|keyword| sshd.value_for(account.name, keyword));
-    let mut places = settings.map(str::to_owned).chain([account.shell.display().to_string(), keys(account)]);
-    let leads_to_us = places.any(|text| mentions(&text, "git-throttle"));
+    let mut places = settings.map(str::to_owned).chain([account.shell.display().to_string()]);
+    let leads_to_us =
+        places.any(|text| mentions(&text, "git-throttle")) || Keys::of(account, Some(sshd)).lead_to_us();
     Server { sort: Sort::Ssh, account: Some(account.name.into()), file: SshdConfig::FILE.into(), leads_to_us }
 }
 
 fn of_account(account: &Account, sshd: Option<&SshdConfig>) -> Option<Server> {
     let rc = account.home.join(".gitolite.rc");
-    if rc.is_file() {
-        let leads_to_us = slurp(&rc).is_some_and(|text| mentions(&text, "git-throttle"));
+    if let Some(text) = account.read(&rc) {
+        let leads_to_us = mentions(&text, "git-throttle");
         return Some(Server {
             sort: Sort::Gitolite,
             account: Some(account.name.into()),
@@ -136,10 +131,10 @@ fn of_account(account: &Account, sshd: Option<&SshdConfig>) -> Option<Server> {
             leads_to_us,
         });
     }
-    let server = ssh(account, sshd.filter(|_| authoriser(account).is_none())?);
+    let server = ssh(account, sshd.filter(|_| Keys::of(account, sshd).authoriser().is_none())?);
     (server.leads_to_us
         || account.shell.ends_with("git-shell")
-        || account.name == "git" && keys_file(account).exists())
+        || account.name == "git" && account.read(&keys::usual_file(account)).is_some())
     .then_some(server)
 }
 
@@ -148,14 +143,12 @@ pub fn find() -> Vec<Server> {
     let (accounts, sshd) = (Accounts::read(), SshdConfig::read());
     let mut servers: Vec<Server> =
         accounts.iter().filter_map(|account| of_account(&account, sshd.as_ref())).collect();
-    let of_keys = accounts.iter().flat_map(|account| {
-        key_commands(&keys(&account))
-            .filter(|words| words.contains(&"serv".into()))
-            .take(1)
-            .collect::<Vec<_>>()
+    let of_keys = accounts.iter().filter_map(|account| {
+        Keys::of(&account, sshd.as_ref()).commands().find(|words| words.contains(&"serv".into()))
     });
     let commands = programs::forges().into_iter().map(|forge| forge.command).chain(of_keys);
-    for file in commands.filter_map(|words| config_option(&words)).chain(APP_INIS.map(PathBuf::from)) {
+    let named = commands.filter_map(|words| config_option(&words)).filter(|file| is_a_forges_config(file));
+    for file in named.chain(APP_INIS.map(PathBuf::from)) {
         if servers.iter().all(|known| known.file != file) {
             servers.extend(gitea(&file));
         }
@@ -176,11 +169,12 @@ pub fn find() -> Vec<Server> {
 pub fn files_that_name(paths: &[&Path]) -> Vec<PathBuf> {
     let mut all = files(&[&NGINX[..], &APACHE, &OTHER_FILES, &["/etc/passwd"]].concat());
     for account in Accounts::read().iter() {
-        all.push((keys_file(&account), keys(&account)));
-        all.extend(files(&[&glob::Pattern::escape(&account.home.join(".gitconfig").to_string_lossy())]));
+        for file in [keys::usual_file(&account), account.home.join(".gitconfig")] {
+            all.extend(account.read(&file).map(|text| (file, text)));
+        }
     }
     let forges = find().into_iter().filter(|server| server.sort == Sort::Gitea);
-    all.extend(forges.filter_map(|server| Some((server.file.clone(), slurp(server.file)?))));
+    all.extend(forges.filter_map(|server| Some((server.file.clone(), config_text(&server.file).ok()?))));
     let names_one = |text: &str| paths.iter().any(|path| mentions(text, &path.to_string_lossy()));
     all.into_iter().filter(|(_, text)| names_one(text)).map(|(file, _)| file).collect()
 }

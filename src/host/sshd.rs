@@ -53,6 +53,10 @@ impl SshdConfig {
             .unwrap_or(DEFAULT_MAX_STARTUPS)
     }
 
+    pub fn forces_us_on(&self, account: &str) -> bool {
+        self.value_for(account, "forcecommand").is_some_and(|command| command.contains("git-throttle"))
+    }
+
     /// The value of `keyword`, in lower case, in a `Match User` block for `account`, or else the global one.
     pub fn value_for(&self, account: &str, keyword: &str) -> Option<&str> {
         let matches =

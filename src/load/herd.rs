@@ -8,11 +8,14 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use crate::git::executable::{Program, inspect};
-use crate::host::process::{family, is_upload_pack, signal_family, usage};
+use crate::host::process::{family, is_upload_pack, usage};
+use crate::sys::process::send;
 
 /// Ends a client that this process has started, with all that is below it.
 pub fn end_family(client: u32) {
-    signal_family(client, nix::sys::signal::Signal::SIGTERM);
+    for pid in family(client).unwrap_or_else(|| vec![client]) {
+        send(pid, nix::sys::signal::Signal::SIGTERM);
+    }
 }
 
 struct Member {

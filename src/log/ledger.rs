@@ -5,16 +5,18 @@
 
 use std::fs::{self, File};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use bytemuck::{Pod, Zeroable};
+use nix::fcntl::OFlag;
 use nix::unistd::geteuid;
 
 use crate::sys::clock::Moment;
-use crate::sys::folder::{Folder, without_umask};
+use crate::sys::folder::Folder;
 use crate::sys::lock;
+use crate::sys::trust::Place;
 use crate::text::fingerprint;
 
 const FALLBACKS: [&str; 2] = ["/dev/shm", "/tmp"];
@@ -50,14 +52,8 @@ fn read(file: &File) -> Page {
 }
 
 fn open(path: &Path, write: bool) -> Option<File> {
-    let mut options = File::options();
-    options
-        .read(true)
-        .write(write)
-        .create(write)
-        .mode(0o644)
-        .custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK);
-    without_umask(|| options.open(path)).ok()
+    let flags = if write { OFlag::O_RDWR | OFlag::O_CREAT } else { OFlag::O_RDONLY };
+    Place::of(path).and_then(|place| place.open(flags, 0o644)).ok()
 }
 
 impl<'a> Ledger<'a> {

@@ -6,15 +6,16 @@ pub mod ledger;
 
 use std::fs::File;
 use std::io::{self, Write};
-use std::os::unix::fs::OpenOptionsExt;
 use std::os::unix::net::UnixDatagram;
 use std::path::Path;
 use std::time::SystemTime;
 
+use nix::fcntl::OFlag;
 use serde_json::{Value, json};
 
+use crate::host::accounts::Operator;
 use crate::sys::fd;
-use crate::sys::folder::without_umask;
+use crate::sys::trust::Place;
 use crate::text::printable;
 use ledger::{Ledger, Topic};
 
@@ -47,14 +48,24 @@ impl Log<'_> {
         if let Some(message) = self.limited(topic, message)
             && !self.record("fault", || json!({ "message": message }))
         {
-            syslog(topic, &message);
+            syslog(severity(topic), &message);
+        }
+    }
+
+    /// Notes that the operator has run `command`, and `what` came of it. None of these is ever left out.
+    pub fn command(&self, command: &str, what: &str) {
+        let (who, what) = (Operator::this(), printable(what.as_bytes()));
+        let fields =
+            || json!({ "command": command, "account": who.account, "login": who.login, "message": what });
+        if !self.record("command", fields) {
+            syslog(libc::LOG_NOTICE, &format!("{command} by {who}: {what}"));
         }
     }
 
     /// Sends a message to syslog, unless one on this topic has only just gone.
     pub fn to_syslog(&self, topic: Topic, message: &str) {
         if let Some(message) = self.limited(topic, message) {
-            syslog(topic, &message);
+            syslog(severity(topic), &message);
         }
     }
 
@@ -74,14 +85,15 @@ pub fn say(message: impl std::fmt::Display) {
 
 /// Opens the log file as a shim does: shared with its group, and never waiting on a FIFO.
 fn open(path: &Path) -> io::Result<File> {
-    without_umask(|| {
-        File::options().append(true).create(true).mode(0o660).custom_flags(libc::O_NONBLOCK).open(path)
-    })
+    Place::behind(path)?.open(OFlag::O_WRONLY | OFlag::O_APPEND | OFlag::O_CREAT, 0o660)
+}
+
+fn severity(topic: Topic) -> libc::c_int {
+    if topic == Topic::Refusal { libc::LOG_WARNING } else { libc::LOG_ERR }
 }
 
 /// Not syslog(3), which blocks when the log daemon is stuck.
-fn syslog(topic: Topic, message: &str) {
-    let severity = if topic == Topic::Refusal { libc::LOG_WARNING } else { libc::LOG_ERR };
+fn syslog(severity: libc::c_int, message: &str) {
     let line = format!("<{}>git-throttle[{}]: {message}", libc::LOG_DAEMON | severity, std::process::id());
     let _ = UnixDatagram::unbound().and_then(|socket| {
         socket.set_nonblocking(true)?;

@@ -35,10 +35,10 @@ pub enum State {
 
 bitflags::bitflags! {
     #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-    pub struct Flags: u8 {
+    pub struct Flags: u16 {
         /// An earlier stage was admitted, so a pause does not hold this one up.
         const CONTINUES = 1;
-        /// Has been sent SIGTERM for stalling too long.
+        /// Has stalled for too long, and somebody has set about ending it.
         const TERMINATING = 2;
         /// Known to be costly, by measurement or from memory.
         const COSTLY = 4;
@@ -52,6 +52,10 @@ bitflags::bitflags! {
         const MEASURED = 64;
         /// Runs only because the mode is `observe`.
         const WOULD_WAIT = 128;
+        /// It may change a repository.
+        const WRITES = 256;
+        /// It is counted, but let in whatever the limit.
+        const EXEMPT = 512;
     }
 }
 

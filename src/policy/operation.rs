@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use std::num::{NonZeroU32, ParseIntError};
 use std::str::FromStr;
 
-use strum::{EnumCount, FromRepr, IntoStaticStr, VariantNames};
+use strum::{EnumCount, EnumIter, FromRepr, IntoEnumIterator, IntoStaticStr, VariantNames};
 
 use super::pattern::Requester;
 use super::pool::Pool;
@@ -34,8 +34,10 @@ pub struct Operation {
     pub form: Vec<u8>,
     /// The pool that `run --pool` has named.
     pub named_pool: Option<Pool>,
-    /// Whether it is counted, but let in whatever the limit and even during a pause.
+    /// Whether it is counted, but let in whatever the limit.
     pub exempt: bool,
+    /// Whether it may change a repository.
+    pub writes: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -74,6 +76,12 @@ pub enum Stage {
     SendCached = 3,
 }
 
+impl Kind {
+    pub fn may_write(self) -> bool {
+        matches!(self, Self::Push | Self::Gc | Self::Command)
+    }
+}
+
 impl Stage {
     /// What an operation of `service` is shown as at this stage.
     pub fn shown_service(self, service: &str) -> &str {
@@ -82,7 +90,7 @@ impl Stage {
 }
 
 /// How a request reached us, so that `doctor` can say which ways in are throttled.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, EnumCount, IntoStaticStr, VariantNames)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, EnumCount, EnumIter, IntoStaticStr, VariantNames)]
 #[strum(serialize_all = "kebab-case")]
 pub enum Way {
     Local,
@@ -95,6 +103,12 @@ pub enum Way {
     SoftServe,
     Hook,
     Run,
+}
+
+impl Way {
+    pub fn all() -> impl Iterator<Item = Self> {
+        Self::iter()
+    }
 }
 
 /// What the config says about where fetches are charged.
@@ -198,6 +212,7 @@ mod tests {
             form: Vec::new(),
             named_pool: None,
             exempt: false,
+            writes: false,
         };
         let next = |held: Option<Pool>| operation.next_ticket(stage, charging, held);
         std::iter::successors(next(held), |&pool| next(Some(pool))).collect()

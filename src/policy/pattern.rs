@@ -1,5 +1,6 @@
 //! Naming clients and repositories: by a glob, or by a range of addresses.
 
+use std::fmt;
 use std::net::IpAddr;
 
 use ipnet::IpNet;
@@ -12,6 +13,12 @@ pub struct Requester {
     pub repo: String,
     pub service: String,
     pub agent: String,
+}
+
+impl fmt::Display for Requester {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        write!(out, "{} for {} {}", self.service, self.client, self.repo)
+    }
 }
 
 impl Requester {

@@ -13,6 +13,7 @@ use super::cost::{Cost, Costs, SMALL_CPU, SMALL_MEMORY};
 use super::entry::{Entry, Flags, State};
 use super::headroom::Load;
 use super::niceness;
+use super::operation::Kind;
 use super::pool::Pool;
 use super::rules::{ByCost, Rules};
 use super::seats::Seats;
@@ -87,6 +88,7 @@ pub struct Scheduler<'a> {
     pub rules: &'a Rules,
     pub limit: u32,
     pub paused: bool,
+    pub is_sealed: bool,
     pub load: Load,
     pub costs: Costs,
     pub now: Moment,
@@ -131,6 +133,7 @@ impl Scheduler<'_> {
         for holder in seats.counted().filter(|entry| entry.pool == self.pool) {
             usage.add(holder, self.lane(holder), self.expected_memory(holder));
         }
+        usage.has_a_push = seats.holders().any(|(_, holder)| holder.kind == Kind::Push);
         usage
     }
 
@@ -153,8 +156,11 @@ impl Scheduler<'_> {
     /// How `entry` could be granted a ticket now, or why it cannot be.
     fn room_for(&self, usage: &Usage, entry: &Entry) -> Result<Grant, WaitReason> {
         let lane = &usage.lanes[self.lane(entry)];
-        if self.paused && !entry.is(Flags::CONTINUES) {
+        if self.paused && !self.passes_a_pause(usage, entry) {
             return Err(WaitReason::Pause);
+        }
+        if entry.is(Flags::EXEMPT) {
+            return Ok(Grant::Reserved);
         }
         if self.rules.per_client.is_some_and(|cap| lane.by_client.of(entry.client) >= cap) {
             return Err(WaitReason::ClientCap);
@@ -179,6 +185,16 @@ impl Scheduler<'_> {
             Some(_) if self.fits_in_reserve(terms, usage, entry) => Ok(Grant::Reserved),
             Some(reason) => Err(reason),
         }
+    }
+
+    /// A push's hook may read from this server over a new connection, which nothing tells from a stranger's.
+    fn passes_a_pause(&self, usage: &Usage, entry: &Entry) -> bool {
+        entry.is(Flags::CONTINUES)
+            || if entry.is(Flags::WRITES) {
+                entry.is(Flags::EXEMPT) && !self.is_sealed
+            } else {
+                entry.is(Flags::EXEMPT) || usage.has_a_push
+            }
     }
 
     /// What the pool lacks to take `entry` within its limit.
@@ -283,10 +299,6 @@ impl Scheduler<'_> {
 
     /// Picks the first waiter for whom there is room, unless a lower priority is owed its share.
     fn next(&self, turns: &mut Turns, seats: &Seats, usage: &Usage) -> Option<(usize, Grant)> {
-        // This only saves a walk along the queue.
-        if self.rules.by_cost.is_none() && usage.busy >= self.limit {
-            return None;
-        }
         let mut firsts: [Option<(usize, Grant)>; Priority::COUNT] = Default::default();
         for (seat, entry) in seats.queue(self.pool).filter(|(_, entry)| entry.state == State::Waiting) {
             let first = &mut firsts[entry.class.priority as usize];
@@ -367,6 +379,7 @@ mod tests {
             rules,
             limit: rules.strategy.range().1,
             paused: false,
+            is_sealed: false,
             load,
             costs,
             now: Moment(1),

@@ -101,6 +101,7 @@ impl World {
             rules,
             limit: self.limit,
             paused: self.paused,
+            is_sealed: false,
             load: self.load,
             costs: self.costs,
             now: self.now,
@@ -144,6 +145,7 @@ impl World {
         };
         entry.flags.set(Flags::CONTINUES, entry.stage != Stage::Connect && self.random.bool());
         entry.flags.set(Flags::UNPREDICTABLE, entry.stage != Stage::Connect && self.random.bool());
+        entry.flags |= Flags::WRITES;
         entry.cost_key = entry.repo.unwrap().get() * 8 + entry.kind as u32;
         // A later arrival goes first only if this one queues behind its own client or repository, or is costly.
         let shares = |other: &Entry| other.client == entry.client || other.repo == entry.repo;

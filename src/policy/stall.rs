@@ -14,7 +14,10 @@ impl Stall {
         // This wraps after 49 days, and the difference below stays right.
         let age_ms = now.since(seats[seat].since).as_millis() as u32;
         if seats[seat].activity != activity {
-            seats.update(seat, |entry| (entry.activity, entry.active_at_ms) = (activity, age_ms));
+            seats.update(seat, |entry| {
+                (entry.activity, entry.active_at_ms) = (activity, age_ms);
+                entry.flags.remove(Flags::TERMINATING);
+            });
         }
         let entry = seats[seat];
         let idle = Duration::from_millis(age_ms.wrapping_sub(entry.active_at_ms).into());
@@ -30,7 +33,7 @@ impl Stall {
             State::Stalled if !is_stalled => seats.set_state(seat, State::Running),
             _ => {}
         }
-        entry.is(Flags::TERMINATING) || self.kill_after.is_some_and(|after| idle >= after)
+        !entry.is(Flags::TERMINATING) && self.kill_after.is_some_and(|after| idle >= after)
     }
 }
 

@@ -49,6 +49,8 @@ pub struct Usage {
     /// Of the holders that count against the maximum.
     pub highest: Priority,
     pub room: Room,
+    /// Whether one is running, in any pool.
+    pub has_a_push: bool,
 }
 
 impl Usage {
@@ -64,6 +66,7 @@ impl Usage {
             spare_by_client,
             highest: Priority::Low,
             room,
+            has_a_push: false,
         }
     }
 

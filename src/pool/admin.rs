@@ -3,57 +3,53 @@
 use std::collections::HashSet;
 use std::time::Duration;
 
-use anyhow::Result;
-use bytemuck::Zeroable;
+use anyhow::{Context, Result};
 
 use super::accounting::{Finished, Spent};
 use super::blocks::{Block, Blocks, Target};
 use super::cancel::block_waiters;
 use super::connection::Connection;
-use super::store::header::Pause;
+use super::orders::Orders;
+use super::setup::Setup;
 use super::store::wake::{self, WakeFifo};
 use crate::history::End;
 use crate::policy::entry::Flags;
+use crate::text;
 
-/// Without a `length`, the pause lasts until [`resume`].
-pub fn pause(connection: &mut Connection, length: Option<Duration>) -> Result<()> {
-    let boot = connection.setup.host().read().boot;
-    connection.administer(|transaction| {
-        // Or else the first sample after a reboot would end the pause.
-        transaction.header.note_boot(boot);
-        let micros = length.map_or(0, |length| length.as_micros().clamp(1, u64::MAX.into()) as u64);
-        transaction.header.pause = Pause { since: transaction.now, micros };
-        Ok(())
-    })
+pub struct Blocked {
+    /// How many operations that it covers are running.
+    pub running: usize,
+    /// Whether it will outlast a reboot.
+    pub is_kept: Result<()>,
 }
 
-/// Returns whether there was a pause.
-pub fn resume(connection: &mut Connection) -> Result<bool> {
-    connection.administer(|transaction| {
-        Ok(std::mem::replace(&mut transaction.header.pause, Pause::zeroed())
-            .remaining(transaction.now)
-            .is_some())
-    })
+pub fn describe_end(length: Option<Duration>) -> String {
+    length.map_or("until `git-throttle unblock`".into(), |time| format!("for {}", text::duration(time)))
 }
 
-/// Replaces any block of the same `target`. Returns how many operations that it covers are running.
-pub fn block(connection: &mut Connection, target: Target, length: Option<Duration>) -> Result<usize> {
-    Blocks::change(&connection.files.folder, |old| *old == target, Some(Block::new(target, length)))?;
-    block_waiters(connection, |requester| target.covers(requester))
+/// Replaces any block of the same `target`.
+pub fn block(connection: &mut Connection, target: Target, length: Option<Duration>) -> Result<Blocked> {
+    let orders = connection.orders();
+    let (_, written) = Blocks::change(orders, |old| *old == target, Some(Block::new(target, length)))?;
+    let is_kept = written.and_then(|()| orders.ensure_disk_is_seen());
+    connection.setup.log().command("block", &format!("blocked {target} {}", describe_end(length)));
+    Ok(Blocked { running: block_waiters(connection, |requester| target.covers(requester))?, is_kept })
 }
 
 /// Lifts the block of `target`, or with none every block. Returns how many there were.
-pub fn unblock(connection: &Connection, target: Option<Target>) -> Result<usize> {
-    Blocks::change(&connection.files.folder, |old| target.is_none_or(|target| *old == target), None)
-}
-
-/// Whether all work that was admitted has ended; `None` if the pause has ended instead.
-pub fn is_drained(connection: &mut Connection) -> Result<Option<bool>> {
-    connection.administer(|transaction| {
-        transaction.reap_holders(|_| true)?;
-        let is_drained = !transaction.tickets.any_held()? && transaction.seats.counted().next().is_none();
-        Ok(transaction.header.pause.remaining(transaction.now).map(|_| is_drained))
-    })
+pub fn unblock(setup: &Setup, target: Option<Target>) -> Result<usize> {
+    let connection = Connection::open_existing(setup)?;
+    let orders = Orders { setup, state: connection.as_ref().map(Connection::folder) };
+    let is_lifted = |old: &Target| target.is_none_or(|target| *old == target);
+    let (lifted, written) = Blocks::change(orders, is_lifted, None)?;
+    if lifted > 0 {
+        let what = target.map_or_else(|| format!("all {lifted}"), |target| target.to_string());
+        setup.log().command("unblock", &format!("unblocked {what}"));
+    }
+    if Blocks::read(Orders { setup, state: None }).iter().any(|block| is_lifted(&block.target)) {
+        written.context("it is lifted, but would be back after a reboot")?;
+    }
+    Ok(lifted)
 }
 
 /// Records every operation that has ended unseen. The entries that were just seen `alive` are not checked again,
@@ -85,10 +81,6 @@ pub fn note_cpu(connection: &mut Connection, id: u64, cpu: Duration, is_all: boo
         }
         Ok(transaction.seats.find(id).is_some_and(|seat| transaction.seats[seat].is(Flags::COSTLY)))
     })
-}
-
-pub fn blocks(connection: &Connection) -> Blocks {
-    Blocks::read(&connection.files.folder)
 }
 
 /// Checks that this account can do all that a waiter must.

@@ -172,9 +172,7 @@ impl<'a> Admission<'a> {
     fn connection(&mut self) -> Result<&mut Connection> {
         let open = || {
             ensure!(has_room_above_git(), "the limit on open files is too low to hold a ticket");
-            let mut connection = Connection::open(self.setup)?;
-            connection.files.table.read_header()?;
-            Ok(connection)
+            Connection::open(self.setup)
         };
         let connection = self.connection.take().map_or_else(open, Ok)?;
         Ok(self.connection.insert(connection))
@@ -202,6 +200,11 @@ impl<'a> Admission<'a> {
     pub fn enter(&mut self, stage: Stage, peer: &mut dyn Peer) -> Verdict {
         let flags = if self.is_unpredictable { Flags::UNPREDICTABLE } else { Flags::empty() };
         self.enter_with(stage, flags, Some(peer))
+    }
+
+    /// The same, but it leaves unless it gets them at once.
+    pub fn try_enter(&mut self, stage: Stage) -> Verdict {
+        self.enter_with(stage, Flags::empty(), None)
     }
 
     /// The same, for a pack that is known not to be small.
@@ -280,7 +283,8 @@ impl<'a> Admission<'a> {
             Request { operation: &operation, stage, charging, flags, may_wait, arrived: Instant::now() };
         let verdict = self.take_tickets(&request, peer);
         self.notes.add_wait(request.arrived.elapsed());
-        if stage == Stage::Connect && !matches!(verdict, Verdict::Go) {
+        let is_over = matches!(verdict, Verdict::Refuse(_)) || may_wait && matches!(verdict, Verdict::Left);
+        if stage == Stage::Connect && is_over {
             self.finish();
         }
         verdict
@@ -325,6 +329,7 @@ impl<'a> Admission<'a> {
             Caller::Arrival { entering: ancestry.saw_any_holder().then_some(*pool) },
         )?;
         let mut waiter = Waiter::new(request, &ancestry, *pool, notes);
+        waiter.has_begun = request.operation.kind != Kind::Gc && connection.is_part_of_begun_work();
         let outcome = waiter.run(connection, peer)?;
         *pool = waiter.pool;
         // Priority is inherited, so only the outermost ticket sets it.

@@ -1,21 +1,21 @@
-//! Blocked clients and repositories. They are in a file of their own, so that they outlast the table.
+//! Blocked clients and repositories.
 //!
 //! Each line has when the block ends, in Unix milliseconds or 0 for never; `client` or `repo`; and a pattern.
 
-use std::io::{self, Read, Write};
+use std::fmt;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use nix::fcntl::OFlag;
 use serde::Serialize;
 use strum::IntoStaticStr;
 
+use super::orders::{Order, Orders};
 use crate::policy::pattern::Requester;
 use crate::sys::clock::unix_ms;
 use crate::sys::folder::Folder;
-use crate::sys::lock::flock_within;
 
-const NAME: &str = "blocks";
+/// A damaged line costs only that line.
+pub(super) const FILE: Order = Order { name: "blocks", is_sound: |_| true };
 const MOST: usize = 10_000;
 
 #[derive(Clone, Copy, Debug, PartialEq, IntoStaticStr, Serialize)]
@@ -31,6 +31,12 @@ pub enum Sort {
 pub struct Target<'a> {
     pub sort: Sort,
     pub pattern: &'a str,
+}
+
+impl fmt::Display for Target<'_> {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        write!(out, "{} {}", <&str>::from(self.sort), self.pattern)
+    }
 }
 
 impl Target<'_> {
@@ -76,10 +82,17 @@ impl<'a> Block<'a> {
 pub struct Blocks(String);
 
 impl Blocks {
-    pub fn read(folder: &Folder) -> Self {
-        let mut bytes = Vec::new();
-        let _ = folder.file(NAME, OFlag::O_RDONLY).and_then(|mut file| file.read_to_end(&mut bytes));
-        Self(String::from_utf8_lossy(&bytes).into())
+    fn of(bytes: &[u8]) -> Self {
+        Self(String::from_utf8_lossy(bytes).into())
+    }
+
+    pub fn read(orders: Orders) -> Self {
+        Self::of(&orders.read(&FILE).unwrap_or_default())
+    }
+
+    /// For a client, whose connection has put them back into a new state folder.
+    pub(super) fn in_state(folder: &Folder) -> Self {
+        Self::of(&folder.read(FILE.name))
     }
 
     pub fn is_empty(&self) -> bool {
@@ -89,9 +102,7 @@ impl Blocks {
     /// Those in force.
     pub fn iter(&self) -> impl Iterator<Item = Block<'_>> {
         let now = unix_ms();
-        let mut start = 0;
-        let ends = memchr::memchr_iter(b'\n', self.0.as_bytes());
-        let lines = ends.map(move |end| &self.0[std::mem::replace(&mut start, end + 1)..end]);
+        let lines = self.0.lines();
         lines.filter_map(Block::parse).filter(move |block| block.ends_ms == 0 || block.ends_ms > now)
     }
 
@@ -100,27 +111,23 @@ impl Blocks {
         self.iter().filter(|block| block.target.covers(requester)).map(|block| block.remaining()).max()
     }
 
-    /// Lifts the blocks that `is_lifted` picks, and adds `new`. Returns how many were lifted.
-    pub fn change(folder: &Folder, is_lifted: impl Fn(&Target) -> bool, new: Option<Block>) -> Result<usize> {
-        let lock = folder.shared_file("blocks.lock")?;
-        ensure!(flock_within(&lock, Duration::from_secs(5))?, "another command is changing the blocks");
-        let old = Self::read(folder);
-        let (lifted, mut kept): (Vec<Block>, Vec<Block>) =
-            old.iter().partition(|block| is_lifted(&block.target));
-        kept.extend(new);
-        ensure!(kept.len() <= MOST, "there are {MOST} blocks already; block a range instead");
-        let line = |Block { target, ends_ms }| {
-            format!("{ends_ms} {} {}\n", <&str>::from(target.sort), target.pattern)
-        };
-        replace(folder, &kept.into_iter().map(line).collect::<String>())?;
-        Ok(lifted.len())
+    /// Lifts the blocks that `is_lifted` picks, and adds `new`. Returns how many were lifted, and whether the change will
+    /// outlast a reboot.
+    pub fn change(
+        orders: Orders,
+        is_lifted: impl Fn(&Target) -> bool,
+        new: Option<Block>,
+    ) -> Result<(usize, Result<()>)> {
+        let mut lifted = 0;
+        let kept_on_disk = orders.change(&FILE, |bytes| {
+            let old = Self::of(bytes);
+            let mut kept: Vec<Block> = old.iter().collect();
+            lifted = kept.extract_if(.., |block| is_lifted(&block.target)).count();
+            kept.extend(new);
+            ensure!(kept.len() <= MOST, "there are {MOST} blocks already; block a range instead");
+            let line = |Block { target, ends_ms }| format!("{ends_ms} {target}\n");
+            Ok(kept.into_iter().map(line).collect::<String>().into())
+        })?;
+        Ok((lifted, kept_on_disk))
     }
-}
-
-fn replace(folder: &Folder, text: &str) -> io::Result<()> {
-    folder.remove("blocks.new");
-    folder
-        .file("blocks.new", OFlag::O_WRONLY | OFlag::O_CREAT | OFlag::O_EXCL)?
-        .write_all(text.as_bytes())?;
-    folder.rename("blocks.new", NAME)
 }

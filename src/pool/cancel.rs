@@ -1,7 +1,8 @@
-//! Ending operations on the operator's word.
+//! Ending operations: on the operator's word, or because they have stalled.
 
 use std::collections::BTreeMap;
-use std::io;
+use std::panic::resume_unwind;
+use std::{fmt, io};
 
 use anyhow::Result;
 
@@ -11,7 +12,7 @@ use super::store::files::is_alive;
 use super::store::labels::Label;
 use super::store::tickets::Tickets;
 use super::transaction::Transaction;
-use crate::git::interrupt;
+use crate::git::interrupt::Doomed;
 use crate::history::End;
 use crate::host::accounts::Accounts;
 use crate::host::pinned::Pinned;
@@ -19,16 +20,17 @@ use crate::host::process::upload_pack_above;
 use crate::policy::entry::{Entry, State};
 use crate::policy::operation::{Kind, OperationId, Stage};
 use crate::policy::pattern::Requester;
+use crate::sys::process::may_signal;
 
 /// Each takes a thread and a few descriptors.
-const AT_ONCE: usize = 64;
+pub(super) const AT_ONCE: usize = 64;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Fate {
     Ended,
     /// A push that may have begun to update refs.
     LeftToFinish,
-    /// It is another account's or in another PID namespace, or the kernel has no pidfd.
+    /// It is another account's or in another PID namespace.
     OutOfReach,
 }
 
@@ -36,6 +38,17 @@ pub struct Cancelled {
     pub id: OperationId,
     pub requester: Requester,
     pub fate: Fate,
+}
+
+impl fmt::Display for Cancelled {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        let fate = match self.fate {
+            Fate::Ended => "cancelled",
+            Fate::LeftToFinish => "left to finish, since it may be updating refs:",
+            Fate::OutOfReach => "out of reach:",
+        };
+        write!(out, "{fate} {}, {}", self.id, self.requester)
+    }
 }
 
 /// The live entries of one operation.
@@ -90,62 +103,90 @@ pub fn cancel(
     connection: &mut Connection,
     is_wanted: impl Fn(OperationId, &Requester) -> bool,
 ) -> Result<Vec<Cancelled>> {
-    let found = connection.administer(|transaction| {
-        let found = find(transaction, &is_wanted)?.into_iter().map(|(id, Found { requester, seats })| {
-            let first = seats.iter().map(|&seat| transaction.seats[seat]).min_by_key(|entry| entry.id);
-            let was_waiting = dismiss(transaction, &seats, State::Cancelled)?;
-            first.inspect(|first| _ = transaction.note(first.id, |notes| notes.note_end(End::Cancelled)));
-            Ok((id, requester, first.filter(|_| !was_waiting)))
-        });
-        found.collect::<io::Result<Vec<_>>>()
+    let (mut cancelled, running) = connection.administer(|transaction| {
+        let (mut waiting, mut running) = (Vec::new(), Vec::new());
+        for (id, Found { requester, seats }) in find(transaction, &is_wanted)? {
+            let Some(first) = seats.iter().map(|&seat| transaction.seats[seat]).min_by_key(|entry| entry.id)
+            else {
+                continue;
+            };
+            if dismiss(transaction, &seats, State::Cancelled)? {
+                transaction.note(first.id, |notes| notes.note_end(End::Cancelled));
+                waiting.push(Cancelled { id, requester, fate: Fate::Ended });
+            } else {
+                running.push((id, requester, first));
+            }
+        }
+        Ok((waiting, running))
     })?;
-    let (tickets, mut cancelled, mut ended, mut spared) =
-        (&connection.files.tickets, Vec::new(), Vec::new(), Vec::new());
-    for batch in found.chunks(AT_ONCE) {
-        let fates: Vec<Option<Fate>> = std::thread::scope(|scope| {
-            let ends = batch.iter().map(|(.., holder)| {
-                scope.spawn(move || holder.map_or(Some(Fate::Ended), |holder| end(tickets, &holder)))
-            });
-            ends.collect::<Vec<_>>()
-                .into_iter()
-                .map(|end| end.join().unwrap_or(Some(Fate::OutOfReach)))
-                .collect()
-        });
-        for ((id, requester, holder), fate) in batch.iter().zip(fates) {
-            ended.extend(holder.filter(|_| fate == Some(Fate::Ended)));
-            spared.extend(holder.filter(|_| fate != Some(Fate::Ended)));
+    for batch in running.chunks(AT_ONCE) {
+        let holders: Vec<Entry> = batch.iter().map(|&(.., holder)| holder).collect();
+        for ((id, requester, _), fate) in batch.iter().zip(end(connection, &holders, Cause::Cancelled)?) {
             cancelled.extend(fate.map(|fate| Cancelled { id: *id, requester: requester.clone(), fate }));
         }
     }
-    connection.administer(|transaction| {
-        ended.iter().for_each(|holder| transaction.header.pools[holder.pool].interventions.cancelled += 1);
-        spared
-            .iter()
-            .for_each(|holder| _ = transaction.note(holder.id, |notes| notes.end = End::Unknown as u8));
-        Ok(())
-    })?;
+    for work in &cancelled {
+        connection.setup.log().command("cancel", &work.to_string());
+    }
     Ok(cancelled)
 }
 
-/// `None` if its client's part has ended by itself.
-fn end(tickets: &Tickets, entry: &Entry) -> Option<Fate> {
+#[derive(Clone, Copy)]
+pub(super) enum Cause {
+    Cancelled,
+    Stalled,
+}
+
+fn in_threads<T: Send, R: Send>(items: Vec<T>, work: impl Fn(T) -> R + Sync) -> Vec<R> {
+    std::thread::scope(|scope| {
+        let threads: Vec<_> = items.into_iter().map(|item| scope.spawn(|| work(item))).collect();
+        threads.into_iter().map(|thread| thread.join().unwrap_or_else(|panic| resume_unwind(panic))).collect()
+    })
+}
+
+/// Ends the operation of each of `holders`, and returns their fates. `None` is for one that has ended by itself.
+pub(super) fn end(connection: &mut Connection, holders: &[Entry], cause: Cause) -> Result<Vec<Option<Fate>>> {
+    let tickets = &connection.files.tickets;
+    let held = in_threads(holders.to_vec(), |holder| hold(tickets, &holder, cause));
+    // This comes before the signals, since an operation is recorded as soon as it ends.
+    connection.administer(|transaction| {
+        for (holder, _) in holders.iter().zip(&held).filter(|(_, held)| held.is_ok()) {
+            let pool = &mut transaction.header.pools[holder.pool];
+            let (count, end) = match cause {
+                Cause::Cancelled => (&mut pool.interventions.cancelled, End::Cancelled),
+                Cause::Stalled => (&mut pool.counters.killed, End::Stalled),
+            };
+            *count += 1;
+            transaction.note(holder.id, |notes| notes.note_end(end));
+        }
+        Ok(())
+    })?;
+    let line = match cause {
+        Cause::Cancelled => format!("git-throttle: {CANCELLED}"),
+        Cause::Stalled => "git-throttle: ended by the server, since it had stalled".into(),
+    };
+    Ok(in_threads(held, |held| match held {
+        Ok(doomed) => {
+            doomed.end(&line);
+            Some(Fate::Ended)
+        }
+        Err(fate) => fate,
+    }))
+}
+
+/// The error is its fate if it is not to be ended.
+fn hold(tickets: &Tickets, entry: &Entry, cause: Cause) -> Result<Doomed, Option<Fate>> {
     // Only the kernel's word on the lock proves who the holder is.
     let lock = || tickets.holder(entry.pool, entry.id).ok()?;
-    let root = || {
-        lock()?
-            .pid
-            .and_then(|pid| if entry.stage == Stage::Connect { Some(pid) } else { upload_pack_above(pid) })
-    };
-    let Some(root) = Pinned::find(root).filter(Pinned::may_be_signalled) else {
+    // A builder works for others too, so it goes only if it has stalled itself.
+    let is_a_stalled_builder = matches!((cause, entry.stage), (Cause::Stalled, Stage::BuildCached));
+    let is_its_own_root = entry.stage == Stage::Connect || is_a_stalled_builder;
+    let root =
+        || lock()?.pid.and_then(|pid| if is_its_own_root { Some(pid) } else { upload_pack_above(pid) });
+    let Some(root) = Pinned::find(root).filter(|root| may_signal(root.pid)) else {
         let is_for_others = entry.stage == Stage::BuildCached && root().is_none();
-        return lock().filter(|_| !is_for_others).map(|_| Fate::OutOfReach);
+        return Err(lock().filter(|_| !is_for_others).map(|_| Fate::OutOfReach));
     };
-    let line = format!("git-throttle: {CANCELLED}");
-    match entry.kind {
-        Kind::Push if !interrupt::push(&root, &line) => return Some(Fate::LeftToFinish),
-        Kind::Push => {}
-        Kind::Archive | Kind::Gc | Kind::Command => interrupt::command_family(&root, &line),
-        Kind::Listing | Kind::PushListing | Kind::Fetch | Kind::WholeFetch => interrupt::fetch(&root, &line),
-    }
-    Some(Fate::Ended)
+    Doomed::hold(root, if is_a_stalled_builder { Kind::Command } else { entry.kind })
+        .ok_or(Some(Fate::LeftToFinish))
 }

@@ -6,17 +6,23 @@ use std::time::Duration;
 use anyhow::Result;
 
 use super::accounting::publish;
-use super::blocks::Blocks;
+use super::blocks::{self, Blocks};
+use super::monitor::lease;
+use super::orders::Orders;
+use super::pauses::{self, Pause, Pauses};
 use super::setup::Setup;
 use super::store::files::Files;
 use super::store::header::Header;
+use super::store::takeover::OldTable;
 use super::store::wake::Waker;
+use super::store::writers;
 use super::transaction::{Deferred, Transaction};
 use crate::config::{Machine, Plan};
 use crate::host::accounts::Accounts;
 use crate::log::ledger::Topic;
 use crate::policy::class::Membership;
 use crate::policy::operation::Operation;
+use crate::sys::clock::Moment;
 use crate::sys::folder::Folder;
 
 pub struct Connection {
@@ -57,7 +63,67 @@ impl Connection {
     }
 
     fn within(folder: Folder, setup: &Setup) -> Result<Self> {
-        Ok(Self { setup: setup.clone(), files: Files::open(folder)?, plan: CachedPlan::default(), edits: 0 })
+        let mut connection =
+            Self { setup: setup.clone(), files: Files::open(folder)?, plan: CachedPlan::default(), edits: 0 };
+        connection.files.table.read_header()?;
+        if connection.files.table.header.needs_repair != 0 {
+            connection.restore_orders();
+        }
+        Ok(connection)
+    }
+
+    pub fn folder(&self) -> &Folder {
+        &self.files.folder
+    }
+
+    /// Whether the clients last read another config file than this process.
+    pub fn config_differs(&self) -> bool {
+        lease::was_taken_with(self.folder(), &self.setup.config) == Some(false)
+    }
+
+    pub fn orders(&self) -> Orders<'_> {
+        Orders { setup: &self.setup, state: Some(self.folder()) }
+    }
+
+    /// Takes over the last release's pause, and brings the orders in the state folder and on disk into line.
+    pub(super) fn restore_orders(&self) {
+        let orders = self.orders();
+        let inherited = OldTable::open(self.folder()).and_then(|old| old.pause());
+        if let Some((since, length, boot)) =
+            inherited.filter(|_| self.folder().stat(pauses::FILE.name).is_err())
+        {
+            let pause = Pause { boot, since: since.0, length, is_sealed: false, owner: None };
+            let _ = Pauses::change(orders, |pauses| *pauses = vec![pause]);
+        }
+        for order in [&blocks::FILE, &pauses::FILE] {
+            if let Err(error) = orders.reconcile(order) {
+                self.setup
+                    .log()
+                    .fault(Topic::Log, &format!("the {} are not kept safe: {error:#}", order.name));
+            }
+        }
+    }
+
+    /// Opens whatever has taken the place of a state folder that was deleted. Returns whether it was.
+    pub(super) fn follow_the_folder(&mut self) -> Result<bool> {
+        let has_gone = self.files.tickets.is_unlinked();
+        if has_gone || self.files.table.is_unlinked() {
+            self.files.reopen()?;
+            self.restore_orders();
+        }
+        Ok(has_gone)
+    }
+
+    /// Whether this process is part of work that a pause is waiting for, or has been made for.
+    pub(super) fn is_part_of_begun_work(&self) -> bool {
+        writers::is_inherited(self.folder())
+            || self.files.table.header.pause.since != Moment::NEVER
+                && Pauses::read(self.orders()).are_for_us()
+    }
+
+    /// For a process that outlives the work that started it, and must not hold a pause up while it waits.
+    pub fn stop_counting_as_writer(&self) {
+        writers::disown(self.folder());
     }
 
     /// The plan, and the files as they were last read.
@@ -77,7 +143,7 @@ impl Connection {
     /// The class of `operation`, and how long it stays blocked if it is. A fault in the config is logged.
     pub(super) fn identify(&mut self, operation: &Operation) -> (Membership, Option<Duration>) {
         let (classes, blocks) =
-            (self.setup.config.classes(Some(&self.files.folder)), Blocks::read(&self.files.folder));
+            (self.setup.config.classes(Some(&self.files.folder)), Blocks::in_state(&self.files.folder));
         let plan = self.plan.get(&self.setup, &mut self.files.table.header);
         if let Some(fault) = plan.faults.iter().chain(&classes.faults).next() {
             let message =
@@ -114,6 +180,11 @@ fn run<T>(
         files.table.read()?;
         // An attempt that is run again makes its records again.
         deferred.finished.clear();
+        let header = &mut files.table.header;
+        // Only an operator's command begins a pause, but one can end at any time.
+        if plan.is_none() || header.needs_repair != 0 || header.pause.since != Moment::NEVER {
+            header.pause = Pauses::read(Orders { setup, state: Some(&files.folder) }).as_one();
+        }
         let plan = plan.as_mut().map(|plan| plan.get(setup, &mut files.table.header));
         let mut transaction = Transaction::begin(files, plan, &mut deferred)?;
         let result = work(&mut transaction)?;

@@ -1,21 +1,25 @@
 //! The configuration, and where the state folder is.
 
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use nix::unistd::geteuid;
 
 use crate::config::{Config, Machine, Mode, Places};
 use crate::history::History;
 use crate::host::accounts::Accounts;
-use crate::host::{Host, programs};
+use crate::host::{Host, programs, var_tmp};
 use crate::log::Log;
+use crate::sys::folder::Folder;
 use crate::sys::panic::{prepare_process, surviving};
 use crate::text::fingerprint;
 
 /// Made by `enable` or `install.sh --shared`, for all accounts that serve git.
 pub const SYSTEM_STATE_DIR: &str = "/run/git-throttle";
 pub const SYSTEM_HISTORY: &str = "/var/lib/git-throttle";
+/// In `/var/tmp`, with an account's number after it.
+pub const HISTORY_NAME: &str = "git-throttle-history-";
 /// With a uid after it, one account's own folder. It is not under XDG_RUNTIME_DIR, which sshd and a
 /// web server would not agree on.
 const PRIVATE_STATE_DIR: &str = "/dev/shm/git-throttle-";
@@ -75,18 +79,37 @@ impl Setup {
     pub fn history(&self) -> History<'_> {
         let settings = &self.config.general.history;
         let path = settings.dir.clone().unwrap_or_else(|| {
-            let own = format!("/var/tmp/git-throttle-history-{}", geteuid());
             if self.state_dir == Path::new(SYSTEM_STATE_DIR) && Path::new(SYSTEM_HISTORY).is_dir() {
-                SYSTEM_HISTORY.into()
-            } else if self.is_private() {
-                own.into()
-            } else {
-                let pool: PathBuf =
-                    std::path::absolute(&self.state_dir).unwrap_or_default().components().collect();
-                format!("{own}-{:016x}", fingerprint(pool.as_os_str().as_encoded_bytes())).into()
+                return SYSTEM_HISTORY.into();
             }
+            format!("{}/{HISTORY_NAME}{}{}", var_tmp::PATH, geteuid(), self.history_suffix()).into()
         });
         History { path, settings }
+    }
+
+    fn history_suffix(&self) -> String {
+        if self.is_private() {
+            return String::new();
+        }
+        let pool: PathBuf = std::path::absolute(&self.state_dir).unwrap_or_default().components().collect();
+        format!("-{:016x}", fingerprint(pool.as_os_str().as_encoded_bytes()))
+    }
+
+    /// Every folder with this pool's history that this account can read. Where no folder is shared, each account has
+    /// its own, and so has each service with `PrivateTmp`.
+    pub fn history_folders(&self) -> Result<Vec<Folder>> {
+        let mut folders: Vec<Folder> = Folder::open(&self.history().path)?.into_iter().collect();
+        if self.config.general.history.dir.is_none() {
+            let is_of_this_pool = |folder: &Folder| {
+                let owner = folder.metadata().ok().map(|status| status.uid());
+                let is_a_member = owner.is_some_and(|uid| Accounts::read().can_enter(uid, &self.state_dir));
+                folder.identity() != folders.first().and_then(Folder::identity) && is_a_member
+            };
+            let others = var_tmp::accounts_folders(HISTORY_NAME, &self.history_suffix());
+            let others: Vec<Folder> = others.into_iter().filter(is_of_this_pool).collect();
+            folders.extend(others);
+        }
+        Ok(folders)
     }
 
     pub fn log(&self) -> Log<'_> {
@@ -100,14 +123,23 @@ impl Setup {
 
     /// The accounts whose pools this process misses by using its own default one, each with its folder.
     pub fn other_pools(&self) -> Vec<(String, PathBuf)> {
-        let parent = Path::new(PRIVATE_STATE_DIR).parent().filter(|_| self.is_private_by_default());
-        let paths = parent.and_then(|parent| parent.read_dir().ok()).into_iter().flatten().flatten();
-        let others = paths.map(|entry| entry.path()).filter(|path| *path != self.state_dir);
-        others.filter_map(|path| Some((Accounts::read().name(private_owner(&path)?), path))).collect()
+        if !self.is_private_by_default() {
+            return Vec::new();
+        }
+        private_pools().into_iter().filter(|(_, path)| *path != self.state_dir).collect()
+    }
+
+    pub fn ensure_has_paths(&self) -> Result<()> {
+        ensure!(
+            !self.config.lacks_paths(),
+            "another account can change the config file, so root takes no path from it; `git-throttle config` says more"
+        );
+        Ok(())
     }
 
     /// Root may mean any account's pool. To answer from its own would pass a busy server off as idle.
     pub fn ensure_reaches_git(&self) -> Result<()> {
+        self.ensure_has_paths()?;
         match self.other_pools().first().filter(|_| geteuid().is_root()) {
             Some((account, folder)) => bail!(
                 "{} is another account's pool, which root's commands do not reach; run this with `sudo -u {account}`, \
@@ -127,6 +159,17 @@ impl Setup {
     pub fn host(&self) -> Host<'_> {
         Host { proc: self.config.general.proc.as_deref(), cgroup: self.config.general.cgroup.as_deref() }
     }
+}
+
+/// Each account that has a pool of its own, and its folder. Any account can make one.
+pub fn private_pools() -> Vec<(String, PathBuf)> {
+    let paths = glob::glob(&format!("{PRIVATE_STATE_DIR}*")).into_iter().flatten().flatten();
+    let pools = paths.filter_map(|path| {
+        let status = path.symlink_metadata().ok()?;
+        let is_its_own = status.is_dir() && private_owner(&path) == Some(status.uid());
+        is_its_own.then(|| (Accounts::read().name(status.uid()), path))
+    });
+    pools.collect()
 }
 
 fn private_owner(folder: &Path) -> Option<u32> {

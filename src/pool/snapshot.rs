@@ -12,8 +12,9 @@ use strum::VariantNames;
 use super::admin;
 use super::blocks::{Block, Blocks, Sort};
 use super::connection::Connection;
-use super::monitor::lease;
 use super::monitor::sampler::{self, Caller};
+use super::orders::Orders;
+use super::pauses::Pauses;
 use super::setup::Setup;
 use super::store::files::{Files, is_alive};
 use super::store::header::{CacheCounters, Header, Interventions, SeedCounters};
@@ -60,8 +61,10 @@ pub struct Snapshot {
 #[derive(Clone, Debug, Serialize)]
 pub struct Paused {
     pub seconds: f64,
-    /// `None` if it lasts until `resume`.
+    /// `None` if it lasts until `resume`, or until a command ends.
     pub remaining_seconds: Option<f64>,
+    /// The process id of each `pause -- COMMAND`.
+    pub commands: Vec<u32>,
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -173,7 +176,7 @@ impl Observer {
             let mut header = Header::fresh();
             header.machine = self.setup.machine();
             let plan = self.setup.config.plan(&header.machine);
-            return Ok(assemble(&self.setup, header, &plan, Vec::new(), now));
+            return Ok(assemble(Orders { setup: &self.setup, state: None }, header, &plan, Vec::new(), now));
         };
         connection.refresh_config();
         sampler::run_due_checks(connection, Caller::Operator)?;
@@ -182,8 +185,7 @@ impl Observer {
             // A command that may only read shows the table as it is.
             let _ = connection.administer(|_| Ok(()));
         }
-        let config_differs =
-            lease::was_taken_with(&connection.files.folder, &connection.setup.config) == Some(false);
+        let config_differs = connection.config_differs();
         let work = live_work(&connection.files, now, self.with_usage)?;
         let alive = || work.iter().map(|(entry, _)| entry.id).collect();
         if self.records_ended && !config_differs && admin::record_ended(connection, &alive()).is_err() {
@@ -191,18 +193,16 @@ impl Observer {
         }
         self.setup.refresh();
         let (plan, files) = connection.view();
-        let view = |block: Block| BlockView {
-            sort: block.target.sort,
-            pattern: printable(block.target.pattern.as_bytes()),
-            remaining_seconds: Some(block.remaining())
-                .filter(|&left| left != Duration::MAX)
-                .map(|left| left.as_secs_f64()),
-        };
         Ok(Snapshot {
             config_differs,
             totals: Totals::read(&files.folder),
-            blocks: Blocks::read(&files.folder).iter().map(view).collect(),
-            ..assemble(&self.setup, *files.table.header, plan, work, now)
+            ..assemble(
+                Orders { setup: &self.setup, state: Some(&files.folder) },
+                *files.table.header,
+                plan,
+                work,
+                now,
+            )
         })
     }
 }
@@ -259,13 +259,15 @@ fn live_work(files: &Files, now: Moment, with_usage: bool) -> Result<Vec<(Entry,
 }
 
 fn assemble(
-    setup: &Setup,
+    orders: Orders,
     mut header: Header,
     plan: &Plan,
     mut work: Vec<(Entry, Work)>,
     now: Moment,
 ) -> Snapshot {
-    let (state_dir, classes) = (&setup.state_dir, setup.config.classes(None));
+    let (state_dir, classes) = (&orders.setup.state_dir, orders.setup.config.classes(None));
+    let pauses = Pauses::read(orders);
+    header.pause = pauses.as_one();
     header.conform(plan);
     work.sort_by_key(|(entry, _)| (entry.is_queued().then(|| entry.order()), entry.id));
     let mut pools = BTreeMap::new();
@@ -283,7 +285,7 @@ fn assemble(
         state_dir: state_dir.to_string_lossy().into_owned(),
         config_faults: plan.faults.len() + classes.faults.len(),
         mode: plan.mode.into(),
-        blocks: Vec::new(),
+        blocks: Blocks::read(orders).iter().map(block_view).collect(),
         classes: classes
             .rules
             .into_iter()
@@ -295,6 +297,7 @@ fn assemble(
         paused: header.pause.remaining(now).map(|left| Paused {
             seconds: now.since(header.pause.since).as_secs_f64(),
             remaining_seconds: (left != Duration::MAX).then_some(left.as_secs_f64()),
+            commands: pauses.owners().map(|owner| owner.pid).collect(),
         }),
         machine: MachineView {
             cpus: header.machine.cpus,
@@ -312,6 +315,15 @@ fn assemble(
         seeds: header.seeds,
         totals: Totals::default(),
         unthrottled: Ledger::of(state_dir).let_through(),
+    }
+}
+
+fn block_view(block: Block) -> BlockView {
+    let remaining = Some(block.remaining()).filter(|&left| left != Duration::MAX);
+    BlockView {
+        sort: block.target.sort,
+        pattern: printable(block.target.pattern.as_bytes()),
+        remaining_seconds: remaining.map(|left| left.as_secs_f64()),
     }
 }
 

@@ -9,10 +9,10 @@ use super::store::files::{Files, is_alive};
 use super::store::header::{Header, MAX_SEATS};
 use super::store::labels::Label;
 use super::store::notes::Notes;
+use super::store::takeover::OldTable;
 use super::store::tickets::Tickets;
-use super::store::version_1::OldTable;
 use super::store::wake::{self, Waker};
-use crate::config::Plan;
+use crate::config::{Mode, Plan};
 use crate::history::{CacheResult, End};
 use crate::policy::cost::SMALL_CPU;
 use crate::policy::entry::{Entry, Flags, State};
@@ -77,13 +77,14 @@ impl<'a> Transaction<'a> {
             has_granted: PerPool::default(),
             old_table: None,
         };
-        if transaction.header.needs_repair != 0 || plan.is_none() {
-            transaction.old_table = OldTable::open(transaction.folder);
-        }
         if transaction.header.needs_repair != 0 {
+            transaction.old_table = OldTable::open(transaction.folder);
             transaction.repair()?;
         }
-        plan.inspect(|plan| transaction.header.conform(plan));
+        if let Some(plan) = plan {
+            transaction.header.conform(plan);
+            transaction.header.is_unenforced = (plan.mode != Mode::Enforce).into();
+        }
         Ok(transaction)
     }
 
@@ -104,7 +105,7 @@ impl<'a> Transaction<'a> {
             state.queued = queued.into();
         }
         if let Some(old_table) = self.old_table.take() {
-            self.header.needs_repair = old_table.share(self.folder, self.header).into();
+            self.header.needs_repair = old_table.hand_on(self.folder, self.header).into();
         }
         match self.watchers_seat() {
             Some(seat) if !has_news || self.wake(seat)? => Ok(()),
@@ -279,14 +280,12 @@ impl<'a> Transaction<'a> {
         let mut holders: Vec<Entry> = unknown
             .map(|(pool, id, pid)| Entry {
                 pid: pid.unwrap_or(0),
+                flags: Flags::WRITES,
                 ..Entry::new(id, pool, State::Running, self.now)
             })
             .collect();
         if let Some(old_table) = &self.old_table {
             old_table.describe(&mut holders);
-            if self.header.commits == 0 {
-                old_table.copy_into(self.header);
-            }
         }
         for entry in holders {
             self.seats.find(entry.id).inspect(|&stale| self.seats.free(stale));

@@ -4,6 +4,7 @@
 //! the table is replaced under it, so all that it must remember is in the waiter's [`Phase`].
 
 use std::io;
+use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -20,6 +21,7 @@ use super::store::labels::Label;
 use super::store::notes::Notes;
 use super::store::tickets::Tickets;
 use super::store::wake::{self, WakeFifo};
+use super::store::writers;
 use super::transaction::Transaction;
 use crate::config::Mode;
 use crate::policy::class::Membership;
@@ -77,6 +79,10 @@ pub struct Waiter<'a> {
     /// The pool that it asks of, and what was held above it, once it has looked.
     pub pool: Pool,
     pub held: Held,
+    /// Whether it is part of work that a pause does not hold up.
+    pub has_begun: bool,
+    /// Its lock among the writers, once it has its ticket.
+    writer: Option<OwnedFd>,
     pub membership: Membership,
     /// How long it stays blocked, if it is.
     blocked_for: Option<Duration>,
@@ -100,6 +106,8 @@ impl<'a> Waiter<'a> {
             phase: Phase::Arriving,
             pool,
             held: Held::default(),
+            has_begun: false,
+            writer: None,
             membership: Membership::default(),
             blocked_for: None,
             spared: None,
@@ -113,6 +121,12 @@ impl<'a> Waiter<'a> {
 
     /// Once admitted, this process holds the ticket until it ends, through any `exec`.
     pub fn run(&mut self, connection: &mut Connection, peer: &mut dyn Peer) -> Result<Outcome> {
+        let outcome = self.wait(connection, peer);
+        std::mem::forget(self.writer.take());
+        outcome
+    }
+
+    fn wait(&mut self, connection: &mut Connection, peer: &mut dyn Peer) -> Result<Outcome> {
         let mut edits = None;
         loop {
             if edits.replace(connection.edits) != Some(connection.edits) {
@@ -134,9 +148,7 @@ impl<'a> Waiter<'a> {
             }
             self.sleep(connection, &entry, peer, deadline);
             connection.refresh_config();
-            if connection.files.tickets.is_unlinked() || connection.files.table.is_unlinked() {
-                connection.files.reopen()?;
-            }
+            connection.follow_the_folder()?;
             if self.watcher.is_some() {
                 sampler::run_due_checks(connection, Caller::Watcher)?;
             } else if let Some(outcome) = self.claim(connection)? {
@@ -155,6 +167,7 @@ impl<'a> Waiter<'a> {
             }
             Phase::Holding => {
                 transaction.tickets.give_back(self.pool, self.id);
+                self.writer = None;
                 self.phase = Phase::Arriving;
             }
             Phase::Arriving | Phase::Queued { .. } => {}
@@ -199,7 +212,8 @@ impl<'a> Waiter<'a> {
         }
         match decision {
             Decision::Admit => {
-                let outcome = self.take_ticket(transaction.tickets, transaction.header, &entry)?;
+                let outcome =
+                    self.take_ticket(transaction.folder, transaction.tickets, transaction.header, &entry)?;
                 transaction.seats.set_state(seat, State::Running);
                 Ok(self.leave(transaction, None, outcome))
             }
@@ -232,7 +246,14 @@ impl<'a> Waiter<'a> {
             transaction.own_id = self.id;
         }
         transaction.reserve(self.id)?;
-        flags.set(Flags::CONTINUES, self.held.was_admitted);
+        if scheduler.paused {
+            // Reads pass while a push runs, so one that has ended must not seem to.
+            let pushes = transaction.seats.holders().filter(|(_, entry)| entry.is_push());
+            let seats: Vec<usize> = pushes.map(|(seat, _)| seat).collect();
+            seats.into_iter().try_for_each(|seat| transaction.reap(seat))?;
+        }
+        flags.set(Flags::CONTINUES, self.held.was_admitted || self.has_begun);
+        flags.set(Flags::WRITES, operation.writes);
         let entry = Entry {
             kind: operation.kind,
             stage,
@@ -252,14 +273,13 @@ impl<'a> Waiter<'a> {
     /// Returns whether its class has.
     fn apply_membership(&self, transaction: &mut Transaction, seat: usize) -> bool {
         let (operation, entry) = (self.request.operation, transaction.seats[seat]);
-        let state = match entry.state {
-            _ if !entry.is_queued() => entry.state,
-            _ if self.blocked_for.is_some() => State::Blocked,
-            _ if operation.exempt || self.membership.exempt => State::Granted,
-            state => state,
-        };
-        if (state, self.membership.class) != (entry.state, entry.class) {
-            transaction.seats.replace(seat, Some(Entry { state, class: self.membership.class, ..entry }));
+        let mut updated = Entry { class: self.membership.class, ..entry };
+        updated.flags.set(Flags::EXEMPT, operation.exempt || self.membership.exempt);
+        if entry.is_queued() && self.blocked_for.is_some() {
+            updated.state = State::Blocked;
+        }
+        if updated != entry {
+            transaction.seats.replace(seat, Some(updated));
         }
         self.membership.class != entry.class
     }
@@ -309,7 +329,8 @@ impl<'a> Waiter<'a> {
                 .read_seat(seat)?
                 .filter(|entry| (entry.id, entry.state) == (self.id, State::Granted));
             let Some(entry) = own else { return Ok(None) };
-            let outcome = self.take_ticket(&mut files.tickets, &mut files.table.header, &entry)?;
+            let outcome =
+                self.take_ticket(&files.folder, &mut files.tickets, &mut files.table.header, &entry)?;
             self.remove_fifo(&files.folder);
             self.write_label(&files.folder, seat, &entry);
             files.table.write_seat(seat, Some(&Entry { state: State::Running, ..entry }))?;
@@ -320,12 +341,16 @@ impl<'a> Waiter<'a> {
     /// Takes the kernel's lock and counts the admission. The caller marks the entry as running.
     fn take_ticket(
         &mut self,
+        folder: &Folder,
         tickets: &mut Tickets,
         header: &mut Header,
         entry: &Entry,
     ) -> io::Result<Outcome> {
         tickets.take(self.pool, self.id)?;
         self.phase = Phase::Holding;
+        if entry.is(Flags::WRITES) && !writers::is_inherited(folder) {
+            self.writer = Some(writers::join(folder)?);
+        }
         header.pools[self.pool].counters.count_admission(self.request.arrived.elapsed());
         if !entry.is(Flags::CONTINUES) {
             let seen = &mut header.ways[self.request.operation.way as usize];

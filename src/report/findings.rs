@@ -136,7 +136,7 @@ fn repacks(summary: &Summary) -> Vec<Finding> {
             topic: "repack",
             evidence,
             fix: None,
-            command: Some(format!("git -C {} repack -adb", quoted(&repo))),
+            command: Some(format!("git-throttle repack {}", quoted(&repo))),
         })
     });
     findings.take(MOST_OF_A_SORT).collect()

@@ -93,7 +93,7 @@ impl Tally for Row {
             bytes: record.bytes,
             wait_seconds: record.wait,
             longest_wait_seconds: record.wait,
-            refused: record.was_refused_for_load().into(),
+            refused: record.was_refused().into(),
         });
     }
 

@@ -4,6 +4,8 @@ pub mod findings;
 mod groups;
 mod savings;
 mod summary;
+mod timeline;
 
 pub use groups::{By, Row};
-pub use summary::{COLUMNS, Observed, Slice, Summary};
+pub use summary::{Observed, Summary};
+pub use timeline::{COLUMNS, Slice};

@@ -7,22 +7,11 @@ use serde::Serialize;
 
 use super::groups::{By, Clones, Groups, Habits, Row, Tally};
 use super::savings::Savings;
+use super::timeline::Timeline;
 use crate::history::{CacheResult, End, Record, Sort};
 
-pub const COLUMNS: usize = 48;
 /// With this share of its CPUs in use, a machine is full.
 const FULL: f64 = 0.85;
-
-/// One column of the timeline.
-#[derive(Clone, Copy, Default, Serialize)]
-pub struct Slice {
-    /// When it starts, in Unix time.
-    pub time: f64,
-    /// The mean number of CPUs that git used, and of operations that waited.
-    pub cpus: f64,
-    pub queue: f64,
-    pub refused: u64,
-}
 
 #[derive(Default)]
 pub struct Hour {
@@ -42,8 +31,7 @@ pub struct Observed {
 
 pub struct Summary {
     by: By,
-    pub timeline: Vec<Slice>,
-    pub slice_seconds: f64,
+    pub timeline: Timeline,
     pub total: Row,
     pub rows: Groups<Row>,
     pub observed: Observed,
@@ -59,21 +47,16 @@ pub struct Summary {
 impl Summary {
     /// For the `span` that ends at the Unix time `now`.
     pub fn new(by: By, now: f64, span: Duration, cache_max_age: Duration) -> Self {
-        let slice_seconds = span.as_secs_f64() / COLUMNS as f64;
-        let slice = |column: usize| Slice {
-            time: now - (COLUMNS - column) as f64 * slice_seconds,
-            ..Slice::default()
-        };
         let (total, rows, observed, spared, habits, clones, hours) = Default::default();
-        let (timeline, savings) = ((0..COLUMNS).map(slice).collect(), Savings::new(cache_max_age));
-        Self { by, timeline, slice_seconds, total, rows, observed, spared, habits, clones, savings, hours }
+        let (timeline, savings) = (Timeline::new(now, span), Savings::new(cache_max_age));
+        Self { by, timeline, total, rows, observed, spared, habits, clones, savings, hours }
     }
 
     pub fn add(&mut self, record: &Record) {
         self.total.add(record);
         self.rows.add(self.by.name(record), record);
         self.savings.add(record);
-        self.add_to_timeline(record);
+        self.timeline.add(record);
         let was_built = record.extra || matches!(record.cache, None | Some(CacheResult::Bypass));
         if record.kind == Sort::Clone && record.end == End::Done && was_built {
             self.clones.add(&record.repo, record);
@@ -99,28 +82,5 @@ impl Summary {
                 _ => {}
             }
         }
-    }
-
-    fn add_to_timeline(&mut self, record: &Record) {
-        let (start, width) = (self.timeline[0].time, self.slice_seconds);
-        let column = |time: f64| (((time - start) / width) as usize).min(COLUMNS - 1);
-        let admitted = record.time + record.wait;
-        self.timeline[column(admitted)].refused += u64::from(record.was_refused_for_load());
-        let mut spread = |from: f64, length: f64, amount: f64, figure: fn(&mut Slice) -> &mut f64| {
-            let columns = column(from)..=column(from + length);
-            let is_split = columns.start() != columns.end();
-            for slice in self.timeline.get_mut(columns).unwrap_or_default() {
-                let overlap = (from + length).min(slice.time + width) - from.max(slice.time);
-                *figure(slice) += amount / width * if is_split { overlap.max(0.0) / length } else { 1.0 };
-            }
-        };
-        spread(
-            record.time,
-            record.wait,
-            if record.waited_for.is_some() { record.wait } else { 0.0 },
-            |slice| &mut slice.queue,
-        );
-        let running = record.duration.map_or(0.0, |duration| (duration - record.wait).max(0.0));
-        spread(admitted, running, record.cpu.unwrap_or(0.0), |slice| &mut slice.cpus);
     }
 }

@@ -17,11 +17,8 @@ use crate::sys::fd;
 use crate::sys::process::{Launch, started_as};
 use crate::text::quote;
 
-/// As a first argument, makes a copy with a shim's name act as `git-throttle`. Version 0.1 calls back that way.
-pub const AS_COMMAND: &str = "--as-git-throttle";
 const PARAMETERS: &str = "GIT_CONFIG_PARAMETERS";
 const COMMAND: &str = "pack-objects-hook";
-const FROM_SHIM: &str = "--from-shim";
 /// Git runs a hook that is a bare path without a shell, so what the hook must know goes in its environment.
 const VARIABLES: [&str; 4] =
     ["GIT_THROTTLE_OPERATION", "GIT_THROTTLE_OPERATOR_HOOK", "GIT_THROTTLE_CLIENT", "GIT_THROTTLE_CLIENT_FD"];
@@ -30,6 +27,7 @@ const VARIABLES: [&str; 4] =
 pub const FIRST_ENTRY: &str = "GIT_THROTTLE_ENTRY";
 
 /// What the shim tells the pack stage. None of it is known if the operator has named our hook in git's config.
+#[derive(Default)]
 pub struct Handover {
     pub from_shim: bool,
     pub operation: Option<OperationId>,
@@ -56,13 +54,6 @@ impl Handover {
             client: text(client),
             client_fd: text(client_fd).and_then(|number| number.parse().ok()),
         })
-    }
-
-    /// From the arguments of `pack-objects-hook`. A shim of version 0.1 leaves it to us to find the operator's hook.
-    pub fn of_arguments(from_shim: bool, client: Option<String>, client_fd: Option<i32>) -> Self {
-        let operator_hook =
-            from_shim.then(RealGit::on_path).flatten().and_then(|git| operator_hook(&git, &[]).ok()?);
-        Self { from_shim, operator_hook, client, client_fd, operation: None, first_entry: None }
     }
 }
 
@@ -130,7 +121,7 @@ pub fn operator_hook(git: &RealGit, options: &[OsString]) -> Result<Option<OsStr
 fn is_from_a_shim(hook: &[u8]) -> bool {
     let words = shlex::bytes::split(hook.strip_prefix(b"exec ").unwrap_or(hook)).unwrap_or_default();
     let is_shim = |path: &[u8]| inspect(Path::new(OsStr::from_bytes(path))) == Some(Program::Shim);
-    matches!(&words[..], [path] if is_shim(path)) || after(hook, FROM_SHIM).is_some()
+    matches!(&words[..], [path] if is_shim(path))
 }
 
 /// What follows `word` in `text`.

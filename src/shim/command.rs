@@ -5,14 +5,17 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
 use super::exit::{BUSY, become_or_fail};
-use super::identity;
+use super::{gc, identity};
 use crate::config::{Config, Places};
+use crate::git::command::may_write;
 use crate::git::invocation::skip_global_options;
 use crate::git::repository;
 use crate::log::say;
 use crate::policy::operation::{Kind, Operation, Stage, Way};
 use crate::policy::pool::Pool;
-use crate::pool::{Admission, NoPeer, Setup, Verdict};
+use crate::pool::pausing::count_as_writer;
+use crate::pool::{Admission, Connection, NoPeer, Setup, Verdict};
+use crate::sys::panic::surviving;
 use crate::sys::process::Launch;
 
 /// Runs any command under a ticket of `pool`. Returns only with an exit status.
@@ -23,20 +26,24 @@ pub fn run(command: Vec<OsString>, pool: Pool, places: Places) -> u8 {
     under_ticket(&launch, &setup, Operation { named_pool: Some(pool), ..operation })
 }
 
-/// Runs the git command `name`, under a ticket if the config lists it.
-pub fn run_git(launch: &Launch, name: &[u8], places: Places) -> u8 {
-    let name = str::from_utf8(name)
-        .ok()
-        .filter(|name| Config::mentions(&places.config, &["throttle_commands", name]));
-    let setup = name.and_then(|_| Setup::for_shim(places));
-    let listed = name
-        .zip(setup.as_ref())
-        .filter(|(name, setup)| setup.config.general.throttle_commands.iter().any(|listed| listed == name));
-    let Some((name, setup)) = listed else { return become_or_fail(launch) };
-    let mut operation =
+/// Runs a git command that is no service, under a ticket if the config lists it. `words` are its arguments from the
+/// subcommand on.
+pub fn run_git(launch: &Launch, words: &[&[u8]], places: Places) -> u8 {
+    let name = words.first().and_then(|name| str::from_utf8(name).ok()).unwrap_or_default();
+    let writes = may_write(words);
+    let is_servers_write = writes && (gc::is_under_push() || identity::is_started_by_a_forge());
+    let is_of_interest = is_servers_write || Config::mentions(&places.config, &["throttle_commands", name]);
+    let setup = is_of_interest.then(|| Setup::for_shim(places)).flatten().filter(|setup| !setup.is_off());
+    let Some(setup) = &setup else { return become_or_fail(launch) };
+    let is_listed = setup.config.general.throttle_commands.iter().any(|listed| listed == name);
+    let may_run = || surviving("admission", || count_as_writer(&Connection::open(setup)?)).unwrap_or(true);
+    if !is_listed && (!is_servers_write || may_run()) {
+        return become_or_fail(launch);
+    }
+    // One that is not listed waits for nothing but the end of the pause.
+    let operation =
         identity::operation(setup, Kind::Archive, name, Way::Run, None, repository_of(&launch.argv));
-    operation.form = name.into();
-    under_ticket(launch, setup, operation)
+    under_ticket(launch, setup, Operation { form: name.into(), writes, exempt: !is_listed, ..operation })
 }
 
 fn repository_of(argv: &[OsString]) -> PathBuf {

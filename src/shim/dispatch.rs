@@ -2,7 +2,7 @@
 
 use std::ffi::OsString;
 
-use super::callback::{AS_COMMAND, Handover};
+use super::callback::Handover;
 use super::{connect, pack_stage, pass_through};
 use crate::config::Places;
 use crate::git::invocation::{Invocation, program_name};
@@ -15,7 +15,7 @@ pub fn by_name(argv: &[OsString]) -> Option<u8> {
     }
     let name = program_name(argv.first()?);
     let is_shim = name == b"git" || name.starts_with(b"git-") && !name.starts_with(b"git-throttle");
-    if !is_shim || argv.get(1).is_some_and(|first| first == AS_COMMAND) {
+    if !is_shim {
         return None;
     }
     Some(match Invocation::parse(argv) {

@@ -13,7 +13,10 @@ pub const NOT_FOUND: u8 = 127;
 
 /// Replaces this process, or says why it could not and returns a shell's status for that.
 pub fn become_or_fail(launch: &Launch) -> u8 {
-    let error = launch.exec();
+    cannot_run(launch, &launch.exec())
+}
+
+pub fn cannot_run(launch: &Launch, error: &std::io::Error) -> u8 {
     say(format_args!("cannot run {}: {error}", printable(launch.program.as_os_str().as_bytes())));
     if error.kind() == std::io::ErrorKind::NotFound { NOT_FOUND } else { CANNOT_EXECUTE }
 }

@@ -4,7 +4,7 @@ use std::env;
 use std::ffi::{OsStr, OsString};
 use std::fs;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{PermissionsExt, symlink};
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -12,8 +12,9 @@ use strum::VariantArray;
 
 use crate::git::executable::{EXEC_PATH, Program, RealGit, inspect, is_shim_folder, search_path};
 use crate::git::invocation::{Service, program_name};
-use crate::sys::folder::{make_public, symlink_hops};
+use crate::sys::folder::symlink_hops;
 use crate::sys::process::{Launch, started_as};
+use crate::sys::trust::Place;
 
 /// Shell libraries that hooks load from GIT_EXEC_PATH. Ours are one line each, which loads the real one.
 pub const LIBRARIES: [&str; 3] = ["git-sh-setup", "git-sh-i18n", "git-mergetool--lib"];
@@ -85,15 +86,14 @@ pub fn install(folder: &Path, target: &Path, git: Option<&RealGit>) -> Result<us
         let free = path.symlink_metadata().is_err() || is_ours(&path);
         ensure!(free, "{} exists and is not a shim; give the shims a folder of their own", path.display());
     }
-    make_public(folder).with_context(|| format!("cannot make {}", folder.display()))?;
-    let fresh = folder.join(format!(".new-shim-{}", std::process::id()));
     for name in &names {
-        let made = match library(name) {
-            Some(text) => fs::write(&fresh, text)
-                .and_then(|()| fs::set_permissions(&fresh, fs::Permissions::from_mode(0o644))),
-            None => symlink(target, &fresh),
+        let place =
+            Place::making(&folder.join(name)).with_context(|| format!("cannot make {}", folder.display()))?;
+        let linked = match library(name) {
+            Some(text) => place
+                .replace(text.as_bytes(), |file, _| file.set_permissions(fs::Permissions::from_mode(0o644))),
+            None => place.replace_with_link(target),
         };
-        let linked = made.and_then(|()| fs::rename(&fresh, folder.join(name)));
         linked.with_context(|| format!("cannot write to {}", folder.display()))?;
     }
     Ok(names.len())
@@ -103,10 +103,10 @@ pub fn install(folder: &Path, target: &Path, git: Option<&RealGit>) -> Result<us
 pub fn remove(folder: &Path) -> Result<()> {
     for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
         if entry.file_name() != "git-throttle" && is_ours(&entry.path()) {
-            fs::remove_file(entry.path())
+            (Place::of(&entry.path()).and_then(|place| place.remove()))
                 .with_context(|| format!("cannot remove {}", entry.path().display()))?;
         }
     }
-    let _ = fs::remove_dir(folder);
+    let _ = Place::of(folder).and_then(|place| place.remove_folder());
     Ok(())
 }

@@ -2,30 +2,33 @@
 //!
 //! Git decides whether to run it, as always. We only lead the push's children through the `git` shim, which
 //! starts the gc under a supervisor and lets the pusher go. A gc that finds work to do starts other git commands.
-//! Each of those asks the supervisor first, and so waits until the supervisor has a ticket for the whole gc.
+//! Each of those asks the supervisor first. If there is no ticket to be had at once, the gc is ended, since it holds locks
+//! in the repository, and is started again when there is one.
 
 use std::env;
-use std::io::Read;
+use std::ffi::OsString;
+use std::io::{self, Read};
 use std::net::Shutdown;
 use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
 
 use anyhow::Result;
-use nix::sys::signal::Signal;
+use fs2::FileExt;
 use nix::sys::socket::{MsgFlags, recv};
 use nix::sys::wait::{WaitStatus, wait};
 
 use super::{callback, command, folder, identity, push_meter};
 use crate::config::Places;
 use crate::git::executable::RealGit;
+use crate::git::interrupt;
 use crate::history::End;
-use crate::host::process::family;
 use crate::policy::operation::{Kind, Stage, Way};
-use crate::pool::{Admission, NoPeer, Setup, Verdict};
+use crate::pool::{Admission, Connection, NoPeer, Setup, Verdict};
 use crate::sys::fd;
 use crate::sys::panic::prepare_process;
-use crate::sys::process::{Launch, children_peak_memory, family_cpu, fork_session, send};
+use crate::sys::process::{Launch, children_peak_memory, family_cpu, fork_session};
 use crate::sys::signal::keep_children;
+use crate::text::fingerprint;
 
 /// Set for everything that a push starts.
 const UNDER_PUSH: &str = "GIT_THROTTLE_PUSH";
@@ -57,56 +60,96 @@ pub fn run_under_push(mut launch: Launch, words: &[&[u8]], places: Places) -> u8
         }
         launch.env.push((SUPERVISOR, None));
     } else if matches!(words, [b"gc" | b"maintenance", rest @ ..] if rest.contains(&&b"--auto"[..]))
-        && env::var_os(UNDER_PUSH).is_some()
+        && is_under_push()
+        && may_detach(&launch, words)
     {
         prepare_process();
         launch.env.push((UNDER_PUSH, None));
-        if fork_session((), || _ = supervise(launch.clone(), places.clone())).is_ok() {
+        if fork_session((), || _ = supervise(&launch, places.clone())).is_ok() {
             return 0;
         }
     }
-    command::run_git(&launch, words.first().copied().unwrap_or_default(), places)
+    command::run_git(&launch, words, places)
 }
 
-fn supervise(mut launch: Launch, places: Places) -> Result<()> {
+pub fn is_under_push() -> bool {
+    env::var_os(UNDER_PUSH).is_some()
+}
+
+/// If not, the gc is part of the push, and runs under its ticket. Since 2.47, git says which in the arguments.
+fn may_detach(launch: &Launch, words: &[&[u8]]) -> bool {
+    if let Some(choice) = words.iter().rfind(|word| matches!(**word, b"--detach" | b"--no-detach")) {
+        return *choice == b"--detach";
+    }
+    let question = ["git", "config", "--type=bool", "gc.autoDetach"].map(OsString::from).into();
+    let answer = Launch { argv: question, ..launch.clone() }.child().output();
+    !answer.is_ok_and(|answer| answer.stdout == b"false\n")
+}
+
+fn supervise(launch: &Launch, places: Places) -> Result<()> {
     fd::let_go(&[fd::STDIN, fd::STDOUT, fd::STDERR]);
     keep_children();
     // A gc that detaches itself stays our descendant.
     let _ = nix::sys::prctl::set_child_subreaper(true);
-    let (mut ours, theirs) = UnixStream::pair()?;
-    let inherited = fd::duplicate_high(&theirs)?;
-    fd::keep_across_exec(&inherited, true)?;
-    launch.env.push((SUPERVISOR, Some(inherited.as_raw_fd().to_string().into())));
-    launch.independent_child().spawn()?;
-    drop((theirs, inherited));
-
-    let has_work = ours.read(&mut [0])? > 0;
-    let setup = has_work.then(|| Setup::load(places));
-    let mut admission = setup.as_ref().map(|setup| {
-        let repo = env::current_dir().unwrap_or_default();
-        Admission::new(setup, identity::operation(setup, Kind::Gc, "gc", Way::Run, Some(CLIENT), repo))
-    });
-    if admission
-        .take_if(|admission| !matches!(admission.enter(Stage::Connect, &mut NoPeer), Verdict::Go))
-        .is_some()
-    {
-        // Git removes its locks on SIGTERM, and the next push tries again. A failed step would instead be written to
-        // gc.log, which stops every gc for a day.
-        family(std::process::id())
-            .into_iter()
-            .flatten()
-            .skip(1)
-            .for_each(|pid| _ = send(pid, Signal::SIGTERM));
+    let mut socket = start_asking(launch.clone())?;
+    let has_work = socket.read(&mut [0])? > 0;
+    if !has_work {
+        wait_for_all();
+        return Ok(());
     }
-    ours.shutdown(Shutdown::Write)?;
-    let mut end = End::Done;
-    while let Ok(status) = wait() {
-        end = if matches!(status, WaitStatus::Exited(_, 0)) { end } else { End::Failed };
+    let setup = Setup::load(places);
+    let operation = identity::operation(&setup, Kind::Gc, "gc", Way::Run, Some(CLIENT), env::current_dir()?);
+    let mut admission = Admission::new(&setup, operation);
+    match admission.try_enter(Stage::Connect) {
+        Verdict::Go => socket.shutdown(Shutdown::Write)?,
+        verdict => {
+            // The next push tries again. A step that failed instead would be written to gc.log, which stops every gc for a
+            // day.
+            interrupt::own_descendants();
+            wait_for_all();
+            if !matches!(verdict, Verdict::Left) || !queue(&mut admission)? {
+                return Ok(());
+            }
+            launch.independent_child().spawn()?;
+        }
     }
-    if let Some(admission) = admission.as_mut().filter(|admission| admission.entry().is_some()) {
+    let end = wait_for_all();
+    if admission.entry().is_some() {
         admission.note_end(end);
         (admission.spent.cpu, admission.spent.memory) = (Some(family_cpu()), children_peak_memory());
         admission.finish();
     }
     Ok(())
+}
+
+/// Starts the gc, and returns the socket on which its commands ask whether they may run.
+fn start_asking(mut launch: Launch) -> io::Result<UnixStream> {
+    let (ours, theirs) = UnixStream::pair()?;
+    let inherited = fd::duplicate_high(&theirs)?;
+    fd::keep_across_exec(&inherited, true)?;
+    launch.env.push((SUPERVISOR, Some(inherited.as_raw_fd().to_string().into())));
+    launch.independent_child().spawn()?;
+    Ok(ours)
+}
+
+/// Waits for a ticket, unless another gc of this repository is waiting already. Returns whether it has one.
+fn queue(admission: &mut Admission) -> Result<bool> {
+    let connection = Connection::open(admission.setup)?;
+    connection.stop_counting_as_writer();
+    let name = format!("gc.{:016x}", fingerprint(&admission.operation.repo));
+    let place = connection.folder().shared_file(&name)?;
+    if FileExt::try_lock_exclusive(&place).is_err() {
+        return Ok(false);
+    }
+    let verdict = admission.enter(Stage::Connect, &mut NoPeer);
+    connection.folder().remove_if_same(&name, &place);
+    Ok(matches!(verdict, Verdict::Go))
+}
+
+fn wait_for_all() -> End {
+    let mut end = End::Done;
+    while let Ok(status) = wait() {
+        end = if matches!(status, WaitStatus::Exited(_, 0)) { end } else { End::Failed };
+    }
+    end
 }

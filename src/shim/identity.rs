@@ -3,9 +3,10 @@
 use std::env::var_os;
 use std::net::{IpAddr, Ipv6Addr};
 use std::os::unix::ffi::OsStringExt;
+use std::os::unix::process::parent_id;
 use std::path::PathBuf;
 
-use crate::host::process::program_behind_git_client;
+use crate::host::process::{command, program_behind_git_client};
 use crate::policy::operation::{Kind, Operation, OperationId, Way};
 use crate::pool::Setup;
 use crate::sys::clock::Moment;
@@ -42,6 +43,7 @@ pub fn operation(
         form: Vec::new(),
         named_pool: None,
         exempt: false,
+        writes: kind.may_write(),
     }
 }
 
@@ -90,8 +92,14 @@ pub fn way(stateless: bool) -> Way {
 /// Whether Gitea, or a fork of it, is fetching or pushing for itself. A client's push can cause such work and
 /// then wait for it, and yet it is no descendant of that push.
 pub fn is_forges_own_work() -> bool {
-    let is_forge =
-        |program: String| ["gitea", "forgejo", "gogs"].iter().any(|name| program.starts_with(name));
     var_os("GITEA_INTERNAL_PUSH").is_some_and(|value| value == "true")
-        || program_behind_git_client().is_some_and(is_forge)
+        || program_behind_git_client().is_some_and(|program| is_forge(&program))
+}
+
+pub fn is_started_by_a_forge() -> bool {
+    is_forge(&command(parent_id())[0])
+}
+
+fn is_forge(program: &str) -> bool {
+    ["gitea", "forgejo", "gogs"].iter().any(|name| program.starts_with(name))
 }

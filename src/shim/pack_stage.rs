@@ -1,14 +1,8 @@
 //! The pack stage: `upload-pack` calls us as its `packObjectsHook`, in place of `git pack-objects`.
 
 use std::ffi::OsString;
-use std::fs::File;
-use std::io::Write;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::fd::BorrowedFd;
 use std::os::unix::process::parent_id;
-use std::time::{Duration, Instant};
-
-use nix::sys::signal::Signal;
 
 use super::callback::Handover;
 use super::exit::{BUSY, become_or_fail};
@@ -16,15 +10,16 @@ use super::identity;
 use crate::cache::{CLIENT_HAS_GONE, Ending, Fetch, Fetcher};
 use crate::config::Places;
 use crate::git::pack_request::PackRequest;
-use crate::git::pkt_line::{Band, on_band};
-use crate::git::{supervisor, trial};
+use crate::git::{interrupt, supervisor, trial};
 use crate::history::End;
+use crate::host::pinned::Pinned;
 use crate::host::process::{bytes_written, cpu_time, upload_pack_above};
+use crate::log::say;
 use crate::policy::operation::{Kind, Stage, Way};
 use crate::pool::{Admission, Setup, Verdict};
-use crate::sys::fd::{self, Raw, STDERR, STDOUT};
+use crate::sys::fd::{self, STDOUT};
 use crate::sys::panic::surviving;
-use crate::sys::process::{Launch, children_peak_memory, family_cpu, send};
+use crate::sys::process::{Launch, children_peak_memory, family_cpu};
 
 /// `command` is `git pack-objects` and its arguments. Returns only with an exit status.
 pub fn run(handover: Handover, command: Vec<OsString>, places: Places) -> u8 {
@@ -126,34 +121,13 @@ fn through_hook(hook: Option<OsString>, command: Vec<OsString>) -> Launch {
 /// ended first, as soon as it has passed our line on.
 fn abort(reason: &str, from_shim: bool, connection: Option<BorrowedFd>) -> u8 {
     let parent = from_shim.then(parent_id);
-    let upload_pack = upload_pack_above(std::process::id()).or(parent);
-    let line = format!("git-throttle: {reason}\n");
-    let _ = Raw(STDERR).write_all(line.as_bytes());
-    let Some(upload_pack) = upload_pack.filter(|_| !fd::abandoned(STDOUT)) else { return BUSY };
-    // It reads stdout only once all of stderr has been sent, and always holds the last byte back.
-    let _ = Raw(STDOUT).write_all(b"P");
-    wait_until(Duration::from_secs(5), || fd::unread(STDOUT).is_none_or(|bytes| bytes == 0));
-    // libgit2 shows only the progress band, and JGit and dulwich only the error band.
-    let path = format!("/proc/{upload_pack}/fd/1");
-    let reopened =
-        || File::options().append(true).custom_flags(libc::O_NONBLOCK).open(path).map(OwnedFd::from);
-    if let Ok(connection) = connection.map_or_else(reopened, |fd| fd.try_clone_to_owned()) {
-        fd::write_if_room(connection.as_fd(), on_band(Band::Error, &line).as_bytes());
-    }
-    // Of SIGPIPE, git's own servers make no report.
-    for signal in [Signal::SIGPIPE, Signal::SIGKILL] {
-        if !fd::abandoned(STDOUT) && send(upload_pack, signal) {
-            wait_until(Duration::from_secs(1), || fd::abandoned(STDOUT));
+    let upload_pack = Pinned::find(|| upload_pack_above(std::process::id()).or(parent));
+    match upload_pack.filter(|_| !fd::abandoned(STDOUT)) {
+        Some(upload_pack) => {
+            let connection = connection.and_then(|fd| fd.try_clone_to_owned().ok());
+            interrupt::own_fetch(&upload_pack, connection, &format!("git-throttle: {reason}"));
         }
+        None => say(reason),
     }
     BUSY
-}
-
-fn wait_until(patience: Duration, done: impl Fn() -> bool) {
-    let deadline = Instant::now() + patience;
-    while !done() && Instant::now() < deadline {
-        if fd::wait(vec![fd::for_hang_up(&STDOUT)], Duration::from_millis(2))[0] {
-            return;
-        }
-    }
 }

@@ -25,6 +25,13 @@ pub const fn inherited(fd: RawFd) -> BorrowedFd<'static> {
     unsafe { BorrowedFd::borrow_raw(fd) }
 }
 
+/// Those of the descriptors that an ancestor has handed down which are of `file`.
+pub fn handed_down(file: &libc::stat) -> impl Iterator<Item = BorrowedFd<'static>> {
+    let descriptors = (FIRST_INHERITED..FIRST_INHERITED + MOST_INHERITED).map(inherited);
+    descriptors
+        .filter(|&fd| fstat(fd).is_ok_and(|open| (open.st_dev, open.st_ino) == (file.st_dev, file.st_ino)))
+}
+
 pub const STDIN: BorrowedFd<'static> = inherited(0);
 pub const STDOUT: BorrowedFd<'static> = inherited(1);
 pub const STDERR: BorrowedFd<'static> = inherited(2);

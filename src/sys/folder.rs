@@ -1,37 +1,34 @@
 //! A folder held by descriptor, so that what was checked is what is used.
 
-use std::fs::{DirBuilder, File, Metadata};
-use std::io;
-use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::ffi::CStr;
+use std::fs::{File, Metadata};
+use std::io::{self, Read, Write};
+use std::os::fd::AsFd;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
+use nix::NixPath;
 use nix::dir::Dir;
 use nix::errno::Errno;
 use nix::fcntl::{AtFlags, OFlag, openat, renameat};
-use nix::sys::stat::{Mode, fstatat, mkdirat, umask};
-use nix::unistd::{UnlinkatFlags, geteuid, mkdir, mkfifoat, unlinkat};
+use nix::sys::stat::{Mode, fstatat, mkdirat};
+use nix::unistd::{UnlinkatFlags, geteuid, mkfifoat, unlinkat};
+
+use super::trust::{Place, ensure_no_hard_link, without_umask};
 
 /// What we make inside a folder is open to its group: the folder's own mode decides who gets in.
 const SHARED: Mode = Mode::from_bits_truncate(0o660);
+
+/// None of our trees is nearly as deep.
+const MOST_DEPTH: u32 = 16;
+/// The least that a file which is not empty takes on disk.
+pub const BLOCK: u64 = 4096;
 
 pub struct Folder {
     handle: File,
     path: PathBuf,
     mode: Mode,
-}
-
-/// Runs `make` with the mode that it asks for, then puts the caller's umask back.
-pub fn without_umask<T>(make: impl FnOnce() -> T) -> T {
-    let saved = umask(Mode::empty());
-    let made = make();
-    umask(saved);
-    made
-}
-
-/// Makes a folder, and those above it, that every account may enter whatever the umask.
-pub fn make_public(path: &Path) -> io::Result<()> {
-    without_umask(|| DirBuilder::new().recursive(true).mode(0o755).create(path))
 }
 
 /// `path`, and then each path that its symlinks lead to.
@@ -45,36 +42,57 @@ pub fn is_unlinked(file: &File) -> bool {
     file.metadata().is_ok_and(|status| status.nlink() == 0)
 }
 
+/// Calls `visit` with each name in the folder `name`, if that is one and no symlink.
+fn for_each_inside(parent: &File, name: &(impl NixPath + ?Sized), mut visit: impl FnMut(&File, &CStr)) {
+    let flags = OFlag::O_DIRECTORY | OFlag::O_NOFOLLOW | OFlag::O_CLOEXEC;
+    let Ok(folder) = openat(parent.as_fd(), name, flags, Mode::empty()).map(File::from) else { return };
+    let Ok(mut listing) = Dir::openat(&folder, ".", flags, Mode::empty()) else { return };
+    for entry in listing.iter().flatten().filter(|entry| ![c".", c".."].contains(&entry.file_name())) {
+        visit(&folder, entry.file_name());
+    }
+}
+
+fn remove_tree(parent: &File, name: &(impl NixPath + ?Sized), depth: u32) {
+    if unlinkat(parent, name, UnlinkatFlags::NoRemoveDir) == Err(Errno::EISDIR) && depth > 0 {
+        for_each_inside(parent, name, |folder, name| remove_tree(folder, name, depth - 1));
+        let _ = unlinkat(parent, name, UnlinkatFlags::RemoveDir);
+    }
+}
+
+fn size_of_tree(parent: &File, name: &(impl NixPath + ?Sized), depth: u32) -> u64 {
+    let Ok(status) = fstatat(parent, name, AtFlags::AT_SYMLINK_NOFOLLOW) else { return 0 };
+    let mut bytes = on_disk(&status);
+    if status.st_mode & libc::S_IFMT == libc::S_IFDIR && depth > 0 {
+        for_each_inside(parent, name, |folder, name| bytes += size_of_tree(folder, name, depth - 1));
+    }
+    bytes
+}
+
+pub fn on_disk(status: &libc::stat) -> u64 {
+    (status.st_blocks as u64 * 512).max((status.st_size as u64).next_multiple_of(BLOCK))
+}
+
 impl Folder {
     /// Opens a folder that nobody else can have prepared, making a private one if it is missing.
     pub fn open_or_make(path: &Path) -> Result<Self> {
         if let Some(folder) = Self::open(path)? {
             return Ok(folder);
         }
-        let make = || match without_umask(|| mkdir(path, Mode::S_IRWXU)) {
-            Err(Errno::EEXIST) => Ok(()),
-            made => made.map_err(io::Error::from),
-        };
-        match (make(), path.parent()) {
-            (Err(error), Some(parent)) if error.kind() == io::ErrorKind::NotFound => {
-                make_public(parent).and_then(|()| make())
-            }
-            (made, _) => made,
+        match Place::making(path).and_then(|place| place.make_folder(0o700)) {
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
+            made => made.with_context(|| format!("cannot make {}", path.display()))?,
         }
-        .with_context(|| format!("cannot make {}", path.display()))?;
         Self::open(path)?.with_context(|| format!("{} vanished", path.display()))
     }
 
     /// Opens a folder that is no symlink, belongs to this account or root, and is not open to all.
     pub fn open(path: &Path) -> Result<Option<Self>> {
-        // A trailing slash would make the kernel follow a symlink in spite of O_NOFOLLOW.
         let path: PathBuf = path.components().collect();
-        let flags = OFlag::O_RDONLY | OFlag::O_DIRECTORY | OFlag::O_NOFOLLOW | OFlag::O_CLOEXEC;
-        let handle = match nix::fcntl::open(&path, flags, Mode::empty()) {
-            Ok(fd) => File::from(fd),
-            Err(Errno::ENOENT) => return Ok(None),
+        let handle = match Place::of(&path).and_then(|place| place.open(OFlag::O_DIRECTORY, 0)) {
+            Ok(handle) => handle,
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
             Err(_) if path.is_symlink() => bail!("{} is a symlink, so it is not trusted", path.display()),
-            Err(errno) => bail!("cannot open {}: {}", path.display(), errno.desc()),
+            Err(error) => bail!("cannot open {}: {error}", path.display()),
         };
         let status = handle.metadata()?;
         if status.uid() != 0 && status.uid() != geteuid().as_raw() {
@@ -88,6 +106,30 @@ impl Folder {
             bail!("{} is writable by everyone, so it is not trusted", path.display());
         }
         Ok(Some(Self { handle, path, mode: SHARED }))
+    }
+
+    /// A folder of any account's, in which root is only to look and to remove.
+    pub fn visit(handle: File, path: PathBuf) -> Self {
+        Self { handle, path, mode: SHARED }
+    }
+
+    /// The same, for the folder `name` in this one.
+    pub fn folder(&self, name: &str) -> Option<Self> {
+        Some(Self::visit(self.file(name, OFlag::O_DIRECTORY).ok()?, self.path.join(name)))
+    }
+
+    /// The folders in this one that are called `prefix`, their owner's number and `suffix`, and that we can enter.
+    pub fn accounts_folders(&self, prefix: &str, suffix: &str) -> Vec<Self> {
+        let open = |name: String| {
+            let uid: u32 = name.strip_prefix(prefix)?.strip_suffix(suffix)?.parse().ok()?;
+            self.folder(&name).filter(|folder| folder.metadata().is_ok_and(|status| status.uid() == uid))
+        };
+        self.names().unwrap_or_default().into_iter().filter_map(open).collect()
+    }
+
+    /// The same for one folder, by whichever path it was reached.
+    pub fn identity(&self) -> Option<(u64, u64)> {
+        self.metadata().ok().map(|status| (status.dev(), status.ino()))
     }
 
     /// Insists that no other account can look inside, and keeps what it makes to this one.
@@ -107,11 +149,40 @@ impl Folder {
         self.handle.metadata()
     }
 
-    /// Opens `name` without following a symlink or waiting on a FIFO.
+    /// Opens `name` without following a symlink or waiting on a FIFO. To empty it, use [`File::set_len`]: `O_TRUNC`
+    /// would act before the check.
     pub fn file(&self, name: &str, flags: OFlag) -> io::Result<File> {
         let flags = flags | OFlag::O_NOFOLLOW | OFlag::O_CLOEXEC | OFlag::O_NONBLOCK;
         let open = || openat(&self.handle, name, flags, self.mode);
-        Ok(if flags.contains(OFlag::O_CREAT) { without_umask(open) } else { open() }?.into())
+        let file = File::from(if flags.contains(OFlag::O_CREAT) { without_umask(open) } else { open() }?);
+        if flags.intersects(OFlag::O_WRONLY | OFlag::O_RDWR) {
+            ensure_no_hard_link(&file, &self.path.join(name))?;
+        }
+        Ok(file)
+    }
+
+    /// Empty if it cannot be read.
+    pub fn read(&self, name: &str) -> Vec<u8> {
+        let mut bytes = Vec::new();
+        let _ = self.file(name, OFlag::O_RDONLY).and_then(|mut file| file.read_to_end(&mut bytes));
+        bytes
+    }
+
+    /// Puts a file with `content` in the place of `name`, in one step. `prepare` sees it first.
+    pub fn replace(
+        &self,
+        name: &str,
+        content: &[u8],
+        prepare: impl FnOnce(&File) -> io::Result<()>,
+    ) -> io::Result<()> {
+        let fresh = format!("{name}.{}.{}", std::process::id(), super::clock::Moment::now().0);
+        let mut file = self.file(&fresh, OFlag::O_WRONLY | OFlag::O_CREAT | OFlag::O_EXCL)?;
+        let replaced =
+            file.write_all(content).and_then(|()| prepare(&file)).and_then(|()| self.rename(&fresh, name));
+        if replaced.is_err() {
+            self.remove(&fresh);
+        }
+        replaced
     }
 
     /// Opens `name` for reading and writing, and makes it if need be.
@@ -151,9 +222,12 @@ impl Folder {
 
     /// Removes a file, or a folder with all that is in it.
     pub fn remove_tree(&self, name: &str) {
-        if unlinkat(&self.handle, name, UnlinkatFlags::NoRemoveDir).is_err() {
-            let _ = std::fs::remove_dir_all(self.path.join(name));
-        }
+        remove_tree(&self.handle, name, MOST_DEPTH);
+    }
+
+    /// What a file, or a folder with all that is in it, takes on disk.
+    pub fn size_of_tree(&self, name: &str) -> u64 {
+        size_of_tree(&self.handle, name, MOST_DEPTH)
     }
 
     /// Makes a folder that is as open as the files here are.
@@ -165,6 +239,11 @@ impl Folder {
 
     pub fn rename(&self, from: &str, to: &str) -> io::Result<()> {
         Ok(renameat(&self.handle, from, &self.handle, to)?)
+    }
+
+    /// Makes the renames so far outlast a crash.
+    pub fn sync(&self) -> io::Result<()> {
+        self.handle.sync_all()
     }
 
     pub fn names(&self) -> io::Result<Vec<String>> {

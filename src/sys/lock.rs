@@ -40,10 +40,17 @@ pub fn unlock_byte(file: impl AsFd, offset: u64) {
     let _ = fcntl(file, FcntlArg::F_SETLK(&record(libc::F_UNLCK, offset, 1)));
 }
 
+/// Takes a shared lock that belongs to the open file. It lasts until every process that has a descriptor of that has
+/// closed it.
+pub fn share(file: impl AsFd) -> io::Result<()> {
+    fcntl(file, FcntlArg::F_OFD_SETLK(&record(libc::F_RDLCK, 0, 1)))?;
+    Ok(())
+}
+
 /// Any one lock in a range; a `length` of 0 reaches to the end. The OFD query also reports this
 /// process's own classic locks, which F_GETLK hides.
 pub fn find(file: impl AsFd, offset: u64, length: u64) -> io::Result<Option<Held>> {
-    let mut query = record(libc::F_RDLCK, offset, length);
+    let mut query = record(libc::F_WRLCK, offset, length);
     fcntl(file, FcntlArg::F_OFD_GETLK(&mut query))?;
     Ok((libc::c_int::from(query.l_type) != libc::F_UNLCK).then(|| Held {
         offset: query.l_start as u64,

@@ -111,6 +111,23 @@ pub fn fork_session<T>(ours: T, work: impl FnOnce()) -> io::Result<(T, u32)> {
     unsafe { libc::_exit(status) }
 }
 
+/// Runs `work` in a copy of this process that is not its child, and has none of its descriptors. So `work` must open
+/// whatever it uses.
+pub fn detach(work: impl FnOnce()) -> io::Result<()> {
+    let ((), child) = fork_session((), || {
+        fd::let_go(&[fd::STDIN, fd::STDOUT, fd::STDERR]);
+        let open = std::fs::read_dir("/proc/self/fd").into_iter().flatten().flatten();
+        let numbers: Vec<i32> = open.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect();
+        for number in numbers.into_iter().filter(|&number| number > 2) {
+            // SAFETY: their owners are in the parent's frames, which this copy never returns to.
+            unsafe { libc::close(number) };
+        }
+        let _ = fork_session((), work);
+    })?;
+    let _ = nix::sys::wait::waitpid(Pid::from_raw(child as i32), None);
+    Ok(())
+}
+
 /// Replaces standard input with a pipe, which a forked process fills from `source`.
 pub fn feed_stdin(mut source: impl io::Read) -> io::Result<()> {
     let (output, mut input) = io::pipe()?;
@@ -130,6 +147,17 @@ pub fn pidfd(pid: u32) -> io::Result<OwnedFd> {
 /// Sends `signal` to one process, never to a group.
 pub fn send(pid: u32, signal: Signal) -> bool {
     i32::try_from(pid).is_ok_and(|pid| pid > 1 && nix::sys::signal::kill(Pid::from_raw(pid), signal).is_ok())
+}
+
+pub fn may_signal(pid: u32) -> bool {
+    nix::sys::signal::kill(Pid::from_raw(pid as i32), None) != Err(nix::errno::Errno::EPERM)
+}
+
+/// Sends `signal` to the process that `pidfd` names.
+pub fn send_through(pidfd: &OwnedFd, signal: Signal) {
+    if let Some(signal) = rustix::process::Signal::from_named_raw(signal as i32) {
+        let _ = rustix::process::pidfd_send_signal(pidfd, signal);
+    }
 }
 
 fn cpu_of(who: UsageWho) -> Duration {

@@ -150,7 +150,11 @@ fn a_push_passes_the_fetches_that_a_repositorys_cap_holds() {
     let server = Server::new(65536, "hosting.per_repo.max = 3");
     let server = Server { sandbox: server.sandbox.with_gate(), ..server };
     let _fetches: Vec<Process> = (0..9).map(|number| server.gated_clone(&format!("c{number}"))).collect();
-    until("six wait", || ["running", "queued"].map(|field| server.count("hosting", field)) == [3, 6]);
+    until("six wait", || {
+        let pool = server.pool("hosting");
+        assert!(pool["running"].as_u64() <= Some(3), "{pool}");
+        pool["running"] == 3 && pool["queued"] == 6
+    });
     server.shimmed("git -C work push -q file://$HOME/repo.git main:new").ok();
 }
 
@@ -235,8 +239,11 @@ fn listings_of_very_many_refs_count_as_heavy_and_other_listings_pass_them() {
     let mut pollers = vec![poll()];
     until("it has proved costly", || server.pool("refs")["holders"][0]["cost"] == "heavy");
     pollers.extend((0..7).map(|_| poll()));
-    until("no more run than there are CPUs", || {
-        ["running", "queued"].map(|field| server.count("refs", field)) == [2, 6]
+    let admitted = server.count("refs", "admitted");
+    until("each poller has had its turn twice", || {
+        let pool = server.pool("refs");
+        assert!(pool["running"].as_u64().unwrap() - pool["idle"].as_u64().unwrap() <= 2, "{pool}");
+        pool["admitted"].as_u64() > Some(admitted + 16)
     });
     server.shimmed("git ls-remote file://$HOME/tiny.git").ok();
 }
@@ -263,7 +270,11 @@ fn one_clients_flood_of_small_requests_is_bounded_and_takes_no_pool_from_another
     // Readers who take nothing, and work that does not end.
     let mut readers = [0; 3].map(|_| from("flooder", fetch()));
     readers.iter_mut().for_each(|reader| reader.send(server.clone_request()));
-    until("one reader waits", || ["running", "queued"].map(|field| server.count("cache", field)) == [2, 1]);
+    until("one reader has waited for long", || {
+        let pool = server.pool("cache");
+        assert!(pool["running"].as_u64() <= Some(2), "{pool}");
+        pool["waiters"][0]["seconds"].as_f64() > Some(1.0)
+    });
     let _busy = ["hosting", "hosting", "refs", "refs"]
         .map(|pool| from("flooder", server.throttle(&["run", "--pool", pool, "--", "sh", "-c", SPIN])));
     until("it has every ticket", || ["hosting", "refs"].map(|pool| server.count(pool, "running")) == [2, 2]);

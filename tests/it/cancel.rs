@@ -88,26 +88,132 @@ fn a_cancelled_fetch_leaves_a_shared_pack_to_the_others() {
     assert_eq!(sandbox.packs_built(), 1);
 }
 
+/// Stops a push of two new branches in `hook`, has `end` try to end it, and checks that all agree on what happened.
+fn is_whole_or_nothing(sandbox: &Sandbox, hook: &str, is_cut: bool, ending: &str, end: impl FnOnce()) {
+    sandbox.sh("git -C work commit -q --allow-empty -m new; mkfifo hold").ok();
+    sandbox.script("repo.git/hooks/post-receive", ": > $HOME/finished");
+    // It goes on as another program, which has the client's words among its arguments.
+    sandbox.script("wait", ": > $HOME/hook.in; [ -e $HOME/finished ] || cat $HOME/hold; : > $HOME/finished");
+    let skip = "case $1 in */index-pack | preparing) exit 0; esac";
+    sandbox.script(&format!("repo.git/hooks/{hook}"), &format!("{skip}; exec $HOME/wait \"$@\""));
+    let mut push =
+        sandbox.shimmed("exec git -C work push -q file://$HOME/repo.git main:index-pack main:pre-receive");
+    let mut push = push.env("REMOTE_USER", "pusher").start();
+    sandbox.await_gate("hook");
+    end();
+    if !is_cut {
+        sandbox.sh("echo > hold").ok();
+    }
+    let result = push.wait();
+    assert_eq!(
+        (result.code != 0, result.err.contains("git-throttle: ")),
+        (is_cut, is_cut),
+        "{hook}: {result:?}"
+    );
+    let refs = sandbox.sh("git -C repo.git fsck; git -C repo.git branch --list '*-*'; find repo.git -name '*incoming*' -o -name '*.lock'").ok();
+    assert_eq!(refs, if is_cut { "" } else { "  index-pack\n  pre-receive\n" }, "{hook}");
+    assert_eq!(sandbox.path("finished").exists(), !is_cut);
+    until("it is recorded", || sandbox.json("report")["total"]["operations"] == 1);
+    assert_eq!(
+        sandbox.logged("operation")[0]["record"]["end"],
+        if is_cut { ending } else { "done" },
+        "{hook}"
+    );
+}
+
+const HOOKS: [(&str, bool); 4] =
+    [("pre-receive", true), ("update", false), ("reference-transaction", false), ("post-receive", false)];
+
 #[test]
 fn a_push_is_cancelled_only_before_it_updates_refs() {
-    for (hook, is_cut) in
-        [("pre-receive", true), ("update", false), ("reference-transaction", false), ("post-receive", false)]
-    {
-        let sandbox = Sandbox::new("").with_repo();
-        sandbox.sh("git -C work commit -q --allow-empty -m new").ok();
-        let wait = ": > $HOME/hook.in; until [ -e $HOME/hook.go ] || [ ! -d $HOME ]; do sleep 0.02; done";
-        sandbox.script(&format!("repo.git/hooks/{hook}"), &format!("trap 'exit 0' TERM; {wait}"));
-        let mut push = push(&sandbox).start();
-        sandbox.await_gate("hook");
-        has(&cancel(&sandbox, "--client pusher"), if is_cut { "cancelled " } else { "left to finish" });
-        sandbox.open_gate("hook");
-        if is_cut {
-            was_cancelled(&mut push)
-        } else {
-            drop(push.wait().ok())
+    needs!(NEWEST_GIT);
+    for git in ["/usr/bin/git", NEWEST_GIT] {
+        for (hook, is_cut) in HOOKS {
+            let sandbox = Sandbox::with_git("log = '$HOME/log'", git.into()).with_repo();
+            is_whole_or_nothing(&sandbox, hook, is_cut, "cancelled", || {
+                has(
+                    &cancel(&sandbox, "--client pusher"),
+                    if is_cut { "cancelled " } else { "left to finish" },
+                );
+            });
         }
-        let refs = sandbox.sh("git -C repo.git fsck; git -C repo.git branch --list one two; find repo.git -name '*incoming*' -o -name '*.lock'").ok();
-        assert_eq!(refs, if is_cut { "" } else { "  one\n  two\n" }, "{hook}");
+    }
+}
+
+#[test]
+fn a_stalled_push_is_ended_only_before_it_updates_refs() {
+    for (hook, is_cut) in HOOKS {
+        let sandbox = Sandbox::new("log = '$HOME/log'\nhosting.stall.kill_after = '500ms'").with_repo();
+        is_whole_or_nothing(&sandbox, hook, is_cut, "stalled", || {
+            until("it has been dealt with", || {
+                !sandbox.json("status").is_null() && !sandbox.logged("fault").is_empty()
+            });
+        });
+        assert_eq!(sandbox.count("hosting", "killed"), u64::from(is_cut));
+    }
+}
+
+#[test]
+fn a_push_that_only_deletes_is_cancelled_in_its_pre_receive_hook() {
+    let sandbox = Sandbox::new("").with_repo();
+    sandbox.sh("git -C repo.git branch old").ok();
+    sandbox.script("repo.git/hooks/pre-receive", &crate::pause::gate("hook"));
+    let mut push = sandbox.shimmed("exec git -C work push -q file://$HOME/repo.git :old").start();
+    sandbox.await_gate("hook");
+    cancel(&sandbox, "--repo repo");
+    was_cancelled(&mut push);
+    sandbox.sh("git -C repo.git rev-parse old").ok();
+}
+
+#[test]
+fn a_block_outlasts_a_reboot_and_the_clean_up_of_var_tmp_until_it_is_lifted() {
+    needs!("root", "ip", "systemd-tmpfiles");
+    for pool in [":", "rm -r /var/lib/git-throttle", "rm -r /run/git-throttle"] {
+        let guest = Guest::new("");
+        let is_shared = !pool.contains("/run/");
+        let operator = if is_shared { "git-throttle" } else { "runuser -u git -- git-throttle" };
+        let request = || guest.sh("REMOTE_USER=eve runuser -u git -- git-throttle run -- true").finish();
+        let reboot = || {
+            let script = "rm -rf /run/git-throttle/* /dev/shm/*; echo 'e /var/tmp - - - 0' | systemd-tmpfiles --clean -";
+            guest.sh(script).ok()
+        };
+        guest.sh(&format!("{pool}; {operator} block --client eve")).ok();
+        reboot();
+        has(&guest.sh(&format!("{operator} status")).ok(), "BLOCKED: client eve");
+        was_blocked(request());
+        reboot();
+        guest.sh(&format!("{operator} unblock --client eve")).ok();
+        reboot();
+        request().ok();
+    }
+}
+
+#[test]
+fn a_block_that_would_not_outlast_a_reboot_is_no_success() {
+    let sandbox = Sandbox::new("history.dir = '/proc/nowhere'").with_repo();
+    let result = sandbox.throttle(&["block", "--repo", "repo"]).finish();
+    assert_eq!(result.code, 1);
+    has(&result.err, "a reboot would end it");
+    was_blocked(sandbox.clone_to("x").finish());
+}
+
+#[test]
+fn each_command_that_takes_charge_logs_who_did_what() {
+    let sandbox = Sandbox::new("log = '$HOME/log'");
+    let _job = sandbox.job("hosting").env("REMOTE_USER", "eve").start();
+    sandbox.await_count("hosting", "running", 1);
+    let commands =
+        ["block --client eve", "cancel --client eve", "unblock --client eve", "pause --for 1h", "resume"];
+    commands.iter().for_each(|command| _ = sandbox.sh(&format!("SUDO_USER=alice $THROTTLE {command}")).ok());
+    let (lines, account) = (sandbox.logged("command"), sandbox.sh("id -un").ok());
+    assert_eq!(lines.len(), commands.len());
+    for (line, command) in lines.iter().zip(commands) {
+        assert_eq!(
+            [&line["command"], &line["account"]],
+            [command.split(' ').next().unwrap(), account.trim()]
+        );
+        assert!(line["login"].is_string());
+        assert_eq!(line["message"].as_str().unwrap().contains("eve"), command.contains("eve"));
     }
 }
 

@@ -71,12 +71,12 @@ fn a_killed_or_stopped_watcher_or_waiter_is_passed_over() {
 #[test]
 fn damaged_state_under_a_live_queue_is_rebuilt_without_losing_the_holder() {
     let damages = [
-        ": > state/table.v2; : > state/labels.v2",
-        "truncate -s 3868 state/table.v2",
-        "head -c 9000 /dev/urandom | dd of=state/table.v2 conv=notrunc",
-        "dd if=/dev/zero of=state/table.v2 bs=64 seek=60 count=3 conv=notrunc",
-        "printf '\\002' | dd of=state/table.v2 bs=1 seek=8 conv=notrunc",
-        "rm state/table.v2 state/sampler",
+        ": > state/table.v3; : > state/labels.v3",
+        "truncate -s 4200 state/table.v3",
+        "head -c 9000 /dev/urandom | dd of=state/table.v3 conv=notrunc",
+        "dd if=/dev/zero of=state/table.v3 bs=128 seek=32 count=3 conv=notrunc",
+        "printf '\\007' | dd of=state/table.v3 bs=1 seek=8 conv=notrunc",
+        "rm state/table.v3 state/sampler",
         "rm state/wake.*",
     ];
     for damage in damages {

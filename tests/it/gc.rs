@@ -91,3 +91,53 @@ fn a_push_that_needs_none_takes_one_ticket_and_its_hooks_find_gits_helpers() {
         assert_eq!(sandbox.count("hosting", "admitted"), 1);
     }
 }
+
+/// A repository for which the next push makes a gc due.
+fn overgrown(config: &str, git: &str) -> Sandbox {
+    let sandbox = Sandbox::with_git(config, git.into()).with_repo();
+    let script = "git -C repo.git repack -qad; git config --global receive.unpackLimit 1
+        git config --global gc.autoPackLimit 1; git config --global maintenance.strategy gc";
+    sandbox.sh(script).ok();
+    sandbox
+}
+
+const PUSH: &str =
+    "git -C work commit -q --allow-empty -m $(date +%N); git -C work push -q file://$HOME/repo.git main";
+const PACKS: &str = "ls repo.git/objects/pack/*.pack | wc -l";
+
+fn three_gits() -> impl Iterator<Item = String> {
+    gits().into_iter().map(|git| git.display().to_string()).chain([NEWEST_GIT.into()])
+}
+
+#[test]
+fn the_pusher_waits_for_it_if_auto_detach_is_false() {
+    needs!(NEWEST_GIT);
+    for git in three_gits() {
+        let sandbox = overgrown("", &git);
+        sandbox.script("repo.git/hooks/pre-auto-gc", "sleep 0.3");
+        let script = format!("git -C repo.git config gc.autoDetach false; {PUSH}; {PACKS}");
+        assert_eq!(sandbox.shimmed(&script).ok(), "1\n", "{git}");
+    }
+}
+
+#[test]
+fn it_waits_out_a_pause_with_no_lock_in_the_repository_and_only_one_waits() {
+    needs!(NEWEST_GIT);
+    for git in three_gits() {
+        // The pushes are exempt, so only their gcs are held up.
+        let sandbox = overgrown("[[class]]\nname = 'pushes'\nservice = 'receive-pack'\nexempt = true", &git);
+        sandbox.shimmed(&format!("$THROTTLE pause; for n in 1 2 3; do {PUSH}; done")).ok();
+        let locks = sandbox.sh("$THROTTLE pause -- find repo.git -name '*.lock' -o -name 'gc.*'").ok();
+        assert_eq!(locks, "", "{git}");
+        sandbox.await_count("hosting", "queued", 1);
+        assert_eq!(sandbox.sh(PACKS).ok(), "4\n");
+        sandbox.throttle(&["resume"]).ok();
+        sandbox.await_count("hosting", "queued", 0);
+        sandbox.await_count("hosting", "running", 0);
+        assert_eq!(
+            (sandbox.sh(PACKS).ok(), sandbox.count("hosting", "admitted")),
+            ("1\n".into(), 4),
+            "{git}"
+        );
+    }
+}

@@ -3,13 +3,23 @@
 use crate::support::*;
 
 const LOOKS: [&str; 8] =
-    ["status", "doctor", "metrics", "health", "cache", "pause --for 0.001", "resume", "config"];
+    ["status", "metrics", "health", "cache", "report", "pause --for 0.001", "resume", "config"];
 
 fn look_with(sandbox: &Sandbox, config: &str) {
     write(sandbox.path("other.toml"), config.replace("$HOME", sandbox.root().to_str().unwrap()));
     for command in LOOKS {
-        sandbox.sh(&format!("$THROTTLE --config other.toml {command}")).finish();
+        sandbox.sh(&format!("$THROTTLE --config other.toml {command}")).ok();
     }
+    // It fails on a server that only `run` has used.
+    has(&sandbox.sh("$THROTTLE --config other.toml doctor").finish().out, "is usable");
+}
+
+#[test]
+fn another_config_takes_no_record_away_from_the_history() {
+    let sandbox = Sandbox::new("history.dir = '$HOME/history'");
+    sandbox.throttle(&["run", "--", "true"]).ok();
+    look_with(&sandbox, "history.dir = '$HOME/other'");
+    assert_eq!(sandbox.json("report")["total"]["operations"], 1);
 }
 
 #[test]
@@ -62,8 +72,7 @@ fn roots_commands_fail_rather_than_miss_the_pool_in_use() {
     // Before any request, the pool that git will use cannot be known either.
     has(&guest.sh("git-throttle pause").finish().err, "as the account that serves git");
     guest.sh("runuser -u git -- git-throttle run -- true").ok();
-    for command in ["pause --wait", "resume", "status", "metrics", "health", "cache", "cache clear", "doctor"]
-    {
+    for command in ["pause --wait", "resume", "status", "metrics", "health", "cache", "doctor"] {
         let result = guest.sh(&format!("git-throttle {command}")).finish();
         assert_eq!(result.code, 1, "{command}");
         has(&(result.out.replace("\n                 ", "") + &result.err), "sudo -u git");

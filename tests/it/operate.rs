@@ -121,43 +121,6 @@ fn metrics_still_say_that_an_unusable_pool_lets_work_through() {
 }
 
 #[test]
-fn a_pause_lets_running_work_finish_queues_the_rest_and_shows_everywhere() {
-    let sandbox = Sandbox::new("[pack_objects_limiting]").with_repo();
-    let mut running = sandbox.shim("git-upload-pack").arg("repo.git").start();
-    sandbox.await_count("refs", "running", 1);
-    let mut pause = sandbox.throttle(&["pause", "--wait"]).start();
-    until("it has paused", || pause.out().contains("paused"));
-    let mut new = sandbox.clone_to("new").start();
-    sandbox.await_count("refs", "queued", 1);
-    for (view, sign) in [
-        ("status", "PAUSED"),
-        ("metrics", "git_throttle_paused 1"),
-        ("health", "drain"),
-        ("doctor", "PAUSED"),
-    ] {
-        has(&sandbox.throttle(&[view]).finish().out, sign);
-    }
-    assert!(alive(pause.pid()));
-    // Its pack stage begins after the pause, and is not held up.
-    running.send(sandbox.clone_request());
-    has(&running.wait().ok(), "PACK");
-    pause.wait().ok();
-    assert_eq!(sandbox.pool("refs")["waiters"][0]["waiting_for"], "pause");
-    sandbox.throttle(&["resume"]).ok();
-    new.wait().ok();
-}
-
-#[test]
-fn a_pause_with_a_length_ends_by_itself() {
-    let sandbox = Sandbox::new("log = '$HOME/log'");
-    sandbox.sh("$THROTTLE pause --for 3s; $THROTTLE run -- true").ok();
-    assert!(
-        sandbox.logged("decision")[0]["wait"].as_f64() > Some(0.5)
-            && sandbox.json("status")["paused"].is_null()
-    );
-}
-
-#[test]
 fn haproxy_moves_traffic_away_from_a_full_and_from_a_paused_server() {
     needs!("root", "ip", "haproxy", "socat");
     let guest = Guest::new(&fixed(1));

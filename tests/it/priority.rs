@@ -21,14 +21,6 @@ fn time_slice(pid: u32) -> u64 {
     attributes[std::mem::offset_of!(libc::sched_attr, sched_runtime) / 8]
 }
 
-/// Whether the kernel shares the CPU out by session here, so that there is a group to lower.
-fn has_autogroups() -> bool {
-    let sandbox = Sandbox::new("");
-    let script = "[ $(cat /proc/sys/kernel/sched_autogroup_enabled) = 1 ]; [ ! -e /sys/fs/cgroup/cpu.weight ]
-        ! grep -qs cpu /sys/fs/cgroup/cgroup.subtree_control && ! grep -qE ':cpu(,cpuacct)?:/.' /proc/self/cgroup";
-    sandbox.sh(script).finish().code == 0
-}
-
 /// A clone whose client takes nothing, and the process that builds its pack.
 fn stuck_clone(sandbox: &Sandbox, launcher: &str) -> (Process, u32) {
     let mut fetch = sandbox.sh(&format!("{launcher} shims/git-upload-pack repo.git")).start_piped();
@@ -46,9 +38,9 @@ fn stuck_clone(sandbox: &Sandbox, launcher: &str) -> (Process, u32) {
 
 #[test]
 fn a_pack_is_lowered_once_it_or_its_kind_has_proved_costly_and_a_shared_session_never_is() {
-    needs!("root", "/proc/self/autogroup");
+    needs!("root", "autogroups");
     let sandbox = Sandbox::new("").with_big_repo();
-    let (base, lowered) = (niceness(std::process::id()), [4, if has_autogroups() { 4 } else { 0 }]);
+    let (base, lowered) = (niceness(std::process::id()), [4, 4]);
     let (small, pack) = stuck_clone(&sandbox, "exec");
     sandbox.await_count("hosting", "idle", 1);
     assert_eq!(niceness(pack), [base[0], 0]);
@@ -70,13 +62,13 @@ fn a_pack_is_lowered_once_it_or_its_kind_has_proved_costly_and_a_shared_session_
 
 #[test]
 fn a_costly_push_is_lowered_but_its_hooks_keep_their_niceness() {
-    needs!("root", "/proc/self/autogroup");
+    needs!("root", "autogroups");
     let sandbox = Sandbox::new("").with_repo();
     sandbox.script("repo.git/hooks/pre-receive", "head -c 100000000 /dev/zero | sha256sum; exec sleep 600");
     let serve = "SSH_CONNECTION='192.0.2.1 1 ::1 22' $HOME/shims/git-receive-pack";
     let push = sandbox.sh(&format!("git -C work push -q --exec=\"{serve}\" $HOME/repo.git main:new")).start();
     let (base, hook) = (niceness(std::process::id()), descendant(push.pid(), "sleep 600"));
-    let expected = [base[0], if has_autogroups() { 4 } else { 0 }];
+    let expected = [base[0], 4];
     until("it has been measured", || sandbox.count("hosting", "idle") == 1 && niceness(hook) == expected);
     assert_eq!(niceness(push.pid()), base);
     signal(hook, Signal::SIGKILL);
@@ -84,7 +76,7 @@ fn a_costly_push_is_lowered_but_its_hooks_keep_their_niceness() {
 
 #[test]
 fn the_nice_key_lowers_a_session_that_is_the_operations_own() {
-    needs!("root", "/proc/self/autogroup");
+    needs!("root", "autogroups");
     let base = niceness(std::process::id());
     for (config, launcher) in [(String::new(), "exec"), (fixed(1), "SSH_CONNECTION='192.0.2.1 1 ::1 22'")] {
         let sandbox = Sandbox::new(&format!("nice = 12\n{config}")).with_big_repo();
@@ -96,7 +88,7 @@ fn the_nice_key_lowers_a_session_that_is_the_operations_own() {
 
 #[test]
 fn a_crowd_of_costly_pushes_is_lowered_further_until_it_has_gone() {
-    needs!("root", "/proc/self/autogroup");
+    needs!("root", "autogroups");
     let sandbox = Sandbox::new("").with_repo();
     let hook = "head -c 50000000 /dev/zero | sha256sum; exec chrt --idle 0 sh -c 'while [ -d $HOME ]; do :; done' spin";
     sandbox.script("repo.git/hooks/pre-receive", hook);
@@ -112,7 +104,7 @@ fn a_crowd_of_costly_pushes_is_lowered_further_until_it_has_gone() {
     let await_niceness = |wanted: i32| {
         until(&format!("its session is at {wanted}"), || {
             sandbox.json("status");
-            niceness(hooks[0])[1] == if has_autogroups() { wanted } else { 0 }
+            niceness(hooks[0])[1] == wanted
         })
     };
     await_niceness(8);
@@ -122,9 +114,9 @@ fn a_crowd_of_costly_pushes_is_lowered_further_until_it_has_gone() {
 
 #[test]
 fn packs_in_a_storm_begin_lower_still_and_are_raised_again() {
-    needs!("root", "/proc/self/autogroup");
+    needs!("root", "autogroups");
     let sandbox = Sandbox::new("").with_repo();
-    let [making_way, usual] = if has_autogroups() { [12, 4] } else { [0, 0] };
+    let [making_way, usual] = [12, 4];
     let hook = format!(
         "read -r _ _ first </proc/self/autogroup; echo $first >>$HOME/began
         head -c 100000000 /dev/zero | sha256sum >/dev/null

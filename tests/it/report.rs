@@ -39,7 +39,7 @@ fn a_repository_that_needs_a_repack_is_named_with_the_command_that_mends_it() {
     });
     let found = finding(&sandbox, "repack").unwrap();
     has(found["evidence"].as_str().unwrap(), "It has no bitmap");
-    sandbox.sh(found["command"].as_str().unwrap()).ok();
+    sandbox.sh(&found["command"].as_str().unwrap().replace("git-throttle", "$THROTTLE")).ok();
     assert_eq!(finding(&sandbox, "repack"), None);
 }
 
@@ -197,4 +197,24 @@ fn every_query_of_the_dashboard_has_an_answer_after_a_real_storm() {
         until(&query, || answer(&query) > 0);
     }
     until("it shows the CPU", || answer("sum(rate(git_throttle_cpu_seconds_total[5m])) > 0") > 0);
+}
+
+#[test]
+fn refused_counts_blocked_requests_and_a_peak_is_a_peak() {
+    let sandbox = Sandbox::new(&format!("cpus = 2\nhistory.dir = '$HOME/history'\n{}", fixed(1))).with_repo();
+    sandbox
+        .shimmed(
+            "$THROTTLE block --repo repo; for n in 1 2 3; do ! git ls-remote file://$HOME/repo.git; done",
+        )
+        .ok();
+    // Five waited together for five seconds, and then each had a fifth of a CPU for ten.
+    let record = r#"{"version":1,"id":"1","time":%s,"client":"a","class":"default","repo":"r","kind":"fetch","end":"done","wait":5,"waited_for":"limit","duration":15,"cpu":2}\n"#;
+    let script = format!(
+        "at=$(($(date +%s) - 20)); printf '{record}' $at $at $at $at $at >> history/$(date -u +%F).jsonl"
+    );
+    sandbox.sh(&script).ok();
+    let text = sandbox.throttle(&["report"]).ok();
+    [", 3 refused", "peak 1.0 of ", "peak 5 waiting", "peak 3 in 30m"]
+        .iter()
+        .for_each(|part| has(&text, part));
 }

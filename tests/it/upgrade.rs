@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use crate::support::*;
 
-const RELEASED: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/target/tools/released/bin/git-throttle");
+const RELEASED: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/target/tools/release-66be0f7/bin/git-throttle");
 const CACHE: &str = "[pack_objects_cache]\nenabled = true\ndir = '$HOME/cache'\nmin_free = 0\n";
 
 /// A sandbox whose shims lead to `bin/git-throttle`, which is the released binary until [`upgrade`].
@@ -41,7 +41,7 @@ fn await_old_queue(sandbox: &Sandbox, length: u64) {
 }
 
 #[test]
-fn an_upgrade_under_load_keeps_the_limit_the_pause_and_the_counters() {
+fn an_upgrade_under_load_keeps_the_limit_and_the_pause_and_removes_the_old_files() {
     needs!(RELEASED);
     let sandbox = released(&fixed(1));
     sandbox.shimmed("git clone -q file://$HOME/repo.git x").ok();
@@ -52,12 +52,7 @@ fn an_upgrade_under_load_keeps_the_limit_the_pause_and_the_counters() {
     old(&sandbox, "pause").ok();
     upgrade(&sandbox);
 
-    let status = sandbox.json("status");
-    let hosting = &status["pools"]["hosting"];
-    assert_eq!(
-        [&hosting["running"], &hosting["admitted"], &status["ways_in"]["local"]["admitted"]],
-        [1, 2, 1]
-    );
+    assert_eq!(sandbox.count("hosting", "running"), 1);
     waiters.extend([sandbox.waiter(), sandbox.waiter()]);
     assert_eq!(sandbox.pool("hosting")["waiters"][0]["waiting_for"], "pause");
     holder.finish();
@@ -73,6 +68,7 @@ fn an_upgrade_under_load_keeps_the_limit_the_pause_and_the_counters() {
         assert_eq!(running.len(), 1);
         running[0].finish();
     }
+    lacks(&sandbox.sh("ls state").ok(), "v2");
 }
 
 #[test]
@@ -90,37 +86,57 @@ fn a_fetch_that_began_before_the_upgrade_gets_its_pack_through_the_operators_hoo
 }
 
 #[test]
-fn the_released_versions_packs_log_and_config_files_are_still_read() {
+fn the_released_versions_history_blocks_and_packs_are_still_read() {
     needs!(RELEASED);
-    let sandbox = released(&format!("log = '$HOME/log'\nhosting.interval = '10ms'\n{CACHE}")).with_gate();
-    let clone = |name: &str| {
-        let script = format!(
-            "git clone -q file://$HOME/repo.git {name}; git clone -q --depth 1 file://$HOME/repo.git {name}/tip"
-        );
-        sandbox.shimmed(&script).ok()
-    };
-    sandbox.sh("git -C repo.git tag -am one v1").ok();
-    clone("before");
-    until("it has logged a sample", || {
-        old(&sandbox, "status").finish().code == 0 && !sandbox.logged("sample").is_empty()
-    });
-    let replayed = old(&sandbox, "simulate < log").ok();
+    let sandbox = released(CACHE).with_gate();
+    sandbox.clone_to("before").ok();
+    old(&sandbox, "block --client eve").ok();
+    until("the builder has ended", || old(&sandbox, "status").ok().matches("0 running").count() == 3);
+    let report = |mut command: Command| serde_json::from_str::<Value>(&command.ok()).unwrap()["rows"].take();
+    let before = report(old(&sandbox, "report --json"));
     upgrade(&sandbox);
-    assert_eq!(sandbox.sh("$THROTTLE simulate < log").ok(), replayed);
-    clone("after");
-    assert_eq!((sandbox.packs_built(), &sandbox.json("cache")["misses"]), (2, &2.into()));
+    assert_eq!(report(sandbox.throttle(&["report", "--json"])), before);
+    sandbox.clone_to("after").ok();
+    assert_eq!(sandbox.packs_built(), 1);
+    // The block is on disk by now.
+    let after_a_reboot = sandbox.sh("mv state gone; REMOTE_USER=eve $THROTTLE run -- true").finish();
+    has(&after_a_reboot.err, "blocked");
+    // That version did not note the repository's path.
+    has(&sandbox.throttle(&["cache", "clear", "re*"]).finish().out, "removed 1 entries");
+}
 
-    for file in ["contrib/config.toml", "contrib/busy-ci.toml", "shims/http.toml"] {
-        sandbox.configure(&read(project("target/tools/released/source").join(file)));
-        let before: Value = serde_json::from_str(&old(&sandbox, "config --json").ok()).unwrap();
-        let now = sandbox.json("config");
-        let written =
-            before["settings"].as_object().unwrap().iter().filter(|(_, setting)| setting["source"] == "file");
-        for (key, setting) in written {
-            for (field, value) in setting.as_object().unwrap() {
-                assert_eq!(&now["settings"][key][field], value, "{file}: {field} of {key}");
-            }
-        }
+#[test]
+fn what_the_released_version_has_enabled_is_disabled() {
+    needs!(RELEASED, "root", "sshd", "ip");
+    let guest = Guest::with_program("", RELEASED.as_ref());
+    crate::hosts::enable::unshared(&guest);
+    let _sshd = crate::hosts::ssh::sshd(&guest, "");
+    let before = crate::hosts::enable::state(&guest);
+    let install = "/mnt/project/install.sh --binary";
+    guest.sh(&format!("{install} /mnt/git-throttle; git-throttle enable ssh --yes --cache; {install} /mnt/binary; git-throttle disable")).ok();
+    assert_eq!(crate::hosts::enable::state(&guest), before);
+}
+
+/// `tests/it/stored/` has config files and a log of format version 1, from 65b1c26.
+#[test]
+fn the_first_releases_config_files_and_log_are_still_read() {
+    let sandbox = Sandbox::new("cpus = 2\nhosting.interval = '100ms'");
+    let log = read(project("tests/it/stored/log.jsonl"));
+    let limits = |text: &str| -> Vec<Value> {
+        let lines = text.lines().map(|line| serde_json::from_str::<Value>(line).unwrap());
+        lines
+            .filter(|line| line["limit"].is_u64() && line["pool"] != "refs")
+            .map(|line| line["limit"].clone())
+            .collect()
+    };
+    assert!(limits(&log).len() > 2);
+    assert_eq!(limits(&sandbox.throttle(&["simulate"]).fed(&log).ok()), limits(&log));
+    for name in ["config.toml", "busy-ci.toml", "http.toml"] {
+        let text = read(project("tests/it/stored").join(name));
+        sandbox.configure(&text);
+        let settings = sandbox.json("config")["settings"].take();
+        let written = settings.as_object().unwrap().values().filter(|setting| setting["source"] == "file");
+        assert_eq!(written.count(), text.lines().filter(|line| line.contains(" = ")).count(), "{name}");
     }
 }
 

@@ -46,6 +46,7 @@ pub fn run(arguments: &Arguments, setup: &Setup, out: &mut impl Write) -> Result
     }
     operation::signals(findings.about("signals"), setup);
     ssh::unprotected(findings.about("servers"));
+    operation::nginx(findings.about("nginx"));
     ssh::accounts(findings.about("sshd"));
     if let Ok(snapshot) = Observer::new(setup.clone(), false).snapshot() {
         operation::ways_in(findings.about("ways in"), &snapshot, &arguments.expect);

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::findings::Findings;
 use crate::cli::view;
-use crate::host::programs;
+use crate::host::{nginx, programs};
 use crate::policy::pool::Pool;
 use crate::pool::Setup;
 use crate::pool::snapshot::Snapshot;
@@ -99,5 +99,19 @@ pub fn cgi_workers(findings: &mut Findings, snapshot: &Snapshot, setup: &Setup) 
                 &format!("start it with -c {needed} or more, or set http.workers = {workers}"),
             );
         }
+    }
+}
+
+pub fn nginx(findings: &mut Findings) {
+    for file in nginx::files_open_to_any_push() {
+        findings.problem(
+            format!(
+                "anybody can push over HTTP: in {}, git is given $remote_user, as by `include fastcgi_params`, and no \
+                 password is checked",
+                file.display()
+            ),
+            "use the present shims/nginx.conf with auth_basic in the server block, and look for pushes that you do not \
+             know: grep 'POST .*git-receive-pack' /var/log/nginx/access.log",
+        );
     }
 }

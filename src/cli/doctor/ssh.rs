@@ -3,6 +3,7 @@
 use super::findings::Findings;
 use crate::git::executable::{Program, inspect};
 use crate::host::accounts::Accounts;
+use crate::host::keys::Keys;
 use crate::host::servers;
 use crate::host::sshd::{ENOUGH_STARTUPS, SshdConfig};
 use crate::pool::snapshot::Snapshot;
@@ -20,25 +21,24 @@ pub fn unprotected(findings: &mut Findings) {
 
 pub fn accounts(findings: &mut Findings) {
     let sshd = SshdConfig::read();
-    let is_ours = |text: &str| text.contains("git-throttle") && !text.starts_with('#');
     for account in Accounts::read().iter() {
-        let (file, keys) = (servers::keys_file(&account), servers::keys(&account));
-        let is_forced =
-            sshd.as_ref().and_then(|sshd| sshd.value_for(account.name, "forcecommand")).is_some_and(is_ours);
+        let keys = Keys::of(&account, sshd.as_ref());
+        let is_forced = sshd.as_ref().is_some_and(|sshd| sshd.forces_us_on(account.name));
         let has_gits_shell =
             account.shell.ends_with("git-shell") && inspect(account.shell) != Some(Program::Shim);
-        if has_gits_shell && (is_forced || keys.lines().any(is_ours)) {
+        if has_gits_shell && (is_forced || keys.lead_to_us()) {
             let text = format!(
                 "{}'s shell is git's own, and that git-shell refuses `git-throttle shell`",
                 account.name
             );
             findings.problem(text, "use the shim folder's git-shell instead, as in shims/git-shell.sh");
         }
-        let restricts = |key: &str| key.contains("command=\"") && !key.starts_with('#') && !is_ours(key);
-        if is_forced && keys.lines().any(restricts) {
+        let overrides = is_forced && keys.have_other_commands()
+            || (is_forced || keys.lead_to_us()) && keys.authoriser().is_some();
+        if overrides {
             let text = format!(
-                "the ForceCommand overrides the commands in {}, so each key can read and write every repository",
-                file.display()
+                "`git-throttle shell` overrides the commands in {}'s keys, so it refuses every request",
+                account.name
             );
             findings.problem(text, "remove the ForceCommand, and use the snippet for your hosting software");
         }

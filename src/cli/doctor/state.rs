@@ -2,7 +2,6 @@
 
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, absolute};
-use std::process::Command;
 
 use anyhow::{Result, ensure};
 use serde::Deserialize;
@@ -10,6 +9,7 @@ use serde::Deserialize;
 use super::findings::{Finding, Findings, Level};
 use super::installation::can_write;
 use crate::host::accounts::Accounts;
+use crate::host::tools::run_as;
 use crate::pool::{Connection, Setup, admin};
 
 const SHARE: &str = "give all accounts one pool with `install.sh --shared GROUP`, and add each to GROUP";
@@ -39,8 +39,10 @@ pub fn folder(findings: &mut Findings, setup: &Setup) {
         Ok(Some(())) => findings.ok(format!("{} is usable", path.display())),
     }
     if setup.is_private() && logout_clears_shared_memory() {
-        let text =
-            format!("unless RemoveIPC=no, logind deletes {} at this account's last logout", path.display());
+        let text = format!(
+            "unless RemoveIPC=no, logind deletes {} at this account's last logout, which resets the counters",
+            path.display()
+        );
         findings
             .note(text, "run `loginctl enable-linger` for this account, or use `install.sh --shared GROUP`");
     }
@@ -68,17 +70,8 @@ struct Report {
 /// Runs `doctor` as `account`, with its groups and home, and with only the places that we were given.
 fn ask(setup: &Setup, account: &str) -> Result<Report> {
     ensure!(nix::unistd::geteuid().is_root(), "only root can act as another account");
-    let mut command = Command::new("runuser");
-    command.env_clear().env("PATH", "/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin").current_dir("/");
-    command.args(["-u", account, "--"]).arg(std::env::current_exe()?);
-    for (flag, path) in
-        [("--config", setup.places.config.named()), ("--state-dir", setup.places.state_dir.as_deref())]
-    {
-        if let Some(path) = path {
-            command.arg(flag).arg(absolute(path)?);
-        }
-    }
-    let output = command.args(["doctor", "--json"]).output()?;
+    let mut command = run_as(account, std::env::current_exe()?);
+    let output = command.args(setup.places.flags()?).args(["doctor", "--json"]).output()?;
     ensure!(!output.stdout.is_empty(), "{}", String::from_utf8_lossy(output.stderr.trim_ascii()));
     Ok(serde_json::from_slice(&output.stdout)?)
 }

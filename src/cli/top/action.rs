@@ -47,12 +47,13 @@ impl Action {
             }
             Self::Block(sort, name) => {
                 // A client may have chosen a name such as `*`.
-                let running = admin::block(
+                let blocked = admin::block(
                     &mut connection,
                     Target { sort: *sort, pattern: &glob::Pattern::escape(name) },
                     None,
                 )?;
-                Ok(format!("blocked; {running} still running, which c cancels"))
+                blocked.is_kept.context("blocked only until a reboot")?;
+                Ok(format!("blocked; {} still running, which c cancels", blocked.running))
             }
         }
     }

@@ -5,29 +5,29 @@ use std::io;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use nix::sys::signal::Signal;
 
 use crate::config::{Mode, Plan};
-use crate::history::End;
 use crate::host::activity::{Activity, ActivityReader};
-use crate::host::{priority, process};
+use crate::host::priority;
 use crate::log::ledger::Topic;
 use crate::policy::cost::SMALL_LISTING_CPU;
 use crate::policy::entry::{Entry, Flags, State};
 use crate::policy::niceness;
 use crate::policy::operation::Stage;
 use crate::policy::size::RoughSize;
+use crate::pool::cancel::{self, Cause, Fate};
 use crate::pool::connection::Connection;
 use crate::pool::store::header::Header;
 use crate::pool::transaction::Transaction;
 use crate::sys::clock::Moment;
-use crate::sys::process::send;
+use crate::sys::process::{detach, may_signal};
 
 /// One look at one holder.
 struct Look {
     id: u64,
     /// `None` if it is dead or out of sight.
     activity: Option<Activity>,
+    may_be_ended: bool,
 }
 
 pub fn is_due(header: &Header, plan: &Plan, now: Moment) -> bool {
@@ -48,7 +48,9 @@ pub fn check(connection: &mut Connection, budget: Duration) -> Result<()> {
     if connection.view().0.mode != Mode::Enforce {
         return Ok(());
     }
-    overdue.iter().for_each(|entry| end(connection, entry));
+    if !overdue.is_empty() {
+        end(connection, &overdue);
+    }
     renice(connection, &changes, budget)
 }
 
@@ -93,9 +95,10 @@ fn look(connection: &mut Connection, budget: Duration) -> Result<Vec<Look>> {
     });
     let mut reader = ActivityReader::default();
     Ok((holders.into_iter().take_while(|_| started.elapsed() < budget))
-        .map(|entry| Look {
-            id: entry.id,
-            activity: files.root_process(entry).and_then(|root| reader.read(root)),
+        .map(|entry| {
+            let root = files.root_process(entry);
+            let may_be_ended = root.is_some_and(may_signal);
+            Look { id: entry.id, activity: root.and_then(|root| reader.read(root)), may_be_ended }
         })
         .collect())
 }
@@ -125,28 +128,34 @@ fn review(transaction: &mut Transaction, look: &Look) -> io::Result<Option<Entry
         });
     }
     let is_enforcing = transaction.plan.is_some_and(|plan| plan.mode == Mode::Enforce);
-    let must_end = rules.stall.review(transaction.seats, seat, activity.digest, now) && is_enforcing;
-    let entry = transaction.seats[seat];
-    if must_end && !entry.is(Flags::TERMINATING) {
-        transaction.header.pools[pool].counters.killed += 1;
-        transaction.note(look.id, |notes| notes.note_end(End::Stalled));
-        transaction.seats.update(seat, |entry| entry.flags |= Flags::TERMINATING);
+    let is_overdue = rules.stall.review(transaction.seats, seat, activity.digest, now);
+    if !is_overdue || !is_enforcing || !look.may_be_ended {
+        return Ok(None);
     }
-    Ok(must_end.then_some(entry))
+    transaction.seats.update(seat, |entry| entry.flags |= Flags::TERMINATING);
+    Ok(Some(transaction.seats[seat]))
 }
 
-/// SIGTERM to its children first: a `receive-pack` that sees its child fail removes the half push,
-/// and one that is killed does not. If it is still there at the next check, SIGKILL to all.
-fn end(connection: &Connection, entry: &Entry) {
-    let Some(root) = connection.files.root_process(entry) else { return };
-    let family = process::family(root).unwrap_or_default();
-    let (signal, spared) = if entry.is(Flags::TERMINATING) {
-        (Signal::SIGKILL, 0)
-    } else {
-        (Signal::SIGTERM, usize::from(family.len() > 1))
+/// That can take seconds, for which neither a client nor the queue can wait.
+fn end(connection: &Connection, overdue: &[Entry]) {
+    let setup = &connection.setup;
+    let work = || {
+        let (mut connection, mut fates) = (Connection::open(setup)?, Vec::new());
+        for batch in overdue.chunks(cancel::AT_ONCE) {
+            fates.extend(cancel::end(&mut connection, batch, Cause::Stalled)?);
+        }
+        for (entry, fate) in overdue.iter().zip(fates) {
+            let outcome = match fate {
+                Some(Fate::Ended) => "was ended",
+                Some(Fate::LeftToFinish) => "is left to finish, since it may be updating refs",
+                Some(Fate::OutOfReach) => "is out of reach",
+                None => continue,
+            };
+            let message =
+                format!("process {} stalled for longer than stall.kill_after, and {outcome}", entry.pid);
+            setup.log().fault(Topic::Stall, &message);
+        }
+        anyhow::Ok(())
     };
-    let was_sent = family.iter().skip(spared).filter(|&&pid| send(pid, signal)).count() > 0;
-    let outcome = if was_sent { "was sent" } else { "is another account's, and could not be sent" };
-    let message = format!("process {root} stalled for longer than stall.kill_after, and {outcome} {signal}");
-    connection.setup.log().fault(Topic::Stall, &message);
+    let _ = detach(|| _ = work());
 }

@@ -16,6 +16,7 @@ use crate::policy::limit::sample::Sample;
 use crate::policy::pool::Pool;
 use crate::pool::connection::Connection;
 use crate::pool::store::header::Header;
+use crate::pool::store::takeover;
 use crate::pool::transaction::Transaction;
 use crate::sys::clock::Moment;
 use crate::sys::process::trim_heap;
@@ -91,6 +92,9 @@ fn read_machine(connection: &mut Connection, caller: Caller, now: Moment) -> Res
     let search_engines = (now.since(header.programs_counted) >= PROGRAMS_COUNTED_EVERY).then(|| {
         if header.commits == 0 { header.machine.search_engines } else { programs::search_engines() }
     });
+    if search_engines.is_some() {
+        connection.restore_orders();
+    }
     let reading = setup.host().read();
     let seen = Machine::of(&reading, 0);
     // An operator's command may be confined to other CPUs or memory than git. With a cgroup named, all look at the
@@ -127,6 +131,8 @@ fn record(
     header.conform(plan);
     if search_engines.is_some() {
         header.programs_counted = at;
+        // A process of the last release may have made its table anew.
+        header.needs_repair |= u32::from(takeover::is_due(transaction.folder));
     }
     header.machine = Machine::of(reading, search_engines.unwrap_or(header.machine.search_engines));
     if at.since(header.load_counters.at) >= LOAD_EVERY / 2 {

@@ -9,7 +9,6 @@ use bytemuck::{Pod, Zeroable};
 use serde::Serialize;
 use strum::EnumCount;
 
-use super::record::checksum;
 use crate::config::{Machine, Plan};
 use crate::host::Counters;
 use crate::policy::cost::Costs;
@@ -22,7 +21,7 @@ use crate::policy::rules::Rules;
 use crate::policy::scheduler::{RefuseReason, Scheduler, Turns};
 use crate::sys::clock::Moment;
 
-const VERSION: u32 = 2;
+const VERSION: u32 = 3;
 const MAGIC: [u8; 8] = *b"GTHROTTL";
 
 pub const MAX_SEATS: usize = 1 << 17;
@@ -52,6 +51,8 @@ pub struct Header {
     pub ended: u64,
     pub first_ended: Moment,
     pub pause: Pause,
+    /// Not 0 if the last client had a mode in which nothing is held back.
+    pub is_unenforced: u64,
     pub boot: u64,
     pub machine: Machine,
     pub programs_counted: Moment,
@@ -69,13 +70,16 @@ pub struct Header {
     pub costs: Costs,
 }
 
+/// All pauses in force, as one. It is a copy: `pool/pauses.rs` has the pauses themselves.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 pub struct Pause {
     /// [`Moment::NEVER`] if there is no pause.
     pub since: Moment,
-    /// 0 lasts until `resume`.
+    /// 0 if its end is not known.
     pub micros: u64,
+    /// Not 0 if it holds back even exempt work that may write.
+    pub is_sealed: u64,
 }
 
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
@@ -146,8 +150,7 @@ impl Header {
     }
 
     fn right_checksum(&self) -> u32 {
-        // The first two words are the magic, the version and the checksum itself.
-        checksum(&bytemuck::cast_slice(bytemuck::bytes_of(self))[2..])
+        crc32fast::hash(&bytemuck::bytes_of(self)[std::mem::offset_of!(Self, seats)..])
     }
 
     pub fn seal(&mut self) {
@@ -168,6 +171,7 @@ impl Header {
             rules,
             limit,
             paused: self.pause.remaining(now).is_some(),
+            is_sealed: self.pause.is_sealed != 0,
             load: self.load,
             costs: self.costs,
             now,
@@ -184,7 +188,7 @@ impl Header {
     /// A state folder on disk outlives a reboot, but its times and the kernel's counters do not.
     pub fn note_boot(&mut self, boot: u64) {
         if boot != 0 && ![0, boot].contains(&std::mem::replace(&mut self.boot, boot)) {
-            (self.sampled, self.load_counters, self.pause, self.costs) = Zeroable::zeroed();
+            (self.sampled, self.load_counters, self.costs) = Zeroable::zeroed();
             Pool::all().for_each(|pool| self.pools[pool].controller = Zeroable::zeroed());
         }
     }

@@ -6,6 +6,7 @@ pub mod labels;
 pub mod notes;
 pub mod record;
 pub mod table;
+pub mod takeover;
 pub mod tickets;
-pub mod version_1;
 pub mod wake;
+pub mod writers;

@@ -19,8 +19,8 @@ use crate::sys::clock::Moment;
 use crate::sys::folder::{self, Folder};
 use crate::sys::lock;
 
-const NAME: &str = "table.v2";
-const SEATS_START: usize = 4032;
+const NAME: &str = "table.v3";
+const SEATS_START: usize = 4096;
 // The kernel writes within one page whole or not at all, even for a process that is being killed.
 // So the header lies in the first page, and no record crosses a page.
 const _: () = assert!(size_of::<Header>() <= SEATS_START && SEATS_START.is_multiple_of(size_of::<Record>()));

@@ -107,12 +107,6 @@ impl Tickets {
     /// The low halves of the ids of the tickets whose descriptors this process has inherited.
     pub fn inherited(&self) -> Vec<u32> {
         let Ok(ours) = fstat(&*self.0) else { return Vec::new() };
-        let descriptors = (fd::FIRST_INHERITED..fd::FIRST_INHERITED + fd::MOST_INHERITED).map(fd::inherited);
-        descriptors
-            .filter(|&fd| {
-                fstat(fd).is_ok_and(|file| (file.st_dev, file.st_ino) == (ours.st_dev, ours.st_ino))
-            })
-            .filter_map(|fd| Some(lseek(fd, 0, Whence::SeekCur).ok()? as u32))
-            .collect()
+        fd::handed_down(&ours).filter_map(|fd| Some(lseek(fd, 0, Whence::SeekCur).ok()? as u32)).collect()
     }
 }

@@ -93,3 +93,27 @@ fn a_running_gitea_is_found_enabled_and_disabled() {
     stop(web);
     guest.sh("/mnt/project/install.sh --uninstall").ok();
 }
+
+#[test]
+fn giteas_own_commits_wait_for_a_backup_which_says_what_it_cannot_hold() {
+    needs!("root", "sshd", "ip", "curl", "gitea");
+    let (guest, _servers) = gitea();
+    let sums = "find /srv/gitea/data/gitea-repositories -type f -exec cksum {} + | sort | cksum";
+    let mut backup = guest.sh(&format!("exec git-throttle pause -- sh -c '{sums}; cat; {sums}'")).start();
+    until("the backup has begun", || !backup.out().is_empty());
+    has(&backup.err(), "a forge changes its database");
+    lacks(&backup.err(), "nothing is running");
+    let mut changes = [
+        r#"api repos/alice/ssh/contents/new '{"content":"aGk="}'"#,
+        r#"api repos/alice/web/tags '{"tag_name":"v1","target":"main"}'"#,
+    ]
+    .map(|change| guest.sh(&format!("{API}; {change}")).start());
+    until("both wait", || {
+        assert!(changes.iter().all(|change| alive(change.pid())), "Gitea has changed a repository");
+        guest.status()["pools"]["hosting"]["queued"].as_u64() >= Some(2)
+    });
+    guest.sh("for page in \"\" commits/branch/main commit/main branches tags compare/main...main; do curl -fsSm 5 -o /dev/null 127.0.0.1:3000/alice/ssh/$page || { ps axo args | grep git; exit 1; } >&2; done").ok();
+    let sums = backup.finish().ok();
+    assert_eq!(sums.lines().next(), sums.lines().nth(1));
+    changes.iter_mut().for_each(|change| _ = change.wait().ok());
+}

@@ -218,3 +218,18 @@ fn enable_prints_a_web_servers_lines_for_this_host() {
     .iter()
     .for_each(|part| has(&said, part));
 }
+
+#[test]
+fn doctor_finds_an_nginx_that_lets_anybody_push() {
+    needs!("root", "ip", "nginx", "fcgiwrap");
+    let included = "s/^ *fastcgi_param REMOTE_USER.*/include fastcgi_params;/";
+    for (edit, server, is_open) in [(included, "", true), (included, AUTH, false), ("", "", false)] {
+        let guest = Guest::new("");
+        let _nginx = nginx(&guest, edit, server, "");
+        let forged =
+            r#"git -C work -c "http.extraHeader=Authorization: Basic $(printf eve:x | base64)" push -q"#;
+        assert_eq!(guest.sh(&format!("{forged} {ANONYMOUS} main:eve")).finish().code == 0, is_open);
+        let found = guest.sh("git-throttle doctor --json").finish().out;
+        assert_eq!(found.contains("anybody can push over HTTP: in /etc/nginx/git.conf"), is_open, "{found}");
+    }
+}

@@ -1,10 +1,10 @@
 //! Each snippet in `shims/`, as installed, against the real server.
 
 mod container;
-mod enable;
+pub mod enable;
 mod gitea;
 mod http;
-mod ssh;
+pub mod ssh;
 
 use crate::support::*;
 

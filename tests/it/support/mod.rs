@@ -17,6 +17,7 @@ pub use sandbox::{Sandbox, fixed, gits};
 pub use terminal::Terminal;
 
 pub const BINARY: &str = env!("CARGO_BIN_EXE_git-throttle");
+pub const NEWEST_GIT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/target/tools/newest-git/bin/git");
 const PATIENCE: Duration = Duration::from_secs(60);
 
 pub fn project(path: &str) -> PathBuf {
@@ -65,10 +66,19 @@ pub fn find_program(name: &str) -> Option<PathBuf> {
     std::env::split_paths(&search_path()).map(|folder| folder.join(name)).find(|path| path.is_file())
 }
 
-/// Whether all `needs` are met; each is a program, or `root`. In CI they must be.
+/// Whether the kernel shares the CPU out by session here, so that there is a group to lower.
+fn has_autogroups() -> bool {
+    let script = "[ $(cat /proc/sys/kernel/sched_autogroup_enabled) = 1 ]; [ ! -e /sys/fs/cgroup/cpu.weight ]
+        ! grep -qs cpu /sys/fs/cgroup/cgroup.subtree_control && ! grep -qE ':cpu(,cpuacct)?:/.' /proc/self/cgroup";
+    std::process::Command::new("sh").args(["-ec", script]).finish().code == 0
+}
+
+/// Whether all `needs` are met; each is a program, `root` or `autogroups`. In CI they must be.
 pub fn available(needs: &[&str]) -> bool {
-    let met = |need: &str| {
-        if need == "root" { nix::unistd::geteuid().is_root() } else { find_program(need).is_some() }
+    let met = |need: &str| match need {
+        "root" => nix::unistd::geteuid().is_root(),
+        "autogroups" => has_autogroups(),
+        program => find_program(program).is_some(),
     };
     let Some(lacking) = needs.iter().find(|need| !met(need)) else { return true };
     let message =

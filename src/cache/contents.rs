@@ -1,0 +1,161 @@
+//! What a cache folder holds, and removing it.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::ops::AddAssign;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+use std::time::SystemTime;
+
+use serde::Serialize;
+
+use super::key::{is_key, repository_prefix};
+use super::{flight, seed};
+use crate::policy::pattern::Requester;
+use crate::sys::clock::modified;
+use crate::sys::folder::{Folder, on_disk};
+use crate::text::printable;
+
+/// After a repository's prefix, the name of the file that has its path.
+const PATH_FILE: &str = "path";
+
+/// The complete entries and the seeds, and what they take on disk.
+#[derive(Clone, Copy, Debug, Default, Serialize)]
+pub struct Usage {
+    pub entries: u64,
+    pub bytes: u64,
+    pub seeds: u64,
+    pub seed_bytes: u64,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Role {
+    Entry,
+    Seed,
+    /// Says something about a key.
+    Mark,
+    /// Of use only while it is locked.
+    Part,
+    /// Says which repository a prefix stands for.
+    Path,
+}
+
+pub(super) struct Item {
+    pub name: String,
+    pub role: Role,
+    pub bytes: u64,
+    /// When it was made; for a seed, when it was last used.
+    pub modified: SystemTime,
+}
+
+pub enum Selection<'a> {
+    All,
+    /// One repository, by its git folder.
+    Repository(&'a Path),
+    /// Those that match a pattern, and any whose path is not known.
+    Matching(&'a str),
+}
+
+impl Item {
+    pub fn prefix(&self) -> &str {
+        self.name.split_inclusive('-').next().unwrap_or_default()
+    }
+}
+
+impl Usage {
+    pub(super) fn of(items: &[Item]) -> Self {
+        let mut usage = Self::default();
+        for &Item { role, bytes, .. } in items {
+            match role {
+                Role::Entry => usage += Self { entries: 1, bytes, ..Self::default() },
+                Role::Seed => usage += Self { seeds: 1, seed_bytes: bytes, ..Self::default() },
+                Role::Mark | Role::Part | Role::Path => {}
+            }
+        }
+        usage
+    }
+}
+
+impl AddAssign for Usage {
+    fn add_assign(&mut self, other: Self) {
+        self.entries += other.entries;
+        self.bytes += other.bytes;
+        self.seeds += other.seeds;
+        self.seed_bytes += other.seed_bytes;
+    }
+}
+
+/// The folder may be the operator's, with other files in it.
+fn role(name: &str) -> Option<Role> {
+    if name
+        .strip_suffix(PATH_FILE)
+        .is_some_and(|prefix| prefix.len() == repository_prefix(Path::new("")).len())
+    {
+        return name.contains('-').then_some(Role::Path);
+    }
+    let (key, rest) = name.split_once('.')?;
+    match rest.rsplit('.').next().filter(|_| is_key(key))? {
+        "pack" => Some(Role::Entry),
+        seed::ENDING => Some(Role::Seed),
+        "seen" | "big" => Some(Role::Mark),
+        "part" | flight::ENDING => Some(Role::Part),
+        _ => None,
+    }
+}
+
+pub(super) fn list(folder: &Folder) -> io::Result<Vec<Item>> {
+    let item = |name: String| {
+        let (role, status) = (role(&name)?, folder.stat(&name).ok()?);
+        let bytes = if role == Role::Seed { folder.size_of_tree(&name) } else { on_disk(&status) };
+        Some(Item { name, role, bytes, modified: modified(&status) })
+    };
+    Ok(folder.names()?.into_iter().filter_map(item).collect())
+}
+
+/// Returns what the note has added to the folder, which is nothing if it was there.
+pub(super) fn note_path(folder: &Folder, git_folder: &Path) -> u64 {
+    let name = repository_prefix(git_folder) + PATH_FILE;
+    let is_new = folder.stat(&name).is_err()
+        && folder.replace(&name, git_folder.as_os_str().as_bytes(), |_| Ok(())).is_ok();
+    if is_new { folder.size_of_tree(&name) } else { 0 }
+}
+
+/// Returns what was removed, and whether any of it is known to be of a repository that was asked for. It fails if any
+/// is still there afterwards.
+pub(super) fn remove(folder: &Folder, selection: &Selection) -> io::Result<(Usage, bool)> {
+    let mut items = list(folder)?;
+    let path = |item: &Item| (item.prefix().to_owned(), printable(&folder.read(&item.name)));
+    let paths: BTreeMap<String, String> =
+        items.iter().filter(|item| item.role == Role::Path).map(path).collect();
+    // `None` if that cannot be told.
+    let is_asked_for = |item: &Item| match *selection {
+        Selection::All => Some(true),
+        Selection::Repository(git_folder) => Some(item.prefix() == repository_prefix(git_folder)),
+        Selection::Matching(pattern) => Some(
+            Requester { repo: paths.get(item.prefix())?.clone(), ..Requester::default() }.is_repo(pattern),
+        ),
+    };
+    let has_matched = items.iter().any(|item| is_asked_for(item) == Some(true));
+    items.retain(|item| is_asked_for(item) != Some(false));
+    // Parts go first, and a second listing finds any that was given its final name meanwhile.
+    items.sort_by_key(|item| item.role != Role::Part);
+    items.iter().for_each(|item| folder.remove_tree(&item.name));
+    let was_in_the_making = |late: &Item| {
+        let key = |item: &Item| item.name.split('.').next().map(str::to_owned);
+        items.iter().any(|item| item.role == Role::Part && key(item) == key(late))
+    };
+    for late in list(folder)?.iter().filter(|late| matches!(late.role, Role::Entry | Role::Seed)) {
+        if was_in_the_making(late) {
+            folder.remove_tree(&late.name);
+        }
+    }
+    let is_left = |item: &&Item| {
+        folder
+            .stat(&item.name)
+            .is_ok_and(|status| modified(&status) <= item.modified || item.role == Role::Seed)
+    };
+    match items.iter().filter(|item| item.role != Role::Path).filter(is_left).count() {
+        0 => Ok((Usage::of(&items), has_matched)),
+        left => Err(io::Error::other(format!("{left} files could not be removed"))),
+    }
+}

@@ -1,0 +1,121 @@
+//! Every cache on this host that an account can reach, for `cache` and for uninstalling.
+//!
+//! Root looks and removes through descriptors, and writes nothing: a file of root's would shut the owner out.
+
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use nix::fcntl::OFlag;
+
+use super::contents::{self, Selection, Usage};
+use super::store::DEFAULT_NAME;
+use crate::config::{CacheSettings, Config, Source};
+use crate::host::accounts::Accounts;
+use crate::host::var_tmp;
+use crate::sys::folder::Folder;
+use crate::sys::trust::Place;
+
+#[derive(Default)]
+pub struct Caches {
+    pub folders: Vec<Folder>,
+    /// Each that may hold packs but cannot be entered, and why.
+    pub out_of_reach: Vec<String>,
+}
+
+pub struct Cleared {
+    pub removed: Usage,
+    /// Whether anything that was found is known to be of a repository that was asked for.
+    pub has_matched: bool,
+    /// Each folder that still holds some of it, or may.
+    pub left: Vec<String>,
+}
+
+impl Caches {
+    /// Unless the config `is_named` and has a folder of its own, that includes those of the other configs here.
+    pub fn find(settings: &CacheSettings, is_named: bool) -> Self {
+        let mut caches = Self::default();
+        caches.add_configured(settings);
+        if !is_named || settings.dir.is_none() {
+            var_tmp::accounts_folders(DEFAULT_NAME, "").into_iter().for_each(|folder| caches.add(folder));
+        }
+        if !is_named && nix::unistd::geteuid().is_root() {
+            for account in Accounts::read().iter() {
+                let source = Source::Search { user_folder: Some(account.home.join(".config")) };
+                let has_its_own = || account.home.join(".config/git-throttle").exists();
+                if let Some(own) = account.looks(|| has_its_own().then(|| Config::load(source).general.cache))
+                {
+                    caches.add_configured(&own);
+                }
+            }
+        }
+        caches
+    }
+
+    fn add(&mut self, folder: Folder) {
+        if self.folders.iter().all(|known| known.identity() != folder.identity()) {
+            self.folders.push(folder);
+        }
+    }
+
+    /// Both layouts, since `shared` may have been changed.
+    fn add_configured(&mut self, settings: &CacheSettings) {
+        let Some(dir) = &settings.dir else { return };
+        match Place::behind(dir).and_then(|place| place.open(OFlag::O_DIRECTORY, 0)) {
+            Ok(handle) => {
+                let folder = Folder::visit(handle, dir.clone());
+                folder.accounts_folders("", "").into_iter().for_each(|own| self.add(own));
+                self.add(folder);
+            }
+            Err(error) if error.kind() == std::io::ErrorKind::NotFound => {}
+            Err(error) => match Folder::open(&super::Store::path(settings)) {
+                // The folder above an account's own need not let it list the others.
+                Ok(Some(own)) if !nix::unistd::geteuid().is_root() => self.add(own),
+                _ => self.out_of_reach.push(format!("{}: {error}", dir.display())),
+            },
+        }
+    }
+
+    /// Those of other accounts, which only root can clear.
+    pub fn of_others(&self, settings: &CacheSettings) -> Vec<PathBuf> {
+        let patterns = [
+            Some(format!("{}/{DEFAULT_NAME}*", var_tmp::PATH)).filter(|_| settings.dir.is_none()),
+            (settings.dir.as_deref())
+                .map(|dir| format!("{}/[0-9]*", glob::Pattern::escape(&dir.to_string_lossy()))),
+        ];
+        let paths = patterns
+            .into_iter()
+            .flatten()
+            .filter_map(|pattern| glob::glob(&pattern).ok())
+            .flatten()
+            .flatten();
+        let is_anothers = |path: &PathBuf| {
+            path.symlink_metadata().is_ok_and(|status| {
+                status.is_dir()
+                    && path.to_string_lossy().ends_with(&status.uid().to_string())
+                    && self.folders.iter().all(|known| known.identity() != Some((status.dev(), status.ino())))
+            })
+        };
+        paths.filter(is_anothers).collect()
+    }
+
+    pub fn usage(&self) -> Vec<(&Path, Usage)> {
+        let usage = |folder| Usage::of(&contents::list(folder).unwrap_or_default());
+        self.folders.iter().map(|folder| (folder.path(), usage(folder))).collect()
+    }
+
+    /// Packs in the making are served, but not kept.
+    pub fn clear(&self, selection: &Selection) -> Cleared {
+        let mut cleared =
+            Cleared { removed: Usage::default(), has_matched: false, left: self.out_of_reach.clone() };
+        for folder in &self.folders {
+            match contents::remove(folder, selection) {
+                Ok((removed, has_matched)) => {
+                    cleared.removed += removed;
+                    cleared.has_matched |= has_matched;
+                }
+                Err(error) => cleared.left.push(format!("{}: {error}", folder.path().display())),
+            }
+        }
+        cleared
+    }
+}

@@ -1,0 +1,122 @@
+//! nginx's configuration, as far as is needed to see whether it takes a client's word for its user name.
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+
+use super::procfs::slurp;
+
+const FOLDER: &str = "/etc/nginx";
+const MOST_DEPTH: u32 = 32;
+
+struct Directive {
+    file: PathBuf,
+    words: Vec<String>,
+    block: Vec<Directive>,
+}
+
+/// Words, and `;`, `{` and `}`, without the comments and the quotes.
+fn tokens(text: &str) -> Vec<String> {
+    let (mut tokens, mut word) = (Vec::new(), String::new());
+    let mut characters = text.chars();
+    while let Some(character) = characters.next() {
+        match character {
+            '#' if word.is_empty() => _ = characters.find(|&next| next == '\n'),
+            '"' | '\'' if word.is_empty() => {
+                let quoted: String = characters.by_ref().take_while(|&next| next != character).collect();
+                tokens.push(quoted.replace(['{', '}', ';'], " "));
+            }
+            '{' if word.ends_with('$') => word.extend(characters.by_ref().take_while(|&next| next != '}')),
+            ';' | '{' | '}' => tokens.extend([std::mem::take(&mut word), character.into()]),
+            _ if character.is_whitespace() => tokens.push(std::mem::take(&mut word)),
+            _ => word.push(character),
+        }
+    }
+    tokens.retain(|token| !token.is_empty());
+    tokens
+}
+
+fn files(pattern: &str) -> Vec<PathBuf> {
+    let paths =
+        glob::glob(&Path::new(FOLDER).join(pattern).to_string_lossy()).into_iter().flatten().flatten();
+    paths.filter(|path| path.is_file()).filter_map(|path| path.canonicalize().ok()).collect()
+}
+
+/// The directives of `file`, with its includes in their places. It adds those files to `included`.
+fn read(file: &Path, included: &mut BTreeSet<PathBuf>, depth: u32) -> Vec<Directive> {
+    parse(&mut tokens(&slurp(file).unwrap_or_default()).into_iter(), file, included, depth)
+}
+
+fn parse(
+    tokens: &mut impl Iterator<Item = String>,
+    file: &Path,
+    included: &mut BTreeSet<PathBuf>,
+    depth: u32,
+) -> Vec<Directive> {
+    let (mut directives, mut words) = (Vec::new(), Vec::<String>::new());
+    while let Some(token) = tokens.next().filter(|token| token != "}" && depth < MOST_DEPTH) {
+        match (token.as_str(), &words[..]) {
+            (";", [include, pattern]) if include == "include" => {
+                for other in files(pattern) {
+                    directives.extend(read(&other, included, depth + 1));
+                    included.insert(other);
+                }
+                words.clear();
+            }
+            (";" | "{", _) => {
+                let block = if token == "{" { parse(tokens, file, included, depth + 1) } else { Vec::new() };
+                directives.push(Directive { file: file.into(), words: std::mem::take(&mut words), block });
+            }
+            _ => words.push(token),
+        }
+    }
+    directives
+}
+
+/// What a block passes on to those inside it.
+#[derive(Clone, Copy, Default)]
+struct Inherited {
+    asks_for_password: bool,
+    accepts_other_proof: bool,
+    passes_name: bool,
+}
+
+fn search(block: &[Directive], mut inherited: Inherited, found: &mut BTreeSet<PathBuf>) {
+    let named = |name: &'static str| {
+        block.iter().filter(move |directive| directive.words.first().is_some_and(|first| first == name))
+    };
+    let for_pushes = named("limit_except").flat_map(|directive| &directive.block);
+    for directive in block.iter().chain(for_pushes) {
+        match &directive.words[..] {
+            [name, realm] if name == "auth_basic" => inherited.asks_for_password = realm != "off",
+            [name, value] if name == "satisfy" => inherited.accepts_other_proof = value == "any",
+            _ => {}
+        }
+    }
+    // A block with any parameter of its own inherits none, and of two values fcgiwrap takes the last.
+    if named("fastcgi_param").next().is_some() {
+        let name =
+            named("fastcgi_param").rfind(|param| param.words.get(1).is_some_and(|key| key == "REMOTE_USER"));
+        inherited.passes_name =
+            name.is_some_and(|param| param.words.iter().any(|word| word == "$remote_user"));
+    }
+    let backend = named("fastcgi_param")
+        .find(|param| param.words.iter().any(|word| word.ends_with("git-http-backend")));
+    let is_checked = inherited.asks_for_password && !inherited.accepts_other_proof;
+    if let Some(backend) = backend.filter(|_| inherited.passes_name && !is_checked) {
+        found.insert(backend.file.clone());
+    }
+    for directive in block {
+        search(&directive.block, inherited, found);
+    }
+}
+
+/// The files in which git is given a user name whose password nobody has checked. Git takes any name for a login.
+pub fn files_open_to_any_push() -> BTreeSet<PathBuf> {
+    let mut included = BTreeSet::new();
+    let all: Vec<_> = files("**/*").into_iter().map(|file| (read(&file, &mut included, 0), file)).collect();
+    let mut found = BTreeSet::new();
+    for (directives, _) in all.iter().filter(|(_, file)| !included.contains(file)) {
+        search(directives, Inherited::default(), &mut found);
+    }
+    found
+}

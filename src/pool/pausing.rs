@@ -1,0 +1,241 @@
+//! Making a pause, waiting until nothing can change a repository, and seeing that it stays so.
+
+use std::fs::File;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+
+use super::connection::Connection;
+use super::orders::Orders;
+use super::pauses::{Owner, Pause, Pauses};
+use super::setup::Setup;
+use super::store::labels::Label;
+use super::store::writers;
+use crate::config::Mode;
+use crate::host::accounts::Accounts;
+use crate::host::activity::ActivityReader;
+use crate::host::process;
+use crate::log::ledger::Ledger;
+use crate::policy::entry::{Entry, Flags};
+use crate::policy::operation::Way;
+use crate::sys::clock::Moment;
+use crate::text::{self, fingerprint, printable};
+
+/// Work that holds a ticket or has begun, and the words for it.
+struct Running {
+    entry: Entry,
+    description: String,
+}
+
+/// What is left once nothing can write.
+pub struct Readers {
+    pub descriptions: Vec<String>,
+    /// Changes whenever one of them does anything.
+    pub activity: u64,
+}
+
+/// A pause that this process has made.
+pub struct OwnPause {
+    connection: Connection,
+    pause: Pause,
+    locks: Vec<File>,
+    /// How often `on_error` had let work through when it began.
+    let_through: u64,
+}
+
+impl OwnPause {
+    /// If it `is_tied` to this process, it ends with it. The inner error is why it would not outlast the state folder.
+    pub fn begin(
+        connection: Connection,
+        length: Option<Duration>,
+        is_tied: bool,
+    ) -> Result<(Self, Result<()>)> {
+        let (setup, pid) = (&connection.setup, std::process::id());
+        let pause = Pause {
+            boot: setup.host().boot(),
+            since: Moment::now().0,
+            length,
+            is_sealed: false,
+            owner: is_tied.then(|| Owner { pid, started: process::started(pid) }),
+        };
+        let let_through = Ledger::of(&setup.state_dir).let_through();
+        let mut own = Self { connection, pause, locks: Vec::new(), let_through };
+        if is_tied {
+            own.locks = pause.lock(own.connection.orders())?;
+        }
+        let kept = own.change(|pauses| pauses.push(pause))?;
+        own.connection.setup.log().command("pause", &format!("paused {}", own.describe_end()));
+        Ok((own, kept))
+    }
+
+    pub fn describe_end(&self) -> String {
+        match (self.pause.owner, self.pause.length) {
+            (Some(_), _) => "until the command ends".into(),
+            (None, Some(length)) => format!("for {}", text::duration(length)),
+            (None, None) => "until `git-throttle resume`".into(),
+        }
+    }
+
+    fn change(&mut self, change: impl FnOnce(&mut Vec<Pause>)) -> Result<Result<()>> {
+        let kept = Pauses::change(self.connection.orders(), change)?;
+        // Whoever was granted a ticket before this is in the table by now, and nobody will be after it.
+        self.connection.administer(|_| Ok(()))?;
+        Ok(kept)
+    }
+
+    pub fn end(mut self) -> Result<()> {
+        let since = self.pause.since;
+        self.connection.setup.log().command("resume", "ended its own pause");
+        self.connection.follow_the_folder()?;
+        self.change(|pauses| pauses.retain(|pause| pause.since != since)).map(drop)
+    }
+
+    /// Fails once a write could get past this pause, or has.
+    pub fn ensure_it_holds(&mut self) -> Result<()> {
+        self.connection.refresh_config();
+        if self.connection.follow_the_folder()? {
+            ensure!(
+                self.pause.is_sealed,
+                "the state folder was removed, so the work that was running is out of sight"
+            );
+            if self.pause.owner.is_some() {
+                self.locks = self.pause.lock(self.connection.orders())?;
+            }
+            let pause = self.pause;
+            let _ = self.change(|pauses| {
+                pauses.retain(|other| other.since != pause.since);
+                pauses.push(pause);
+            })?;
+        }
+        ensure_enforced(&self.connection.setup)?;
+        self.connection.files.table.read_header()?;
+        let (setup, header) = (&self.connection.setup, &self.connection.files.table.header);
+        ensure!(
+            !self.connection.config_differs() || header.is_unenforced == 0,
+            "clients read another config file, whose mode holds nothing back"
+        );
+        let has_seen = |way: Way| header.ways[way as usize].count > 0;
+        let is_by_hook_alone = has_seen(Way::Hook)
+            && Way::all().all(|way| matches!(way, Way::Hook | Way::Run) || !has_seen(way));
+        ensure!(!is_by_hook_alone, "only the pack hook is in use here, and pushes do not pass through that");
+        ensure!(
+            Ledger::of(&setup.state_dir).let_through() <= self.let_through,
+            "work has run unthrottled after a fault; the log has the cause"
+        );
+        let pauses = Pauses::read(self.connection.orders());
+        ensure!(pauses.0.iter().any(|pause| pause.since == self.pause.since), "the pause has ended");
+        Ok(())
+    }
+
+    pub fn has_seen(&self, way: Way) -> bool {
+        self.connection.files.table.header.ways[way as usize].count > 0
+    }
+
+    fn running(&mut self) -> Result<Vec<Running>> {
+        let accounts = Accounts::read();
+        self.connection.administer(|transaction| {
+            let holders: Vec<usize> = transaction.seats.holders().map(|(seat, _)| seat).collect();
+            holders.into_iter().try_for_each(|seat| transaction.reap(seat))?;
+            let describe = |(seat, entry): (usize, &Entry)| {
+                let description = match Label::read(transaction.folder, seat, entry) {
+                    Some(label) => format!("{}, {}", label.operation(), label.requester(&accounts)),
+                    None => format!("process {}", entry.pid),
+                };
+                Running { entry: *entry, description }
+            };
+            Ok(transaction.seats.holders().map(describe).collect())
+        })
+    }
+
+    /// Whether anything may still write, and the words for as much of that as can be seen.
+    fn writers(&mut self) -> Result<Option<Vec<String>>> {
+        let running = self.running()?.into_iter().filter(|work| work.entry.is(Flags::WRITES));
+        let operations: Vec<String> = running.map(|work| work.description).collect();
+        let folder = &self.connection.files.folder;
+        if !operations.is_empty() || !writers::any(folder)? {
+            return Ok(Some(operations).filter(|operations| !operations.is_empty()));
+        }
+        let describe = |pid: u32| {
+            let command = printable(process::command(pid).join(" ").trim_end().as_bytes());
+            format!("process {pid}, which a hook, a command or a forge has started: {command}")
+        };
+        Ok(Some(writers::processes(folder).into_iter().map(describe).collect()))
+    }
+
+    /// If nothing may write any more, makes sure that nothing begins to. Otherwise returns what may.
+    pub fn seal(&mut self) -> Result<Option<Vec<String>>> {
+        if let Some(writers) = self.writers()? {
+            return Ok(Some(writers));
+        }
+        // A writer takes its lock and then looks for the seal. So one of the two must notice the other.
+        self.set_seal(true)?;
+        let latecomers = self.writers()?;
+        if latecomers.is_some() {
+            self.set_seal(false)?;
+        }
+        Ok(latecomers)
+    }
+
+    fn set_seal(&mut self, is_sealed: bool) -> Result<()> {
+        self.pause.is_sealed = is_sealed;
+        let own = self.pause;
+        self.change(|pauses| {
+            if let Some(pause) = pauses.iter_mut().find(|pause| pause.since == own.since) {
+                *pause = own;
+            }
+        })
+        .map(drop)
+    }
+
+    pub fn readers(&mut self) -> Result<Readers> {
+        let (running, mut reader) = (self.running()?, ActivityReader::default());
+        let sign = |work: &Running| {
+            let activity = self.connection.files.root_process(&work.entry).and_then(|root| reader.read(root));
+            [work.entry.id, activity.map_or(0, |activity| activity.digest.into())]
+        };
+        let signs: Vec<[u64; 2]> = running.iter().map(sign).collect();
+        let mut descriptions: Vec<String> = running.into_iter().map(|work| work.description).collect();
+        descriptions.sort();
+        descriptions.dedup();
+        Ok(Readers { descriptions, activity: fingerprint(bytemuck::cast_slice(&signs)) })
+    }
+}
+
+pub fn ensure_enforced(setup: &Setup) -> Result<()> {
+    let mode = setup.config.general.mode;
+    ensure!(mode == Mode::Enforce, "a pause holds nothing back while mode is \"{}\"", <&str>::from(mode));
+    Ok(())
+}
+
+/// Ends every pause but those of running commands. Returns how many it ended, and the owners of the rest.
+pub fn resume(setup: &Setup) -> Result<(usize, Vec<Owner>)> {
+    let mut connection = Connection::open_existing(setup)?;
+    let orders = Orders { setup, state: connection.as_ref().map(Connection::folder) };
+    let (mut ended, mut owners) = (0, Vec::new());
+    let kept = Pauses::change(orders, |pauses| {
+        ended = pauses.extract_if(.., |pause| pause.owner.is_none()).count();
+        owners = pauses.iter().filter_map(|pause| pause.owner).collect();
+    })?;
+    if let Some(connection) = &mut connection {
+        connection.administer(|_| Ok(()))?;
+    }
+    setup.log().command("resume", &format!("ended {ended} pauses"));
+    // A stale copy on disk would bring the pause back with the next state folder.
+    let is_stale = Pauses::read(Orders { setup, state: None }).0.iter().any(|pause| pause.owner.is_none());
+    if is_stale { kept.map(|()| (ended, owners)) } else { Ok((ended, owners)) }
+}
+
+/// For a git command that may write, and takes no ticket: has a pause wait for it. Returns false if one has been sealed
+/// already, so that the command must wait.
+pub fn count_as_writer(connection: &Connection) -> Result<bool> {
+    if writers::is_inherited(connection.folder()) {
+        return Ok(true);
+    }
+    let descriptor = writers::join(connection.folder())?;
+    let pauses = Pauses::read(connection.orders());
+    let may_run = pauses.as_one().is_sealed == 0 || pauses.are_for_us();
+    if may_run {
+        std::mem::forget(descriptor);
+    }
+    Ok(may_run)
+}
