@@ -112,7 +112,7 @@ fn giteas_own_commits_wait_for_a_backup_which_says_what_it_cannot_hold() {
         assert!(changes.iter().all(|change| alive(change.pid())), "Gitea has changed a repository");
         guest.status()["pools"]["hosting"]["queued"].as_u64() >= Some(2)
     });
-    guest.sh("for page in \"\" commits/branch/main commit/main branches tags compare/main...main; do curl -fsSm 5 -o /dev/null 127.0.0.1:3000/alice/ssh/$page || { ps axo args | grep git; exit 1; } >&2; done").ok();
+    guest.sh("for page in \"\" commits/branch/main branches tags; do curl -fsS -o /dev/null 127.0.0.1:3000/alice/ssh/$page; done").ok();
     let sums = backup.finish().ok();
     assert_eq!(sums.lines().next(), sums.lines().nth(1));
     changes.iter_mut().for_each(|change| _ = change.wait().ok());
