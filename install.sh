@@ -56,8 +56,7 @@ tmpfiles=$destdir/etc/tmpfiles.d/git-throttle.conf
 ensure_roots_own() {
     path=$1
     while [ "$path" != / ]; do
-        foreign=$(find "$path" -maxdepth 0 \( ! -user 0 -o ! -type l ! -perm -1000 \( -perm -002 -o -perm -020 ! -group 0 \) \) \
-            2>/dev/null || true)
+        foreign=$(find "$path" -maxdepth 0 \( ! -user 0 -o ! -type l ! -perm -1000 -perm /022 \) 2>/dev/null || true)
         [ -z "$foreign" ] || die "an account other than root can change $path; give it to root, or choose another --prefix"
         path=$(dirname "$path")
     done

@@ -87,11 +87,9 @@ impl AddAssign for Usage {
 
 /// The folder may be the operator's, with other files in it.
 fn role(name: &str) -> Option<Role> {
-    if name
-        .strip_suffix(PATH_FILE)
-        .is_some_and(|prefix| prefix.len() == repository_prefix(Path::new("")).len())
-    {
-        return name.contains('-').then_some(Role::Path);
+    if let Some(prefix) = name.strip_suffix(PATH_FILE).and_then(|prefix| prefix.strip_suffix('-')) {
+        let is_a_prefix = prefix.len() == 16 && prefix.bytes().all(|byte| byte.is_ascii_hexdigit());
+        return is_a_prefix.then_some(Role::Path);
     }
     let (key, rest) = name.split_once('.')?;
     match rest.rsplit('.').next().filter(|_| is_key(key))? {

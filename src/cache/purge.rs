@@ -10,7 +10,7 @@ use nix::fcntl::OFlag;
 use super::contents::{self, Selection, Usage};
 use super::store::DEFAULT_NAME;
 use crate::config::{CacheSettings, Config, Source};
-use crate::host::accounts::Accounts;
+use crate::host::accounts::{Account, Accounts};
 use crate::host::var_tmp;
 use crate::sys::folder::Folder;
 use crate::sys::trust::Place;
@@ -44,28 +44,59 @@ impl Caches {
                 let has_its_own = || account.home.join(".config/git-throttle").exists();
                 if let Some(own) = account.looks(|| has_its_own().then(|| Config::load(source).general.cache))
                 {
-                    caches.add_configured(&own);
+                    caches.add_chosen_by(&account, &own);
                 }
             }
         }
         caches
     }
 
+    fn has(&self, folder: &Folder) -> bool {
+        self.folders.iter().any(|known| known.identity() == folder.identity())
+    }
+
     fn add(&mut self, folder: Folder) {
-        if self.folders.iter().all(|known| known.identity() != folder.identity()) {
+        if !self.has(&folder) {
             self.folders.push(folder);
         }
+    }
+
+    /// Root takes an account's word only for folders that are the account's own.
+    fn add_chosen_by(&mut self, account: &Account, settings: &CacheSettings) {
+        let Some(dir) = &settings.dir else { return };
+        let paths = [dir.clone(), dir.join(account.uid.to_string())];
+        let open = |path: &PathBuf| {
+            let handle = account
+                .looks(|| Place::behind(path).and_then(|place| place.open(OFlag::O_DIRECTORY, 0)).ok())?;
+            Some(Folder::visit(handle, path.clone()))
+        };
+        let in_services = paths.iter().flat_map(|path| var_tmp::as_services_see(path));
+        for folder in paths.iter().filter_map(open).chain(in_services) {
+            if folder.metadata().is_ok_and(|status| status.uid() == account.uid) {
+                self.add(folder);
+            } else if settings.shared
+                && !self.has(&folder)
+                && contents::list(&folder).is_ok_and(|items| !items.is_empty())
+            {
+                self.out_of_reach.push(format!(
+                    "{}, which only {}'s config names",
+                    folder.path().display(),
+                    account.name
+                ));
+            }
+        }
+    }
+
+    fn add_with_those_inside(&mut self, folder: Folder) {
+        folder.accounts_folders("", "").into_iter().for_each(|own| self.add(own));
+        self.add(folder);
     }
 
     /// Both layouts, since `shared` may have been changed.
     fn add_configured(&mut self, settings: &CacheSettings) {
         let Some(dir) = &settings.dir else { return };
         match Place::behind(dir).and_then(|place| place.open(OFlag::O_DIRECTORY, 0)) {
-            Ok(handle) => {
-                let folder = Folder::visit(handle, dir.clone());
-                folder.accounts_folders("", "").into_iter().for_each(|own| self.add(own));
-                self.add(folder);
-            }
+            Ok(handle) => self.add_with_those_inside(Folder::visit(handle, dir.clone())),
             Err(error) if error.kind() == std::io::ErrorKind::NotFound => {}
             Err(error) => match Folder::open(&super::Store::path(settings)) {
                 // The folder above an account's own need not let it list the others.
@@ -73,6 +104,7 @@ impl Caches {
                 _ => self.out_of_reach.push(format!("{}: {error}", dir.display())),
             },
         }
+        var_tmp::as_services_see(dir).into_iter().for_each(|folder| self.add_with_those_inside(folder));
     }
 
     /// Those of other accounts, which only root can clear.

@@ -43,7 +43,7 @@ pub fn stop_flag() -> io::Result<Arc<AtomicBool>> {
 }
 
 pub fn real_git(setup: &Setup) -> Option<RealGit> {
-    RealGit::find(setup.places.git.as_deref(), setup.config.general.git.as_deref())
+    RealGit::trusted(RealGit::find(setup.places.git.as_deref(), setup.config.general.git.as_deref()))
 }
 
 pub fn length(text: &str) -> Result<Duration, String> {

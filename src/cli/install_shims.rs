@@ -37,7 +37,7 @@ pub fn run(arguments: &Arguments, setup: &Setup, out: &mut impl Write) -> Result
     let count = folder::install(
         &arguments.dir,
         &target,
-        RealGit::on_path().or_else(|| super::common::real_git(setup)).as_ref(),
+        RealGit::trusted(RealGit::on_path()).or_else(|| super::common::real_git(setup)).as_ref(),
     )?;
     Ok(writeln!(out, "{count} shims are in {}", arguments.dir.display())?)
 }

@@ -16,7 +16,7 @@ use crate::pool::Setup;
 use crate::pool::pausing::{self, OwnPause};
 use crate::shim::exit::cannot_run;
 use crate::sys::process::{Launch, send};
-use crate::sys::signal::keep_children;
+use crate::sys::signal::{is_ignored, keep_children};
 use crate::text;
 
 const LOOK_EVERY: Duration = Duration::from_millis(50);
@@ -25,6 +25,8 @@ const SAY_EVERY: Duration = Duration::from_secs(5);
 const USUAL_TIMEOUT: Duration = Duration::from_secs(300);
 /// Readers that have done nothing for this long are not waited for.
 const IDLE_AFTER: Duration = Duration::from_secs(1);
+/// The pause must outlast whatever the command does about these. One that was ignored, as under `nohup`, stays so.
+const PASSED_ON: [libc::c_int; 4] = [libc::SIGTERM, libc::SIGHUP, libc::SIGINT, libc::SIGQUIT];
 const MOST_NAMED: usize = 5;
 
 #[derive(clap::Args)]
@@ -56,7 +58,7 @@ pub fn pause(arguments: &Arguments, setup: &Setup, out: &mut impl Write) -> Resu
     }
     // A command's standard output is its own: it may be the backup.
     let out: &mut dyn Write = if has_command { &mut io::stderr() } else { out };
-    writeln!(out, "paused {} {}", setup.state_dir.display(), pause.describe_end())?;
+    say(out, &format!("paused {} {}", setup.state_dir.display(), pause.describe_end()));
     if !has_command && !arguments.wait {
         return Ok(0);
     }
@@ -76,6 +78,11 @@ pub fn pause(arguments: &Arguments, setup: &Setup, out: &mut impl Write) -> Resu
     ended.map(|()| status)
 }
 
+/// A reader that has gone must not end the pause, nor keep the command from running.
+fn say(out: &mut dyn Write, line: &str) {
+    let _ = writeln!(out, "{}", text::printable(line.as_bytes())).and_then(|()| out.flush());
+}
+
 struct Wait<'a> {
     out: &'a mut dyn Write,
     timeout: Duration,
@@ -86,6 +93,9 @@ struct Wait<'a> {
 impl Wait<'_> {
     fn until_drained(&mut self, pause: &mut OwnPause, with_readers: bool) -> Result<()> {
         pause.ensure_it_holds()?;
+        if let Some((account, _)) = pause.setup().other_pools().first().filter(|_| !pause.has_seen_git()) {
+            bail!("git has not used this account's pool; run this as {account}");
+        }
         while let Some(writers) = pause.seal()? {
             self.sleep_for(&writers)?;
             pause.ensure_it_holds()?;
@@ -96,16 +106,12 @@ impl Wait<'_> {
         pause.ensure_it_holds()?;
         let unseen = out_of_reach(pause);
         if unseen.is_empty() {
-            writeln!(self.out, "nothing is running through git-throttle that can change a repository")?;
+            say(self.out, "nothing is running through git-throttle that can change a repository");
         }
         for cause in unseen {
-            writeln!(
-                self.out,
-                "what comes through git-throttle is held, but {}",
-                text::printable(cause.as_bytes())
-            )?;
+            say(self.out, &format!("what comes through this pool is held, but {cause}"));
         }
-        Ok(self.out.flush()?)
+        Ok(())
     }
 
     /// Whoever drains a server wants its clones to finish, but a reader is never a reason to fail.
@@ -124,7 +130,7 @@ impl Wait<'_> {
             }
         }
         if !readers.descriptions.is_empty() {
-            writeln!(self.out, "still connected, and only reading: {}", list(&readers.descriptions))?;
+            say(self.out, &format!("still connected, and only reading: {}", list(&readers.descriptions)));
         }
         Ok(())
     }
@@ -134,8 +140,7 @@ impl Wait<'_> {
             bail!("gave up after {} of waiting for {}", text::duration(self.timeout), list(work));
         }
         if self.said.is_none_or(|said| said.elapsed() >= SAY_EVERY) {
-            writeln!(self.out, "waiting for {}", list(work))?;
-            self.out.flush()?;
+            say(self.out, &format!("waiting for {}", list(work)));
             self.said = Some(Instant::now());
         }
         std::thread::sleep(LOOK_EVERY);
@@ -159,6 +164,11 @@ fn out_of_reach(pause: &OwnPause) -> Vec<String> {
             format!("{} may serve git past it: see {}", <&str>::from(server.sort), server.file.display())
         })
         .collect();
+    let others = pause.setup().other_pools().into_iter();
+    causes.extend(others.map(|(account, _)| format!("{account} has a pool of its own, which is not paused")));
+    if pause.setup().is_private_by_default() && !pause.has_seen_git() {
+        causes.push("no request has come through it; is this the account that serves git?".into());
+    }
     if pause.has_seen(Way::Gitea) || pause.has_seen(Way::SoftServe) {
         causes.push("a forge changes its database, and renames or deletes repositories, without git".into());
     }
@@ -168,8 +178,7 @@ fn out_of_reach(pause: &OwnPause) -> Vec<String> {
 /// Returns the command's status, unless it succeeded although the pause did not hold.
 fn run(command: &[OsString], pause: &mut OwnPause) -> Result<u8> {
     keep_children();
-    // These are passed on, since the pause must outlast whatever the command does about them.
-    let mut signals = Signals::new([libc::SIGTERM, libc::SIGHUP, libc::SIGINT, libc::SIGQUIT])?;
+    let mut signals = Signals::new(PASSED_ON.into_iter().filter(|&number| !is_ignored(number)))?;
     let launch = Launch::of(command.to_vec());
     let mut child = match launch.child().spawn() {
         Ok(child) => child,

@@ -6,12 +6,12 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
-use super::common::exit_status;
-use crate::git::repository;
+use super::common::{exit_status, warn};
 use crate::host::accounts::Accounts;
 use crate::host::tools::run_as;
 use crate::pool::Setup;
-use crate::sys::trust::ensure_only_root_can_change;
+use crate::sys::trust::{Place, ensure_only_root_can_change};
+use nix::fcntl::OFlag;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -20,15 +20,15 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: &Arguments, setup: &Setup) -> Result<u8> {
-    let repo = repository::find(&std::env::current_dir()?, arguments.repo.as_os_str());
-    let status = repo.metadata().ok().filter(|_| repo.join("HEAD").exists());
-    let owner =
-        status.with_context(|| format!("there is no repository at {}", arguments.repo.display()))?.uid();
+    // Root follows no link of another account's, which could lead it to a third one's repository.
+    let repo = std::path::absolute(&arguments.repo)?;
+    let folder = Place::behind(&repo).and_then(|place| place.open(OFlag::O_DIRECTORY, 0));
+    let owner = folder.with_context(|| format!("cannot open {}", repo.display()))?.metadata()?.uid();
     let (accounts, this) = (Accounts::read(), std::env::current_exe()?);
     let name = accounts.name(owner);
     let mut command = if owner == nix::unistd::geteuid().as_raw() {
         // A repository's config and hooks can name programs for git to run.
-        for part in ["config", "hooks", "objects"] {
+        for part in ["config", "hooks", "objects", ".git/config", ".git/hooks", ".git/objects"] {
             ensure_only_root_can_change(&repo.join(part))
                 .context("run this as an account that serves git")?;
         }
@@ -42,5 +42,8 @@ pub fn run(arguments: &Arguments, setup: &Setup) -> Result<u8> {
         run_as(&name, this)
     };
     command.args(setup.places.flags()?).args(["run", "--", "git", "-C"]).arg(&repo).args(["repack", "-adb"]);
-    Ok(exit_status(command.status().context("cannot start the repack")?))
+    // It is not given this terminal, from which it could read.
+    let output = command.output().context("cannot start the repack")?;
+    String::from_utf8_lossy(&output.stderr).lines().for_each(warn);
+    Ok(exit_status(output.status))
 }

@@ -11,6 +11,7 @@ use crate::git::invocation::Invocation;
 use crate::git::ssh_command::{self, LFS_PROGRAMS, SshCommand};
 use crate::host::accounts::Accounts;
 use crate::host::keys::Keys;
+use crate::host::programs;
 use crate::host::sshd::SshdConfig;
 use crate::log::ledger::Topic;
 use crate::pool::Setup;
@@ -72,6 +73,12 @@ fn overridden_access_rules() -> Option<String> {
     let keys = Keys::read(&name, uid, &home, sshd.as_ref());
     if let Some(authoriser) = keys.authoriser() {
         return Some(format!("{} authorises this account's keys", <&str>::from(authoriser)));
+    }
+    let is_blind = keys.text.trim().is_empty() && sshd.as_ref().is_none_or(|sshd| !sshd.is_whole);
+    if is_blind && !programs::forges().is_empty() {
+        return Some(
+            "Gitea runs here, and this account can read neither its own keys nor all of sshd's config".into(),
+        );
     }
     let is_forced = !keys.lead_to_us() || sshd.is_some_and(|sshd| sshd.forces_us_on(&name));
     (is_forced && keys.have_other_commands())

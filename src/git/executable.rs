@@ -11,6 +11,7 @@ use nix::unistd::{AccessFlags, access};
 
 use crate::sys::entry::MARK;
 use crate::sys::process::{Launch, started_as};
+use crate::sys::trust::ensure_only_root_can_change;
 
 pub const EXEC_PATH: &str = "GIT_EXEC_PATH";
 /// Counts the wrapper scripts that we have handed over to, since one may call a shim in its turn.
@@ -78,9 +79,19 @@ impl RealGit {
     /// The first `git` on PATH that is no shim. Relative entries are passed over: we may be running
     /// inside a repository that a client has pushed to.
     pub fn on_path() -> Option<Self> {
-        env::split_paths(&search_path())
-            .filter(|folder| folder.is_absolute())
-            .find_map(|folder| Self::at(&folder.join("git")))
+        Self::all_on_path().next()
+    }
+
+    pub fn all_on_path() -> impl Iterator<Item = Self> {
+        let folders: Vec<PathBuf> =
+            env::split_paths(&search_path()).filter(|folder| folder.is_absolute()).collect();
+        folders.into_iter().filter_map(|folder| Self::at(&folder.join("git")))
+    }
+
+    /// For an operator's command. After `su`, root may have another account's PATH.
+    pub fn trusted(first_choice: Option<Self>) -> Option<Self> {
+        let mut choices = [first_choice?].into_iter().chain(Self::all_on_path());
+        choices.find(|git| ensure_only_root_can_change(&git.path).is_ok())
     }
 
     /// The git that the variable names, else the one that the config file names, else the one on PATH.

@@ -19,8 +19,8 @@ pub enum Authoriser {
 /// The lines of every file in which sshd may find the account's keys or principals.
 pub struct Keys {
     pub text: String,
-    /// sshd's `AuthorizedKeysCommand` for the account.
-    lookup: Vec<String>,
+    /// Whether sshd asks a forge for more.
+    are_a_forges: bool,
 }
 
 pub fn usual_file(account: &Account) -> PathBuf {
@@ -30,13 +30,16 @@ pub fn usual_file(account: &Account) -> PathBuf {
 impl Keys {
     pub fn of(account: &Account, sshd: Option<&SshdConfig>) -> Self {
         let read = || Some(Self::read(account.name, account.uid, account.home, sshd));
-        account.looks(read).unwrap_or(Self { text: String::new(), lookup: Vec::new() })
+        account.looks(read).unwrap_or(Self { text: String::new(), are_a_forges: false })
     }
 
     /// With this process's own rights.
     pub fn read(name: &str, uid: u32, home: &Path, sshd: Option<&SshdConfig>) -> Self {
-        let setting = |keyword: &str| {
-            sshd.and_then(|sshd| shlex::split(sshd.value_for(name, keyword)?)).unwrap_or_default()
+        let setting = |keyword: &str| -> Vec<Vec<String>> {
+            sshd.into_iter()
+                .flat_map(|sshd| sshd.possible_values(name, keyword))
+                .filter_map(shlex::split)
+                .collect()
         };
         let expand = |pattern: &str| {
             let expanded = pattern
@@ -45,13 +48,14 @@ impl Keys {
                 .replace("%U", &uid.to_string());
             home.join(expanded)
         };
-        let named = [setting("authorizedkeysfile"), setting("authorizedprincipalsfile")].concat();
+        let named = [setting("authorizedkeysfile"), setting("authorizedprincipalsfile")].concat().concat();
         let mut files: Vec<PathBuf> =
             USUAL_FILES.into_iter().chain(named.iter().map(String::as_str)).map(expand).collect();
         files.sort();
         files.dedup();
         let texts: Vec<String> = files.into_iter().filter_map(slurp).collect();
-        Self { text: texts.join("\n"), lookup: setting("authorizedkeyscommand") }
+        let are_a_forges = setting("authorizedkeyscommand").iter().any(|words| asks_a_forge(words, name));
+        Self { text: texts.join("\n"), are_a_forges }
     }
 
     /// The words of each key's `command=`.
@@ -67,8 +71,7 @@ impl Keys {
     }
 
     pub fn authoriser(&self) -> Option<Authoriser> {
-        let is_forge = |word: &String| ["gitea", "forgejo", "gogs"].iter().any(|name| word.contains(name));
-        if self.lookup.iter().any(is_forge) {
+        if self.are_a_forges {
             return Some(Authoriser::Gitea);
         }
         self.commands().find_map(|words| {
@@ -93,4 +96,13 @@ impl Keys {
 
 fn is_ours(words: &[String]) -> bool {
     words.iter().any(|word| word.contains("git-throttle"))
+}
+
+/// `gitea keys` answers for one account, which is `git` unless it is told another.
+fn asks_a_forge(command: &[String], account: &str) -> bool {
+    let is_forge = |word: &String| ["gitea", "forgejo"].iter().any(|name| word.contains(name));
+    let mut options = command.windows(2).filter(|pair| pair[0] == "-e" || pair[0] == "--expected");
+    let joined = || command.iter().find_map(|word| word.strip_prefix("--expected="));
+    let expected = options.next().map(|pair| &pair[1][..]).or_else(joined).unwrap_or("git");
+    command.iter().any(is_forge) && (expected == account || expected == "%u")
 }

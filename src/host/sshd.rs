@@ -17,13 +17,27 @@ struct Line {
     value: String,
 }
 
-pub struct SshdConfig(Vec<Line>);
+pub struct SshdConfig {
+    lines: Vec<Line>,
+    /// Whether every file that it includes could be read.
+    pub is_whole: bool,
+}
+
+fn is_about_users(criterion: &[String]) -> bool {
+    criterion[0].eq_ignore_ascii_case("user")
+}
+
+fn lists(patterns: &str, account: &str) -> bool {
+    patterns
+        .split(',')
+        .any(|pattern| glob::Pattern::new(pattern).is_ok_and(|pattern| pattern.matches(account)))
+}
 
 impl SshdConfig {
     pub const FILE: &str = "/etc/ssh/sshd_config";
 
     pub fn read() -> Option<Self> {
-        let mut config = Self(Vec::new());
+        let mut config = Self { lines: Vec::new(), is_whole: true };
         config.add(Path::new(Self::FILE), Vec::new(), 0).map(|()| config)
     }
 
@@ -37,10 +51,10 @@ impl SshdConfig {
                 "include" if depth < MOST_INCLUDES => {
                     let files = |pattern: &String| glob::glob(Path::new(FOLDER).join(pattern).to_str()?).ok();
                     for included in words().iter().filter_map(files).flatten().flatten() {
-                        self.add(&included, criteria.clone(), depth + 1)?;
+                        self.is_whole &= self.add(&included, criteria.clone(), depth + 1).is_some();
                     }
                 }
-                _ => self.0.push(Line { criteria: criteria.clone(), keyword, value: value.to_owned() }),
+                _ => self.lines.push(Line { criteria: criteria.clone(), keyword, value: value.to_owned() }),
             }
         }
         Some(())
@@ -48,9 +62,17 @@ impl SshdConfig {
 
     /// How many connections may be waiting to log in before sshd starts to drop new ones.
     pub fn max_startups(&self) -> u32 {
-        let line = self.0.iter().find(|line| line.keyword == "maxstartups");
+        let line = self.lines.iter().find(|line| line.keyword == "maxstartups");
         line.and_then(|line| line.value.split([':', ' ']).next()?.parse().ok())
             .unwrap_or(DEFAULT_MAX_STARTUPS)
+    }
+
+    /// Every value of `keyword` that is not in a block for other users.
+    pub fn possible_values(&self, account: &str, keyword: &str) -> impl Iterator<Item = &str> {
+        let excludes_it = move |pair: &[String]| is_about_users(pair) && !lists(&pair[1], account);
+        let applies =
+            move |line: &&Line| line.keyword == keyword && !line.criteria.windows(2).any(excludes_it);
+        self.lines.iter().filter(applies).map(|line| line.value.as_str())
     }
 
     pub fn forces_us_on(&self, account: &str) -> bool {
@@ -59,11 +81,8 @@ impl SshdConfig {
 
     /// The value of `keyword`, in lower case, in a `Match User` block for `account`, or else the global one.
     pub fn value_for(&self, account: &str, keyword: &str) -> Option<&str> {
-        let matches =
-            |pattern: &str| glob::Pattern::new(pattern).is_ok_and(|pattern| pattern.matches(account));
-        let names_it =
-            |pair: &[String]| pair[0].eq_ignore_ascii_case("user") && pair[1].split(',').any(matches);
-        let lines = || self.0.iter().filter(|line| line.keyword == keyword);
+        let names_it = |pair: &[String]| is_about_users(pair) && lists(&pair[1], account);
+        let lines = || self.lines.iter().filter(|line| line.keyword == keyword);
         let own = lines().find(|line| line.criteria.windows(2).any(names_it));
         own.or_else(|| lines().find(|line| line.criteria.len() < 2)).map(|line| line.value.as_str())
     }

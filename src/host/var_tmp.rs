@@ -17,49 +17,51 @@ fn identity(path: impl AsRef<Path>) -> Option<(u64, u64)> {
     fs::metadata(path).ok().map(|status| (status.dev(), status.ino()))
 }
 
-/// The processes that we may look into, but for those in containers, and the path to the `/var/tmp` of each.
-fn of_processes() -> impl Iterator<Item = (u32, PathBuf)> {
-    let own = [identity("/proc/self/root"), identity("/proc/self/ns/pid")];
-    let is_of_this_host = move |pid: &u32| {
-        [identity(format!("/proc/{pid}/root")), identity(format!("/proc/{pid}/ns/pid"))] == own
-    };
-    process::all()
-        .into_iter()
-        .filter(is_of_this_host)
-        .map(|pid| (pid, format!("/proc/{pid}/root{PATH}").into()))
+/// The processes that we may look into, but for those in containers.
+fn processes_of_this_host() -> impl Iterator<Item = u32> {
+    let signs = |process: &str| ["root", "ns/pid"].map(|name| identity(format!("/proc/{process}/{name}")));
+    let own = signs("self");
+    process::all().into_iter().filter(move |pid| signs(&pid.to_string()) == own)
 }
 
 /// Whether a process of this account, which is not root, has another `/var/tmp` than ours.
 pub fn is_hidden_from_own_account() -> bool {
     let uid = nix::unistd::geteuid();
     let is_own =
-        |pid: u32| fs::metadata(format!("/proc/{pid}")).is_ok_and(|status| status.uid() == uid.as_raw());
-    !uid.is_root()
-        && of_processes().any(|(pid, path)| {
-            is_own(pid) && identity(path).is_some_and(|theirs| Some(theirs) != identity(PATH))
-        })
+        |pid: &u32| fs::metadata(format!("/proc/{pid}")).is_ok_and(|status| status.uid() == uid.as_raw());
+    let mut theirs =
+        processes_of_this_host().filter(is_own).filter_map(|pid| identity(format!("/proc/{pid}/root{PATH}")));
+    !uid.is_root() && theirs.any(|theirs| Some(theirs) != identity(PATH))
 }
 
-/// Each that can be reached, ours first. That of a service which has crashed is still on disk.
-fn views() -> Vec<Folder> {
-    let on_disk = glob::glob(&format!("{PATH}/systemd-private-*/tmp")).into_iter().flatten().flatten();
-    let checked = [PathBuf::from(PATH)].into_iter().chain(on_disk).filter_map(|path| {
-        Some((Place::behind(&path).and_then(|place| place.open(OFlag::O_DIRECTORY, 0)).ok()?, path))
-    });
-    // An account can choose its own mounts, so no link in them is followed.
-    let mounted = of_processes().filter_map(|(_, path)| {
-        let root = Folder::visit(File::open(path.parent()?.parent()?).ok()?, PathBuf::new());
-        Some((root.folder("var")?.file("tmp", OFlag::O_DIRECTORY).ok()?, path))
-    });
-    let mut seen = BTreeSet::new();
-    let is_new = |(file, _): &(File, PathBuf)| {
-        file.metadata().is_ok_and(|status| seen.insert((status.dev(), status.ino())))
+/// The folder `path` as each service with mounts of its own sees it. An account can choose its mounts, so no link in
+/// them is followed.
+pub fn as_services_see(path: &Path) -> Vec<Folder> {
+    let mut namespaces = BTreeSet::from([identity("/proc/self/ns/mnt")]);
+    let open = |pid: u32| {
+        let root = PathBuf::from(format!("/proc/{pid}/root"));
+        let root = Folder::visit(File::open(&root).ok()?, root);
+        path.iter().skip(1).try_fold(root, |folder, name| folder.folder(name.to_str()?))
     };
-    checked.chain(mounted).filter(is_new).map(|(file, path)| Folder::visit(file, path)).collect()
+    let firsts =
+        processes_of_this_host().filter(|pid| namespaces.insert(identity(format!("/proc/{pid}/ns/mnt"))));
+    firsts.filter_map(open).collect()
 }
 
-/// The folders called `prefix`, an account's number and then `suffix`, in every view. Each is that account's own. For any
-/// account but root, only its own are found.
+/// The folders called `prefix`, an account's number and then `suffix`, in every `/var/tmp` that can be reached. Each is
+/// that account's own. For any account but root, only its own are found.
 pub fn accounts_folders(prefix: &str, suffix: &str) -> Vec<Folder> {
-    views().iter().flat_map(|view| view.accounts_folders(prefix, suffix)).collect()
+    // That of a service which has crashed is still on disk.
+    let private = glob::glob(&format!("{PATH}/systemd-private-*/tmp")).into_iter().flatten().flatten();
+    let open = |path: PathBuf| {
+        Some(Folder::visit(
+            Place::behind(&path).and_then(|place| place.open(OFlag::O_DIRECTORY, 0)).ok()?,
+            path,
+        ))
+    };
+    let views =
+        [PATH.into()].into_iter().chain(private).filter_map(open).chain(as_services_see(Path::new(PATH)));
+    let mut seen = BTreeSet::new();
+    let distinct = views.filter(|view| seen.insert(view.identity()));
+    distinct.flat_map(|view| view.accounts_folders(prefix, suffix)).collect()
 }

@@ -106,6 +106,6 @@ impl<'a> Ledger<'a> {
         let entries = self.folders().filter_map(|folder| fs::read_dir(folder).ok()).flatten().flatten();
         let ours = entries.filter(|entry| entry.file_name().as_bytes().starts_with(self.prefix.as_bytes()));
         ours.filter_map(|entry| open(&entry.path(), false))
-            .fold(0, |sum, file| sum.saturating_add(read(&file).let_through))
+            .fold(0_u64, |sum, file| sum.wrapping_add(read(&file).let_through))
     }
 }

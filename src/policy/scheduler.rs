@@ -89,6 +89,7 @@ pub struct Scheduler<'a> {
     pub limit: u32,
     pub paused: bool,
     pub is_sealed: bool,
+    pub awaits_jobs: bool,
     pub load: Load,
     pub costs: Costs,
     pub now: Moment,
@@ -193,7 +194,7 @@ impl Scheduler<'_> {
             || if entry.is(Flags::WRITES) {
                 entry.is(Flags::EXEMPT) && !self.is_sealed
             } else {
-                entry.is(Flags::EXEMPT) || usage.has_a_push
+                entry.is(Flags::EXEMPT) || usage.has_a_push || self.awaits_jobs
             }
     }
 
@@ -380,6 +381,7 @@ mod tests {
             limit: rules.strategy.range().1,
             paused: false,
             is_sealed: false,
+            awaits_jobs: false,
             load,
             costs,
             now: Moment(1),

@@ -102,6 +102,7 @@ impl World {
             limit: self.limit,
             paused: self.paused,
             is_sealed: false,
+            awaits_jobs: false,
             load: self.load,
             costs: self.costs,
             now: self.now,

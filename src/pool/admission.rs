@@ -329,7 +329,8 @@ impl<'a> Admission<'a> {
             Caller::Arrival { entering: ancestry.saw_any_holder().then_some(*pool) },
         )?;
         let mut waiter = Waiter::new(request, &ancestry, *pool, notes);
-        waiter.has_begun = request.operation.kind != Kind::Gc && connection.is_part_of_begun_work();
+        waiter.has_begun =
+            request.operation.kind != Kind::Gc && connection.is_part_of_begun_work(request.operation.writes);
         let outcome = waiter.run(connection, peer)?;
         *pool = waiter.pool;
         // Priority is inherited, so only the outermost ticket sets it.

@@ -16,11 +16,12 @@ use crate::git::interrupt::Doomed;
 use crate::history::End;
 use crate::host::accounts::Accounts;
 use crate::host::pinned::Pinned;
-use crate::host::process::upload_pack_above;
-use crate::policy::entry::{Entry, State};
+use crate::host::process::{is_receive_pack, upload_pack_above};
+use crate::policy::entry::{Entry, Flags, State};
 use crate::policy::operation::{Kind, OperationId, Stage};
 use crate::policy::pattern::Requester;
 use crate::sys::process::may_signal;
+use crate::sys::signal::DeferredSignals;
 
 /// Each takes a thread and a few descriptors.
 pub(super) const AT_ONCE: usize = 64;
@@ -146,6 +147,8 @@ fn in_threads<T: Send, R: Send>(items: Vec<T>, work: impl Fn(T) -> R + Sync) -> 
 
 /// Ends the operation of each of `holders`, and returns their fates. `None` is for one that has ended by itself.
 pub(super) fn end(connection: &mut Connection, holders: &[Entry], cause: Cause) -> Result<Vec<Option<Fate>>> {
+    // To be interrupted half way would leave pushes stopped.
+    let _deferred = DeferredSignals::begin();
     let tickets = &connection.files.tickets;
     let held = in_threads(holders.to_vec(), |holder| hold(tickets, &holder, cause));
     // This comes before the signals, since an operation is recorded as soon as it ends.
@@ -187,6 +190,11 @@ fn hold(tickets: &Tickets, entry: &Entry, cause: Cause) -> Result<Doomed, Option
         let is_for_others = entry.stage == Stage::BuildCached && root().is_none();
         return Err(lock().filter(|_| !is_for_others).map(|_| Fate::OutOfReach));
     };
-    Doomed::hold(root, if is_a_stalled_builder { Kind::Command } else { entry.kind })
-        .ok_or(Some(Fate::LeftToFinish))
+    // A push that `run` has started, or that was found in a rebuilt table, is a push all the same.
+    let kind = match entry.kind {
+        _ if is_receive_pack(root.pid) && entry.is(Flags::WRITES) => Kind::Push,
+        _ if is_a_stalled_builder => Kind::Command,
+        kind => kind,
+    };
+    Doomed::hold(root, kind).ok_or(Some(Fate::LeftToFinish))
 }

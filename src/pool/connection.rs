@@ -9,7 +9,7 @@ use super::accounting::publish;
 use super::blocks::{self, Blocks};
 use super::monitor::lease;
 use super::orders::Orders;
-use super::pauses::{self, Pause, Pauses};
+use super::pauses::{self, Pause, Pauses, Phase};
 use super::setup::Setup;
 use super::store::files::Files;
 use super::store::header::Header;
@@ -92,7 +92,7 @@ impl Connection {
         if let Some((since, length, boot)) =
             inherited.filter(|_| self.folder().stat(pauses::FILE.name).is_err())
         {
-            let pause = Pause { boot, since: since.0, length, is_sealed: false, owner: None };
+            let pause = Pause { boot, since: since.0, length, phase: Phase::Begun, owner: None };
             let _ = Pauses::change(orders, |pauses| *pauses = vec![pause]);
         }
         for order in [&blocks::FILE, &pauses::FILE] {
@@ -115,10 +115,10 @@ impl Connection {
     }
 
     /// Whether this process is part of work that a pause is waiting for, or has been made for.
-    pub(super) fn is_part_of_begun_work(&self) -> bool {
+    pub(super) fn is_part_of_begun_work(&self, writes: bool) -> bool {
         writers::is_inherited(self.folder())
             || self.files.table.header.pause.since != Moment::NEVER
-                && Pauses::read(self.orders()).are_for_us()
+                && Pauses::read(self.orders()).let_us_pass(self.orders(), writes)
     }
 
     /// For a process that outlives the work that started it, and must not hold a pause up while it waits.

@@ -25,9 +25,19 @@ pub struct Pause {
     /// As a [`Moment`]. It also tells one pause from another.
     pub since: u64,
     pub length: Option<Duration>,
-    /// Whether all that may write has ended, so that even exempt work of that kind must now wait.
-    pub is_sealed: bool,
+    pub phase: Phase,
     pub owner: Option<Owner>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Phase {
+    Begun,
+    /// It waits for a hook's background jobs, which may be reading from this server.
+    AwaitingJobs,
+    /// All that may write has ended, so even exempt work of that kind must now wait.
+    Sealed,
+    /// The same, but the command of another pause has been let write.
+    Overrun,
 }
 
 /// The `pause -- COMMAND` with which a pause ends. It has a lock on a file named for the pause.
@@ -110,7 +120,12 @@ impl Pauses {
         header::Pause {
             since: Moment(since),
             micros: ends.and_then(|ends| ends.into_iter().max()).map_or(0, |last| (last - since).max(1)),
-            is_sealed: self.0.iter().any(|pause| pause.is_sealed).into(),
+            is_sealed: self
+                .0
+                .iter()
+                .any(|pause| matches!(pause.phase, Phase::Sealed | Phase::Overrun))
+                .into(),
+            awaits_jobs: self.0.iter().any(|pause| pause.phase == Phase::AwaitingJobs).into(),
         }
     }
 
@@ -118,10 +133,23 @@ impl Pauses {
         self.0.iter().filter_map(|pause| pause.owner)
     }
 
-    /// Whether this process is part of a command that a pause has been made for.
-    pub fn are_for_us(&self) -> bool {
-        self.owners().any(|owner| {
+    /// Whether this process is part of a command that a pause has been made for. If so and it `writes`, the pauses of
+    /// other commands learn of it.
+    pub(super) fn let_us_pass(&self, orders: Orders, writes: bool) -> bool {
+        let is_ours = |owner: Owner| {
             process::ancestors().0.contains(&owner.pid) && process::started(owner.pid) == owner.started
-        })
+        };
+        let is_overrun =
+            |pause: &Pause| pause.phase == Phase::Sealed && pause.owner.is_some_and(|owner| !is_ours(owner));
+        let may_pass = self.owners().any(is_ours);
+        if may_pass && writes && self.0.iter().any(is_overrun) {
+            let overrun = |pauses: &mut Vec<Pause>| {
+                for pause in pauses.iter_mut().filter(|pause| is_overrun(pause)) {
+                    pause.phase = Phase::Overrun;
+                }
+            };
+            return Self::change(orders, overrun).is_ok();
+        }
+        may_pass
     }
 }

@@ -3,11 +3,11 @@
 use std::fs::File;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 
 use super::connection::Connection;
 use super::orders::Orders;
-use super::pauses::{Owner, Pause, Pauses};
+use super::pauses::{Owner, Pause, Pauses, Phase};
 use super::setup::Setup;
 use super::store::labels::Label;
 use super::store::writers;
@@ -18,6 +18,7 @@ use crate::host::process;
 use crate::log::ledger::Ledger;
 use crate::policy::entry::{Entry, Flags};
 use crate::policy::operation::Way;
+use crate::policy::pool::Pool;
 use crate::sys::clock::Moment;
 use crate::text::{self, fingerprint, printable};
 
@@ -55,7 +56,7 @@ impl OwnPause {
             boot: setup.host().boot(),
             since: Moment::now().0,
             length,
-            is_sealed: false,
+            phase: Phase::Begun,
             owner: is_tied.then(|| Owner { pid, started: process::started(pid) }),
         };
         let let_through = Ledger::of(&setup.state_dir).let_through();
@@ -63,7 +64,10 @@ impl OwnPause {
         if is_tied {
             own.locks = pause.lock(own.connection.orders())?;
         }
-        let kept = own.change(|pauses| pauses.push(pause))?;
+        let mut kept = own.change(|pauses| pauses.push(pause))?;
+        if own.setup().is_private() {
+            kept = kept.and_then(|()| own.connection.orders().ensure_disk_is_seen());
+        }
         own.connection.setup.log().command("pause", &format!("paused {}", own.describe_end()));
         Ok((own, kept))
     }
@@ -95,7 +99,7 @@ impl OwnPause {
         self.connection.refresh_config();
         if self.connection.follow_the_folder()? {
             ensure!(
-                self.pause.is_sealed,
+                self.pause.phase == Phase::Sealed,
                 "the state folder was removed, so the work that was running is out of sight"
             );
             if self.pause.owner.is_some() {
@@ -106,6 +110,11 @@ impl OwnPause {
                 pauses.retain(|other| other.since != pause.since);
                 pauses.push(pause);
             })?;
+            let admitted = self.connection.files.table.header.pools[Pool::Hosting].counters.admitted;
+            ensure!(
+                admitted == 0,
+                "the state folder was removed, and work was let in before the pause was back"
+            );
         }
         ensure_enforced(&self.connection.setup)?;
         self.connection.files.table.read_header()?;
@@ -119,12 +128,22 @@ impl OwnPause {
             && Way::all().all(|way| matches!(way, Way::Hook | Way::Run) || !has_seen(way));
         ensure!(!is_by_hook_alone, "only the pack hook is in use here, and pushes do not pass through that");
         ensure!(
-            Ledger::of(&setup.state_dir).let_through() <= self.let_through,
+            Ledger::of(&setup.state_dir).let_through() == self.let_through,
             "work has run unthrottled after a fault; the log has the cause"
         );
         let pauses = Pauses::read(self.connection.orders());
-        ensure!(pauses.0.iter().any(|pause| pause.since == self.pause.since), "the pause has ended");
+        let own =
+            pauses.0.iter().find(|pause| pause.since == self.pause.since).context("the pause has ended")?;
+        ensure!(own.phase != Phase::Overrun, "the command of another pause has run something that may write");
         Ok(())
+    }
+
+    pub fn setup(&self) -> &Setup {
+        &self.connection.setup
+    }
+
+    pub fn has_seen_git(&self) -> bool {
+        Way::all().any(|way| way != Way::Run && self.has_seen(way))
     }
 
     pub fn has_seen(&self, way: Way) -> bool {
@@ -151,15 +170,15 @@ impl OwnPause {
     fn writers(&mut self) -> Result<Option<Vec<String>>> {
         let running = self.running()?.into_iter().filter(|work| work.entry.is(Flags::WRITES));
         let operations: Vec<String> = running.map(|work| work.description).collect();
-        let folder = &self.connection.files.folder;
-        if !operations.is_empty() || !writers::any(folder)? {
+        if !operations.is_empty() || !writers::any(self.connection.folder())? {
             return Ok(Some(operations).filter(|operations| !operations.is_empty()));
         }
+        self.enter(Phase::AwaitingJobs)?;
         let describe = |pid: u32| {
             let command = printable(process::command(pid).join(" ").trim_end().as_bytes());
             format!("process {pid}, which a hook, a command or a forge has started: {command}")
         };
-        Ok(Some(writers::processes(folder).into_iter().map(describe).collect()))
+        Ok(Some(writers::processes(self.connection.folder()).into_iter().map(describe).collect()))
     }
 
     /// If nothing may write any more, makes sure that nothing begins to. Otherwise returns what may.
@@ -168,16 +187,18 @@ impl OwnPause {
             return Ok(Some(writers));
         }
         // A writer takes its lock and then looks for the seal. So one of the two must notice the other.
-        self.set_seal(true)?;
+        self.enter(Phase::Sealed)?;
         let latecomers = self.writers()?;
         if latecomers.is_some() {
-            self.set_seal(false)?;
+            self.enter(Phase::Begun)?;
         }
         Ok(latecomers)
     }
 
-    fn set_seal(&mut self, is_sealed: bool) -> Result<()> {
-        self.pause.is_sealed = is_sealed;
+    fn enter(&mut self, phase: Phase) -> Result<()> {
+        if std::mem::replace(&mut self.pause.phase, phase) == phase {
+            return Ok(());
+        }
         let own = self.pause;
         self.change(|pauses| {
             if let Some(pause) = pauses.iter_mut().find(|pause| pause.since == own.since) {
@@ -233,7 +254,7 @@ pub fn count_as_writer(connection: &Connection) -> Result<bool> {
     }
     let descriptor = writers::join(connection.folder())?;
     let pauses = Pauses::read(connection.orders());
-    let may_run = pauses.as_one().is_sealed == 0 || pauses.are_for_us();
+    let may_run = pauses.as_one().is_sealed == 0 || pauses.let_us_pass(connection.orders(), true);
     if may_run {
         std::mem::forget(descriptor);
     }

@@ -14,9 +14,10 @@ use super::store::tickets::Tickets;
 use super::store::wake::{self, Waker};
 use crate::config::{Mode, Plan};
 use crate::history::{CacheResult, End};
+use crate::host::process::is_receive_pack;
 use crate::policy::cost::SMALL_CPU;
 use crate::policy::entry::{Entry, Flags, State};
-use crate::policy::operation::Stage;
+use crate::policy::operation::{Kind, Stage};
 use crate::policy::pool::{PerPool, Pool};
 use crate::policy::scheduler::Scheduler;
 use crate::policy::seats::Seats;
@@ -281,6 +282,7 @@ impl<'a> Transaction<'a> {
             .map(|(pool, id, pid)| Entry {
                 pid: pid.unwrap_or(0),
                 flags: Flags::WRITES,
+                kind: if pid.is_some_and(is_receive_pack) { Kind::Push } else { Kind::Command },
                 ..Entry::new(id, pool, State::Running, self.now)
             })
             .collect();

@@ -43,6 +43,33 @@ pub fn keep_children() {
     let _ = unsafe { signal(Signal::SIGCHLD, SigHandler::SigDfl) };
 }
 
+pub fn is_ignored(number: libc::c_int) -> bool {
+    let mut action = std::mem::MaybeUninit::<libc::sigaction>::zeroed();
+    // SAFETY: with no new action the call only fills in the old one, and all zeros are a valid one too.
+    unsafe {
+        libc::sigaction(number, std::ptr::null(), action.as_mut_ptr());
+        action.assume_init().sa_sigaction == libc::SIG_IGN
+    }
+}
+
+/// Holds back the signals that ask a process to end, until it is dropped.
+pub struct DeferredSignals(Option<SigSet>);
+
+impl DeferredSignals {
+    pub fn begin() -> Self {
+        let signals = Signal::SIGINT | Signal::SIGTERM | Signal::SIGHUP | Signal::SIGQUIT | Signal::SIGTSTP;
+        Self(signals.thread_swap_mask(SigmaskHow::SIG_BLOCK).ok())
+    }
+}
+
+impl Drop for DeferredSignals {
+    fn drop(&mut self) {
+        if let Some(mask) = self.0 {
+            let _ = mask.thread_set_mask();
+        }
+    }
+}
+
 /// Interrupts blocking system calls with EINTR until it is dropped.
 pub struct Alarm {
     timer: Option<Timer>,

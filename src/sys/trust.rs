@@ -44,11 +44,11 @@ fn is_a(status: &FileStat, kind: SFlag) -> bool {
     SFlag::from_bits_truncate(status.st_mode) & SFlag::S_IFMT == kind
 }
 
-/// In a sticky folder, such as `/tmp`, each file answers for itself. So does a device: what is written to it does not
+/// The group's bit counts even for root's group, since an ACL shows there. In a sticky folder, such as `/tmp`, each file answers for itself. So does a device: what is written to it does not
 /// change it.
 fn others_can_change(status: &FileStat) -> bool {
     let is_sticky = is_a(status, SFlag::S_IFDIR) && status.st_mode & libc::S_ISVTX != 0;
-    let is_writable = status.st_mode & 0o002 != 0 || status.st_mode & 0o020 != 0 && status.st_gid != 0;
+    let is_writable = status.st_mode & 0o022 != 0;
     let has_content = !is_a(status, SFlag::S_IFLNK) && !is_a(status, SFlag::S_IFCHR);
     status.st_uid != 0 || is_writable && has_content && !is_sticky
 }

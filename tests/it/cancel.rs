@@ -337,3 +337,20 @@ fn top_cancels_or_blocks_the_selected_row_after_asking() {
     job("bob").finish().ok();
     jobs[0].finish().ok();
 }
+
+#[test]
+fn a_push_that_was_found_in_a_rebuilt_table_is_left_whole_too() {
+    let sandbox = Sandbox::new("log = '$HOME/log'\nhosting.stall.kill_after = '500ms'").with_repo();
+    sandbox.sh("mkfifo hold").ok();
+    sandbox.script(
+        "repo.git/hooks/update",
+        "case $1 in */two) rm $HOME/state/table.*; exec cat $HOME/hold; esac",
+    );
+    let mut push = push(&sandbox).start();
+    until("it has been dealt with", || {
+        !sandbox.json("status").is_null() && !sandbox.logged("fault").is_empty()
+    });
+    has(sandbox.logged("fault")[0]["message"].as_str().unwrap(), "left to finish");
+    sandbox.sh("echo > hold").ok();
+    push.wait().ok();
+}

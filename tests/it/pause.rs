@@ -272,3 +272,48 @@ fn a_pause_outlasts_a_damaged_table_and_the_removal_of_the_state_folder() {
         waiter.await_in();
     }
 }
+
+#[test]
+fn a_backup_fails_if_the_command_of_another_pause_writes_meanwhile() {
+    let sandbox = Sandbox::new("");
+    let mut backup = backup(&sandbox, "copy");
+    around(&sandbox, "$THROTTLE run -- true").finish().ok();
+    sandbox.open_gate("copy");
+    let result = backup.wait();
+    assert_eq!(result.code, 1);
+    has(&result.err, "the command of another pause");
+}
+
+#[test]
+fn a_hooks_background_job_can_read_over_a_new_connection() {
+    let sandbox = Sandbox::new("").with_repo();
+    sandbox.sh("mkfifo done").ok();
+    sandbox.script("repo.git/hooks/post-receive", "cat $HOME/done >/dev/null 2>&1 &");
+    let mut push = push(&sandbox, "new").start();
+    push.wait().ok();
+    let mut backup = around(&sandbox, "true");
+    until("it names the job", || backup.err().contains("/done"));
+    sandbox.shimmed("git clone -q file://$HOME/repo.git read; echo > done").ok();
+    backup.wait().ok();
+}
+
+#[test]
+fn the_command_runs_with_nobody_reading_and_keeps_an_ignored_signal_ignored() {
+    let sandbox = Sandbox::new("");
+    let script = "read go; exec nohup $THROTTLE pause -- sh -c 'kill -HUP $PPID $$; : > ran' 2>&1";
+    let mut backup = sandbox.sh(script).start_piped();
+    backup.child.stdout.take();
+    backup.send("\n");
+    backup.wait().ok();
+    assert!(sandbox.path("ran").exists());
+}
+
+#[test]
+fn a_backup_by_an_account_that_does_not_serve_git_fails() {
+    needs!("root", "ip");
+    let guest = Guest::new("");
+    guest.sh("rm -r /run/git-throttle; runuser -u git -- git-throttle run -- true").ok();
+    let result = guest.sh("runuser -u www-data -- git-throttle pause -- true").finish();
+    assert_eq!(result.code, 1);
+    has(&result.err, "run this as git");
+}

@@ -137,3 +137,13 @@ fn uninstalling_removes_the_packs_and_says_what_it_leaves() {
         .iter()
         .for_each(|part| has(&said, part));
 }
+
+#[test]
+fn a_configured_folder_is_cleared_in_a_private_tmp_too() {
+    needs!("root", "ip");
+    let guest = guest(&format!("{ON}dir = '/var/tmp/packs'"));
+    let _service = private_service(&guest, "mount -t tmpfs none");
+    await_entries(&guest, 1);
+    guest.sh("git-throttle cache clear").ok();
+    assert_eq!(guest.sh(PACKS).ok(), "0\n");
+}

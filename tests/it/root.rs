@@ -43,6 +43,10 @@ fn root_runs_no_program_and_takes_no_path_that_another_account_can_change() {
     guest.sh("runuser -u git -- /usr/local/libexec/git-throttle/git-upload-pack --advertise-refs /srv/git/repo.git").ok();
     assert_eq!(guest.sh("cat /tmp/ran").ok(), "git\n");
 
+    // As after `su`.
+    guest.sh("PATH=/home/git:$PATH; git-throttle doctor || git-throttle install-shims /root/shims").ok();
+    assert_eq!(guest.sh("cat /tmp/ran").ok(), "git\n");
+
     // As under `sudo -E`.
     let own = "install -d -o git /home/git/.config/git-throttle; cd /home/git/.config/git-throttle
         echo \"log = '/etc/victim'\" > config.toml; HOME=/home/git";
@@ -170,10 +174,16 @@ fn shell_refuses_an_account_whose_keys_have_access_rules() {
     let bind = |command: &str| format!("sed -i 's|^|command=\"{command}\" |' /home/git/.ssh/authorized_keys");
     let elsewhere = "mv /home/git/.ssh/authorized_keys /etc/ssh/keys.git; echo 'AuthorizedKeysFile /etc/ssh/keys.%u' >> /etc/ssh/sshd_config";
     let looked_up = "echo 'AuthorizedKeysCommand /usr/bin/gitea keys -u %u\nAuthorizedKeysCommandUser git' >> /etc/ssh/sshd_config";
+    let unreadable =
+        "install -m 600 /dev/null /etc/ssh/secret; echo 'Include secret' >> /etc/ssh/sshd_config";
     for (setup, cause) in [
         (GITOLITE.to_owned(), "gitolite authorises"),
         (format!("{}; {elsewhere}", bind("/usr/bin/gitea --config=/a.ini serv key-1")), "gitea authorises"),
         (looked_up.to_owned(), "gitea authorises"),
+        (
+            format!("{unreadable}; echo 'Match Group git' >> /etc/ssh/sshd_config; {looked_up}"),
+            "gitea authorises",
+        ),
         (bind("read-only"), "overrides the commands"),
     ] {
         let guest = Guest::new("");
@@ -201,5 +211,8 @@ fn the_repack_that_report_suggests_is_done_as_the_repositorys_owner() {
         .ok();
     assert_eq!(guest.sh("find /srv/git ! -user git").ok(), "");
     guest.sh(&format!("cd /; runuser -u git -- {command}")).ok();
+    let link =
+        "runuser -u git -- ln -s /root/work/.git /srv/git/link.git; git-throttle repack /srv/git/link.git";
+    fails(&guest, link, "another account could have made");
     fails(&guest, &format!("chown root /srv/git/repo.git; {command}"), "other than root can change");
 }

@@ -79,7 +79,9 @@ pub struct Pause {
     /// 0 if its end is not known.
     pub micros: u64,
     /// Not 0 if it holds back even exempt work that may write.
-    pub is_sealed: u64,
+    pub is_sealed: u32,
+    /// Not 0 if it waits for background jobs, and so lets reads in.
+    pub awaits_jobs: u32,
 }
 
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
@@ -172,6 +174,7 @@ impl Header {
             limit,
             paused: self.pause.remaining(now).is_some(),
             is_sealed: self.pause.is_sealed != 0,
+            awaits_jobs: self.pause.awaits_jobs != 0,
             load: self.load,
             costs: self.costs,
             now,
