@@ -16,5 +16,7 @@ pub mod policy;
 pub mod pool;
 pub mod report;
 pub mod shim;
+#[cfg(test)]
+mod simulation;
 pub mod sys;
 pub mod text;

@@ -12,13 +12,14 @@ use super::output::Output;
 use super::seed::Origin;
 use super::seeds::{self, Seeds};
 use super::store::{Part, Store};
-use super::{contents, frames};
-use crate::git::{repository, trial};
+use super::{contents, follower, frames};
+use crate::git::repository;
+use crate::git::supervisor::Supervisor;
 use crate::history::{CacheResult, End};
 use crate::log::ledger::Topic;
 use crate::log::say;
 use crate::policy::operation::Stage;
-use crate::pool::{Admission, Peer, Progress, Verdict};
+use crate::pool::{Admission, Pack, Peer, Progress, Verdict};
 use crate::sys::fd::{self, PollFd};
 use crate::sys::process::{children_cpu, children_peak_memory, family_cpu};
 
@@ -49,6 +50,23 @@ impl Peer for Queued<'_> {
     }
 }
 
+/// The client of a builder that waits for a seed. Others may want its pack, so it stays even if that one leaves.
+struct Listener {
+    is_quiet: bool,
+}
+
+impl Peer for Listener {
+    fn poll_fds(&self) -> Vec<PollFd<'_>> {
+        Vec::new()
+    }
+
+    fn tell(&mut self, progress: &Progress) {
+        if !self.is_quiet {
+            say(progress);
+        }
+    }
+}
+
 impl Builder<'_> {
     pub fn run(mut self, flight: Flight, part: Part, reader: PipeWriter) {
         let name = part.name.clone();
@@ -65,12 +83,13 @@ impl Builder<'_> {
 
     fn queue(&mut self, flight: Flight, part: Part, mut reader: PipeWriter) -> Result<()> {
         let Recipe { pack_objects, request, .. } = *self.recipe;
-        // A small pack is built again after its trial, since the cached one must come through the operator's hook.
-        let (verdict, _) = self.admission.enter_with_trial(
+        let mut queued = Queued { reader: &reader, flight, is_quiet: self.is_quiet };
+        let verdict = Pack { pack_objects, request }.enter_after_measuring(
+            &mut self.admission,
             Stage::BuildCached,
-            &mut Queued { reader: &reader, flight, is_quiet: self.is_quiet },
-            || trial::run(pack_objects, request),
+            &mut queued,
         );
+        drop(queued);
         let _ = reader.write_all(&Message::Waited(self.admission.take_wait()).encode());
         let message = match verdict {
             Verdict::Go => match Flight::elect(&self.store.folder, &self.key.name, &part.name)? {
@@ -92,8 +111,12 @@ impl Builder<'_> {
         let noted = contents::note_path(&store.folder, &self.recipe.folder);
         let seeds = (self.recipe.seed_key().filter(|_| store.settings.seed_max_age.is_some()))
             .map(|(key, commit)| Seeds { store, key, commit, pack });
-        let mut start = seeds.as_ref().and_then(|seeds| seeds.choose().ok()).unwrap_or_default();
-        output.watch = self.admission.watch();
+        let mut wait = |flight: &Flight, leader: u32| {
+            follower::follow(flight, leader, &mut self.admission, &mut Listener { is_quiet: self.is_quiet });
+            output.tell(&Message::Waited(self.admission.take_wait()));
+        };
+        let mut start = seeds.as_ref().and_then(|seeds| seeds.choose(&mut wait).ok()).unwrap_or_default();
+        output.supervisor = Supervisor::new(self.admission.terms());
         self.admission.spent.cache = Some(CacheResult::Miss);
         let cpu_before = children_cpu();
         let is_seeded =
@@ -103,7 +126,7 @@ impl Builder<'_> {
             output.tell(&Message::Seeded);
         } else if !output.run(launch)? {
             if output.spilled.is_none() {
-                output.tell(&output.watch.breach.clone().map_or(Message::Failed, Message::Refused));
+                output.tell(&output.supervisor.breach.clone().map_or(Message::Failed, Message::Refused));
             }
             return Ok(());
         }

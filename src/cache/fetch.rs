@@ -11,17 +11,19 @@ use nix::fcntl::OFlag;
 
 use super::builder::Builder;
 use super::flight::Flight;
-use super::hang_detector::HangDetector;
+use super::follower::{self, Followed};
 use super::key::{Key, Recipe};
 use super::reader::{Interruption, OwnBuilder, Reader, Sent};
 use super::store::Store;
 use crate::git::pack_request::PackRequest;
-use crate::git::trial::{self, SmallPack};
+use crate::git::supervisor::Supervisor;
+use crate::git::trial::Trial;
 use crate::history::{CacheResult, End};
 use crate::log::ledger::Topic;
 use crate::log::say;
+use crate::policy::level::SMALL_CPU;
 use crate::policy::operation::Stage;
-use crate::pool::{Admission, Peer, Progress, Verdict};
+use crate::pool::{Admission, Pack, Peer, Progress, Verdict};
 use crate::sys::fd::{self, PollFd, STDIN, STDOUT};
 use crate::sys::process::{Launch, fork_session};
 use crate::sys::signal::keep_children;
@@ -62,9 +64,20 @@ pub enum Ending {
 
 impl Ending {
     /// Sends a pack that has passed its trial.
-    pub fn of_small(pack: &SmallPack, admission: &mut Admission) -> Self {
-        admission.spent.bytes = Some(pack.pack.len() as u64);
-        Self::Exit(pack.send())
+    pub fn of_trial(mut trial: Trial, admission: &mut Admission) -> Self {
+        let (status, bytes) = trial.send();
+        admission.spent.bytes = Some(bytes);
+        Self::of_breach(&trial.supervisor, admission).unwrap_or(Self::Exit(status))
+    }
+
+    /// `None` unless the pack was ended at a ceiling.
+    pub fn of_breach(supervisor: &Supervisor, admission: &mut Admission) -> Option<Self> {
+        if supervisor.was_spared {
+            admission.note_would_end();
+        }
+        let breach = supervisor.breach.clone()?;
+        admission.note_end(End::Ceiling);
+        Some(Self::Abort(breach))
     }
 }
 
@@ -91,7 +104,8 @@ enum Source {
     Entry(Reader),
     /// What was being built has gone.
     Lost,
-    ClientLeft,
+    /// The client has left, or has been refused.
+    Over(Ending),
     /// The pack is not to be cached.
     Bypass,
 }
@@ -117,9 +131,10 @@ impl Fetch<'_, '_> {
         let Some(key) = recipe.key() else { return Ok(None) };
         let store = Store::open(&setup.config.general.cache)?;
         if let Some(small) = self.build_small(&store, &recipe, &key) {
-            let ending = Ending::of_small(&small, self.admission);
+            let ending = Ending::of_trial(small, self.admission);
+            let bytes = self.admission.spent.bytes.unwrap_or(0);
             self.admission.spent.cache = Some(CacheResult::Miss);
-            self.admission.count_cache(|counters, _| counters.count_pack(true, small.pack.len() as u64));
+            self.admission.count_cache(|counters, _| counters.count_pack(true, bytes));
             return Ok(Some(ending));
         }
         // The connection's light ticket has covered the work so far. It is given up now, since what follows may be long.
@@ -128,15 +143,13 @@ impl Fetch<'_, '_> {
             let mut reader = match self.find_source(&store, &recipe, &key, attempt == 0)? {
                 Source::Entry(reader) => reader,
                 Source::Lost => continue,
-                Source::ClientLeft => return Ok(Some(Verdict::Left.into())),
+                Source::Over(ending) => return Ok(Some(ending)),
                 Source::Bypass => break,
             };
             let (result, sent) = (self.send(&mut reader), reader.sent);
-            reader
-                .builder
-                .as_mut()
-                .and_then(|builder| builder.wait.take())
-                .inspect(|&wait| self.admission.note_wait(wait));
+            for &wait in reader.builder.iter().flat_map(|builder| &builder.waits) {
+                self.admission.note_wait(wait);
+            }
             let cache = reader.builder.as_ref().map_or(CacheResult::Hit, |builder| builder.result);
             (self.admission.spent.cache, self.admission.spent.bytes) = (Some(cache), Some(sent.bytes));
             return Ok(Some(match result {
@@ -167,12 +180,13 @@ impl Fetch<'_, '_> {
     }
 
     /// Most fetches that have something lack very little, and to store such a pack costs more than to build it.
-    fn build_small(&mut self, store: &Store, recipe: &Recipe, key: &Key) -> Option<SmallPack> {
+    fn build_small(&mut self, store: &Store, recipe: &Recipe, key: &Key) -> Option<Trial> {
         let may_be_small = self.request.shape.haves > 0 && !recipe.has_hook() && store.find(key).is_none();
-        may_be_small.then(|| self.admission.try_as_small(|| trial::run(self.pack_objects, self.request)))?
+        let pack = Pack { pack_objects: self.pack_objects, request: self.request };
+        may_be_small.then(|| pack.try_as_small(self.admission))?
     }
 
-    fn find_source(&self, store: &Store, recipe: &Recipe, key: &Key, is_new: bool) -> Result<Source> {
+    fn find_source(&mut self, store: &Store, recipe: &Recipe, key: &Key, is_new: bool) -> Result<Source> {
         if let Some(file) = store.find(key) {
             return Ok(Source::Entry(Reader::new(key, file, None)));
         }
@@ -183,9 +197,12 @@ impl Fetch<'_, '_> {
         let Some(leader) = flight.leader() else { return self.start_builder(store, recipe, key, flight) };
         let Ok(file) = store.folder.file(&leader.subject, OFlag::O_RDONLY) else { return Ok(Source::Lost) };
         // Nothing is sent until the pack is whole, so that this fetch can still build its own if that one fails.
-        let mut detector = HangDetector::new(leader.pid);
-        let has_stayed = flight.wait(&self.fetcher.poll_fds(), || detector.has_hung());
-        Ok(if has_stayed { Source::Entry(Reader::new(key, file, None)) } else { Source::ClientLeft })
+        Ok(match follower::follow(&flight, leader.pid, self.admission, &mut self.fetcher) {
+            Followed::ToItsEnd => Source::Entry(Reader::new(key, file, None)),
+            Followed::UntilItHung => Source::Lost,
+            Followed::UntilTimeRanOut => Source::Bypass,
+            Followed::Interrupted(verdict) => Source::Over(verdict.into()),
+        })
     }
 
     fn start_builder(&self, store: &Store, recipe: &Recipe, key: &Key, flight: Flight) -> Result<Source> {
@@ -215,7 +232,8 @@ impl Fetch<'_, '_> {
 
     /// Building a pack again mostly gives the same bytes, so the fetch can go on where it was.
     fn resume(&mut self, sent: Sent) -> Ending {
-        match self.admission.enter_as_costly(Stage::BuildPack, &mut self.fetcher).into() {
+        self.admission.outgrow(SMALL_CPU);
+        match self.admission.enter(Stage::BuildPack, &mut self.fetcher).into() {
             Ending::Build if sent.resume(self.launch, self.request, STDOUT).is_ok() => Ending::Exit(0),
             Ending::Build => Ending::Abort("the server lost the pack that it was sending; retry now".into()),
             other => other,

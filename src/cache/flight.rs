@@ -91,26 +91,17 @@ impl<'a> Flight<'a> {
         fd::for_input(&self.fifo)
     }
 
-    /// Waits until the leader has ended, or until `gives_up`, which is asked now and then. Returns false if there is an
-    /// event on one of `others` first.
-    pub fn wait(&self, others: &[PollFd], mut gives_up: impl FnMut() -> bool) -> bool {
-        loop {
-            let events = fd::wait([&[fd::for_hang_up(&self.fifo)], others].concat(), LOOK_EVERY);
-            if events[1..].contains(&true) {
-                return false;
-            }
-            if events[0] || !is_flocked(&self.fifo) {
-                return true;
-            }
-            if gives_up() {
-                self.close();
-                return true;
-            }
-        }
+    /// Has an event once the leader has ended.
+    pub fn for_its_end(&self) -> PollFd<'_> {
+        fd::for_hang_up(&self.fifo)
+    }
+
+    pub fn is_led(&self) -> bool {
+        is_flocked(&self.fifo)
     }
 
     /// Makes way for a new flight.
-    fn close(&self) {
+    pub fn close(&self) {
         self.folder.remove_if_same(&self.name, &self.fifo);
     }
 }

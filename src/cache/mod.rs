@@ -6,6 +6,7 @@ mod builder;
 mod contents;
 mod fetch;
 mod flight;
+mod follower;
 mod frames;
 mod hang_detector;
 mod key;

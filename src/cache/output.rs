@@ -13,9 +13,8 @@ use super::frames::{self, MOST_DATA};
 use super::key::{Key, Recipe};
 use super::message::Message;
 use super::store::{Part, Store};
-use crate::config::Ceilings;
-use crate::git::ceilings::Watch;
 use crate::git::interrupt;
+use crate::git::supervisor::{Supervisor, Terms};
 use crate::git::trailer::TrailerCheck;
 use crate::sys::fd;
 use crate::sys::process::Launch;
@@ -43,7 +42,7 @@ pub struct Output<'a> {
     held_back: Option<Vec<u8>>,
     /// Why the rest of the pack goes straight to the reader.
     pub spilled: Option<anyhow::Error>,
-    pub watch: Watch,
+    pub supervisor: Supervisor,
 }
 
 impl<'a> Output<'a> {
@@ -68,7 +67,7 @@ impl<'a> Output<'a> {
             allowance: 0,
             held_back: None,
             spilled: None,
-            watch: Watch::new(Ceilings::default(), true),
+            supervisor: Supervisor::new(Terms::default()),
         }
     }
 
@@ -83,8 +82,8 @@ impl<'a> Output<'a> {
             return Ok(false);
         }
         let (mut command, request) = (launch.child(), self.recipe.request);
-        let mut child =
-            command.stdin(request.as_input()?).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
+        command.stdin(request.as_input()?).stdout(Stdio::piped()).stderr(Stdio::piped());
+        let mut child = self.supervisor.spawn(&mut command)?;
         // Git itself fails if its pack is not whole, but a hook need not.
         let mut trailer = self.recipe.has_hook().then(|| TrailerCheck::new(request.shape.is_sha256));
         let pumped = self.pump(&mut child, &mut trailer).inspect_err(|_| _ = child.kill());
@@ -130,9 +129,10 @@ impl<'a> Output<'a> {
                 self.reader.as_ref().map(fd::for_hang_up).or(self.lead.as_ref().map(Lead::poll_fd));
             let Some(audience) = audience else { return self.stop(child) };
             let fds = [Some(audience), open.then(|| fd::for_input(&pack)), notes.as_ref().map(fd::for_input)];
-            let timeout = self.watch.until_next_look().min(if filled > 0 { GATHER } else { Duration::MAX });
+            let timeout =
+                self.supervisor.until_next_look().min(if filled > 0 { GATHER } else { Duration::MAX });
             let events = fd::wait(fds.into_iter().flatten().collect(), timeout);
-            if self.watch.enforce(child.id()) {
+            if self.supervisor.enforce(child.id()) {
                 return Ok(());
             }
             if events[0] && self.reader.take().is_none() {
@@ -171,7 +171,7 @@ impl<'a> Output<'a> {
 
     /// Whether the pack has met a ceiling, or nobody wants it.
     pub fn is_cut_short(&self) -> bool {
-        self.watch.breach.is_some() || self.reader.is_none() && self.lead.is_none()
+        self.supervisor.breach.is_some() || self.reader.is_none() && self.lead.is_none()
     }
 
     fn emit(&mut self, data: &[u8]) -> Result<()> {

@@ -6,6 +6,7 @@ use std::os::fd::BorrowedFd;
 use std::process::Stdio;
 
 use anyhow::{Context, Result, ensure};
+use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::sys::signal::Signal;
 
 use super::frames::{self, Decoder, Frame, MOST_DATA, extend_checksum};
@@ -45,8 +46,8 @@ pub struct OwnBuilder {
     pipe: BufReader<PipeReader>,
     detector: HangDetector,
     is_spilling: bool,
-    /// How it has queued, once that is over.
-    pub wait: Option<Notes>,
+    /// How it has waited, for a ticket and for a seed.
+    pub waits: Vec<Notes>,
     pub result: CacheResult,
 }
 
@@ -58,12 +59,12 @@ pub struct Reader {
 
 impl OwnBuilder {
     pub fn new(pipe: PipeReader, pid: u32) -> io::Result<Self> {
-        rustix::io::ioctl_fionbio(&pipe, true)?;
+        fcntl(&pipe, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
         Ok(Self {
             pipe: BufReader::new(pipe),
             detector: HangDetector::new(pid),
             is_spilling: false,
-            wait: None,
+            waits: Vec::new(),
             result: CacheResult::Miss,
         })
     }
@@ -113,7 +114,7 @@ impl OwnBuilder {
         loop {
             self.sleep(client)?;
             match Message::read(&mut self.pipe).map_err(|_| Interruption::Broken)? {
-                Message::Waited(wait) => self.wait = Some(wait),
+                Message::Waited(wait) => self.waits.push(wait),
                 Message::Seeded => self.result = CacheResult::Seeded,
                 Message::Refused(reason) => return Err(Interruption::Refused(reason)),
                 Message::Overtaken => return Err(Interruption::Overtaken),

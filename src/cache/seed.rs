@@ -13,6 +13,9 @@ use std::process::Stdio;
 use std::time::SystemTime;
 
 use anyhow::{Context, Result, ensure};
+use nix::fcntl::AT_FDCWD;
+use nix::sys::stat::{UtimensatFlags, utimensat};
+use nix::sys::time::TimeSpec;
 use serde::{Deserialize, Serialize};
 
 use crate::config::CacheSettings;
@@ -172,9 +175,8 @@ impl Seed {
     }
 
     pub fn note_use(&self) {
-        let now = rustix::fs::Timespec { tv_sec: 0, tv_nsec: rustix::fs::UTIME_NOW };
-        let times = rustix::fs::Timestamps { last_access: now, last_modification: now };
-        let _ = rustix::fs::utimensat(rustix::fs::CWD, &self.path, &times, rustix::fs::AtFlags::empty());
+        let now = TimeSpec::UTIME_NOW;
+        let _ = utimensat(AT_FDCWD, &self.path, &now, &now, UtimensatFlags::FollowSymlink);
     }
 
     /// Unless another seed has taken its place.

@@ -14,8 +14,7 @@ use super::output::Output;
 use super::seed::{self, Manifest, Origin, Seed};
 use super::store::{Store, part_name};
 use crate::git::tree::{count_changed_files, count_files, is_newer};
-use crate::host::activity::ActivityReader;
-use crate::policy::cost::SMALL_CPU;
+use crate::policy::level::SMALL_CPU;
 use crate::sys::folder::is_unlinked;
 use crate::sys::process::Launch;
 
@@ -31,8 +30,9 @@ const COST_TO_ADD: f64 = 3.0;
 const MOST_GROWTH: f64 = 1.03;
 /// A pack that comes faster than this, for each second of CPU, was mostly copied. A seed would save it nothing.
 const COPYING_BYTES: f64 = 40e6;
-/// Nobody waits for a seed whose maker wanted no CPU on this many looks in a row.
-const IDLE_LOOKS: u32 = 2;
+
+/// Waits for a flight that the process with this id leads.
+type Wait<'a> = &'a mut dyn FnMut(&Flight, u32);
 
 pub struct Seeds<'a> {
     pub store: &'a Store<'a>,
@@ -105,12 +105,12 @@ impl<'a> Seeds<'a> {
     }
 
     /// With no seed of any use, waits for one that is being made.
-    pub fn choose(&self) -> io::Result<Start<'a>> {
+    pub fn choose(&self, wait: Wait) -> io::Result<Start<'a>> {
         let is_near =
             |found: &Option<(Seed, f64)>| found.as_ref().is_some_and(|(_, distance)| *distance <= NEAR);
         let (mut found, mut turn) = (self.nearest(), None);
         if !is_near(&found) {
-            turn = self.take_turn(found.is_none())?;
+            turn = self.take_turn(found.is_none().then_some(wait))?;
             // Another may have been made meanwhile.
             found = self.nearest();
         }
@@ -133,7 +133,7 @@ impl<'a> Seeds<'a> {
             if output.run_held_back(&hasty, |bytes| bytes as f64 <= most && seed.is_intact())? {
                 return Ok(true);
             }
-            start.turn = self.take_turn(false).ok().flatten();
+            start.turn = self.take_turn(None).ok().flatten();
         }
         let is_built = seed.is_intact() && output.run_held_back(&seeded, |_| seed.is_intact())?;
         start.seed.take_if(|_| !is_built && !output.is_cut_short()).into_iter().for_each(Seed::discard);
@@ -141,31 +141,28 @@ impl<'a> Seeds<'a> {
     }
 
     /// `None` if another process is making a seed that would be of use, or every slot is being filled.
-    fn take_turn(&self, must_wait: bool) -> io::Result<Option<Turn<'a>>> {
+    fn take_turn(&self, wait: Option<Wait>) -> io::Result<Option<Turn<'a>>> {
         for slot in self.slots() {
             match Flight::elect(&self.store.folder, &self.name(slot), &self.commit)? {
                 Role::Leader(lead) => return Ok(Some(Turn { slot, _lead: lead })),
-                Role::Follower(flight) if self.follow(&flight, must_wait) => break,
-                Role::Follower(_) => {}
+                Role::Follower(flight) => {
+                    let leader = flight.leader();
+                    if leader.as_ref().is_some_and(|leader| !self.would_be_of_use(&leader.subject)) {
+                        continue;
+                    }
+                    if let Some((wait, leader)) = wait.zip(leader) {
+                        wait(&flight, leader.pid);
+                    }
+                    break;
+                }
             }
         }
         Ok(None)
     }
 
-    /// Returns whether the seed that `flight` is making would be of use.
-    fn follow(&self, flight: &Flight, must_wait: bool) -> bool {
-        let Some(leader) = flight.leader() else { return true };
-        if count_files(&leader.subject).and_then(|files| self.distance(&leader.subject, files)).is_none() {
-            return false;
-        }
-        let mut idle_looks = 0;
-        let is_idle = || {
-            let activity = ActivityReader::default().read(leader.pid);
-            idle_looks =
-                if activity.is_some_and(|seen| seen.measurement.is_runnable) { 0 } else { idle_looks + 1 };
-            idle_looks >= IDLE_LOOKS
-        };
-        !must_wait || flight.wait(&[], is_idle)
+    /// Whether a seed of `commit` would be.
+    fn would_be_of_use(&self, commit: &str) -> bool {
+        count_files(commit).and_then(|files| self.distance(commit, files)).is_some()
     }
 
     /// After a build from `start`, moves its seed on to our commit, once doing without has cost as much as that does.
@@ -186,7 +183,7 @@ impl<'a> Seeds<'a> {
         let others = (0..SLOTS).filter_map(|slot| Seed::open(self.path(slot)));
         others.filter(|other| Some(other.manifest.checksum) == parent).for_each(Seed::discard);
         let origin = Origin::Parent { seed, pack_objects: recipe.pack_objects, request: recipe.request };
-        self.take_turn(false)?.map_or(Ok(None), |turn| self.leave(turn, origin))
+        self.take_turn(None)?.map_or(Ok(None), |turn| self.leave(turn, origin))
     }
 
     /// Makes a seed, and returns what it takes on disk.

@@ -1,8 +1,6 @@
 //! What several commands need: exit statuses, output, and arguments.
 
 use std::io::{self, Write};
-use std::os::unix::process::ExitStatusExt;
-use std::process::ExitStatus;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::Duration;
@@ -74,9 +72,4 @@ pub fn warn_unless_enforcing(setup: &Setup, what: &str) {
     if mode != Mode::Enforce {
         warn(format_args!("{what} holds nothing back while mode is \"{}\"", <&str>::from(mode)));
     }
-}
-
-/// As a shell would give it.
-pub fn exit_status(status: ExitStatus) -> u8 {
-    status.code().or(status.signal().map(|signal| 128 + signal)).map_or(FAILED, |code| code as u8)
 }

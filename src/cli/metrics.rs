@@ -12,8 +12,9 @@ use anyhow::{Context, Result};
 use crate::cache::Store;
 use crate::history::Total;
 use crate::log::ledger::Ledger;
+use crate::policy::table::WAIT_BUCKETS;
+use crate::pool::Setup;
 use crate::pool::snapshot::{Observer, PoolView, Snapshot, Work};
-use crate::pool::{Setup, WAIT_BUCKETS};
 use crate::sys::trust::Place;
 
 type Pools = BTreeMap<&'static str, PoolView>;

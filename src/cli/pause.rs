@@ -9,13 +9,13 @@ use anyhow::{Context, Result, bail, ensure};
 use nix::sys::signal::Signal;
 use signal_hook::iterator::Signals;
 
-use super::common::{FAILED, exit_status, length, open_or_make_pool, warn, warn_unless_enforcing};
+use super::common::{FAILED, length, open_or_make_pool, warn, warn_unless_enforcing};
 use crate::host::servers;
 use crate::policy::operation::Way;
 use crate::pool::Setup;
 use crate::pool::pausing::{self, OwnPause};
 use crate::shim::exit::cannot_run;
-use crate::sys::process::{Launch, send};
+use crate::sys::process::{Launch, send, shell_status};
 use crate::sys::signal::{is_ignored, keep_children};
 use crate::text;
 
@@ -194,7 +194,7 @@ fn run(command: &[OsString], pause: &mut OwnPause) -> Result<u8> {
             has_held = false;
         }
         if let Some(status) = status {
-            return Ok(if status.success() && !has_held { FAILED } else { exit_status(status) });
+            return Ok(if status.success() && !has_held { FAILED } else { shell_status(status) });
         }
         std::thread::sleep(LOOK_EVERY);
     }

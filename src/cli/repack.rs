@@ -6,10 +6,11 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
-use super::common::{exit_status, warn};
+use super::common::warn;
 use crate::host::accounts::Accounts;
 use crate::host::tools::run_as;
 use crate::pool::Setup;
+use crate::sys::process::shell_status;
 use crate::sys::trust::{Place, ensure_only_root_can_change};
 use nix::fcntl::OFlag;
 
@@ -45,5 +46,5 @@ pub fn run(arguments: &Arguments, setup: &Setup) -> Result<u8> {
     // It is not given this terminal, from which it could read.
     let output = command.output().context("cannot start the repack")?;
     String::from_utf8_lossy(&output.stderr).lines().for_each(warn);
-    Ok(exit_status(output.status))
+    Ok(shell_status(output.status))
 }

@@ -163,10 +163,10 @@ impl General {
         }
     }
 
-    /// Where fetches are charged, if `hosting` admits `by_cost` or not.
-    pub fn charging(&self, by_cost: bool) -> Charging {
+    /// Where fetches are charged, if `hosting` admits `by_use` or not.
+    pub fn charging(&self, by_use: bool) -> Charging {
         let is_auto = self.fetch_ticket == FetchTicket::Auto;
-        let by_pack = self.fetch_ticket == FetchTicket::Pack || is_auto && (by_cost || self.cache.enabled);
+        let by_pack = self.fetch_ticket == FetchTicket::Pack || is_auto && (by_use || self.cache.enabled);
         Charging {
             connect: if by_pack { Pool::Refs } else { Pool::Hosting },
             // Gitaly's limit is meant for each client, and is far too high for a whole host. So it replaces

@@ -7,7 +7,7 @@ use super::general::Mode;
 use crate::host::Reading;
 use crate::policy::operation::Charging;
 use crate::policy::pool::{PerPool, Pool};
-use crate::policy::rules::{Rules, Strategy};
+use crate::policy::rules::{Policy, Rules, Strategy};
 
 /// The facts about a machine that limits are worked out from.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
@@ -79,6 +79,7 @@ impl PoolPlan {
 #[derive(Clone, Debug)]
 pub struct Plan {
     pub(super) pools: PerPool<Option<PoolPlan>>,
+    pub policy: Policy,
     pub charging: Charging,
     pub mode: Mode,
     /// What `cpu` stands for.

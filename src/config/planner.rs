@@ -6,15 +6,14 @@ use strum::{EnumString, IntoStaticStr};
 
 use super::document::Invalid;
 use super::expression;
-use super::general::General;
+use super::general::{General, Mode};
 use super::plan::{Basis, Machine, Plan, PoolPlan};
 use super::reader::Reader;
 use super::value::{self, Choice};
-use crate::policy::cost::{SMALL_CPU, SMALL_LISTING_CPU};
 use crate::policy::limit::backoff::Thresholds;
 use crate::policy::limit::{adaptive, aimd};
 use crate::policy::pool::{PerPool, Pool};
-use crate::policy::rules::{ByCost, Rules, Stall, Strategy, UNLIMITED};
+use crate::policy::rules::{ByUse, Policy, Rules, Stall, Strategy, UNLIMITED};
 
 const MAX_QUEUE: u32 = 16384;
 const USUAL_STALL: Duration = Duration::from_secs(10);
@@ -42,11 +41,10 @@ pub fn plan(reader: &mut Reader, general: &General, machine: &Machine) -> Plan {
     let bare_hosting = reader.given("hosting", |text| value::count(text, cpus));
     let bare_refs = reader.given("refs", |text| value::count(text, cpus));
     let thresholds = thresholds(reader);
-    let mut planner = Planner { reader, machine, cpus, thresholds, usual_stall: None };
+    let mut planner = Planner { reader, machine, cpus, thresholds, usual_stall: None, by_use: None };
     let mut hosting = planner.pool("hosting.", bare_hosting, Kind::Adaptive, 1.5, Rules::TIMEOUT);
-    // That is set under `adaptive` with headroom, and stays set after the fallback for a small machine.
-    let by_cost = hosting.rules.memory_per_ticket.is_some();
-    let charging = general.charging(by_cost);
+    let by_use = planner.by_use.take();
+    let charging = general.charging(by_use.is_some());
     // Whole connections enter on these tickets then, and silent ones must not use them up.
     planner.usual_stall = hosting.rules.stall.after.filter(|_| charging.connect == Pool::Refs);
     let mut refs = planner.pool("refs.", bare_refs, Kind::Fixed, 16.0, Duration::from_secs(60));
@@ -55,31 +53,31 @@ pub fn plan(reader: &mut Reader, general: &General, machine: &Machine) -> Plan {
     (hosting.rules.http_workers, pack_objects.rules.http_workers) =
         (general.http_workers, general.http_workers);
     let mut cache = planner.cache(&hosting.rules);
-    if by_cost {
-        let plain = ByCost {
-            budget: None,
-            costly_max: None,
-            small_max: 0,
-            small_max_of_a_kind: 0,
-            max_is_memory: false,
+    let own_terms = planner.by_use.take();
+    if let Some(terms) = by_use {
+        let light = |rules: &Rules, level_room: u32| ByUse {
+            level_room,
+            lowest_room: None,
+            heavy_room: rules.strategy.range().1,
+            ..terms
         };
-        cache.rules.by_cost = Some(plain);
-        refs.rules.by_cost =
-            Some(ByCost { budget: Some(SMALL_LISTING_CPU), costly_max: Some(planner.per_cpu(1.0)), ..plain });
-        hosting.rules.by_cost = Some(ByCost {
-            budget: Some(SMALL_CPU),
-            small_max: planner.per_cpu(4.0).max(4),
-            small_max_of_a_kind: planner.per_cpu(1.0).max(2),
-            max_is_memory: hosting.memory_ceiling.is_some(),
-            ..plain
-        });
+        hosting.rules.by_use = by_use;
+        refs.rules.by_use = Some(light(&refs.rules, planner.per_cpu(1.0)));
+        cache.rules.by_use = Some(light(&cache.rules, UNLIMITED));
+        refs.rules.memory_per_ticket = refs.rules.memory_per_ticket.or(hosting.rules.memory_per_ticket);
+    } else {
+        refs.rules.by_use = own_terms;
     }
-    let mut pools = PerPool::default();
+    let mut pools = PerPool::<Option<PoolPlan>>::default();
     pools[Pool::Refs] = Some(refs);
     pools[Pool::Cache] = general.cache.enabled.then_some(cache);
     pools[Pool::Hosting] = Some(hosting);
     pools[Pool::PackObjects] = general.pack_objects_limiting.then_some(pack_objects);
-    Plan { pools, charging, mode: general.mode, cpus, faults: std::mem::take(&mut reader.faults) }
+    let mut policy = Policy { is_enforcing: general.mode == Mode::Enforce, ..Policy::default() };
+    for pool in Pool::all().filter(|_| general.mode != Mode::Off) {
+        policy.pools[pool] = pools[pool].as_ref().map(|plan: &PoolPlan| plan.rules.clone());
+    }
+    Plan { pools, policy, charging, mode: general.mode, cpus, faults: std::mem::take(&mut reader.faults) }
 }
 
 fn thresholds(reader: &mut Reader) -> Thresholds {
@@ -104,6 +102,8 @@ struct Planner<'a, 'b> {
     thresholds: Thresholds,
     /// The default of `stall.after` for a pool that is not adaptive.
     usual_stall: Option<Duration>,
+    /// The terms of the last pool that has asked for `adaptive` with headroom, even if it has had to fall back.
+    by_use: Option<ByUse>,
 }
 
 impl Planner<'_, '_> {
@@ -148,6 +148,12 @@ impl Planner<'_, '_> {
             (_, Kind::Adaptive, None) => (fixed, Basis::InvalidAdaptive),
             (_, Kind::Adaptive, Some((settings, per_ticket, ceiling))) => {
                 memory_per_ticket = settings.headroom.then_some(per_ticket);
+                self.by_use = settings.headroom.then(|| ByUse {
+                    level_room: settings.min,
+                    lowest_room: Some(self.per_cpu(4.0).max(4)),
+                    heavy_room: settings.max,
+                    cpu_target: settings.target,
+                });
                 memory_ceiling = (ceiling < settings.max).then_some(ceiling);
                 self.usual_stall = self.usual_stall.or(settings.headroom.then_some(USUAL_STALL));
                 if ceiling < settings.min {

@@ -1,6 +1,5 @@
 //! Git's side: its command lines, its wire formats, its config, and where it and its repositories are.
 
-pub mod ceilings;
 pub mod command;
 pub mod config;
 pub mod executable;

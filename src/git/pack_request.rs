@@ -129,7 +129,7 @@ impl PackRequest {
     }
 }
 
-pub(super) fn memory_file() -> io::Result<File> {
+fn memory_file() -> io::Result<File> {
     Ok(memfd_create("git-throttle-request", MFdFlags::MFD_CLOEXEC)?.into())
 }
 

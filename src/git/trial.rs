@@ -1,70 +1,126 @@
-//! Finding out whether a pack is small, by building it on a budget. `pack-objects` changes nothing, and its output is
-//! held back, so one that goes over can be ended and run again later.
+//! Building a pack whose size is in doubt. `pack-objects` changes nothing, and its output is held back, so one that
+//! outgrows its level can be ended and run again later.
 
-use std::io::{self, PipeReader, Read, Seek, Write};
+use std::io::{self, Read, Write};
 use std::os::fd::AsFd;
+use std::process::{Child, ChildStdout, Stdio};
 use std::time::{Duration, Instant};
 
-use nix::sys::signal::Signal;
+use nix::fcntl::{SpliceFFlags, splice};
 use nix::time::clock_getcpuclockid;
 use nix::unistd::Pid;
 
-use super::pack_request::{PackRequest, memory_file};
-use crate::policy::cost::{SMALL_CPU, SMALL_OUTPUT};
-use crate::sys::fd::{self, Raw, STDERR, STDOUT};
-use crate::sys::process::{Launch, send};
-use crate::sys::spawn::Spawned;
+use super::pack_request::PackRequest;
+use super::supervisor::Supervisor;
+use crate::sys::fd::{self, PollFd, PollFlags, Raw, STDOUT};
+use crate::sys::process::Launch;
 
-/// Work that waits for a disk uses little CPU, and is not small either.
-const LONGEST: Duration = Duration::from_secs(5);
+/// A pack that has come this far has done its counting and its search for deltas.
+const MOST_HELD_BACK: usize = 2 << 20;
+const CHUNK: usize = 1 << 16;
 
-/// All that a small `pack-objects` said and did.
-pub struct SmallPack {
-    pub pack: Vec<u8>,
-    messages: Vec<u8>,
-    succeeded: bool,
+pub struct Trial {
+    child: Child,
+    output: ChildStdout,
+    held_back: Vec<u8>,
+    pub supervisor: Supervisor,
 }
 
-impl SmallPack {
-    /// Passes it on to `upload-pack`, and returns the exit status to end with.
-    pub fn send(&self) -> u8 {
-        let sent = Raw(STDERR).write_all(&self.messages).and_then(|()| Raw(STDOUT).write_all(&self.pack));
-        u8::from(!self.succeeded || sent.is_err())
+#[derive(Clone, Copy, PartialEq)]
+pub enum Progress {
+    Whole,
+    /// No more of it can be held back.
+    Flowing,
+    /// It has used this much CPU time, and has not got that far.
+    Unfinished(Duration),
+}
+
+impl Trial {
+    pub fn start(
+        pack_objects: &Launch,
+        request: &PackRequest,
+        supervisor: Supervisor,
+        stderr: Stdio,
+    ) -> io::Result<Self> {
+        let mut command = pack_objects.child();
+        let mut child =
+            supervisor.spawn(command.stdin(request.as_input()?).stdout(Stdio::piped()).stderr(stderr))?;
+        let output = child.stdout.take().ok_or(io::ErrorKind::BrokenPipe)?;
+        Ok(Self { child, output, held_back: Vec::new(), supervisor })
     }
-}
 
-/// `None` if it went over the budget.
-pub fn run(pack_objects: &Launch, request: &PackRequest) -> io::Result<Option<SmallPack>> {
-    let (input, mut messages, (output, sink)) = (request.as_input()?, memory_file()?, io::pipe()?);
-    let child = Spawned::start(
-        &pack_objects.argv,
-        [input.as_fd(), sink.as_fd(), messages.as_fd()].map(Some),
-        Signal::SIGKILL,
-    )?;
-    drop(sink);
-    let Ok(Some(pack)) = read_within_budget(&child, output) else {
-        send(child.id(), Signal::SIGKILL);
-        child.status(true);
-        return Ok(None);
-    };
-    let mut small = SmallPack { pack, messages: Vec::new(), succeeded: child.status(true) == Some(0) };
-    messages.rewind()?;
-    messages.read_to_end(&mut small.messages).map(|_| Some(small))
-}
+    pub fn id(&self) -> u32 {
+        self.child.id()
+    }
 
-fn read_within_budget(child: &Spawned, mut output: PipeReader) -> io::Result<Option<Vec<u8>>> {
-    let (clock, started) = (clock_getcpuclockid(Pid::from_raw(child.id() as i32))?, Instant::now());
-    let (mut pack, mut buffer) = (Vec::new(), vec![0; 65536]);
-    while let Some(left) = SMALL_CPU.checked_sub(clock.now()?.into())
-        && pack.len() <= SMALL_OUTPUT
-        && started.elapsed() < LONGEST
-    {
-        if fd::wait(vec![fd::for_input(&output)], left.max(Duration::from_millis(5)))[0] {
-            match output.read(&mut buffer)? {
-                0 => return Ok(Some(pack)),
-                length => pack.extend(&buffer[..length]),
+    /// Lets it run until it has used `budget` in all, but for no longer than `patience`.
+    pub fn run_until(&mut self, budget: Duration, patience: Duration) -> io::Result<Progress> {
+        let (clock, started) = (clock_getcpuclockid(Pid::from_raw(self.id() as i32))?, Instant::now());
+        let mut buffer = vec![0; CHUNK];
+        while self.held_back.len() < MOST_HELD_BACK {
+            let used = Duration::from(clock.now()?);
+            if used >= budget || started.elapsed() >= patience {
+                return Ok(Progress::Unfinished(used));
+            }
+            // Its threads can use the time up faster than the clock runs.
+            let timeout =
+                ((budget - used) / 2).max(Duration::from_millis(5)).min(self.supervisor.until_next_look());
+            let events = fd::wait(vec![fd::for_input(&self.output), fd::for_hang_up(&STDOUT)], timeout);
+            if self.supervisor.enforce(self.id()) || events[1] {
+                return Ok(Progress::Flowing);
+            }
+            if events[0] {
+                match self.output.read(&mut buffer)? {
+                    0 => return Ok(Progress::Whole),
+                    length => self.held_back.extend(&buffer[..length]),
+                }
+            }
+        }
+        Ok(Progress::Flowing)
+    }
+
+    /// Passes all of it on to `upload-pack`. Returns the exit status to end with, and how many bytes were sent.
+    pub fn send(&mut self) -> (u8, u64) {
+        let mut bytes = 0;
+        let status = self.relay(&mut bytes).and_then(|()| self.supervisor.wait(&mut self.child));
+        (status.unwrap_or(1), bytes)
+    }
+
+    fn relay(&mut self, bytes: &mut u64) -> io::Result<()> {
+        let held_back = std::mem::take(&mut self.held_back);
+        for chunk in held_back.chunks(CHUNK) {
+            self.await_event(STDOUT, PollFlags::OUT)?;
+            Raw(STDOUT).write_all(chunk)?;
+            *bytes += chunk.len() as u64;
+        }
+        drop(held_back);
+        let output = self.output.as_fd().try_clone_to_owned()?;
+        loop {
+            self.await_event(output.as_fd(), PollFlags::IN)?;
+            self.await_event(STDOUT, PollFlags::OUT)?;
+            match splice(&output, None, STDOUT, None, MOST_HELD_BACK, SpliceFFlags::empty())? {
+                0 => return Ok(()),
+                length => *bytes += length as u64,
             }
         }
     }
-    Ok(None)
+
+    /// With no ceiling to look after, the call that follows can do the waiting.
+    fn await_event(&mut self, fd: impl AsFd, event: PollFlags) -> io::Result<()> {
+        while self.supervisor.breach.is_none() {
+            let timeout = self.supervisor.until_next_look();
+            let is_ready = timeout == Duration::MAX || fd::wait(vec![PollFd::new(&fd, event)], timeout)[0];
+            if !self.supervisor.enforce(self.id()) && is_ready {
+                return Ok(());
+            }
+        }
+        Err(io::ErrorKind::TimedOut.into())
+    }
+}
+
+impl Drop for Trial {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
 }

@@ -1,6 +1,5 @@
 //! What finished operations took: one record for each, kept on disk. `docs/history.md` gives the format.
 
-mod lines;
 mod record;
 mod store;
 mod totals;

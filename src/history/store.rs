@@ -1,13 +1,12 @@
 //! The history's files: `DATE.jsonl` for each day in UTC, and `DATE.TIME.jsonl` for a part of it that grew too large.
 
-use std::io::{self, Seek, Write};
+use std::io::{self, BufRead, BufReader, Read, Seek, Write};
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
 use nix::fcntl::OFlag;
 
-use super::lines;
 use super::record::Record;
 use crate::config::HistorySettings;
 use crate::sys::clock::{file_age, modified, unix_ms};
@@ -15,6 +14,9 @@ use crate::sys::folder::Folder;
 
 /// The oldest records are dropped in steps of this share of `max_size`.
 const PARTS: u64 = 8;
+const LONGEST_LINE: u64 = 1 << 16;
+/// Texts have their quotes escaped, so this is nowhere else in a line.
+const RECORD_START: &[u8] = b"{\"version\":";
 
 pub struct History<'a> {
     pub path: PathBuf,
@@ -32,6 +34,15 @@ fn files(folder: &Folder) -> io::Result<Vec<(String, u64, SystemTime)>> {
     let describe =
         |name: String| folder.stat(&name).ok().map(|status| (name, status.st_size as u64, modified(&status)));
     Ok(names.into_iter().filter_map(describe).collect())
+}
+
+fn parse(line: &[u8]) -> Option<Record<'_>> {
+    serde_json::from_str(str::from_utf8(line).ok()?).ok()
+}
+
+/// A write that was cut short leaves half a record, and the next goes on in the same line.
+fn last_record(line: &[u8]) -> Option<&[u8]> {
+    Some(&line[line.windows(RECORD_START.len()).rposition(|window| window == RECORD_START)?..])
 }
 
 impl History<'_> {
@@ -72,15 +83,10 @@ impl History<'_> {
     }
 
     /// Visits the records of the last `span`, roughly in order. Returns how many lines were damaged.
-    pub fn read(
-        &self,
-        folder: &Folder,
-        span: Duration,
-        mut visit: impl FnMut(&Record) + Send,
-    ) -> Result<u64> {
+    pub fn read(&self, folder: &Folder, span: Duration, mut visit: impl FnMut(&Record)) -> Result<u64> {
         let span = span.min(self.settings.max_age);
         let earliest = unix_ms() as f64 / 1e3 - span.as_secs_f64();
-        let mut damaged = 0;
+        let (mut damaged, mut line) = (0, Vec::new());
         for (name, ..) in
             files(folder)?.into_iter().filter(|&(.., changed)| changed.elapsed().unwrap_or_default() <= span)
         {
@@ -88,12 +94,18 @@ impl History<'_> {
                 Err(error) if error.kind() == io::ErrorKind::NotFound => continue,
                 file => file.with_context(|| format!("cannot read {name}"))?,
             };
-            lines::read(file, |record, is_whole| {
-                damaged += u64::from(!is_whole);
-                record
-                    .filter(|record| record.version == Record::VERSION && record.time >= earliest)
-                    .inspect(&mut visit);
-            })?;
+            let mut file = BufReader::new(file);
+            while (&mut file).take(LONGEST_LINE).read_until(b'\n', &mut line)? > 0 {
+                let whole = parse(&line);
+                damaged += u64::from(whole.is_none());
+                let record = whole.or_else(|| parse(last_record(&line)?));
+                if let Some(record) =
+                    record.filter(|record| record.version == Record::VERSION && record.time >= earliest)
+                {
+                    visit(&record);
+                }
+                line.clear();
+            }
         }
         Ok(damaged)
     }

@@ -2,10 +2,11 @@
 
 use std::fs::{self, File};
 use std::os::unix::fs::OpenOptionsExt;
+use std::time::Duration;
 
 use super::process::{Stat, anonymous_memory, family, is_service, stat, thread_state, threads};
 use super::procfs::{field, slurp};
-use crate::policy::cost::Measurement;
+use crate::policy::machine::Measurement;
 use crate::sys::clock::Moment;
 use crate::sys::fd;
 use crate::text::fingerprint;
@@ -15,33 +16,35 @@ const KEEPALIVE_BYTES: u64 = 5;
 /// Less unread output than this cannot be what holds a writer up, and may be nothing but keepalives.
 const LEAST_BACKLOG: u64 = 4096;
 
-#[derive(Clone, Copy)]
-pub struct Activity {
-    /// Changes whenever the family runs, moves a byte, or has a byte taken from it.
-    pub digest: u32,
-    pub measurement: Measurement,
-}
-
 #[derive(Default)]
 pub struct ActivityReader {
     /// The kernel's TCP table, read at most once.
     sockets: Option<String>,
+    /// Whether any process that it has read does.
+    pub waits_for_a_disk: bool,
 }
 
 impl ActivityReader {
-    pub fn read(&mut self, root: u32) -> Option<Activity> {
+    pub fn read(&mut self, root: u32) -> Option<Measurement> {
         let mut all_signs = vec![self.backlog(root).filter(|&bytes| bytes >= LEAST_BACKLOG).unwrap_or(0)];
-        let mut measurement = Measurement { cpu_ms: 0, memory: 0, is_runnable: false };
+        let mut measurement = Measurement { cpu_ms: 0, memory: 0, is_runnable: false, activity: 0 };
+        let mut cpu = Duration::ZERO;
         for (pid, stat) in family(root)?.into_iter().filter_map(|pid| Some((pid, stat(pid)?))) {
             let status = slurp(format!("/proc/{pid}/status")).unwrap_or_default();
             all_signs.extend(signs(pid, &stat, &status));
-            measurement.cpu_ms = measurement.cpu_ms.saturating_add((stat.cpu_seconds() * 1e3) as u32);
+            cpu += stat.cpu_time(pid);
             measurement.memory += anonymous_memory(&status);
             // The main thread may be waiting for others that do the work.
-            let is_runnable = |thread: u32| matches!(thread_state(pid, thread), Some('R' | 'D'));
-            measurement.is_runnable = measurement.is_runnable || threads(pid).into_iter().any(is_runnable);
+            let states: Vec<char> = match stat.threads {
+                1 => vec![stat.state],
+                _ => threads(pid).into_iter().filter_map(|thread| thread_state(pid, thread)).collect(),
+            };
+            // Whoever looks is running just then.
+            measurement.is_runnable |= states.contains(&'R') && pid != std::process::id();
+            self.waits_for_a_disk |= states.contains(&'D');
         }
-        Some(Activity { digest: fingerprint(bytemuck::cast_slice(&all_signs)) as u32, measurement })
+        let activity = fingerprint(bytemuck::cast_slice(&all_signs)) as u32;
+        Some(Measurement { cpu_ms: cpu.as_millis() as u32, activity, ..measurement })
     }
 
     /// Output that the client has yet to take. A slow reader lowers it long before the writer wakes.

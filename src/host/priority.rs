@@ -4,24 +4,35 @@
 //! Niceness then counts only within a session, and sshd gives each connection its own. So a session that belongs to
 //! one operation has its autogroup lowered too. A session that a server shares never has.
 
+use std::env;
 use std::path::Path;
+use std::sync::LazyLock;
 use std::time::Duration;
 
 use nix::unistd::{Pid, getsid};
 
 use super::cgroup::Cgroups;
-use super::process::{family, is_git_worker, threads};
+use super::process::{family, is_git_worker, is_ours, threads};
 use super::procfs::slurp;
-use crate::policy::niceness::COSTLY;
-use crate::sys::process::{raise_niceness_to, schedule_as_idle, set_time_slice};
+use crate::sys::scheduling::{self, raise_niceness_to, schedule_as_idle, set_time_slice};
 
 /// Since Linux 6.12, a thread that wakes takes the CPU at once from one with a longer slice. Otherwise it waits that
 /// slice out, however low the other's priority is, and a small job wakes many times. The usual slice is up to 3 ms.
 const LONG_SLICE: Duration = Duration::from_millis(10);
 
-fn autogroups_apply() -> bool {
+static AUTOGROUPS_APPLY: LazyLock<bool> = LazyLock::new(|| {
     slurp("/proc/sys/kernel/sched_autogroup_enabled").is_some_and(|text| text.trim() == "1")
         && !Cgroups::find(Path::new("/proc"), None).has_cpu_group()
+});
+
+fn session_niceness(pid: u32) -> Option<i8> {
+    slurp(format!("/proc/{pid}/autogroup"))?.split_whitespace().next_back()?.parse().ok()
+}
+
+/// Whether a busy machine may leave this process without a CPU for long.
+pub fn is_lowered() -> bool {
+    let own = std::process::id();
+    scheduling::niceness(own) > 0 || scheduling::is_idle(own) || session_niceness(own) > Some(0)
 }
 
 fn session(pid: u32) -> Option<u32> {
@@ -32,21 +43,20 @@ fn session(pid: u32) -> Option<u32> {
 ///
 /// The kernel allows all but root one such change in 100 ms, for the whole machine. Returns false if that is why it
 /// failed, and it must be tried again.
-pub fn renice_session(pid: u32, given: u8, niceness: u8) -> bool {
+fn renice_session(pid: u32, given: u8, niceness: u8) -> bool {
     let file = format!("/proc/{pid}/autogroup");
-    let present = || slurp(&file)?.split_whitespace().next_back()?.parse::<i8>().ok();
     let must_change = |present: i8| present < niceness as i8 || present == given as i8 && given > niceness;
     session(pid) != Some(pid)
-        || !present().is_some_and(must_change)
+        || !session_niceness(pid).is_some_and(must_change)
         || !std::fs::write(&file, niceness.to_string())
             .is_err_and(|error| error.raw_os_error() == Some(libc::EAGAIN))
 }
 
-/// For a process that does costly work. `has_own_group` says that no other operation shares its autogroup.
-fn lower_worker(pid: u32, has_own_group: bool) {
+/// For a process that does heavy work. Only root can raise it again. `has_own_group` says that no other operation shares
+/// its autogroup.
+fn lower_worker(pid: u32, niceness: u8, has_own_group: bool) {
     for thread in threads(pid) {
-        // No further, since only root can raise a thread again.
-        raise_niceness_to(thread, COSTLY.into());
+        raise_niceness_to(thread, niceness.into());
         set_time_slice(thread, LONG_SLICE);
         // The kernel then treats its CPU as a free one for whatever wakes up. Alone in its group, it cannot starve.
         if has_own_group {
@@ -55,23 +65,53 @@ fn lower_worker(pid: u32, has_own_group: bool) {
     }
 }
 
-/// For this process, which is about to do costly work for the operation whose first process is `root`.
-pub fn lower_self(root: u32) {
-    let own = std::process::id();
-    lower_worker(own, session(own) == Some(root) && autogroups_apply());
-}
-
-/// What this process starts inherits nothing from this that would outlast the session. Returns false if it must be tried
-/// again.
-pub fn lower_own_session(niceness: u8) -> bool {
-    !autogroups_apply() || renice_session(std::process::id(), 0, niceness)
-}
-
-/// Lowers git's processes in a costly holder, and renices its sessions. Returns false if it must be tried again.
-pub fn renice_family(root: u32, given: u8, niceness: u8) -> bool {
-    let (family, has_autogroups) = (family(root).unwrap_or_default(), autogroups_apply());
-    for &pid in family.iter().filter(|&&pid| is_git_worker(pid)) {
-        lower_worker(pid, has_autogroups && session(pid).is_some_and(|leader| family.contains(&leader)));
+/// Only a session of its own can be lowered. Elsewhere than under sshd, its server or a user's terminal may want to
+/// signal its process group.
+pub fn take_own_session_under_sshd() {
+    if env::var_os("SSH_CONNECTION").is_some() && env::var_os("SSH_TTY").is_none() {
+        let _ = nix::unistd::setsid();
     }
-    !has_autogroups || family.iter().all(|&pid| renice_session(pid, given, niceness))
+}
+
+/// The `nice` key, for `pid` and for the session that it leads, if any.
+pub fn add_niceness(pid: u32, amount: u8) {
+    if amount > 0 {
+        raise_niceness_to(pid, scheduling::niceness(pid) + i32::from(amount));
+        renice_session(pid, 0, amount);
+    }
+}
+
+/// For this process, which is about to do heavy work for the operation whose first process is `root`.
+pub fn lower_self(root: u32, niceness: u8) {
+    let own = std::process::id();
+    lower_worker(own, niceness, session(own) == Some(root) && *AUTOGROUPS_APPLY);
+}
+
+/// What this process starts inherits nothing from this that would outlast the session.
+pub fn lower_own_session(niceness: u8) {
+    if *AUTOGROUPS_APPLY {
+        renice_session(std::process::id(), 0, niceness);
+    }
+}
+
+/// For a child that leads a session of its own, whatever program it is.
+pub fn lower_child(child: u32, niceness: u8) {
+    if niceness > 0 {
+        lower_worker(child, niceness, *AUTOGROUPS_APPLY);
+        if *AUTOGROUPS_APPLY {
+            renice_session(child, 0, niceness);
+        }
+    }
+}
+
+/// Lowers git's processes in a holder, and renices its sessions but for those in which we stay on. Returns false if it
+/// must be tried again.
+pub fn renice_family(root: u32, given: u8, niceness: u8) -> bool {
+    let family = family(root).unwrap_or_default();
+    let ours: Vec<u32> = family.iter().copied().filter(|&pid| is_ours(pid)).filter_map(session).collect();
+    let is_own_group = |leader: &u32| *AUTOGROUPS_APPLY && family.contains(leader) && !ours.contains(leader);
+    for &pid in family.iter().filter(|&&pid| niceness > 0 && is_git_worker(pid)) {
+        lower_worker(pid, niceness, session(pid).is_some_and(|leader| is_own_group(&leader)));
+    }
+    family.iter().filter(|leader| is_own_group(leader)).all(|&leader| renice_session(leader, given, niceness))
 }

@@ -19,15 +19,17 @@ pub(super) struct Stat {
     pub page_faults: u64,
     pub own_ticks: u64,
     pub reaped_ticks: u64,
+    pub threads: u32,
     /// In clock ticks since the boot.
     pub started: u64,
 }
 
 impl Stat {
-    /// Its own and its reaped children's.
-    pub fn cpu_seconds(&self) -> f64 {
-        (self.own_ticks + self.reaped_ticks) as f64
-            / sysconf(SysconfVar::CLK_TCK).ok().flatten().unwrap_or(100) as f64
+    /// Its own, to the nanosecond, and that of the children it has waited for, to the clock tick.
+    pub fn cpu_time(&self, pid: u32) -> Duration {
+        let tick = Duration::from_secs(1) / sysconf(SysconfVar::CLK_TCK).ok().flatten().unwrap_or(100) as u32;
+        let own = clock_getcpuclockid(Pid::from_raw(pid as i32)).and_then(|clock| clock.now());
+        own.map_or(tick * self.own_ticks as u32, Duration::from) + tick * self.reaped_ticks as u32
     }
 }
 
@@ -46,6 +48,7 @@ pub(super) fn stat(pid: u32) -> Option<Stat> {
         page_faults: sum(7, 9)?,
         own_ticks: sum(11, 12)?,
         reaped_ticks: sum(13, 14)?,
+        threads: fields.get(17)?.parse().ok()?,
         started: fields.get(19)?.parse().ok()?,
     })
 }
@@ -123,7 +126,14 @@ pub(super) fn is_service(pid: u32) -> bool {
 /// Whether it is git, but no `receive-pack`: that runs the operator's hooks, which may start anything.
 pub(super) fn is_git_worker(pid: u32) -> bool {
     let command = command(pid);
-    (command[0] == "git" || command[0].starts_with("git-")) && !runs(&command, "receive-pack")
+    (command[0] == "git" || command[0].starts_with("git-"))
+        && !runs(&command, "receive-pack")
+        && !is_ours(pid)
+}
+
+/// Whether it is one of our processes that stays on beside git.
+pub(super) fn is_ours(pid: u32) -> bool {
+    stat(pid).is_some_and(|stat| stat.is_ours)
 }
 
 /// If this process was started by a git client such as `git push`, the program that started that client.
@@ -138,11 +148,8 @@ pub fn is_stopped(pid: u32) -> bool {
     stat(pid).is_some_and(|stat| matches!(stat.state, 'T' | 't'))
 }
 
-/// Its own, to the nanosecond, and that of the children it has waited for, to the clock tick.
 pub fn cpu_time(pid: u32) -> Option<Duration> {
-    let own = clock_getcpuclockid(Pid::from_raw(pid as i32)).and_then(|clock| clock.now()).ok()?;
-    let children = stat(pid).map_or(0.0, |stat| Stat { own_ticks: 0, ..stat }.cpu_seconds());
-    Some(Duration::from(own) + Duration::from_secs_f64(children))
+    Some(stat(pid)?.cpu_time(pid))
 }
 
 /// By this process and the children that it has waited for.
@@ -208,7 +215,7 @@ pub fn usage(root: u32) -> Option<Usage> {
     let family = family(root)?;
     let statuses = family.iter().filter_map(|pid| slurp(format!("/proc/{pid}/status")));
     Some(Usage {
-        cpu_seconds: family.iter().filter_map(|&pid| Some(stat(pid)?.cpu_seconds())).sum(),
+        cpu_seconds: family.iter().filter_map(|&pid| Some(cpu_time(pid)?.as_secs_f64())).sum(),
         memory_bytes: statuses.map(|status| anonymous_memory(&status)).sum(),
     })
 }

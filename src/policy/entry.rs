@@ -1,14 +1,20 @@
 //! An entry: one stage of one operation in one pool, from its arrival to its end.
 
 use std::num::NonZeroU32;
+use std::time::Duration;
 
 use strum::FromRepr;
 
 use super::class::Class;
+use super::level::{SMALL_MEMORY, SMALL_MS};
 use super::operation::{Kind, Stage};
 use super::pool::Pool;
-use super::size::RoughSize;
 use crate::sys::clock::Moment;
+
+/// A whole ticket, in the hundredths in which [`Entry::demand`] counts.
+pub const WHOLE: u8 = 100;
+/// A holder that wants less than this is idle.
+const IDLE_DEMAND: u8 = 10;
 
 /// `docs/architecture.md` has the transitions. The numbers are stored in the table.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, FromRepr)]
@@ -40,22 +46,30 @@ bitflags::bitflags! {
         const CONTINUES = 1;
         /// Has stalled for too long, and somebody has set about ending it.
         const TERMINATING = 2;
-        /// Known to be costly, by measurement or from memory.
-        const COSTLY = 4;
-        /// Runs above the limit, for as long as it does not prove costly.
-        const SMALL = 8;
-        /// Used next to no CPU when it was last measured.
-        const IDLE = 16;
-        /// Requests of its form vary so much that it gets a trial whatever is remembered of them.
+        /// Was let in as small work while heavier work filled the CPUs.
+        const LENT = 4;
+        /// A pack whose size is in doubt. It holds its output back, and asks again at the end of each level.
+        const ON_TRIAL = 8;
+        /// Has the extra room that its level keeps for a newcomer whose turn is first.
+        const AHEAD = 16;
+        /// Requests of its form vary so much that it is taken for small until it proves otherwise.
         const UNPREDICTABLE = 32;
-        /// It was itself measured to be costly.
-        const MEASURED = 64;
+        /// Has had to queue.
+        const WAITED = 64;
         /// Runs only because the mode is `observe`.
         const WOULD_WAIT = 128;
         /// It may change a repository.
         const WRITES = 256;
         /// It is counted, but let in whatever the limit.
         const EXEMPT = 512;
+        /// It occupies one of a web server's workers.
+        const CGI = 1024;
+        /// Its processes have been given its niceness.
+        const RENICED = 2048;
+        /// Its own process runs at a low priority, and so makes a poor watcher.
+        const LOWERED = 4096;
+        /// Its exact CPU time has been reported.
+        const SETTLED = 8192;
     }
 }
 
@@ -69,10 +83,6 @@ pub struct Entry {
     pub state: State,
     pub flags: Flags,
     pub class: Class,
-    /// Whether it occupies one of a web server's workers.
-    pub is_cgi: bool,
-    /// Waiters are served in order of priority, then of turn, then of id.
-    pub turn: u64,
     pub client: u32,
     pub repo: Option<NonZeroU32>,
     /// As the process knew itself. It is a hint: only a lock proves life.
@@ -84,11 +94,22 @@ pub struct Entry {
     pub active_at_ms: u32,
     /// Names its repository and its kind of request; 0 if nothing is to be remembered of it.
     pub cost_key: u32,
-    /// Its CPU time and its memory when it was last measured.
+    /// The CPU time that its processes had used when it was admitted. That was our work, and is not charged.
+    pub overhead_ms: u32,
+    /// What it is known to need, from an earlier attempt or from what it is.
+    pub least_ms: u32,
+    /// Its CPU time when it was last measured, how long after `since` that was, and its most memory.
     pub cpu_ms: u32,
-    pub memory: RoughSize,
-    /// What it was last lowered to, in a storm or after a measurement; 0 if it has not been.
+    pub measured_at_ms: u32,
+    pub memory_mib: u32,
+    /// What its flows have been charged for it.
+    pub charged_ms: u32,
+    /// The share of one CPU that it wants now. It is [`WHOLE`] until it has been measured.
+    pub demand: u8,
+    /// What its work is to run at.
     pub niceness: u8,
+    /// How many tickets have gone to others while it was the oldest that could have had them.
+    pub passes: u8,
 }
 
 impl Entry {
@@ -102,8 +123,6 @@ impl Entry {
             state,
             flags: Flags::empty(),
             class: Class::default(),
-            is_cgi: false,
-            turn: 0,
             client: 0,
             repo: None,
             pid: 0,
@@ -111,9 +130,15 @@ impl Entry {
             activity: 0,
             active_at_ms: 0,
             cost_key: 0,
+            overhead_ms: 0,
+            least_ms: 0,
             cpu_ms: 0,
-            memory: RoughSize::default(),
+            measured_at_ms: 0,
+            memory_mib: 0,
+            charged_ms: 0,
+            demand: WHOLE,
             niceness: 0,
+            passes: 0,
         }
     }
 
@@ -130,11 +155,6 @@ impl Entry {
         matches!(self.state, State::Evicted | State::Cancelled | State::Blocked | State::Ended)
     }
 
-    /// Its place among waiters: the least goes first.
-    pub fn order(&self) -> impl Ord + use<> {
-        (std::cmp::Reverse(self.class.priority), self.turn, self.id)
-    }
-
     /// Whether it has a ticket, or a grant of one, and has not been set aside.
     pub fn counts(&self) -> bool {
         matches!(self.state, State::Granted | State::Running)
@@ -145,23 +165,32 @@ impl Entry {
         matches!(self.state, State::Running | State::Stalled | State::Yielded)
     }
 
-    /// Whether it takes up a share of the limit just now.
-    pub fn is_busy(&self) -> bool {
-        self.counts() && !self.flags.intersects(Flags::SMALL | Flags::IDLE)
+    pub fn is_idle(&self) -> bool {
+        self.demand < IDLE_DEMAND
     }
 
-    /// Whether it is a mere connection that does nothing, such as a push whose hook sleeps. A pack or a command may
-    /// be holding much memory even while it is idle.
+    /// Whether it is a mere connection that does nothing, such as a push whose hook sleeps. No cap counts it.
     pub fn is_dormant(&self) -> bool {
-        self.is(Flags::IDLE)
-            && !self.is(Flags::COSTLY)
-            && self.stage == Stage::Connect
-            && self.kind != Kind::Command
+        self.is_idle() && self.stage == Stage::Connect && self.kind != Kind::Command
     }
 
-    /// Whether it can be let in above the limit: a pack for its trial, a push or an archive until it is measured.
-    pub fn may_be_small(&self) -> bool {
-        self.stage != Stage::Connect || matches!(self.kind, Kind::Push | Kind::Archive)
+    pub fn memory(&self) -> u64 {
+        u64::from(self.memory_mib) << 20
+    }
+
+    /// The CPU time that it is known to need by itself. Much memory makes it heavy too.
+    pub fn own_size_ms(&self) -> u32 {
+        self.cpu_ms.max(self.least_ms).max(if self.memory() > SMALL_MEMORY { SMALL_MS } else { 0 })
+    }
+
+    /// This wraps after 49 days, and differences stay right.
+    pub fn age_ms(&self, now: Moment) -> u32 {
+        now.since(self.since).as_millis() as u32
+    }
+
+    /// How long it has gone without running or moving a byte, as far as has been seen.
+    pub fn quiet_for(&self) -> Duration {
+        Duration::from_millis(self.measured_at_ms.wrapping_sub(self.active_at_ms).into())
     }
 
     pub fn is_push(&self) -> bool {
@@ -171,10 +200,5 @@ impl Entry {
     /// Whether it is a fetch on a light ticket, which it gives up when its pack stage begins.
     pub fn yields(&self) -> bool {
         (self.kind, self.pool) == (Kind::Fetch, Pool::Refs)
-    }
-
-    /// Whether its output reaches the client through its parent, `upload-pack`.
-    pub fn is_relayed(&self) -> bool {
-        matches!(self.stage, Stage::BuildPack | Stage::SendCached)
     }
 }

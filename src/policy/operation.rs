@@ -74,6 +74,8 @@ pub enum Stage {
     /// Building a pack into the cache, in a process that may outlive the client.
     BuildCached = 2,
     SendCached = 3,
+    /// Waiting for a pack or a seed that another is building. It never gets a ticket.
+    Follow = 4,
 }
 
 impl Kind {
@@ -83,6 +85,11 @@ impl Kind {
 }
 
 impl Stage {
+    /// Whether its output reaches the client through its parent, `upload-pack`.
+    pub fn is_relayed(self) -> bool {
+        matches!(self, Self::BuildPack | Self::SendCached)
+    }
+
     /// What an operation of `service` is shown as at this stage.
     pub fn shown_service(self, service: &str) -> &str {
         if self == Self::Connect { service } else { "pack-objects" }
@@ -130,6 +137,7 @@ impl Operation {
             (Stage::BuildPack | Stage::BuildCached, _) => {
                 return charging.pack.iter().copied().find(|pool| held.map(Pool::rank) < Some(pool.rank()));
             }
+            (Stage::Follow, _) => return Some(Pool::Cache),
             (Stage::SendCached, _) => Pool::Cache,
             (Stage::Connect, Kind::Listing | Kind::PushListing) => Pool::Refs,
             (Stage::Connect, Kind::Fetch) => charging.connect,
@@ -156,11 +164,13 @@ impl Operation {
 
     /// The same for requests that are expected to cost the same.
     pub fn cost_key(&self) -> u32 {
-        if self.repo.is_empty() {
-            0
-        } else {
-            short_key(&[&self.repo[..], &[0, self.kind as u8], &self.form].concat())
-        }
+        let (repo, client): (&[u8], &[u8]) = match self.kind {
+            // Nothing in a push says how large it is before it runs, but each client tends to repeat itself.
+            Kind::Push => (&self.repo, &self.client),
+            Kind::Gc => (&[], &[]),
+            _ => (&self.repo, &[]),
+        };
+        short_key(&[repo, client, &[self.kind as u8], &self.form].join(&0))
     }
 
     pub fn repo_key(&self) -> Option<NonZeroU32> {
@@ -236,7 +246,7 @@ mod tests {
 
     #[test]
     fn no_stage_waits_for_a_pool_that_ranks_at_or_below_one_that_it_holds() {
-        let stages = (0..).map_while(Stage::from_repr);
+        let stages = (0..).map_while(Stage::from_repr).filter(|&stage| stage != Stage::Follow);
         for (kind, stage) in
             stages.flat_map(|stage| (0..).map_while(Kind::from_repr).map(move |kind| (kind, stage)))
         {

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use super::cost::MEASURE_EVERY;
 use super::limit::{adaptive, aimd};
+use super::pool::{PerPool, Pool};
 
 pub const UNLIMITED: u32 = u32::MAX;
 
@@ -51,18 +51,17 @@ pub struct Stall {
     pub max: u32,
 }
 
-/// The terms of admission by cost. Under them pushes also have a lane of their own, and idle holders make way.
+/// The terms on which work is admitted by its use and its size.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct ByCost {
-    /// The CPU time of small work; `None` in a pool whose work is never costly.
-    pub budget: Option<Duration>,
-    /// The most costly holders that may be busy at once, in a pool whose limit is meant for light work.
-    pub costly_max: Option<u32>,
-    /// The most small holders that may be busy above the limit: in each lane, and of one kind of request.
-    pub small_max: u32,
-    pub small_max_of_a_kind: u32,
-    /// Whether memory has set the maximum, which then holds even against a client who has every ticket.
-    pub max_is_memory: bool,
+pub struct ByUse {
+    /// The CPUs that each level may want, however busy the machine is.
+    pub level_room: u32,
+    /// The same for the lowest level; `None` is the pool's limit.
+    pub lowest_room: Option<u32>,
+    /// The most that all heavy work may want.
+    pub heavy_room: u32,
+    /// The share of the CPUs that the machine is steered to.
+    pub cpu_target: f64,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -80,24 +79,13 @@ pub struct Rules {
     pub memory_per_ticket: Option<u64>,
     pub stall: Stall,
     /// `None` if every ticket counts alike, as in Bitbucket and Gitaly.
-    pub by_cost: Option<ByCost>,
+    pub by_use: Option<ByUse>,
 }
 
 impl Rules {
     pub const INTERVAL: Duration = Duration::from_secs(5);
     pub const TIMEOUT: Duration = Duration::from_secs(300);
     pub const QUEUE_MAX: u32 = 1024;
-
-    /// How often holders are looked at; `None` if nothing depends on it.
-    pub fn check_holders_every(&self) -> Option<Duration> {
-        let for_stalls = self
-            .stall
-            .after
-            .into_iter()
-            .chain(self.stall.kill_after)
-            .map(|time| (time / 4).min(Duration::from_secs(1)));
-        for_stalls.chain(self.by_cost.map(|_| MEASURE_EVERY)).min()
-    }
 
     /// A limit and a queue, and nothing else.
     pub fn fixed(limit: u32) -> Self {
@@ -111,7 +99,21 @@ impl Rules {
             per_repo: None,
             memory_per_ticket: None,
             stall: Stall::default(),
-            by_cost: None,
+            by_use: None,
         }
+    }
+}
+
+/// The rules of every pool that is on.
+#[derive(Clone, Debug, Default)]
+pub struct Policy {
+    pub pools: PerPool<Option<Rules>>,
+    /// If not, every decision is made and counted, and none is acted on.
+    pub is_enforcing: bool,
+}
+
+impl Policy {
+    pub fn rules(&self, pool: Pool) -> Option<&Rules> {
+        self.pools[pool].as_ref()
     }
 }

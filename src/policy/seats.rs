@@ -37,13 +37,11 @@ impl Seats {
     }
 
     /// Appends a seat as it stands in the table, which is no change.
-    #[inline(always)]
     pub fn load(&mut self, entry: Option<Entry>) {
         self.tally(self.count(), entry.as_ref());
         self.entries.push(entry);
     }
 
-    #[inline]
     fn tally(&mut self, seat: usize, entry: Option<&Entry>) {
         match entry {
             Some(entry) if entry.is_queued() => self.queued[entry.pool] += 1,
@@ -94,6 +92,7 @@ impl Seats {
     pub fn replace(&mut self, seat: usize, entry: Option<Entry>) {
         match std::mem::replace(&mut self.entries[seat], entry) {
             Some(old) if old.is_queued() => self.queued[old.pool] -= 1,
+            None => {}
             _ => self.holders.retain(|&holder| holder != seat),
         }
         self.tally(seat, entry.as_ref());

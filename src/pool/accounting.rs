@@ -14,7 +14,7 @@ use super::store::notes::Would;
 use crate::history::{CacheResult, End, Record, Sort, Totals};
 use crate::host::accounts::Accounts;
 use crate::log::ledger::Topic;
-use crate::policy::scheduler::WaitReason;
+use crate::policy::buckets::WaitReason;
 use crate::sys::folder::Folder;
 
 /// What was seen at an operation's end.

@@ -13,7 +13,7 @@ use super::orders::Orders;
 use super::setup::Setup;
 use super::store::wake::{self, WakeFifo};
 use crate::history::End;
-use crate::policy::entry::Flags;
+use crate::policy::machine::Event;
 use crate::text;
 
 pub struct Blocked {
@@ -56,30 +56,32 @@ pub fn unblock(setup: &Setup, target: Option<Target>) -> Result<usize> {
 /// which keeps the lock short.
 pub fn record_ended(connection: &mut Connection, alive: &HashSet<u64>) -> Result<()> {
     connection.administer(|transaction| {
-        let others = transaction.seats.iter().filter(|(_, entry)| !alive.contains(&entry.id));
-        let seats: Vec<usize> = others.map(|(seat, _)| seat).collect();
-        seats.into_iter().try_for_each(|seat| transaction.reap(seat))?;
-        transaction.record_ended();
-        Ok(())
+        transaction.reap_all(|entry| !alive.contains(&entry.id))?;
+        transaction.record_ended()
     })
 }
 
-/// Notes that the holder of the entry `id` has used `cpu`. If that `is_all`, records its operation. Returns whether it is
-/// known to be costly.
-pub fn note_cpu(connection: &mut Connection, id: u64, cpu: Duration, is_all: bool) -> Result<bool> {
+/// Notes that the processes of the push `id` have used `cpu`. If that `is_all`, records it. Returns the niceness that
+/// its work is to have.
+pub fn note_cpu(connection: &mut Connection, id: u64, cpu: Duration, is_all: bool) -> Result<u8> {
     connection.transact(|transaction| {
         let label = transaction.note(id, |notes| {
-            (notes.cpu_micros, notes.is_recorded) =
-                (cpu.as_micros() as u64, notes.is_recorded + u8::from(is_all));
+            notes.cpu_micros = (cpu.as_micros() as u64).saturating_sub(notes.overhead_micros.into());
+            notes.is_recorded += u8::from(is_all);
         });
-        if let Some((mut label, seat)) =
-            label.zip(transaction.seats.find(id)).filter(|(label, _)| is_all && label.notes.is_recorded == 1)
-        {
+        if let Some(mut label) = label.filter(|label| is_all && label.notes.is_recorded == 1) {
+            transaction.step_on(id, |seat| Event::Finished { seat, cpu_ms: cpu.as_millis() as u32 })?;
             label.notes.note_end(End::Done);
-            let spent = Spent { cpu: Some(cpu), duration: Some(label.notes.age()), ..Spent::default() };
-            transaction.record(transaction.seats[seat].cost_key, Finished { label, spent });
+            let cpu = Some(Duration::from_micros(label.notes.cpu_micros));
+            let spent = Spent { cpu, duration: Some(label.notes.age()), ..Spent::default() };
+            transaction.deferred.finished.push(Finished { label, spent });
         }
-        Ok(transaction.seats.find(id).is_some_and(|seat| transaction.seats[seat].is(Flags::COSTLY)))
+        let is_enforcing = transaction.plan.is_some_and(|plan| plan.policy.is_enforcing);
+        Ok(transaction
+            .seats
+            .find(id)
+            .filter(|_| is_enforcing)
+            .map_or(0, |seat| transaction.seats[seat].niceness))
     })
 }
 

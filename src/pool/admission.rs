@@ -1,7 +1,6 @@
 //! Getting a stage of an operation its tickets, with `on_error` behind that and the log beside it.
 
-use std::io;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use serde_json::json;
@@ -9,28 +8,27 @@ use serde_json::json;
 use super::accounting::{Finished, Spent};
 use super::ancestry::Ancestry;
 use super::connection::Connection;
+use super::driver::Transaction;
 use super::monitor::sampler::{self, Caller};
 use super::outcome::Outcome;
 use super::peer::{NoPeer, Peer};
-use super::priority;
 use super::setup::Setup;
 use super::store::header::{CacheCounters, SeedCounters};
 use super::store::labels::Label;
 use super::store::notes::{Notes, Would};
-use super::transaction::Transaction;
 use super::waiter::{Request, Waiter};
 use crate::config::{General, Mode, OnError, Plan};
-use crate::git::ceilings::Watch;
-use crate::git::trial::SmallPack;
+use crate::git::supervisor::Terms;
 use crate::history::{End, Sort};
 use crate::host::accounts::Accounts;
+use crate::host::priority;
 use crate::log::ledger::{Ledger, Topic};
 use crate::policy::class;
-use crate::policy::cost::SMALL_CPU;
 use crate::policy::entry::{Entry, Flags};
+use crate::policy::level::SMALL_MS;
+use crate::policy::machine::{Action, Decision, Event};
 use crate::policy::operation::{Kind, Operation, Stage};
 use crate::policy::pool::Pool;
-use crate::policy::scheduler::Decision;
 use crate::sys::clock::Moment;
 use crate::sys::fd::has_room_above_git;
 use crate::sys::panic::surviving;
@@ -68,11 +66,18 @@ impl Verdict {
 pub struct Admission<'a> {
     pub setup: &'a Setup,
     pub operation: Operation,
-    /// Whether its pack gets a trial whatever is remembered of its kind.
+    /// Whether its pack is taken for small whatever is remembered of its kind.
     pub is_unpredictable: bool,
+    /// The CPU time that its work is known to need.
+    least_ms: u32,
+    /// How long the operation has waited, and what our code has used, in earlier processes.
+    waited_before: Duration,
+    overhead_before: Duration,
     connection: Option<Connection>,
     /// The tickets of the present stage, each as it was granted.
     tickets: Vec<Entry>,
+    /// Whether no ancestor holds a ticket. Priority is inherited, so only then is it set.
+    is_outermost: bool,
     class: String,
     notes: Notes,
     /// The id of the operation's first entry, if an earlier process made that.
@@ -87,6 +92,10 @@ impl<'a> Admission<'a> {
     pub fn new(setup: &'a Setup, operation: Operation) -> Self {
         Self {
             notes: Notes::of(&operation),
+            // What an operator or git asks a ticket for is never small.
+            least_ms: if matches!(operation.kind, Kind::Command | Kind::Gc) { SMALL_MS } else { 0 },
+            waited_before: Duration::ZERO,
+            overhead_before: Duration::ZERO,
             first_entry: None,
             spent: Spent::default(),
             setup,
@@ -94,6 +103,7 @@ impl<'a> Admission<'a> {
             is_unpredictable: false,
             connection: None,
             tickets: Vec::new(),
+            is_outermost: true,
             class: class::DEFAULT.into(),
             spared: None,
         }
@@ -103,8 +113,13 @@ impl<'a> Admission<'a> {
     pub fn for_child(&self) -> Self {
         let mut child = Self::new(self.setup, self.operation.clone());
         (child.is_unpredictable, child.notes.sort) = (self.is_unpredictable, self.notes.sort);
+        (child.least_ms, child.waited_before) = (self.least_ms, self.waited());
         child.spent = Spent { request: self.spent.request, is_extra: true, ..child.spent };
         child
+    }
+
+    fn waited(&self) -> Duration {
+        self.waited_before + Duration::from_micros(self.notes.waited_micros)
     }
 
     /// The id of its first entry, for the processes that git starts later.
@@ -116,10 +131,12 @@ impl<'a> Admission<'a> {
     pub fn continue_from(&mut self, first_entry: Option<u64>, sort: Sort) {
         (self.first_entry, self.notes.sort) = (first_entry, sort as u8);
         let Some(id) = first_entry else { return };
-        let label = self.update(|transaction| {
-            transaction.note(id, |notes| (notes.sort, notes.has_pack_stage) = (sort as u8, 1))
-        });
-        self.class = label.flatten().map_or(class::DEFAULT.into(), |label| label.class());
+        let note = |notes: &mut Notes| (notes.sort, notes.has_pack_stage) = (sort as u8, 1);
+        if let Some(label) = self.update(|transaction| Ok(transaction.note(id, note))).flatten() {
+            self.class = label.class();
+            self.waited_before = Duration::from_micros(label.notes.waited_micros);
+            self.overhead_before = Duration::from_micros(label.notes.overhead_micros.into());
+        }
     }
 
     pub fn note_end(&mut self, end: End) {
@@ -140,32 +157,45 @@ impl<'a> Admission<'a> {
     /// How it has waited so far, and whether it was refused. That is then no longer for this process to record.
     pub fn take_wait(&mut self) -> Notes {
         let mut fresh = Notes::of(&self.operation);
-        fresh.sort = self.notes.sort;
+        (fresh.sort, fresh.overhead_micros) = (self.notes.sort, self.notes.overhead_micros);
+        self.waited_before = self.waited();
         std::mem::replace(&mut self.notes, fresh)
     }
 
-    /// Records the operation.
+    /// Records the operation. `spent.cpu` is that of all its processes, of which ours is taken off here.
     pub fn finish(&mut self) {
-        // With no trial, a costly pack runs on the ticket of a small one.
-        let ran_as_small =
-            self.tickets.iter().any(|ticket| ticket.is(Flags::SMALL) && ticket.stage != Stage::Connect);
-        if ran_as_small && !self.is_enforcing() && self.spent.cpu > Some(SMALL_CPU) {
-            self.notes.note_would(Would::Wait);
-        }
-        let (entry, own) =
-            (self.first_entry.or(self.entry()), Label::new(&self.operation, &self.class, self.notes));
-        let (is_continued, spent, cost_key) =
-            (self.first_entry.is_some(), self.spent, self.operation.cost_key());
+        let overhead = self.overhead_before + Duration::from_micros(self.notes.overhead_micros.into());
+        let spent = Spent { cpu: self.spent.cpu.map(|cpu| cpu.saturating_sub(overhead)), ..self.spent };
+        let whole_ms =
+            self.spent.cpu.filter(|_| self.notes.end == End::Done as u8).map(|cpu| cpu.as_millis() as u32);
+        let (ticket, is_continued) = (self.entry(), self.first_entry.is_some());
+        let entry = self.first_entry.or(ticket);
+        let own = Label::new(&self.operation, &self.class, self.notes);
+        let was_spared_a_trial =
+            !self.is_enforcing() && self.tickets.iter().any(|ticket| ticket.is(Flags::LENT));
+        let heavy_ms =
+            spent.cpu.map(|cpu| cpu.as_millis() as u32).filter(|&ms| ms >= SMALL_MS && was_spared_a_trial);
         self.update(|transaction| {
-            let first = entry.and_then(|id| transaction.note(id, |notes| notes.is_recorded = 1));
             let mut label = own;
-            first.filter(|_| is_continued).inspect(|first| label.notes.continue_from(&first.notes));
+            if let Some((id, cpu_ms)) = ticket.zip(heavy_ms).filter(|_| is_continued) {
+                for action in transaction.step_on(id, |seat| Event::Outgrew { seat, cpu_ms })? {
+                    if let Action::Spared(would) = action {
+                        label.notes.note_spared(would);
+                    }
+                }
+            }
+            if let Some((id, cpu_ms)) = ticket.zip(whole_ms) {
+                transaction.step_on(id, |seat| Event::Finished { seat, cpu_ms })?;
+            }
+            let first = entry.and_then(|id| transaction.note(id, |notes| notes.is_recorded = 1));
+            if let Some(first) = first.filter(|_| is_continued) {
+                label.notes.continue_from(&first.notes);
+            }
             // If its first entry has gone, it was recorded then.
             let is_extra = spent.is_extra || is_continued && first.is_none();
-            transaction.record(
-                cost_key,
-                Finished { label, spent: Spent { duration: Some(label.notes.age()), is_extra, ..spent } },
-            );
+            let spent = Spent { duration: Some(label.notes.age()), is_extra, ..spent };
+            transaction.deferred.finished.push(Finished { label, spent });
+            Ok(())
         });
     }
 
@@ -188,8 +218,22 @@ impl<'a> Admission<'a> {
         self.general().mode == Mode::Enforce
     }
 
-    pub fn watch(&self) -> Watch {
-        Watch::new(self.general().ceilings, self.is_enforcing())
+    /// What the pack that it has been admitted for is held to.
+    pub fn terms(&self) -> Terms {
+        let (general, ticket) = (self.general(), self.tickets.first());
+        Terms {
+            ceilings: general.ceilings,
+            is_enforcing: self.is_enforcing(),
+            niceness: ticket.map_or(0, |ticket| ticket.niceness),
+            added_niceness: ticket.map_or(0, |ticket| self.added_niceness(ticket)),
+            may_be_lowered: ticket.is_some() && self.is_enforcing(),
+        }
+    }
+
+    /// The `nice` key. A fetch's light ticket and small work are meant to be quick.
+    fn added_niceness(&self, ticket: &Entry) -> u8 {
+        let applies = self.is_enforcing() && self.is_outermost && !ticket.yields() && !ticket.is(Flags::LENT);
+        if applies { self.general().nice as u8 } else { 0 }
     }
 
     fn general(&self) -> &General {
@@ -198,73 +242,55 @@ impl<'a> Admission<'a> {
 
     /// Waits for every ticket that `stage` needs and does not have.
     pub fn enter(&mut self, stage: Stage, peer: &mut dyn Peer) -> Verdict {
-        let flags = if self.is_unpredictable { Flags::UNPREDICTABLE } else { Flags::empty() };
-        self.enter_with(stage, flags, Some(peer))
+        self.enter_with(stage, Some(peer))
     }
 
     /// The same, but it leaves unless it gets them at once.
     pub fn try_enter(&mut self, stage: Stage) -> Verdict {
-        self.enter_with(stage, Flags::empty(), None)
+        self.enter_with(stage, None)
     }
 
-    /// The same, for a pack that is known not to be small.
-    pub fn enter_as_costly(&mut self, stage: Stage, peer: &mut dyn Peer) -> Verdict {
-        self.enter_with(stage, Flags::COSTLY, Some(peer))
+    /// Whether its pack has been let in on condition that it asks again at the end of each level.
+    pub fn is_on_trial(&self) -> bool {
+        self.tickets.iter().any(|ticket| ticket.is(Flags::ON_TRIAL))
     }
 
-    /// The same, for a pack. If it is let in above the limit, it must first pass a trial, and else it queues. Also
-    /// returns what the trial built.
-    pub fn enter_with_trial(
-        &mut self,
-        stage: Stage,
-        peer: &mut dyn Peer,
-        trial: impl FnOnce() -> io::Result<Option<SmallPack>>,
-    ) -> (Verdict, Option<SmallPack>) {
-        let verdict = self.enter(stage, peer);
-        let is_on_trial = self.is_enforcing() && self.tickets.iter().any(|ticket| ticket.is(Flags::SMALL));
-        if !matches!(verdict, Verdict::Go) || !is_on_trial {
-            return (verdict, None);
-        }
-        match self.run_trial(trial) {
-            Some(pack) => (verdict, Some(pack)),
-            None => (self.enter_as_costly(stage, peer), None),
-        }
+    /// Whether it has been let in as heavy work.
+    pub fn is_taken_for_heavy(&self) -> bool {
+        !self.tickets.iter().any(|ticket| ticket.is(Flags::LENT))
     }
 
-    /// Builds a pack in a trial, if its kind is not known to be costly and it gets its tickets at once.
-    pub fn try_as_small(
-        &mut self,
-        trial: impl FnOnce() -> io::Result<Option<SmallPack>>,
-    ) -> Option<SmallPack> {
+    /// The CPU time that its work is known to need.
+    pub fn least(&self) -> Duration {
+        Duration::from_millis(self.least_ms.into())
+    }
+
+    /// Whether requests of its kind have lately been heavy.
+    pub fn is_of_a_heavy_kind(&mut self) -> bool {
         let key = self.operation.cost_key();
-        if self.connection().ok()?.files.table.header.costs.get(key, Moment::now()).is_some() {
-            return None;
-        }
-        if matches!(self.enter_with(Stage::BuildPack, Flags::UNPREDICTABLE, None), Verdict::Go) {
-            return self.run_trial(trial);
-        }
-        self.release();
-        None
+        self.connection().is_ok_and(|connection| {
+            let costs = &connection.files.table.header.shared.costs;
+            costs.get(key, Moment::now()).is_some_and(|cost| cost.cpu_ms >= SMALL_MS)
+        })
     }
 
-    /// If the pack is not small, gives its tickets back.
-    fn run_trial(&mut self, trial: impl FnOnce() -> io::Result<Option<SmallPack>>) -> Option<SmallPack> {
-        match trial() {
-            Ok(Some(pack)) => return Some(pack),
-            Ok(None) => {
-                let key = self.operation.cost_key();
-                self.update(|transaction| transaction.header.costs.remember(key, 0, 0, transaction.now));
-            }
-            Err(error) => {
-                self.setup.log().fault(Topic::Pool, &format!("a pack queues without a trial: {error}"))
-            }
-        }
-        self.release();
-        None
+    /// Says that its pack has proved to need `cpu`, and returns whether it may go on. If not, it must end the pack,
+    /// [`Admission::release`] its tickets and enter again.
+    pub fn outgrow(&mut self, cpu: Duration) -> bool {
+        self.least_ms = self.least_ms.max(cpu.as_millis() as u32);
+        let (Some(id), cpu_ms) = (self.entry(), self.least_ms) else { return true };
+        let answer = self.update(|transaction| {
+            let actions = transaction.step_on(id, |seat| Event::Outgrew { seat, cpu_ms })?;
+            let must_wait = actions.iter().any(|action| matches!(action, Action::Answer(Decision::Wait(_))));
+            Ok((transaction.seats.find(id).map(|seat| transaction.seats[seat]), must_wait))
+        });
+        let Some((Some(ticket), must_wait)) = answer else { return true };
+        self.tickets[0] = ticket;
+        !must_wait
     }
 
     /// With no `peer`, it does not wait.
-    fn enter_with(&mut self, stage: Stage, flags: Flags, peer: Option<&mut dyn Peer>) -> Verdict {
+    fn enter_with(&mut self, stage: Stage, peer: Option<&mut dyn Peer>) -> Verdict {
         let (may_wait, mut nobody) = (peer.is_some(), NoPeer);
         let peer = peer.unwrap_or(&mut nobody);
         if self.setup.is_off() {
@@ -279,8 +305,16 @@ impl<'a> Admission<'a> {
             self.notes = Notes::of(&self.operation);
         }
         let operation = self.operation.clone();
-        let request =
-            Request { operation: &operation, stage, charging, flags, may_wait, arrived: Instant::now() };
+        let request = Request {
+            operation: &operation,
+            stage,
+            charging,
+            flags: if self.is_unpredictable { Flags::UNPREDICTABLE } else { Flags::empty() },
+            may_wait,
+            least_ms: if matches!(stage, Stage::SendCached | Stage::Follow) { 0 } else { self.least_ms },
+            arrived: Instant::now(),
+            waited_before: self.waited(),
+        };
         let verdict = self.take_tickets(&request, peer);
         self.notes.add_wait(request.arrived.elapsed());
         let is_over = matches!(verdict, Verdict::Refuse(_)) || may_wait && matches!(verdict, Verdict::Left);
@@ -318,7 +352,7 @@ impl<'a> Admission<'a> {
 
     /// Waits for one ticket. `pool` is corrected if the tickets of ancestors call for another.
     fn wait(&mut self, request: &Request, pool: &mut Pool, peer: &mut dyn Peer) -> Result<Outcome> {
-        let (setup, notes) = (self.setup, self.notes);
+        let notes = self.notes;
         let connection = self.connection()?;
         let ancestry = match request.operation.kind {
             Kind::Gc => Ancestry::default(),
@@ -333,21 +367,35 @@ impl<'a> Admission<'a> {
             request.operation.kind != Kind::Gc && connection.is_part_of_begun_work(request.operation.writes);
         let outcome = waiter.run(connection, peer)?;
         *pool = waiter.pool;
-        // Priority is inherited, so only the outermost ticket sets it.
-        if let (Outcome::Admitted(ticket), None, Mode::Enforce) =
-            (&outcome, waiter.held.highest, connection.view().0.mode)
+        let is_by_use = connection.view().0.policy.rules(*pool).is_some_and(|rules| rules.by_use.is_some());
+        if self.tickets.is_empty() {
+            self.is_outermost = waiter.held.highest.is_none();
+        }
+        // A pack stage and a gc's supervisor stay on, and use the table again. They lower only what they start.
+        if let Outcome::Admitted(ticket) = &outcome
+            && ticket.stage == Stage::Connect
+            && self.is_enforcing()
         {
-            let by_cost =
-                connection.view().0.pool(ticket.pool).is_some_and(|plan| plan.rules.by_cost.is_some());
-            if !priority::apply(ticket, setup.config.general.nice, by_cost) && ticket.niceness != 0 {
-                self.update(|transaction| {
-                    let seat = transaction.seats.find(ticket.id);
-                    seat.inspect(|&seat| transaction.seats.update(seat, |entry| entry.niceness = 0))
-                });
-            }
+            self.lower_self(ticket, is_by_use);
         }
         (self.class, self.spared, self.notes) = (waiter.membership.name, waiter.spared, waiter.notes);
         Ok(outcome)
+    }
+
+    /// For a process that is about to become git, or a command.
+    fn lower_self(&self, ticket: &Entry, is_by_use: bool) {
+        let added = self.added_niceness(ticket);
+        if (is_by_use || self.general().nice != 0) && ticket.kind != Kind::Command {
+            priority::take_own_session_under_sshd();
+        }
+        priority::add_niceness(std::process::id(), added);
+        if ticket.niceness > 0 && ticket.kind != Kind::Gc {
+            // A push's hooks may start services, which must not inherit its priority.
+            if !ticket.is_push() {
+                priority::lower_self(std::process::id(), ticket.niceness);
+            }
+            priority::lower_own_session(ticket.niceness);
+        }
     }
 
     /// Makes the fetch above this process yield its light ticket.
@@ -363,19 +411,20 @@ impl<'a> Admission<'a> {
             self.connection
                 .iter()
                 .for_each(|connection| connection.files.tickets.give_back(ticket.pool, ticket.id));
-            self.update(|transaction| {
-                _ = transaction.seats.find(ticket.id).map(|seat| transaction.reap(seat))
-            });
+            self.update(|transaction| transaction.reap_all(|entry| entry.id == ticket.id));
         }
     }
 
     pub fn count_cache(&mut self, add: impl Fn(&mut CacheCounters, &mut SeedCounters)) {
-        self.update(|transaction| add(&mut transaction.header.cache, &mut transaction.header.seeds));
+        self.update(|transaction| {
+            add(&mut transaction.header.cache, &mut transaction.header.seeds);
+            Ok(())
+        });
     }
 
     /// For bookkeeping, whose failure is not worth reporting.
-    fn update<T>(&mut self, change: impl Fn(&mut Transaction) -> T) -> Option<T> {
-        self.connection().ok()?.transact(|transaction| Ok(change(transaction))).ok()
+    fn update<T>(&mut self, change: impl Fn(&mut Transaction) -> std::io::Result<T>) -> Option<T> {
+        self.connection().ok()?.transact(change).ok()
     }
 
     fn log(&self, request: &Request, pool: Pool, outcome: &Result<Outcome>) {
@@ -384,7 +433,7 @@ impl<'a> Admission<'a> {
             Ok(Outcome::Covered) if request.stage != Stage::Connect => return,
             Ok(Outcome::Covered) => "nested",
             Ok(Outcome::Refused(refusal)) => refusal.reason.into(),
-            Ok(Outcome::Left) if !request.may_wait => return,
+            Ok(Outcome::Left) if !request.may_wait || request.stage == Stage::Follow => return,
             Ok(Outcome::Left) => "left",
             Err(_) => "error",
         };

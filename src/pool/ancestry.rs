@@ -2,10 +2,11 @@
 
 use std::io;
 
+use super::driver::Transaction;
 use super::store::tickets::Tickets;
-use super::transaction::Transaction;
 use crate::host::process;
 use crate::policy::entry::State;
+use crate::policy::machine::Event;
 use crate::policy::operation::Stage;
 use crate::policy::pool::Pool;
 
@@ -69,7 +70,9 @@ impl Ancestry {
                 held.highest = held.highest.into_iter().chain([entry.pool]).max_by_key(|pool| pool.rank());
             }
         }
-        yielding.into_iter().for_each(|seat| transaction.seats.set_state(seat, State::Yielded));
+        for seat in yielding {
+            transaction.step(Event::Yielded(seat))?;
+        }
         Ok(held)
     }
 }

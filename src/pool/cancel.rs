@@ -7,19 +7,21 @@ use std::{fmt, io};
 use anyhow::Result;
 
 use super::connection::Connection;
+use super::driver::Transaction;
 use super::outcome::CANCELLED;
 use super::store::files::is_alive;
 use super::store::labels::Label;
 use super::store::tickets::Tickets;
-use super::transaction::Transaction;
 use crate::git::interrupt::Doomed;
 use crate::history::End;
 use crate::host::accounts::Accounts;
 use crate::host::pinned::Pinned;
 use crate::host::process::{is_receive_pack, upload_pack_above};
 use crate::policy::entry::{Entry, Flags, State};
+use crate::policy::machine::Event;
 use crate::policy::operation::{Kind, OperationId, Stage};
 use crate::policy::pattern::Requester;
+use crate::policy::table::RefuseReason;
 use crate::sys::process::may_signal;
 use crate::sys::signal::DeferredSignals;
 
@@ -78,12 +80,12 @@ fn find(
 }
 
 /// Has whichever of `seats` wait refuse their own clients. Returns whether any did.
-fn dismiss(transaction: &mut Transaction, seats: &[usize], state: State) -> io::Result<bool> {
+fn dismiss(transaction: &mut Transaction, seats: &[usize], reason: RefuseReason) -> io::Result<bool> {
     let mut any = false;
     for &seat in seats {
         if !transaction.seats[seat].holds_lock() {
-            transaction.seats.set_state(seat, state);
-            any |= transaction.wake(seat)?;
+            transaction.step(Event::Dismissed(seat, reason))?;
+            any |= transaction.seats.get(seat).is_some_and(|entry| entry.state != State::Ended);
         }
     }
     Ok(any)
@@ -95,7 +97,7 @@ pub fn block_waiters(connection: &mut Connection, is_blocked: impl Fn(&Requester
         let found = find(transaction, |_, requester| is_blocked(requester))?;
         found
             .values()
-            .map(|found| Ok(usize::from(!dismiss(transaction, &found.seats, State::Blocked)?)))
+            .map(|found| Ok(usize::from(!dismiss(transaction, &found.seats, RefuseReason::Blocked)?)))
             .sum()
     })
 }
@@ -111,7 +113,7 @@ pub fn cancel(
             else {
                 continue;
             };
-            if dismiss(transaction, &seats, State::Cancelled)? {
+            if dismiss(transaction, &seats, RefuseReason::Cancelled)? {
                 transaction.note(first.id, |notes| notes.note_end(End::Cancelled));
                 waiting.push(Cancelled { id, requester, fate: Fate::Ended });
             } else {
@@ -154,7 +156,7 @@ pub(super) fn end(connection: &mut Connection, holders: &[Entry], cause: Cause) 
     // This comes before the signals, since an operation is recorded as soon as it ends.
     connection.administer(|transaction| {
         for (holder, _) in holders.iter().zip(&held).filter(|(_, held)| held.is_ok()) {
-            let pool = &mut transaction.header.pools[holder.pool];
+            let pool = &mut transaction.header.shared.pools[holder.pool];
             let (count, end) = match cause {
                 Cause::Cancelled => (&mut pool.interventions.cancelled, End::Cancelled),
                 Cause::Stalled => (&mut pool.counters.killed, End::Stalled),

@@ -7,6 +7,7 @@ use anyhow::Result;
 
 use super::accounting::publish;
 use super::blocks::{self, Blocks};
+use super::driver::{Deferred, Transaction};
 use super::monitor::lease;
 use super::orders::Orders;
 use super::pauses::{self, Pause, Pauses, Phase};
@@ -16,7 +17,6 @@ use super::store::header::Header;
 use super::store::takeover::OldTable;
 use super::store::wake::Waker;
 use super::store::writers;
-use super::transaction::{Deferred, Transaction};
 use crate::config::{Machine, Plan};
 use crate::host::accounts::Accounts;
 use crate::log::ledger::Topic;
@@ -117,7 +117,7 @@ impl Connection {
     /// Whether this process is part of work that a pause is waiting for, or has been made for.
     pub(super) fn is_part_of_begun_work(&self, writes: bool) -> bool {
         writers::is_inherited(self.folder())
-            || self.files.table.header.pause.since != Moment::NEVER
+            || self.files.table.header.shared.pause.since != Moment::NEVER
                 && Pauses::read(self.orders()).let_us_pass(self.orders(), writes)
     }
 
@@ -182,8 +182,8 @@ fn run<T>(
         deferred.finished.clear();
         let header = &mut files.table.header;
         // Only an operator's command begins a pause, but one can end at any time.
-        if plan.is_none() || header.needs_repair != 0 || header.pause.since != Moment::NEVER {
-            header.pause = Pauses::read(Orders { setup, state: Some(&files.folder) }).as_one();
+        if plan.is_none() || header.needs_repair != 0 || header.shared.pause.since != Moment::NEVER {
+            header.shared.pause = Pauses::read(Orders { setup, state: Some(&files.folder) }).as_one();
         }
         let plan = plan.as_mut().map(|plan| plan.get(setup, &mut files.table.header));
         let mut transaction = Transaction::begin(files, plan, &mut deferred)?;

@@ -1,7 +1,7 @@
 //! The pools that all processes share. `docs/architecture.md` gives the protocol.
 //!
 //! - `admission` is where a stage of an operation asks for its tickets, and `waiter` waits for each, with `notices`.
-//! - `transaction` changes the table under its lock, and `store` is the files themselves.
+//! - `driver` runs the state machine of `policy` under the table's lock, and `store` is the files themselves.
 //! - `accounting` makes a record of each operation that ends.
 //! - `monitor` is the work that a daemon would do, done by whichever process is there.
 //! - `admin`, `cancel`, `pausing` and `snapshot` are for the operator's commands, and `orders` keeps the `blocks` and
@@ -14,6 +14,7 @@ mod ancestry;
 pub mod blocks;
 pub mod cancel;
 mod connection;
+mod driver;
 mod monitor;
 mod notices;
 pub mod orders;
@@ -21,11 +22,10 @@ mod outcome;
 pub mod pauses;
 pub mod pausing;
 mod peer;
-mod priority;
 mod setup;
 pub mod snapshot;
 mod store;
-mod transaction;
+mod trials;
 mod waiter;
 
 pub use accounting::Spent;
@@ -34,5 +34,6 @@ pub use connection::Connection;
 pub use outcome::Progress;
 pub use peer::{NoPeer, Peer};
 pub use setup::{HISTORY_NAME, SYSTEM_HISTORY, SYSTEM_STATE_DIR, Setup, private_pools};
-pub use store::header::{CacheCounters, WAIT_BUCKETS};
+pub use store::header::CacheCounters;
 pub use store::notes::Notes;
+pub use trials::Pack;

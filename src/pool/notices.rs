@@ -7,8 +7,9 @@ use std::time::{Duration, Instant};
 use super::connection::Connection;
 use super::outcome::Progress;
 use super::peer::Peer;
+use super::store::table::Table;
+use crate::policy::buckets::{Buckets, WaitReason};
 use crate::policy::entry::{Entry, State};
-use crate::policy::seats::Seats;
 use crate::sys::clock::Moment;
 
 const FIRST_AFTER: Duration = Duration::from_secs(2);
@@ -41,19 +42,18 @@ fn time_until_next(progress: Progress) -> Duration {
 }
 
 fn progress(connection: &mut Connection, waiter: &Entry, waited: Duration) -> Option<Progress> {
-    let (mut holders, mut place, mut length, mut is_waiting) = (Seats::default(), 0, 0, false);
-    let see = |entry: &Entry| {
-        if entry.counts() {
-            holders.load(Some(*entry));
-        } else if entry.is_queued() && entry.pool == waiter.pool {
-            length += 1;
-            place += u32::from(entry.order() <= waiter.order());
-            is_waiting |= (entry.id, entry.state) == (waiter.id, State::Waiting);
-        }
-    };
-    connection.files.table.scan(see).ok()?;
-    let (plan, files) = connection.view();
-    let scheduler = files.table.header.scheduler(waiter.pool, &plan.pool(waiter.pool)?.rules, Moment::now());
-    let reason = scheduler.wait_reason(&scheduler.usage(&holders), waiter);
-    is_waiting.then_some(Progress { place, length, waited, reason })
+    let mut table = Table::open(connection.folder()).ok()?;
+    table.read().ok()?;
+    let (shared, seats) = (&table.header.shared, &table.seats);
+    let waiter = &seats[seats.find(waiter.id).filter(|&seat| seats[seat].state == State::Waiting)?];
+    let rules = connection.view().0.policy.rules(waiter.pool)?;
+    let buckets = Buckets::new(waiter.pool, rules, shared, seats, Moment::now());
+    let sized = seats.queue(waiter.pool).map(|(_, entry)| (entry, buckets.size_ms(shared, entry)));
+    let ahead = table.flows.expected_order(sized).into_iter().position(|id| id == waiter.id)?;
+    Some(Progress {
+        place: ahead as u32 + 1,
+        length: seats.queued(waiter.pool),
+        waited,
+        reason: buckets.obstacle(shared, waiter).unwrap_or(WaitReason::Turn),
+    })
 }

@@ -3,8 +3,9 @@
 use std::fmt;
 use std::time::Duration;
 
+use crate::policy::buckets::WaitReason;
 use crate::policy::entry::Entry;
-use crate::policy::scheduler::{RefuseReason, WaitReason};
+use crate::policy::table::RefuseReason;
 use crate::text;
 
 pub const CANCELLED: &str = "cancelled by the server's operator";
@@ -58,6 +59,13 @@ pub struct Progress {
 
 impl fmt::Display for Progress {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        if self.reason == WaitReason::Pack {
+            return write!(
+                out,
+                "waiting for {}: another fetch is building what this one needs",
+                text::duration(self.waited)
+            );
+        }
         let state = if self.reason == WaitReason::Pause { "paused for maintenance" } else { "busy" };
         let Self { place, length, waited, .. } = *self;
         write!(

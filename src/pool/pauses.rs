@@ -9,8 +9,8 @@ use nix::fcntl::OFlag;
 use serde::{Deserialize, Serialize};
 
 use super::orders::{Order, Orders};
-use super::store::header;
 use crate::host::process;
+use crate::policy::table;
 use crate::sys::clock::Moment;
 use crate::sys::folder::Folder;
 use crate::sys::lock;
@@ -113,11 +113,11 @@ impl Pauses {
         })
     }
 
-    pub fn as_one(&self) -> header::Pause {
+    pub fn as_one(&self) -> table::Pause {
         let Some(since) = self.0.iter().map(|pause| pause.since).min() else { return Zeroable::zeroed() };
         let end = |pause: &Pause| Some(pause.since + pause.length?.as_micros() as u64);
         let ends: Option<Vec<u64>> = self.0.iter().map(end).collect();
-        header::Pause {
+        table::Pause {
             since: Moment(since),
             micros: ends.and_then(|ends| ends.into_iter().max()).map_or(0, |last| (last - since).max(1)),
             is_sealed: self

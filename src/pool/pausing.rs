@@ -110,7 +110,7 @@ impl OwnPause {
                 pauses.retain(|other| other.since != pause.since);
                 pauses.push(pause);
             })?;
-            let admitted = self.connection.files.table.header.pools[Pool::Hosting].counters.admitted;
+            let admitted = self.connection.files.table.header.shared.pools[Pool::Hosting].counters.admitted;
             ensure!(
                 admitted == 0,
                 "the state folder was removed, and work was let in before the pause was back"
@@ -153,8 +153,7 @@ impl OwnPause {
     fn running(&mut self) -> Result<Vec<Running>> {
         let accounts = Accounts::read();
         self.connection.administer(|transaction| {
-            let holders: Vec<usize> = transaction.seats.holders().map(|(seat, _)| seat).collect();
-            holders.into_iter().try_for_each(|seat| transaction.reap(seat))?;
+            transaction.reap_all(|entry| entry.counts() || entry.holds_lock())?;
             let describe = |(seat, entry): (usize, &Entry)| {
                 let description = match Label::read(transaction.folder, seat, entry) {
                     Some(label) => format!("{}, {}", label.operation(), label.requester(&accounts)),
@@ -212,7 +211,7 @@ impl OwnPause {
         let (running, mut reader) = (self.running()?, ActivityReader::default());
         let sign = |work: &Running| {
             let activity = self.connection.files.root_process(&work.entry).and_then(|root| reader.read(root));
-            [work.entry.id, activity.map_or(0, |activity| activity.digest.into())]
+            [work.entry.id, activity.map_or(0, |activity| activity.activity.into())]
         };
         let signs: Vec<[u64; 2]> = running.iter().map(sign).collect();
         let mut descriptions: Vec<String> = running.into_iter().map(|work| work.description).collect();

@@ -15,6 +15,11 @@ pub trait Peer {
         true
     }
 
+    /// Asked now and then, for a peer whose leaving shows on no descriptor.
+    fn has_given_up(&mut self) -> bool {
+        false
+    }
+
     fn tell(&mut self, _progress: &Progress) {}
 
     /// Sends a keepalive if one is due, and returns the time until the next.

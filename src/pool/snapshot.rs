@@ -17,24 +17,27 @@ use super::orders::Orders;
 use super::pauses::Pauses;
 use super::setup::Setup;
 use super::store::files::{Files, is_alive};
-use super::store::header::{CacheCounters, Header, Interventions, SeedCounters};
+use super::store::header::{CacheCounters, Header, SeedCounters};
 use super::store::labels::Label;
 use crate::config::{Plan, PoolPlan};
 use crate::history::Totals;
 use crate::host::accounts::Accounts;
 use crate::host::process;
 use crate::log::ledger::Ledger;
+use crate::policy::buckets::{Buckets, WaitReason};
 use crate::policy::class;
 use crate::policy::entry::{Entry, Flags, State};
 use crate::policy::limit::backoff::Signal;
 use crate::policy::operation::Way;
+use crate::policy::order::Flows;
 use crate::policy::pattern::Requester;
 use crate::policy::pool::Pool;
 use crate::policy::rules::reported;
-use crate::policy::scheduler::RefuseReason;
 use crate::policy::seats::Seats;
+use crate::policy::table::{Interventions, RefuseReason};
 use crate::sys::clock::Moment;
 use crate::text::printable;
+use bytemuck::Zeroable;
 
 #[derive(Clone, Debug, Serialize)]
 pub struct Snapshot {
@@ -116,7 +119,7 @@ pub struct PoolView {
     #[serde(flatten)]
     pub interventions: Interventions,
     pub backoffs: BTreeMap<&'static str, u64>,
-    /// Admissions that waited at most each of [`super::WAIT_BUCKETS`].
+    /// Admissions that waited at most each of [`crate::policy::table::WAIT_BUCKETS`].
     pub wait_histogram: Vec<u64>,
     pub wait_seconds: f64,
     /// Oldest first.
@@ -176,7 +179,14 @@ impl Observer {
             let mut header = Header::fresh();
             header.machine = self.setup.machine();
             let plan = self.setup.config.plan(&header.machine);
-            return Ok(assemble(Orders { setup: &self.setup, state: None }, header, &plan, Vec::new(), now));
+            return Ok(assemble(
+                Orders { setup: &self.setup, state: None },
+                header,
+                &Flows::zeroed(),
+                &plan,
+                Vec::new(),
+                now,
+            ));
         };
         connection.refresh_config();
         sampler::run_due_checks(connection, Caller::Operator)?;
@@ -199,6 +209,7 @@ impl Observer {
             ..assemble(
                 Orders { setup: &self.setup, state: Some(&files.folder) },
                 *files.table.header,
+                &files.table.flows,
                 plan,
                 work,
                 now,
@@ -233,8 +244,6 @@ fn live_work(files: &Files, now: Moment, with_usage: bool) -> Result<Vec<(Entry,
         let usage =
             (with_usage && entry.holds_lock()).then(|| process::usage(files.root_process(entry)?)).flatten();
         let (cpu_seconds, memory_bytes) = usage.map(|usage| (usage.cpu_seconds, usage.memory_bytes)).unzip();
-        let names = [(Flags::IDLE, "idle"), (Flags::SMALL, "small"), (Flags::COSTLY, "heavy")];
-        let cost = names.into_iter().find(|&(flag, _)| entry.is(flag)).map(|(_, name)| name);
         let (pid, seconds) = (entry.pid, now.since(entry.since).as_secs_f64());
         live.push((
             *entry,
@@ -247,7 +256,7 @@ fn live_work(files: &Files, now: Moment, with_usage: bool) -> Result<Vec<(Entry,
                 class,
                 state,
                 would_wait: entry.is(Flags::WOULD_WAIT),
-                cost,
+                cost: None,
                 seconds,
                 waiting_for: None,
                 cpu_seconds,
@@ -261,20 +270,26 @@ fn live_work(files: &Files, now: Moment, with_usage: bool) -> Result<Vec<(Entry,
 fn assemble(
     orders: Orders,
     mut header: Header,
+    flows: &Flows,
     plan: &Plan,
-    mut work: Vec<(Entry, Work)>,
+    work: Vec<(Entry, Work)>,
     now: Moment,
 ) -> Snapshot {
     let (state_dir, classes) = (&orders.setup.state_dir, orders.setup.config.classes(None));
     let pauses = Pauses::read(orders);
-    header.pause = pauses.as_one();
+    header.shared.pause = pauses.as_one();
     header.conform(plan);
-    work.sort_by_key(|(entry, _)| (entry.is_queued().then(|| entry.order()), entry.id));
-    let mut pools = BTreeMap::new();
-    for (pool, plan) in plan.pools() {
-        let own = work.extract_if(.., |(entry, _)| entry.pool == pool).collect();
-        pools.insert(pool.name(), pool_view(&header, pool, plan, own, now));
-    }
+    let mut seats = Seats::default();
+    work.iter().for_each(|&(entry, _)| seats.load(Some(entry)));
+    let view = |(pool, plan): (Pool, &PoolPlan)| {
+        let buckets = Buckets::new(pool, &plan.rules, &header.shared, &seats, now);
+        let mut own: Vec<&(Entry, Work)> = work.iter().filter(|(entry, _)| entry.pool == pool).collect();
+        let sized = seats.queue(pool).map(|(_, entry)| (entry, buckets.size_ms(&header.shared, entry)));
+        let places: BTreeMap<u64, usize> = flows.expected_order(sized).into_iter().zip(0..).collect();
+        own.sort_by_cached_key(|(entry, _)| (places.get(&entry.id).copied(), entry.id));
+        (pool.name(), pool_view(&header, pool, plan, &buckets, &own))
+    };
+    let pools = plan.pools().map(view).collect();
     let ways = Way::VARIANTS.iter().copied().zip(header.ways).filter(|(_, seen)| seen.count > 0);
     // Only a command that sees another machine than the clients did can be left with an old sample.
     let interval = plan.pools().map(|(_, pool)| pool.rules.interval).min().unwrap_or_default();
@@ -294,8 +309,8 @@ fn assemble(
             .chain([class::DEFAULT.into()])
             .collect(),
         config_differs: false,
-        paused: header.pause.remaining(now).map(|left| Paused {
-            seconds: now.since(header.pause.since).as_secs_f64(),
+        paused: header.shared.pause.remaining(now).map(|left| Paused {
+            seconds: now.since(header.shared.pause.since).as_secs_f64(),
             remaining_seconds: (left != Duration::MAX).then_some(left.as_secs_f64()),
             commands: pauses.owners().map(|owner| owner.pid).collect(),
         }),
@@ -331,25 +346,31 @@ fn pool_view(
     header: &Header,
     pool: Pool,
     plan: &PoolPlan,
-    work: Vec<(Entry, Work)>,
-    now: Moment,
+    buckets: &Buckets,
+    work: &[&(Entry, Work)],
 ) -> PoolView {
-    let (mut pool_state, state) = (header.pools[pool], header.pools[pool].counters);
-    let scheduler = header.scheduler(pool, &plan.rules, now);
-    let mut seats = Seats::default();
-    work.iter().for_each(|&(entry, _)| seats.load(Some(entry)));
-    let usage = scheduler.usage(&seats);
+    let (shared, mut pool_state) = (&header.shared, header.shared.pools[pool]);
+    let state = pool_state.counters;
+    let is_lent = |entry: &Entry| entry.is(Flags::LENT) && !buckets.level(shared, entry).is_heavy();
     let (mut holders, mut waiters) = (Vec::new(), Vec::new());
     for (entry, work) in work {
+        let cost = match () {
+            () if plan.rules.by_use.is_none() => None,
+            () if entry.is_idle() => Some("idle"),
+            () if buckets.level(shared, entry).is_heavy() => Some("heavy"),
+            () => is_lent(entry).then_some("small"),
+        };
         if entry.is_queued() {
-            waiters.push(Work { waiting_for: Some(scheduler.wait_reason(&usage, &entry).into()), ..work });
+            let reason = buckets.obstacle(shared, entry).unwrap_or(WaitReason::Turn);
+            waiters.push(Work { cost, waiting_for: Some(reason.into()), ..work.clone() });
         } else {
-            holders.push(work);
+            holders.push(Work { cost, ..work.clone() });
         }
     }
-    let running = seats.counted().count();
-    let lent = seats.counted().filter(|entry| entry.is(Flags::SMALL)).count();
-    let idle = seats.counted().filter(|entry| entry.is(Flags::IDLE)).count();
+    let counted = || work.iter().map(|(entry, _)| entry).filter(|entry| entry.counts());
+    let running = counted().count();
+    let lent = counted().filter(|entry| is_lent(entry)).count();
+    let idle = counted().filter(|entry| entry.is_idle()).count();
     let refusals = [RefuseReason::QueueFull, RefuseReason::Timeout]
         .map(|reason| (reason.into(), *pool_state.refused(reason)));
     let (min, max) = plan.rules.strategy.range();
@@ -360,11 +381,14 @@ fn pool_view(
     PoolView {
         strategy: plan.rules.strategy.name(),
         basis: plan.basis.describe().0,
-        limit: reported(scheduler.limit.saturating_add(lent as u32).min(max)),
+        limit: reported(pool_state.controller.limit().saturating_add(lent as u32).min(max)),
         min: reported(min),
         max: reported(max),
         memory_ceiling: plan.memory_ceiling,
-        reason: header.pools[pool].controller.reason().unwrap_or_else(|| plan.starting_reason().to_owned()),
+        reason: header.shared.pools[pool]
+            .controller
+            .reason()
+            .unwrap_or_else(|| plan.starting_reason().to_owned()),
         running,
         lent,
         idle,

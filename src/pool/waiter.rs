@@ -5,12 +5,14 @@
 
 use std::io;
 use std::os::fd::OwnedFd;
+use std::os::unix::process::parent_id;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
 use super::ancestry::{Ancestry, Held};
 use super::connection::Connection;
+use super::driver::Transaction;
 use super::monitor::sampler::{self, Caller};
 use super::monitor::watcher::{Watcher, is_watched};
 use super::notices::Notices;
@@ -22,19 +24,20 @@ use super::store::notes::Notes;
 use super::store::tickets::Tickets;
 use super::store::wake::{self, WakeFifo};
 use super::store::writers;
-use super::transaction::Transaction;
-use crate::config::Mode;
+use crate::host::process::cpu_time;
 use crate::policy::class::Membership;
 use crate::policy::entry::{Entry, Flags, State};
-use crate::policy::headroom::LOAD_EVERY;
+use crate::policy::load::LOAD_EVERY;
+use crate::policy::machine::{self, Action, Decision, Event};
 use crate::policy::operation::{Charging, Operation, Stage};
 use crate::policy::pool::Pool;
-use crate::policy::scheduler::{Decision, RefuseReason, Scheduler};
+use crate::policy::rules::Rules;
 use crate::policy::seats::Seats;
+use crate::policy::table::RefuseReason;
 use crate::sys::clock::Moment;
 use crate::sys::fd;
 use crate::sys::folder::Folder;
-use crate::sys::process::trim_heap;
+use crate::sys::process::{children_cpu, own_cpu};
 use crate::text::fingerprint;
 
 /// A time-out may be endless, and a deadline cannot be.
@@ -50,8 +53,17 @@ pub struct Request<'a> {
     pub flags: Flags,
     /// If not, it leaves unless it gets a ticket at once.
     pub may_wait: bool,
-    /// The time-out runs from here.
+    /// The CPU time that it is known to need.
+    pub least_ms: u32,
     pub arrived: Instant,
+    /// How long its operation had waited before. The time-out is for all of it.
+    pub waited_before: Duration,
+}
+
+impl Request<'_> {
+    fn waited(&self) -> Duration {
+        self.waited_before + self.arrived.elapsed()
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -91,6 +103,9 @@ pub struct Waiter<'a> {
     pub notes: Notes,
     /// 0 until it has had an entry.
     id: u64,
+    is_lowered: bool,
+    /// What the other processes that are measured with it had used when it arrived.
+    cpu_before: Duration,
     fifo: Option<WakeFifo>,
     /// Present while this process is the watcher.
     watcher: Option<Watcher>,
@@ -113,6 +128,8 @@ impl<'a> Waiter<'a> {
             spared: None,
             notes,
             id: 0,
+            is_lowered: false,
+            cpu_before: children_cpu() + relay_cpu(request.stage),
             fifo: None,
             watcher: None,
             notices: Notices::since(request.arrived),
@@ -128,6 +145,7 @@ impl<'a> Waiter<'a> {
 
     fn wait(&mut self, connection: &mut Connection, peer: &mut dyn Peer) -> Result<Outcome> {
         let mut edits = None;
+        self.is_lowered = connection.files.table.is_lowered;
         loop {
             if edits.replace(connection.edits) != Some(connection.edits) {
                 (self.membership, self.blocked_for) = connection.identify(self.request.operation);
@@ -136,15 +154,16 @@ impl<'a> Waiter<'a> {
                 Visit::Done(outcome) => return Ok(outcome),
                 Visit::Wait { entry, timeout } => (entry, timeout),
             };
-            let arrived = self.request.arrived;
-            let mut deadline = arrived + timeout.min(arrived.elapsed() + LONGEST_SLEEP);
+            let mut deadline =
+                Instant::now() + timeout.saturating_sub(self.request.waited()).min(LONGEST_SLEEP);
             if let Some(watcher) = &mut self.watcher {
-                let intervals = connection.view().0.pools().map(|(_, pool)| pool.rules.interval);
-                deadline = deadline.min(watcher.next_tick(intervals.fold(LOAD_EVERY, Duration::min)));
+                let (plan, files) = connection.view();
+                let period =
+                    plan.pools().map(|(_, pool)| pool.rules.interval).fold(LOAD_EVERY, Duration::min);
+                deadline = deadline.min(watcher.next_tick(period, files.table.header.next_look));
             } else {
                 // If every waiter kept its copy of the queue, their memory would grow with the square of its length.
                 connection.files.table.seats = Seats::default();
-                trim_heap();
             }
             self.sleep(connection, &entry, peer, deadline);
             connection.refresh_config();
@@ -158,12 +177,13 @@ impl<'a> Waiter<'a> {
     }
 
     fn visit(&mut self, transaction: &mut Transaction) -> io::Result<Visit> {
+        let Request { operation, stage, ref charging, may_wait, .. } = *self.request;
         transaction.own_id = self.id;
-        let seat = transaction.seats.find(self.id);
         match self.phase {
             Phase::Leaving => {
-                transaction.header.pools[self.pool].counters.departed += 1;
-                return Ok(self.leave(transaction, seat, Outcome::Left));
+                transaction.header.shared.pools[self.pool].counters.departed +=
+                    u64::from(stage != Stage::Follow);
+                return self.leave(transaction, Outcome::Left);
             }
             Phase::Holding => {
                 transaction.tickets.give_back(self.pool, self.id);
@@ -172,116 +192,110 @@ impl<'a> Waiter<'a> {
             }
             Phase::Arriving | Phase::Queued { .. } => {}
         }
-        let kept = seat.filter(|&seat| {
+        let is_a_waiter = |&seat: &usize| {
             !transaction.seats[seat].holds_lock() && transaction.seats[seat].state != State::Ended
-        });
+        };
+        let kept = transaction.seats.find(self.id).filter(is_a_waiter);
         if kept.is_none() {
-            seat.inspect(|&seat| transaction.seats.free(seat));
-            let Request { operation, stage, charging, .. } = self.request;
-            self.held = self.ancestry.enter(transaction, *stage)?;
-            match operation.next_ticket(*stage, charging, self.held.highest) {
+            if let Some(stale) = transaction.seats.find(self.id) {
+                transaction.step(Event::Left(stale))?;
+            }
+            self.held = self.ancestry.enter(transaction, stage)?;
+            match operation.next_ticket(stage, charging, self.held.highest) {
                 Some(pool) => self.pool = pool,
-                None => return Ok(self.leave(transaction, None, Outcome::Covered)),
+                None => return self.leave(transaction, Outcome::Covered),
             }
         }
-        let mode = transaction.plan.map_or(Mode::Off, |plan| plan.mode);
-        let Some(scheduler) = transaction.scheduler(self.pool).filter(|_| mode != Mode::Off) else {
-            return Ok(self.leave(transaction, kept, Outcome::Covered));
+        let Some(rules) = transaction.plan.and_then(|plan| plan.policy.rules(self.pool)) else {
+            return self.leave(transaction, Outcome::Covered);
         };
-        let seat = kept.map_or_else(|| self.join(transaction, &scheduler), Ok)?;
-        let is_relabelled = self.apply_membership(transaction, seat) || kept.is_none();
-        self.schedule(transaction, &scheduler, seat, kept.is_none())?;
+        let seat = kept.map_or_else(|| self.join(transaction), Ok)?;
+        let Membership { class, exempt, .. } = self.membership;
+        let is_relabelled = kept.is_none() || class != transaction.seats[seat].class;
+        let (is_exempt, is_blocked) = (exempt || operation.exempt, self.blocked_for.is_some());
+        transaction.step(Event::Classified { seat, class, is_exempt, is_blocked })?;
+        self.clear_the_dead(transaction, rules, seat, kept.is_none())?;
 
-        let waited = self.request.arrived.elapsed();
-        let mut decision = scheduler.decide(transaction.seats, &transaction.seats[seat], waited);
-        let was_held_up = self.notes.waited_for != 0;
-        if !matches!(decision, Decision::Admit) && !was_held_up {
-            let reason = scheduler.wait_reason(&scheduler.usage(transaction.seats), &transaction.seats[seat]);
-            self.notes.note_hold_up(reason, scheduler.load.busy(transaction.now));
+        let waited = self.request.waited();
+        let mut decision = Decision::Admit;
+        for action in transaction.step(Event::Asked { seat, waited, is_new: kept.is_none(), may_wait })? {
+            match action {
+                Action::Answer(answer) => decision = answer,
+                Action::Spared(would) => self.spared = Some(would),
+                Action::HeldUp(reason) => {
+                    self.notes.note_hold_up(reason, transaction.header.shared.load.busy(transaction.now))
+                }
+                _ => {}
+            }
         }
-        if mode == Mode::Observe
-            && !matches!(decision, Decision::Admit | Decision::Refuse(RefuseReason::Cancelled))
-        {
-            self.spared =
-                Some(spare(transaction, &scheduler, seat, std::mem::replace(&mut decision, Decision::Admit)));
+        if let Some(would) = self.spared {
+            self.notes.note_spared(would);
         }
-        self.spared.inspect(|&decision| self.notes.note_spared(decision));
         let entry = transaction.seats[seat];
-        if is_relabelled || decision == Decision::Admit {
-            self.write_label(transaction.folder, seat, &entry);
-        }
         match decision {
             Decision::Admit => {
-                let outcome =
-                    self.take_ticket(transaction.folder, transaction.tickets, transaction.header, &entry)?;
-                transaction.seats.set_state(seat, State::Running);
-                Ok(self.leave(transaction, None, outcome))
+                let running = self.take_ticket(
+                    transaction.folder,
+                    transaction.tickets,
+                    transaction.header,
+                    seat,
+                    entry,
+                )?;
+                transaction.step(Event::TookUp { seat, overhead_ms: running.overhead_ms })?;
+                Ok(Visit::Done(Outcome::Admitted(running)))
             }
-            _ if !self.request.may_wait && entry.is_queued() => {
-                Ok(self.leave(transaction, Some(seat), Outcome::Left))
+            Decision::Wait(_) if !may_wait => self.leave(transaction, Outcome::Left),
+            // It can still build the pack itself.
+            Decision::Refuse(RefuseReason::Timeout | RefuseReason::QueueFull) if stage == Stage::Follow => {
+                self.leave(transaction, Outcome::Covered)
             }
             Decision::Refuse(reason) => {
                 let mut refusal = refuse(transaction, &entry, reason, waited);
                 if reason == RefuseReason::Blocked {
                     refusal.retry_after = self.blocked_for.unwrap_or(Duration::MAX);
                 }
-                Ok(self.leave(transaction, Some(seat), Outcome::Refused(refusal)))
+                self.leave(transaction, Outcome::Refused(refusal))
             }
             Decision::Wait(_) => {
+                if is_relabelled {
+                    self.write_label(transaction.folder, seat, &entry);
+                }
                 if self.fifo.as_ref().is_none_or(WakeFifo::is_unlinked) {
                     self.fifo = Some(WakeFifo::create(transaction.folder, self.id)?);
                 }
                 self.phase = Phase::Queued { seat };
                 self.watcher = Watcher::take_duty(self.watcher.take(), transaction)?;
-                Ok(Visit::Wait { entry, timeout: scheduler.rules.timeout })
+                Ok(Visit::Wait { entry, timeout: rules.timeout })
             }
         }
     }
 
-    fn join(&mut self, transaction: &mut Transaction, scheduler: &Scheduler) -> io::Result<usize> {
-        let Request { operation, stage, mut flags, .. } = *self.request;
+    fn join(&mut self, transaction: &mut Transaction) -> io::Result<usize> {
+        let Request { operation, stage, mut flags, least_ms, .. } = *self.request;
         transaction.reap_some()?;
+        if transaction.header.shared.pause.since != Moment::NEVER {
+            // Reads pass while a push runs, so one that has ended must not seem to.
+            transaction.reap_all(|entry| entry.is_push() && entry.holds_lock())?;
+        }
         if self.id == 0 {
             self.id = transaction.now.0.max(transaction.header.last_id + 1);
             transaction.own_id = self.id;
         }
-        transaction.reserve(self.id)?;
-        if scheduler.paused {
-            // Reads pass while a push runs, so one that has ended must not seem to.
-            let pushes = transaction.seats.holders().filter(|(_, entry)| entry.is_push());
-            let seats: Vec<usize> = pushes.map(|(seat, _)| seat).collect();
-            seats.into_iter().try_for_each(|seat| transaction.reap(seat))?;
-        }
         flags.set(Flags::CONTINUES, self.held.was_admitted || self.has_begun);
         flags.set(Flags::WRITES, operation.writes);
-        let entry = Entry {
+        flags.set(Flags::CGI, operation.is_cgi);
+        flags.set(Flags::LOWERED, self.is_lowered);
+        transaction.add(Entry {
             kind: operation.kind,
             stage,
             flags,
-            class: self.membership.class,
-            is_cgi: operation.is_cgi,
+            least_ms,
             client: operation.client_key(),
             repo: operation.repo_key(),
             pid: std::process::id(),
-            cost_key: operation.cost_key(),
+            cost_key: if self.pool == Pool::Cache { 0 } else { operation.cost_key() },
             ..Entry::new(self.id, self.pool, State::Waiting, transaction.now)
-        };
-        Ok(scheduler.enqueue(&transaction.header.pools[self.pool].turns, transaction.seats, entry))
-    }
-
-    /// Brings its entry into line with its class and the blocks, which may have changed while it waited.
-    /// Returns whether its class has.
-    fn apply_membership(&self, transaction: &mut Transaction, seat: usize) -> bool {
-        let (operation, entry) = (self.request.operation, transaction.seats[seat]);
-        let mut updated = Entry { class: self.membership.class, ..entry };
-        updated.flags.set(Flags::EXEMPT, operation.exempt || self.membership.exempt);
-        if entry.is_queued() && self.blocked_for.is_some() {
-            updated.state = State::Blocked;
-        }
-        if updated != entry {
-            transaction.seats.replace(seat, Some(updated));
-        }
-        self.membership.class != entry.class
+        })
     }
 
     fn write_label(&self, folder: &Folder, seat: usize, entry: &Entry) {
@@ -290,33 +304,32 @@ impl<'a> Waiter<'a> {
         Label::new(self.request.operation, &self.membership.name, notes).write(folder, seat, entry);
     }
 
-    /// Grants what can be granted. Before an entry is refused or left to wait unwatched, makes sure that it is not
-    /// the dead who are in its way.
-    fn schedule(
+    /// Before an entry is refused or left to wait unwatched, makes sure that it is not the dead who are in its way.
+    fn clear_the_dead(
         &mut self,
         transaction: &mut Transaction,
-        scheduler: &Scheduler,
+        rules: &Rules,
         seat: usize,
         is_new: bool,
     ) -> io::Result<()> {
-        if transaction.seats[seat].state == State::Unresponsive {
-            transaction.seats.set_state(seat, State::Waiting);
-        }
         if transaction.header.watcher == self.id {
             self.watcher.get_or_insert_default().reap_ended(transaction)?;
         }
-        transaction.dispatch()?;
-        let is_first_waiter = is_new && transaction.header.pools[self.pool].queued == 0;
-        let has_timed_out = self.request.arrived.elapsed() >= scheduler.rules.timeout;
-        if transaction.seats[seat].is_queued() && (is_first_waiter || has_timed_out) {
-            transaction.reap_holders(|entry| entry.pool == self.pool)?;
-            transaction.dispatch()?;
+        transaction.schedule()?;
+        if !transaction.seats[seat].is_queued() {
+            return Ok(());
         }
-        if is_new && !has_timed_out && self.request.may_wait {
-            make_room(transaction, scheduler, seat)
-        } else {
-            Ok(())
+        let is_first_waiter = is_new && transaction.header.shared.pools[self.pool].queued == 0;
+        let may_overflow =
+            is_new && (transaction.seats.queued(self.pool) > rules.queue_max || rules.http_workers.is_some());
+        if may_overflow && transaction.now.since(transaction.header.waiters_checked) >= WAITERS_CHECKED_EVERY
+        {
+            transaction.header.waiters_checked = transaction.now;
+            transaction.reap_all(|entry| entry.pool == self.pool)?;
+        } else if is_first_waiter || self.request.waited() >= rules.timeout {
+            transaction.reap_all(|entry| entry.pool == self.pool && entry.counts() && !entry.is_dormant())?;
         }
+        Ok(())
     }
 
     /// Takes up a grant, if there is one and all is in order. A granted entry counts against the limit already, so
@@ -324,45 +337,48 @@ impl<'a> Waiter<'a> {
     fn claim(&mut self, connection: &mut Connection) -> Result<Option<Outcome>> {
         connection.files.locked(|files| {
             let Phase::Queued { seat } = self.phase else { return Ok(None) };
-            let own = files
-                .table
-                .read_seat(seat)?
-                .filter(|entry| (entry.id, entry.state) == (self.id, State::Granted));
-            let Some(entry) = own else { return Ok(None) };
-            let outcome =
-                self.take_ticket(&files.folder, &mut files.tickets, &mut files.table.header, &entry)?;
-            self.remove_fifo(&files.folder);
-            self.write_label(&files.folder, seat, &entry);
-            files.table.write_seat(seat, Some(&Entry { state: State::Running, ..entry }))?;
-            files.table.write_header().map(|()| Some(outcome))
+            // Whether it is to be lowered and tried depends on the mode, which only a whole visit looks at.
+            let own = files.table.read_seat(seat)?.filter(|_| files.table.header.is_unenforced == 0);
+            let Some(entry) = own.filter(|entry| (entry.id, entry.state) == (self.id, State::Granted)) else {
+                return Ok(None);
+            };
+            let running =
+                self.take_ticket(&files.folder, &mut files.tickets, &mut files.table.header, seat, entry)?;
+            files.table.write_seat(seat, Some(&running))?;
+            files.table.write_header().map(|()| Some(Outcome::Admitted(running)))
         })
     }
 
-    /// Takes the kernel's lock and counts the admission. The caller marks the entry as running.
+    /// Takes the kernel's lock and counts the admission. Returns the entry as the caller is to store it.
     fn take_ticket(
         &mut self,
         folder: &Folder,
         tickets: &mut Tickets,
         header: &mut Header,
-        entry: &Entry,
-    ) -> io::Result<Outcome> {
+        seat: usize,
+        entry: Entry,
+    ) -> io::Result<Entry> {
         tickets.take(self.pool, self.id)?;
         self.phase = Phase::Holding;
         if entry.is(Flags::WRITES) && !writers::is_inherited(folder) {
             self.writer = Some(writers::join(folder)?);
         }
-        header.pools[self.pool].counters.count_admission(self.request.arrived.elapsed());
+        header.shared.pools[self.pool].counters.count_admission(self.request.arrived.elapsed());
         if !entry.is(Flags::CONTINUES) {
             let seen = &mut header.ways[self.request.operation.way as usize];
             (seen.count, seen.last) = (seen.count + 1, Moment::now());
         }
-        Ok(Outcome::Admitted(*entry))
+        let own = own_cpu();
+        self.notes.overhead_micros = own.as_micros().try_into().unwrap_or(u32::MAX);
+        self.write_label(folder, seat, &entry);
+        self.remove_fifo(folder);
+        Ok(machine::taken_up(entry, (own + self.cpu_before).as_millis() as u32))
     }
 
-    fn leave(&mut self, transaction: &mut Transaction, seat: Option<usize>, outcome: Outcome) -> Visit {
-        seat.inspect(|&seat| transaction.seats.free(seat));
+    fn leave(&mut self, transaction: &mut Transaction, outcome: Outcome) -> io::Result<Visit> {
+        transaction.step_on(self.id, Event::Left)?;
         self.remove_fifo(transaction.folder);
-        Visit::Done(outcome)
+        Ok(Visit::Done(outcome))
     }
 
     fn remove_fifo(&mut self, folder: &Folder) {
@@ -385,70 +401,29 @@ impl<'a> Waiter<'a> {
             let events = fd::wait(fds, timeout);
             let (peers, ours) = events.split_at(peers);
             self.watcher.iter_mut().for_each(|watcher| watcher.note_events(&ours[1..]));
-            let must_visit = if !peers.contains(&true) {
-                ours.contains(&true) || Instant::now() >= deadline || !is_queue_healthy(connection, fifo)
-            } else if peer.has_left(peers) {
+            let has_heard_from_peer = peers.contains(&true);
+            if has_heard_from_peer && peer.has_left(peers) || peer.has_given_up() {
                 self.phase = Phase::Leaving;
-                true
-            } else {
-                ours.contains(&true) || Instant::now() >= deadline
-            };
-            if must_visit {
+                return;
+            }
+            let is_due = ours.contains(&true) || Instant::now() >= deadline;
+            if is_due || !has_heard_from_peer && !is_queue_healthy(connection, fifo) {
                 return fifo.drain();
             }
         }
     }
 }
 
-/// If `newcomer` has made the queue too long, evicts the waiter that must go, which may be the newcomer.
-fn make_room(transaction: &mut Transaction, scheduler: &Scheduler, newcomer: usize) -> io::Result<()> {
-    if scheduler.overflow(transaction.seats, newcomer).is_none() {
-        return Ok(());
-    }
-    if transaction.now.since(transaction.header.waiters_checked) >= WAITERS_CHECKED_EVERY {
-        transaction.header.waiters_checked = transaction.now;
-        let in_pool = transaction.seats.iter().filter(|(_, entry)| entry.pool == scheduler.pool);
-        let seats: Vec<usize> = in_pool.map(|(seat, _)| seat).collect();
-        seats.into_iter().try_for_each(|seat| transaction.reap(seat))?;
-        transaction.dispatch()?;
-    }
-    let Some(victim) = scheduler.overflow(transaction.seats, newcomer) else { return Ok(()) };
-    transaction.seats.set_state(victim, State::Evicted);
-    transaction.wake(victim).map(drop)
-}
-
-/// Lets an entry in against the scheduler's `decision`, and counts that. Those let in like this stand for the queue.
-fn spare(transaction: &mut Transaction, scheduler: &Scheduler, seat: usize, decision: Decision) -> Decision {
-    let (entry, now) = (transaction.seats[seat], transaction.now);
-    let queue = transaction
-        .seats
-        .counted()
-        .filter(|other| other.pool == entry.pool && other.is(Flags::WOULD_WAIT))
-        .count();
-    let decision = match decision {
-        Decision::Wait(_) if queue >= scheduler.rules.queue_max as usize => {
-            Decision::Refuse(RefuseReason::QueueFull)
-        }
-        decision => decision,
-    };
-    let counters = &mut transaction.header.pools[entry.pool].interventions;
-    *if matches!(decision, Decision::Wait(_)) {
-        &mut counters.would_wait
-    } else {
-        &mut counters.would_refuse
-    } += 1;
-    transaction.seats.replace(
-        seat,
-        Some(Entry { state: State::Granted, since: now, flags: entry.flags | Flags::WOULD_WAIT, ..entry }),
-    );
-    decision
+/// A pack that goes through `upload-pack` is measured together with that.
+fn relay_cpu(stage: Stage) -> Duration {
+    stage.is_relayed().then(|| cpu_time(parent_id())).flatten().unwrap_or_default()
 }
 
 /// Counts a refusal, and works out when the client should come back.
 fn refuse(transaction: &mut Transaction, entry: &Entry, reason: RefuseReason, waited: Duration) -> Refusal {
-    *transaction.header.pools[entry.pool].refused(reason) += 1;
+    *transaction.header.shared.pools[entry.pool].refused(reason) += 1;
     let now = transaction.now;
-    let pause = transaction.header.pause.remaining(now).filter(|_| !entry.is(Flags::CONTINUES));
+    let pause = transaction.header.shared.pause.remaining(now).filter(|_| !entry.is(Flags::CONTINUES));
     let backlog = match pause {
         Some(Duration::MAX) => Duration::from_secs(60),
         Some(left) => left,
@@ -467,7 +442,7 @@ fn refuse(transaction: &mut Transaction, entry: &Entry, reason: RefuseReason, wa
 /// Every waiter checks the queue's health now and then: together about 50 times a second at most. Each has its own
 /// moment in the round, so that those who arrived together do not all sleep together.
 fn time_until_check(id: u64, header: &Header) -> Duration {
-    let round = (Pool::all().map(|pool| header.pools[pool].queued).sum::<u64>() * 20_000).max(400_000);
+    let round = (Pool::all().map(|pool| header.shared.pools[pool].queued).sum::<u64>() * 20_000).max(400_000);
     let moment = fingerprint(&id.to_ne_bytes()) % round;
     Duration::from_micros(round - (Moment::now().0 + moment) % round)
 }

@@ -9,7 +9,7 @@ use serde::Serialize;
 use super::groups::{Few, Habits, OTHERS};
 use super::summary::Summary;
 use crate::policy::class::DEFAULT;
-use crate::policy::cost::SMALL_CPU;
+use crate::policy::level::SMALL_CPU;
 use crate::text::{self, quote};
 
 /// Less CPU time than this is not worth a finding.
@@ -122,10 +122,10 @@ fn neglect(path: &Path) -> Option<&'static str> {
 }
 
 fn repacks(summary: &Summary) -> Vec<Finding> {
-    let costly = summary.clones.sorted().into_iter().filter(|(_, clones)| {
+    let heavy = summary.clones.sorted().into_iter().filter(|(_, clones)| {
         clones.cpu_seconds >= LEAST_SECONDS.max(SMALL_CPU.as_secs_f64() * clones.count as f64)
     });
-    let findings = costly.filter_map(|(repo, clones)| {
+    let findings = heavy.filter_map(|(repo, clones)| {
         let cpu = text::seconds(clones.cpu_seconds);
         let evidence = format!(
             "{} clones of {repo} took {cpu} of CPU. It has {}.",

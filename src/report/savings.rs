@@ -4,11 +4,11 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use crate::history::{CacheResult, End, Record, Sort};
-use crate::policy::cost::SMALL_CPU;
+use crate::policy::level::SMALL_CPU;
 
 /// Each map starts afresh at this size, which can only make the savings look smaller.
 const MOST: usize = 200_000;
-/// The share of a costly shallow pack that a seed is taken to save. The benchmark's figures are higher.
+/// The share of a heavy shallow pack that a seed is taken to save. The benchmark's figures are higher.
 const SEED_SAVES: f64 = 0.75;
 
 pub struct Savings {
@@ -17,7 +17,7 @@ pub struct Savings {
     max_age: f64,
     /// By request: when its pack was last built, and the CPU time of that.
     packs: HashMap<u32, (f64, f64)>,
-    /// By repository: the CPU time of its last costly shallow pack from scratch.
+    /// By repository: the CPU time of its last heavy shallow pack from scratch.
     shallow: HashMap<u32, f64>,
     /// Hits that were recorded before the pack's builder was.
     early_hits: HashMap<u32, u32>,

@@ -5,6 +5,7 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use super::spool::Spool;
+use crate::git::executable::RealGit;
 use crate::git::invocation::{Invocation, Service, speaks_protocol_2};
 use crate::git::pkt_line::{Band, is_cheap_request, on_band, packet, packets};
 use crate::log::say;
@@ -24,19 +25,19 @@ pub struct Client<'a> {
     /// Whether the end of its input would mean that it has gone. A stateless request ends normally.
     input_tells: bool,
     /// For a request that has a body.
-    spool: Option<Spool>,
+    spool: Option<Spool<'a>>,
     /// The first packets of whatever we have read.
     start: Vec<u8>,
     kept_alive: Instant,
 }
 
 impl<'a> Client<'a> {
-    pub fn new(call: &'a Invocation<'a>, reads_stderr: bool, repo: &Path) -> Self {
+    pub fn new(call: &'a Invocation<'a>, reads_stderr: bool, git: &'a RealGit, repo: &Path) -> Self {
         Self {
             call,
             reads_stderr,
             input_tells: !call.stateless && !call.advertises,
-            spool: (call.stateless && !call.advertises).then(|| Spool::new(repo.to_owned())),
+            spool: (call.stateless && !call.advertises).then(|| Spool::new(git, repo.to_owned())),
             start: Vec::new(),
             kept_alive: Instant::now(),
         }

@@ -23,7 +23,9 @@ pub fn run(command: Vec<OsString>, pool: Pool, places: Places) -> u8 {
     let launch = Launch::of(command);
     let Some(setup) = Setup::for_shim(places) else { return become_or_fail(&launch) };
     let operation = identity::operation(&setup, Kind::Command, "run", Way::Run, None, PathBuf::new());
-    under_ticket(&launch, &setup, Operation { named_pool: Some(pool), ..operation })
+    // Runs of one program, or of one of git's commands, are taken to be of one size.
+    let form = launch.argv.iter().take(2).flat_map(|word| word.as_bytes()).copied().collect();
+    under_ticket(&launch, &setup, Operation { named_pool: Some(pool), form, ..operation })
 }
 
 /// Runs a git command that is no service, under a ticket if the config lists it. `words` are its arguments from the

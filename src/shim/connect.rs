@@ -37,7 +37,7 @@ pub fn serve(call: &Invocation, places: Places, forced: Option<Forced>) -> u8 {
     let way = if forced.is_some() { Way::ForceCommand } else { identity::way(call.stateless) };
     let repo =
         call.repository.map(|spelling| repository::find(&call.directory, spelling)).unwrap_or_default();
-    let mut client = Client::new(call, !matches!(way, Way::Http | Way::Daemon), &repo);
+    let mut client = Client::new(call, !matches!(way, Way::Http | Way::Daemon), &git, &repo);
     let verdict = surviving("classification", || {
         let asks_little = client.asks_little();
         let kind = match call.service {

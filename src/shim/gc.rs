@@ -22,11 +22,12 @@ use crate::config::Places;
 use crate::git::executable::RealGit;
 use crate::git::interrupt;
 use crate::history::End;
+use crate::host::priority::renice_family;
 use crate::policy::operation::{Kind, Stage, Way};
 use crate::pool::{Admission, Connection, NoPeer, Setup, Verdict};
 use crate::sys::fd;
 use crate::sys::panic::prepare_process;
-use crate::sys::process::{Launch, children_peak_memory, family_cpu, fork_session};
+use crate::sys::process::{Launch, children_peak_memory, family_cpu, fork_session, in_own_session};
 use crate::sys::signal::keep_children;
 use crate::text::fingerprint;
 
@@ -91,6 +92,8 @@ fn supervise(launch: &Launch, places: Places) -> Result<()> {
     keep_children();
     // A gc that detaches itself stays our descendant.
     let _ = nix::sys::prctl::set_child_subreaper(true);
+    // By this name, it is known not to be one of git's workers.
+    let _ = nix::sys::prctl::set_name(c"git-throttle");
     let mut socket = start_asking(launch.clone())?;
     let has_work = socket.read(&mut [0])? > 0;
     if !has_work {
@@ -110,9 +113,10 @@ fn supervise(launch: &Launch, places: Places) -> Result<()> {
             if !matches!(verdict, Verdict::Left) || !queue(&mut admission)? {
                 return Ok(());
             }
-            launch.independent_child().spawn()?;
+            start(launch)?;
         }
     }
+    renice_family(std::process::id(), 0, admission.terms().niceness);
     let end = wait_for_all();
     if admission.entry().is_some() {
         admission.note_end(end);
@@ -122,13 +126,20 @@ fn supervise(launch: &Launch, places: Places) -> Result<()> {
     Ok(())
 }
 
+/// In a session of its own, which can be lowered.
+fn start(launch: &Launch) -> io::Result<()> {
+    let mut command = launch.independent_child();
+    in_own_session(&mut command);
+    command.spawn().map(drop)
+}
+
 /// Starts the gc, and returns the socket on which its commands ask whether they may run.
 fn start_asking(mut launch: Launch) -> io::Result<UnixStream> {
     let (ours, theirs) = UnixStream::pair()?;
     let inherited = fd::duplicate_high(&theirs)?;
     fd::keep_across_exec(&inherited, true)?;
     launch.env.push((SUPERVISOR, Some(inherited.as_raw_fd().to_string().into())));
-    launch.independent_child().spawn()?;
+    start(&launch)?;
     Ok(ours)
 }
 

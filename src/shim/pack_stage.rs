@@ -9,14 +9,15 @@ use super::exit::{BUSY, become_or_fail};
 use super::identity;
 use crate::cache::{CLIENT_HAS_GONE, Ending, Fetch, Fetcher};
 use crate::config::Places;
+use crate::git::interrupt;
 use crate::git::pack_request::PackRequest;
-use crate::git::{interrupt, supervisor, trial};
+use crate::git::supervisor::Supervisor;
 use crate::history::End;
 use crate::host::pinned::Pinned;
 use crate::host::process::{bytes_written, cpu_time, upload_pack_above};
 use crate::log::say;
 use crate::policy::operation::{Kind, Stage, Way};
-use crate::pool::{Admission, Setup, Verdict};
+use crate::pool::{Admission, Pack, Setup, Verdict};
 use crate::sys::fd::{self, STDOUT};
 use crate::sys::panic::surviving;
 use crate::sys::process::{Launch, children_peak_memory, family_cpu};
@@ -52,15 +53,15 @@ pub fn run(handover: Handover, command: Vec<OsString>, places: Places) -> u8 {
             request: &request,
         };
         let ending = is_cached.then(|| fetch.serve()).flatten().unwrap_or_else(|| {
-            match admission
-                .enter_with_trial(Stage::BuildPack, &mut fetcher, || trial::run(&pack_objects, &request))
-            {
-                // An operator's hook must build the pack that is sent, so for that the trial was only a measurement.
-                (_, Some(pack)) if handover.operator_hook.is_none() => {
-                    Ending::of_small(&pack, &mut admission)
-                }
-                (Verdict::Go, _) => build(&launch, &mut admission),
-                (verdict, _) => verdict.into(),
+            let pack = Pack { pack_objects: &pack_objects, request: &request };
+            let entered = match handover.operator_hook {
+                Some(_) => (pack.enter_after_measuring(&mut admission, Stage::BuildPack, &mut fetcher), None),
+                None => pack.enter(&mut admission, &mut fetcher),
+            };
+            match entered {
+                (_, Some(trial)) => Ending::of_trial(trial, &mut admission),
+                (Verdict::Go, None) => build(&launch, &mut admission),
+                (verdict, None) => verdict.into(),
             }
         });
         // Work that rides on another operation's ticket is part of that one's cost.
@@ -80,15 +81,10 @@ pub fn run(handover: Handover, command: Vec<OsString>, places: Places) -> u8 {
 }
 
 fn build(launch: &Launch, admission: &mut Admission) -> Ending {
-    let (mut watch, written) = (admission.watch(), bytes_written());
-    let status = supervisor::run(launch, &mut watch);
+    let (mut supervisor, written) = (Supervisor::new(admission.terms()), bytes_written());
+    let status = supervisor.run(launch);
     admission.spent.bytes = bytes_written().zip(written).map(|(after, before)| after - before);
-    if watch.was_spared {
-        admission.note_would_end();
-    }
-    let Some(breach) = watch.breach else { return status.map_or(Ending::Build, Ending::Exit) };
-    admission.note_end(End::Ceiling);
-    Ending::Abort(breach)
+    Ending::of_breach(&supervisor, admission).unwrap_or(status.map_or(Ending::Build, Ending::Exit))
 }
 
 fn record(ending: &Ending, admission: &mut Admission, from_shim: bool) {

@@ -1,12 +1,12 @@
 //! What a push has used. Nothing of ours outlives it, but the commands that `receive-pack` starts pass through the `git`
-//! shim, and the kernel has then added its earlier children's CPU time to its own. Those of a costly push lower
+//! shim, and the kernel has then added its earlier children's CPU time to its own. Those of a heavy push lower
 //! themselves here.
 
 use std::env;
 use std::os::unix::process::parent_id;
 
 use super::callback::FIRST_ENTRY;
-use crate::config::{Mode, Places};
+use crate::config::Places;
 use crate::host::priority::lower_self;
 use crate::host::process::{cpu_time, is_receive_pack};
 use crate::pool::{Connection, Setup, admin};
@@ -26,9 +26,9 @@ pub fn look(words: &[&[u8]], places: &Places) {
         && let Some(setup) = Setup::for_shim(places.clone())
     {
         let note = || admin::note_cpu(&mut Connection::open(&setup)?, entry, cpu, is_last);
-        let is_costly = surviving("the record of a push", note).unwrap_or(false);
-        if is_costly && !is_last && setup.config.general.mode == Mode::Enforce {
-            lower_self(parent_id());
+        let niceness = surviving("the record of a push", note).unwrap_or(0);
+        if niceness > 0 && !is_last {
+            lower_self(parent_id(), niceness);
         }
     }
 }

@@ -3,27 +3,47 @@
 //! A web server whose CGI program reads nothing times out, and cannot notice that its client has gone.
 
 use std::fs::File;
-use std::io::{self, Read, Seek, Write};
-use std::path::PathBuf;
+use std::io::{self, Read, Write};
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::process::Stdio;
 
+use nix::fcntl::{FallocateFlags, fallocate};
+
+use crate::git::executable::RealGit;
 use crate::sys::fd::{Raw, STDIN};
 use crate::sys::process::feed_stdin;
 
 /// Waiting requests never take a disk below this.
 const LEAST_FREE_BYTES: u64 = 1 << 30;
 
-pub struct Spool {
+/// A body may be this much longer than its pack. Git is asked for its limit only once there is this much.
+const COMMANDS_BYTES: u64 = 128 << 10;
+
+pub struct Spool<'a> {
+    git: &'a RealGit,
     /// The repository, where a push would end up anyway.
     folder: PathBuf,
     file: Option<File>,
+    length: u64,
+    /// `receive.maxInputSize`, once it has been looked up. Git would read no further, and so nor do we.
+    most_bytes: Option<u64>,
     /// What was read but could not be written. Nothing more is read after that.
     unwritten: Vec<u8>,
     is_complete: bool,
 }
 
-impl Spool {
-    pub fn new(folder: PathBuf) -> Self {
-        Self { folder, file: None, unwritten: Vec::new(), is_complete: false }
+impl<'a> Spool<'a> {
+    pub fn new(git: &'a RealGit, folder: PathBuf) -> Self {
+        Self {
+            git,
+            folder,
+            file: None,
+            length: 0,
+            most_bytes: None,
+            unwritten: Vec::new(),
+            is_complete: false,
+        }
     }
 
     pub fn wants_more(&self) -> bool {
@@ -46,11 +66,16 @@ impl Spool {
     }
 
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        if let Some(pack_bytes) = self.length.checked_sub(COMMANDS_BYTES)
+            && pack_bytes > *self.most_bytes.get_or_insert_with(|| max_input_size(self.git, &self.folder))
+        {
+            return Err(io::ErrorKind::FileTooLarge.into());
+        }
         if fs2::available_space(&self.folder)? < LEAST_FREE_BYTES {
             return Err(io::ErrorKind::StorageFull.into());
         }
         let file = self.file.take().map_or_else(|| tempfile::tempfile_in(&self.folder), Ok)?;
-        self.file.insert(file).write(bytes)
+        self.file.insert(file).write(bytes).inspect(|&written| self.length += written as u64)
     }
 
     /// Makes standard input start from the first byte again.
@@ -59,14 +84,30 @@ impl Spool {
         match self.file {
             None if self.unwritten.is_empty() => Ok(()),
             None => feed_stdin(rest),
-            Some(mut file) => {
-                file.rewind()?;
-                if self.is_complete {
-                    Ok(nix::unistd::dup2_stdin(file)?)
-                } else {
-                    feed_stdin(file.chain(rest))
-                }
-            }
+            Some(file) => feed_stdin(ReadOnce { file, offset: 0 }.chain(rest)),
         }
+    }
+}
+
+fn max_input_size(git: &RealGit, repo: &Path) -> u64 {
+    let question = ["git", "config", "--type=int", "receive.maxInputSize"].map(Into::into).into();
+    let answer = git.launch(question).child().current_dir(repo).stdin(Stdio::null()).output();
+    let bytes = answer.ok().and_then(|answer| String::from_utf8_lossy(&answer.stdout).trim().parse().ok());
+    bytes.filter(|&bytes| bytes > 0).unwrap_or(u64::MAX)
+}
+
+/// Gives the disk back what has been read, so that a body is not there twice once git has made its own copy.
+struct ReadOnce {
+    file: File,
+    offset: u64,
+}
+
+impl Read for ReadOnce {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let length = self.file.read_at(buffer, self.offset)?;
+        self.offset += length as u64;
+        let hole = FallocateFlags::FALLOC_FL_PUNCH_HOLE | FallocateFlags::FALLOC_FL_KEEP_SIZE;
+        let _ = fallocate(&self.file, hole, 0, self.offset as _);
+        Ok(length)
     }
 }

@@ -18,6 +18,22 @@ impl Moment {
         Self(time.as_micros() as u64)
     }
 
+    pub fn after(self, time: Duration) -> Self {
+        Self(self.0.saturating_add(time.as_micros() as u64))
+    }
+
+    /// How long it is from `now` until this. A moment more than an hour ahead is of another boot or time namespace, and
+    /// counts as reached.
+    pub fn left(self, now: Self) -> Duration {
+        Some(Duration::from_micros(self.0.saturating_sub(now.0)))
+            .filter(|left| left.as_secs() < 3600)
+            .unwrap_or_default()
+    }
+
+    pub fn is_reached(self, now: Self) -> bool {
+        self.left(now).is_zero()
+    }
+
     /// The distance to `then`, in either direction. A stamp far in the future comes from another boot
     /// or time namespace, and must count as old, or what it guards would never fall due.
     pub fn since(self, then: Self) -> Duration {

@@ -35,13 +35,5 @@ macro_rules! entry_point {
             ::std::hint::black_box(&NOTE);
             ::std::ffi::c_int::from($main())
         }
-
-        /// Static glibc looks up `/proc/self/exe` at every start, for a `dlopen` that never comes. `build.rs` puts this
-        /// in its place. It gives glibc's own answer for a host with no `/proc`.
-        #[allow(unsafe_code)]
-        #[unsafe(no_mangle)]
-        extern "C" fn __wrap__dl_get_origin() -> isize {
-            -1
-        }
     };
 }

@@ -2,15 +2,16 @@
 
 use std::fs::File;
 use std::io::{self, Seek};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, IntoRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd, RawFd};
 use std::time::Duration;
 
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, FdFlag, OFlag, SpliceFFlags, fcntl, tee};
 use nix::sys::resource::{Resource, getrlimit};
+use nix::sys::sendfile::sendfile64;
 use nix::sys::socket::{MsgFlags, recv};
 use nix::sys::stat::{SFlag, fstat};
-use nix::unistd::{pipe2, read, write};
+use nix::unistd::{close, dup2_raw, pipe2, read, write};
 use rustix::event::poll;
 pub use rustix::event::{PollFd, PollFlags};
 
@@ -49,7 +50,9 @@ pub fn plug_closed_streams() {
 
 /// A close-on-exec copy of `fd` at [`FIRST_INHERITED`] or above.
 pub fn duplicate_high(fd: impl AsFd) -> io::Result<OwnedFd> {
-    Ok(rustix::io::fcntl_dupfd_cloexec(fd, FIRST_INHERITED)?)
+    let copy = fcntl(fd, FcntlArg::F_DUPFD_CLOEXEC(FIRST_INHERITED))?;
+    // SAFETY: the descriptor is new, so nothing else owns it.
+    Ok(unsafe { OwnedFd::from_raw_fd(copy) })
 }
 
 pub fn keep_across_exec(fd: impl AsFd, keep: bool) -> io::Result<()> {
@@ -59,8 +62,7 @@ pub fn keep_across_exec(fd: impl AsFd, keep: bool) -> io::Result<()> {
 
 /// Closes a descriptor that came from [`inherited`], in a forked process that has no use for it.
 pub fn close_inherited(fd: BorrowedFd<'static>) {
-    // SAFETY: no `OwnedFd` holds an inherited descriptor, so it is not closed twice.
-    unsafe { libc::close(fd.as_raw_fd()) };
+    let _ = close(fd.as_raw_fd());
 }
 
 /// Watches `fd` for data, or for the end of it.
@@ -122,9 +124,10 @@ impl io::Write for Raw {
 }
 
 /// Writes a `part` of `file` to `output`, with no copy if that is a pipe.
-pub fn send_file(file: &File, mut part: std::ops::Range<u64>, output: BorrowedFd) -> io::Result<()> {
-    while let left @ 1.. = part.end - part.start {
-        if rustix::fs::sendfile(output, file, Some(&mut part.start), left as usize)? == 0 {
+pub fn send_file(file: &File, part: std::ops::Range<u64>, output: BorrowedFd) -> io::Result<()> {
+    let mut offset = part.start as i64;
+    while let left @ 1.. = part.end - offset as u64 {
+        if sendfile64(output, file, Some(&mut offset), left as usize)? == 0 {
             return Err(io::ErrorKind::UnexpectedEof.into());
         }
     }
@@ -158,7 +161,7 @@ pub fn let_go(streams: &[BorrowedFd<'static>]) {
     let Ok(null) = File::options().read(true).write(true).open("/dev/null") else { return };
     for stream in streams {
         // SAFETY: no `OwnedFd` holds an inherited descriptor, so none is left pointing at another file.
-        unsafe { libc::dup2(null.as_raw_fd(), stream.as_raw_fd()) };
+        let _ = unsafe { dup2_raw(&null, stream.as_raw_fd()) }.map(IntoRawFd::into_raw_fd);
     }
 }
 

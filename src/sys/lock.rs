@@ -47,6 +47,10 @@ pub fn share(file: impl AsFd) -> io::Result<()> {
     Ok(())
 }
 
+pub fn unshare(file: impl AsFd) {
+    let _ = fcntl(file, FcntlArg::F_OFD_SETLK(&record(libc::F_UNLCK, 0, 1)));
+}
+
 /// Any one lock in a range; a `length` of 0 reaches to the end. The OFD query also reports this
 /// process's own classic locks, which F_GETLK hides.
 pub fn find(file: impl AsFd, offset: u64, length: u64) -> io::Result<Option<Held>> {
@@ -76,9 +80,9 @@ pub fn flock_within(file: &File, patience: Duration) -> io::Result<bool> {
 
 /// For a process that may not make a timer (seccomp, RLIMIT_SIGPENDING).
 fn flock_by_retrying(file: &File, patience: Duration) -> bool {
-    const TRIES: u32 = 200;
-    (0..TRIES).any(|_| {
-        std::thread::sleep(patience / TRIES);
+    const EVERY: Duration = Duration::from_millis(2);
+    (0..=patience.as_millis() / EVERY.as_millis()).any(|_| {
+        std::thread::sleep(EVERY);
         FileExt::try_lock_exclusive(file).is_ok()
     })
 }

@@ -8,6 +8,6 @@ pub mod folder;
 pub mod lock;
 pub mod panic;
 pub mod process;
+pub mod scheduling;
 pub mod signal;
-pub mod spawn;
 pub mod trust;

@@ -4,10 +4,10 @@ use std::ffi::{CStr, CString, OsStr, OsString};
 use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::process::CommandExt;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::process::{Command, ExitStatus};
 use std::time::Duration;
 
 use nix::sys::resource::{UsageWho, getrusage};
@@ -56,9 +56,14 @@ impl Launch {
 
     /// The same program as a child that is killed if this process dies first.
     pub fn child(&self) -> Command {
+        self.child_that_gets(Signal::SIGKILL)
+    }
+
+    /// The same, with another `signal`.
+    pub fn child_that_gets(&self, signal: Signal) -> Command {
         let mut command = self.independent_child();
         // SAFETY: the closure makes one system call, and does not allocate.
-        unsafe { command.pre_exec(|| Ok(nix::sys::prctl::set_pdeathsig(Signal::SIGKILL)?)) };
+        unsafe { command.pre_exec(move || Ok(nix::sys::prctl::set_pdeathsig(signal)?)) };
         command
     }
 
@@ -80,6 +85,11 @@ impl Launch {
         unsafe { command.pre_exec(prepare) };
         command
     }
+}
+
+/// As a shell would give it.
+pub fn shell_status(status: ExitStatus) -> u8 {
+    status.code().or(status.signal().map(|signal| 128 + signal)).map_or(1, |code| code as u8)
 }
 
 /// Makes `command` start a process session of its own.
@@ -119,8 +129,8 @@ pub fn detach(work: impl FnOnce()) -> io::Result<()> {
         let open = std::fs::read_dir("/proc/self/fd").into_iter().flatten().flatten();
         let numbers: Vec<i32> = open.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect();
         for number in numbers.into_iter().filter(|&number| number > 2) {
-            // SAFETY: their owners are in the parent's frames, which this copy never returns to.
-            unsafe { libc::close(number) };
+            // Their owners are in the parent's frames, which this copy never returns to.
+            let _ = nix::unistd::close(number);
         }
         let _ = fork_session((), work);
     })?;
@@ -171,64 +181,15 @@ pub fn children_cpu() -> Duration {
     cpu_of(UsageWho::RUSAGE_CHILDREN)
 }
 
-/// The same, and its own.
+pub fn own_cpu() -> Duration {
+    cpu_of(UsageWho::RUSAGE_SELF)
+}
+
 pub fn family_cpu() -> Duration {
-    cpu_of(UsageWho::RUSAGE_SELF) + children_cpu()
+    own_cpu() + children_cpu()
 }
 
 /// The most resident memory of any one of those children; `None` if there were none.
 pub fn children_peak_memory() -> Option<u64> {
     Some(getrusage(UsageWho::RUSAGE_CHILDREN).ok()?.max_rss() as u64 * 1024).filter(|&bytes| bytes > 0)
-}
-
-pub fn add_niceness(amount: i32) {
-    // If this fails, the work runs at the priority that it had.
-    let _ = rustix::process::nice(amount);
-}
-
-pub fn raise_niceness_to(thread: u32, niceness: i32) {
-    let thread = rustix::process::Pid::from_raw(thread as i32);
-    if rustix::process::getpriority_process(thread).is_ok_and(|present| present < niceness) {
-        let _ = rustix::process::setpriority_process(thread, niceness);
-    }
-}
-
-/// Asks the scheduler for time slices of `length`. Linux before 6.12 ignores that.
-pub fn set_time_slice(thread: u32, length: Duration) {
-    let Ok(sched_nice) = rustix::process::getpriority_process(rustix::process::Pid::from_raw(thread as i32))
-    else {
-        return;
-    };
-    let attributes = libc::sched_attr {
-        size: size_of::<libc::sched_attr>() as u32,
-        sched_policy: 0,
-        sched_flags: libc::SCHED_FLAG_KEEP_POLICY as u64,
-        sched_nice,
-        sched_priority: 0,
-        sched_runtime: length.as_nanos() as u64,
-        sched_deadline: 0,
-        sched_period: 0,
-    };
-    // SAFETY: the attributes outlive the call, and give their own size.
-    unsafe { libc::syscall(libc::SYS_sched_setattr, thread, &attributes, 0) };
-}
-
-pub fn schedule_as_idle(thread: u32) {
-    // SAFETY: the parameters outlive the call, which only reads them.
-    unsafe {
-        libc::sched_setscheduler(
-            thread as libc::pid_t,
-            libc::SCHED_IDLE,
-            &libc::sched_param { sched_priority: 0 },
-        )
-    };
-}
-
-/// Returns freed memory to the kernel. glibc by itself keeps all that lies below a block in use.
-pub fn trim_heap() {
-    #[cfg(target_env = "gnu")]
-    // SAFETY: it has no preconditions, and touches only memory that is free.
-    unsafe {
-        libc::malloc_trim(0);
-    }
 }

@@ -25,13 +25,7 @@ pub fn shield() {
 
 /// Restores the dispositions that this process was started with.
 pub fn unshield() {
-    restore_in_child();
-    SHIELDED.iter().for_each(|(_, ours)| ours.store(false, Ordering::Relaxed));
-}
-
-/// The same, in a child that shares this process's memory.
-pub(super) fn restore_in_child() {
-    for (number, _) in SHIELDED.iter().filter(|(_, ours)| ours.load(Ordering::Relaxed)) {
+    for (number, _) in SHIELDED.iter().filter(|(_, ours)| ours.swap(false, Ordering::Relaxed)) {
         // SAFETY: the default disposition installs no handler.
         let _ = unsafe { signal(*number, SigHandler::SigDfl) };
     }

@@ -10,7 +10,7 @@ use git_throttle::load::sample;
 use crate::cost::{as_installed, race, timed};
 use crate::report::{self, median, spread, target};
 use crate::run::{Contender, Server};
-use crate::{BINARY, Bench, client};
+use crate::{Bench, client};
 
 const RUNNERS: u32 = 24;
 /// The person is client 0, at 127.1.0.0.
@@ -48,7 +48,7 @@ fn in_a_storm(bench: &Bench, contender: &Contender) -> Result<f64> {
         std::thread::sleep(Duration::from_secs(4));
         let times = five();
         is_over.store(true, Ordering::Relaxed);
-        let _ = server.command(BINARY).args(["cancel", "--client", "*"]).status();
+        let _ = server.throttle().args(["cancel", "--client", "*"]).status();
         times
     })?;
     report::row([contender.name.clone(), spread(&idle, 1), spread(&stormy, 1)]);
@@ -74,7 +74,7 @@ fn many(bench: &Bench) -> Result<()> {
             1 => ["--client".into(), format!("crawler-{number}")],
             _ => ["--repo".into(), format!("/srv/git/project-{number}.git")],
         };
-        timed(many.command(BINARY).arg("block").args(target))?;
+        timed(many.throttle().arg("block").args(target))?;
     }
     let shim = |server: &Server| {
         let mut shim = as_installed(bench, server.command(bench.rig.shim()), true)?;

@@ -2,11 +2,11 @@
 
 use std::io::{Read, Write};
 use std::path::PathBuf;
-use std::process::Child;
+use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use git_throttle::load::{Rig, git};
+use git_throttle::load::{Access, Rig, git};
 
 pub struct Repo {
     pub path: PathBuf,
@@ -37,6 +37,13 @@ impl Repo {
     pub fn small_request(&self) -> String {
         self.request(&packet(&format!("have {}", self.recent)))
     }
+}
+
+/// The server's side of a fetch by the client with this `number`.
+pub fn serve(access: &Access, number: u32, repo: &Repo) -> Command {
+    let mut server = access.upload_pack(number);
+    server.arg(&repo.path).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null());
+    server
 }
 
 /// Sends `request` and reads the reply, at no more than `bytes_per_second` once the pack flows.

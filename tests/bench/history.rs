@@ -9,9 +9,9 @@ use git_throttle::history::{End, Record, Sort};
 use git_throttle::sys::clock::unix_ms;
 use git_throttle::sys::folder::Folder;
 
+use crate::Bench;
 use crate::report::{self, target};
 use crate::run::{Contender, Server};
-use crate::{BINARY, Bench};
 
 pub fn reading(bench: &Bench) -> Result<()> {
     report::table("`report`", &["Records", "Seconds", "Peak MiB"]);
@@ -63,7 +63,7 @@ fn read(bench: &Bench, count: u32) -> Result<(f64, f64)> {
     let (started, peak) = (Instant::now(), bench.rig.path("peak"));
     let mut time = server.command("/usr/bin/time");
     ensure!(
-        time.args(["-f%M", "-o"]).arg(&peak).args([BINARY, "report"]).status()?.success(),
+        time.args(["-f%M", "-o"]).arg(&peak).arg(&bench.binary).arg("report").status()?.success(),
         "report failed"
     );
     let (seconds, mib) =

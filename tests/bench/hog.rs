@@ -37,7 +37,7 @@ pub fn clone_beside_it(bench: &Bench) -> Result<()> {
         ensure!(server.fetch(&bench.plain, &bench.plain.clone_request()), "a clone failed");
         Ok(started.elapsed().as_secs_f64())
     };
-    // A clone is lowered from its start only once its kind is known to be costly.
+    // A clone is lowered from its start only once its kind is known to be heavy.
     std::thread::scope(|scope| {
         let clones: Vec<_> = (0..2 * bench.cpus).map(|_| scope.spawn(|| clone(&servers[1]))).collect();
         clones.into_iter().try_for_each(|clone| clone.join().expect("a client panicked").map(drop))

@@ -8,10 +8,12 @@ mod client;
 mod cost;
 mod history;
 mod hog;
+mod host;
 mod plot;
 mod report;
 mod run;
 mod seeds;
+mod sized;
 mod small;
 mod workloads;
 
@@ -23,7 +25,7 @@ use clap::{Parser, ValueEnum};
 use git_throttle::git::executable::RealGit;
 use git_throttle::load::{Rig, sample};
 
-pub const BINARY: &str = env!("CARGO_BIN_EXE_git-throttle");
+const BINARY: &str = env!("CARGO_BIN_EXE_git-throttle");
 const COMMITS: u32 = 17_500;
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -46,6 +48,9 @@ enum Part {
 pub struct Options {
     /// What to measure [default: everything]
     parts: Vec<Part>,
+    /// The kind of host to imitate. All but the first need root
+    #[arg(long, default_value = "autogroups")]
+    host: host::Host,
     /// A repository of your own, which is only read
     #[arg(long)]
     repo: Option<PathBuf>,
@@ -75,6 +80,7 @@ impl Options {
 
 pub struct Bench {
     pub options: Options,
+    pub binary: PathBuf,
     pub rig: Rig,
     pub cpus: u32,
     pub plain: client::Repo,
@@ -86,6 +92,14 @@ fn main() -> Result<()> {
     // A copy, as every installer makes: the linker's own output lies in the page cache in smaller pieces.
     let installed = tempfile::tempdir()?;
     fs::copy(BINARY, installed.path().join("git-throttle"))?;
+    fs::create_dir_all(&options.out)?;
+    options.host.imitate()?;
+    host::become_ordinary(&[installed.path(), &options.out])?;
+    // SAFETY: there is no other thread yet.
+    #[allow(unsafe_code)]
+    unsafe {
+        std::env::set_var("HOME", installed.path());
+    }
     let rig = Rig::new(&installed.path().join("git-throttle"), &RealGit::on_path().context("no git")?)?;
     let git = |folder: &Path, arguments: &[&str]| git_throttle::load::git(&rig.git, folder, arguments);
     let (plain, bitmaps) = (rig.path("plain.git"), rig.path("bitmaps.git"));
@@ -106,15 +120,15 @@ fn main() -> Result<()> {
         size.lines().filter(|line| line.starts_with("in-pack") || line.starts_with("size-pack")).collect();
     let cpus = std::thread::available_parallelism()?.get() as u32;
     println!(
-        "{}, {cpus} CPUs, {} clients; repository {}",
+        "{}, {}, {cpus} CPUs, {} clients; repository {}",
         git(&plain, &["--version"])?,
+        <&str>::from(options.host),
         options.clients,
         facts.join(", ")
     );
-    fs::create_dir_all(&options.out)?;
 
     let (plain, bitmaps) = (client::Repo::at(&rig, plain)?, client::Repo::at(&rig, bitmaps)?);
-    let bench = Bench { options, rig, cpus, plain, bitmaps };
+    let bench = Bench { options, binary: installed.path().join("git-throttle"), rig, cpus, plain, bitmaps };
     let all = Part::value_variants();
     for part in if bench.options.parts.is_empty() { all } else { &bench.options.parts } {
         match part {

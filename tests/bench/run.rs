@@ -11,6 +11,7 @@ use git_throttle::config::Places;
 use git_throttle::load::{Access, Herd, Tally};
 use git_throttle::pool::Setup;
 use git_throttle::pool::snapshot::Observer;
+use git_throttle::sys::process::in_own_session;
 
 use crate::Bench;
 use crate::client::{self, Repo};
@@ -97,7 +98,7 @@ impl<'a> Server<'a> {
         let Some(path) = &self.config else { return Ok(()) };
         let text = fs::read_to_string(path)?;
         fs::write(path, format!("hosting.interval = \"50ms\"\n{text}"))?;
-        ensure!(self.command(crate::BINARY).args(["run", "--", "true"]).status()?.success(), "no ticket");
+        ensure!(self.throttle().args(["run", "--", "true"]).status()?.success(), "no ticket");
         let (mut observer, started) = (Observer::new(self.setup(), false), Instant::now());
         while observer.snapshot()?.pools.get("hosting").is_some_and(|pool| pool.limit < pool.max) {
             ensure!(started.elapsed() < Duration::from_secs(120), "the machine is not idle");
@@ -124,9 +125,14 @@ impl<'a> Server<'a> {
         command
     }
 
+    pub fn throttle(&self) -> Command {
+        self.command(&self.bench.binary)
+    }
+
     pub fn serve(&self, repo: &Repo) -> Command {
         let mut command = self.command(self.upload_pack());
         command.arg(&repo.path).stdin(Stdio::piped()).stdout(Stdio::piped());
+        in_own_session(&mut command);
         command
     }
 

@@ -190,6 +190,9 @@ pub fn slow(bench: &Bench) -> Result<()> {
     let results = with_neighbour(bench, "slow", "Slow readers, with bitmaps", &[slow_wave(bench)], true)?;
     if let Some(ours) = results.named("default") {
         target("mean, to the best fixed limit's", ours.mean() / results.best_fixed(Entry::mean), 0.0..=1.25);
+        if let Some(plain) = results.named("plain git") {
+            target("mean, to plain git's", ours.mean() / plain.mean(), 0.0..=1.25);
+        }
     }
     Ok(())
 }

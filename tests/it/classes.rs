@@ -123,10 +123,9 @@ fn an_exempt_class_never_waits_but_is_shown() {
 }
 
 #[test]
-fn by_cost_a_lower_class_cannot_hold_every_ticket() {
+fn by_default_a_lower_class_cannot_hold_every_ticket() {
     let sandbox = classed("hosting.adaptive.limit = { min = 2, max = 2 }\nhosting.stall.after = 'off'\n");
-    let holders = ["ci-1", "ci-2"].map(|name| sandbox.job("hosting").env("REMOTE_USER", name).start());
-    holders.iter().for_each(Process::await_in);
+    let _holders = ["ci-1", "ci-2"].map(|name| sandbox.spin_as(name));
     let _runner = sandbox.enqueue(&mut job_of(&sandbox, "ci-3"));
     job_of(&sandbox, "somebody").ok();
 }

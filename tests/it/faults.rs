@@ -220,11 +220,13 @@ fn without_proc_the_limit_holds_and_nested_work_still_rides() {
     needs!("root");
     let sandbox = Sandbox::new("hosting.adaptive.limit = { min = 1, max = 1 }").with_big_repo();
     let blind = |script: &str| in_namespace(&sandbox, "-m", &format!("mount -t tmpfs none /proc; {script}"));
-    let mut holder = blind(JOB).start();
+    let holder = blind(&format!("exec $THROTTLE run -- sh -c \"echo in; {SPIN}\"")).start();
     holder.await_in();
-    let mut clone = sandbox.enqueue(&mut blind("shims/git clone -q file://$HOME/repo.git x"));
-    holder.finish();
-    clone.wait().ok();
+    let mut next = sandbox.enqueue(&mut blind(JOB));
+    blind("shims/git clone -q file://$HOME/repo.git x").ok();
+    assert!(!next.is_in());
+    drop(holder);
+    next.finish().ok();
     blind("$THROTTLE run -- sh -c '(shims/git clone -q file://$HOME/repo.git y; true); true'").ok();
     assert!(sandbox.path("y/file3").exists());
 }

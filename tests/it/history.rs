@@ -110,11 +110,11 @@ fn a_shared_pack_is_counted_once() {
     clones.iter_mut().for_each(|clone| _ = clone.wait().ok());
     let all = records(&sandbox);
     assert_eq!(column(&all, "cache"), ["miss", "miss", "hit", "hit"]);
-    let costly: Vec<&Value> = all
+    let heavy: Vec<&Value> = all
         .iter()
         .filter(|record| record["cpu"].as_f64() > all[1]["cpu"].as_f64().map(|cpu| cpu / 2.0))
         .collect();
-    assert_eq!((costly.len(), &costly[0]["extra"], &costly[0]["id"]), (1, &true.into(), &all[0]["id"]));
+    assert_eq!((heavy.len(), &heavy[0]["extra"], &heavy[0]["id"]), (1, &true.into(), &all[0]["id"]));
     assert_eq!(sandbox.json("report")["total"]["operations"], 3);
 }
 
@@ -205,7 +205,7 @@ fn a_finished_clone_teaches_the_scheduler_its_cost() {
     sandbox.script("hook", "head -c 100000000 /dev/zero | sha256sum >/dev/null; exec \"$@\"");
     sandbox.sh("git config --global uploadpack.packObjectsHook $HOME/hook").ok();
     sandbox.clone_to("first").ok();
-    let _holder = sandbox.hold("hosting");
+    let _holders = ["one", "two"].map(|name| sandbox.spin_as(name));
     // It would pass a trial, which runs no hook.
     sandbox.enqueue(&mut sandbox.clone_to("second"));
 }

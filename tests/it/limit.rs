@@ -108,7 +108,7 @@ fn memory_taken_after_start_up_slows_admission_but_one_can_always_run() {
         sandbox.throttle(&["run", "--", "true"]).ok();
         machine.memory(total, 100);
         until("the loss shows", || sandbox.json("status")["machine"]["memory"].as_f64() > Some(0.8));
-        let (_first, second) = (sandbox.hold("hosting"), sandbox.waiter());
+        let (_first, second) = (sandbox.spin_as("first"), sandbox.waiter());
         assert_eq!(
             (waiting_for(&sandbox).as_str(), sandbox.pool("hosting")["strategy"].as_str()),
             ("memory", Some(strategy))
@@ -172,7 +172,7 @@ fn without_memory_one_operation_runs_beside_stalled_holders() {
     let sandbox = sandbox(&machine, "hosting.stall.after = '200ms'").with_big_repo();
     let _dead = [0; 3].map(|_| sandbox.hold("hosting"));
     sandbox.clone_to("x").ok();
-    assert_eq!(sandbox.count("hosting", "stalled"), 3);
+    sandbox.await_count("hosting", "stalled", 3);
 }
 
 #[test]

@@ -4,7 +4,8 @@
 mod support;
 
 mod aimd;
-mod by_cost;
+mod by_use;
+mod bystanders;
 mod cache;
 mod cache_faults;
 mod cancel;

@@ -116,13 +116,16 @@ fn listed_commands_take_a_ticket_and_others_do_not() {
 }
 
 #[test]
-fn a_flood_of_costly_archives_queues_while_a_clone_runs() {
+fn a_flood_of_heavy_archives_queues_while_a_clone_runs() {
     let sandbox =
         Sandbox::new("throttle_commands = ['archive']\nhosting.adaptive.limit = { min = 2, max = 2 }")
             .with_repo();
     sandbox.sh("git config --global tar.slow.command 'while [ -d $HOME ]; do :; done'").ok();
     let _crawlers =
         [0; 12].map(|_| sandbox.shimmed("exec git -C repo.git archive --format=slow main").start());
-    until("most of them wait", || sandbox.count("hosting", "queued") >= 8);
+    until("they have proved heavy, and the rest wait", || {
+        let pool = sandbox.pool("hosting");
+        pool["waiters"][2]["cost"] == "heavy" && pool["holders"][0]["cost"] == "heavy"
+    });
     sandbox.clone_to("x").ok();
 }

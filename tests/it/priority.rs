@@ -2,6 +2,10 @@
 
 use crate::support::*;
 
+/// That of heavy work, by its size.
+const FOR_SIZE: std::ops::RangeInclusive<i32> = 3..=5;
+const MAKING_WAY: i32 = 15;
+
 /// The niceness of a process, and of its session's autogroup. The file is empty in a session that the kernel began.
 fn niceness(pid: u32) -> [i32; 2] {
     let own =
@@ -37,10 +41,10 @@ fn stuck_clone(sandbox: &Sandbox, launcher: &str) -> (Process, u32) {
 }
 
 #[test]
-fn a_pack_is_lowered_once_it_or_its_kind_has_proved_costly_and_a_shared_session_never_is() {
+fn a_pack_is_lowered_once_it_or_its_kind_has_proved_heavy_and_a_shared_session_never_is() {
     needs!("root", "autogroups");
     let sandbox = Sandbox::new("").with_big_repo();
-    let (base, lowered) = (niceness(std::process::id()), [4, 4]);
+    let base = niceness(std::process::id());
     let (small, pack) = stuck_clone(&sandbox, "exec");
     sandbox.await_count("hosting", "idle", 1);
     assert_eq!(niceness(pack), [base[0], 0]);
@@ -50,26 +54,32 @@ fn a_pack_is_lowered_once_it_or_its_kind_has_proved_costly_and_a_shared_session_
     sandbox.sh("git config --global uploadpack.packObjectsHook $HOME/hook").ok();
     let (_measured, pack) = stuck_clone(&sandbox, "exec");
     until("it has been measured", || {
-        sandbox.count("hosting", "running") > 0 && niceness(pack)[1] == lowered[1]
+        sandbox.count("hosting", "running") > 0 && FOR_SIZE.contains(&niceness(pack)[1])
     });
     sandbox.sh("git config --global --unset uploadpack.packObjectsHook").ok();
     until("its kind is known", || sandbox.pool("hosting")["holders"][0]["cost"] != serde_json::Value::Null);
     let (_remembered, pack) = stuck_clone(&sandbox, "exec");
-    assert_eq!(niceness(pack), lowered);
+    until("it is lowered", || niceness(pack).iter().all(|niceness| FOR_SIZE.contains(niceness)));
+    // Its parent stays on and uses the table, which it must not hold up.
+    let parent =
+        read(format!("/proc/{pack}/stat")).rsplit_once(") ").unwrap().1.split(' ').nth(1).unwrap().parse();
+    assert_eq!(niceness(parent.unwrap())[0], base[0]);
     assert_eq!(time_slice(pack), if time_slice(std::process::id()) == 0 { 0 } else { 10_000_000 });
     assert_eq!(niceness(std::process::id()), base);
 }
 
 #[test]
-fn a_costly_push_is_lowered_but_its_hooks_keep_their_niceness() {
+fn a_heavy_push_is_lowered_but_its_hooks_keep_their_niceness() {
     needs!("root", "autogroups");
     let sandbox = Sandbox::new("").with_repo();
     sandbox.script("repo.git/hooks/pre-receive", "head -c 100000000 /dev/zero | sha256sum; exec sleep 600");
     let serve = "SSH_CONNECTION='192.0.2.1 1 ::1 22' $HOME/shims/git-receive-pack";
     let push = sandbox.sh(&format!("git -C work push -q --exec=\"{serve}\" $HOME/repo.git main:new")).start();
     let (base, hook) = (niceness(std::process::id()), descendant(push.pid(), "sleep 600"));
-    let expected = [base[0], 4];
-    until("it has been measured", || sandbox.count("hosting", "idle") == 1 && niceness(hook) == expected);
+    until("it has been measured", || {
+        sandbox.count("hosting", "idle") == 1 && FOR_SIZE.contains(&niceness(hook)[1])
+    });
+    assert_eq!(niceness(hook)[0], base[0]);
     assert_eq!(niceness(push.pid()), base);
     signal(hook, Signal::SIGKILL);
 }
@@ -87,62 +97,25 @@ fn the_nice_key_lowers_a_session_that_is_the_operations_own() {
 }
 
 #[test]
-fn a_crowd_of_costly_pushes_is_lowered_further_until_it_has_gone() {
+fn a_flood_makes_way_until_its_queue_has_gone() {
     needs!("root", "autogroups");
-    let sandbox = Sandbox::new("").with_repo();
-    let hook = "head -c 50000000 /dev/zero | sha256sum; exec chrt --idle 0 sh -c 'while [ -d $HOME ]; do :; done' spin";
-    sandbox.script("repo.git/hooks/pre-receive", hook);
-    let serve = "SSH_CONNECTION='192.0.2.1 1 ::1 22' $HOME/shims/git-receive-pack";
-    let start = |n: u32| {
-        let script =
-            format!("cp -a repo.git {n}.git; git -C work push -q --exec=\"{serve}\" $HOME/{n}.git main:new");
-        sandbox.sh(&script).start()
-    };
-    let pushes: Vec<Process> =
-        (0..3 * std::thread::available_parallelism().unwrap().get() as u32).map(start).collect();
-    let hooks: Vec<u32> = pushes.iter().map(|push| descendant(push.pid(), "done spin")).collect();
-    let await_niceness = |wanted: i32| {
-        until(&format!("its session is at {wanted}"), || {
-            sandbox.json("status");
-            niceness(hooks[0])[1] == wanted
-        })
-    };
-    await_niceness(8);
-    hooks[1..].iter().for_each(|&hook| signal(hook, Signal::SIGKILL));
-    await_niceness(4);
-}
-
-#[test]
-fn packs_in_a_storm_begin_lower_still_and_are_raised_again() {
-    needs!("root", "autogroups");
-    let sandbox = Sandbox::new("").with_repo();
-    let [making_way, usual] = [12, 4];
-    let hook = format!(
-        "read -r _ _ first </proc/self/autogroup; echo $first >>$HOME/began
-        head -c 100000000 /dev/zero | sha256sum >/dev/null
-        until grep -q 'nice {usual}$' /proc/self/autogroup || [ ! -d $HOME ]; do sleep 0.05; done; exec \"$@\""
-    );
-    sandbox.script("hook", &hook);
+    let sandbox = Sandbox::new("hosting.adaptive.limit = { min = 1, max = 1 }").with_repo();
+    sandbox.script("hook", &format!("{BURN}; exec sh -c 'while [ -d $HOME ]; do :; done' spin"));
     sandbox.sh("git config --global uploadpack.packObjectsHook $HOME/hook").ok();
-    let clone = |names: std::ops::Range<usize>| {
-        let clones: Vec<Process> = names.map(|name| sandbox.clone_to(&name.to_string()).start()).collect();
-        until("all have begun, and are over", || {
-            sandbox.count("hosting", "queued") + sandbox.count("hosting", "running") == 0
-                && clones.iter().all(|clone| state_of(clone.pid()).is_none_or(|state| state == 'Z'))
-        });
-        clones.into_iter().for_each(|mut clone| _ = clone.wait().ok());
-        let began = read(sandbox.path("began"));
-        write(sandbox.path("began"), "");
-        began.lines().map(|line| line.parse().unwrap()).max()
+    let first = sandbox.clone_to("first").start();
+    let pack = descendant(first.pid(), "done spin");
+    let await_session = |what: &str, is_right: &dyn Fn(i32) -> bool| {
+        until(what, || sandbox.count("hosting", "running") > 0 && is_right(niceness(pack)[1]))
     };
-    clone(0..1);
-    assert_eq!(clone(1..2), Some(usual));
-    sandbox.configure("hosting.adaptive.limit.min = 1\nhosting.adaptive.limit.max = 1");
-    assert_eq!(clone(2..8), Some(making_way));
+    await_session("it is lowered for its size", &|niceness| FOR_SIZE.contains(&niceness));
+    let flood: Vec<Process> = (0..4).map(|name| sandbox.clone_to(&name.to_string()).start()).collect();
+    await_session("it makes way", &|niceness| niceness == MAKING_WAY);
+    drop(flood);
+    await_session("it is raised again", &|niceness| FOR_SIZE.contains(&niceness));
 }
 
 #[test]
-fn the_commands_of_a_push_that_is_known_to_be_costly_begin_lowered() {
+fn the_commands_of_a_push_that_is_known_to_be_heavy_begin_lowered() {
     needs!("root");
     let sandbox = Sandbox::new("").with_repo();
     sandbox.script("repo.git/hooks/pre-receive", "head -c 100000000 /dev/zero | sha256sum; exec sleep 600");
@@ -155,6 +128,6 @@ fn the_commands_of_a_push_that_is_known_to_be_costly_begin_lowered() {
     let command = format!("{} {} refs/heads/other", "0".repeat(40), "1".repeat(40));
     next.send(git_throttle::git::pkt_line::packet(&command) + "0000PACK\0\0\0\x02\0\0\x01\0");
     let index_pack = descendant(next.pid(), "index-pack");
-    until("it is lowered", || niceness(index_pack)[0] == 4);
+    until("it is lowered", || FOR_SIZE.contains(&niceness(index_pack)[0]));
     assert_eq!(niceness(next.pid())[0], niceness(std::process::id())[0]);
 }

@@ -15,7 +15,7 @@ fn forget(sandbox: &Sandbox) {
     sandbox.sh(&format!("rm {}/*", sandbox.json("report")["dir"])).ok();
 }
 
-/// A repository of loose text, whose packs are costly.
+/// A repository of loose text, whose packs are heavy.
 fn loose(config: &str) -> Sandbox {
     let sandbox = Sandbox::new(config).with_repo();
     sandbox.sh("cd work; for n in $(seq 12); do seq $n 200000 | shuf > f$n; done; git add .; git commit -qm big; git push -q ../repo.git main").ok();
@@ -33,7 +33,7 @@ fn fetch(sandbox: &Sandbox, repo: &str, times: usize) {
 fn a_repository_that_needs_a_repack_is_named_with_the_command_that_mends_it() {
     let sandbox = loose("");
     sandbox.sh("cp -a repo.git \"it's \\$(x).git\"").ok();
-    until("its clones have been costly", || {
+    until("its clones have been heavy", || {
         fetch(&sandbox, "it's $(x).git", 1);
         finding(&sandbox, "repack").is_some()
     });

@@ -5,7 +5,7 @@ use std::fs;
 use crate::cache::{config, files};
 use crate::support::*;
 
-/// Notes each pack's object folder, and makes every pack from scratch costly.
+/// Notes each pack's object folder, and makes every pack from scratch heavy.
 const HOOK: &str = r#"echo "${GIT_OBJECT_DIRECTORY:+seeded}" >> $HOME/built
     [ -n "${GIT_OBJECT_DIRECTORY:-}" ] || head -c ${COST:-60000000} /dev/zero | md5sum >/dev/null
     [ -z "${DURING:-}" ] || eval "$DURING"
@@ -98,7 +98,7 @@ fn seeds_follow_a_repository_as_it_moves_and_branches() {
     ["a", "b", "c", "d"].iter().for_each(|branch| compare(&sandbox, "", "--depth 1", branch));
     assert_eq!(from_scratch(&sandbox), 5);
 
-    // One that has drifted is used once more, and renewed if that was costly.
+    // One that has drifted is used once more, and renewed if that was heavy.
     sandbox.sh("cd work; for n in $(seq 9); do echo >> f$n; done; git commit -qam some; git push -q ../repo.git d").ok();
     compare(&sandbox, "export DURING='head -c 60000000 /dev/zero | md5sum >/dev/null'", "--depth 1", "d");
     assert_eq!((from_scratch(&sandbox), &sandbox.json("cache")["seeds_made"]), (5, &6.into()));
@@ -140,7 +140,7 @@ fn new_files_that_are_alike_are_still_sent_as_deltas() {
 }
 
 #[test]
-fn only_a_costly_shallow_pack_leaves_a_seed() {
+fn only_a_heavy_shallow_pack_leaves_a_seed() {
     let sandbox = usual("");
     compare(&sandbox, "", "", "main");
     compare(&sandbox, "export COST=0", "--depth 1", "main");

@@ -53,8 +53,8 @@ impl Soak {
         Self { sandbox, exchanges, bound: RwLock::new(u32::MAX), running, kills, is_over }
     }
 
-    fn configure(&self, limit: u32, by_cost: bool, has_cache: bool) {
-        let strategy = if by_cost {
+    fn configure(&self, limit: u32, by_use: bool, has_cache: bool) {
+        let strategy = if by_use {
             format!("hosting.adaptive.limit = {{ min = 1, max = {limit} }}\n")
         } else {
             fixed(limit)
@@ -97,14 +97,14 @@ impl Soak {
 
     /// A new bound, then limits up to it while the queue is live. Admission by cost has no bound for idle jobs.
     fn change_config(&self, random: &mut fastrand::Rng) {
-        let (most, by_cost, has_cache) = (random.u32(1..=MOST), random.bool(), random.bool());
+        let (most, by_use, has_cache) = (random.u32(1..=MOST), random.bool(), random.bool());
         let mut bound = self.bound.write().unwrap();
-        *bound = if by_cost { u32::MAX } else { most };
-        self.configure(most, by_cost, has_cache);
+        *bound = if by_use { u32::MAX } else { most };
+        self.configure(most, by_use, has_cache);
         drop(bound);
         for limit in [random.u32(1..=most), most, most] {
             std::thread::sleep(Duration::from_millis(random.u64(100..900)));
-            self.configure(limit, by_cost, has_cache);
+            self.configure(limit, by_use, has_cache);
         }
     }
 

@@ -91,13 +91,13 @@ fn with_the_cache_cold_and_warm() {
 #[test]
 fn with_every_shallow_pack_built_from_a_seed() {
     let config = "[pack_objects_cache]\nenabled = true\ndir = '$HOME/cache'\nmin_free = 0\nmax_age = 0";
-    let make_packs_costly = |sandbox: &Sandbox| {
+    let make_packs_heavy = |sandbox: &Sandbox| {
         let burn = r#"case "$GIT_OBJECT_DIRECTORY$*" in git*--shallow*) head -c 60000000 /dev/zero | md5sum >/dev/null; esac"#;
         sandbox.script("hook", &format!("{burn}; exec \"$@\""));
         sandbox.sh("git config --global uploadpack.packObjectsHook $HOME/hook").ok();
         None
     };
-    compare_beside(config, 2, make_packs_costly, |sandbox| {
+    compare_beside(config, 2, make_packs_heavy, |sandbox| {
         assert!(sandbox.json("cache")["seeded"].as_u64() > Some(0))
     });
 }

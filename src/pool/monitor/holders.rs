@@ -1,139 +1,129 @@
-//! Measuring the holders: which are costly, idle or stalled. The costly get a lower priority, and those that have
-//! stalled for too long are ended.
+//! Measuring the holders, and carrying out what the machine makes of that: a new niceness, or the end of one that has
+//! stalled for too long.
 
 use std::io;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
-use crate::config::{Mode, Plan};
-use crate::host::activity::{Activity, ActivityReader};
+use super::watcher::is_watched;
+use crate::host::activity::ActivityReader;
 use crate::host::priority;
 use crate::log::ledger::Topic;
-use crate::policy::cost::SMALL_LISTING_CPU;
-use crate::policy::entry::{Entry, Flags, State};
-use crate::policy::niceness;
+use crate::policy::entry::Entry;
+use crate::policy::machine::{Action, Event, Measurement, measure_every};
 use crate::policy::operation::Stage;
-use crate::policy::size::RoughSize;
+use crate::policy::rules::Policy;
+use crate::policy::seats::Seats;
 use crate::pool::cancel::{self, Cause, Fate};
 use crate::pool::connection::Connection;
+use crate::pool::driver::Transaction;
 use crate::pool::store::header::Header;
-use crate::pool::transaction::Transaction;
 use crate::sys::clock::Moment;
 use crate::sys::process::{detach, may_signal};
+
+/// Those that are due this soon are measured along with the rest.
+const SLACK: Duration = Duration::from_millis(5);
 
 /// One look at one holder.
 struct Look {
     id: u64,
     /// `None` if it is dead or out of sight.
-    activity: Option<Activity>,
+    measurement: Option<Measurement>,
     may_be_ended: bool,
 }
 
-pub fn is_due(header: &Header, plan: &Plan, now: Moment) -> bool {
-    let every = plan.pools().filter_map(|(_, pool)| pool.rules.check_holders_every()).min();
-    header.seats > 0 && every.is_some_and(|every| now.since(header.holders_checked) >= every)
+/// Each holder that is to be measured again, and when.
+pub fn by_urgency<'a>(seats: &'a Seats, policy: &'a Policy) -> impl Iterator<Item = (Moment, &'a Entry)> {
+    let count = seats.holders().count();
+    seats.holders().filter_map(move |(_, entry)| {
+        let every = measure_every(entry, policy.rules(entry.pool)?, count)?;
+        Some((entry.since.after(Duration::from_millis(entry.measured_at_ms.into()) + every), entry))
+    })
 }
 
+pub fn is_due(header: &Header, now: Moment) -> bool {
+    header.next_look != Moment::NEVER && header.next_look.is_reached(now)
+}
+
+/// Takes about `budget`, and leaves the rest for another time.
 pub fn check(connection: &mut Connection, budget: Duration) -> Result<()> {
     let looks = look(connection, budget)?;
-    let (overdue, changes) = connection.transact(|transaction| {
-        transaction.header.holders_checked = transaction.now;
-        let overdue = looks.iter().filter_map(|look| review(transaction, look).transpose());
-        Ok((
-            overdue.collect::<io::Result<Vec<_>>>()?,
-            niceness::changes(transaction.seats, transaction.header.machine.cpus, transaction.now),
-        ))
+    let actions = connection.transact(|transaction| {
+        let actions = looks.iter().map(|look| report(transaction, look));
+        let actions = actions.collect::<io::Result<Vec<_>>>()?.concat();
+        if transaction.watchers_seat().is_some()
+            && !is_watched(transaction.header, transaction.folder, transaction.now)
+        {
+            // A flood whose waiters have all gone is over.
+            transaction.reap_all(Entry::is_queued)?;
+        }
+        Ok([actions, transaction.step(Event::Reviewed)?].concat())
     })?;
-    if connection.view().0.mode != Mode::Enforce {
-        return Ok(());
+    let (least, mut overdue, mut refused) =
+        (connection.setup.config.general.nice as u8, Vec::new(), Vec::new());
+    for action in actions {
+        match action {
+            Action::End(entry) => overdue.push(entry),
+            Action::Renice(entry, before) => {
+                let renice =
+                    |root| priority::renice_family(root, before.max(least), entry.niceness.max(least));
+                if !connection.files.root_process(&entry).is_none_or(renice) {
+                    refused.push(entry.id);
+                }
+            }
+            _ => {}
+        }
     }
     if !overdue.is_empty() {
         end(connection, &overdue);
     }
-    renice(connection, &changes, budget)
-}
-
-fn renice(connection: &mut Connection, changes: &[(Entry, u8)], budget: Duration) -> Result<()> {
-    let (least, started) = (connection.setup.config.general.nice as u8, Instant::now());
-    let apply = |(entry, niceness): &&(Entry, u8)| {
-        let (given, niceness) = (entry.niceness.max(least), least.max(*niceness));
-        started.elapsed() < budget
-            && (connection.files.root_process(entry))
-                .is_none_or(|root| priority::renice_family(root, given, niceness))
-    };
-    let made: Vec<&(Entry, u8)> = changes.iter().take_while(apply).collect();
-    if made.is_empty() {
+    if refused.is_empty() {
         return Ok(());
     }
     connection.transact(|transaction| {
-        for (entry, niceness) in &made {
-            if let Some(seat) = transaction.seats.find(entry.id) {
-                transaction.seats.update(seat, |entry| entry.niceness = *niceness);
-            }
-        }
-        Ok(())
+        refused.iter().try_for_each(|&id| transaction.step_on(id, Event::NotReniced).map(drop))
     })
 }
 
 fn look(connection: &mut Connection, budget: Duration) -> Result<Vec<Look>> {
     connection.files.table.peek()?;
     let (plan, files) = connection.view();
-    let (now, started) = (Moment::now(), Instant::now());
-    let is_worth_a_look = |entry: &&Entry| {
-        matches!(entry.state, State::Running | State::Stalled)
-            && now.since(entry.since) > SMALL_LISTING_CPU
-            && plan.pool(entry.pool).is_some_and(|pool| pool.rules.check_holders_every().is_some())
-    };
-    let mut holders: Vec<&Entry> =
-        files.table.seats.holders().map(|(_, entry)| entry).filter(is_worth_a_look).collect();
-    let first = now.0 as usize % holders.len().max(1);
-    holders.rotate_left(first);
-    // Those about whom least is known come first, and the rest take turns.
-    holders.sort_by_key(|entry| {
-        entry.flags.intersects(Flags::IDLE | Flags::MEASURED) || entry.state == State::Stalled
-    });
+    let (soon, started) = (Moment::now().after(SLACK), Instant::now());
+    let mut due: Vec<_> =
+        by_urgency(&files.table.seats, &plan.policy).filter(|(due, _)| due.is_reached(soon)).collect();
+    // Those that count for most come first.
+    due.sort_by_key(|&(due, entry)| (entry.is_idle(), due));
     let mut reader = ActivityReader::default();
-    Ok((holders.into_iter().take_while(|_| started.elapsed() < budget))
-        .map(|entry| {
-            let root = files.root_process(entry);
-            let may_be_ended = root.is_some_and(may_signal);
-            Look { id: entry.id, activity: root.and_then(|root| reader.read(root)), may_be_ended }
-        })
-        .collect())
+    let look = |(_, entry): (Moment, &Entry)| {
+        let root = files.root_process(entry);
+        Look {
+            id: entry.id,
+            measurement: root.and_then(|root| reader.read(root)),
+            may_be_ended: root.is_some_and(may_signal),
+        }
+    };
+    Ok(due.into_iter().take_while(|_| started.elapsed() < budget).map(look).collect())
 }
 
-/// Records a look. Returns the entry if it must be ended.
-fn review(transaction: &mut Transaction, look: &Look) -> io::Result<Option<Entry>> {
-    let Some(seat) = transaction.seats.find(look.id) else { return Ok(None) };
-    let (pool, now) = (transaction.seats[seat].pool, transaction.now);
-    let rules = transaction.plan.and_then(|plan| plan.pool(pool)).map(|plan| &plan.rules);
-    let Some((activity, rules)) = look.activity.zip(rules) else {
-        return transaction.reap(seat).map(|()| None);
-    };
-    transaction.seats.update(seat, |entry| entry.memory = RoughSize::of(activity.measurement.memory));
-    // A connection that has yielded since the look was measured together with its pack.
-    if let Some(budget) = rules.by_cost.and_then(|terms| terms.budget)
-        && transaction.seats[seat].state != State::Yielded
-    {
-        transaction
-            .seats
-            .update(seat, |entry| transaction.header.costs.review(entry, activity.measurement, budget, now));
+fn report(
+    transaction: &mut Transaction,
+    &Look { id, measurement, may_be_ended }: &Look,
+) -> io::Result<Vec<Action>> {
+    let Some(seat) = transaction.seats.find(id) else { return Ok(Vec::new()) };
+    let entry = transaction.seats[seat];
+    match measurement {
+        None => transaction.reap(seat)?,
+        Some(seen) if entry.stage == Stage::Connect && seen.activity != entry.activity => {
+            transaction.note(id, |notes| {
+                let cpu_micros = (u64::from(seen.cpu_ms) * 1000).saturating_sub(notes.overhead_micros.into());
+                notes.cpu_micros = notes.cpu_micros.max(cpu_micros);
+                notes.memory = notes.memory.max(seen.memory);
+            });
+        }
+        Some(_) => {}
     }
-    if transaction.seats[seat].stage == Stage::Connect && activity.digest != transaction.seats[seat].activity
-    {
-        transaction.note(look.id, |notes| {
-            notes.cpu_micros = notes.cpu_micros.max(u64::from(activity.measurement.cpu_ms) * 1000);
-            notes.memory = notes.memory.max(activity.measurement.memory);
-        });
-    }
-    let is_enforcing = transaction.plan.is_some_and(|plan| plan.mode == Mode::Enforce);
-    let is_overdue = rules.stall.review(transaction.seats, seat, activity.digest, now);
-    if !is_overdue || !is_enforcing || !look.may_be_ended {
-        return Ok(None);
-    }
-    transaction.seats.update(seat, |entry| entry.flags |= Flags::TERMINATING);
-    Ok(Some(transaction.seats[seat]))
+    transaction.step_on(id, |seat| Event::Measured { seat, measurement, may_be_ended })
 }
 
 /// That can take seconds, for which neither a client nor the queue can wait.

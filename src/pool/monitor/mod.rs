@@ -1,6 +1,6 @@
 //! Looking after the pools with no daemon: resizing them, hearing holders end, and measuring them.
 
-mod holders;
+pub mod holders;
 pub mod lease;
 pub mod sampler;
 pub mod watcher;

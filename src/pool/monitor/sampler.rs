@@ -11,15 +11,14 @@ use super::watcher::is_watched;
 use super::{holders, lease};
 use crate::config::{Machine, Plan};
 use crate::host::{Reading, programs};
-use crate::policy::headroom::LOAD_EVERY;
-use crate::policy::limit::sample::Sample;
+use crate::policy::load::LOAD_EVERY;
+use crate::policy::machine::{Action, Event};
 use crate::policy::pool::Pool;
 use crate::pool::connection::Connection;
+use crate::pool::driver::Transaction;
 use crate::pool::store::header::Header;
 use crate::pool::store::takeover;
-use crate::pool::transaction::Transaction;
 use crate::sys::clock::Moment;
-use crate::sys::process::trim_heap;
 
 const PROGRAMS_COUNTED_EVERY: Duration = Duration::from_secs(60);
 /// How long checking the holders may take. Those that do not fit are checked another time.
@@ -39,17 +38,18 @@ pub enum Caller {
 
 fn sample_is_due(header: &Header, plan: &Plan, now: Moment) -> bool {
     plan.pools().any(|(pool, plan)| {
-        let state = &header.pools[pool];
+        let state = &header.shared.pools[pool];
         now.since(header.sampled.at) >= state.controller.next_sample(&plan.rules, state.queued > 0)
     })
 }
 
 fn load_is_due(header: &Header, plan: &Plan, now: Moment, caller: Caller) -> bool {
     // A little early, or a watcher that wakes at this very interval would miss every other reading.
-    now.since(header.load.at) >= LOAD_EVERY * 9 / 10
+    now.since(header.shared.load.at) >= LOAD_EVERY * 9 / 10
         && plan.pools().any(|(pool, plan)| {
             plan.rules.memory_per_ticket.is_some()
-                && (caller == Caller::Arrival { entering: Some(pool) } || header.pools[pool].queued > 0)
+                && (caller == Caller::Arrival { entering: Some(pool) }
+                    || header.shared.pools[pool].queued > 0)
         })
 }
 
@@ -60,7 +60,7 @@ pub fn run_due_checks(connection: &mut Connection, caller: Caller) -> Result<()>
     let (plan, files) = connection.view();
     let header = &files.table.header;
     let reading_is_due = sample_is_due(header, plan, now) || load_is_due(header, plan, now, caller);
-    let holders_are_due = holders::is_due(header, plan, now);
+    let holders_are_due = holders::is_due(header, now);
     if !reading_is_due && !holders_are_due {
         return Ok(());
     }
@@ -78,10 +78,6 @@ pub fn run_due_checks(connection: &mut Connection, caller: Caller) -> Result<()>
     let budget = if matches!(caller, Caller::Arrival { .. }) { ARRIVALS_BUDGET } else { BUDGET };
     if holders_are_due {
         holders::check(connection, budget)?;
-    }
-    if caller == Caller::Watcher {
-        // Counting programs takes memory for each process on the machine, which it must not keep while it waits.
-        trim_heap();
     }
     Ok(())
 }
@@ -105,9 +101,8 @@ fn read_machine(connection: &mut Connection, caller: Caller, now: Moment) -> Res
     if caller == Caller::Operator && sees_another_machine {
         return Ok(());
     }
-    for (pool, sample, limit) in
-        connection.transact(|transaction| record(transaction, &reading, search_engines))?
-    {
+    for action in connection.transact(|transaction| record(transaction, &reading, search_engines))? {
+        let Action::Resized(pool, sample, limit) = action else { continue };
         connection.setup.log().record("sample", || {
             let mut line = serde_json::json!(sample);
             (line["pool"], line["limit"]) = (pool.name().into(), limit.into());
@@ -122,7 +117,7 @@ fn record(
     transaction: &mut Transaction,
     reading: &Reading,
     search_engines: Option<u64>,
-) -> io::Result<Vec<(Pool, Sample, u32)>> {
+) -> io::Result<Vec<Action>> {
     let (header, now, at) = (&mut *transaction.header, transaction.now, reading.counters.at);
     let is_outdated =
         now.since(at) > lease::LAPSES || at < header.load_counters.at && header.load_counters.at <= now;
@@ -137,7 +132,7 @@ fn record(
     header.machine = Machine::of(reading, search_engines.unwrap_or(header.machine.search_engines));
     if at.since(header.load_counters.at) >= LOAD_EVERY / 2 {
         let cpu = reading.since(&header.load_counters).cpu;
-        header.load.update(at, reading.cpus, cpu, reading.memory_available, transaction.seats);
+        header.shared.load.update(at, reading.cpus, cpu, reading.memory_available);
         header.load_counters = reading.counters;
     }
     if !sample_is_due(header, plan, at) {
@@ -149,23 +144,7 @@ fn record(
     if earlier.at == Moment::NEVER || earlier.at >= at {
         return Ok(Vec::new());
     }
-    transaction.reap_holders(|_| true)?;
-    transaction.dispatch()?;
-    Ok(resize(transaction, plan, sample))
-}
-
-fn resize(transaction: &mut Transaction, plan: &Plan, machine: Sample) -> Vec<(Pool, Sample, u32)> {
-    let mut samples = Vec::new();
-    for (pool, plan) in plan.pools() {
-        let running =
-            transaction.seats.counted().filter(|entry| entry.pool == pool && entry.is_busy()).count();
-        let sample =
-            Sample { running: Some(running as u32), queued: Some(transaction.seats.queued(pool)), ..machine };
-        let state = &mut transaction.header.pools[pool];
-        for event in state.controller.observe(&plan.rules, &sample) {
-            state.counters.backoffs[event.signal as usize] += 1;
-        }
-        samples.push((pool, sample, state.controller.limit()));
-    }
-    samples
+    transaction.reap_all(|entry| entry.counts() && !entry.is_dormant())?;
+    transaction.schedule()?;
+    transaction.step(Event::Sampled(sample))
 }

@@ -10,10 +10,11 @@ use std::time::{Duration, Instant};
 
 use nix::sys::resource::{Resource, getrlimit};
 
-use crate::policy::entry::{Entry, State};
+use crate::policy::entry::{Entry, Flags, State};
+use crate::policy::machine::Event;
+use crate::pool::driver::Transaction;
 use crate::pool::store::header::Header;
 use crate::pool::store::wake::Waker;
-use crate::pool::transaction::Transaction;
 use crate::sys::clock::Moment;
 use crate::sys::fd::{self, PollFd};
 use crate::sys::folder::Folder;
@@ -73,12 +74,15 @@ impl Watcher {
         if transaction.header.watcher != transaction.own_id
             && let Some(seat) = transaction.watchers_seat()
         {
-            if is_watched(transaction.header, transaction.folder, transaction.now) {
+            let is_lowered = |seat: usize| transaction.seats[seat].is(Flags::LOWERED);
+            let is_better =
+                is_lowered(seat) && !transaction.seats.find(transaction.own_id).is_some_and(is_lowered);
+            if !is_watched(transaction.header, transaction.folder, transaction.now) {
+                // A silent watcher is neither granted a ticket nor appointed again until it next visits.
+                transaction.step(Event::FellSilent(seat))?;
+            } else if !is_better {
                 return Ok(None);
             }
-            // A silent watcher is neither granted a ticket nor appointed again until it next visits.
-            transaction.seats.set_state(seat, State::Unresponsive);
-            transaction.reap(seat)?;
         }
         (transaction.header.watcher, transaction.header.heartbeat) = (transaction.own_id, transaction.now);
         let mut watcher = known.unwrap_or_default();
@@ -90,7 +94,11 @@ impl Watcher {
         let room =
             getrlimit(Resource::RLIMIT_NOFILE).map_or(0, |(soft, _)| soft.saturating_sub(SPARE_DESCRIPTORS));
         let mut known = std::mem::take(&mut self.holders);
-        for entry in transaction.seats.counted().filter(|entry| transaction.seats.queued(entry.pool) > 0) {
+        for entry in transaction
+            .seats
+            .counted()
+            .filter(|entry| transaction.seats.queued(entry.pool) > 0 && !entry.is_dormant())
+        {
             let holder = match known.remove(&entry.id) {
                 // Its entry lives on after the process ended, so the pidfd was somebody else's.
                 Some(holder) if holder.ended => Holder::WITHOUT_PIDFD,
@@ -113,7 +121,10 @@ impl Watcher {
         let may_have_ended = |entry: &Entry| {
             self.holders.get(&entry.id).is_some_and(|holder| holder.ended || holder.pidfd.is_none())
         };
-        transaction.reap_holders(|entry| sweeps || entry.state == State::Granted || may_have_ended(entry))
+        transaction.reap_all(|entry| {
+            entry.counts()
+                && (sweeps && !entry.is_dormant() || entry.state == State::Granted || may_have_ended(entry))
+        })
     }
 
     pub fn poll_fds(&self) -> impl Iterator<Item = PollFd<'_>> {
@@ -129,11 +140,15 @@ impl Watcher {
     }
 
     /// When the table must be visited although nothing has happened: once a `period`, or sooner for a holder
-    /// that has no pidfd.
-    pub fn next_tick(&mut self, period: Duration) -> Instant {
+    /// that has no pidfd or is to be measured.
+    pub fn next_tick(&mut self, period: Duration, next_look: Moment) -> Instant {
         let now = Instant::now();
         let next_tick =
             *self.next_tick.insert(self.next_tick.filter(|&time| time > now).unwrap_or(now + period));
+        let next_tick = match next_look {
+            Moment::NEVER => next_tick,
+            due => next_tick.min(now + due.left(Moment::now()).max(POLL_EVERY)),
+        };
         let lacks_pidfd = self.holders.values().any(|holder| holder.pidfd.is_none());
         if lacks_pidfd { next_tick.min(now + POLL_EVERY) } else { next_tick }
     }

@@ -61,7 +61,7 @@ impl Files {
     /// The process at the top of a holder's work, if it is alive and we can see it.
     pub fn root_process(&self, entry: &Entry) -> Option<u32> {
         let pid = self.tickets.holder(entry.pool, entry.id).ok()??.pid?;
-        Some(if entry.is_relayed() { upload_pack_above(pid).unwrap_or(pid) } else { pid })
+        Some(if entry.stage.is_relayed() { upload_pack_above(pid).unwrap_or(pid) } else { pid })
     }
 
     /// Runs `work` with the table locked. If the table was replaced meanwhile, `work` runs again on the new one.

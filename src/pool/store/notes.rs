@@ -7,8 +7,10 @@ use serde::{Deserialize, Serialize};
 use strum::{FromRepr, IntoStaticStr};
 
 use crate::history::{End, Sort};
+use crate::policy::buckets::WaitReason;
+use crate::policy::machine::Decision;
 use crate::policy::operation::{Kind, Operation};
-use crate::policy::scheduler::{Decision, RefuseReason, WaitReason};
+use crate::policy::table::RefuseReason;
 use crate::sys::clock::unix_ms;
 
 /// What enforcing would have done. A later one outranks an earlier.
@@ -31,6 +33,8 @@ pub struct Notes {
     pub cpu_micros: u64,
     pub memory: u64,
     pub via: u32,
+    /// The CPU time that our own process had used when it was last admitted.
+    pub overhead_micros: u32,
     /// A [`Sort`], an [`End`], a [`Would`] and a [`WaitReason`].
     pub sort: u8,
     pub end: u8,
@@ -41,7 +45,7 @@ pub struct Notes {
     /// Not 0 once its pack stage has begun, and once it has been recorded.
     pub has_pack_stage: u8,
     pub is_recorded: u8,
-    reserved: [u8; 5],
+    reserved: [u8; 1],
 }
 
 impl Notes {

@@ -6,7 +6,6 @@ use super::tickets::{pool_code, pool_of_code};
 use crate::policy::class::{Class, Priority};
 use crate::policy::entry::{Entry, Flags, State};
 use crate::policy::operation::{Kind, Stage};
-use crate::policy::size::RoughSize;
 use crate::sys::clock::Moment;
 
 /// All but the checksum is zero in an empty seat.
@@ -14,7 +13,6 @@ use crate::sys::clock::Moment;
 #[repr(C)]
 pub struct Record {
     id: u64,
-    turn: u64,
     since: Moment,
     client: u32,
     repo: u32,
@@ -22,7 +20,12 @@ pub struct Record {
     activity: u32,
     active_at_ms: u32,
     cost_key: u32,
+    overhead_ms: u32,
+    least_ms: u32,
     cpu_ms: u32,
+    measured_at_ms: u32,
+    memory_mib: u32,
+    charged_ms: u32,
     class_max: u16,
     flags: u16,
     class: u8,
@@ -32,9 +35,9 @@ pub struct Record {
     state: u8,
     kind: u8,
     stage: u8,
-    memory: u8,
-    is_cgi: u8,
-    spare: [u8; 59],
+    demand: u8,
+    passes: u8,
+    spare: [u8; 47],
     checksum: u32,
 }
 
@@ -53,7 +56,13 @@ impl Record {
     pub fn encode(entry: Option<&Entry>) -> Self {
         let record = entry.map_or_else(Self::zeroed, |entry| Self {
             id: entry.id,
-            turn: entry.turn,
+            overhead_ms: entry.overhead_ms,
+            least_ms: entry.least_ms,
+            measured_at_ms: entry.measured_at_ms,
+            memory_mib: entry.memory_mib,
+            charged_ms: entry.charged_ms,
+            demand: entry.demand,
+            passes: entry.passes,
             since: entry.since,
             client: entry.client,
             repo: entry.repo.map_or(0, u32::from),
@@ -64,8 +73,6 @@ impl Record {
             cpu_ms: entry.cpu_ms,
             class_max: entry.class.max,
             class: entry.class.number,
-            memory: entry.memory.0,
-            is_cgi: entry.is_cgi.into(),
             priority: entry.class.priority as u8,
             niceness: entry.niceness,
             pool: pool_code(entry.pool),
@@ -78,7 +85,6 @@ impl Record {
         Self { checksum: record.right_checksum(), ..record }
     }
 
-    #[inline]
     pub fn decode(&self) -> Result<Option<Entry>, Damaged> {
         match self.state {
             _ if self.checksum != self.right_checksum() => Err(Damaged),
@@ -87,7 +93,6 @@ impl Record {
         }
     }
 
-    #[inline]
     fn entry(&self) -> Option<Entry> {
         Some(Entry {
             id: self.id,
@@ -101,9 +106,13 @@ impl Record {
                 max: self.class_max,
             },
             flags: Flags::from_bits(self.flags)?,
-            is_cgi: self.is_cgi != 0,
-            memory: RoughSize(self.memory),
-            turn: self.turn,
+            overhead_ms: self.overhead_ms,
+            least_ms: self.least_ms,
+            measured_at_ms: self.measured_at_ms,
+            memory_mib: self.memory_mib,
+            charged_ms: self.charged_ms,
+            demand: self.demand,
+            passes: self.passes,
             client: self.client,
             repo: self.repo.try_into().ok(),
             pid: self.pid,
@@ -127,8 +136,7 @@ mod tests {
             repo: 5.try_into().ok(),
             class: Class { number: 200, priority: Priority::High, max: 900 },
             niceness: 15,
-            is_cgi: true,
-            memory: RoughSize::of(u64::MAX),
+            memory_mib: u32::MAX,
             flags: Flags::CONTINUES,
             ..Entry::new(7, Pool::Hosting, State::Stalled, Moment(9))
         }
@@ -145,7 +153,7 @@ mod tests {
     fn zeros_a_flipped_bit_and_an_unknown_value_are_damage() {
         let sound = Record::encode(Some(&entry()));
         let unknown =
-            [Record { state: 15, ..sound }, Record { pool: 4, ..sound }, Record { stage: 4, ..sound }];
+            [Record { state: 15, ..sound }, Record { pool: 4, ..sound }, Record { stage: 5, ..sound }];
         let sealed = unknown.map(|record| Record { checksum: record.right_checksum(), ..record });
         for record in sealed.into_iter().chain([Record::zeroed(), Record { id: 6, ..sound }]) {
             assert_eq!(record.decode(), Err(Damaged));

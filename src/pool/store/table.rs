@@ -6,32 +6,39 @@
 use std::fs::File;
 use std::io::{self, IoSliceMut};
 use std::os::unix::fs::FileExt;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bytemuck::{Zeroable, bytes_of, bytes_of_mut, cast_slice, cast_slice_mut};
 use nix::fcntl::OFlag;
 
 use super::header::Header;
 use super::record::{Damaged, Record};
+use crate::host::priority::is_lowered;
 use crate::policy::entry::Entry;
+use crate::policy::order::Flows;
 use crate::policy::seats::Seats;
 use crate::sys::clock::Moment;
 use crate::sys::folder::{self, Folder};
 use crate::sys::lock;
 
 const NAME: &str = "table.v3";
-const SEATS_START: usize = 4096;
+const FLOWS_START: usize = 4096;
+const SEATS_START: usize = 8192;
 // The kernel writes within one page whole or not at all, even for a process that is being killed.
-// So the header lies in the first page, and no record crosses a page.
-const _: () = assert!(size_of::<Header>() <= SEATS_START && SEATS_START.is_multiple_of(size_of::<Record>()));
+// So the header has the first page, the flows have the second, and no record crosses a page.
+const _: () = assert!(size_of::<Header>() <= FLOWS_START && size_of::<Flows>() <= SEATS_START - FLOWS_START);
 /// How many records come with the header in one read, and how many in each further read.
-const FIRST_RECORDS: usize = 20;
+const FIRST_RECORDS: usize = 16;
 const RECORDS_AT_ONCE: usize = 256;
 
-/// A transaction takes microseconds. If a whole wait of this length sees no commit, the lock's holder is stuck.
-const PATIENCE: Duration = Duration::from_millis(500);
-/// A table that moves and yet never lets us in is given up on after this many times [`PATIENCE`].
-const MOST_WAITS: u32 = 30;
+/// A transaction takes microseconds. If there is no commit for this long, the lock's holder is stuck.
+const PATIENCE: Duration = Duration::from_secs(1);
+/// The same for a holder that runs at a low priority, which a busy machine may leave without a CPU at any moment. Such
+/// a process may also be woken for the lock and not come, so the others try again after this long, and then
+/// ever more seldom.
+const PATIENCE_WITH_THE_LOWERED: Duration = Duration::from_millis(10);
+/// A table that moves and yet never lets us in is given up on after this long.
+const LONGEST_WAIT: Duration = Duration::from_secs(15);
 
 fn offset_of_seat(seat: usize) -> u64 {
     (SEATS_START + seat * size_of::<Record>()) as u64
@@ -62,7 +69,12 @@ pub struct Table {
     file: File,
     /// Boxed: moving it about on the stack would touch several more pages.
     pub header: Box<Header>,
+    /// They have no checksum: any value is harmless, and fades.
+    pub flows: Box<Flows>,
+    stored_flows: Box<Flows>,
     pub seats: Seats,
+    /// Whether this process runs at a low priority.
+    pub is_lowered: bool,
 }
 
 impl Table {
@@ -70,7 +82,10 @@ impl Table {
         Ok(Self {
             file: folder.shared_file(NAME)?,
             header: Box::new(Header::fresh()),
+            flows: Box::new(Flows::zeroed()),
+            stored_flows: Box::new(Flows::zeroed()),
             seats: Seats::default(),
+            is_lowered: is_lowered(),
         })
     }
 
@@ -80,20 +95,33 @@ impl Table {
 
     /// Returns false if the lock's holder is stuck.
     pub fn lock(&mut self) -> io::Result<bool> {
-        let mut commits = None;
-        for _ in 0..MOST_WAITS {
-            if lock::flock_within(&self.file, PATIENCE)? {
-                return Ok(true);
-            }
+        let started = Instant::now();
+        let (mut commits, mut moved) = (None, started);
+        while !lock::flock_within(&self.file, started.elapsed().clamp(PATIENCE_WITH_THE_LOWERED, PATIENCE))? {
             self.read_header()?;
-            if commits.replace(self.header.commits) == Some(self.header.commits) {
+            if commits.replace(self.header.commits) != Some(self.header.commits) {
+                moved = Instant::now();
+            } else if moved.elapsed() >= PATIENCE
+                || lock::find(&self.file, 0, 0)?.is_some()
+                || self.is_unlinked()
+            {
                 return Ok(false);
             }
+            if started.elapsed() >= LONGEST_WAIT {
+                return Err(io::Error::new(io::ErrorKind::TimedOut, "the table stayed locked"));
+            }
         }
-        Err(io::Error::new(io::ErrorKind::TimedOut, "the table stayed locked"))
+        if self.is_lowered {
+            // This tells the others not to wait long for us.
+            lock::share(&self.file)?;
+        }
+        Ok(true)
     }
 
     pub fn unlock(&self) {
+        if self.is_lowered {
+            lock::unshare(&self.file);
+        }
         lock::unflock(&self.file);
     }
 
@@ -113,11 +141,16 @@ impl Table {
     /// Reads the header, and returns the first records.
     fn read_start(&mut self) -> io::Result<Vec<Record>> {
         let mut records = vec![Record::zeroed(); FIRST_RECORDS];
-        let mut gap = [0; SEATS_START - size_of::<Header>()];
-        let mut start =
-            [bytes_of_mut(&mut *self.header), &mut gap, cast_slice_mut(&mut records)].map(IoSliceMut::new);
-        let length = nix::sys::uio::preadv(&self.file, &mut start, 0)?;
+        let mut first_gap = [0; FLOWS_START - size_of::<Header>()];
+        let mut second_gap = [0; SEATS_START - FLOWS_START - size_of::<Flows>()];
+        let (header, flows) = (bytes_of_mut(&mut *self.header), bytes_of_mut(&mut *self.flows));
+        let parts = [header, &mut first_gap, flows, &mut second_gap, cast_slice_mut(&mut records)];
+        let length = nix::sys::uio::preadv(&self.file, &mut parts.map(IoSliceMut::new), 0)?;
         self.check_header(length);
+        *self.stored_flows = *self.flows;
+        if self.header.commits == 0 {
+            *self.flows = Flows::zeroed();
+        }
         records.truncate(self.header.seats as usize);
         Ok(records)
     }
@@ -126,24 +159,12 @@ impl Table {
     pub fn read(&mut self) -> io::Result<()> {
         let (first, count) = (self.read_start()?, self.header.seats as usize);
         self.seats.clear(count);
-        // With a call in each arm, an entry is decoded straight into its seat, and never copied.
         for_each_record(&self.file, first, count, |record| match record.decode() {
-            Ok(Some(entry)) => self.seats.load(Some(entry)),
-            Ok(None) => self.seats.load(None),
+            Ok(entry) => self.seats.load(entry),
             Err(Damaged) => {
                 self.seats.load(None);
                 self.seats.free(self.seats.count() - 1);
                 self.header.needs_repair = 1;
-            }
-        })
-    }
-
-    /// Reads the header, and shows each sound entry to `see` without keeping it. This needs no lock.
-    pub fn scan(&mut self, mut see: impl FnMut(&Entry)) -> io::Result<()> {
-        let (first, count) = (self.read_start()?, self.header.seats as usize);
-        for_each_record(&self.file, first, count, |record| {
-            if let Ok(Some(entry)) = record.decode() {
-                see(&entry);
             }
         })
     }
@@ -182,6 +203,9 @@ impl Table {
                 }
             }
         }
+        if self.flows != self.stored_flows {
+            self.file.write_all_at(bytes_of(&*self.flows), FLOWS_START as u64)?;
+        }
         self.header.seats = self.seats.count() as u32;
         self.write_header()
     }
@@ -207,6 +231,7 @@ impl Table {
         let name = format!("{NAME}.{}.{}", std::process::id(), Moment::now().0);
         let copy = folder.file(&name, OFlag::O_WRONLY | OFlag::O_CREAT | OFlag::O_EXCL)?;
         let replaced = (copy.write_all_at(bytes_of(&*self.header), 0))
+            .and_then(|()| copy.write_all_at(bytes_of(&*self.flows), FLOWS_START as u64))
             .and_then(|()| copy.write_all_at(cast_slice(&records), SEATS_START as u64))
             .and_then(|()| if folder.holds(NAME, &self.file) { folder.rename(&name, NAME) } else { Ok(()) });
         folder.remove(&name);

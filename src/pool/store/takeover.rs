@@ -121,8 +121,8 @@ impl OldTable {
             return false;
         }
         let old = &mut self.header;
-        old.paused_since = header.pause.since;
-        old.paused_micros = header.pause.micros;
+        old.paused_since = header.shared.pause.since;
+        old.paused_micros = header.shared.pause.micros;
         old.needs_repair = 1;
         old.last_id = old.last_id.max(header.last_id);
         old.checksum = old.right_checksum();

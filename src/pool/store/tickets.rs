@@ -32,7 +32,6 @@ pub fn pool_code(pool: Pool) -> u8 {
     }
 }
 
-#[inline]
 pub fn pool_of_code(code: u8) -> Option<Pool> {
     Pool::all().find(|&pool| pool_code(pool) == code)
 }

@@ -17,6 +17,10 @@ pub use sandbox::{Sandbox, fixed, gits};
 pub use terminal::Terminal;
 
 pub const BINARY: &str = env!("CARGO_BIN_EXE_git-throttle");
+/// Always runnable, and yet no burden to other tests.
+pub const SPIN: &str = "exec nice -n 19 sh -c 'until [ ! -d $HOME ] || [ -e $HOME/stop ]; do :; done'";
+/// Some tenths of a second of CPU time.
+pub const BURN: &str = "head -c 100000000 /dev/zero | sha256sum >/dev/null";
 pub const NEWEST_GIT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/target/tools/newest-git/bin/git");
 const PATIENCE: Duration = Duration::from_secs(60);
 

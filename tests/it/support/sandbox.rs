@@ -121,12 +121,12 @@ impl Sandbox {
     }
 
     /// Gives git an operator's hook that notes each pack in the file `built`. A fetch with `GATE=name`
-    /// then makes `name.in`, and waits for [`Sandbox::open_gate`].
+    /// then makes `name.in`, and waits for [`Sandbox::open_gate`]. With the cache on it spins, since nobody follows a sleeper.
     pub fn with_gate(self) -> Self {
         let body = r#"echo "${GATE:-}" >> "$HOME/built"
             if [ -n "${GATE:-}" ]; then
                 : > "$HOME/$GATE.in"
-                until [ -e "$HOME/$GATE.go" ] || [ ! -d "$HOME" ]; do sleep 0.02; done
+                until [ -e "$HOME/$GATE.go" ] || [ ! -d "$HOME" ]; do [ -d "$HOME/cache" ] || sleep 0.02; done
             fi
             exec "$@""#;
         self.script("gate", body);
@@ -178,6 +178,17 @@ impl Sandbox {
     #[track_caller]
     pub fn hold(&self, pool: &str) -> Process {
         let job = self.job(pool).start();
+        job.await_in();
+        job
+    }
+
+    /// Holds a ticket in `hosting` as `client`, and always wants a CPU.
+    #[track_caller]
+    pub fn spin_as(&self, client: &str) -> Process {
+        let job = self
+            .throttle(&["run", "--", "sh", "-c", &format!("echo in; {}", super::SPIN)])
+            .env("REMOTE_USER", client)
+            .start();
         job.await_in();
         job
     }

@@ -1,10 +1,13 @@
-//! Changing the table under its lock: freeing the seats of the dead, granting tickets, and waking those concerned.
+//! The driver of the state machine. Under the table's lock, it tells the machine what the kernel knows, such as who has
+//! died, and does what the machine says, such as waking those who have been granted a ticket.
 
 use std::collections::BTreeSet;
 use std::io;
+use std::sync::LazyLock;
 use std::time::Duration;
 
 use super::accounting::{Finished, Spent};
+use super::monitor::holders;
 use super::store::files::{Files, is_alive};
 use super::store::header::{Header, MAX_SEATS};
 use super::store::labels::Label;
@@ -13,19 +16,19 @@ use super::store::takeover::OldTable;
 use super::store::tickets::Tickets;
 use super::store::wake::{self, Waker};
 use crate::config::{Mode, Plan};
-use crate::history::{CacheResult, End};
+use crate::history::End;
 use crate::host::process::is_receive_pack;
-use crate::policy::cost::SMALL_CPU;
 use crate::policy::entry::{Entry, Flags, State};
+use crate::policy::machine::{self, Action, Event, GRANT_LAPSES, UNTIMED};
 use crate::policy::operation::{Kind, Stage};
-use crate::policy::pool::{PerPool, Pool};
-use crate::policy::scheduler::Scheduler;
+use crate::policy::order::Flows;
+use crate::policy::pool::Pool;
+use crate::policy::rules::Policy;
 use crate::policy::seats::Seats;
+use crate::policy::table::Table;
 use crate::sys::clock::Moment;
 use crate::sys::folder::Folder;
 
-/// A waiter that has not taken up its grant in this time is stopped, and is passed over.
-const GRANT_LAPSES: Duration = Duration::from_secs(1);
 /// The most seats that one arrival checks for life, unless it has to wait.
 const REAPED_AT_ONCE: usize = 16;
 /// The most wake FIFOs that are held open, to be written once the lock is free.
@@ -34,8 +37,8 @@ const MOST_DEFERRED: usize = 16;
 /// Ended entries are recorded once there are this many, or the first is this old.
 const RECORDED_AT_ONCE: u64 = 12;
 const RECORDED_WITHIN: Duration = Duration::from_secs(2);
-/// In `active_at_ms` of an ended entry, which otherwise has how long it ran.
-const UNTIMED: u32 = u32::MAX;
+/// For an operator's command. With no pool on, the machine decides nothing.
+static NO_POLICY: LazyLock<Policy> = LazyLock::new(Policy::default);
 
 /// What is left to do once the lock is free.
 #[derive(Default)]
@@ -47,6 +50,7 @@ pub struct Deferred {
 pub struct Transaction<'a> {
     pub header: &'a mut Header,
     pub seats: &'a mut Seats,
+    flows: &'a mut Flows,
     pub tickets: &'a mut Tickets,
     pub folder: &'a Folder,
     /// `None` for an operator's command. Its config need not be the clients', so it grants nothing.
@@ -55,7 +59,9 @@ pub struct Transaction<'a> {
     /// The id of this process's own entry; 0 if it has none.
     pub own_id: u64,
     pub deferred: &'a mut Deferred,
-    has_granted: PerPool<bool>,
+    /// Whether there is a new holder to watch, and whether anything has happened since tickets were last granted.
+    has_granted: bool,
+    must_schedule: bool,
     old_table: Option<OldTable>,
 }
 
@@ -69,13 +75,15 @@ impl<'a> Transaction<'a> {
         let mut transaction = Self {
             header: &mut files.table.header,
             seats: &mut files.table.seats,
+            flows: &mut files.table.flows,
             tickets: &mut files.tickets,
             folder: &files.folder,
             plan,
             now: Moment::now(),
             own_id: 0,
             deferred,
-            has_granted: PerPool::default(),
+            has_granted: false,
+            must_schedule: true,
             old_table: None,
         };
         if transaction.header.needs_repair != 0 {
@@ -89,20 +97,54 @@ impl<'a> Transaction<'a> {
         Ok(transaction)
     }
 
+    /// Gives the machine an event, wakes whom it says, and returns its other actions.
+    pub fn step(&mut self, event: Event) -> io::Result<Vec<Action>> {
+        let table = Table { shared: &mut self.header.shared, flows: self.flows, seats: self.seats };
+        let mut actions =
+            machine::step(table, self.plan.map_or(&NO_POLICY, |plan| &plan.policy), event, self.now);
+        self.must_schedule = match event {
+            Event::Schedule => false,
+            Event::TookUp { .. } => self.must_schedule,
+            _ => true,
+        };
+        for action in actions.extract_if(.., |action| matches!(action, Action::Wake(_))) {
+            let Action::Wake(seat) = action else { continue };
+            self.has_granted |= self.seats.get(seat).is_some_and(Entry::counts);
+            self.wake(seat)?;
+        }
+        Ok(actions)
+    }
+
+    /// The same, for an event about the entry `id`, if that is still there.
+    pub fn step_on(&mut self, id: u64, event: impl FnOnce(usize) -> Event) -> io::Result<Vec<Action>> {
+        let seat = self.seats.find(id).filter(|&seat| self.seats[seat].state != State::Ended);
+        seat.map_or(Ok(Vec::new()), |seat| self.step(event(seat)))
+    }
+
+    /// Grants every ticket that can be granted. One that went to a dead waiter is granted again.
+    pub fn schedule(&mut self) -> io::Result<()> {
+        while self.must_schedule {
+            self.step(Event::Schedule)?;
+        }
+        Ok(())
+    }
+
     /// Grants whatever has become possible, and makes sure that a queue has a watcher.
     pub fn finish(mut self) -> io::Result<()> {
-        self.dispatch()?;
+        self.schedule()?;
         let Header { ended, first_ended, .. } = *self.header;
-        if self.plan.is_some()
-            && (ended >= RECORDED_AT_ONCE || ended > 0 && self.now.since(first_ended) >= RECORDED_WITHIN)
-        {
-            self.record_ended();
+        if let Some(plan) = self.plan {
+            if ended >= RECORDED_AT_ONCE || ended > 0 && self.now.since(first_ended) >= RECORDED_WITHIN {
+                self.record_ended()?;
+            }
+            self.header.next_look =
+                holders::by_urgency(self.seats, &plan.policy).map(|(due, _)| due).min().unwrap_or_default();
         }
         // After an operator's command, the granting is left to the watcher.
-        let mut has_news = self.plan.is_none();
+        let mut has_news = self.plan.is_none() || self.has_granted;
         for pool in Pool::all() {
-            let (state, queued) = (&mut self.header.pools[pool], self.seats.queued(pool));
-            has_news |= queued > 0 && (self.has_granted[pool] || state.queued == 0);
+            let (state, queued) = (&mut self.header.shared.pools[pool], self.seats.queued(pool));
+            has_news |= queued > 0 && state.queued == 0;
             state.queued = queued.into();
         }
         if let Some(old_table) = self.old_table.take() {
@@ -114,76 +156,54 @@ impl<'a> Transaction<'a> {
         }
     }
 
-    /// `None` if the pool is off.
-    pub fn scheduler(&self, pool: Pool) -> Option<Scheduler<'a>> {
-        Some(self.header.scheduler(pool, &self.plan?.pool(pool)?.rules, self.now))
-    }
-
-    /// Fails if the table cannot take another entry, which ends the transaction with nothing written.
-    pub fn reserve(&mut self, id: u64) -> io::Result<()> {
-        self.header.last_id = self.header.last_id.max(id);
-        if self.seats.count() < MAX_SEATS { Ok(()) } else { Err(io::Error::other("the table is full")) }
-    }
-
-    /// Grants every ticket that can be granted, and wakes only those who get one.
-    pub fn dispatch(&mut self) -> io::Result<()> {
-        for pool in Pool::all() {
-            // A grant that went to a dead waiter is free to be granted again.
-            let mut again = self.seats.queued(pool) > 0;
-            while std::mem::take(&mut again)
-                && let Some(scheduler) = self.scheduler(pool)
-            {
-                for seat in scheduler.grant(&mut self.header.pools[pool].turns, self.seats) {
-                    self.has_granted[pool] = true;
-                    again |= !self.wake(seat)?;
-                }
-            }
+    /// Returns its seat. It fails if the table cannot take another, which ends the transaction with nothing written.
+    pub fn add(&mut self, entry: Entry) -> io::Result<usize> {
+        self.header.last_id = self.header.last_id.max(entry.id);
+        self.step_on(entry.id, Event::Left)?;
+        if self.seats.count() >= MAX_SEATS {
+            return Err(io::Error::other("the table is full"));
         }
-        Ok(())
+        self.step(Event::Arrived(entry))?;
+        self.seats.find(entry.id).ok_or(io::ErrorKind::NotFound.into())
     }
 
     /// Wakes a waiter. If it is dead, frees its seat and returns false.
-    pub fn wake(&mut self, seat: usize) -> io::Result<bool> {
-        if self.seats[seat].id != self.own_id {
-            match Waker::open(self.folder, self.seats[seat].id)? {
+    fn wake(&mut self, seat: usize) -> io::Result<bool> {
+        let Some(entry) = self.seats.get(seat).filter(|entry| entry.state != State::Ended) else {
+            return Ok(false);
+        };
+        if entry.id != self.own_id {
+            match Waker::open(self.folder, entry.id)? {
                 Some(waker) if self.deferred.wakers.len() < MOST_DEFERRED => self.deferred.wakers.push(waker),
                 Some(waker) => waker.wake(),
-                None => self.remove_dead(seat),
+                None => return self.remove_dead(seat).map(|()| false),
             }
         }
-        Ok(self.seats.get(seat).is_some_and(|entry| entry.state != State::Ended))
+        Ok(true)
     }
 
-    fn remove_dead(&mut self, seat: usize) {
+    fn remove_dead(&mut self, seat: usize) -> io::Result<()> {
         let entry = self.seats[seat];
-        if entry.is(Flags::MEASURED) {
-            self.header.costs.settle(entry.cost_key);
-        }
         if !entry.holds_lock() {
             wake::remove(self.folder, entry.id);
-            self.header.pools[entry.pool].counters.departed += u64::from(!entry.is_dismissed());
         }
-        if entry.stage != Stage::Connect {
-            return self.seats.free(seat);
+        if entry.stage == Stage::Connect {
+            if !entry.holds_lock() || entry.state == State::Yielded {
+                Label::update(self.folder, seat, &entry, |notes| notes.note_end(End::Left));
+            }
+            self.header.ended += 1;
+            if self.header.ended == 1 {
+                self.header.first_ended = self.now;
+            }
         }
-        // While anybody waits, the watcher hears a holder end at once.
-        let is_timed = entry.state == State::Running && self.header.pools[entry.pool].queued > 0;
-        let active_at_ms = if is_timed { self.now.since(entry.since).as_millis() as u32 } else { UNTIMED };
-        if !entry.holds_lock() || entry.state == State::Yielded {
-            Label::update(self.folder, seat, &entry, |notes| notes.note_end(End::Left));
-        }
-        self.seats.replace(seat, Some(Entry { state: State::Ended, active_at_ms, ..entry }));
-        self.header.ended += 1;
-        if self.header.ended == 1 {
-            self.header.first_ended = self.now;
-        }
+        self.step(Event::Died(seat)).map(drop)
     }
 
     /// Frees the seats of ended entries, and has a record made for each whose operation has none.
-    pub fn record_ended(&mut self) {
+    pub fn record_ended(&mut self) -> io::Result<()> {
         let ended = self.seats.iter().filter(|(_, entry)| entry.state == State::Ended);
         for (seat, entry) in ended.map(|(seat, entry)| (seat, *entry)).collect::<Vec<_>>() {
-            self.seats.free(seat);
+            self.step(Event::Left(seat))?;
             if let Some(label) =
                 Label::read(self.folder, seat, &entry).filter(|label| label.notes.is_recorded == 0)
             {
@@ -196,24 +216,13 @@ impl<'a> Transaction<'a> {
             }
         }
         self.header.ended = 0;
+        Ok(())
     }
 
     /// Changes the notes in the label of the entry `id`, and returns that label.
     pub fn note(&self, id: u64, change: impl FnOnce(&mut Notes)) -> Option<Label> {
         let seat = self.seats.find(id)?;
         Label::update(self.folder, seat, &self.seats[seat], change)
-    }
-
-    /// Has the scheduler remember a finished operation of the kind `cost_key`, if it was costly, and has it recorded.
-    pub fn record(&mut self, cost_key: u32, finished: Finished) {
-        if let Some(cpu) = finished
-            .spent
-            .cpu
-            .filter(|&cpu| cpu > SMALL_CPU && finished.spent.cache != Some(CacheResult::Hit))
-        {
-            self.header.costs.remember(cost_key, cpu.as_millis() as u32, 0, self.now);
-        }
-        self.deferred.finished.push(finished);
     }
 
     /// Frees a seat if its process has ended, and takes back a grant that has lapsed.
@@ -224,18 +233,17 @@ impl<'a> Transaction<'a> {
             return Ok(());
         };
         if !is_alive(&entry, self.tickets, self.folder)? {
-            self.remove_dead(seat);
+            self.remove_dead(seat)?;
         } else if entry.state == State::Granted && self.now.since(entry.since) > GRANT_LAPSES {
-            self.seats.set_state(seat, State::Unresponsive);
-            self.wake(seat)?;
+            self.step(Event::FellSilent(seat))?;
         }
         Ok(())
     }
 
-    /// Reaps those of the holders that count against a limit and are `wanted`.
-    pub fn reap_holders(&mut self, wanted: impl Fn(&Entry) -> bool) -> io::Result<()> {
-        let holders = self.seats.holders().filter(|(_, entry)| entry.counts() && wanted(entry));
-        let seats: Vec<usize> = holders.map(|(seat, _)| seat).collect();
+    /// Reaps the entries that are `wanted`.
+    pub fn reap_all(&mut self, wanted: impl Fn(&Entry) -> bool) -> io::Result<()> {
+        let seats: Vec<usize> =
+            self.seats.iter().filter(|(_, entry)| wanted(entry)).map(|(seat, _)| seat).collect();
         seats.into_iter().try_for_each(|seat| self.reap(seat))
     }
 
@@ -258,7 +266,9 @@ impl<'a> Transaction<'a> {
         self.header.watcher = 0;
         let youngest = |seats: &Seats| {
             let waiters = seats.iter().filter(|(_, entry)| entry.is_queued());
-            waiters.max_by_key(|(_, entry)| (entry.state == State::Waiting, entry.id)).map(|(seat, _)| seat)
+            waiters
+                .max_by_key(|(_, entry)| (entry.state == State::Waiting, !entry.is(Flags::LOWERED), entry.id))
+                .map(|(seat, _)| seat)
         };
         while let Some(seat) = youngest(self.seats) {
             if self.wake(seat)? {
@@ -290,9 +300,7 @@ impl<'a> Transaction<'a> {
             old_table.describe(&mut holders);
         }
         for entry in holders {
-            self.seats.find(entry.id).inspect(|&stale| self.seats.free(stale));
-            self.reserve(entry.id)?;
-            self.seats.add(entry);
+            self.add(entry)?;
         }
         // A waiter that finds its entry gone makes a new one, under its old id but with a new turn.
         for id in wake::ids(self.folder)? {

@@ -1,14 +1,12 @@
-//! Small work runs at once, heavy work queues, and holders count for what they use.
+//! Work waits only for work of its own size, and holders count for what they use.
 
 use crate::support::*;
 
-const CACHE: &str = "[pack_objects_cache]\nenabled = true\ndir = '$HOME/cache'\nmin_free = 0";
-/// Always runnable, and yet no burden to other tests.
-const SPIN: &str = "exec nice -n 19 sh -c 'until [ ! -d $HOME ] || [ -e $HOME/stop ]; do :; done'";
+pub const CACHE: &str = "[pack_objects_cache]\nenabled = true\ndir = '$HOME/cache'\nmin_free = 0";
 
 /// A server whose CPUs are full, with the big `repo.git` and a tiny `tiny.git`.
-struct Server {
-    sandbox: Sandbox,
+pub struct Server {
+    pub sandbox: Sandbox,
     _machine: Machine,
 }
 
@@ -21,7 +19,7 @@ impl std::ops::Deref for Server {
 }
 
 impl Server {
-    fn new(memory_mib: u64, config: &str) -> Self {
+    pub fn new(memory_mib: u64, config: &str) -> Self {
         let machine = Machine::new();
         machine.cpu(100);
         machine.memory(memory_mib, memory_mib * 2 / 3);
@@ -33,15 +31,14 @@ impl Server {
         Self { sandbox, _machine: machine }
     }
 
-    /// With its limit of two taken by work that does not end.
-    fn full(config: &str) -> (Self, [Process; 2]) {
-        let server = Self::new(65536, config);
-        let holders = ["one", "two"].map(|name| {
-            let mut job = server.throttle(&["run", "--", "sh", "-c", &format!("echo in; {SPIN}")]);
-            let holder = job.env("REMOTE_USER", name).start();
-            holder.await_in();
-            holder
-        });
+    /// Its maximum of two, and the ticket that it keeps for a newcomer, are taken by work that does not end. A clone of
+    /// `repo.git` is heavy.
+    fn full(config: &str) -> (Self, [Process; 3]) {
+        let server = Self::new(65536, &format!("hosting.adaptive.limit.max = 2\n{config}"));
+        let heavy =
+            "cd work; seq 1200000 > numbers; git add .; git commit -qm numbers; git push -q ../repo.git main";
+        server.sh(heavy).ok();
+        let holders = ["one", "two", "three"].map(|name| server.spin_as(name));
         (server, holders)
     }
 
@@ -56,7 +53,7 @@ impl Server {
         client
     }
 
-    fn push(&self, branch: &str) -> std::process::Command {
+    pub fn push(&self, branch: &str) -> std::process::Command {
         self.shimmed(&format!("exec git -C mine push -q file://$HOME/tiny.git main:{branch}"))
     }
 }
@@ -111,7 +108,7 @@ fn requests_that_only_list_things_take_a_light_ticket() {
 #[test]
 fn heavy_work_queues_however_it_is_dressed_and_the_operators_hook_runs_once() {
     let (server, _holders) = Server::full("");
-    let prepare = "git clone -q tiny.git behind; git -C work rm -q big; git -C work commit -qm gone; git -C work push -q ../repo.git main
+    let prepare = "git clone -q tiny.git behind; git -C work rm -q big numbers; git -C work commit -qm gone; git -C work push -q ../repo.git main
         git clone -q --depth 1 file://$HOME/repo.git shallow";
     server.sh(prepare).ok();
     let server = Server { sandbox: server.sandbox.with_gate(), ..server };
@@ -159,27 +156,24 @@ fn a_push_passes_the_fetches_that_a_repositorys_cap_holds() {
 }
 
 #[test]
-fn a_flood_of_costly_pushes_is_bounded_and_starves_neither_fetches_nor_small_pushes() {
+fn a_flood_of_heavy_pushes_is_bounded_and_starves_neither_fetches_nor_small_pushes_to_the_same_repository() {
     let server = Server::new(65536, "");
-    server.script(
-        "repo.git/hooks/pre-receive",
-        &format!("head -c 100000000 /dev/zero | sha256sum >&2; {SPIN}"),
-    );
-    let push = |n: u32| {
-        server
-            .shimmed(&format!("git -C work push -q file://$HOME/repo.git main:b{n}"))
-            .env("REMOTE_USER", n.to_string())
-            .start()
+    server.script("repo.git/hooks/pre-receive", &format!("case $(cat) in *heavy*) {BURN}; {SPIN}; esac"));
+    let push = |client: &str, branch: &str| {
+        let mut push = server.shimmed(&format!("git -C work push -q file://$HOME/repo.git main:{branch}"));
+        push.env("REMOTE_USER", client).start()
     };
-    let mut pushes: Vec<Process> = (0..2).map(push).collect();
-    until("they have proved costly", || {
+    let flood = |number: u32| push("flooder", &format!("heavy{number}"));
+    let mut pushes: Vec<Process> = (0..2).map(flood).collect();
+    until("they have proved heavy", || {
         (0..2).all(|holder| server.pool("hosting")["holders"][holder]["cost"] == "heavy")
     });
-    pushes.extend((2..8).map(push));
-    server.await_count("hosting", "queued", 6);
+    pushes.extend((2..16).map(flood));
+    let most_wait = || server.count("hosting", "queued") >= 8;
+    until("most wait", most_wait);
     server.clone_to("heavy").ok();
-    server.push("small").ok();
-    assert_eq!(server.count("hosting", "queued"), 6);
+    push("alice", "small").wait().ok();
+    assert!(most_wait());
 }
 
 #[test]
@@ -237,7 +231,7 @@ fn listings_of_very_many_refs_count_as_heavy_and_other_listings_pass_them() {
     let poll =
         || server.shimmed("while git-upload-pack --advertise-refs many.git; do :; done >/dev/null").start();
     let mut pollers = vec![poll()];
-    until("it has proved costly", || server.pool("refs")["holders"][0]["cost"] == "heavy");
+    until("it has proved heavy", || server.pool("refs")["holders"][0]["cost"] == "heavy");
     pollers.extend((0..7).map(|_| poll()));
     let admitted = server.count("refs", "admitted");
     until("each poller has had its turn twice", || {
@@ -249,35 +243,23 @@ fn listings_of_very_many_refs_count_as_heavy_and_other_listings_pass_them() {
 }
 
 #[test]
-fn one_clients_flood_of_small_requests_is_bounded_and_takes_no_pool_from_another() {
-    let server = Server::new(
-        65536,
-        &format!(
-            "refs.fixed.limit = 2\nrefs.stall.max = 3\nhosting.stall.after = 'off'\n{CACHE}\nmax_readers = 2"
-        ),
-    );
+fn busy_commands_silent_connections_and_stuck_readers_of_one_client_take_no_pool_from_another() {
+    let server = Server::new(65536, &format!("refs.fixed.limit = 2\n{CACHE}\nmax_readers = 2"));
     let from =
         |client: &str, mut command: std::process::Command| command.env("REMOTE_USER", client).start_piped();
     let fetch = || server.shimmed("exec git-upload-pack repo.git");
-    let flood: Vec<Process> = (0..12).map(|_| from("flooder", fetch())).collect();
-    until("the rest have waited for long", || {
-        server.pool("refs")["waiters"][0]["seconds"].as_f64() > Some(2.0)
-    });
-    assert!((5..=6).contains(&server.count("refs", "running")));
+    let _silent: Vec<Process> = (0..12).map(|_| from("flooder", fetch())).collect();
+    server.await_count("refs", "running", 12);
     from("other", server.clone_to("one")).wait().ok();
-    drop(flood);
 
-    // Readers who take nothing, and work that does not end.
-    let mut readers = [0; 3].map(|_| from("flooder", fetch()));
+    let mut readers = [0; 4].map(|_| from("flooder", fetch()));
     readers.iter_mut().for_each(|reader| reader.send(server.clone_request()));
-    until("one reader has waited for long", || {
-        let pool = server.pool("cache");
-        assert!(pool["running"].as_u64() <= Some(2), "{pool}");
-        pool["waiters"][0]["seconds"].as_f64() > Some(1.0)
+    server.await_count("cache", "running", 4);
+    let _busy = ["hosting", "refs"].map(|pool| {
+        let spin = || from("flooder", server.throttle(&["run", "--pool", pool, "--", "sh", "-c", SPIN]));
+        let jobs = [0; 12].map(|_| spin());
+        until("some of them wait", || server.count(pool, "queued") > 0);
+        jobs
     });
-    let _busy = ["hosting", "hosting", "refs", "refs"]
-        .map(|pool| from("flooder", server.throttle(&["run", "--pool", pool, "--", "sh", "-c", SPIN])));
-    until("it has every ticket", || ["hosting", "refs"].map(|pool| server.count(pool, "running")) == [2, 2]);
     from("other", server.shimmed("git clone -q --depth 1 file://$HOME/repo.git two")).wait().ok();
-    assert_eq!(server.count("cache", "queued"), 1);
 }

@@ -1,0 +1,612 @@
+//! The pools as a state machine. Every change to an entry is made here, by [`step`].
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use strum::EnumCount;
+
+use super::buckets::{Buckets, Lane, WaitReason};
+use super::class::{Class, Priority};
+use super::entry::{Entry, Flags, State, WHOLE};
+use super::level::{Level, SMALL_MS};
+use super::limit::sample::Sample;
+use super::niceness;
+use super::operation::{Kind, Stage};
+use super::order::{LEAST_CHARGE_MS, Turn};
+use super::pool::Pool;
+use super::rules::{Policy, Rules};
+use super::seats::Seats;
+use super::table::{RefuseReason, Table};
+use crate::sys::clock::Moment;
+
+/// A waiter that has not taken up its grant in this time is stopped, and is passed over.
+pub const GRANT_LAPSES: Duration = Duration::from_secs(1);
+const MOST_GRACE_MS: u32 = 1000;
+/// In `active_at_ms` of an ended entry, which otherwise has how long it ran.
+pub const UNTIMED: u32 = u32::MAX;
+
+/// What a holder and its descendants have used and done.
+#[derive(Clone, Copy, Debug)]
+pub struct Measurement {
+    pub cpu_ms: u32,
+    pub memory: u64,
+    /// Whether one of them is running, or waiting for a CPU.
+    pub is_runnable: bool,
+    /// Changes whenever one of them runs, moves a byte, or has a byte taken from it.
+    pub activity: u32,
+}
+
+/// Each is about the entry in a seat, unless it has none.
+#[derive(Clone, Copy, Debug)]
+pub enum Event {
+    /// A waiter takes a seat, or a holder that only the kernel knew of.
+    Arrived(Entry),
+    /// What the config and the blocks say of a waiter now.
+    Classified {
+        seat: usize,
+        class: Class,
+        is_exempt: bool,
+        is_blocked: bool,
+    },
+    /// A waiter asks what is to become of it. `waited` is its operation's whole wait.
+    Asked {
+        seat: usize,
+        waited: Duration,
+        is_new: bool,
+        may_wait: bool,
+    },
+    /// It has taken its ticket's lock, having used `overhead_ms` of CPU time to get it.
+    TookUp {
+        seat: usize,
+        overhead_ms: u32,
+    },
+    /// A connection's pack stage has begun.
+    Yielded(usize),
+    /// A waiter has let a grant lapse, or fallen silent as the watcher.
+    FellSilent(usize),
+    /// The operator puts a waiter out of the queue.
+    Dismissed(usize, RefuseReason),
+    /// `None` if it cannot be seen. `may_be_ended` says whether whoever looked could do that.
+    Measured {
+        seat: usize,
+        measurement: Option<Measurement>,
+        may_be_ended: bool,
+    },
+    /// All the holders that were due have just been measured.
+    Reviewed,
+    /// The kernel has refused an [`Action::Renice`] for now.
+    NotReniced(usize),
+    /// A pack on trial has reached the end of its level.
+    Outgrew {
+        seat: usize,
+        cpu_ms: u32,
+    },
+    /// It has done all its work, and its processes have used this much.
+    Finished {
+        seat: usize,
+        cpu_ms: u32,
+    },
+    /// Its process has gone.
+    Died(usize),
+    /// Its seat is free.
+    Left(usize),
+    Sampled(Sample),
+    /// Grants whatever the other events have made possible.
+    Schedule,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Decision {
+    Admit,
+    Wait(WaitReason),
+    Refuse(RefuseReason),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Action {
+    Wake(usize),
+    /// For whoever asked, or outgrew its level: to wait then means to give the ticket back and start again.
+    Answer(Decision),
+    /// What keeps whoever asked from being let in at once.
+    HeldUp(WaitReason),
+    /// What the answer would have been, if the mode were not `observe`.
+    Spared(Decision),
+    /// Give a holder its niceness, in place of the one that it had.
+    Renice(Entry, u8),
+    End(Entry),
+    Resized(Pool, Sample, u32),
+}
+
+impl Decision {
+    /// As the log has it.
+    pub fn describe(self) -> String {
+        match self {
+            Self::Admit => "admit".into(),
+            Self::Wait(reason) => format!("wait: {}", <&str>::from(reason)),
+            Self::Refuse(reason) => format!("refuse: {}", <&str>::from(reason)),
+        }
+    }
+}
+
+pub fn step(table: Table, policy: &Policy, event: Event, now: Moment) -> Vec<Action> {
+    let mut machine = Machine { table, policy, now, actions: Vec::new() };
+    machine.take(event);
+    if !policy.is_enforcing {
+        machine.only_observe(event);
+    }
+    machine.actions
+}
+
+/// What [`Event::TookUp`] makes of an entry. It changes nothing for anybody else.
+pub fn taken_up(entry: Entry, overhead_ms: u32) -> Entry {
+    Entry { state: State::Running, overhead_ms, ..entry }
+}
+
+/// How long after it was last measured a holder is to be again; `None` if nothing depends on that. The young are
+/// measured soon, and those that have long been quiet seldom, the more so if there are many `holders`.
+pub fn measure_every(entry: &Entry, rules: &Rules, holders: usize) -> Option<Duration> {
+    let for_use =
+        rules.by_use.map(|_| Duration::from_millis((entry.measured_at_ms / 2).clamp(20, 200).into()));
+    let for_stalls = rules.stall.after.into_iter().chain(rules.stall.kill_after).map(|time| time / 4);
+    let longest = Duration::from_secs(1) + Duration::from_millis(4) * holders as u32;
+    let every = for_stalls.chain(for_use).min()?.max(entry.quiet_for() / 2).min(longest);
+    matches!(entry.state, State::Running | State::Stalled).then_some(every)
+}
+
+struct Machine<'a> {
+    table: Table<'a>,
+    policy: &'a Policy,
+    now: Moment,
+    actions: Vec<Action>,
+}
+
+impl<'a> Machine<'a> {
+    fn take(&mut self, event: Event) {
+        let seats = &mut *self.table.seats;
+        match event {
+            Event::Arrived(entry) => _ = seats.add(entry),
+            Event::Classified { seat, class, is_exempt, is_blocked } => seats.update(seat, |entry| {
+                entry.class = class;
+                entry.flags.set(Flags::EXEMPT, is_exempt);
+                if is_blocked && entry.is_queued() {
+                    entry.state = State::Blocked;
+                }
+            }),
+            Event::Asked { seat, waited, is_new, may_wait } => self.answer(seat, waited, is_new, may_wait),
+            Event::TookUp { seat, overhead_ms } => {
+                seats.replace(seat, Some(taken_up(seats[seat], overhead_ms)))
+            }
+            Event::Yielded(seat) => {
+                self.learn_from_its_end(seat);
+                self.table.seats.set_state(seat, State::Yielded);
+            }
+            Event::FellSilent(seat) => self.tell(seat, State::Unresponsive),
+            Event::Dismissed(seat, RefuseReason::Blocked) => self.tell(seat, State::Blocked),
+            Event::Dismissed(seat, _) => self.tell(seat, State::Cancelled),
+            Event::Measured { seat, measurement, may_be_ended } => {
+                self.measure(seat, measurement, may_be_ended)
+            }
+            Event::Reviewed => Pool::all().for_each(|pool| self.renice(pool)),
+            Event::NotReniced(seat) => seats.update(seat, |entry| entry.flags.remove(Flags::RENICED)),
+            Event::Outgrew { seat, cpu_ms } => self.outgrow(seat, cpu_ms),
+            Event::Finished { seat, cpu_ms } => self.finish(seat, cpu_ms),
+            Event::Died(seat) => self.bury(seat),
+            Event::Left(seat) => seats.free(seat),
+            Event::Sampled(sample) => self.resize(sample),
+            Event::Schedule => Pool::all().for_each(|pool| self.schedule(pool)),
+        }
+    }
+
+    /// Observe mode: whoever would wait or be refused is let in and counted, and stands for the queue.
+    fn only_observe(&mut self, event: Event) {
+        self.actions.retain(|action| !matches!(action, Action::Renice(..) | Action::End(_)));
+        let (Event::Asked { seat, .. } | Event::Outgrew { seat, .. }) = event else { return };
+        let Some(Action::Answer(decision)) = self.actions.pop() else { return };
+        let entry = self.table.seats[seat];
+        self.table.seats.update(seat, |entry| {
+            entry.niceness = 0;
+            entry.flags.remove(Flags::ON_TRIAL);
+        });
+        if matches!(decision, Decision::Admit | Decision::Refuse(RefuseReason::Cancelled)) {
+            return self.actions.push(Action::Answer(decision));
+        }
+        let queue = self
+            .table
+            .seats
+            .counted()
+            .filter(|other| other.pool == entry.pool && other.is(Flags::WOULD_WAIT));
+        let is_full =
+            self.policy.rules(entry.pool).is_some_and(|rules| queue.count() >= rules.queue_max as usize);
+        let counters = &mut self.table.shared.pools[entry.pool].interventions;
+        let (count, would) = match decision {
+            Decision::Wait(_) if is_full => {
+                (&mut counters.would_refuse, Decision::Refuse(RefuseReason::QueueFull))
+            }
+            Decision::Wait(_) => (&mut counters.would_wait, decision),
+            _ => (&mut counters.would_refuse, decision),
+        };
+        *count += 1;
+        self.table.seats.update(seat, |entry| {
+            entry.flags |= Flags::WOULD_WAIT;
+            if !entry.holds_lock() {
+                (entry.state, entry.since) = (State::Granted, self.now);
+            }
+        });
+        self.actions.extend([Action::Spared(would), Action::Answer(Decision::Admit)]);
+    }
+
+    fn tell(&mut self, seat: usize, state: State) {
+        self.table.seats.set_state(seat, state);
+        self.actions.push(Action::Wake(seat));
+    }
+
+    /// `None` if the pool is off.
+    fn buckets(&self, pool: Pool) -> Option<Buckets<'a>> {
+        Some(Buckets::new(pool, self.policy.rules(pool)?, self.table.shared, self.table.seats, self.now))
+    }
+
+    fn turn(&self, buckets: &Buckets, entry: &Entry) -> Turn {
+        self.table.flows.turn(entry, buckets.size_ms(self.table.shared, entry))
+    }
+
+    /// Those that wait for nothing but room, at most `spread` levels from that of `entry`.
+    fn rivals<'s>(
+        &'s self,
+        buckets: &'s Buckets,
+        entry: &'s Entry,
+        spread: u8,
+    ) -> impl Iterator<Item = &'s Entry> {
+        let (shared, level) = (&*self.table.shared, buckets.level(self.table.shared, entry));
+        let is_rival = move |other: &&Entry| {
+            other.id != entry.id
+                && buckets.level(shared, other).0.abs_diff(level.0) <= spread
+                && matches!(
+                    buckets.obstacle(shared, other),
+                    None | Some(WaitReason::Limit | WaitReason::Cpu | WaitReason::Memory)
+                )
+        };
+        self.table.seats.queue(entry.pool).map(|(_, other)| other).filter(is_rival)
+    }
+
+    fn schedule(&mut self, pool: Pool) {
+        if self.table.seats.queued(pool) == 0 {
+            return;
+        }
+        let Some(mut buckets) = self.buckets(pool) else { return };
+        while let Some(seat) = self.next(pool, &buckets) {
+            self.grant(&mut buckets, seat);
+        }
+    }
+
+    /// The waiter with room whose turn is first. One that lacks only memory keeps its place against other heavy work.
+    fn next(&mut self, pool: Pool, buckets: &Buckets) -> Option<usize> {
+        let (shared, seats) = (&*self.table.shared, &*self.table.seats);
+        let (mut ready, mut first_short_of_memory) = (Vec::new(), None::<Turn>);
+        for (seat, entry) in seats.queue(pool).filter(|(_, entry)| entry.state == State::Waiting) {
+            match buckets.obstacle(shared, entry) {
+                None => ready.push((self.turn(buckets, entry), seat)),
+                Some(WaitReason::Memory) if buckets.level(shared, entry).is_heavy() => {
+                    let turn = self.turn(buckets, entry);
+                    first_short_of_memory = Some(first_short_of_memory.map_or(turn, |first| first.min(turn)));
+                }
+                Some(_) => {}
+            }
+        }
+        if let Some(first) = first_short_of_memory {
+            let may_pass =
+                |entry: &Entry| entry.is(Flags::EXEMPT) || !buckets.level(shared, entry).is_heavy();
+            ready.retain(|&(turn, seat)| turn < first || may_pass(&seats[seat]));
+        }
+        let &(_, chosen) = ready.iter().min()?;
+        let mut oldest: [Option<usize>; Priority::COUNT] = Default::default();
+        for &(_, seat) in
+            ready.iter().filter(|&&(_, seat)| seats[seat].class.priority <= seats[chosen].class.priority)
+        {
+            let slot = &mut oldest[seats[seat].class.priority as usize];
+            if slot.is_none_or(|older| seats[seat].id < seats[older].id) {
+                *slot = Some(seat);
+            }
+        }
+        for passed in oldest.into_iter().flatten().filter(|&seat| seat != chosen) {
+            self.table.seats.update(passed, |entry| entry.passes = entry.passes.saturating_add(1));
+        }
+        Some(chosen)
+    }
+
+    fn grant(&mut self, buckets: &mut Buckets, seat: usize) {
+        let shared = &*self.table.shared;
+        let mut entry = Entry { state: State::Granted, since: self.now, passes: 0, ..self.table.seats[seat] };
+        let size_ms = buckets.size_ms(shared, &entry);
+        let is_size_known = buckets.cost(shared, &entry).is_some_and(|cost| cost.is_settled());
+        let is_a_pack = matches!(entry.stage, Stage::BuildPack | Stage::BuildCached);
+        let is_in_doubt =
+            is_a_pack && (!is_size_known || entry.is(Flags::UNPREDICTABLE)) && !entry.is(Flags::EXEMPT);
+        entry
+            .flags
+            .set(Flags::LENT, buckets.is_contended() && size_ms < SMALL_MS && entry.pool == Pool::Hosting);
+        entry.flags.set(Flags::ON_TRIAL, buckets.is_contended() && is_in_doubt);
+        entry.niceness = self.niceness(buckets, &entry);
+        buckets.add(shared, &entry);
+        self.table.flows.charge(&mut entry, size_ms.max(LEAST_CHARGE_MS), self.now);
+        self.table.seats.replace(seat, Some(entry));
+        self.actions.push(Action::Wake(seat));
+    }
+
+    fn niceness(&self, buckets: &Buckets, entry: &Entry) -> u8 {
+        if self.policy.rules(entry.pool).is_none_or(|rules| rules.by_use.is_none()) {
+            return 0;
+        }
+        let level = buckets.level(self.table.shared, entry);
+        let is_in_a_flood = level > Level::LOWEST
+            && self.now.since(self.table.shared.starved) > niceness::STARVED_FOR
+            && self.rivals(buckets, entry, 1).any(|waiter| niceness::is_part_of(entry, waiter));
+        niceness::of(entry, level, is_in_a_flood)
+    }
+
+    /// Each level has as much room again for a newcomer whose turn is first. So two long clones keep nobody else
+    /// waiting, and a person does not wait for a flood.
+    fn with_extra_room(&self, buckets: &Buckets, entry: &Entry) -> Option<Entry> {
+        let (shared, ahead) = (&*self.table.shared, Entry { flags: entry.flags | Flags::AHEAD, ..*entry });
+        let is_first = || {
+            // A waiter that is overdue is owed the next regular ticket, and this is none.
+            let turn = |entry: &Entry| self.turn(buckets, &Entry { passes: 0, ..*entry });
+            self.rivals(buckets, entry, 0).all(|rival| turn(entry) < turn(rival))
+        };
+        (buckets.is_newcomer(shared, entry) && buckets.obstacle(shared, &ahead).is_none() && is_first())
+            .then_some(ahead)
+    }
+
+    fn answer(&mut self, seat: usize, waited: Duration, is_new: bool, may_wait: bool) {
+        let pool = self.table.seats[seat].pool;
+        if self.table.seats[seat].state == State::Unresponsive {
+            self.table.seats.set_state(seat, State::Waiting);
+        }
+        self.schedule(pool);
+        let mut reason = WaitReason::Turn;
+        let mut has_timed_out = false;
+        if self.table.seats[seat].is_queued()
+            && let Some((rules, mut buckets)) = self.policy.rules(pool).zip(self.buckets(pool))
+        {
+            let entry = self.table.seats[seat];
+            reason = buckets.obstacle(self.table.shared, &entry).unwrap_or(reason);
+            has_timed_out = waited >= rules.timeout;
+            if let Some(ahead) = is_new.then(|| self.with_extra_room(&buckets, &entry)).flatten() {
+                self.table.seats.replace(seat, Some(ahead));
+                self.grant(&mut buckets, seat);
+            } else if is_new && may_wait && !has_timed_out {
+                self.table.seats.update(seat, |entry| entry.flags |= Flags::WAITED);
+                if let Some(victim) = overflow(self.table.seats, rules, &buckets, &entry) {
+                    self.tell(victim, State::Evicted);
+                }
+            }
+        }
+        let decision = match self.table.seats[seat].state {
+            State::Evicted => Decision::Refuse(RefuseReason::QueueFull),
+            State::Cancelled => Decision::Refuse(RefuseReason::Cancelled),
+            State::Blocked => Decision::Refuse(RefuseReason::Blocked),
+            State::Waiting if has_timed_out && may_wait => Decision::Refuse(RefuseReason::Timeout),
+            State::Waiting => Decision::Wait(reason),
+            _ => Decision::Admit,
+        };
+        if decision != Decision::Admit {
+            self.actions.push(Action::HeldUp(reason));
+        }
+        self.actions.push(Action::Answer(decision));
+    }
+
+    /// Takes in the CPU time of a holder's processes, and charges for it.
+    fn note_cpu(&mut self, entry: &mut Entry, cpu_ms: u32) {
+        let before = Level::of(entry.own_size_ms());
+        entry.cpu_ms = entry.cpu_ms.max(cpu_ms.saturating_sub(entry.overhead_ms));
+        let size_ms = entry.own_size_ms();
+        self.table.flows.charge(entry, entry.cpu_ms, self.now);
+        if Level::of(size_ms) > before && (size_ms >= SMALL_MS || !entry.is(Flags::UNPREDICTABLE)) {
+            self.table.shared.costs.note_growth(entry.cost_key, size_ms, self.now);
+        }
+    }
+
+    fn measure(&mut self, seat: usize, measurement: Option<Measurement>, may_be_ended: bool) {
+        let mut entry = self.table.seats[seat];
+        let Some(rules) = self.policy.rules(entry.pool) else { return };
+        let age_ms = entry.age_ms(self.now);
+        let elapsed_ms = age_ms.wrapping_sub(std::mem::replace(&mut entry.measured_at_ms, age_ms)).max(1);
+        // A connection that has yielded since the look was measured together with its pack.
+        let Some(seen) = measurement.filter(|_| matches!(entry.state, State::Running | State::Stalled))
+        else {
+            return self.table.seats.replace(seat, Some(entry));
+        };
+        if entry.activity != seen.activity {
+            (entry.activity, entry.active_at_ms) = (seen.activity, age_ms);
+            entry.flags.remove(Flags::TERMINATING);
+        }
+        if rules.by_use.is_some() {
+            let before_ms = entry.cpu_ms;
+            self.note_cpu(&mut entry, seen.cpu_ms);
+            let used = u64::from(entry.cpu_ms - before_ms) * u64::from(WHOLE) / u64::from(elapsed_ms);
+            // A client needs a moment to start sending. Without it, a whole flood of pushes would get in as sleepers.
+            let expected_ms =
+                self.table.shared.costs.get(entry.cost_key, self.now).map_or(0, |cost| cost.cpu_ms);
+            let is_about_to_work = entry.kind == Kind::Push
+                && age_ms < expected_ms.min(MOST_GRACE_MS)
+                && entry.cpu_ms < expected_ms / 2;
+            entry.demand =
+                if seen.is_runnable || is_about_to_work { WHOLE } else { used.min(WHOLE.into()) as u8 };
+            if seen.memory >> 20 > entry.memory_mib.into() {
+                entry.memory_mib = (seen.memory >> 20) as u32;
+                self.table.shared.costs.note_memory(entry.cost_key, entry.memory_mib, self.now);
+            }
+            let is_made_way_for = |other: &Entry| !other.is_idle() && other.niceness < entry.niceness;
+            if seen.is_runnable
+                && niceness::is_starved(&entry)
+                && !self.table.seats.counted().any(is_made_way_for)
+            {
+                self.table.shared.starved = self.now;
+            }
+        }
+        self.review_stall(&mut entry, rules, may_be_ended);
+        self.table.seats.replace(seat, Some(entry));
+    }
+
+    fn renice(&mut self, pool: Pool) {
+        let was_measured = |(seat, entry): (usize, &Entry)| {
+            let is_fresh = entry.state == State::Running && entry.measured_at_ms == entry.age_ms(self.now);
+            (entry.pool == pool && is_fresh && !entry.is_idle()).then_some(seat)
+        };
+        let seats: Vec<usize> = self.table.seats.holders().filter_map(was_measured).collect();
+        let Some(buckets) = seats.first().and_then(|_| self.buckets(pool)) else { return };
+        for seat in seats {
+            let entry = self.table.seats[seat];
+            let niceness = self.niceness(&buckets, &entry);
+            if niceness != entry.niceness || niceness > 0 && !entry.is(Flags::RENICED) {
+                let reniced = Entry { niceness, flags: entry.flags | Flags::RENICED, ..entry };
+                self.table.seats.replace(seat, Some(reniced));
+                self.actions.push(Action::Renice(reniced, entry.niceness));
+            }
+        }
+    }
+
+    fn review_stall(&mut self, entry: &mut Entry, rules: &Rules, may_be_ended: bool) {
+        let is_past = |time: Option<Duration>| time.is_some_and(|time| entry.quiet_for() >= time);
+        let (is_stalled, is_overdue) = (is_past(rules.stall.after), is_past(rules.stall.kill_after));
+        let is_set_aside =
+            |(_, other): &(usize, &Entry)| other.pool == entry.pool && other.state == State::Stalled;
+        if !is_stalled {
+            entry.state = State::Running;
+        } else if self.table.seats.holders().filter(is_set_aside).count() < rules.stall.max as usize {
+            entry.state = State::Stalled;
+        }
+        if is_overdue && may_be_ended && !entry.is(Flags::TERMINATING) {
+            entry.flags |= Flags::TERMINATING;
+            self.actions.push(Action::End(*entry));
+        }
+    }
+
+    /// It goes on if it would be let in at its new level. It has sent nothing, so otherwise it can start again.
+    fn outgrow(&mut self, seat: usize, cpu_ms: u32) {
+        let mut entry = self.table.seats[seat];
+        entry.least_ms = entry.least_ms.max(cpu_ms);
+        entry.flags -= Flags::AHEAD | Flags::LENT;
+        self.table.shared.costs.note_growth(entry.cost_key, cpu_ms, self.now);
+        self.table.flows.charge(&mut entry, cpu_ms, self.now);
+        self.table.seats.free(seat);
+        let mut decision = Decision::Admit;
+        if let Some(buckets) = self.buckets(entry.pool) {
+            let running = Entry { flags: entry.flags | Flags::CONTINUES, ..entry };
+            if let Some(reason) = buckets.obstacle(self.table.shared, &running) {
+                match self.with_extra_room(&buckets, &running) {
+                    Some(_) => entry.flags |= Flags::AHEAD,
+                    None => decision = Decision::Wait(reason),
+                }
+            }
+            entry.niceness = self.niceness(&buckets, &entry);
+        }
+        self.table.seats.replace(seat, Some(entry));
+        self.actions.push(Action::Answer(decision));
+    }
+
+    fn finish(&mut self, seat: usize, cpu_ms: u32) {
+        let mut entry = self.table.seats[seat];
+        let seen_ms = entry.cpu_ms;
+        self.note_cpu(&mut entry, cpu_ms);
+        if entry.cpu_ms >= SMALL_MS || !entry.is(Flags::UNPREDICTABLE) {
+            let was_watched = seen_ms.saturating_mul(2) >= entry.cpu_ms || entry.cpu_ms < SMALL_MS;
+            let memory_mib = was_watched.then_some(entry.memory_mib);
+            self.table.shared.costs.note_end(entry.cost_key, [entry.cpu_ms; 2], memory_mib, self.now);
+        }
+        entry.flags |= Flags::SETTLED;
+        self.table.seats.replace(seat, Some(entry));
+    }
+
+    /// Nothing of ours sees the end of most connections. Each needed what was measured, and at most all its time.
+    fn learn_from_its_end(&mut self, seat: usize) {
+        let entry = self.table.seats[seat];
+        if entry.stage == Stage::Connect
+            && matches!(entry.state, State::Running | State::Stalled)
+            && !entry.is(Flags::SETTLED)
+        {
+            let age_ms = entry.age_ms(self.now);
+            let was_watched = entry.measured_at_ms.saturating_mul(2) >= age_ms;
+            let range = [
+                entry.cpu_ms,
+                if was_watched {
+                    entry.cpu_ms.saturating_add(age_ms.wrapping_sub(entry.measured_at_ms))
+                } else {
+                    age_ms
+                },
+            ];
+            self.table.shared.costs.note_end(
+                entry.cost_key,
+                range,
+                was_watched.then_some(entry.memory_mib),
+                self.now,
+            );
+        }
+    }
+
+    /// An operation's first entry stays, as `Ended`, until it has been recorded.
+    fn bury(&mut self, seat: usize) {
+        self.learn_from_its_end(seat);
+        let entry = self.table.seats[seat];
+        let pool = &mut self.table.shared.pools[entry.pool];
+        pool.counters.departed +=
+            u64::from(!entry.holds_lock() && !entry.is_dismissed() && entry.stage != Stage::Follow);
+        // While anybody waits, the watcher hears a holder end at once.
+        let is_timed = entry.state == State::Running && pool.queued > 0 && !entry.is_dormant();
+        let active_at_ms = if is_timed { entry.age_ms(self.now) } else { UNTIMED };
+        let ended = Entry { state: State::Ended, active_at_ms, ..entry };
+        self.table.seats.replace(seat, Some(ended).filter(|_| entry.stage == Stage::Connect));
+    }
+
+    fn resize(&mut self, machine: Sample) {
+        for pool in Pool::all() {
+            let Some((rules, buckets)) = self.policy.rules(pool).zip(self.buckets(pool)) else { continue };
+            let sample = Sample {
+                running: Some(buckets.in_use()),
+                queued: Some(self.table.seats.queued(pool)),
+                ..machine
+            };
+            let state = &mut self.table.shared.pools[pool];
+            for event in state.controller.observe(rules, &sample) {
+                state.counters.backoffs[event.signal as usize] += 1;
+            }
+            self.actions.push(Action::Resized(pool, sample, state.controller.limit()));
+        }
+    }
+}
+
+/// If `arrival` has made its lane's queue too long, the seat that must go: of the lowest priority, the youngest of those
+/// whose client and repository have most waiters between them. So a flood gets only the flooder refused.
+fn overflow(seats: &Seats, rules: &Rules, buckets: &Buckets, arrival: &Entry) -> Option<usize> {
+    let lane = buckets.lane(arrival);
+    let is_alike = |entry: &Entry| {
+        entry.pool == arrival.pool
+            && buckets.lane(entry) == lane
+            && (entry.stage == Stage::Follow) == (arrival.stage == Stage::Follow)
+    };
+    let waiters = || seats.queue(arrival.pool).filter(|(_, entry)| is_alike(entry));
+    let is_full =
+        seats.queued(arrival.pool) > rules.queue_max && waiters().count() > rules.queue_max as usize;
+    // Fetches may occupy three quarters of a web server's workers, and pushes an eighth. The rest are for small work.
+    let is_short_of_workers = rules.http_workers.filter(|_| arrival.is(Flags::CGI)).is_some_and(|workers| {
+        let occupied = seats
+            .iter()
+            .filter(|(_, entry)| is_alike(entry) && entry.is(Flags::CGI) && !entry.is_dismissed());
+        occupied.count() as u32 > workers / 8 * if lane == Lane::Pushes { 1 } else { 6 }
+    });
+    if !is_full && !is_short_of_workers {
+        return None;
+    }
+    let candidates = || waiters().filter(|(_, entry)| is_full || entry.is(Flags::CGI));
+    let (mut by_client, mut by_repo) = (BTreeMap::new(), BTreeMap::new());
+    for (_, entry) in candidates() {
+        *by_client.entry(entry.client).or_insert(0) += 1;
+        *by_repo.entry(entry.repo).or_insert(0) += 1;
+    }
+    let crowd = |entry: &Entry| {
+        by_client[&entry.client] + if entry.repo.is_some() { by_repo[&entry.repo] } else { 1 }
+    };
+    candidates()
+        .max_by_key(|(_, entry)| (Reverse(entry.class.priority), crowd(entry), entry.id))
+        .map(|(seat, _)| seat)
+}

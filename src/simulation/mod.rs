@@ -1,0 +1,57 @@
+//! Seeded simulations that drive [`crate::policy::machine::step`] itself.
+//!
+//! `host` runs `traffic` on a model of a server, with the throttle and with plain git, and the tests here compare the
+//! two. `promises` throws random events at the table instead, and checks what no sequence of them may break.
+
+mod host;
+mod promises;
+mod traffic;
+
+use std::ops::Range;
+
+use host::{Blindfold, Throttle};
+use traffic::Traffic;
+
+/// What a job may take beyond twice its time with plain git: a few looks at the holders.
+const ALLOWANCE_MS: u32 = 250;
+const SEEDS: Range<u64> = 0..30;
+
+/// The first way in which the throttle fails the traffic of `seed`.
+fn judge(seed: u64, blindfold: Option<Blindfold>) -> Result<(), String> {
+    let traffic = Traffic::generate(seed);
+    let (plain, throttled) =
+        (host::run(&traffic, None), host::run(&traffic, Some(Throttle::new(&traffic, blindfold))));
+    let host = format!("seed {seed}, {} CPUs", traffic.cpus);
+    if throttled.most_memory > traffic.memory {
+        return Err(format!("{host}: out of memory, with {} MiB in use", throttled.most_memory >> 20));
+    }
+    for ((job, plain_ms), took_ms) in traffic.bystanders.iter().zip(plain.took_ms).zip(throttled.took_ms) {
+        let plain_ms = plain_ms.expect("plain git refuses nobody");
+        if took_ms.is_none_or(|took_ms| took_ms > 2 * plain_ms + ALLOWANCE_MS) {
+            return Err(format!(
+                "{host}: a bystander took {took_ms:?} ms, and {plain_ms} with plain git: {job:?}"
+            ));
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn outside_a_flood_no_job_takes_more_than_twice_its_time_with_plain_git() {
+    let failures: Vec<String> = SEEDS.filter_map(|seed| judge(seed, None).err()).collect();
+    assert!(failures.is_empty(), "{}", failures.join("\n"));
+}
+
+#[test]
+fn the_simulation_fails_without_any_one_of_the_four_rules() {
+    let rules = [
+        (Blindfold::Use, "a bystander"),
+        (Blindfold::Size, "a bystander"),
+        (Blindfold::Turn, "a bystander"),
+        (Blindfold::Room, "out of memory"),
+    ];
+    for (blindfold, harm) in rules {
+        let mut failures = SEEDS.filter_map(|seed| judge(seed, Some(blindfold)).err());
+        assert!(failures.any(|failure| failure.contains(harm)), "nothing needs {blindfold:?}");
+    }
+}

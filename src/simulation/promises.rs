@@ -1,0 +1,276 @@
+//! Random events in any order, under random configs. They reach every state, and after each the table is checked
+//! against plain counts. At the end the queue must drain.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use bytemuck::Zeroable;
+use fastrand::Rng;
+
+use crate::config::{Config, Machine};
+use crate::policy::class::{Class, Priority};
+use crate::policy::entry::{Entry, Flags, State};
+use crate::policy::limit::sample::Sample;
+use crate::policy::machine::{self, Action, Decision, Event, Measurement};
+use crate::policy::operation::{Kind, Stage};
+use crate::policy::order::{Flows, MOST_PASSES};
+use crate::policy::pool::Pool;
+use crate::policy::rules::{Policy, Rules};
+use crate::policy::seats::Seats;
+use crate::policy::table::{RefuseReason, Shared, Table};
+use crate::sys::clock::Moment;
+
+const POOL: Pool = Pool::Hosting;
+
+struct World {
+    random: Rng,
+    policy: Policy,
+    classes: Vec<Class>,
+    shared: Shared,
+    flows: Flows,
+    seats: Seats,
+    now: Moment,
+    last_id: u64,
+}
+
+impl World {
+    fn new(seed: u64, config: &str) -> Self {
+        let machine = Machine { cpus: 2.0, memory: 0, search_engines: 0 };
+        let plan = Config::of_properties(config.as_bytes()).plan(&machine);
+        assert!(plan.faults.is_empty(), "{config}");
+        let (mut shared, flows): (Shared, Flows) = (Zeroable::zeroed(), Zeroable::zeroed());
+        shared.pools[POOL].controller.conform(&plan.policy.rules(POOL).unwrap().strategy);
+        let (random, classes, seats) = (Rng::with_seed(seed), vec![Class::default()], Seats::default());
+        Self { random, policy: plan.policy, classes, shared, flows, seats, now: Moment(1), last_id: 0 }
+    }
+
+    fn at_random(seed: u64) -> Self {
+        let mut random = Rng::with_seed(!seed);
+        let strategy = ["strategy=adaptive", "adaptive.headroom=false", "strategy=fixed", "strategy=aimd"];
+        let mut keys =
+            vec![strategy[seed as usize % 8 / 2].to_owned(), "stall.after=1s".into(), "stall.max=2".into()];
+        keys.extend([format!("timeout={}s", random.u32(5..60)), format!("queue.max={}", random.u32(1..24))]);
+        for cap in ["per_client.max", "per_repo.max"] {
+            keys.extend(random.bool().then(|| format!("{cap}={}", random.u32(1..4))));
+        }
+        let mut world = Self::new(
+            seed,
+            &keys.iter().map(|key| format!("git-throttle.hosting.{key}\n")).collect::<String>(),
+        );
+        for number in 1..=random.u8(..4) {
+            let priority = Priority::from_repr(random.u8(..3)).unwrap();
+            world.classes.push(Class { number, priority, max: random.u16(..4) });
+        }
+        world
+    }
+
+    fn rules(&self) -> &Rules {
+        self.policy.rules(POOL).unwrap()
+    }
+
+    fn count(&self, wanted: impl Fn(&Entry) -> bool) -> u32 {
+        self.seats.iter().filter(|(_, entry)| wanted(entry)).count() as u32
+    }
+
+    fn pick(&mut self, wanted: impl Fn(&Entry) -> bool) -> Option<usize> {
+        let found: Vec<usize> =
+            self.seats.iter().filter(|(_, entry)| wanted(entry)).map(|(seat, _)| seat).collect();
+        self.random.choice(found)
+    }
+
+    fn is_in_lane(&self, one: &Entry, other: &Entry) -> bool {
+        self.rules().by_use.is_none() || one.is_push() == other.is_push()
+    }
+
+    /// Whether the pause and the operator's caps allow `more` tickets like that of `entry`.
+    fn is_allowed(&self, entry: &Entry, more: u32) -> bool {
+        let is_within = |cap: Option<u32>, is_alike: &dyn Fn(&Entry) -> bool| {
+            let is_held =
+                |other: &Entry| other.counts() && !other.is_dormant() && self.is_in_lane(other, entry);
+            cap.is_none_or(|cap| self.count(|other| is_held(other) && is_alike(other)) + more <= cap)
+        };
+        (self.shared.pause.since == Moment::NEVER || entry.is(Flags::CONTINUES))
+            && is_within(self.rules().per_client, &|other| other.client == entry.client)
+            && is_within(self.rules().per_repo, &|other| other.repo == entry.repo)
+            && is_within(Some(entry.class.max.into()).filter(|&max| max > 0), &|other| {
+                other.class == entry.class
+            })
+    }
+
+    /// Gives the machine an event, and checks each grant that comes of it.
+    fn step(&mut self, event: Event) -> Vec<Action> {
+        let table = Table { shared: &mut self.shared, flows: &mut self.flows, seats: &mut self.seats };
+        let actions = machine::step(table, &self.policy, event, self.now);
+        for action in &actions {
+            let &Action::Wake(seat) = action else { continue };
+            let entry = self.seats[seat];
+            if entry.state == State::Granted {
+                assert!(self.is_allowed(&entry, 0), "past a cap or a pause");
+                let is_within = self.count(Entry::counts) <= self.shared.pools[POOL].controller.limit();
+                assert!(is_within || self.rules().by_use.is_some(), "over the limit");
+            } else if entry.state == State::Evicted {
+                let rivals = |other: &Entry| other.is_queued() && self.is_in_lane(other, &entry);
+                assert!(self.count(rivals) >= self.rules().queue_max, "refused while the queue had room");
+                let is_lower = |other: &Entry| rivals(other) && other.class.priority < entry.class.priority;
+                assert_eq!(self.count(is_lower), 0, "refused before a lower class");
+            }
+        }
+        actions
+    }
+
+    fn step_on(&mut self, states: &[State], event: impl FnOnce(usize) -> Event) {
+        if let Some(seat) = self.pick(|entry| states.contains(&entry.state)) {
+            self.step(event(seat));
+        }
+    }
+
+    fn arrive(&mut self, client: u32, change: impl FnOnce(&mut Entry)) -> Decision {
+        self.last_id += 1;
+        let mut entry = Entry { client, ..Entry::new(self.last_id, POOL, State::Waiting, self.now) };
+        entry.class = self.classes[client as usize % self.classes.len()];
+        entry.flags |= Flags::WRITES;
+        change(&mut entry);
+        self.step(Event::Arrived(entry));
+        self.ask(self.seats.find(entry.id).unwrap(), true)
+    }
+
+    fn ask(&mut self, seat: usize, is_new: bool) -> Decision {
+        let waited = self.now.since(self.seats[seat].since);
+        let actions = self.step(Event::Asked { seat, waited, is_new, may_wait: true });
+        let Some(&Action::Answer(decision)) = actions.last() else { panic!("no answer") };
+        assert_eq!(decision == Decision::Admit, self.seats[seat].state == State::Granted);
+        match decision {
+            Decision::Admit => drop(self.step(Event::TookUp { seat, overhead_ms: 0 })),
+            Decision::Refuse(_) => drop(self.step(Event::Left(seat))),
+            Decision::Wait(_) => assert!(waited < self.rules().timeout, "waits past its time-out"),
+        }
+        decision
+    }
+
+    fn happen(&mut self) {
+        use State::*;
+        self.now.0 += self.random.u64(..200_000);
+        let mut random = self.random.fork();
+        match random.u32(..100) {
+            0..30 => {
+                // One client floods, and some are never seen again.
+                let client = [1, 1, 1, 2, 3, 100 + self.last_id as u32][random.usize(..6)];
+                self.arrive(client, |entry| {
+                    (entry.repo, entry.cost_key) = (random.u32(1..4).try_into().ok(), random.u32(..8));
+                    entry.stage = Stage::from_repr(random.u8(..4)).unwrap();
+                    let is_first = entry.stage == Stage::Connect;
+                    entry.kind =
+                        if is_first { Kind::from_repr(random.u8(..8)).unwrap() } else { Kind::Fetch };
+                    entry.flags.set(Flags::CONTINUES, !is_first && random.bool());
+                    entry.flags.set(Flags::UNPREDICTABLE, !is_first && random.bool());
+                });
+            }
+            30..54 => {
+                let is_woken = |entry: &Entry| !entry.holds_lock() && !matches!(entry.state, Waiting | Ended);
+                self.pick(is_woken).map(|seat| self.ask(seat, false));
+            }
+            54..70 => {
+                self.step_on(&[Ended], Event::Left);
+                self.step_on(&[Running, Stalled, Yielded], Event::Died);
+            }
+            70..86 => {
+                let (cpu_ms, memory) = (1 << random.u32(..12), random.u64(..40) << 20);
+                let seen =
+                    Measurement { cpu_ms, memory, is_runnable: random.bool(), activity: random.u32(..4) / 3 };
+                let measured = |seat| Event::Measured { seat, measurement: Some(seen), may_be_ended: true };
+                self.step_on(&[Running, Stalled], measured);
+                self.step(Event::Reviewed);
+            }
+            86 => self.step_on(&[Waiting, Granted], |seat| Event::Dismissed(seat, RefuseReason::Cancelled)),
+            87 => self.step_on(&[Waiting, Granted], |seat| Event::Dismissed(seat, RefuseReason::Blocked)),
+            88 => _ = self.pick(Entry::is_queued).map(|seat| self.ask(seat, false)),
+            89 => self.step_on(&[Waiting, Unresponsive, Granted], Event::Died),
+            90 => self.step_on(&[Granted, Waiting], Event::FellSilent),
+            91 => self.step_on(&[Running], Event::Yielded),
+            92 => self.step_on(&[Running], |seat| Event::Finished { seat, cpu_ms: 1 << random.u32(..12) }),
+            93 => self.shared.pause.since = if random.u32(..4) == 0 { self.now } else { Moment::NEVER },
+            94..97 => _ = self.step(Event::Sampled(Sample { cpu: Some(random.f64()), ..Sample::default() })),
+            _ => self.shared.load.update(self.now, 2.0, Some(random.f64()), Some(random.u64(..2 << 30))),
+        }
+        self.step(Event::Schedule);
+    }
+
+    /// Checks that nobody waits for nothing, and writes the seats as a transaction does.
+    fn commit(&mut self, stored: &mut Vec<Option<Entry>>) {
+        let could_go = self.count(|entry| entry.state == State::Waiting && self.is_allowed(entry, 1)) > 0;
+        let least =
+            if self.rules().by_use.is_some() { 1 } else { self.shared.pools[POOL].controller.limit() };
+        assert!(!could_go || self.count(Entry::counts) >= least, "a lost wake-up");
+        assert!(self.count(|entry| entry.state == State::Stalled) <= self.rules().stall.max);
+        assert_eq!(self.seats.queued(POOL), self.count(Entry::is_queued));
+        assert_eq!(self.seats.counted().count() as u32, self.count(Entry::counts));
+        self.seats.trim();
+        stored.resize(self.seats.count(), None);
+        self.seats.changed().iter().for_each(|&seat| stored[seat] = self.seats.get(seat).copied());
+        assert!(
+            (0..stored.len()).all(|seat| stored[seat].as_ref() == self.seats.get(seat)),
+            "a change was not written"
+        );
+        self.seats.clear(0);
+        stored.iter().for_each(|&entry| self.seats.load(entry));
+    }
+
+    /// Ends the one holder of a pool of one ticket, and returns the client who gets it.
+    fn serve_next(&mut self) -> u32 {
+        self.step_on(&[State::Running, State::Granted], Event::Left);
+        self.step(Event::Schedule);
+        self.seats.counted().next().unwrap().client
+    }
+}
+
+#[test]
+fn caps_pauses_and_limits_hold_under_random_events_and_the_queue_drains() {
+    let mut reached = BTreeSet::new();
+    for seed in 0..24 {
+        let (mut world, mut stored) = (World::at_random(seed), Vec::new());
+        for _ in 0..1500 {
+            world.happen();
+            world.commit(&mut stored);
+            reached.extend(stored.iter().flatten().map(|entry| entry.state as u8));
+        }
+        world.shared.pause.since = Moment::NEVER;
+        world.step(Event::Schedule);
+        while let Some(seat) = world.pick(|entry| entry.state != State::Waiting) {
+            world.step(Event::Left(seat));
+            world.step(Event::Schedule);
+        }
+        assert_eq!(world.count(|_| true), 0, "seed {seed}: the queue did not drain");
+    }
+    assert_eq!(reached.len(), (1..).map_while(State::from_repr).count());
+}
+
+#[test]
+fn neither_new_clients_nor_a_higher_class_starve_a_client_that_has_used_much() {
+    for priority in [Priority::Normal, Priority::High] {
+        let mut world = World::new(0, "git-throttle.hosting=1");
+        (0..4).for_each(|_| _ = world.arrive(1, |_| {}));
+        let served: Vec<u32> = (2..40)
+            .map(|client| {
+                world.arrive(client, |entry| entry.class.priority = priority);
+                world.serve_next()
+            })
+            .collect();
+        let turns: Vec<usize> = (0..served.len()).filter(|&turn| served[turn] == 1).collect();
+        let round = usize::from(MOST_PASSES) + 1;
+        assert_eq!(turns, [round - 1, 2 * round - 1, 3 * round - 1], "{priority:?}");
+    }
+}
+
+#[test]
+fn a_storm_after_a_quiet_spell_is_held_to_the_cpus_before_the_next_reading() {
+    let mut world = World::new(0, "git-throttle.hosting.interval=1s");
+    for second in 1..=20 {
+        world.now = Moment(0).after(Duration::from_secs(second));
+        world.shared.load.update(world.now, 2.0, Some(0.0), None);
+        world.step(Event::Sampled(Sample { cpu: Some(0.0), ..Sample::default() }));
+    }
+    assert!(world.shared.pools[POOL].controller.limit() > 4);
+    world.now = world.now.after(Duration::from_secs(60));
+    (0..48).for_each(|_| _ = world.arrive(1, |entry| entry.least_ms = 500));
+    assert_eq!(world.count(Entry::counts), 2);
+}

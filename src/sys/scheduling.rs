@@ -1,0 +1,42 @@
+//! A thread's share of the CPU. If a change fails, the thread goes on as it was.
+
+use std::time::Duration;
+
+use rustix::process::{Pid, getpriority_process, setpriority_process};
+
+pub fn niceness(thread: u32) -> i32 {
+    getpriority_process(Pid::from_raw(thread as i32)).unwrap_or(0)
+}
+
+pub fn raise_niceness_to(thread: u32, wanted: i32) {
+    if niceness(thread) < wanted {
+        let _ = setpriority_process(Pid::from_raw(thread as i32), wanted);
+    }
+}
+
+/// Asks the scheduler for time slices of `length`. Linux before 6.12 ignores that.
+pub fn set_time_slice(thread: u32, length: Duration) {
+    let attributes = libc::sched_attr {
+        size: size_of::<libc::sched_attr>() as u32,
+        sched_policy: 0,
+        sched_flags: libc::SCHED_FLAG_KEEP_POLICY as u64,
+        sched_nice: niceness(thread),
+        sched_priority: 0,
+        sched_runtime: length.as_nanos() as u64,
+        sched_deadline: 0,
+        sched_period: 0,
+    };
+    // SAFETY: the attributes outlive the call, and give their own size.
+    unsafe { libc::syscall(libc::SYS_sched_setattr, thread, &attributes, 0) };
+}
+
+pub fn is_idle(thread: u32) -> bool {
+    // SAFETY: it has no preconditions.
+    unsafe { libc::sched_getscheduler(thread as libc::pid_t) == libc::SCHED_IDLE }
+}
+
+pub fn schedule_as_idle(thread: u32) {
+    let parameters = libc::sched_param { sched_priority: 0 };
+    // SAFETY: the parameters outlive the call, which only reads them.
+    unsafe { libc::sched_setscheduler(thread as libc::pid_t, libc::SCHED_IDLE, &parameters) };
+}
