@@ -12,6 +12,7 @@ use nix::unistd::Pid;
 
 use super::pack_request::PackRequest;
 use super::supervisor::Supervisor;
+use crate::host::activity::ActivityReader;
 use crate::sys::fd::{self, PollFd, PollFlags, Raw, STDOUT};
 use crate::sys::process::Launch;
 
@@ -53,13 +54,15 @@ impl Trial {
         self.child.id()
     }
 
-    /// Lets it run until it has used `budget` in all, but for no longer than `patience`.
+    /// Lets it run until it has used `budget` in all. After `patience`, it is waited for only while it wants a CPU.
     pub fn run_until(&mut self, budget: Duration, patience: Duration) -> io::Result<Progress> {
         let (clock, started) = (clock_getcpuclockid(Pid::from_raw(self.id() as i32))?, Instant::now());
         let mut buffer = vec![0; CHUNK];
         while self.held_back.len() < MOST_HELD_BACK {
             let used = Duration::from(clock.now()?);
-            if used >= budget || started.elapsed() >= patience {
+            let wants_a_cpu =
+                || ActivityReader::default().read(self.id()).is_some_and(|seen| seen.is_runnable);
+            if used >= budget || started.elapsed() >= patience && !wants_a_cpu() {
                 return Ok(Progress::Unfinished(used));
             }
             // Its threads can use the time up faster than the clock runs.
