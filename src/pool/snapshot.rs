@@ -142,7 +142,7 @@ pub struct Work {
     /// Whether it runs only because the mode is `observe`.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub would_wait: bool,
-    /// `idle`, `small` or `heavy`, if admission is by cost and that is known.
+    /// `idle`, `small` or `heavy`, if admission is by use and size, and that is known.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cost: Option<&'static str>,
     pub seconds: f64,

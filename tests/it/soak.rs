@@ -95,7 +95,7 @@ impl Soak {
         assert_eq!(output.stdout, exchange.map_or(&[][..], |exchange| &exchange.reply));
     }
 
-    /// A new bound, then limits up to it while the queue is live. Admission by cost has no bound for idle jobs.
+    /// A new bound, then limits up to it while the queue is live. The default has no bound for idle jobs.
     fn change_config(&self, random: &mut fastrand::Rng) {
         let (most, by_use, has_cache) = (random.u32(1..=MOST), random.bool(), random.bool());
         let mut bound = self.bound.write().unwrap();
