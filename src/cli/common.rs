@@ -73,3 +73,11 @@ pub fn warn_unless_enforcing(setup: &Setup, what: &str) {
         warn(format_args!("{what} holds nothing back while mode is \"{}\"", <&str>::from(mode)));
     }
 }
+
+pub fn ask(question: &str, out: &mut impl Write) -> Result<bool> {
+    write!(out, "{question} [y/N] ")?;
+    out.flush()?;
+    let mut answer = String::new();
+    std::io::stdin().read_line(&mut answer)?;
+    Ok(answer.trim_start().starts_with(['y', 'Y']))
+}

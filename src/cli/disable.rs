@@ -1,28 +1,33 @@
 //! `disable`: undoing what `enable` did.
 
-use std::io::Write;
+use std::io::{self, IsTerminal, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 
 use super::cache;
+use super::common::ask;
 use crate::cache::Selection;
-use crate::enable::{Journal, Step};
-use crate::host::servers::{self, Sort};
+use crate::enable::{Journal, Made, Reload, Step};
+use crate::host::accounts::Accounts;
+use crate::host::servers::{self, SNIPPET, Server, Sort};
 use crate::host::sshd::SshdConfig;
-use crate::host::{programs, var_tmp};
+use crate::host::systemd::{self, Unit};
+use crate::host::{running, var_tmp};
 use crate::pool::{HISTORY_NAME, SYSTEM_HISTORY, Setup, private_pools};
 use crate::shim::folder;
-use crate::sys::clock::file_age;
 use crate::text::printable;
 
 #[derive(clap::Args)]
 pub struct Arguments {
+    /// The server [default: all]
+    #[arg(conflicts_with = "for_uninstall")]
+    server: Option<Sort>,
     /// Undo only what leads to this installation, and fail if any server still needs it
     #[arg(long)]
     for_uninstall: bool,
-    /// It never asks.
-    #[arg(long, short, hide = true)]
+    /// Restart services without asking
+    #[arg(long, short)]
     yes: bool,
 }
 
@@ -30,25 +35,43 @@ pub fn run(arguments: &Arguments, setup: &Setup, out: &mut impl Write) -> Result
     let (shims, executable) = (folder::in_use(), std::env::current_exe()?);
     let may_undo = Journal::exists() && (!arguments.for_uninstall || nix::unistd::geteuid().is_root());
     let journal = may_undo.then(Journal::open).transpose()?;
-    let journal =
+    let mut journal =
         journal.filter(|journal| !arguments.for_uninstall || Some(&journal.shims) == shims.as_ref());
-    let undone = journal.map(|mut journal| journal.undo_to(0)).transpose()?.unwrap_or_default();
-    for step in &undone {
-        writeln!(out, "{}", step.describe_undone())?;
+    let is_wanted = |sort: Sort| arguments.server.is_none_or(|server| server == sort);
+    let mut included = journal.as_ref().map(included_snippets).unwrap_or_default();
+    included.retain(|&(sort, _)| is_wanted(sort));
+    let may_go = |sort: Sort| is_wanted(sort) && included.iter().all(|&(other, _)| other != sort);
+    let undone = journal
+        .as_mut()
+        .map(|journal| undo(journal, may_go, arguments.server.is_none()))
+        .transpose()?
+        .unwrap_or_default();
+    for made in &undone {
+        writeln!(out, "{}", made.step.describe_undone())?;
     }
-    let restored =
-        |wanted: &Path| undone.iter().any(|step| matches!(step, Step::Add { file, .. } if file == wanted));
-    if restored(Path::new(SshdConfig::FILE)) {
-        writeln!(out, "Left to do: reload sshd: systemctl reload ssh")?;
+    let mut needs: Vec<String> = included.iter().map(|(_, task)| task.clone()).collect();
+    if arguments.server.is_none() && included.is_empty() {
+        let ours: Vec<&Path> = shims.as_deref().into_iter().chain([&*executable]).collect();
+        needs.extend(
+            servers::files_that_name(&ours)
+                .iter()
+                .map(|file| format!("take git-throttle out of {}", file.display())),
+        );
     }
-    let mut needs: Vec<String> =
-        (servers::files_that_name(&shims.as_deref().into_iter().chain([&*executable]).collect::<Vec<_>>())
-            .iter())
-        .map(|file| format!("take git-throttle out of {}", file.display()))
-        .collect();
-    needs.extend(forge_is_stale().then(|| "restart Gitea or Forgejo, whose app.ini has changed".into()));
+    for reload in reloads(&undone, is_wanted) {
+        let question = format!("{}?", reload.describe());
+        let is_asking = io::stdin().is_terminal() && !arguments.for_uninstall;
+        if reload.command.is_some()
+            && (!reload.is_a_restart || arguments.yes || is_asking && ask(&question, out)?)
+        {
+            reload.run()?;
+            writeln!(out, "Done: {}", reload.task)?;
+        } else {
+            needs.push(reload.task);
+        }
+    }
     needs.iter().try_for_each(|need| writeln!(out, "Left to do: {need}"))?;
-    if undone.is_empty() && !arguments.for_uninstall {
+    if undone.is_empty() && included.is_empty() && !arguments.for_uninstall {
         writeln!(out, "`enable` has changed nothing here.")?;
     }
     out.flush()?;
@@ -56,6 +79,7 @@ pub fn run(arguments: &Arguments, setup: &Setup, out: &mut impl Write) -> Result
         needs.is_empty() || !arguments.for_uninstall,
         "git would stop working without git-throttle; do what is left, and try again"
     );
+    ensure!(included.is_empty(), "a web server still needs our snippet; do what is left, and run this again");
     let has_turned_the_cache_off =
         setup.config.general.cache.enabled && !Setup::load(setup.places.clone()).config.general.cache.enabled;
     if arguments.for_uninstall || has_turned_the_cache_off {
@@ -65,6 +89,65 @@ pub fn run(arguments: &Arguments, setup: &Setup, out: &mut impl Write) -> Result
         name_what_stays(setup, out)?;
     }
     Ok(())
+}
+
+/// The web servers that would fail without a snippet of ours, each with what the operator must do first.
+fn included_snippets(journal: &Journal) -> Vec<(Sort, String)> {
+    let included = |made: &Made| {
+        let (Step::Add { file, .. }, Some(sort)) = (&made.step, made.server) else { return None };
+        let is_a_snippet = sort.is_web() && file.file_name()?.to_str()?.starts_with(SNIPPET);
+        let includer = servers::includer(sort, file).filter(|_| is_a_snippet)?;
+        Some((sort, format!("take the line that includes {} out of {}", file.display(), includer.display())))
+    };
+    journal.made.iter().filter_map(included).collect()
+}
+
+/// Undoes the servers that `may_go`, and then what none of the rest needs. With `is_for_all`, a server that the operator
+/// has set up by hand needs nothing.
+fn undo(journal: &mut Journal, may_go: impl Fn(Sort) -> bool, is_for_all: bool) -> Result<Vec<Made>> {
+    let mut undone = journal.undo(|made| made.server.is_some_and(&may_go))?;
+    let mut serving = servers::find();
+    serving.retain(|server| server.leads_to_us);
+    let has_others =
+        journal.made.iter().any(|made| made.server.is_some()) || !is_for_all && !serving.is_empty();
+    let accounts = Accounts::read();
+    let is_for = |step: &Step, server: &Server| match step {
+        Step::Member { account, .. } => *account == server.account,
+        Step::Add { file, .. } => accounts
+            .named(&server.account)
+            .is_some_and(|account| *file == Unit::of_logins(account.uid).drop_in()),
+        _ => false,
+    };
+    let is_unused = |made: &Made| {
+        let is_an_accounts = matches!(made.step, Step::Member { .. }) || made.step.is_under(systemd::FOLDER);
+        is_an_accounts && !serving.iter().any(|server| is_for(&made.step, server))
+    };
+    undone.extend(journal.undo(|made| made.server.is_none() && (!has_others || is_unused(made)))?);
+    Ok(undone)
+}
+
+fn reloads(undone: &[Made], is_wanted: impl Fn(Sort) -> bool) -> Vec<Reload> {
+    let has_changed = |path: &str| undone.iter().any(|made| made.step.is_under(path));
+    let mut reloads = Vec::new();
+    if has_changed(systemd::FOLDER) && systemd::is_running() {
+        reloads.push(Reload::of_systemd());
+    }
+    if has_changed(SshdConfig::FILE) {
+        reloads.extend(Reload::of_config(Sort::Ssh));
+    }
+    for sort in [Sort::Nginx, Sort::Apache] {
+        if undone.iter().any(|made| made.server == Some(sort)) {
+            reloads.extend(Reload::of_config(sort));
+        }
+    }
+    // One that is running may still have our shim for its git.
+    for forge in servers::find().iter().filter(|server| server.sort == Sort::Gitea && is_wanted(Sort::Gitea))
+    {
+        if running::is_stale(forge) {
+            reloads.extend(Reload::of_service(forge));
+        }
+    }
+    reloads
 }
 
 /// They are repository contents, and nothing would expire them any more.
@@ -100,14 +183,4 @@ fn name_what_stays(setup: &Setup, out: &mut impl Write) -> Result<()> {
         writeln!(out, "Kept {what}: {}", printable(path.as_os_str().as_encoded_bytes()))?;
     }
     Ok(())
-}
-
-/// Whether one is running that may still have our shim for its git.
-fn forge_is_stale() -> bool {
-    let files = servers::find().into_iter().filter(|server| server.sort == Sort::Gitea);
-    let youngest =
-        files.filter_map(|server| server.file.metadata().ok()?.modified().ok()).map(file_age).min();
-    // It may write the file itself as it starts.
-    youngest
-        .is_some_and(|edited| programs::forges().iter().any(|forge| forge.age_seconds > edited.as_secs() + 2))
 }

@@ -1,26 +1,27 @@
 //! `enable`: putting the shims in front of a server.
 
+use std::cell::Cell;
 use std::io::{self, IsTerminal, Write};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::common::stop_flag;
-use crate::enable::{Extras, Journal, Plan, prove};
+use super::common::{ask, stop_flag};
+use crate::enable::{Extras, Journal, Plan, Proof, Reload, prove};
 use crate::host::accounts::Accounts;
-use crate::host::programs;
-use crate::host::servers::{self, Server, Sort};
+use crate::host::servers::{self, Server, Sort, WEB_ACCOUNTS};
 use crate::host::sshd::SshdConfig;
 use crate::pool::Setup;
 use crate::shim::folder;
 use crate::text::printable;
 
-const USUAL_SHIMS: &str = "/usr/local/libexec/git-throttle";
 /// Only root can give an account its name.
 const USUAL_ACCOUNTS: [&str; 5] = ["git", "gitolite", "gitolite3", "gitea", "forgejo"];
-/// Enough for the default maximum and a queue, and never fewer than the snippets have.
-const WORKERS_PER_CPU: f64 = 24.0;
-const LEAST_WORKERS: usize = 100;
+/// How long a server may take to come back, and how long its old processes may go on answering.
+const STARTS_WITHIN: Duration = Duration::from_secs(120);
+const CHANGES_WITHIN: Duration = Duration::from_secs(5);
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -43,65 +44,126 @@ pub struct Arguments {
     yes: bool,
 }
 
-pub fn run(arguments: &Arguments, setup: Setup, out: &mut impl Write) -> Result<()> {
-    let shims = folder::in_use();
-    let sort = match arguments.server {
-        None => return list(shims.as_deref(), &setup, out),
-        Some(sort @ (Sort::Nginx | Sort::Apache)) => {
-            return print_snippet(sort, shims.as_deref(), &setup, out);
-        }
-        Some(sort) => sort,
-    };
+pub fn run(arguments: &Arguments, setup: &Setup, out: &mut impl Write) -> Result<()> {
+    let Some(sort) = arguments.server else { return list(out) };
     let mut journal = Journal::open()?;
-    let shims = shims.context("there is no shim folder; install with install.sh or the package first")?;
+    let shims =
+        folder::in_use().context("there is no shim folder; install with install.sh or the package first")?;
     let server = choose(sort, arguments)?;
-    let account = server.account.as_deref().unwrap_or_default();
+    let account = server.account.as_str();
     ensure!(
-        arguments.account.is_some() || USUAL_ACCOUNTS.contains(&account),
-        "{} has {account} serve git, but any account could make it look so; if that is right, add --account {account}",
-        server.file.display()
+        arguments.account.is_some()
+            || USUAL_ACCOUNTS.contains(&account)
+            || sort.is_web() && WEB_ACCOUNTS.contains(&account),
+        "{account} seems to serve git by {}, but any account could make it look so; if that is right, add --account {account}",
+        sort.name()
     );
     let is_asking = !arguments.yes && io::stdin().is_terminal();
     let mut offer = |given: bool, question: &str| {
-        anyhow::Ok(given || is_asking && !server.leads_to_us && ask(question, out)?)
+        anyhow::Ok(given || is_asking && journal.made.is_empty() && ask(question, out)?)
     };
     let extras = Extras {
         cache: offer(arguments.cache, "Cache packs on disk, which spares CI most of its CPU time?")?,
         observe: offer(arguments.observe, "Only observe for a first week, and hold nothing back?")?,
     };
-    let plan = Plan::new(server, &shims, extras, &setup)?;
-    if plan.steps.is_empty() {
+    let plan = Plan::new(server, &shims, extras, setup)?;
+    let stop = if plan.steps.is_empty() && plan.reloads.is_empty() {
         writeln!(out, "There is nothing to change.")?;
+        Default::default()
     } else {
-        plan.steps.iter().try_for_each(|step| writeln!(out, "{}", step.describe()))?;
+        plan.steps.iter().try_for_each(|(step, _)| writeln!(out, "{}", step.describe()))?;
+        plan.reloads.iter().try_for_each(|reload| writeln!(out, "{}", reload.describe()))?;
         ensure!(arguments.yes || is_asking, "nothing was changed; add --yes to make these changes");
         ensure!(arguments.yes || ask("Make these changes?", out)?, "nothing was changed");
         out.flush()?;
         journal.shims = shims;
-        journal.make(&plan.steps, &*stop_flag()?, || plan.check())?;
-        writeln!(out, "\nDone. `git-throttle disable` undoes it.")?;
+        stop_flag()?
+    };
+    let proof = carry_out(&plan, arguments, &mut journal, &stop)?;
+    if !plan.steps.is_empty() {
+        writeln!(out, "\nDone. `git-throttle disable {}` undoes it.", sort.name())?;
     }
-    conclude(&plan, &Setup::load(setup.places), out)
+    plan.advice.iter().chain(&plan.left).try_for_each(|task| writeln!(out, "Left to do: {task}"))?;
+    match proof {
+        Some(Proof::Protected) => {
+            writeln!(out, "Protected: a request by {} has taken a ticket.", sort.name())?
+        }
+        Some(_) => writeln!(
+            out,
+            "Observing: a request by {} has taken a ticket, and nothing is held back.",
+            sort.name()
+        )?,
+        None => {
+            out.flush()?;
+            bail!("{} is not protected yet; do what is left, and run this again", sort.name())
+        }
+    }
+    Ok(())
 }
 
-fn ask(question: &str, out: &mut impl Write) -> Result<bool> {
-    write!(out, "{question} [y/N] ")?;
-    out.flush()?;
-    let mut answer = String::new();
-    io::stdin().read_line(&mut answer)?;
-    Ok(answer.trim_start().starts_with(['y', 'Y']))
+/// Makes the changes, and returns the proof that they work; `None` if that must wait for the operator. If they do not
+/// work, it puts everything back.
+fn carry_out(
+    plan: &Plan,
+    arguments: &Arguments,
+    journal: &mut Journal,
+    stop: &AtomicBool,
+) -> Result<Option<Proof>> {
+    let (has_reloaded, mut proof) = (Cell::new(false), None);
+    let made = journal.make(&plan.steps, stop, || {
+        plan.check()?;
+        has_reloaded.set(true);
+        plan.reloads.iter().try_for_each(Reload::run)?;
+        if plan.left.is_empty() {
+            proof = Some(await_proof(plan, arguments, stop)?);
+        }
+        Ok(())
+    });
+    if made.is_err() && has_reloaded.get() && !plan.steps.is_empty() {
+        for reload in &plan.reloads {
+            reload
+                .run()
+                .with_context(|| format!("the changes were taken back, but you must {}", reload.task))?;
+        }
+    }
+    made.map(|()| proof)
+}
+
+fn await_proof(plan: &Plan, arguments: &Arguments, stop: &AtomicBool) -> Result<Proof> {
+    let (started, sort) = (Instant::now(), plan.server.sort);
+    loop {
+        // Its files have changed, and a forge may be found only while it runs.
+        let server = match sort {
+            Sort::Gitea => {
+                Server { account: plan.server.account.clone(), ..servers::gitea(&plan.server.file)? }
+            }
+            _ => choose(sort, arguments)?,
+        };
+        let (cause, patience) = match prove(&server) {
+            Proof::Failed(cause) => (cause, CHANGES_WITHIN),
+            Proof::Stale(cause) | Proof::Unknown(cause) => (cause, STARTS_WITHIN),
+            proof => return Ok(proof),
+        };
+        let may_change =
+            !plan.reloads.is_empty() && started.elapsed() < patience && !stop.load(Ordering::Relaxed);
+        ensure!(may_change, "{} is not protected: {}", sort.name(), printable(cause.as_bytes()));
+        std::thread::sleep(Duration::from_millis(100));
+    }
 }
 
 fn choose(sort: Sort, arguments: &Arguments) -> Result<Server> {
-    let is_wanted = |server: &Server| {
-        server.sort == sort && (arguments.account.is_none() || server.account == arguments.account)
-    };
-    let mut found: Vec<Server> = servers::find().into_iter().filter(is_wanted).collect();
+    let named =
+        |server: Server| Server { account: arguments.account.clone().unwrap_or(server.account), ..server };
+    let mut found: Vec<Server> = servers::find().into_iter().filter(|server| server.sort == sort).collect();
+    if sort.is_web() {
+        let first = found.into_iter().min_by_key(|server| server.leads_to_us);
+        return Ok(named(first.unwrap_or_else(|| servers::web(sort, "its config".into(), PathBuf::new()))));
+    }
+    found.retain(|server| arguments.account.as_ref().is_none_or(|account| *account == server.account));
     match (sort, &arguments.app_ini) {
         (Sort::Gitea, Some(file)) => {
-            let server = servers::gitea(&std::path::absolute(file)?)
-                .with_context(|| format!("cannot read {}", file.display()))?;
-            Ok(Server { account: arguments.account.clone().or(server.account), ..server })
+            let server = servers::gitea(&std::path::absolute(file)?);
+            server.map(named).with_context(|| format!("cannot read {}", file.display()))
         }
         _ if found.len() == 1 => Ok(found.remove(0)),
         _ if found.len() > 1 => {
@@ -119,72 +181,25 @@ fn choose(sort: Sort, arguments: &Arguments) -> Result<Server> {
     }
 }
 
-fn conclude(plan: &Plan, setup: &Setup, out: &mut impl Write) -> Result<()> {
-    let way: &str = plan.server.sort.into();
-    let is_proved = prove(plan, setup)?;
-    if is_proved {
-        writeln!(out, "Protected: a request by {way} has taken a ticket.")?;
-    }
-    let confirm = (!is_proved)
-        .then(|| format!("clone once, and run this again or: git-throttle doctor --expect {way}"));
-    plan.left.iter().chain(&confirm).try_for_each(|task| writeln!(out, "Left to do: {task}"))?;
-    if !plan.steps.is_empty() && !setup.config.general.cache.enabled {
-        writeln!(
-            out,
-            "To cache packs too, run this with --cache. To hold nothing back at first, with --observe."
-        )?;
-    }
-    Ok(())
-}
-
-fn list(shims: Option<&Path>, setup: &Setup, out: &mut impl Write) -> Result<()> {
+fn list(out: &mut impl Write) -> Result<()> {
     let servers = servers::find();
-    for Server { sort, account, file, leads_to_us } in &servers {
-        let (name, account): (&str, _) = (sort.into(), account.as_deref().unwrap_or("-"));
-        let state = if *leads_to_us { "protected" } else { "NOT protected" };
-        writeln!(
-            out,
-            "{}",
-            printable(format!("{name:<9} {account:<10} {state:<14} {}", file.display()).as_bytes())
-        )?;
+    for server in &servers {
+        let state = match prove(server) {
+            Proof::Protected => "protected",
+            Proof::Observed => "observing",
+            Proof::Unknown(_) if server.leads_to_us => "not tried",
+            _ => "NOT protected",
+        };
+        let row =
+            format!("{:<9} {:<10} {state:<14} {}", server.sort.name(), server.account, server.file.display());
+        writeln!(out, "{}", printable(row.as_bytes()))?;
     }
-    match () {
-        () if !nix::unistd::geteuid().is_root() => writeln!(out, "Only root can see them all.")?,
-        () if servers.is_empty() => writeln!(
+    if !nix::unistd::geteuid().is_root() {
+        writeln!(out, "Only root can see and try them all.")?;
+    } else if servers.is_empty() {
+        writeln!(
             out,
             "No git server was found. For an account that serves SSH: git-throttle enable ssh --account NAME"
-        )?,
-        () => {}
-    }
-    for sort in [Sort::Ssh, Sort::Gitolite, Sort::Gitea, Sort::Nginx, Sort::Apache] {
-        match sort {
-            _ if servers.iter().all(|server| server.sort != sort || server.leads_to_us) => {}
-            Sort::Nginx | Sort::Apache => print_snippet(sort, shims, setup, out)?,
-            _ => writeln!(out, "To protect it: git-throttle enable {}", <&str>::from(sort))?,
-        }
-    }
-    Ok(())
-}
-
-/// Web servers' configs are too varied to edit.
-fn print_snippet(sort: Sort, shims: Option<&Path>, setup: &Setup, out: &mut impl Write) -> Result<()> {
-    let running = programs::cgi_workers().into_values().filter(|_| sort == Sort::Nginx);
-    let workers = running
-        .chain([LEAST_WORKERS, (setup.machine().cpus * WORKERS_PER_CPU) as usize])
-        .max()
-        .unwrap_or_default();
-    let snippets: &[&str] = match sort {
-        Sort::Nginx => {
-            &[include_str!("../../shims/nginx.conf"), include_str!("../../shims/fcgiwrap.default")]
-        }
-        _ => &[include_str!("../../shims/apache.conf")],
-    };
-    for snippet in snippets.iter().chain([&include_str!("../../shims/http.toml")]) {
-        let text = snippet.replace(&LEAST_WORKERS.to_string(), &workers.to_string());
-        write!(
-            out,
-            "\n{}",
-            text.replace(USUAL_SHIMS, &shims.unwrap_or(Path::new(USUAL_SHIMS)).to_string_lossy())
         )?;
     }
     Ok(())

@@ -154,7 +154,7 @@ fn operate(command: &Command, cli: &Cli, setup: Setup, out: &mut impl Write) -> 
         Command::Repack(arguments) => return repack::run(arguments, &setup),
         Command::Status(arguments) => status::run(arguments, setup, out),
         Command::Report(arguments) => report::run(arguments, &setup, out),
-        Command::Enable(arguments) => enable::run(arguments, setup, out),
+        Command::Enable(arguments) => enable::run(arguments, &setup, out),
         Command::Disable(arguments) => disable::run(arguments, &setup, out),
         Command::Top => top::run(setup),
         Command::Metrics(arguments) => metrics::run(arguments, setup, out),

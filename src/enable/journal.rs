@@ -11,17 +11,35 @@ use serde::{Deserialize, Serialize};
 
 use super::file::ConfigFile;
 use super::step::Step;
+use crate::host::servers::Sort;
 use crate::sys::lock::flock_within;
 use crate::sys::trust::ensure_only_root_can_change;
 
 /// Only root can read it, since it has copies of config files.
 const FILE: &str = "/etc/git-throttle/enabled.json";
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
 
 #[derive(Serialize, Deserialize)]
-struct Made {
-    step: Step,
+pub struct Made {
+    pub step: Step,
+    /// The server that it is for; `None` if others may need it too.
+    pub server: Option<Sort>,
     before: Option<Vec<u8>>,
+}
+
+/// Version 1 did not say which server a step was for.
+fn server_in_version_1(step: &Step) -> Option<Sort> {
+    match step {
+        Step::Shell { .. } => Some(Sort::Ssh),
+        Step::Add { lines, .. } if lines.contains("\nMatch User ") || step.is_under("/etc/shells") => {
+            Some(Sort::Ssh)
+        }
+        Step::Add { file, .. } if file.ends_with(".gitolite.rc") => Some(Sort::Gitolite),
+        Step::Add { file, lines, .. } if lines.contains("\n[git]\n") || file.ends_with("gitea.toml") => {
+            Some(Sort::Gitea)
+        }
+        _ => None,
+    }
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -29,7 +47,7 @@ pub struct Journal {
     version: u32,
     /// The shim folder that the changes lead to.
     pub shims: PathBuf,
-    made: Vec<Made>,
+    pub made: Vec<Made>,
     #[serde(skip)]
     _lock: Option<File>,
 }
@@ -47,8 +65,13 @@ impl Journal {
         ensure_only_root_can_change(Path::new(FILE)).with_context(|| format!("{FILE} is not trusted"))?;
         let content = if Self::exists() { ConfigFile::open(Path::new(FILE))?.content } else { None };
         let stored = content.map(|bytes| serde_json::from_slice::<Self>(&bytes)).transpose();
-        let journal = stored.with_context(|| format!("{FILE} is damaged"))?.unwrap_or_default();
+        let mut journal = stored.with_context(|| format!("{FILE} is damaged"))?.unwrap_or_default();
         ensure!(journal.version <= VERSION, "{FILE} is of a later version of git-throttle");
+        if journal.version == 1 {
+            for made in &mut journal.made {
+                made.server = server_in_version_1(&made.step);
+            }
+        }
         Ok(Self { version: VERSION, _lock: Some(lock), ..journal })
     }
 
@@ -64,15 +87,15 @@ impl Journal {
     /// Makes every step and then runs `check`. If either fails, or `stop` is raised, puts everything back.
     pub fn make(
         &mut self,
-        steps: &[Step],
+        steps: &[(Step, Option<Sort>)],
         stop: &AtomicBool,
         check: impl FnOnce() -> Result<()>,
     ) -> Result<()> {
         let earlier = self.made.len();
-        let make = |step: &Step| {
+        let make = |(step, server): &(Step, Option<Sort>)| {
             ensure!(!stop.load(Ordering::Relaxed), "interrupted");
             step.make(|before| {
-                self.made.push(Made { step: step.clone(), before });
+                self.made.push(Made { step: step.clone(), server: *server, before });
                 self.save()
             })
         };
@@ -82,19 +105,26 @@ impl Journal {
         else {
             return Ok(());
         };
-        self.undo_to(earlier).with_context(|| {
+        self.undo_from(earlier, |_| true).with_context(|| {
             format!("{error:#}; run `git-throttle disable`, since putting things back failed too")
         })?;
         Err(error.context("nothing was changed"))
     }
 
-    /// Undoes all but the first `kept` changes, the last first. Returns what they were.
-    pub fn undo_to(&mut self, kept: usize) -> Result<Vec<Step>> {
+    /// Undoes the changes that are `wanted`, the last first, and returns them.
+    pub fn undo(&mut self, wanted: impl Fn(&Made) -> bool) -> Result<Vec<Made>> {
+        self.undo_from(0, wanted)
+    }
+
+    fn undo_from(&mut self, first: usize, wanted: impl Fn(&Made) -> bool) -> Result<Vec<Made>> {
         let mut undone = Vec::new();
-        while let Some(Made { step, before }) = self.made[kept..].last() {
-            step.undo(before.as_deref())?;
-            undone.extend(self.made.pop().map(|made| made.step));
-            self.save()?;
+        for index in (first..self.made.len()).rev() {
+            let made = &self.made[index];
+            if wanted(made) {
+                made.step.undo(made.before.as_deref())?;
+                undone.push(self.made.remove(index));
+                self.save()?;
+            }
         }
         Ok(undone)
     }

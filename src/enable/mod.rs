@@ -2,11 +2,15 @@
 
 mod file;
 mod journal;
+mod login;
 mod plan;
 mod proof;
+mod reload;
+mod service;
 mod step;
 
-pub use journal::Journal;
+pub use journal::{Journal, Made};
 pub use plan::{Extras, Plan};
-pub use proof::prove;
+pub use proof::{Proof, prove};
+pub use reload::Reload;
 pub use step::Step;

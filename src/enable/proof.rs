@@ -1,65 +1,177 @@
-//! Making a request as sshd would, and seeing it take a ticket.
+//! Making a request as a server would now, and seeing whether it takes a ticket.
 
-use std::io::Write;
-use std::process::Stdio;
+use std::ffi::OsStr;
+use std::io::{Seek, Write};
+use std::path::Path;
+use std::process::Command;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
+use nix::unistd::geteuid;
 
-use super::plan::Plan;
-use crate::host::accounts::Accounts;
+use crate::host::accounts::{Account, Accounts};
 use crate::host::keys::Keys;
-use crate::host::servers::Sort;
-use crate::host::tools::run_as;
-use crate::pool::Setup;
-use crate::pool::snapshot::Observer;
+use crate::host::procfs::slurp;
+use crate::host::running;
+use crate::host::servers::{Server, Sort, ini_value};
+use crate::host::sshd::{Settings, SshdConfig};
+use crate::host::tools::{run_as, run_like, streams_of, tool};
+use crate::pool::probe::{self, Reply};
+use crate::sys::process::in_own_session;
 
-/// Gitolite's first few keys are tried, for one that may read one of its own two repositories.
+/// A ticket is taken before git looks for the repository.
+const NOWHERE: &str = "/nonexistent";
+/// This many of gitolite's keys are tried.
 const MOST_KEYS: usize = 3;
 
-/// Whether a request by the plan's way in is known to take a ticket. Where only the server itself can make one, that is
-/// whether one has.
-pub fn prove(plan: &Plan, setup: &Setup) -> Result<bool> {
-    let ways: &[&str] = match plan.server.sort {
-        Sort::Gitolite => &["gitolite"],
-        Sort::Gitea => &["gitea"],
-        _ => &["ssh", "force-command"],
-    };
-    let tickets = || {
-        let seen = Observer::new(setup.clone(), false).snapshot()?.ways_in;
-        anyhow::Ok(ways.iter().filter_map(|way| seen.get(way)).map(|way| way.admitted).sum::<u64>())
-    };
+#[derive(PartialEq)]
+pub enum Proof {
+    Protected,
+    /// It takes a ticket, and the mode is `observe`.
+    Observed,
+    /// Each of these has the reason.
+    Failed(String),
+    Stale(String),
+    Unknown(String),
+}
+
+impl Proof {
+    pub fn took_a_ticket(&self) -> bool {
+        matches!(self, Self::Protected | Self::Observed)
+    }
+}
+
+pub fn prove(server: &Server) -> Proof {
     let accounts = Accounts::read();
-    let account = accounts.named(&plan.account).context("the account has gone")?;
-    let ask = |repo: &str| format!("git-upload-pack '{repo}'");
-    let requests: Vec<(String, String)> = match plan.server.sort {
-        Sort::Gitolite => {
-            let commands = Keys::of(&account, None)
-                .commands()
-                .take(MOST_KEYS)
-                .map(|words| words.join(" "))
-                .collect::<Vec<_>>();
-            commands
-                .iter()
-                .flat_map(|command| ["testing", "gitolite-admin"].map(|repo| (command.clone(), ask(repo))))
-                .collect()
-        }
-        // A ticket is taken before git looks for the repository.
-        Sort::Ssh if account.shell.starts_with(&plan.shims) => vec![(ask("/nonexistent"), String::new())],
-        _ => return Ok(!plan.is_delayed && tickets()? > 0),
+    let Some(account) = accounts.named(&server.account) else {
+        return Proof::Unknown(format!("there is no account {} in /etc/passwd", server.account));
     };
-    let before = tickets()?;
-    for (command, original) in requests {
-        let mut request = run_as(account.name, "timeout");
-        request.arg("10").arg(account.shell).args(["-c", &command]);
-        request
-            .env("SSH_CONNECTION", "127.0.0.1 1 127.0.0.1 22")
-            .envs((!original.is_empty()).then_some(("SSH_ORIGINAL_COMMAND", original)));
-        let mut child = request.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
-        let _ = child.stdin.take().map(|mut input| input.write_all(b"0000"));
-        child.wait()?;
-        if tickets()? > before {
-            return Ok(true);
+    if !geteuid().is_root() && (!server.sort.is_login() || geteuid().as_raw() != account.uid) {
+        return Proof::Unknown("only root can try it".into());
+    }
+    let requests = match server.sort {
+        Sort::Ssh | Sort::Gitolite => logins(server.sort, &account),
+        Sort::Nginx if running::master(Sort::Nginx).is_none() => {
+            return Proof::Unknown("nginx is not running".into());
+        }
+        _ => match running::woken_worker(server) {
+            Some(pid) => of_service(server, pid, account.uid).map(|request| vec![request]),
+            None => return Proof::Unknown(format!("{} is not running", worker_name(server.sort))),
+        },
+    };
+    match requests.and_then(|requests| make(server, requests)) {
+        Ok(proof) if proof.took_a_ticket() && running::is_stale(server) => {
+            let name = if server.sort == Sort::Ssh { "sshd" } else { server.sort.name() };
+            Proof::Stale(format!("{name} has not read its config since that changed"))
+        }
+        Ok(proof) => proof,
+        Err(error) => Proof::Failed(format!("{error:#}")),
+    }
+}
+
+fn worker_name(sort: Sort) -> &'static str {
+    if sort == Sort::Nginx { "fcgiwrap" } else { sort.name() }
+}
+
+/// The first request that comes to us decides.
+fn make(server: &Server, requests: Vec<Command>) -> Result<Proof> {
+    for mut request in requests {
+        let [_, stderr] = streams_of(&mut request)?;
+        match probe::find_reply(&stderr) {
+            Some(Reply::Enforced) => return Ok(Proof::Protected),
+            Some(Reply::Observed) => return Ok(Proof::Observed),
+            Some(Reply::Failed(cause)) => return Ok(Proof::Failed(cause.into())),
+            None => {}
         }
     }
-    Ok(false)
+    let hint = match server.sort {
+        _ if !server.leads_to_us => format!("{} does not lead to the shims", server.file.display()),
+        Sort::Ssh => format!("`mode` is \"off\", or a start-up file of {}'s shell sets PATH", server.account),
+        Sort::Gitolite => "`mode` is \"off\", or a trigger sets PATH".into(),
+        _ => format!("`mode` is \"off\", or {} is no shim", server.program.display()),
+    };
+    Ok(Proof::Failed(format!("a request took no ticket: {hint}")))
+}
+
+fn of_service(server: &Server, pid: u32, uid: u32) -> Result<Command> {
+    let mut request = run_like(pid, uid, &server.program)?;
+    if server.sort == Sort::Gitea {
+        request
+            .args(["upload-pack", "--stateless-rpc", "--advertise-refs", NOWHERE])
+            .env("GITEA_REPO_NAME", "probe");
+    } else {
+        request.envs([("REQUEST_METHOD", "GET"), ("GIT_PROJECT_ROOT", NOWHERE), ("PATH_INFO", "/HEAD")]);
+    }
+    request.env(probe::VARIABLE, "1");
+    Ok(request)
+}
+
+/// The PATH of a login for which sshd sets none.
+pub fn login_path() -> String {
+    let system = slurp("/etc/environment").unwrap_or_default();
+    ini_value(&system, "", "PATH").unwrap_or("/usr/local/bin:/usr/bin:/bin").into()
+}
+
+/// `program` as `account`, which is this process's own unless that is root.
+fn as_account(account: &Account, program: impl AsRef<OsStr>) -> Command {
+    if geteuid().is_root() {
+        return run_as(account.name, program);
+    }
+    let mut command = tool(program);
+    command.env("HOME", account.home).env("USER", account.name);
+    in_own_session(&mut command);
+    command
+}
+
+/// As sshd would start them: through the account's shell, which reads its start-up files.
+fn logins(sort: Sort, account: &Account) -> Result<Vec<Command>> {
+    let files = SshdConfig::read();
+    let (environment, forced) = if geteuid().is_root() {
+        let settings = Settings::ask(account.name)?;
+        (settings.values("SetEnv"), settings.values("ForceCommand").pop())
+    } else {
+        let value = |keyword: &str| files.as_ref()?.value_for(account.name, keyword);
+        (value("setenv").and_then(shlex::split).unwrap_or_default(), value("forcecommand").map(String::from))
+    };
+    let forced = forced.filter(|command| command != "none");
+    let keys = Keys::of(account, files.as_ref());
+    let login = |of_key: Option<&Vec<String>>, repo: &str| {
+        let asked = format!("git-upload-pack '{repo}'");
+        let bound = forced.clone().or_else(|| shlex::try_join(of_key?.iter().map(String::as_str)).ok());
+        let mut request = as_account(account, "env");
+        request.args([format!("PATH={}", login_path()), format!("{}=1", probe::VARIABLE)]);
+        request
+            .args(["SSH_CLIENT=127.0.0.1 1 22", "SSH_CONNECTION=127.0.0.1 1 127.0.0.1 22"])
+            .args(&environment);
+        request.args(bound.iter().map(|_| format!("SSH_ORIGINAL_COMMAND={asked}")));
+        request.arg(account.shell).arg("-c").arg(bound.unwrap_or(asked));
+        request
+    };
+    if sort == Sort::Ssh {
+        let ours = keys.commands().find(|words| words.iter().any(|word| word.contains("git-throttle")));
+        return Ok(vec![login(ours.as_ref(), NOWHERE)]);
+    }
+    let commands = gitolite_commands(account, &keys)?;
+    Ok(commands
+        .iter()
+        .flat_map(|words| ["gitolite-admin", "testing"].map(|repo| login(Some(words), repo)))
+        .collect())
+}
+
+/// The commands of a few keys, those of gitolite's administrators first.
+fn gitolite_commands(account: &Account, keys: &Keys) -> Result<Vec<Vec<String>>> {
+    let is_gitolites = |words: &Vec<String>| words.len() > 1 && words[0].ends_with("gitolite-shell");
+    let mut commands: Vec<Vec<String>> = keys.commands().filter(is_gitolites).collect();
+    ensure!(!commands.is_empty(), "{} has no key of gitolite's", account.name);
+    let mut users = tempfile::tempfile()?;
+    commands.iter().try_for_each(|words| writeln!(users, "{}", words[1]))?;
+    users.rewind()?;
+    let folder = Path::new(&commands[0][0]).parent().context("gitolite-shell is in no folder")?;
+    let mut ask = as_account(account, "sh");
+    ask.args(["-c", r#"PATH=$PATH:$0 gitolite access gitolite-admin % R any"#]).arg(folder).stdin(users);
+    let [answers, _] = streams_of(&mut ask)?;
+    let allowed = answers.lines().filter(|line| !line.contains("DENIED"));
+    let administrators: Vec<&str> = allowed.filter_map(|line| line.split('\t').nth(1)).collect();
+    commands.sort_by_key(|words| !administrators.contains(&words[1].as_str()));
+    commands.truncate(MOST_KEYS);
+    Ok(commands)
 }

@@ -10,7 +10,8 @@ use serde::{Deserialize, Serialize};
 
 use super::file::ConfigFile;
 use crate::host::accounts::Accounts;
-use crate::host::sshd::SshdConfig;
+use crate::host::sshd::{Settings, SshdConfig};
+use crate::host::systemd;
 use crate::host::tools::{output_of, tool};
 use crate::sys::folder::Folder;
 
@@ -74,6 +75,11 @@ fn without_lines(content: &[u8], lines: &str) -> Vec<u8> {
 }
 
 impl Step {
+    /// Whether it adds to the file `path`, or to one in that folder.
+    pub fn is_under(&self, path: &str) -> bool {
+        matches!(self, Self::Add { file, .. } if file.starts_with(path))
+    }
+
     pub fn describe(&self) -> String {
         match self {
             Self::Add { file, lines, is_at_top } => {
@@ -126,7 +132,7 @@ impl Step {
         note(file.content.clone())?;
         let check = |fresh: &Path| {
             if path == Path::new(SshdConfig::FILE) {
-                output_of(tool("sshd").args(["-t", "-f"]).arg(fresh))?;
+                Settings::ask_of(fresh, "root")?;
             }
             Ok(())
         };
@@ -160,7 +166,14 @@ impl Step {
                     without_lines(now, lines)
                 };
                 match () {
-                    () if before.is_none() && restored.is_empty() => Ok(file.remove()?),
+                    () if before.is_none() && restored.is_empty() => {
+                        file.remove()?;
+                        if self.is_under(systemd::FOLDER) {
+                            // The folder of drop-ins, unless it has others.
+                            let _ = path.parent().map(fs::remove_dir);
+                        }
+                        Ok(())
+                    }
                     () if restored == now || before == Some(now) => Ok(()),
                     () => file.replace(&restored, 0o644, |_| Ok(())),
                 }

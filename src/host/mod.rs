@@ -11,9 +11,11 @@ pub mod process;
 pub mod procfs;
 pub mod programs;
 mod reading;
+pub mod running;
 pub mod servers;
 pub mod sshd;
 mod system;
+pub mod systemd;
 pub mod tools;
 pub mod var_tmp;
 

@@ -1,11 +1,13 @@
-//! nginx's configuration, as far as is needed to see whether it takes a client's word for its user name.
+//! nginx's configuration, as far as is needed to see how it runs git, and whether it takes a client's word for its name.
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 use super::procfs::slurp;
 
 const FOLDER: &str = "/etc/nginx";
+const MAIN_FILE: &str = "/etc/nginx/nginx.conf";
 const MOST_DEPTH: u32 = 32;
 
 struct Directive {
@@ -70,6 +72,48 @@ fn parse(
         }
     }
     directives
+}
+
+/// A location that runs `git-http-backend`.
+pub struct Backend {
+    /// The file that names the `program`.
+    pub file: PathBuf,
+    pub program: PathBuf,
+    /// Where it finds fcgiwrap, if that is a Unix socket.
+    pub socket: Option<PathBuf>,
+}
+
+fn find_backends(block: &[Directive], found: &mut Vec<Backend>) {
+    let mut socket = None;
+    let mut script = None;
+    for directive in block {
+        match &directive.words[..] {
+            [name, address] if name == "fastcgi_pass" => {
+                socket = address.strip_prefix("unix:").map(PathBuf::from)
+            }
+            [name, key, program] if name == "fastcgi_param" && key == "SCRIPT_FILENAME" => {
+                script = Some((&directive.file, program))
+            }
+            _ => find_backends(&directive.block, found),
+        }
+    }
+    if let Some((file, program)) = script.filter(|(_, program)| program.ends_with("git-http-backend")) {
+        found.push(Backend { file: file.clone(), program: program.into(), socket });
+    }
+}
+
+/// Those that are in force, or will be after a reload.
+pub fn backends() -> Vec<Backend> {
+    let mut found = Vec::new();
+    find_backends(&read(Path::new(MAIN_FILE), &mut BTreeSet::new(), 0), &mut found);
+    found
+}
+
+/// When the newest of the files in force was written.
+pub fn changed() -> Option<SystemTime> {
+    let mut files = BTreeSet::from([MAIN_FILE.into()]);
+    read(Path::new(MAIN_FILE), &mut files, 0);
+    files.iter().filter_map(|file| file.metadata().ok()?.modified().ok()).max()
 }
 
 /// What a block passes on to those inside it.

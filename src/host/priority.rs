@@ -9,7 +9,7 @@ use std::path::Path;
 use std::sync::LazyLock;
 use std::time::Duration;
 
-use nix::unistd::{Pid, getsid};
+use nix::unistd::{Pid, getpgid, getpgrp, getpid, getppid, getsid, setpgid, setsid};
 
 use super::cgroup::Cgroups;
 use super::process::{family, is_git_worker, is_ours, threads};
@@ -69,7 +69,14 @@ fn lower_worker(pid: u32, niceness: u8, has_own_group: bool) {
 /// signal its process group.
 pub fn take_own_session_under_sshd() {
     if env::var_os("SSH_CONNECTION").is_some() && env::var_os("SSH_TTY").is_none() {
-        let _ = nix::unistd::setsid();
+        // A group's leader, as `gitea serv` makes us, cannot start a session. It leads a group again once it has.
+        let own = getpgrp();
+        if own == getpid() && getsid(None) != Ok(own) {
+            let _ = getpgid(Some(getppid())).and_then(|parents| setpgid(own, parents));
+        }
+        if setsid().is_err() {
+            let _ = setpgid(getpid(), own);
+        }
     }
 }
 

@@ -1,9 +1,10 @@
 //! Single processes and their families, from `/proc`.
 
 use std::fs;
-use std::time::Duration;
+use std::os::unix::fs::MetadataExt;
+use std::time::{Duration, SystemTime};
 
-use nix::time::clock_getcpuclockid;
+use nix::time::{ClockId, clock_getcpuclockid};
 use nix::unistd::{Pid, SysconfVar, getppid, sysconf};
 
 use super::procfs::{field, slurp};
@@ -27,10 +28,14 @@ pub(super) struct Stat {
 impl Stat {
     /// Its own, to the nanosecond, and that of the children it has waited for, to the clock tick.
     pub fn cpu_time(&self, pid: u32) -> Duration {
-        let tick = Duration::from_secs(1) / sysconf(SysconfVar::CLK_TCK).ok().flatten().unwrap_or(100) as u32;
+        let tick = tick();
         let own = clock_getcpuclockid(Pid::from_raw(pid as i32)).and_then(|clock| clock.now());
         own.map_or(tick * self.own_ticks as u32, Duration::from) + tick * self.reaped_ticks as u32
     }
+}
+
+fn tick() -> Duration {
+    Duration::from_secs(1) / sysconf(SysconfVar::CLK_TCK).ok().flatten().unwrap_or(100) as u32
 }
 
 pub(super) fn stat(pid: u32) -> Option<Stat> {
@@ -59,6 +64,52 @@ pub fn started(pid: u32) -> Option<u64> {
 
 pub fn all() -> Vec<u32> {
     numbers_in("/proc")
+}
+
+/// The processes that we may look into, but for those in containers.
+pub fn of_this_host() -> impl Iterator<Item = u32> {
+    let signs = |process: &str| {
+        ["root", "ns/pid"].map(|name| {
+            fs::metadata(format!("/proc/{process}/{name}")).ok().map(|status| (status.dev(), status.ino()))
+        })
+    };
+    let own = signs("self");
+    all().into_iter().filter(move |pid| signs(&pid.to_string()) == own)
+}
+
+pub fn parent(pid: u32) -> Option<u32> {
+    Some(stat(pid)?.parent)
+}
+
+pub fn uid(pid: u32) -> Option<u32> {
+    Some(field(&slurp(format!("/proc/{pid}/status"))?, "Uid")? as u32)
+}
+
+/// By the date, and rounded up to the clock tick.
+pub fn start_time(pid: u32) -> Option<SystemTime> {
+    let uptime = Duration::from(ClockId::CLOCK_BOOTTIME.now().ok()?);
+    Some(SystemTime::now() - uptime.saturating_sub(tick().mul_f64((started(pid)? + 1) as f64)))
+}
+
+/// What each of its descriptors leads to.
+pub fn open_files(pid: u32) -> Vec<String> {
+    let links = fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten();
+    links.filter_map(|link| Some(fs::read_link(link.path()).ok()?.display().to_string())).collect()
+}
+
+/// Whether it accepts connections on any socket.
+pub fn listens(pid: u32) -> bool {
+    let open = open_files(pid);
+    // Each table, with the column and the value that mark a listener, and the column of the inode.
+    let tables = [("tcp", 3, "0A", 9), ("tcp6", 3, "0A", 9), ("unix", 3, "00010000", 6)];
+    tables.into_iter().any(|(name, state, listening, inode)| {
+        slurp(format!("/proc/{pid}/net/{name}")).unwrap_or_default().lines().any(|line| {
+            let cells: Vec<&str> = line.split_whitespace().collect();
+            cells.len() > inode
+                && cells[state] == listening
+                && open.contains(&format!("socket:[{}]", cells[inode]))
+        })
+    })
 }
 
 fn numbers_in(folder: &str) -> Vec<u32> {
@@ -118,7 +169,11 @@ pub fn is_receive_pack(pid: u32) -> bool {
     runs(&command(pid), "receive-pack")
 }
 
-pub(super) fn is_service(pid: u32) -> bool {
+pub fn is_upload_archive(pid: u32) -> bool {
+    runs(&command(pid), "upload-archive")
+}
+
+pub fn is_service(pid: u32) -> bool {
     let command = command(pid);
     runs(&command, "upload-pack") || runs(&command, "receive-pack")
 }

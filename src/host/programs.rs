@@ -4,6 +4,8 @@ use std::collections::BTreeMap;
 
 use sysinfo::{Pid, ProcessRefreshKind, ProcessesToUpdate, System, UpdateKind};
 
+use super::process::{self, executed_name};
+
 fn processes() -> Option<System> {
     let mut system = System::new().ok()?;
     system.refresh_processes_specifics(
@@ -48,21 +50,20 @@ pub fn cgi_workers() -> BTreeMap<u32, usize> {
     groups.into_iter().map(|(pid, workers): (u32, usize)| (pid, workers.max(1))).collect()
 }
 
-/// A running Gitea or Forgejo.
-pub struct Forge {
-    pub command: Vec<String>,
-    pub age_seconds: u64,
+/// This host's processes whose names start with one of `names`, oldest first. Any account can give a process any name.
+pub fn named(names: &[&str]) -> Vec<u32> {
+    let is_wanted =
+        |pid: &u32| executed_name(*pid).is_some_and(|name| names.iter().any(|start| name.starts_with(start)));
+    let mut found: Vec<u32> = process::of_this_host().filter(is_wanted).collect();
+    found.sort_by_key(|&pid| (process::started(pid), pid));
+    found
 }
 
-pub fn forges() -> Vec<Forge> {
-    let Some(system) = processes() else { return Vec::new() };
-    let named = ["gitea", "forgejo"]
-        .into_iter()
-        .flat_map(|name| system.processes_by_name(name.as_ref()).collect::<Vec<_>>());
-    named
-        .map(|forge| Forge {
-            command: super::process::command(forge.pid().as_u32()),
-            age_seconds: forge.run_time(),
-        })
-        .collect()
+pub const FORGES: [&str; 2] = ["gitea", "forgejo"];
+
+/// Any that may be a process of Gitea or Forgejo, also those that we may not look into.
+pub fn forges() -> Vec<u32> {
+    let is_a_forge =
+        |pid: &u32| executed_name(*pid).is_some_and(|name| FORGES.iter().any(|part| name.contains(part)));
+    process::all().into_iter().filter(is_a_forge).collect()
 }

@@ -4,13 +4,14 @@ use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
 use nix::fcntl::OFlag;
+use serde::{Deserialize, Serialize};
 use strum::IntoStaticStr;
 
 use super::accounts::{Account, Accounts};
 use super::keys::{self, Keys};
 use super::procfs::slurp;
-use super::programs;
 use super::sshd::SshdConfig;
+use super::{nginx, process, programs};
 use crate::sys::trust::Place;
 
 const APP_INIS: [&str; 7] = [
@@ -24,6 +25,12 @@ const APP_INIS: [&str; 7] = [
 ];
 const NGINX: [&str; 1] = ["/etc/nginx/**/*"];
 const APACHE: [&str; 2] = ["/etc/apache2/**/*", "/etc/httpd/conf*/*"];
+/// Debian's package links `~/.gitolite.rc` to this.
+const PACKAGED_GITOLITE_RC: &str = "/etc/gitolite3/gitolite.rc";
+/// Only root can give an account its name.
+pub const WEB_ACCOUNTS: [&str; 4] = ["www-data", "nginx", "apache", "http"];
+/// The name of each file that `enable` makes for a web server's config to include starts with this.
+pub const SNIPPET: &str = "git-throttle";
 /// Wherever else one of the snippets may have been put.
 const OTHER_FILES: [&str; 5] = [
     "/etc/ssh/sshd_config",
@@ -33,8 +40,9 @@ const OTHER_FILES: [&str; 5] = [
     "/etc/systemd/system/**/*",
 ];
 
-#[derive(Clone, Copy, Debug, PartialEq, IntoStaticStr, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, IntoStaticStr, clap::ValueEnum, Serialize, Deserialize)]
 #[strum(serialize_all = "lowercase")]
+#[serde(rename_all = "lowercase")]
 pub enum Sort {
     Ssh,
     Gitolite,
@@ -44,13 +52,31 @@ pub enum Sort {
     Apache,
 }
 
+impl Sort {
+    pub fn name(self) -> &'static str {
+        self.into()
+    }
+
+    pub fn is_web(self) -> bool {
+        matches!(self, Self::Nginx | Self::Apache)
+    }
+
+    /// Whether sshd starts git for it, and not a service of its own.
+    pub fn is_login(self) -> bool {
+        matches!(self, Self::Ssh | Self::Gitolite)
+    }
+}
+
 #[derive(Clone, Debug)]
 pub struct Server {
     pub sort: Sort,
-    /// `None` for a web server.
-    pub account: Option<String>,
+    /// The account that runs git.
+    pub account: String,
     /// The file that says how it runs git.
     pub file: PathBuf,
+    /// What that file has a service run; empty for a login.
+    pub program: PathBuf,
+    /// By its files. Only a request shows whether it does.
     pub leads_to_us: bool,
 }
 
@@ -80,7 +106,7 @@ pub fn ini_value<'a>(text: &'a str, section: &str, key: &str) -> Option<&'a str>
 }
 
 /// The file that `-c` or `--config` names in a command line.
-fn config_option(words: &[String]) -> Option<PathBuf> {
+pub fn config_option(words: &[String]) -> Option<PathBuf> {
     let joined = words.iter().find_map(|word| word.strip_prefix("--config="));
     let apart =
         || words.windows(2).find(|pair| pair[0] == "-c" || pair[0] == "--config").map(|pair| &pair[1][..]);
@@ -103,33 +129,92 @@ fn is_a_forges_config(file: &Path) -> bool {
 
 pub fn gitea(file: &Path) -> io::Result<Server> {
     let text = config_text(file)?;
+    let program = ini_value(&text, "git", "PATH").unwrap_or("git");
     Ok(Server {
         sort: Sort::Gitea,
-        account: Some(ini_value(&text, "", "RUN_USER").unwrap_or("git").to_owned()),
+        account: ini_value(&text, "", "RUN_USER").unwrap_or("git").to_owned(),
         file: file.to_owned(),
-        leads_to_us: ini_value(&text, "git", "PATH").is_some_and(|path| path.contains("git-throttle")),
+        program: program.into(),
+        leads_to_us: program.contains("git-throttle"),
     })
 }
 
 pub fn ssh(account: &Account, sshd: &SshdConfig) -> Server {
-    let settings =
-        ["forcecommand", "setenv"].into_iter().filter_map(|keyword| sshd.value_for(account.name, keyword));
-    let mut places = settings.map(str::to_owned).chain([account.shell.display().to_string()]);
-    let leads_to_us =
-        places.any(|text| mentions(&text, "git-throttle")) || Keys::of(account, Some(sshd)).lead_to_us();
-    Server { sort: Sort::Ssh, account: Some(account.name.into()), file: SshdConfig::FILE.into(), leads_to_us }
+    let leads_to_us = sshd.leads_to_us(account.name)
+        || account.shell.to_string_lossy().contains("git-throttle")
+        || Keys::of(account, Some(sshd)).lead_to_us();
+    let file = SshdConfig::FILE.into();
+    Server { sort: Sort::Ssh, account: account.name.into(), file, program: PathBuf::new(), leads_to_us }
+}
+
+fn gitolite(account: &Account) -> Option<Server> {
+    let rc = account.home.join(".gitolite.rc");
+    let text = account.read(&rc)?;
+    // The account could point its link anywhere, so root takes no other path from it.
+    let is_packaged =
+        account.looks(|| rc.read_link().ok()).is_some_and(|to| to == Path::new(PACKAGED_GITOLITE_RC));
+    let last_path = text.lines().rfind(|line| mentions(line, "$ENV{PATH}"));
+    Some(Server {
+        sort: Sort::Gitolite,
+        account: account.name.into(),
+        file: if is_packaged { PACKAGED_GITOLITE_RC.into() } else { rc },
+        program: PathBuf::new(),
+        leads_to_us: last_path.is_some_and(|line| line.contains("git-throttle")),
+    })
+}
+
+/// The names of the processes that start git for a web server.
+pub fn cgi_programs(sort: Sort) -> &'static [&'static str] {
+    if sort == Sort::Nginx { &["fcgiwrap"] } else { &["apache2", "httpd"] }
+}
+
+/// A web server that runs `program`, as `file` says.
+pub fn web(sort: Sort, file: PathBuf, program: PathBuf) -> Server {
+    let accounts = Accounts::read();
+    let owners = programs::named(cgi_programs(sort)).into_iter().filter_map(process::uid);
+    let running = owners.filter(|&uid| uid != 0).map(|uid| accounts.name(uid));
+    let installed = WEB_ACCOUNTS.into_iter().find(|name| accounts.named(name).is_some());
+    let account = running.min_by_key(|name| !WEB_ACCOUNTS.contains(&name.as_str()));
+    Server {
+        sort,
+        account: account.unwrap_or_else(|| installed.unwrap_or(WEB_ACCOUNTS[0]).into()),
+        file,
+        leads_to_us: program.to_string_lossy().contains("git-throttle"),
+        program,
+    }
+}
+
+/// The files of a web server that are in force, as far as their names tell.
+pub fn web_files(sort: Sort) -> Vec<(PathBuf, String)> {
+    let mut all = files(if sort == Sort::Nginx { &NGINX } else { &APACHE });
+    all.retain(|(file, _)| !file.to_string_lossy().contains("-available/"));
+    all
+}
+
+/// The file of a web server that includes `snippet`.
+pub fn includer(sort: Sort, snippet: &Path) -> Option<PathBuf> {
+    let name = snippet.file_name()?.to_str()?;
+    web_files(sort).into_iter().find(|(_, text)| mentions(text, name)).map(|(file, _)| file)
+}
+
+fn apache() -> Vec<Server> {
+    let mut servers = Vec::new();
+    for (file, text) in web_files(Sort::Apache) {
+        let is_a_snippet = file.file_stem().is_some_and(|name| name == SNIPPET);
+        let words = text.lines().filter(|line| mentions(line, "Alias")).flat_map(str::split_whitespace);
+        let program =
+            words.filter(|_| !is_a_snippet || includer(Sort::Apache, &file).is_some()).find_map(|word| {
+                let (folder, _) = word.trim_start_matches('"').split_once("/git-http-backend")?;
+                Some(Path::new(folder).join("git-http-backend"))
+            });
+        servers.extend(program.map(|program| web(Sort::Apache, file, program)));
+    }
+    servers
 }
 
 fn of_account(account: &Account, sshd: Option<&SshdConfig>) -> Option<Server> {
-    let rc = account.home.join(".gitolite.rc");
-    if let Some(text) = account.read(&rc) {
-        let leads_to_us = mentions(&text, "git-throttle");
-        return Some(Server {
-            sort: Sort::Gitolite,
-            account: Some(account.name.into()),
-            file: rc,
-            leads_to_us,
-        });
+    if let Some(server) = gitolite(account) {
+        return Some(server);
     }
     let server = ssh(account, sshd.filter(|_| Keys::of(account, sshd).authoriser().is_none())?);
     (server.leads_to_us
@@ -146,22 +231,15 @@ pub fn find() -> Vec<Server> {
     let of_keys = accounts.iter().filter_map(|account| {
         Keys::of(&account, sshd.as_ref()).commands().find(|words| words.contains(&"serv".into()))
     });
-    let commands = programs::forges().into_iter().map(|forge| forge.command).chain(of_keys);
+    let commands = programs::forges().into_iter().map(process::command).chain(of_keys);
     let named = commands.filter_map(|words| config_option(&words)).filter(|file| is_a_forges_config(file));
     for file in named.chain(APP_INIS.map(PathBuf::from)) {
         if servers.iter().all(|known| known.file != file) {
             servers.extend(gitea(&file));
         }
     }
-    for (sort, patterns) in [(Sort::Nginx, &NGINX[..]), (Sort::Apache, &APACHE)] {
-        let serving = files(patterns).into_iter().filter(|(_, text)| mentions(text, "git-http-backend"));
-        servers.extend(serving.map(|(file, text)| Server {
-            sort,
-            account: None,
-            file,
-            leads_to_us: mentions(&text, "git-throttle"),
-        }));
-    }
+    servers.extend(nginx::backends().into_iter().map(|found| web(Sort::Nginx, found.file, found.program)));
+    servers.extend(apache());
     servers
 }
 

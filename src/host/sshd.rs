@@ -1,14 +1,60 @@
-//! sshd's configuration. It is read from the files, since `sshd -T` works only for root.
+//! sshd's configuration. Root asks sshd itself for the [`Settings`]. Other accounts cannot, and read the files.
 
-use std::path::Path;
+use std::fs::DirBuilder;
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use anyhow::Result;
 
 use super::procfs::slurp;
+use super::tools::{output_of, tool};
 
 const FOLDER: &str = "/etc/ssh";
 const MOST_INCLUDES: u32 = 16;
 /// With fewer, an ordinary burst of CI jobs loses connections.
 pub const ENOUGH_STARTUPS: u32 = 100;
-const DEFAULT_MAX_STARTUPS: u32 = 10;
+
+/// What sshd makes of its config for one account.
+pub struct Settings(String);
+
+impl Settings {
+    pub fn ask(account: &str) -> Result<Self> {
+        Self::ask_of(Path::new(SshdConfig::FILE), account)
+    }
+
+    pub fn ask_of(file: &Path, account: &str) -> Result<Self> {
+        let connection = format!("user={account},host=localhost,addr=127.0.0.1");
+        let ask = || output_of(tool("sshd").args(["-T", "-C", &connection, "-f"]).arg(file));
+        let answer = ask().or_else(|error| {
+            // Its service makes this folder when it starts, which under socket activation it may not have yet.
+            let message = error.to_string();
+            let Some((_, folder)) = message.split_once("Missing privilege separation directory: ") else {
+                return Err(error);
+            };
+            DirBuilder::new().mode(0o755).create(folder.trim())?;
+            ask()
+        });
+        answer.map(Self)
+    }
+
+    pub fn values(&self, keyword: &str) -> Vec<String> {
+        let settings = self.0.lines().filter_map(|line| line.split_once(' '));
+        settings
+            .filter(|(name, _)| name.eq_ignore_ascii_case(keyword))
+            .map(|(_, value)| value.into())
+            .collect()
+    }
+
+    /// How many connections may be waiting to log in before sshd starts to drop new ones.
+    pub fn max_startups(&self) -> Option<u32> {
+        self.values("MaxStartups").first()?.split(':').next()?.parse().ok()
+    }
+
+    pub fn pid_file(&self) -> Option<PathBuf> {
+        self.values("PidFile").pop().map(PathBuf::from)
+    }
+}
 
 struct Line {
     /// The criteria of the `Match` block that it stands in; empty outside one.
@@ -21,6 +67,8 @@ pub struct SshdConfig {
     lines: Vec<Line>,
     /// Whether every file that it includes could be read.
     pub is_whole: bool,
+    /// When the newest of them was written.
+    pub changed: Option<SystemTime>,
 }
 
 fn is_about_users(criterion: &[String]) -> bool {
@@ -37,11 +85,12 @@ impl SshdConfig {
     pub const FILE: &str = "/etc/ssh/sshd_config";
 
     pub fn read() -> Option<Self> {
-        let mut config = Self { lines: Vec::new(), is_whole: true };
+        let mut config = Self { lines: Vec::new(), is_whole: true, changed: None };
         config.add(Path::new(Self::FILE), Vec::new(), 0).map(|()| config)
     }
 
     fn add(&mut self, file: &Path, mut criteria: Vec<String>, depth: u32) -> Option<()> {
+        self.changed = self.changed.max(file.metadata().and_then(|status| status.modified()).ok());
         let is_separator = |character: char| character.is_whitespace() || character == '=';
         for (keyword, value) in slurp(file)?.lines().filter_map(|line| line.trim().split_once(is_separator)) {
             let (keyword, value) = (keyword.to_lowercase(), value.trim_start_matches(is_separator));
@@ -60,19 +109,17 @@ impl SshdConfig {
         Some(())
     }
 
-    /// How many connections may be waiting to log in before sshd starts to drop new ones.
-    pub fn max_startups(&self) -> u32 {
-        let line = self.lines.iter().find(|line| line.keyword == "maxstartups");
-        line.and_then(|line| line.value.split([':', ' ']).next()?.parse().ok())
-            .unwrap_or(DEFAULT_MAX_STARTUPS)
-    }
-
     /// Every value of `keyword` that is not in a block for other users.
     pub fn possible_values(&self, account: &str, keyword: &str) -> impl Iterator<Item = &str> {
         let excludes_it = move |pair: &[String]| is_about_users(pair) && !lists(&pair[1], account);
         let applies =
             move |line: &&Line| line.keyword == keyword && !line.criteria.windows(2).any(excludes_it);
         self.lines.iter().filter(applies).map(|line| line.value.as_str())
+    }
+
+    pub fn leads_to_us(&self, account: &str) -> bool {
+        self.forces_us_on(account)
+            || self.value_for(account, "setenv").is_some_and(|settings| settings.contains("git-throttle"))
     }
 
     pub fn forces_us_on(&self, account: &str) -> bool {

@@ -1,16 +1,28 @@
 //! Running the administrator's tools, and running a program as another account.
 
 use std::ffi::OsStr;
+use std::fs::File;
+use std::io::{Read, Seek};
+use std::os::fd::AsFd;
 use std::process::{Command, Stdio};
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use nix::sys::signal::{Signal, killpg};
+use nix::unistd::{Gid, Pid, Uid};
 
-use crate::sys::process::in_own_session;
+use super::procfs::slurp;
+use crate::sys::fd;
+use crate::sys::process::{in_own_session, in_place_of, pidfd};
+
+/// For a program that another account has chosen.
+const PATIENCE: Duration = Duration::from_secs(30);
+const MOST_OUTPUT: u64 = 1 << 20;
 
 /// Where they are, whatever sudo has made of PATH.
 const TOOLS: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
-pub fn tool(program: &str) -> Command {
+pub fn tool(program: impl AsRef<OsStr>) -> Command {
     let mut command = Command::new(program);
     command.env_clear().env("PATH", TOOLS).current_dir("/").stdin(Stdio::null());
     command
@@ -23,6 +35,46 @@ pub fn run_as(account: &str, program: impl AsRef<OsStr>) -> Command {
     command.args(["-u", account, "--"]).arg(program);
     in_own_session(&mut command);
     command
+}
+
+/// For root: `program` as the process `pid` of the account `uid` would start it, with its groups, its environment and
+/// the mounts of its sandbox.
+pub fn run_like(pid: u32, uid: u32, program: impl AsRef<OsStr>) -> Result<Command> {
+    let mounts = File::open(format!("/proc/{pid}/ns/mnt"))?;
+    let status = slurp(format!("/proc/{pid}/status")).unwrap_or_default();
+    let numbers = |name: &str| -> Vec<u32> {
+        let line = status.lines().find_map(|line| line.strip_prefix(name)).unwrap_or_default();
+        line.split_whitespace().filter_map(|number| number.parse().ok()).collect()
+    };
+    ensure!(numbers("Uid:").first() == Some(&uid), "process {pid} has ended");
+    let gid = *numbers("Gid:").first().context("the process has no group")?;
+    let groups = numbers("Groups:").into_iter().map(Gid::from_raw).collect();
+    let environment = slurp(format!("/proc/{pid}/environ")).unwrap_or_default();
+    let mut command = Command::new(program);
+    command.env_clear().env("PATH", TOOLS).stdin(Stdio::null());
+    command.envs(environment.split('\0').filter_map(|pair| pair.split_once('=')));
+    in_own_session(&mut command);
+    in_place_of(&mut command, mounts, Uid::from_raw(uid), Gid::from_raw(gid), groups);
+    Ok(command)
+}
+
+/// What a command in a session of its own has written to stdout and to stderr. It is ended if it takes too long.
+pub fn streams_of(command: &mut Command) -> Result<[String; 2]> {
+    let [stdout, stderr] = [tempfile::tempfile()?, tempfile::tempfile()?];
+    let name = command.get_program().display().to_string();
+    let spawned = command.stdout(stdout.try_clone()?).stderr(stderr.try_clone()?).spawn();
+    let mut child = spawned.with_context(|| format!("cannot run {name}"))?;
+    if pidfd(child.id()).is_ok_and(|ended| !fd::readable(ended.as_fd(), PATIENCE)) {
+        killpg(Pid::from_raw(child.id() as i32), Signal::SIGKILL)?;
+    }
+    child.wait()?;
+    let text = |mut file: File| {
+        let mut bytes = Vec::new();
+        file.rewind()?;
+        file.take(MOST_OUTPUT).read_to_end(&mut bytes)?;
+        anyhow::Ok(String::from_utf8_lossy(&bytes).into_owned())
+    };
+    Ok([text(stdout)?, text(stderr)?])
 }
 
 /// Returns what it printed.

@@ -17,20 +17,13 @@ fn identity(path: impl AsRef<Path>) -> Option<(u64, u64)> {
     fs::metadata(path).ok().map(|status| (status.dev(), status.ino()))
 }
 
-/// The processes that we may look into, but for those in containers.
-fn processes_of_this_host() -> impl Iterator<Item = u32> {
-    let signs = |process: &str| ["root", "ns/pid"].map(|name| identity(format!("/proc/{process}/{name}")));
-    let own = signs("self");
-    process::all().into_iter().filter(move |pid| signs(&pid.to_string()) == own)
-}
-
 /// Whether a process of this account, which is not root, has another `/var/tmp` than ours.
 pub fn is_hidden_from_own_account() -> bool {
     let uid = nix::unistd::geteuid();
     let is_own =
         |pid: &u32| fs::metadata(format!("/proc/{pid}")).is_ok_and(|status| status.uid() == uid.as_raw());
     let mut theirs =
-        processes_of_this_host().filter(is_own).filter_map(|pid| identity(format!("/proc/{pid}/root{PATH}")));
+        process::of_this_host().filter(is_own).filter_map(|pid| identity(format!("/proc/{pid}/root{PATH}")));
     !uid.is_root() && theirs.any(|theirs| Some(theirs) != identity(PATH))
 }
 
@@ -44,7 +37,7 @@ pub fn as_services_see(path: &Path) -> Vec<Folder> {
         path.iter().skip(1).try_fold(root, |folder, name| folder.folder(name.to_str()?))
     };
     let firsts =
-        processes_of_this_host().filter(|pid| namespaces.insert(identity(format!("/proc/{pid}/ns/mnt"))));
+        process::of_this_host().filter(|pid| namespaces.insert(identity(format!("/proc/{pid}/ns/mnt"))));
     firsts.filter_map(open).collect()
 }
 

@@ -70,6 +70,8 @@ bitflags::bitflags! {
         const LOWERED = 4096;
         /// Its exact CPU time has been reported.
         const SETTLED = 8192;
+        /// Whoever last tried to change its niceness was not allowed to.
+        const OWED_RENICE = 16384;
     }
 }
 

@@ -75,8 +75,8 @@ pub enum Event {
     },
     /// All the holders that were due have just been measured.
     Reviewed,
-    /// The kernel has refused an [`Action::Renice`] for now.
-    NotReniced(usize),
+    /// The kernel has refused an [`Action::Renice`], so it still has this niceness.
+    NotReniced(usize, u8),
     /// A pack on trial has reached the end of its level.
     Outgrew {
         seat: usize,
@@ -188,7 +188,10 @@ impl<'a> Machine<'a> {
                 self.measure(seat, measurement, may_be_ended)
             }
             Event::Reviewed => Pool::all().for_each(|pool| self.renice(pool)),
-            Event::NotReniced(seat) => seats.update(seat, |entry| entry.flags.remove(Flags::RENICED)),
+            Event::NotReniced(seat, niceness) => seats.update(seat, |entry| {
+                entry.niceness = niceness;
+                entry.flags |= Flags::OWED_RENICE;
+            }),
             Event::Outgrew { seat, cpu_ms } => self.outgrow(seat, cpu_ms),
             Event::Finished { seat, cpu_ms } => self.finish(seat, cpu_ms),
             Event::Died(seat) => self.bury(seat),
@@ -451,15 +454,20 @@ impl<'a> Machine<'a> {
     fn renice(&mut self, pool: Pool) {
         let was_measured = |(seat, entry): (usize, &Entry)| {
             let is_fresh = entry.state == State::Running && entry.measured_at_ms == entry.age_ms(self.now);
-            (entry.pool == pool && is_fresh && !entry.is_idle()).then_some(seat)
+            (entry.pool == pool && (is_fresh && !entry.is_idle() || entry.is(Flags::OWED_RENICE)))
+                .then_some(seat)
         };
         let seats: Vec<usize> = self.table.seats.holders().filter_map(was_measured).collect();
         let Some(buckets) = seats.first().and_then(|_| self.buckets(pool)) else { return };
         for seat in seats {
             let entry = self.table.seats[seat];
             let niceness = self.niceness(&buckets, &entry);
-            if niceness != entry.niceness || niceness > 0 && !entry.is(Flags::RENICED) {
-                let reniced = Entry { niceness, flags: entry.flags | Flags::RENICED, ..entry };
+            if niceness != entry.niceness
+                || niceness > 0 && !entry.is(Flags::RENICED)
+                || entry.is(Flags::OWED_RENICE)
+            {
+                let reniced =
+                    Entry { niceness, flags: (entry.flags | Flags::RENICED) - Flags::OWED_RENICE, ..entry };
                 self.table.seats.replace(seat, Some(reniced));
                 self.actions.push(Action::Renice(reniced, entry.niceness));
             }

@@ -7,8 +7,8 @@ use super::entry::{Entry, Flags};
 use super::level::Level;
 use super::operation::Kind;
 
-/// Its weight is a third of the normal one. At any less, a busy neighbour would slow a clone more than threefold.
-const MOST_FOR_SIZE: u8 = 5;
+/// Its weight is two fifths of the normal one. At any less, a busy neighbour can slow a clone more than threefold.
+const MOST_FOR_SIZE: u8 = 4;
 /// For a flood, and for a class of low priority. Its weight is 4%.
 pub const MAKING_WAY: u8 = 15;
 /// Once work that makes way has starved, another program has the CPU, and a flood does not make way for this long.

@@ -22,6 +22,7 @@ mod outcome;
 pub mod pauses;
 pub mod pausing;
 mod peer;
+pub mod probe;
 mod setup;
 pub mod snapshot;
 mod store;

@@ -74,7 +74,13 @@ pub fn serve(call: &Invocation, places: Places, forced: Option<Forced>) -> u8 {
             Ok(()) => return become_or_fail(&launch),
             Err(error) => setup.log().fault(Topic::Pool, &format!("cannot hand a request to git: {error}")),
         },
-        Verdict::Refuse(reason) => client.refuse(&reason),
+        Verdict::Refuse(reason) => {
+            client.refuse(&reason);
+            // Gitea throws away a listing whose git has failed, and with it our reason.
+            if way == Way::Gitea && call.advertises {
+                return 0;
+            }
+        }
         Verdict::Left => {}
     }
     BUSY

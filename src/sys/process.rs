@@ -1,6 +1,7 @@
 //! Becoming another program, forking, and hearing that a process has ended.
 
 use std::ffi::{CStr, CString, OsStr, OsString};
+use std::fs::File;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
@@ -13,7 +14,7 @@ use std::time::Duration;
 use nix::sys::resource::{UsageWho, getrusage};
 use nix::sys::signal::Signal;
 use nix::sys::time::TimeValLike;
-use nix::unistd::{ForkResult, Pid};
+use nix::unistd::{ForkResult, Gid, Pid, Uid};
 
 use super::{fd, signal};
 
@@ -96,6 +97,20 @@ pub fn shell_status(status: ExitStatus) -> u8 {
 pub fn in_own_session(command: &mut Command) {
     // SAFETY: the closure makes one system call, and does not allocate.
     unsafe { command.pre_exec(|| Ok(nix::unistd::setsid().map(drop)?)) };
+}
+
+/// For root: starts `command` with another process's `mounts`, account and groups. That account may have chosen the
+/// mounts, so nothing in them is run before the change of account, and no setuid program counts after it.
+pub fn in_place_of(command: &mut Command, mounts: File, uid: Uid, gid: Gid, groups: Vec<Gid>) {
+    let enter = move || {
+        nix::sched::setns(&mounts, nix::sched::CloneFlags::CLONE_NEWNS)?;
+        nix::sys::prctl::set_no_new_privs()?;
+        nix::unistd::setgroups(&groups)?;
+        nix::unistd::setgid(gid)?;
+        Ok(nix::unistd::setuid(uid)?)
+    };
+    // SAFETY: the closure makes only system calls, and does not allocate.
+    unsafe { command.pre_exec(enter) };
 }
 
 /// The path by which this process was started, before any symlink was followed.

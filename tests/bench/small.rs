@@ -132,7 +132,7 @@ impl Weather<'_> {
     }
 
     /// Operations in a second, between two moments at which one ended: they tend to end in waves. Long packs end too
-    /// seldom for that, so it is the CPU time that their unfinished packs gain in a second, to the 15 s of one.
+    /// seldom for that, so it is the CPU time that the packs gain in a second, to the 15 s of one.
     fn throughput(&self) -> f64 {
         let at_next_end = || {
             let (before, started) = (self.done.load(Ordering::Relaxed), Instant::now());
@@ -143,10 +143,15 @@ impl Weather<'_> {
         };
         std::thread::sleep(WARM_UP);
         if self.storm == Storm::LongPacks {
-            let before = cpu_of_packs();
-            std::thread::sleep(SPELL);
-            let gain = |(pid, cpu): (u32, f64)| cpu - before.get(&pid).unwrap_or(&0.0);
-            return cpu_of_packs().into_iter().map(gain).sum::<f64>() / SPELL.as_secs_f64() / 15.0;
+            let (before, started) = (cpu_of_packs(), Instant::now());
+            // One that ends meanwhile keeps its last reading.
+            let mut after = before.clone();
+            while started.elapsed() < SPELL {
+                std::thread::sleep(Duration::from_millis(100));
+                after.extend(cpu_of_packs());
+            }
+            let gain = after.values().sum::<f64>() - before.values().sum::<f64>();
+            return gain / started.elapsed().as_secs_f64() / 15.0;
         }
         let (first, started) = at_next_end();
         std::thread::sleep(SPELL);

@@ -36,6 +36,7 @@ fn lines_are_whole_under_concurrency_and_follow_logrotate() {
     write(
         sandbox.path("rotate"),
         read(project("contrib/logrotate.conf"))
+            .replace("su nobody git-throttle", "")
             .replace("/var/log/git-throttle/log.jsonl", sandbox.path("log").to_str().unwrap()),
     );
     sandbox.sh("chmod 644 rotate; logrotate --force --state rotated rotate").ok();

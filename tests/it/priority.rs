@@ -3,7 +3,7 @@
 use crate::support::*;
 
 /// That of heavy work, by its size.
-const FOR_SIZE: std::ops::RangeInclusive<i32> = 3..=5;
+const FOR_SIZE: std::ops::RangeInclusive<i32> = 3..=4;
 const MAKING_WAY: i32 = 15;
 
 /// The niceness of a process, and of its session's autogroup. The file is empty in a session that the kernel began.

@@ -23,6 +23,14 @@ fn fails(guest: &Guest, script: &str, cause: &str) {
     has(&result.err, cause);
 }
 
+/// No Gitea is running, so it ends with the files changed and nothing proved.
+#[track_caller]
+fn enable_gitea(guest: &Guest, before: &str) -> String {
+    let result = guest.sh(&format!("{before}; {ENABLE_GITEA}")).finish();
+    has(&result.err, "gitea is not protected yet");
+    result.out
+}
+
 #[test]
 fn a_forges_own_git_does_not_get_into_the_systems_config() {
     needs!("root", "ip");
@@ -31,7 +39,7 @@ fn a_forges_own_git_does_not_get_into_the_systems_config() {
         &format!("{APP_INI}; {PLANTED}; printf '[git]\\nPATH = /home/git/git\\n' >> /srv/gitea/app.ini"),
     );
     fails(&guest, ENABLE_GITEA, "names a git of its own");
-    guest.sh(&format!("sed -i s,/home/git,/usr/bin, /srv/gitea/app.ini; {ENABLE_GITEA}")).ok();
+    enable_gitea(&guest, "sed -i s,/home/git,/usr/bin, /srv/gitea/app.ini");
     lacks(&guest.sh("cat /etc/git-throttle/conf.d/*").ok(), "\ngit =");
 }
 
@@ -128,11 +136,8 @@ fn enable_and_disable_follow_no_link_in_any_part_of_a_path() {
     );
     let swap = "runuser -u git -- sh -c 'cd /srv; mv gitea real; ln -s /etc/closed gitea'";
     fails(&guest, &format!("{swap}; {ENABLE_GITEA}"), "another account could have made");
-    guest
-        .sh(&format!(
-            "rm /srv/gitea; mv /srv/real /srv/gitea; {ENABLE_GITEA}; cp /srv/gitea/app.ini /etc/closed"
-        ))
-        .ok();
+    enable_gitea(&guest, "rm /srv/gitea; mv /srv/real /srv/gitea");
+    guest.sh("cp /srv/gitea/app.ini /etc/closed").ok();
     fails(&guest, &format!("{swap}; git-throttle disable"), "another account could have made");
     has(&guest.sh("cat /etc/closed/app.ini").ok(), "git-throttle");
     fails(&guest, "chown git /etc/git-throttle; git-throttle disable", "enabled.json is not trusted");
@@ -152,10 +157,10 @@ fn enable_and_disable_keep_acls_and_extended_attributes() {
             .ok()
     };
     let before = access();
-    for command in [ENABLE_GITEA, "git-throttle disable"] {
-        has(&guest.sh(command).ok(), "sshd_config");
-        assert_eq!(access(), before, "{command}");
-    }
+    has(&enable_gitea(&guest, ":"), "sshd_config");
+    assert_eq!(access(), before);
+    has(&guest.sh("git-throttle disable").ok(), "sshd_config");
+    assert_eq!(access(), before);
 }
 
 #[test]

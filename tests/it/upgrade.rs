@@ -113,8 +113,13 @@ fn what_the_released_version_has_enabled_is_disabled() {
     let _sshd = crate::hosts::ssh::sshd(&guest, "");
     let before = crate::hosts::enable::state(&guest);
     let install = "/mnt/project/install.sh --binary";
-    guest.sh(&format!("{install} /mnt/git-throttle; git-throttle enable ssh --yes --cache; {install} /mnt/binary; git-throttle disable")).ok();
-    assert_eq!(crate::hosts::enable::state(&guest), before);
+    let enable =
+        format!("{install} /mnt/git-throttle; git-throttle enable ssh --yes --cache; {install} /mnt/binary");
+    for disable in ["git-throttle disable", "git-throttle disable ssh"] {
+        has(&guest.sh(&format!("{enable}; git-throttle disable gitea")).ok(), "has changed nothing");
+        guest.sh(disable).ok();
+        assert_eq!(crate::hosts::enable::state(&guest), before);
+    }
 }
 
 /// `tests/it/stored/` has config files and a log of format version 1, from 65b1c26.

@@ -3,6 +3,7 @@
 mod findings;
 mod installation;
 mod operation;
+mod servers;
 mod ssh;
 mod state;
 
@@ -15,6 +16,8 @@ use strum::VariantNames;
 
 use super::common::{FAILED, print_json};
 use super::view::wrap;
+use crate::host::running;
+use crate::host::servers::Sort;
 use crate::policy::operation::Way;
 use crate::pool::Setup;
 use crate::pool::snapshot::Observer;
@@ -22,10 +25,10 @@ use findings::{Finding, Findings, Level};
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// Also check the state folder and config as this account sees them (needs root)
+    /// Also check as this account, besides those that are found serving git (needs root)
     #[arg(long, value_name = "NAME", value_delimiter = ',')]
     account: Vec<String>,
-    /// Fail unless this way in has been seen taking tickets
+    /// Fail unless this way in takes tickets
     #[arg(long, value_name = "WAY", value_delimiter = ',', value_parser = PossibleValuesParser::new(Way::VARIANTS))]
     expect: Vec<String>,
     /// Print JSON
@@ -41,18 +44,37 @@ pub fn run(arguments: &Arguments, setup: &Setup, out: &mut impl Write) -> Result
     installation::path(findings.about("path"), git.as_ref());
     installation::config(findings.about("config"), setup);
     state::folder(findings.about("state"), setup);
-    for account in &arguments.account {
-        state::as_account(findings.about("account"), setup, account);
-    }
     operation::signals(findings.about("signals"), setup);
-    ssh::unprotected(findings.about("servers"));
+    let snapshot = Observer::new(setup.clone(), false).snapshot();
+    // The servers here do not use a pool that only this command was told of.
+    let mut tried = Vec::new();
+    if setup.places.state_dir.is_none() {
+        tried = servers::try_all(findings.about("servers"));
+        servers::unthrottled_processes(findings.about("servers"));
+        servers::priorities(findings.about("priority"), &tried);
+    }
+    let found = || tried.iter().map(|tried| &tried.server);
+    let serving = found().filter(|server| server.leads_to_us && nix::unistd::geteuid().is_root());
+    let mut accounts: Vec<(&str, Option<u32>)> =
+        serving.map(|server| (server.account.as_str(), running::worker(server))).collect();
+    accounts.extend(arguments.account.iter().map(|account| (account.as_str(), None)));
+    accounts.sort_unstable();
+    accounts.dedup();
+    for (account, service) in accounts {
+        state::as_account(findings.about("account"), setup, account, service);
+    }
     operation::nginx(findings.about("nginx"));
     ssh::accounts(findings.about("sshd"));
-    if let Ok(snapshot) = Observer::new(setup.clone(), false).snapshot() {
-        operation::ways_in(findings.about("ways in"), &snapshot, &arguments.expect);
+    if let Ok(snapshot) = snapshot {
+        servers::ways_in(findings.about("ways in"), &snapshot, &tried, &arguments.expect);
         operation::pool(findings.about("pool"), &snapshot);
-        ssh::startups(findings.about("sshd"), &snapshot);
-        operation::cgi_workers(findings.about("workers"), &snapshot, setup);
+        ssh::startups(
+            findings.about("sshd"),
+            &snapshot,
+            found().any(|server| server.sort.is_login() && server.leads_to_us),
+        );
+        let has_nginx = found().any(|server| server.sort == Sort::Nginx && server.leads_to_us);
+        operation::cgi_workers(findings.about("workers"), &snapshot, setup, has_nginx);
     }
 
     let problems = findings.all.iter().filter(|finding| finding.level == Level::Problem).count();

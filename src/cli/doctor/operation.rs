@@ -21,7 +21,7 @@ pub fn signals(findings: &mut Findings, setup: &Setup) {
             Some(share) => findings.ok(format!("{name} is {}", text::percent(share))),
             None => findings.problem(
                 format!("{name} cannot be read"),
-                "let this account read /proc/stat and /proc/meminfo",
+                "let this account read /proc/stat and /proc/meminfo; for a service with ProcSubset=pid, `enable` does",
             ),
         }
     }
@@ -36,26 +36,6 @@ pub fn signals(findings: &mut Findings, setup: &Setup) {
         );
     } else if let Some(cgroup) = reading.cgroup {
         findings.ok(format!("watching the cgroup {}", cgroup.display()));
-    }
-}
-
-pub fn ways_in(findings: &mut Findings, snapshot: &Snapshot, expected: &[String]) {
-    let fix = "run `git-throttle enable` or apply a snippet from shims/, clone once through it, and run doctor as the account that serves git";
-    for (name, way) in &snapshot.ways_in {
-        findings.ok(format!(
-            "{name}: {} tickets, the last {} ago",
-            way.admitted,
-            text::seconds(way.seconds_ago)
-        ));
-    }
-    for name in expected.iter().filter(|name| !snapshot.ways_in.contains_key(name.as_str())) {
-        findings.problem(format!("{name} has never taken a ticket"), fix);
-    }
-    if expected.is_empty() && snapshot.ways_in.keys().all(|&name| name == "run") {
-        findings.problem(
-            "no git request has taken a ticket from this pool, so nothing is known to be protected".into(),
-            fix,
-        );
     }
 }
 
@@ -74,13 +54,15 @@ pub fn pool(findings: &mut Findings, snapshot: &Snapshot) {
     if snapshot.unthrottled > 0 {
         let text =
             format!("{} operations have run unthrottled because the pool was unusable", snapshot.unthrottled);
-        findings.note(text, "the log has the cause");
+        let fix = "the log has the cause; once that is mended, reset the count by removing the files called \
+                   git-throttle.faults.* from the state folder, /dev/shm and /tmp";
+        findings.problem(text, fix);
     }
 }
 
 /// A waiter occupies a CGI worker. With too few, cheap requests queue in the web server, out of sight.
-pub fn cgi_workers(findings: &mut Findings, snapshot: &Snapshot, setup: &Setup) {
-    if !snapshot.ways_in.contains_key("http") {
+pub fn cgi_workers(findings: &mut Findings, snapshot: &Snapshot, setup: &Setup, has_nginx: bool) {
+    if !has_nginx && !snapshot.ways_in.contains_key("http") {
         return;
     }
     let heavy =

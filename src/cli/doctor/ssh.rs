@@ -4,20 +4,8 @@ use super::findings::Findings;
 use crate::git::executable::{Program, inspect};
 use crate::host::accounts::Accounts;
 use crate::host::keys::Keys;
-use crate::host::servers;
-use crate::host::sshd::{ENOUGH_STARTUPS, SshdConfig};
+use crate::host::sshd::{ENOUGH_STARTUPS, Settings, SshdConfig};
 use crate::pool::snapshot::Snapshot;
-
-/// Those that nobody has pointed at the shims.
-pub fn unprotected(findings: &mut Findings) {
-    for server in servers::find().into_iter().filter(|server| !server.leads_to_us) {
-        let name: &str = server.sort.into();
-        findings.note(
-            format!("{name} may serve git past the shims: see {}", server.file.display()),
-            &format!("git-throttle enable {name}"),
-        );
-    }
-}
 
 pub fn accounts(findings: &mut Findings) {
     let sshd = SshdConfig::read();
@@ -45,22 +33,25 @@ pub fn accounts(findings: &mut Findings) {
     }
 }
 
-pub fn startups(findings: &mut Findings, snapshot: &Snapshot) {
+pub fn startups(findings: &mut Findings, snapshot: &Snapshot, has_logins: bool) {
     let seen = |way: &str| snapshot.ways_in.contains_key(way);
-    let surely_ssh = ["ssh", "force-command", "gitolite"].into_iter().any(seen);
-    let fix = "apply shims/sshd-startups.conf, and remove any earlier MaxStartups line";
-    match SshdConfig::read().map(|sshd| sshd.max_startups()) {
+    let surely_ssh = has_logins || ["ssh", "force-command", "gitolite"].into_iter().any(seen);
+    if !surely_ssh && !seen("gitea") {
+        return;
+    }
+    let fix = "run `git-throttle enable` for that server, or apply shims/sshd-startups.conf";
+    match Settings::ask("root").ok().and_then(|settings| settings.max_startups()) {
         Some(count) if count < ENOUGH_STARTUPS => {
             let text =
                 format!("MaxStartups is {count}, so sshd drops clients of a storm before they can queue");
             if surely_ssh {
                 findings.problem(text, fix);
-            } else if seen("gitea") {
+            } else {
                 findings.note(text, &format!("if Gitea uses this sshd, {fix}"));
             }
         }
         None if surely_ssh => {
-            findings.note("sshd's config cannot be read, so MaxStartups is unchecked".into(), fix)
+            findings.note("sshd cannot be asked, so MaxStartups is unchecked".into(), "run doctor as root")
         }
         _ => {}
     }

@@ -9,7 +9,7 @@ use serde::Deserialize;
 use super::findings::{Finding, Findings, Level};
 use super::installation::can_write;
 use crate::host::accounts::Accounts;
-use crate::host::tools::run_as;
+use crate::host::tools::{run_as, run_like, streams_of};
 use crate::pool::{Connection, Setup, admin};
 
 const SHARE: &str = "give all accounts one pool with `install.sh --shared GROUP`, and add each to GROUP";
@@ -67,17 +67,22 @@ struct Report {
     findings: Vec<Finding>,
 }
 
-/// Runs `doctor` as `account`, with its groups and home, and with only the places that we were given.
-fn ask(setup: &Setup, account: &str) -> Result<Report> {
+/// Runs `doctor` as `account`, with only the places that we were given. With a `service` of that account, it has the groups
+/// and the sandbox of that process.
+fn ask(setup: &Setup, account: &str, service: Option<u32>) -> Result<Report> {
     ensure!(nix::unistd::geteuid().is_root(), "only root can act as another account");
-    let mut command = run_as(account, std::env::current_exe()?);
-    let output = command.args(setup.places.flags()?).args(["doctor", "--json"]).output()?;
-    ensure!(!output.stdout.is_empty(), "{}", String::from_utf8_lossy(output.stderr.trim_ascii()));
-    Ok(serde_json::from_slice(&output.stdout)?)
+    let uid = Accounts::read().named(account).map(|account| account.uid);
+    let mut command = match service.zip(uid) {
+        Some((pid, uid)) => run_like(pid, uid, std::env::current_exe()?)?,
+        None => run_as(account, std::env::current_exe()?),
+    };
+    let [stdout, stderr] = streams_of(command.args(setup.places.flags()?).args(["doctor", "--json"]))?;
+    ensure!(!stdout.is_empty(), "{}", stderr.trim());
+    Ok(serde_json::from_str(&stdout)?)
 }
 
-pub fn as_account(findings: &mut Findings, setup: &Setup, account: &str) {
-    let report = match ask(setup, account) {
+pub fn as_account(findings: &mut Findings, setup: &Setup, account: &str, service: Option<u32>) {
+    let report = match ask(setup, account, service) {
         Ok(report) => report,
         Err(error) => {
             let fix = format!("run `sudo -u {account} git-throttle doctor`");
@@ -86,7 +91,9 @@ pub fn as_account(findings: &mut Findings, setup: &Setup, account: &str) {
     };
     let before = findings.all.len();
     for finding in report.findings {
-        if finding.level == Level::Problem && ["git", "config", "state"].contains(&finding.topic.as_str()) {
+        if finding.level == Level::Problem
+            && ["git", "config", "state", "signals"].contains(&finding.topic.as_str())
+        {
             findings.add(Level::Problem, format!("as {account}: {}", finding.text), finding.fix.as_deref());
         }
     }
@@ -100,6 +107,7 @@ pub fn as_account(findings: &mut Findings, setup: &Setup, account: &str) {
         findings.problem(text, "keep one file, /etc/git-throttle/config.toml, readable by all");
     }
     if findings.all.len() == before {
-        findings.ok(format!("{account} uses the same pool and config"));
+        let who = service.map_or(account.into(), |pid| format!("the service of {account} (pid {pid})"));
+        findings.ok(format!("{who} uses the same pool and config"));
     }
 }

@@ -66,10 +66,12 @@ pub fn check(connection: &mut Connection, budget: Duration) -> Result<()> {
         match action {
             Action::End(entry) => overdue.push(entry),
             Action::Renice(entry, before) => {
-                let renice =
-                    |root| priority::renice_family(root, before.max(least), entry.niceness.max(least));
+                let renice = |root| {
+                    may_signal(root)
+                        && priority::renice_family(root, before.max(least), entry.niceness.max(least))
+                };
                 if !connection.files.root_process(&entry).is_none_or(renice) {
-                    refused.push(entry.id);
+                    refused.push((entry.id, before));
                 }
             }
             _ => {}
@@ -82,7 +84,9 @@ pub fn check(connection: &mut Connection, budget: Duration) -> Result<()> {
         return Ok(());
     }
     connection.transact(|transaction| {
-        refused.iter().try_for_each(|&id| transaction.step_on(id, Event::NotReniced).map(drop))
+        refused.iter().try_for_each(|&(id, before)| {
+            transaction.step_on(id, |seat| Event::NotReniced(seat, before)).map(drop)
+        })
     })
 }
 

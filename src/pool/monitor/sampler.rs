@@ -60,7 +60,8 @@ pub fn run_due_checks(connection: &mut Connection, caller: Caller) -> Result<()>
     let (plan, files) = connection.view();
     let header = &files.table.header;
     let reading_is_due = sample_is_due(header, plan, now) || load_is_due(header, plan, now, caller);
-    let holders_are_due = holders::is_due(header, now);
+    let holders_are_due =
+        holders::is_due(header, now) || header.owes_renice != 0 && matches!(caller, Caller::Arrival { .. });
     if !reading_is_due && !holders_are_due {
         return Ok(());
     }

@@ -43,7 +43,9 @@ pub struct Header {
     pub ended: u64,
     pub first_ended: Moment,
     /// Not 0 if the last client had a mode in which nothing is held back.
-    pub is_unenforced: u64,
+    pub is_unenforced: u32,
+    /// Not 0 if a holder could not be reniced. An arrival may be of its account, which the watcher need not be.
+    pub owes_renice: u32,
     pub boot: u64,
     pub machine: Machine,
     pub programs_counted: Moment,

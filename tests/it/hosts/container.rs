@@ -10,7 +10,8 @@ fn the_container_recipe_works_for_a_user_with_no_account_and_logs_to_the_output(
     let step = |line: &str| match line.split_once(' ')? {
         ("COPY", names) => names.split_once(' ').map(|(from, to)| format!("install -D {from} root{to}")),
         ("RUN", command) => Some(format!("unshare --mount-proc=root/proc chroot root {command}")),
-        ("ENV", settings) => Some(format!("export {settings}")),
+        // A forge's image would write it to app.ini, on a volume that outlives this image.
+        ("ENV", settings) => panic!("the recipe sets {settings}"),
         _ => None,
     };
     let script = format!(
@@ -21,7 +22,7 @@ fn the_container_recipe_works_for_a_user_with_no_account_and_logs_to_the_output(
         {steps}
         mkfifo -m 666 output; cat output &
         unshare --pid --fork --mount-proc=root/proc chroot root setpriv --reuid 4242 --regid 4242 --clear-groups \
-            sh -ec '$GITEA__git__PATH clone -q file:///tmp/repo.git /tmp/x; git-throttle status; :' > output; wait"#,
+            sh -ec 'git clone -q file:///tmp/repo.git /tmp/x; git-throttle status; :' > output; wait"#,
         settings = project("contrib/container/container.toml").display(),
         steps = recipe.lines().filter_map(step).collect::<Vec<_>>().join("\n"),
     );

@@ -27,9 +27,7 @@ pub fn check_protected(guest: &Guest, url: &str, hook: &str, way: &str) {
 #[test]
 fn ssh_is_enabled_by_the_right_way_for_its_shell_and_disabled_to_the_byte() {
     needs!("root", "sshd", "ip");
-    for (shell, ending) in
-        [("/bin/sh", "Left to do: clone once"), ("/usr/bin/git-shell", "Protected: a request by ssh")]
-    {
+    for shell in ["/bin/sh", "/usr/bin/git-shell"] {
         let guest = Guest::new("");
         unshared(&guest);
         let setup = format!(
@@ -37,29 +35,26 @@ fn ssh_is_enabled_by_the_right_way_for_its_shell_and_disabled_to_the_byte() {
         );
         let _sshd = sshd(&guest, &setup);
         let before = state(&guest);
-        has(&guest.sh("git-throttle enable").ok(), "ssh       git        NOT protected");
+        assert_eq!(
+            guest.sh("git-throttle enable").ok(),
+            "ssh       git        NOT protected  /etc/ssh/sshd_config\n"
+        );
         has(&guest.sh("git-throttle doctor").finish().out, "git-throttle enable ssh");
         let unasked = guest.sh("git-throttle enable ssh").finish();
         has(&unasked.out, "    + MaxStartups 500");
         assert_eq!((unasked.code, state(&guest)), (1, before.clone()));
 
         let said = guest.sh("git-throttle enable ssh --yes --cache").ok();
-        [ending, "reload sshd"].iter().for_each(|part| has(&said, part));
+        ["Then reload sshd", "Protected: a request by ssh"].iter().for_each(|part| has(&said, part));
         let enabled = state(&guest);
         has(&guest.sh("git-throttle enable ssh --yes --cache").ok(), "nothing to change");
         assert_eq!(state(&guest), enabled);
-        has(&guest.sh("/usr/sbin/sshd -T -C user=git; kill -HUP $(cat /tmp/pid)").ok(), "setenv KEPT=a b");
-        until("sshd has reloaded", || {
-            guest
-                .sh(&format!("git ls-remote {URL}; git-throttle enable ssh"))
-                .finish()
-                .out
-                .contains("Protected")
-        });
+        has(&guest.sh("/usr/sbin/sshd -T -C user=git").ok(), "setenv KEPT=a b");
         guest.sh("rm /etc/git-throttle/conf.d/cache.toml").ok();
         check_protected(&guest, URL, HOOK, "ssh");
 
-        guest.sh(&format!("git-throttle disable; git ls-remote {URL}")).ok();
+        guest.sh("git-throttle disable").ok();
+        until("it serves again", || guest.sh(&format!("git ls-remote {URL}")).finish().code == 0);
         assert_eq!(state(&guest), before);
     }
 }
@@ -72,7 +67,11 @@ fn gitolite_is_enabled_with_its_rules_and_never_as_plain_ssh() {
     let _sshd = sshd(&guest, GITOLITE);
     let before = state(&guest);
     has(&guest.sh("git-throttle enable ssh --yes").finish().err, "run `git-throttle enable gitolite`");
-    has(&guest.sh("git-throttle enable gitolite --yes --observe").ok(), "Protected: a request by gitolite");
+    let said = guest
+        .sh("git-throttle enable gitolite --yes --observe; git-throttle enable; git-throttle doctor")
+        .ok();
+    has(&said, "Observing: a request by gitolite");
+    lacks(&said.to_lowercase(), " protected");
     has(&guest.sh("git-throttle status; rm /etc/git-throttle/conf.d/observe.toml").ok(), "OBSERVING");
     has(&guest.sh("git clone git@127.0.0.1:secret").finish().err, "DENIED");
     guest.sh("git -C work push -q git@127.0.0.1:testing main").ok();
@@ -83,7 +82,8 @@ fn gitolite_is_enabled_with_its_rules_and_never_as_plain_ssh() {
         "gitolite",
     );
 
-    guest.sh("echo '# mine' >> /home/git/.gitolite.rc; git-throttle disable; git ls-remote git@127.0.0.1:testing").ok();
+    guest.sh("echo '# mine' >> /home/git/.gitolite.rc; git-throttle disable").ok();
+    until("it serves again", || guest.sh("git ls-remote git@127.0.0.1:testing").finish().code == 0);
     guest
         .sh("[ \"$(tail -n 1 /home/git/.gitolite.rc)\" = '# mine' ]; sed -i '$d' /home/git/.gitolite.rc")
         .ok();
@@ -103,15 +103,21 @@ fn a_step_that_fails_or_is_interrupted_leaves_everything_as_it_was() {
         )
     };
     for (fault, said) in [
-        ("[ $1 != -t ] || { echo bad >&2; exit 1; }", "sshd failed: bad"),
-        ("[ $1 != -t ] || kill -INT $PPID", "interrupted"),
+        (
+            "[ -z \"${5##*/.tmp*}\" ] && [ -z \"${5##/etc/*}\" ] && { echo bad >&2; exit 1; }",
+            "sshd failed: bad",
+        ),
+        ("[ -z \"${5##*/.tmp*}\" ] && [ -z \"${5##/etc/*}\" ] && kill -INT $PPID", "interrupted"),
     ] {
         let result = guest.sh(&format!("{}; git-throttle enable ssh --yes", fake(fault))).finish();
         has(&result.err, said);
         assert_eq!((result.code, state(&guest)), (1, before.clone()));
     }
     guest
-        .sh(&format!("{}; git-throttle enable ssh --yes", fake("[ $1 != -t ] || kill -KILL $PPID")))
+        .sh(&format!(
+            "{}; git-throttle enable ssh --yes",
+            fake("[ -z \"${5##*/.tmp*}\" ] && [ -z \"${5##/etc/*}\" ] && kill -KILL $PPID")
+        ))
         .finish();
     guest.sh("git-throttle disable; rm /usr/local/sbin/sshd /etc/ssh/.tmp*").ok();
     assert_eq!(state(&guest), before);
@@ -132,7 +138,8 @@ fn uninstalling_undoes_enable_and_stops_at_a_snippet_that_was_applied_by_hand() 
     assert_eq!(refused.code, 1);
     let script = format!(
         "git ls-remote {URL}; usermod --shell /usr/bin/git-shell git; git-throttle enable ssh --yes
-        /mnt/project/install.sh --uninstall; [ ! -e /usr/local/bin/git-throttle ]; git clone -q {URL} x"
+        /mnt/project/install.sh --uninstall; [ ! -e /usr/local/bin/git-throttle ]"
     );
     guest.sh(&script).ok();
+    until("it serves again", || guest.sh(&format!("git clone -q {URL} x")).finish().code == 0);
 }

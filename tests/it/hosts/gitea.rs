@@ -76,7 +76,10 @@ fn a_running_gitea_is_found_enabled_and_disabled() {
     unshared(&guest);
     let before = state(&guest);
     has(&guest.sh("git-throttle enable").ok(), "gitea     git        NOT protected  /srv/gitea/app.ini");
-    has(&guest.sh("git-throttle enable gitea --yes").ok(), "Left to do: restart Gitea");
+    let unfinished = guest.sh("git-throttle enable gitea --yes").finish();
+    has(&unfinished.out, "Left to do: restart Gitea");
+    assert_eq!(unfinished.code, 1);
+    has(&guest.sh("git-throttle enable").ok(), "gitea     git        NOT protected");
     let stop = |web: Process| {
         signal(descendant(web.pid(), "app.ini web"), Signal::SIGKILL);
         until("it has stopped", || guest.sh("ss -Hltn sport = :3000").ok().is_empty());
@@ -116,4 +119,45 @@ fn giteas_own_commits_wait_for_a_backup_which_says_what_it_cannot_hold() {
     let sums = backup.finish().ok();
     assert_eq!(sums.lines().next(), sums.lines().nth(1));
     changes.iter_mut().for_each(|change| _ = change.wait().ok());
+}
+
+#[test]
+fn a_client_that_is_refused_at_the_listing_learns_that_the_server_is_busy() {
+    needs!("root", "sshd", "ip", "curl", "gitea");
+    let (guest, _servers) = gitea();
+    guest.configure(&format!(
+        "fetch_ticket = 'pack'\n{}hosting.timeout = 0\nrefs.fixed.limit = 1\nrefs.timeout = 0",
+        fixed(1)
+    ));
+    let _holders = ["refs", "hosting"].map(|pool| {
+        let holder =
+            guest.sh(&format!("exec git-throttle run --pool {pool} -- sh -c 'echo in; exec cat'")).start();
+        holder.await_in();
+        holder
+    });
+    for git in ["/usr/bin/git", NEWEST_GIT] {
+        for (url, _) in REMOTES {
+            for command in
+                ["-c protocol.version=0 ls-remote", "-c protocol.version=2 ls-remote", "-C work push --all"]
+            {
+                let result = guest.sh(&format!("{git} {command} {url}")).finish();
+                result.was_refused();
+                lacks(&result.err, "access rights");
+            }
+        }
+    }
+}
+
+#[test]
+fn a_push_through_gitea_serv_has_a_session_of_its_own() {
+    needs!("root", "sshd", "ip", "curl", "gitea");
+    let (guest, _servers) = gitea();
+    let hook = "/srv/gitea/data/gitea-repositories/alice/ssh.git/hooks/pre-receive.d/session";
+    let script = format!(
+        "printf '#!/bin/sh\\ncat /proc/$(cut -d\" \" -f6 /proc/$$/stat)/cmdline > /tmp/leader\\n' > {hook}; chmod 755 {hook}
+        git -C work push -q {} main:other; cat /tmp/leader",
+        REMOTES[1].0
+    );
+    has(&guest.sh(&script).ok(), "receive-pack");
+    lacks(&guest.sh("cat /tmp/leader").ok(), "gitea\0");
 }

@@ -204,19 +204,43 @@ fn http_backend_under_apache() {
 }
 
 #[test]
-fn enable_prints_a_web_servers_lines_for_this_host() {
-    needs!("root", "ip");
+fn nginx_is_protected_by_one_command_and_one_include_in_the_operators_own_location() {
+    needs!("root", "ip", "nginx", "fcgiwrap");
     let guest = Guest::new("");
-    let script = "/mnt/project/install.sh --binary /mnt/binary --prefix /srv/gt >/dev/null; mkdir -p /etc/nginx
-        echo 'fastcgi_param SCRIPT_FILENAME /usr/lib/git-core/git-http-backend;' > /etc/nginx/git.conf; /srv/gt/bin/git-throttle enable";
-    let said = guest.sh(script).ok();
-    [
-        "NOT protected  /etc/nginx/git.conf",
-        "/srv/gt/libexec/git-throttle/git-http-backend;",
-        "\nhttp.workers = ",
-    ]
-    .iter()
-    .for_each(|part| has(&said, part));
+    let _nginx =
+        nginx(&guest, "s,/usr/local/libexec/git-throttle,/usr/lib/git-core,; /BUFFERING/d", AUTH, "");
+    assert_eq!(
+        guest.sh("git-throttle enable").ok(),
+        "nginx     www-data   NOT protected  /etc/nginx/git.conf\n"
+    );
+    let include = "include /etc/nginx/snippets/git-throttle-backend.conf;";
+    let unfinished = guest.sh("git-throttle enable nginx --yes").finish();
+    has(&unfinished.out, include);
+    assert_eq!(unfinished.code, 1);
+
+    guest
+        .sh(&format!("git ls-remote {HTTP}; sed -i '/SCRIPT_FILENAME/c {include}' /etc/nginx/git.conf"))
+        .ok();
+    has(&guest.sh("git-throttle enable").ok(), "NOT protected");
+    has(&guest.sh("git-throttle enable nginx --yes").ok(), "Protected: a request by nginx");
+    guest.sh("git-throttle pause").ok();
+    let _clone = guest.sh(&format!("exec git clone -q {HTTP} x")).start();
+    until("it waits", || guest.status()["pools"]["refs"]["queued"] == 1);
+
+    let refused = guest.sh("git-throttle disable").finish();
+    has(&refused.out, "out of /etc/nginx/git.conf");
+    assert_eq!(refused.code, 1);
+    guest.sh("nginx -t").ok();
+}
+
+#[test]
+fn doctor_tries_a_service_with_the_groups_that_it_is_running_with() {
+    needs!("root", "ip", "nginx", "fcgiwrap");
+    let guest = Guest::new(&read(project("shims/http.toml")));
+    guest.sh("gpasswd -d www-data hosts").ok();
+    let _nginx = nginx(&guest, "", AUTH, "");
+    let doctor = guest.sh("gpasswd -a www-data hosts; git-throttle doctor --json").finish();
+    has(&doctor.out, "nginx as www-data is not protected: the pool is unusable");
 }
 
 #[test]

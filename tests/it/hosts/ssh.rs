@@ -13,12 +13,16 @@ pub const GITOLITE: &str = r#"cp key.pub /tmp/alice.pub; rm /home/git/.ssh/autho
             printf "repo secret\n RW+ = bob\nrepo readonly\n R = alice\n" >> .gitolite/conf/gitolite.conf; gitolite setup'"#;
 
 pub fn sshd(guest: &Guest, setup: &str) -> Process {
+    serve(guest, "/usr/sbin/sshd", setup)
+}
+
+pub fn serve(guest: &Guest, program: &str, setup: &str) -> Process {
     let keys = "ssh-keygen -q -t ed25519 -N '' -f /root/key; ssh-keygen -q -t ed25519 -N '' -f /root/host; mkdir /run/sshd
         git config --global core.sshCommand 'ssh -i /root/key -o StrictHostKeyChecking=no -o LogLevel=ERROR'
         install -d -o git /home/git/.ssh; install -o git /root/key.pub /home/git/.ssh/authorized_keys
         printf '%s\\n' 'ListenAddress 127.0.0.1' 'HostKey /root/host' 'AcceptEnv GIT_PROTOCOL' > /etc/ssh/sshd_config";
     guest.sh(&format!("{keys}\n{setup}")).ok();
-    guest.serve("exec /usr/sbin/sshd -De", 22)
+    guest.serve(&format!("exec {program} -De -f /etc/ssh/sshd_config"), 22)
 }
 
 fn over_ssh(setup: &str, way: &str) {
@@ -112,12 +116,14 @@ fn doctor_finds_what_sshd_would_break_or_widen() {
         (format!("{KEYED}; {own_shell}"), "git-shell refuses"),
         (format!("{FORCED}; {restricted}"), "overrides the commands in"),
         (KEYED.to_owned(), "MaxStartups is 10"),
-        (format!("{included}; {FORCED}"), "MaxStartups is 20"),
+        (format!("{FORCED}; echo Match all >> /etc/ssh/sshd_config; {included}"), "MaxStartups is 20"),
     ] {
         let guest = Guest::new("");
         let _sshd = sshd(&guest, &setup);
         guest.sh(&format!("git ls-remote {URL}")).finish();
-        for doctor in ["git-throttle doctor", "runuser -u git -- git-throttle doctor"] {
+        // Only root can ask sshd for its MaxStartups.
+        let doctors = ["git-throttle doctor", "runuser -u git -- git-throttle doctor"];
+        for doctor in &doctors[..if problem.starts_with("Max") { 1 } else { 2 }] {
             let report = guest.sh(&format!("{doctor} --json")).finish();
             has(&report.out, problem);
             assert_eq!(report.code, 1);

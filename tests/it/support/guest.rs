@@ -16,9 +16,11 @@ cp "$2" /mnt/binary
 [ -z "$3" ] || cp "$3" /mnt
 mount --bind /mnt/etc /etc
 rm -rf /etc/git-throttle /etc/gitconfig
-for folder in /run /srv /home /root /usr/local /var/log /var/lib /var/tmp /tmp /dev/shm; do
+for folder in /run /srv /home /root /usr/local /var /tmp /dev/shm; do
     mount -t tmpfs -o mode=755 guest $folder
 done
+mkdir /var/cache /var/empty /var/lib /var/log /var/tmp
+ln -s /run /var/run
 chmod 1777 /var/tmp /tmp /dev/shm
 ip link set lo up
 cd /root

@@ -22,6 +22,7 @@ pub const SPIN: &str = "exec nice -n 19 sh -c 'until [ ! -d $HOME ] || [ -e $HOM
 /// Some tenths of a second of CPU time.
 pub const BURN: &str = "head -c 100000000 /dev/zero | sha256sum >/dev/null";
 pub const NEWEST_GIT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/target/tools/newest-git/bin/git");
+pub const NEWEST_SSHD: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/target/tools/newest-ssh/bin/sshd");
 const PATIENCE: Duration = Duration::from_secs(60);
 
 pub fn project(path: &str) -> PathBuf {

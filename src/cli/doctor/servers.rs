@@ -1,0 +1,147 @@
+//! Checks of each way in, as it is now.
+
+use std::time::{Duration, SystemTime};
+
+use super::findings::Findings;
+use crate::enable::{Proof, prove};
+use crate::host::accounts::Accounts;
+use crate::host::keys::Keys;
+use crate::host::servers::{self, Server, Sort};
+use crate::host::sshd::SshdConfig;
+use crate::host::{process, programs, systemd};
+use crate::pool::snapshot::Snapshot;
+use crate::shim::folder;
+use crate::text;
+
+/// For a way in that cannot be tried, a ticket counts for this long.
+const RECENT_SECONDS: f64 = 600.0;
+/// A shim takes its ticket before it becomes git, but may have yet to give itself our name.
+const STARTS_WITHIN: Duration = Duration::from_secs(1);
+
+pub struct Tried {
+    pub server: Server,
+    proof: Proof,
+}
+
+impl Tried {
+    fn serves(&self, way: &str) -> bool {
+        match self.server.sort {
+            Sort::Ssh => way == "ssh" || way == "force-command",
+            Sort::Nginx | Sort::Apache => way == "http",
+            sort => way == sort.name(),
+        }
+    }
+}
+
+/// Tries each server that is found.
+pub fn try_all(findings: &mut Findings) -> Vec<Tried> {
+    let tried: Vec<Tried> =
+        servers::find().into_iter().map(|server| Tried { proof: prove(&server), server }).collect();
+    for Tried { server, proof } in &tried {
+        let name = format!("{} as {}", server.sort.name(), server.account);
+        let fix = format!("git-throttle enable {} --account {}", server.sort.name(), server.account);
+        match proof {
+            Proof::Protected => {
+                findings.ok(format!("{name} is protected: a request has just taken a ticket"))
+            }
+            Proof::Observed => findings.ok(format!("{name} is observed: a request has just taken a ticket")),
+            Proof::Failed(cause) | Proof::Stale(cause) => {
+                findings.problem(format!("{name} is not protected: {cause}"), &fix)
+            }
+            Proof::Unknown(cause) if server.leads_to_us => findings
+                .note(format!("{name} was not tried: {cause}"), "run doctor as root, while it is running"),
+            Proof::Unknown(_) => findings
+                .note(format!("{name} may serve git past the shims: see {}", server.file.display()), &fix),
+        }
+    }
+    tried
+}
+
+/// Whether small work can take the CPU from heavy work, for each way in.
+pub fn priorities(findings: &mut Findings, tried: &[Tried]) {
+    let (accounts, sshd) = (Accounts::read(), SshdConfig::read());
+    for server in tried.iter().filter(|tried| tried.proof.took_a_ticket()).map(|tried| &tried.server) {
+        let Some(account) = accounts.named(&server.account) else { continue };
+        let name = format!("{} as {}", server.sort.name(), server.account);
+        let has_logins = server.sort.is_login() || Keys::of(&account, sshd.as_ref()).authoriser().is_some();
+        if has_logins && systemd::keeps_logins_apart(account.uid) {
+            findings.note(
+                format!(
+                    "CPU priorities do not work for {name}: systemd gives each SSH connection the same weight"
+                ),
+                &format!("git-throttle enable {} --account {}", server.sort.name(), server.account),
+            );
+        } else {
+            findings.ok(format!("CPU priorities work for {name}"));
+        }
+    }
+}
+
+pub fn ways_in(findings: &mut Findings, snapshot: &Snapshot, tried: &[Tried], expected: &[String]) {
+    let fix = "run `git-throttle enable`, or apply a snippet from shims/ and clone once through it";
+    for (name, way) in &snapshot.ways_in {
+        findings.ok(format!(
+            "{name}: {} tickets, the last {} ago",
+            way.admitted,
+            text::seconds(way.seconds_ago)
+        ));
+    }
+    for name in expected {
+        // One that was tried and failed is a problem already.
+        let was_tried =
+            tried.iter().any(|tried| tried.serves(name) && !matches!(tried.proof, Proof::Unknown(_)));
+        match snapshot.ways_in.get(name.as_str()) {
+            _ if was_tried => {}
+            None => findings.problem(format!("{name} has never taken a ticket"), fix),
+            Some(way) if way.seconds_ago > RECENT_SECONDS => findings.problem(
+                format!(
+                    "{name} cannot be tried, and has taken no ticket for {}",
+                    text::seconds(way.seconds_ago)
+                ),
+                "clone once through it, and run this again",
+            ),
+            Some(_) => {}
+        }
+    }
+    let is_quiet = snapshot.ways_in.keys().all(|&name| name == "run");
+    if expected.is_empty() && is_quiet && !tried.iter().any(|tried| tried.proof.took_a_ticket()) {
+        let text =
+            "no git request has taken a ticket from this pool, so nothing is known to be protected".into();
+        let is_set_up = tried.iter().any(|tried| tried.server.leads_to_us)
+            || folder::in_use().is_some_and(|shims| !servers::files_that_name(&[&shims]).is_empty());
+        if is_set_up { findings.note(text, "clone once") } else { findings.problem(text, fix) }
+    }
+}
+
+/// Git's services that a client over the network has started, and that have no ticket.
+pub fn unthrottled_processes(findings: &mut Findings) {
+    let (accounts, forges) = (Accounts::read(), programs::forges());
+    let is_remote = |pid: u32| {
+        let has = |name: &str| process::variable(pid, name).is_some();
+        has("SSH_CONNECTION") && !has("SSH_TTY")
+            || has("REMOTE_ADDR")
+            || process::parent(pid).is_some_and(|parent| forges.contains(&parent))
+    };
+    let is_settled =
+        |pid: u32| process::start_time(pid).is_some_and(|time| time + STARTS_WITHIN < SystemTime::now());
+    // A ticket's descriptor stays open in git, and in all that git starts.
+    let lacks_a_ticket = |pid: u32| {
+        let open = process::open_files(pid);
+        !open.is_empty() && !open.iter().any(|file| file.trim_end_matches(" (deleted)").ends_with("/tickets"))
+    };
+    let found: Vec<u32> = process::of_this_host()
+        .filter(|&pid| process::is_service(pid) || process::is_upload_archive(pid))
+        .filter(|&pid| is_remote(pid) && is_settled(pid) && lacks_a_ticket(pid))
+        .collect();
+    if let Some(&first) = found.first() {
+        findings.problem(
+            format!(
+                "{} of git's services are running with no ticket, such as process {first} of {}: {}",
+                found.len(),
+                process::uid(first).map(|uid| accounts.name(uid)).unwrap_or_default(),
+                process::command(first).join(" ").trim_end()
+            ),
+            "protect the server that started them; those that began before that will end by themselves",
+        );
+    }
+}

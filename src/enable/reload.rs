@@ -1,0 +1,65 @@
+//! Having a server take up a change, in this host's way.
+
+use anyhow::Result;
+
+use crate::host::running;
+use crate::host::servers::{Server, Sort};
+use crate::host::systemd::Unit;
+use crate::host::tools::{output_of, tool};
+
+#[derive(Clone, PartialEq)]
+pub struct Reload {
+    /// Such as "reload sshd".
+    pub task: String,
+    /// `None` if only the operator knows how.
+    pub command: Option<Vec<String>>,
+    /// Whether it ends the requests that are running.
+    pub is_a_restart: bool,
+}
+
+fn words(words: &[&str]) -> Option<Vec<String>> {
+    Some(words.iter().map(|&word| word.into()).collect())
+}
+
+impl Reload {
+    pub fn of_systemd() -> Self {
+        let command = words(&["systemctl", "daemon-reload"]);
+        Self { task: "have systemd read its units".into(), command, is_a_restart: false }
+    }
+
+    /// For sshd, nginx or Apache; `None` if it is not running, and so will read its config when it starts.
+    pub fn of_config(sort: Sort) -> Option<Self> {
+        let master = running::master(sort)?;
+        let command = match Unit::of(master) {
+            Some(Unit(unit)) => words(&["systemctl", "reload", &unit]),
+            // A signal would end it, if its config has a fault.
+            None if sort == Sort::Apache => words(&["apachectl", "graceful"]),
+            None => words(&["sh", "-c", &format!("kill -HUP {master}")]),
+        };
+        let name = if sort.is_web() { sort.name() } else { "sshd" };
+        Some(Self { task: format!("reload {name}"), command, is_a_restart: false })
+    }
+
+    /// For the service that starts git, whose groups and sandbox are set when it starts; `None` if it is not running.
+    pub fn of_service(server: &Server) -> Option<Self> {
+        running::worker(server)?;
+        let name = match server.sort {
+            Sort::Gitea => "Gitea or Forgejo",
+            Sort::Nginx => "fcgiwrap",
+            _ => "apache",
+        };
+        let command = running::unit(server).and_then(|Unit(unit)| words(&["systemctl", "restart", &unit]));
+        Some(Self { task: format!("restart {name}"), command, is_a_restart: true })
+    }
+
+    pub fn describe(&self) -> String {
+        let command = self.command.iter().flatten().map(String::as_str);
+        let cost = if self.is_a_restart { ", which ends its running requests" } else { "" };
+        format!("Then {}{cost}: {}", self.task, shlex::try_join(command).unwrap_or_default())
+    }
+
+    pub fn run(&self) -> Result<()> {
+        let Some([program, arguments @ ..]) = self.command.as_deref() else { return Ok(()) };
+        output_of(tool(program).args(arguments)).map(drop)
+    }
+}

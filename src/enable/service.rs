@@ -1,0 +1,188 @@
+//! The changes for a server that is a service of its own: a forge or a web server.
+
+use std::path::Path;
+
+use anyhow::{Result, ensure};
+
+use super::plan::{Plan, SYSTEM_CACHE, add, is_plain, own_config};
+use crate::git::executable::RealGit;
+use crate::host::procfs::slurp;
+use crate::host::servers::{self, SNIPPET, Sort, includer, ini_value, mentions};
+use crate::host::{programs, running, var_tmp};
+use crate::pool::{SYSTEM_HISTORY, SYSTEM_STATE_DIR, Setup};
+
+const USUAL_SHIMS: &str = "/usr/local/libexec/git-throttle";
+const FCGIWRAP_OPTIONS: &str = "/etc/default/fcgiwrap";
+const USUAL_LOGS: &str = "/var/log/git-throttle";
+/// Enough for the default maximum and a queue, and never fewer than the snippets have.
+const WORKERS_PER_CPU: f64 = 24.0;
+const LEAST_WORKERS: usize = 100;
+/// What a location of the operator's own needs besides our program, so that a client can queue in it.
+const FOR_QUEUEING: [&str; 4] = [
+    "fastcgi_param NO_BUFFERING \"\";",
+    "fastcgi_buffering off;",
+    "fastcgi_read_timeout 930s;",
+    "fastcgi_send_timeout 930s;",
+];
+
+pub fn gitea(plan: &mut Plan, setup: &Setup) -> Result<()> {
+    if plan.server.leads_to_us {
+        return Ok(());
+    }
+    // The forge's account wrote that path, and our config says what root and every other account run.
+    let own = &plan.server.program;
+    let usual = RealGit::on_path().and_then(|git| git.path.canonicalize().ok());
+    ensure!(
+        own.is_relative() || setup.config.general.git.is_some() || own.canonicalize().ok() == usual,
+        "{} names a git of its own, {}. If every account and root may run that, set `git` to it in \
+         /etc/git-throttle/config.toml; otherwise remove that line. Then run this again",
+        plan.server.file.display(),
+        own.display()
+    );
+    if setup.config.general.throttle_commands.is_empty() {
+        plan.push(own_config("gitea", "throttle_commands = [\"archive\", \"bundle\"]"));
+    }
+    plan.push(add(&plan.server.file, ';', &format!("[git]\nPATH = {}/git", plan.shims.display()), false));
+    Ok(())
+}
+
+pub fn nginx(plan: &mut Plan, setup: &Setup) {
+    let running = programs::cgi_workers().into_values().max().unwrap_or_default();
+    let wanted = LEAST_WORKERS.max((setup.machine().cpus * WORKERS_PER_CPU) as usize);
+    let workers = setup.config.general.http_workers.map_or(wanted.max(running), |workers| workers as usize);
+    if running < workers {
+        add_fcgiwrap_workers(plan, workers);
+    }
+    bound_workers(plan, setup, workers);
+    if plan.server.leads_to_us {
+        return;
+    }
+    let [whole, part] = ["", "-backend"].map(|ending| format!("/etc/nginx/snippets/{SNIPPET}{ending}.conf"));
+    // A location of the operator's own keeps its rules of access.
+    let own_location = Some(plan.server.file.clone()).filter(|_| plan.server.program.is_absolute());
+    match own_location.or_else(|| includer(Sort::Nginx, Path::new(&part))) {
+        Some(file) => {
+            let text = slurp(&file).unwrap_or_default();
+            let is_missing = |line: &&str| !mentions(&text, line.rsplit_once(' ').unwrap_or_default().0);
+            let program = format!("fastcgi_param SCRIPT_FILENAME {}/git-http-backend;", plan.shims.display());
+            let lines: Vec<&str> =
+                [&program[..]].into_iter().chain(FOR_QUEUEING.into_iter().filter(is_missing)).collect();
+            let task = format!(
+                "in {}, put `include {part};` in place of git's SCRIPT_FILENAME line",
+                file.display()
+            );
+            offer_snippet(plan, &part, &lines.join("\n"), task);
+        }
+        None => {
+            let task =
+                format!("add `include {whole};` to a server block; that file says what it then serves");
+            offer_snippet(plan, &whole, include_str!("../../shims/nginx.conf"), task);
+        }
+    }
+}
+
+/// Only if that loses none of the operator's options, of which `-p` limits what may be run.
+fn add_fcgiwrap_workers(plan: &mut Plan, workers: usize) {
+    let text = slurp(FCGIWRAP_OPTIONS).unwrap_or_default();
+    let options = ini_value(&text, "", "DAEMON_OPTS").unwrap_or_default();
+    let has_no_others = options.chars().all(|letter| "-fc ".contains(letter) || letter.is_ascii_digit());
+    let is_read = running::unit(&plan.server)
+        .is_some_and(|unit| unit.property("EnvironmentFiles").contains(FCGIWRAP_OPTIONS));
+    if has_no_others && is_read {
+        // Debian's unit passes them as a single argument.
+        plan.push(add(FCGIWRAP_OPTIONS, '#', &format!("DAEMON_OPTS=\"-fc{workers}\""), false));
+    } else {
+        plan.left.push(format!("start fcgiwrap with -c {workers}"));
+    }
+}
+
+pub fn apache(plan: &mut Plan, setup: &Setup) {
+    const USUAL_WORKERS: usize = 150;
+    let files = servers::web_files(Sort::Apache);
+    let lines = files.iter().flat_map(|(_, text)| text.lines());
+    let all =
+        lines.filter_map(|line| line.trim().strip_prefix("MaxRequestWorkers")?.trim().parse().ok()).min();
+    // The rest are left to its other sites.
+    bound_workers(plan, setup, (all.unwrap_or(USUAL_WORKERS) * 2 / 3).max(8));
+    if plan.server.leads_to_us {
+        return;
+    }
+    match plan.server.program.parent().filter(|folder| folder.is_absolute()) {
+        // The operator's rules of access may be bound to that folder.
+        Some(folder) => plan.left.push(format!(
+            "in {}, write {} wherever it has {}, and set CGIDScriptTimeout 930",
+            plan.server.file.display(),
+            plan.shims.display(),
+            folder.display()
+        )),
+        None => {
+            let folder = if Path::new("/etc/httpd").is_dir() { "/etc/httpd/conf" } else { "/etc/apache2" };
+            let snippet = format!("{folder}/{SNIPPET}.conf");
+            let task = format!(
+                "add `Include {snippet}` to a virtual host; that file says what it needs and then serves"
+            );
+            offer_snippet(plan, &snippet, include_str!("../../shims/apache.conf"), task);
+        }
+    }
+}
+
+fn bound_workers(plan: &mut Plan, setup: &Setup, workers: usize) {
+    if setup.config.general.http_workers.is_none() {
+        plan.push(own_config(plan.server.sort.name(), &format!("http.workers = {workers}")));
+    }
+}
+
+/// A server block is too varied to edit, so the `task` of including the snippet is the operator's.
+fn offer_snippet(plan: &mut Plan, file: &str, text: &str, task: String) {
+    if !Path::new(file).exists() {
+        plan.push(add(file, '#', text.replace(USUAL_SHIMS, &plan.shims.to_string_lossy()).trim_end(), false));
+    }
+    if includer(plan.server.sort, Path::new(file)).is_none() {
+        plan.left.push(task);
+    }
+}
+
+/// Takes back as much of a unit's sandbox as would shut the shim out or blind it.
+pub fn open_sandbox(plan: &mut Plan, setup: &Setup) {
+    let Some(unit) = running::unit(&plan.server) else { return };
+    let general = &setup.config.general;
+    let mut lines = Vec::new();
+    if unit.property("ProtectSystem") == "strict" || !unit.property("ReadOnlyPaths").is_empty() {
+        let usual = [SYSTEM_STATE_DIR, SYSTEM_HISTORY, SYSTEM_CACHE, USUAL_LOGS].map(Path::new);
+        let is_cache_in_tmp =
+            general.cache.enabled && general.cache.dir.is_none() && unit.property("PrivateTmp") == "no";
+        let chosen = [
+            general.state_dir.as_deref(),
+            general.history.dir.as_deref(),
+            general.cache.dir.as_deref(),
+            general.log.as_deref().and_then(Path::parent),
+            is_cache_in_tmp.then_some(Path::new(var_tmp::PATH)),
+        ];
+        let open = unit.property("ReadWritePaths");
+        let paths =
+            usual.into_iter().chain(chosen.into_iter().flatten().filter(|path| !usual.contains(path)));
+        // With a dash, it need not exist.
+        let entries = paths.map(|path| format!("-{}", path.display()));
+        let missing: Vec<String> =
+            entries.filter(|entry| is_plain(entry) && !open.split(' ').any(|known| known == entry)).collect();
+        if !missing.is_empty() {
+            lines.push(format!("ReadWritePaths={}", missing.join(" ")));
+        }
+    }
+    if unit.property("ProcSubset") == "pid" {
+        lines.push("ProcSubset=all".into());
+    }
+    // A filter that forbids one of these kills whoever lowers a priority.
+    let filter = unit.property("SystemCallFilter");
+    let is_forbidden =
+        |call: &&str| filter.starts_with('~') == filter.split([' ', '~']).any(|listed| listed == *call);
+    let calls = ["setpriority", "sched_setattr", "sched_setscheduler"];
+    let forbidden: Vec<&str> =
+        calls.into_iter().filter(|call| !filter.is_empty() && is_forbidden(call)).collect();
+    if !forbidden.is_empty() {
+        lines.push(format!("SystemCallFilter={}", forbidden.join(" ")));
+    }
+    if !lines.is_empty() {
+        plan.push(add(unit.drop_in(), '#', &format!("[Service]\n{}", lines.join("\n")), false));
+    }
+}

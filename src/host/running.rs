@@ -1,0 +1,104 @@
+//! A server's processes: which of them starts git, and whether it has read its present config.
+
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant, SystemTime};
+
+use super::accounts::Accounts;
+use super::procfs::slurp;
+use super::servers::{Server, Sort, cgi_programs, config_option, web_files};
+use super::sshd::{Settings, SshdConfig};
+use super::systemd::Unit;
+use super::{nginx, process, programs};
+
+const APACHE_PID_FILES: [&str; 2] = ["/run/apache2/apache2.pid", "/run/httpd/httpd.pid"];
+/// A forge may write to its own config for this long after it has started.
+const FORGE_STARTS: Duration = Duration::from_secs(60);
+const FCGIWRAP_STARTS: Duration = Duration::from_secs(5);
+
+/// The process that starts git for a service; `None` if it is not running.
+pub fn worker(server: &Server) -> Option<u32> {
+    let uid = Accounts::read().named(&server.account)?.uid;
+    let own = |found: Vec<u32>| found.into_iter().filter(move |&pid| process::uid(pid) == Some(uid));
+    match server.sort {
+        Sort::Ssh | Sort::Gitolite => None,
+        Sort::Gitea => own(programs::named(&programs::FORGES)).find(|&pid| {
+            process::listens(pid)
+                && config_option(&process::command(pid)).is_none_or(|file| file == server.file)
+        }),
+        Sort::Nginx => own(programs::named(cgi_programs(server.sort))).next(),
+        // After a reload, its older children only finish their requests.
+        Sort::Apache => own(programs::named(cgi_programs(server.sort))).next_back(),
+    }
+}
+
+/// The same, but an fcgiwrap that waits for its first connection is started by one.
+pub fn woken_worker(server: &Server) -> Option<u32> {
+    let socket = || nginx::backends().into_iter().find(|backend| backend.file == server.file)?.socket;
+    let is_waking = server.sort == Sort::Nginx
+        && worker(server).is_none()
+        && socket().is_some_and(|socket| UnixStream::connect(socket).is_ok());
+    let started = Instant::now();
+    while is_waking && worker(server).is_none() && started.elapsed() < FCGIWRAP_STARTS {
+        std::thread::sleep(Duration::from_millis(50));
+    }
+    worker(server)
+}
+
+/// The first process of sshd, nginx or Apache, which root has started.
+pub fn master(sort: Sort) -> Option<u32> {
+    let is_roots = |pid: &u32| process::uid(*pid) == Some(0);
+    match sort {
+        Sort::Nginx => programs::named(&["nginx"]).into_iter().find(is_roots),
+        Sort::Apache => programs::named(cgi_programs(sort)).into_iter().find(is_roots),
+        _ => {
+            let pid = slurp(sshd_pid_file()?)?.trim().parse().ok().filter(is_roots)?;
+            programs::named(&["sshd"]).contains(&pid).then_some(pid)
+        }
+    }
+}
+
+/// The unit in whose sandbox a service starts git.
+pub fn unit(server: &Server) -> Option<Unit> {
+    let (pid, usual): (Option<u32>, &[&str]) = match server.sort {
+        Sort::Ssh | Sort::Gitolite => return None,
+        Sort::Gitea => (worker(server), &["gitea", "forgejo"]),
+        Sort::Nginx => (worker(server), &["fcgiwrap"]),
+        Sort::Apache => (master(Sort::Apache), &["apache2", "httpd"]),
+    };
+    pid.map_or_else(|| Unit::named(usual), Unit::of)
+}
+
+fn sshd_pid_file() -> Option<PathBuf> {
+    Settings::ask("root").ok()?.pid_file()
+}
+
+fn modified(file: impl AsRef<Path>) -> Option<SystemTime> {
+    file.as_ref().metadata().ok()?.modified().ok()
+}
+
+/// Whether it is running with a config that has changed since. sshd and Apache write their pid files at each reload, and
+/// nginx starts new workers.
+pub fn is_stale(server: &Server) -> bool {
+    let (loaded, changed) = match server.sort {
+        Sort::Gitolite => return false,
+        Sort::Ssh => (
+            master(Sort::Ssh).and_then(|_| modified(sshd_pid_file()?)),
+            SshdConfig::read().filter(|sshd| sshd.leads_to_us(&server.account)).and_then(|sshd| sshd.changed),
+        ),
+        Sort::Gitea => (worker(server).and_then(process::start_time), forge_config_changed(&server.file)),
+        Sort::Nginx => (programs::named(&["nginx"]).pop().and_then(process::start_time), nginx::changed()),
+        Sort::Apache => (
+            master(Sort::Apache).and_then(|_| APACHE_PID_FILES.into_iter().find_map(modified)),
+            web_files(Sort::Apache).iter().filter_map(|(file, _)| modified(file)).max(),
+        ),
+    };
+    loaded.is_some() && changed > loaded
+}
+
+/// A forge writes into the file, whereas `enable` and most editors put a new file in its place.
+fn forge_config_changed(file: &Path) -> Option<SystemTime> {
+    let written = modified(file)?;
+    let replaced = file.metadata().ok()?.created().unwrap_or(written - Duration::from_secs(2));
+    Some(replaced.max(written - FORGE_STARTS))
+}

@@ -1,0 +1,56 @@
+//! Asking systemd about its units.
+
+use std::path::{Path, PathBuf};
+
+use super::process;
+use super::procfs::slurp;
+use super::tools::{output_of, tool};
+
+/// Where the operator's own units and drop-ins are.
+pub const FOLDER: &str = "/etc/systemd/system";
+
+pub fn is_running() -> bool {
+    Path::new("/run/systemd/system").is_dir()
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Unit(pub String);
+
+impl Unit {
+    /// The service that exists to run `pid`. Any account can start a process inside cron's or sshd's, and that is not it.
+    pub fn of(pid: u32) -> Option<Self> {
+        let groups = slurp(format!("/proc/{pid}/cgroup")).filter(|_| is_running())?;
+        let path = groups.lines().find_map(|line| Some(line.split_once(":/system.slice/")?.1))?;
+        let unit = Self(path.split('/').find(|name| name.ends_with(".service"))?.to_owned());
+        let main: u32 = unit.property("MainPID").parse().ok()?;
+        let is_its_wrapper = process::parent(pid) == Some(main) && process::uid(main) == process::uid(pid);
+        (main == pid || is_its_wrapper).then_some(unit)
+    }
+
+    /// The first of `names` that this host has.
+    pub fn named(names: &[&str]) -> Option<Self> {
+        let mut units = names.iter().map(|name| Self(format!("{name}.service")));
+        units.find(|unit| is_running() && unit.property("LoadState") == "loaded")
+    }
+
+    /// The slice that has all of an account's logins.
+    pub fn of_logins(uid: u32) -> Self {
+        Self(format!("user-{uid}.slice"))
+    }
+
+    /// Empty if it has none.
+    pub fn property(&self, name: &str) -> String {
+        let shown = output_of(tool("systemctl").args(["show", "--value", "--property", name, "--", &self.0]));
+        shown.unwrap_or_default().trim().to_owned()
+    }
+
+    /// The file in which we add to it. Such files apply in the order of their names, and ours must be last.
+    pub fn drop_in(&self) -> PathBuf {
+        format!("{FOLDER}/{}.d/zz-git-throttle.conf", self.0).into()
+    }
+}
+
+/// Whether each of an account's SSH connections is a cgroup of equal weight, between which niceness does nothing.
+pub fn keeps_logins_apart(uid: u32) -> bool {
+    is_running() && !Unit::of_logins(uid).property("DisableControllers").split(' ').any(|name| name == "cpu")
+}

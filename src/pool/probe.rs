@@ -1,0 +1,40 @@
+//! A request that `enable` or `doctor` has made, to see whether it reaches the pool. It never waits, and says on stderr
+//! what became of it.
+
+use anyhow::Result;
+
+use super::outcome::Outcome;
+use crate::log::say;
+
+pub const VARIABLE: &str = "GIT_THROTTLE_PROBE";
+const MARK: &str = "probe: ";
+const ENFORCED: &str = "enforced";
+const OBSERVED: &str = "observed";
+
+pub enum Reply<'a> {
+    /// The pool has given it a ticket, or has held it back.
+    Enforced,
+    Observed,
+    Failed(&'a str),
+}
+
+pub fn is_one() -> bool {
+    std::env::var_os(VARIABLE).is_some()
+}
+
+pub(super) fn reply(outcome: &Result<Outcome>, is_enforcing: bool) {
+    match outcome {
+        Ok(Outcome::Covered) => say(format_args!("{MARK}it needs no ticket")),
+        Ok(_) => say(format_args!("{MARK}{}", if is_enforcing { ENFORCED } else { OBSERVED })),
+        Err(error) => say(format_args!("{MARK}the pool is unusable: {error:#}")),
+    }
+}
+
+/// `None` if the request did not come to us at all.
+pub fn find_reply(stderr: &str) -> Option<Reply<'_>> {
+    Some(match stderr.lines().find_map(|line| line.split_once(MARK))?.1 {
+        ENFORCED => Reply::Enforced,
+        OBSERVED => Reply::Observed,
+        cause => Reply::Failed(cause),
+    })
+}

@@ -1,0 +1,234 @@
+#!/bin/sh
+# The chapters that debian.sh runs in its guest, as root. Each argument names one.
+set -eu
+SSH=git@localhost:repo.git
+GITOLITE=gitolite3@localhost:testing
+NGINX=http://localhost/git/repo.git
+APACHE=http://localhost:8080/git/repo.git
+GITEA=http://alice:secret-123@localhost:3000/alice/repo.git
+GITEA_SSH=gitea@localhost:alice/repo.git
+ALL="$SSH $GITOLITE $NGINX $APACHE $GITEA $GITEA_SSH"
+SHARE=/usr/share/git-throttle
+
+fail() {
+    echo "FAILED: $*"
+    exit 1
+}
+
+# await COMMAND...
+await() {
+    for _ in $(seq 300); do
+        "$@" >/dev/null 2>&1 && return
+        sleep 1
+    done
+    fail "gave up waiting for: $*"
+}
+
+# says TEXT COMMAND...: whatever its exit status
+says() {
+    text=$1
+    shift
+    "$@" >said 2>&1 || true
+    grep -qF -- "$text" said || { cat said; fail "$* did not say: $text"; }
+}
+
+# protect SERVER OPTION...
+protect() {
+    git-throttle enable "$@" --yes >said 2>&1 || { cat said; fail "enable $*"; }
+    grep -E '^(Then|Protected)' said
+    grep -q '^Protected' said
+}
+
+# takes_a_ticket URL: only the pool can say that the server is paused.
+takes_a_ticket() {
+    git ls-remote "$1" >/dev/null
+    printf 'refs.timeout = 0\n' >/etc/git-throttle/conf.d/story.toml
+    git-throttle pause >/dev/null
+    says 'paused for maintenance' git ls-remote "$1"
+    git-throttle resume >/dev/null
+    rm /etc/git-throttle/conf.d/story.toml
+}
+
+is_well() {
+    git-throttle doctor >said || { cat said; fail doctor; }
+}
+
+state() {
+    find /etc/ssh /etc/gitolite3 /etc/gitea /etc/nginx /etc/apache2 /etc/default /etc/tmpfiles.d /etc/systemd/system \
+        /etc/group /etc/passwd -type f -exec cksum {} + | sort -k 3
+}
+
+api() {
+    curl -fsS -o /dev/null -u alice:secret-123 -H content-type:application/json -d "$2" "localhost:3000/api/v1/$1"
+}
+
+set_up_servers() {
+    for key in plain gitolite gitea; do ssh-keygen -q -t ed25519 -N '' -f ".ssh/$key"; done
+    printf '%s\n' 'StrictHostKeyChecking no' 'LogLevel ERROR' 'Match user git' 'IdentityFile ~/.ssh/plain' \
+        'Match user gitolite3' 'IdentityFile ~/.ssh/gitolite' 'Match user gitea' 'IdentityFile ~/.ssh/gitea' >.ssh/config
+    git init -q -b main work
+    seq 300000 >work/numbers
+    git -C work add .
+    git -C work -c user.name=A -c user.email=a@example.com commit -q -m first
+
+    useradd -m -p '*' -s /bin/bash git
+    install -D -o git .ssh/plain.pub /home/git/.ssh/authorized_keys
+    runuser -u git -- git init -q --bare -b main /home/git/repo.git
+    echo 'MaxStartups 10:30:60' >/etc/ssh/sshd_config.d/hardening.conf
+
+    echo "gitolite3 gitolite3/adminkey string $(cat .ssh/gitolite.pub)" | debconf-set-selections
+    dpkg-reconfigure -f noninteractive gitolite3 >/dev/null 2>&1
+    [ -L /var/lib/gitolite3/.gitolite.rc ]
+
+    git clone -q --bare work /srv/git/repo.git
+    chown -R www-data: /srv/git
+    a2enmod -q cgid >/dev/null
+
+    install gitea /usr/local/bin
+    useradd -r -m -d /var/lib/gitea -p '*' -s /bin/sh gitea
+    install -d -o gitea /etc/gitea
+    printf '%s\n' 'WORK_PATH = /var/lib/gitea' 'RUN_USER = gitea' '[server]' 'HTTP_ADDR = 127.0.0.1' 'OFFLINE_MODE = true' \
+        '[database]' 'DB_TYPE = sqlite3' '[security]' 'INSTALL_LOCK = true' '[cron.update_checker]' 'ENABLED = false' >app.ini
+    install -o gitea app.ini /etc/gitea
+    su - gitea -c 'gitea -c /etc/gitea/app.ini migrate && gitea -c /etc/gitea/app.ini admin user create --username alice \
+        --password secret-123 --email a@example.com --must-change-password=false' >/dev/null
+    # Hardened as some distributions do, and under a name that cannot be guessed.
+    printf '%s\n' '[Service]' User=gitea 'ExecStart=/usr/local/bin/gitea web -c /etc/gitea/app.ini' ProtectSystem=strict \
+        'ReadWritePaths=/var/lib/gitea /etc/gitea' PrivateTmp=yes ProcSubset=pid ProtectProc=invisible NoNewPrivileges=yes \
+        'SystemCallFilter=~@resources' 'SystemCallFilter=setrlimit prlimit64' '[Install]' WantedBy=multi-user.target \
+        >/etc/systemd/system/forge.service
+    systemctl -q enable --now forge
+    await curl -fsS localhost:3000
+    api user/keys "{\"title\":\"k\",\"key\":\"$(cat .ssh/gitea.pub)\"}"
+    api user/repos '{"name":"repo","private":true}'
+    for url in $SSH $GITOLITE $GITEA; do git -C work push -q "$url" main; done
+
+    state >before
+    dpkg -i first.deb >/dev/null
+    git-throttle enable
+}
+
+protect_logins() {
+    protect ssh
+    takes_a_ticket $SSH
+    sshd -T | grep -i '^maxstartups 500'
+    # Its connection is no scheduling group of its own, and root's still is.
+    # shellcheck disable=SC2016 # for the login's shell
+    weight='ls /sys/fs/cgroup$(cut -d: -f3 /proc/self/cgroup)/cpu.weight'
+    says 'No such file' ssh git@localhost "$weight"
+    sh -c "$weight" >/dev/null
+    protect gitolite
+    takes_a_ticket $GITOLITE
+
+    cp /home/git/.bashrc bashrc
+    sed -i '1i PATH=/usr/bin:/bin' /home/git/.bashrc
+    says 'ssh as git is not protected' git-throttle doctor --expect ssh
+    cat bashrc >/home/git/.bashrc
+}
+
+protect_gitea() {
+    protect gitea --cache
+    takes_a_ticket $GITEA
+    takes_a_ticket $GITEA_SSH
+    is_well
+    git clone -q $GITEA cached
+    ls /var/cache/git-throttle/*/*.pack >/dev/null
+
+    mv /etc/systemd/system/forge.service.d opened
+    systemctl daemon-reload
+    systemctl restart forge
+    await curl -fsS localhost:3000
+    says 'as gitea: cpu use cannot be read' git-throttle doctor
+    says 'gitea as gitea is not protected: the pool is unusable' git-throttle doctor
+    mv opened /etc/systemd/system/forge.service.d
+    systemctl daemon-reload
+    protect gitea
+}
+
+protect_web_servers() {
+    sed -i 's|^\tserver_name _;|&\n\tinclude /etc/nginx/snippets/git-throttle.conf;|' /etc/nginx/sites-available/default
+    protect nginx
+    takes_a_ticket $NGINX
+    says 'Include /etc/apache2/git-throttle.conf' git-throttle enable apache --yes
+    sed -i 's|^</VirtualHost>|Include /etc/apache2/git-throttle.conf\n&|; s|\*:80>|*:8080>|' /etc/apache2/sites-available/000-default.conf
+    protect apache
+    takes_a_ticket $APACHE
+    is_well
+    [ "$(grep -c 'CPU priorities work' said)" = 5 ]
+}
+
+run_units() {
+    cp $SHARE/prometheus/git-throttle-metrics.* $SHARE/haproxy/git-throttle-health* $SHARE/shims/git-daemon.service /etc/systemd/system
+    systemctl -q enable --now git-throttle-metrics.timer git-throttle-health.socket git-daemon
+    await sh -c 'curl -s localhost:9100/metrics | grep "^git_throttle_pool_usable 1"'
+    says '%' bash -c 'cat </dev/tcp/127.0.0.1/9419'
+    grep -v 50% said
+    runuser -u git -- git init -q --bare /tmp/public.git
+    mv /tmp/public.git /srv/git
+    touch /srv/git/public.git/git-daemon-export-ok
+    takes_a_ticket git://localhost/public.git
+
+    install -d -m 2770 -g git-throttle /var/log/git-throttle
+    echo 'log = "/var/log/git-throttle/log.jsonl"' >/etc/git-throttle/conf.d/log.toml
+    cp $SHARE/logrotate.conf /etc/logrotate.d/git-throttle
+    for url in $SSH $NGINX $GITOLITE; do
+        git ls-remote "$url" >/dev/null
+        logrotate --force /etc/logrotate.d/git-throttle
+    done
+    grep -q admitted /var/log/git-throttle/log.jsonl.3
+}
+
+storm() {
+    rm -rf clones
+    clients=''
+    for url in $ALL; do
+        for n in 1 2 3 4; do
+            git clone -q -b main "$url" "clones/$(echo "$url $n" | cksum | tr -d ' ')" &
+            clients="$clients $!"
+        done
+    done
+    "$@"
+    for client in $clients; do wait "$client"; done
+    [ "$(cat clones/*/numbers | wc -l)" = $((24 * 300000)) ]
+    is_well
+    git-throttle status | grep admitted
+    [ -z "$(journalctl -q -u git-throttle-metrics.service -u 'git-throttle-health@*')" ] || fail 'the units write to the journal'
+}
+
+after_a_boot() {
+    await curl -fsS localhost:3000
+    is_well
+    git-throttle enable
+    [ "$(git-throttle enable | grep -c ' protected  ')" = 5 ]
+    for url in $ALL; do takes_a_ticket "$url"; done
+}
+
+upgrade() {
+    storm dpkg -i second.deb
+    for url in $ALL; do takes_a_ticket "$url"; done
+}
+
+purge() {
+    git-throttle disable gitolite >/dev/null
+    says 'gitolite3  NOT protected' git-throttle enable
+    takes_a_ticket $SSH
+
+    systemctl -q disable --now git-throttle-metrics.timer git-throttle-health.socket git-daemon
+    rm /etc/systemd/system/git-* /etc/logrotate.d/git-throttle /etc/git-throttle/conf.d/log.toml
+    says 'take the line that includes' dpkg --purge git-throttle
+    sed -i /git-throttle/d /etc/nginx/sites-available/default /etc/apache2/sites-available/000-default.conf
+    sed -i 's|\*:8080>|*:80>|' /etc/apache2/sites-available/000-default.conf
+    git-throttle disable --yes
+    dpkg --purge git-throttle >/dev/null
+    [ ! -e /etc/git-throttle ]
+    [ ! -e /var/cache/git-throttle ]
+    state | diff before -
+    await curl -fsS localhost:3000
+    for url in $SSH $GITOLITE $GITEA $GITEA_SSH; do git ls-remote "$url" >/dev/null; done
+    systemctl is-system-running
+}
+
+for chapter; do
+    echo "== $chapter"
+    $chapter
+done

@@ -1,0 +1,67 @@
+#!/bin/sh
+# Runs an operator's story on a stock Debian 13 with systemd, in QEMU. The guest can reach nothing, and is reached only by
+# one port on loopback. Needs root, mmdebstrap, qemu-system-x86, cargo-deb, and the Gitea that tests/run has fetched.
+set -eu
+cd "$(dirname "$0")/../.."
+PATH=$PATH:/usr/sbin:/sbin
+image=$PWD/target/tools/debian-13
+port=${PORT:-2213}
+scratch=$(mktemp -d)
+machine=''
+trap '[ -z "$machine" ] || kill "$machine"; rm -rf "$scratch"' EXIT
+
+if [ ! -e "$image/disk" ]; then
+    packages=systemd-sysv,libpam-systemd,dbus,udev,linux-image-cloud-amd64,iproute2,procps,sudo,curl,logrotate,git
+    packages=$packages,openssh-server,gitolite3,nginx-light,fcgiwrap,apache2,prometheus-node-exporter
+    mmdebstrap --quiet --variant=important --include="$packages" trixie "$scratch/root"
+    mkdir -p "$image"
+    rm -f "$image/key"
+    ssh-keygen -q -t ed25519 -N '' -f "$image/key"
+    install -D -m 600 "$image/key.pub" "$scratch/root/root/.ssh/authorized_keys"
+    echo '/dev/vda / ext4 defaults 0 0' >"$scratch/root/etc/fstab"
+    echo localhost >"$scratch/root/etc/hostname"
+    printf '%s\n' '[Match]' 'Type=ether' '[Network]' 'Address=10.0.2.15/24' >"$scratch/root/etc/systemd/network/port.network"
+    systemctl --quiet --root "$scratch/root" enable systemd-networkd.service
+    # The two web servers cannot both have port 80.
+    sed -i 's/^Listen 80$/Listen 8080/' "$scratch/root/etc/apache2/ports.conf"
+    cp "$scratch"/root/boot/vmlinuz-* "$image/kernel"
+    cp "$scratch"/root/boot/initrd.img-* "$image/initrd"
+    mke2fs -q -t ext4 -d "$scratch/root" "$image/disk.new" 4G
+    mv "$image/disk.new" "$image/disk"
+fi
+
+package() {
+    cargo deb --quiet --target "$(rustc --print host-tuple)" "$@" >/dev/null
+}
+package --output "$scratch/first.deb"
+package --no-build --deb-revision 2 --output "$scratch/second.deb"
+
+timeout 3600 qemu-system-x86_64 -m 3072 -smp 2 -display none -serial "file:$image/console" \
+    -nic "user,model=virtio-net-pci,restrict=on,hostfwd=tcp:127.0.0.1:$port-:22" \
+    -drive "file=$image/disk,format=raw,if=virtio,snapshot=on" \
+    -kernel "$image/kernel" -initrd "$image/initrd" -append 'root=/dev/vda rw console=ttyS0 quiet' &
+machine=$!
+
+guest() {
+    ssh -F /dev/null -i "$image/key" -p "$port" -o BatchMode=yes -o ConnectTimeout=10 -o LogLevel=ERROR \
+        -o StrictHostKeyChecking=no -o UserKnownHostsFile=/dev/null root@127.0.0.1 "$@"
+}
+
+# await_boot OLD_BOOT_ID
+await_boot() {
+    until boot=$(guest cat /proc/sys/kernel/random/boot_id 2>/dev/null) && [ "$boot" != "$1" ]; do
+        kill -0 "$machine"
+        sleep 2
+    done
+    guest systemctl is-system-running --wait
+}
+
+await_boot ''
+cp tests/manual/debian-story.sh "$scratch"
+cp -L target/tools/usr/bin/gitea "$scratch"
+tar -C "$scratch" -c first.deb second.deb debian-story.sh gitea | guest tar -x
+guest sh debian-story.sh set_up_servers protect_logins protect_gitea protect_web_servers run_units storm
+guest systemctl reboot || true
+await_boot "$boot"
+guest sh debian-story.sh after_a_boot upgrade purge
+echo 'The whole story holds.'
