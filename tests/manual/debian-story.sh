@@ -62,6 +62,12 @@ api() {
     curl -fsS -o /dev/null -u alice:secret-123 -H content-type:application/json -d "$2" "localhost:3000/api/v1/$1"
 }
 
+restart_gitea() {
+    systemctl daemon-reload
+    systemctl restart forge
+    await curl -fsS localhost:3000
+}
+
 set_up_servers() {
     for key in plain gitolite gitea; do ssh-keygen -q -t ed25519 -N '' -f ".ssh/$key"; done
     printf '%s\n' 'StrictHostKeyChecking no' 'LogLevel ERROR' 'Match user git' 'IdentityFile ~/.ssh/plain' \
@@ -134,15 +140,20 @@ protect_gitea() {
     git clone -q $GITEA cached
     ls /var/cache/git-throttle/*/*.pack >/dev/null
 
-    mv /etc/systemd/system/forge.service.d opened
-    systemctl daemon-reload
-    systemctl restart forge
-    await curl -fsS localhost:3000
+    # Without our drop-in. Where systemd has to mount a /proc of its own, it leaves /run writable.
+    drop_ins=/etc/systemd/system/forge.service.d
+    mv $drop_ins opened
+    restart_gitea
     says 'as gitea: cpu use cannot be read' git-throttle doctor
+    mkdir $drop_ins
+    printf '%s\n' '[Service]' ProcSubset=all ProtectProc=default >$drop_ins/override.conf
+    restart_gitea
     says 'gitea as gitea is not protected: the pool is unusable' git-throttle doctor
-    mv opened /etc/systemd/system/forge.service.d
+    mv opened/* $drop_ins
     systemctl daemon-reload
     protect gitea
+    rm $drop_ins/override.conf
+    systemctl daemon-reload
 }
 
 protect_web_servers() {
