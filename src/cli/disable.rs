@@ -58,7 +58,7 @@ pub fn run(arguments: &Arguments, setup: &Setup, out: &mut impl Write) -> Result
                 .map(|file| format!("take git-throttle out of {}", file.display())),
         );
     }
-    for reload in reloads(&undone, is_wanted) {
+    for reload in reloads(&undone, is_wanted, arguments.for_uninstall) {
         let question = format!("{}?", reload.describe());
         let is_asking = io::stdin().is_terminal() && !arguments.for_uninstall;
         if reload.command.is_some()
@@ -126,7 +126,7 @@ fn undo(journal: &mut Journal, may_go: impl Fn(Sort) -> bool, is_for_all: bool) 
     Ok(undone)
 }
 
-fn reloads(undone: &[Made], is_wanted: impl Fn(Sort) -> bool) -> Vec<Reload> {
+fn reloads(undone: &[Made], is_wanted: impl Fn(Sort) -> bool, is_for_uninstall: bool) -> Vec<Reload> {
     let has_changed = |path: &str| undone.iter().any(|made| made.step.is_under(path));
     let mut reloads = Vec::new();
     if has_changed(systemd::FOLDER) && systemd::is_running() {
@@ -139,6 +139,10 @@ fn reloads(undone: &[Made], is_wanted: impl Fn(Sort) -> bool) -> Vec<Reload> {
         if undone.iter().any(|made| made.server == Some(sort)) {
             reloads.extend(Reload::of_config(sort));
         }
+    }
+    if !is_for_uninstall && undone.iter().any(|made| made.server == Some(Sort::Nginx)) {
+        // It keeps its workers and its groups until then, which does no harm to git.
+        reloads.extend(Reload::of_service(&servers::web(Sort::Nginx, PathBuf::new(), PathBuf::new())));
     }
     // One that is running may still have our shim for its git.
     for forge in servers::find().iter().filter(|server| server.sort == Sort::Gitea && is_wanted(Sort::Gitea))

@@ -23,6 +23,7 @@ const NOTE: &str = "Added by `git-throttle enable`, and taken out by `git-thrott
 const OWN_CONFIG: &str = "/etc/git-throttle/conf.d";
 /// A service with `PrivateTmp` would not see a cache in `/var/tmp`.
 pub(super) const SYSTEM_CACHE: &str = "/var/cache/git-throttle";
+pub(super) const SYSTEM_LOGS: &str = "/var/log/git-throttle";
 
 /// What is on offer besides.
 #[derive(Clone, Copy, Default)]
@@ -76,9 +77,12 @@ impl Plan {
             left: Vec::new(),
             advice: Vec::new(),
         };
-        let group = plan.share_pool(setup);
-        if extras.cache && !setup.config.general.cache.enabled {
-            plan.turn_cache_on(group.filter(|_| setup.config.general.cache.dir.is_none()));
+        let general = &setup.config.general;
+        if general.state_dir.is_none() {
+            plan.share_pool();
+        }
+        if extras.cache && !general.cache.enabled {
+            plan.turn_cache_on(general.state_dir.is_none() && general.cache.dir.is_none());
         }
         if extras.observe {
             plan.share(own_config("observe", "# Remove this file to start enforcing.\nmode = \"observe\""));
@@ -118,20 +122,15 @@ impl Plan {
         }
     }
 
-    fn turn_cache_on(&mut self, group: Option<String>) {
+    fn turn_cache_on(&mut self, is_in_our_folder: bool) {
         let mut lines = String::from("[pack_objects_cache]\nenabled = true");
-        if let Some(group) = group {
-            self.share(Step::Folder { path: SYSTEM_CACHE.into(), group, is_kept: false });
+        if is_in_our_folder {
             lines += &format!("\ndir = \"{SYSTEM_CACHE}\"");
         }
         self.share(own_config("cache", &lines));
     }
 
-    /// Returns the pool's group; `None` if the operator has chosen the state folder.
-    fn share_pool(&mut self, setup: &Setup) -> Option<String> {
-        if setup.config.general.state_dir.is_some() {
-            return None;
-        }
+    fn share_pool(&mut self) {
         // A folder that is root's alone has the group root, which nobody must be added to.
         let is_shared = |status: &std::fs::Metadata| status.gid() != 0 && status.mode() & 0o070 == 0o070;
         let existing = Path::new(SYSTEM_STATE_DIR).symlink_metadata().ok().filter(is_shared);
@@ -163,7 +162,14 @@ impl Plan {
                 self.share(Step::Folder { path: path.into(), group: group.clone(), is_kept });
             }
         }
-        Some(group)
+        // A service's sandbox can be opened only for a folder that is there when it starts.
+        for (path, is_kept) in [(SYSTEM_CACHE, false), (SYSTEM_LOGS, true)] {
+            // One that the operator has made stays as it is. `disable` leaves one for root alone.
+            let is_free = |status: std::fs::Metadata| status.uid() == 0 && status.mode() & 0o777 == 0o700;
+            if Path::new(path).symlink_metadata().map_or(true, |status| is_kept && is_free(status)) {
+                self.share(Step::Folder { path: path.into(), group: group.clone(), is_kept });
+            }
+        }
     }
 
     /// For what the steps change, and for what an earlier run or the operator has changed and left.
@@ -180,23 +186,21 @@ impl Plan {
         let is_for_the_service = |step: &Step| !step.is_under(OWN_CONFIG) && !step.is_under(SshdConfig::FILE);
         let is_changed = steps().any(is_for_the_service);
         let has_failed = || server.leads_to_us && !prove(server).took_a_ticket();
+        let is_due = !server.sort.is_login() && (is_changed || has_failed());
+        let is_ready = self.left.is_empty();
         match server.sort {
-            Sort::Ssh | Sort::Gitolite => {}
-            Sort::Gitea if is_changed || has_failed() => reloads.extend(Reload::of_service(server)),
-            Sort::Gitea => {}
-            Sort::Nginx | Sort::Apache => {
-                // Apache's children get their groups anew at each reload, but not a new sandbox.
-                let must_restart = match server.sort {
-                    Sort::Nginx => is_changed || !is_stale && has_failed(),
-                    _ => reloads.contains(&Reload::of_systemd()),
-                };
-                if must_restart {
+            Sort::Gitea if is_due => reloads.extend(Reload::of_service(server)),
+            // A reload would not start the daemon of a CGI module that has just been turned on.
+            Sort::Apache if is_due && is_ready => reloads.extend(Reload::of_service(server)),
+            Sort::Nginx if is_due => {
+                if is_changed || !is_stale {
                     reloads.extend(Reload::of_service(server));
                 }
-                if self.left.is_empty() && (is_changed || has_failed()) {
-                    reloads.extend(Reload::of_config(server.sort));
+                if is_ready {
+                    reloads.extend(Reload::of_config(Sort::Nginx));
                 }
             }
+            _ => {}
         }
         if server.sort == Sort::Gitea && running::worker(server).is_none() {
             self.left.push("start Gitea or Forgejo".into());

@@ -48,7 +48,11 @@ impl Reload {
             Sort::Nginx => "fcgiwrap",
             _ => "apache",
         };
-        let command = running::unit(server).and_then(|Unit(unit)| words(&["systemctl", "restart", &unit]));
+        let command = running::unit(server).and_then(|Unit(unit)| match server.sort {
+            // With a fault in its config, it would stop and not start again.
+            Sort::Apache => words(&["sh", "-c", "apachectl configtest && systemctl restart \"$0\"", &unit]),
+            _ => words(&["systemctl", "restart", &unit]),
+        });
         Some(Self { task: format!("restart {name}"), command, is_a_restart: true })
     }
 

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::{Result, ensure};
 
-use super::plan::{Plan, SYSTEM_CACHE, add, is_plain, own_config};
+use super::plan::{Plan, SYSTEM_CACHE, SYSTEM_LOGS, add, is_plain, own_config};
 use crate::git::executable::RealGit;
 use crate::host::procfs::slurp;
 use crate::host::servers::{self, SNIPPET, Sort, includer, ini_value, mentions};
@@ -13,7 +13,6 @@ use crate::pool::{SYSTEM_HISTORY, SYSTEM_STATE_DIR, Setup};
 
 const USUAL_SHIMS: &str = "/usr/local/libexec/git-throttle";
 const FCGIWRAP_OPTIONS: &str = "/etc/default/fcgiwrap";
-const USUAL_LOGS: &str = "/var/log/git-throttle";
 /// Enough for the default maximum and a queue, and never fewer than the snippets have.
 const WORKERS_PER_CPU: f64 = 24.0;
 const LEAST_WORKERS: usize = 100;
@@ -128,7 +127,7 @@ pub fn apache(plan: &mut Plan, setup: &Setup) {
 
 fn bound_workers(plan: &mut Plan, setup: &Setup, workers: usize) {
     if setup.config.general.http_workers.is_none() {
-        plan.push(own_config(plan.server.sort.name(), &format!("http.workers = {workers}")));
+        plan.share(own_config("http", &format!("http.workers = {workers}")));
     }
 }
 
@@ -148,7 +147,7 @@ pub fn open_sandbox(plan: &mut Plan, setup: &Setup) {
     let general = &setup.config.general;
     let mut lines = Vec::new();
     if unit.property("ProtectSystem") == "strict" || !unit.property("ReadOnlyPaths").is_empty() {
-        let usual = [SYSTEM_STATE_DIR, SYSTEM_HISTORY, SYSTEM_CACHE, USUAL_LOGS].map(Path::new);
+        let usual = [SYSTEM_STATE_DIR, SYSTEM_HISTORY, SYSTEM_CACHE, SYSTEM_LOGS].map(Path::new);
         let is_cache_in_tmp =
             general.cache.enabled && general.cache.dir.is_none() && unit.property("PrivateTmp") == "no";
         let chosen = [

@@ -179,7 +179,6 @@ run_units() {
     touch /srv/git/public.git/git-daemon-export-ok
     takes_a_ticket git://localhost/public.git
 
-    install -d -m 2770 -g git-throttle /var/log/git-throttle
     echo 'log = "/var/log/git-throttle/log.jsonl"' >/etc/git-throttle/conf.d/log.toml
     cp $SHARE/logrotate.conf /etc/logrotate.d/git-throttle
     for url in $SSH $NGINX $GITOLITE; do
