@@ -19,14 +19,14 @@ fn long_clones(server: &Server) -> [Process; 2] {
     server.script("hook", &format!("{BURN}; [ -z \"${{LONG:-}}\" ] || {SPIN}; exec \"$@\""));
     server.sh("git config --global uploadpack.packObjectsHook $HOME/hook").ok();
     let clones =
-        ["a", "b"].map(|name| server.clone_to(name).env("LONG", "1").env("REMOTE_USER", "ci").start());
+        ["a", "b"].map(|name| server.clone_to(name).env("LONG", "1").env("REMOTE_USER", name).start());
     until("both have proved heavy", || {
         let holders = server.pool("hosting")["holders"].take();
         holders
             .as_array()
             .unwrap()
             .iter()
-            .filter(|holder| holder["client"] == "ci" && holder["cost"] == "heavy")
+            .filter(|holder| holder["service"] == "pack-objects" && holder["cost"] == "heavy")
             .count()
             == 2
     });
@@ -57,9 +57,18 @@ fn a_clone_of_some_tenths_of_a_second_does_not_wait_for_two_long_ones() {
 }
 
 #[test]
-fn a_push_with_a_slow_hook_does_not_wait_for_long_clones_or_a_slow_upload() {
+fn a_push_with_a_slow_hook_does_not_wait_for_long_clones_or_pushes() {
     let server = server("");
-    let (_upload, _long) = (crate::stalls::half_a_push(&server), long_clones(&server));
+    let _long = long_clones(&server);
+    server.sh("git init -q --bare other.git").ok();
+    server.script("other.git/hooks/pre-receive", &format!("{BURN}; {SPIN}"));
+    let _endless =
+        server.shimmed("git -C mine push -q file://$HOME/other.git main").env("REMOTE_USER", "c").start();
+    let _upload = crate::stalls::half_a_push(&server);
+    until("it has proved heavy", || {
+        let holders = server.pool("hosting")["holders"].take();
+        holders.as_array().unwrap().iter().any(|holder| holder["client"] == "c" && holder["cost"] == "heavy")
+    });
     for (branch, hook) in [("a", "sleep 0.3"), ("b", BURN), ("c", BURN)] {
         server.script("tiny.git/hooks/pre-receive", hook);
         server.push(branch).ok();

@@ -123,7 +123,7 @@ fn giteas_own_commits_wait_for_a_backup_which_says_what_it_cannot_hold() {
 
 #[test]
 fn a_client_that_is_refused_at_the_listing_learns_that_the_server_is_busy() {
-    needs!("root", "sshd", "ip", "curl", "gitea");
+    needs!("root", "sshd", "ip", "curl", "gitea", NEWEST_GIT);
     let (guest, _servers) = gitea();
     guest.configure(&format!(
         "fetch_ticket = 'pack'\n{}hosting.timeout = 0\nrefs.fixed.limit = 1\nrefs.timeout = 0",

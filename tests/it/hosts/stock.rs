@@ -28,7 +28,9 @@ fn takes_a_ticket(guest: &Guest, url: &str, way: &str) {
 fn enable_has_its_way_with_an_old_and_a_new_sshd_and_a_hardening_drop_in() {
     needs!("root", "sshd", "ip", NEWEST_SSHD, NEWEST_GIT);
     for (program, git) in [("/usr/sbin/sshd", "/usr/bin/git"), (NEWEST_SSHD, NEWEST_GIT)] {
-        let guest = Guest::new(&format!("git = '{git}'"));
+        let guest = Guest::new("git = '/srv/real/git'");
+        // A copy, which only root can change.
+        guest.sh(&format!("install -D {git} /srv/real/git; ln -s /mnt/tools/newest-git/lib /srv/lib")).ok();
         let setup = format!(
             "mkdir -p /usr/local/sbin /etc/ssh/sshd_config.d; ln -s {program} /usr/local/sbin/sshd
             sed -i '1i Include /etc/ssh/sshd_config.d/*.conf' /etc/ssh/sshd_config; echo 'PidFile /run/pid' >> /etc/ssh/sshd_config

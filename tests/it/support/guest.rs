@@ -14,6 +14,8 @@ cp -a /etc /mnt/etc
 cp -a "$1/install.sh" "$1/CHANGELOG.md" "$1/shims" "$1/man" "$1/contrib" "$1/docs" /mnt/project
 cp "$2" /mnt/binary
 [ -z "$3" ] || cp "$3" /mnt
+mkdir -p /mnt/tools "$1/target/tools"
+mount --bind "$1/target/tools" /mnt/tools
 mount --bind /mnt/etc /etc
 rm -rf /etc/git-throttle /etc/gitconfig
 for folder in /run /srv /home /root /usr/local /var /tmp /dev/shm; do
@@ -22,6 +24,9 @@ done
 mkdir /var/cache /var/empty /var/lib /var/log /var/tmp
 ln -s /run /var/run
 chmod 1777 /var/tmp /tmp /dev/shm
+# The checkout may be in one of those folders, and the newest sshd finds its helpers by their full paths.
+mkdir -p "$1/target/tools"
+mount --bind /mnt/tools "$1/target/tools"
 ip link set lo up
 cd /root
 id git >/dev/null 2>&1 && userdel -f git
