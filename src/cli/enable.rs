@@ -85,9 +85,7 @@ pub fn run(arguments: &Arguments, setup: &Setup, out: &mut impl Write) -> Result
     }
     plan.advice.iter().chain(&plan.left).try_for_each(|task| writeln!(out, "Left to do: {task}"))?;
     match proof {
-        Some(Proof::Protected) => {
-            writeln!(out, "Protected: a request by {} has taken a ticket.", sort.name())?
-        }
+        Some(Proof::Protected(fate)) => writeln!(out, "Protected: a request by {} has {fate}.", sort.name())?,
         Some(_) => writeln!(
             out,
             "Observing: a request by {} has taken a ticket, and nothing is held back.",
@@ -185,7 +183,7 @@ fn list(out: &mut impl Write) -> Result<()> {
     let servers = servers::find();
     for server in &servers {
         let state = match prove(server) {
-            Proof::Protected => "protected",
+            Proof::Protected(_) => "protected",
             Proof::Observed => "observing",
             Proof::Unknown(_) if server.leads_to_us => "not tried",
             _ => "NOT protected",

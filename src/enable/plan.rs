@@ -185,7 +185,7 @@ impl Plan {
         }
         let is_for_the_service = |step: &Step| !step.is_under(OWN_CONFIG) && !step.is_under(SshdConfig::FILE);
         let is_changed = steps().any(is_for_the_service);
-        let has_failed = || server.leads_to_us && !prove(server).took_a_ticket();
+        let has_failed = || server.leads_to_us && !prove(server).reached_the_pool();
         let is_due = !server.sort.is_login() && (is_changed || has_failed());
         let is_ready = self.left.is_empty();
         match server.sort {

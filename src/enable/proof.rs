@@ -25,7 +25,8 @@ const MOST_KEYS: usize = 3;
 
 #[derive(PartialEq)]
 pub enum Proof {
-    Protected,
+    /// With what became of the request.
+    Protected(&'static str),
     /// It takes a ticket, and the mode is `observe`.
     Observed,
     /// Each of these has the reason.
@@ -35,8 +36,8 @@ pub enum Proof {
 }
 
 impl Proof {
-    pub fn took_a_ticket(&self) -> bool {
-        matches!(self, Self::Protected | Self::Observed)
+    pub fn reached_the_pool(&self) -> bool {
+        matches!(self, Self::Protected(_) | Self::Observed)
     }
 }
 
@@ -59,7 +60,7 @@ pub fn prove(server: &Server) -> Proof {
         },
     };
     match requests.and_then(|requests| make(server, requests)) {
-        Ok(proof) if proof.took_a_ticket() && running::is_stale(server) => {
+        Ok(proof) if proof.reached_the_pool() && running::is_stale(server) => {
             let name = if server.sort == Sort::Ssh { "sshd" } else { server.sort.name() };
             Proof::Stale(format!("{name} has not read its config since that changed"))
         }
@@ -77,7 +78,8 @@ fn make(server: &Server, requests: Vec<Command>) -> Result<Proof> {
     for mut request in requests {
         let [_, stderr] = streams_of(&mut request)?;
         match probe::find_reply(&stderr) {
-            Some(Reply::Enforced) => return Ok(Proof::Protected),
+            Some(Reply::Enforced) => return Ok(Proof::Protected("taken a ticket")),
+            Some(Reply::HeldBack) => return Ok(Proof::Protected("been held back by the pool")),
             Some(Reply::Observed) => return Ok(Proof::Observed),
             Some(Reply::Failed(cause)) => return Ok(Proof::Failed(cause.into())),
             None => {}

@@ -9,11 +9,13 @@ use crate::log::say;
 pub const VARIABLE: &str = "GIT_THROTTLE_PROBE";
 const MARK: &str = "probe: ";
 const ENFORCED: &str = "enforced";
+const HELD_BACK: &str = "held back";
 const OBSERVED: &str = "observed";
 
 pub enum Reply<'a> {
-    /// The pool has given it a ticket, or has held it back.
     Enforced,
+    /// By a pause, a block or a full pool.
+    HeldBack,
     Observed,
     Failed(&'a str),
 }
@@ -25,7 +27,10 @@ pub fn is_one() -> bool {
 pub(super) fn reply(outcome: &Result<Outcome>, is_enforcing: bool) {
     match outcome {
         Ok(Outcome::Covered) => say(format_args!("{MARK}it needs no ticket")),
-        Ok(_) => say(format_args!("{MARK}{}", if is_enforcing { ENFORCED } else { OBSERVED })),
+        Ok(Outcome::Refused(_) | Outcome::Left) => say(format_args!("{MARK}{HELD_BACK}")),
+        Ok(Outcome::Admitted(_)) => {
+            say(format_args!("{MARK}{}", if is_enforcing { ENFORCED } else { OBSERVED }))
+        }
         Err(error) => say(format_args!("{MARK}the pool is unusable: {error:#}")),
     }
 }
@@ -34,6 +39,7 @@ pub(super) fn reply(outcome: &Result<Outcome>, is_enforcing: bool) {
 pub fn find_reply(stderr: &str) -> Option<Reply<'_>> {
     Some(match stderr.lines().find_map(|line| line.split_once(MARK))?.1 {
         ENFORCED => Reply::Enforced,
+        HELD_BACK => Reply::HeldBack,
         OBSERVED => Reply::Observed,
         cause => Reply::Failed(cause),
     })

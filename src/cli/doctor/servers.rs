@@ -41,9 +41,7 @@ pub fn try_all(findings: &mut Findings) -> Vec<Tried> {
         let name = format!("{} as {}", server.sort.name(), server.account);
         let fix = format!("git-throttle enable {} --account {}", server.sort.name(), server.account);
         match proof {
-            Proof::Protected => {
-                findings.ok(format!("{name} is protected: a request has just taken a ticket"))
-            }
+            Proof::Protected(fate) => findings.ok(format!("{name} is protected: a request has just {fate}")),
             Proof::Observed => findings.ok(format!("{name} is observed: a request has just taken a ticket")),
             Proof::Failed(cause) | Proof::Stale(cause) => {
                 findings.problem(format!("{name} is not protected: {cause}"), &fix)
@@ -60,7 +58,7 @@ pub fn try_all(findings: &mut Findings) -> Vec<Tried> {
 /// Whether small work can take the CPU from heavy work, for each way in.
 pub fn priorities(findings: &mut Findings, tried: &[Tried]) {
     let (accounts, sshd) = (Accounts::read(), SshdConfig::read());
-    for server in tried.iter().filter(|tried| tried.proof.took_a_ticket()).map(|tried| &tried.server) {
+    for server in tried.iter().filter(|tried| tried.proof.reached_the_pool()).map(|tried| &tried.server) {
         let Some(account) = accounts.named(&server.account) else { continue };
         let name = format!("{} as {}", server.sort.name(), server.account);
         let has_logins = server.sort.is_login() || Keys::of(&account, sshd.as_ref()).authoriser().is_some();
@@ -104,7 +102,7 @@ pub fn ways_in(findings: &mut Findings, snapshot: &Snapshot, tried: &[Tried], ex
         }
     }
     let is_quiet = snapshot.ways_in.keys().all(|&name| name == "run");
-    if expected.is_empty() && is_quiet && !tried.iter().any(|tried| tried.proof.took_a_ticket()) {
+    if expected.is_empty() && is_quiet && !tried.iter().any(|tried| tried.proof.reached_the_pool()) {
         let text =
             "no git request has taken a ticket from this pool, so nothing is known to be protected".into();
         let is_set_up = tried.iter().any(|tried| tried.server.leads_to_us)

@@ -51,7 +51,8 @@ fn enable_has_its_way_with_an_old_and_a_new_sshd_and_a_hardening_drop_in() {
 fn enable_works_before_sshd_has_ever_started() {
     needs!("root", "sshd", "ip");
     let guest = Guest::new("");
-    has(&guest.sh("[ ! -e /run/sshd ]; git-throttle enable ssh --yes").ok(), "Protected");
+    has(&guest.sh("[ ! -e /run/sshd ]; git-throttle enable ssh --yes").ok(), "has taken a ticket");
+    has(&guest.sh("git-throttle pause; git-throttle enable ssh").ok(), "has been held back");
 }
 
 #[test]
