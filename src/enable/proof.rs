@@ -8,6 +8,7 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 use nix::unistd::geteuid;
 
+use crate::git::executable::{Program, inspect};
 use crate::host::accounts::{Account, Accounts};
 use crate::host::keys::Keys;
 use crate::host::procfs::slurp;
@@ -17,6 +18,7 @@ use crate::host::sshd::{Settings, SshdConfig};
 use crate::host::tools::{run_as, run_like, streams_of, tool};
 use crate::pool::probe::{self, Reply};
 use crate::sys::process::in_own_session;
+use crate::sys::trust::ensure_only_root_can_change;
 
 /// A ticket is taken before git looks for the repository.
 const NOWHERE: &str = "/nonexistent";
@@ -54,6 +56,12 @@ pub fn prove(server: &Server) -> Proof {
         Sort::Nginx if running::master(Sort::Nginx).is_none() => {
             return Proof::Unknown("nginx is not running".into());
         }
+        Sort::Gitea if !is_safe_to_run(&server.program) => {
+            return Proof::Unknown(format!(
+                "{} is not a shim that only root can change",
+                server.program.display()
+            ));
+        }
         _ => match running::woken_worker(server) {
             Some(pid) => of_service(server, pid, account.uid).map(|request| vec![request]),
             None => return Proof::Unknown(format!("{} is not running", worker_name(server.sort))),
@@ -67,6 +75,16 @@ pub fn prove(server: &Server) -> Proof {
         Ok(proof) => proof,
         Err(error) => Proof::Failed(format!("{error:#}")),
     }
+}
+
+/// Any account can make an `app.ini` that names any program, and any account to run it as. A bare `git` is looked up on the
+/// service's own PATH.
+fn is_safe_to_run(program: &Path) -> bool {
+    program == Path::new("git")
+        || program.is_absolute()
+            && program.ends_with("git")
+            && ensure_only_root_can_change(program).is_ok()
+            && inspect(program) == Some(Program::Shim)
 }
 
 fn worker_name(sort: Sort) -> &'static str {

@@ -44,6 +44,22 @@ fn a_forges_own_git_does_not_get_into_the_systems_config() {
 }
 
 #[test]
+fn trying_a_forge_runs_no_program_that_another_account_has_named() {
+    needs!("root", "ip", "socat");
+    let plant = "ln /home/git/git /home/git/git-throttle; install -d -o git /etc/gitea
+        printf 'RUN_USER = root\\n[git]\\nPATH = /home/git/git-throttle\\n' > /etc/gitea/app.ini
+        chown git /etc/gitea/app.ini; cp $(command -v socat) /srv/gitea-runner";
+    let guest = guest("", &format!("{PLANTED}; {plant}"));
+    let _runner = guest.serve("exec /srv/gitea-runner TCP-LISTEN:3000,bind=127.0.0.1,fork EXEC:true", 3000);
+    assert_eq!(guest.sh("git-throttle enable >/dev/null; cat /tmp/ran").ok(), "");
+    let doctor = guest.sh("git-throttle doctor --json").finish().out;
+    has(&doctor, "is not a shim that only root can change");
+    // Root's doctor would start another as root, without end.
+    lacks(&doctor, "\"topic\": \"account\"");
+    assert_eq!(guest.sh("cat /tmp/ran").ok(), "");
+}
+
+#[test]
 fn root_runs_no_program_and_takes_no_path_that_another_account_can_change() {
     needs!("root", "ip");
     let guest = guest("git = '/home/git/git'", PLANTED);

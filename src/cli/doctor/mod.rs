@@ -16,6 +16,7 @@ use strum::VariantNames;
 
 use super::common::{FAILED, print_json};
 use super::view::wrap;
+use crate::host::accounts::Accounts;
 use crate::host::running;
 use crate::host::servers::Sort;
 use crate::policy::operation::Way;
@@ -54,7 +55,12 @@ pub fn run(arguments: &Arguments, setup: &Setup, out: &mut impl Write) -> Result
         servers::priorities(findings.about("priority"), &tried);
     }
     let found = || tried.iter().map(|tried| &tried.server);
-    let serving = found().filter(|server| server.leads_to_us && nix::unistd::geteuid().is_root());
+    // This run is root's check. A second one as root would start a third.
+    let known = Accounts::read();
+    let is_ordinary = |name: &str| known.named(name).is_some_and(|account| account.uid != 0);
+    let serving = found().filter(|server| {
+        server.leads_to_us && is_ordinary(&server.account) && nix::unistd::geteuid().is_root()
+    });
     let mut accounts: Vec<(&str, Option<u32>)> =
         serving.map(|server| (server.account.as_str(), running::worker(server))).collect();
     accounts.extend(arguments.account.iter().map(|account| (account.as_str(), None)));
