@@ -1,6 +1,5 @@
 //! `enable`: putting the shims in front of a server.
 
-use std::cell::Cell;
 use std::io::{self, IsTerminal, Write};
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -107,17 +106,18 @@ fn carry_out(
     journal: &mut Journal,
     stop: &AtomicBool,
 ) -> Result<Option<Proof>> {
-    let (has_reloaded, mut proof) = (Cell::new(false), None);
+    let mut has_reloaded = false;
+    let mut proof = None;
     let made = journal.make(&plan.steps, stop, || {
         plan.check()?;
-        has_reloaded.set(true);
+        has_reloaded = true;
         plan.reloads.iter().try_for_each(Reload::run)?;
         if plan.left.is_empty() {
             proof = Some(await_proof(plan, arguments, stop)?);
         }
         Ok(())
     });
-    if made.is_err() && has_reloaded.get() && !plan.steps.is_empty() {
+    if made.is_err() && has_reloaded && !plan.steps.is_empty() {
         for reload in &plan.reloads {
             reload
                 .run()

@@ -160,9 +160,7 @@ fn list(work: &[String]) -> String {
 fn out_of_reach(pause: &OwnPause) -> Vec<String> {
     let unprotected = servers::find().into_iter().filter(|server| !server.leads_to_us);
     let mut causes: Vec<String> = unprotected
-        .map(|server| {
-            format!("{} may serve git past it: see {}", <&str>::from(server.sort), server.file.display())
-        })
+        .map(|server| format!("{} may serve git past it: see {}", server.sort.name(), server.file.display()))
         .collect();
     let others = pause.setup().other_pools().into_iter();
     causes.extend(others.map(|(account, _)| format!("{account} has a pool of its own, which is not paused")));

@@ -25,7 +25,6 @@ const NOWHERE: &str = "/nonexistent";
 /// This many of gitolite's keys are tried.
 const MOST_KEYS: usize = 3;
 
-#[derive(PartialEq)]
 pub enum Proof {
     /// With what became of the request.
     Protected(&'static str),
@@ -167,8 +166,7 @@ fn logins(sort: Sort, account: &Account) -> Result<Vec<Command>> {
         request
     };
     if sort == Sort::Ssh {
-        let ours = keys.commands().find(|words| words.iter().any(|word| word.contains("git-throttle")));
-        return Ok(vec![login(ours.as_ref(), NOWHERE)]);
+        return Ok(vec![login(keys.our_command().as_ref(), NOWHERE)]);
     }
     let commands = gitolite_commands(account, &keys)?;
     Ok(commands

@@ -7,7 +7,6 @@ use crate::host::servers::{Server, Sort};
 use crate::host::systemd::Unit;
 use crate::host::tools::{output_of, tool};
 
-#[derive(Clone, PartialEq)]
 pub struct Reload {
     /// Such as "reload sshd".
     pub task: String,

@@ -83,9 +83,13 @@ impl Keys {
         })
     }
 
-    /// Whether a key runs git-throttle.
+    /// The first command of a key that runs git-throttle.
+    pub fn our_command(&self) -> Option<Vec<String>> {
+        self.commands().find(|words| is_ours(words))
+    }
+
     pub fn lead_to_us(&self) -> bool {
-        self.commands().any(|words| is_ours(&words))
+        self.our_command().is_some()
     }
 
     /// Whether a key is bound to a command that a ForceCommand would override.

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use super::procfs::slurp;
+use crate::sys::clock::last_written;
 
 const FOLDER: &str = "/etc/nginx";
 const MAIN_FILE: &str = "/etc/nginx/nginx.conf";
@@ -113,7 +114,7 @@ pub fn backends() -> Vec<Backend> {
 pub fn changed() -> Option<SystemTime> {
     let mut files = BTreeSet::from([MAIN_FILE.into()]);
     read(Path::new(MAIN_FILE), &mut files, 0);
-    files.iter().filter_map(|file| file.metadata().ok()?.modified().ok()).max()
+    files.iter().filter_map(last_written).max()
 }
 
 /// What a block passes on to those inside it.

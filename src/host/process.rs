@@ -144,7 +144,7 @@ pub fn ancestors() -> (Vec<u32>, bool) {
 
 /// The `upload-pack` whose hook `pid` is; a shell or a wrapper script may stand between them.
 pub fn upload_pack_above(pid: u32) -> Option<u32> {
-    let ancestors = std::iter::successors(Some(pid), |&pid| Some(stat(pid)?.parent));
+    let ancestors = std::iter::successors(Some(pid), |&pid| parent(pid));
     ancestors.skip(1).take(4).find(|&pid| is_upload_pack(pid))
 }
 
@@ -193,7 +193,7 @@ pub(super) fn is_ours(pid: u32) -> bool {
 
 /// If this process was started by a git client such as `git push`, the program that started that client.
 pub fn program_behind_git_client() -> Option<String> {
-    let ancestors = std::iter::successors(Some(getppid().as_raw() as u32), |&pid| Some(stat(pid)?.parent));
+    let ancestors = std::iter::successors(Some(getppid().as_raw() as u32), |&pid| parent(pid));
     let mut programs = ancestors.map(|pid| command(pid).swap_remove(0)).filter(|name| name != "sh");
     programs.next().filter(|name| name == "git")?;
     programs.find(|name| name != "git")

@@ -10,6 +10,7 @@ use super::servers::{Server, Sort, cgi_programs, config_option, web_files};
 use super::sshd::{Settings, SshdConfig};
 use super::systemd::Unit;
 use super::{nginx, process, programs};
+use crate::sys::clock::last_written;
 
 const APACHE_PID_FILES: [&str; 2] = ["/run/apache2/apache2.pid", "/run/httpd/httpd.pid"];
 /// A forge may write to its own config for this long after it has started.
@@ -73,24 +74,20 @@ fn sshd_pid_file() -> Option<PathBuf> {
     Settings::ask("root").ok()?.pid_file()
 }
 
-fn modified(file: impl AsRef<Path>) -> Option<SystemTime> {
-    file.as_ref().metadata().ok()?.modified().ok()
-}
-
 /// Whether it is running with a config that has changed since. sshd and Apache write their pid files at each reload, and
 /// nginx starts new workers.
 pub fn is_stale(server: &Server) -> bool {
     let (loaded, changed) = match server.sort {
         Sort::Gitolite => return false,
         Sort::Ssh => (
-            master(Sort::Ssh).and_then(|_| modified(sshd_pid_file()?)),
+            master(Sort::Ssh).and_then(|_| last_written(sshd_pid_file()?)),
             SshdConfig::read().filter(|sshd| sshd.leads_to_us(&server.account)).and_then(|sshd| sshd.changed),
         ),
         Sort::Gitea => (worker(server).and_then(process::start_time), forge_config_changed(&server.file)),
         Sort::Nginx => (programs::named(&["nginx"]).pop().and_then(process::start_time), nginx::changed()),
         Sort::Apache => (
-            master(Sort::Apache).and_then(|_| APACHE_PID_FILES.into_iter().find_map(modified)),
-            web_files(Sort::Apache).iter().filter_map(|(file, _)| modified(file)).max(),
+            master(Sort::Apache).and_then(|_| APACHE_PID_FILES.into_iter().find_map(last_written)),
+            web_files(Sort::Apache).iter().filter_map(|(file, _)| last_written(file)).max(),
         ),
     };
     loaded.is_some() && changed > loaded
@@ -98,7 +95,7 @@ pub fn is_stale(server: &Server) -> bool {
 
 /// A forge writes into the file, whereas `enable` and most editors put a new file in its place.
 fn forge_config_changed(file: &Path) -> Option<SystemTime> {
-    let written = modified(file)?;
+    let written = last_written(file)?;
     let replaced = file.metadata().ok()?.created().unwrap_or(written - Duration::from_secs(2));
     Some(replaced.max(written - FORGE_STARTS))
 }

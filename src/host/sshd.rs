@@ -9,6 +9,7 @@ use anyhow::Result;
 
 use super::procfs::slurp;
 use super::tools::{output_of, tool};
+use crate::sys::clock::last_written;
 
 const FOLDER: &str = "/etc/ssh";
 const MOST_INCLUDES: u32 = 16;
@@ -90,7 +91,7 @@ impl SshdConfig {
     }
 
     fn add(&mut self, file: &Path, mut criteria: Vec<String>, depth: u32) -> Option<()> {
-        self.changed = self.changed.max(file.metadata().and_then(|status| status.modified()).ok());
+        self.changed = self.changed.max(last_written(file));
         let is_separator = |character: char| character.is_whitespace() || character == '=';
         for (keyword, value) in slurp(file)?.lines().filter_map(|line| line.trim().split_once(is_separator)) {
             let (keyword, value) = (keyword.to_lowercase(), value.trim_start_matches(is_separator));

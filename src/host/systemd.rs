@@ -13,7 +13,6 @@ pub fn is_running() -> bool {
     Path::new("/run/systemd/system").is_dir()
 }
 
-#[derive(Clone, Debug, PartialEq)]
 pub struct Unit(pub String);
 
 impl Unit {

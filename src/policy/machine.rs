@@ -1,12 +1,10 @@
 //! The pools as a state machine. Every change to an entry is made here, by [`step`].
 
-use std::cmp::Reverse;
-use std::collections::BTreeMap;
 use std::time::Duration;
 
 use strum::EnumCount;
 
-use super::buckets::{Buckets, Lane, WaitReason};
+use super::buckets::{Buckets, WaitReason};
 use super::class::{Class, Priority};
 use super::entry::{Entry, Flags, State, WHOLE};
 use super::level::{Level, SMALL_MS};
@@ -14,9 +12,9 @@ use super::limit::sample::Sample;
 use super::niceness;
 use super::operation::{Kind, Stage};
 use super::order::{LEAST_CHARGE_MS, Turn};
+use super::overflow;
 use super::pool::Pool;
 use super::rules::{Policy, Rules};
-use super::seats::Seats;
 use super::table::{RefuseReason, Table};
 use crate::sys::clock::Moment;
 
@@ -379,7 +377,7 @@ impl<'a> Machine<'a> {
                 self.grant(&mut buckets, seat);
             } else if is_new && may_wait && !has_timed_out {
                 self.table.seats.update(seat, |entry| entry.flags |= Flags::WAITED);
-                if let Some(victim) = overflow(self.table.seats, rules, &buckets, &entry) {
+                if let Some(victim) = overflow::victim(self.table.seats, rules, &buckets, &entry) {
                     self.tell(victim, State::Evicted);
                 }
             }
@@ -581,40 +579,4 @@ impl<'a> Machine<'a> {
             self.actions.push(Action::Resized(pool, sample, state.controller.limit()));
         }
     }
-}
-
-/// If `arrival` has made its lane's queue too long, the seat that must go: of the lowest priority, the youngest of those
-/// whose client and repository have most waiters between them. So a flood gets only the flooder refused.
-fn overflow(seats: &Seats, rules: &Rules, buckets: &Buckets, arrival: &Entry) -> Option<usize> {
-    let lane = buckets.lane(arrival);
-    let is_alike = |entry: &Entry| {
-        entry.pool == arrival.pool
-            && buckets.lane(entry) == lane
-            && (entry.stage == Stage::Follow) == (arrival.stage == Stage::Follow)
-    };
-    let waiters = || seats.queue(arrival.pool).filter(|(_, entry)| is_alike(entry));
-    let is_full =
-        seats.queued(arrival.pool) > rules.queue_max && waiters().count() > rules.queue_max as usize;
-    // Fetches may occupy three quarters of a web server's workers, and pushes an eighth. The rest are for small work.
-    let is_short_of_workers = rules.http_workers.filter(|_| arrival.is(Flags::CGI)).is_some_and(|workers| {
-        let occupied = seats
-            .iter()
-            .filter(|(_, entry)| is_alike(entry) && entry.is(Flags::CGI) && !entry.is_dismissed());
-        occupied.count() as u32 > workers / 8 * if lane == Lane::Pushes { 1 } else { 6 }
-    });
-    if !is_full && !is_short_of_workers {
-        return None;
-    }
-    let candidates = || waiters().filter(|(_, entry)| is_full || entry.is(Flags::CGI));
-    let (mut by_client, mut by_repo) = (BTreeMap::new(), BTreeMap::new());
-    for (_, entry) in candidates() {
-        *by_client.entry(entry.client).or_insert(0) += 1;
-        *by_repo.entry(entry.repo).or_insert(0) += 1;
-    }
-    let crowd = |entry: &Entry| {
-        by_client[&entry.client] + if entry.repo.is_some() { by_repo[&entry.repo] } else { 1 }
-    };
-    candidates()
-        .max_by_key(|(_, entry)| (Reverse(entry.class.priority), crowd(entry), entry.id))
-        .map(|(seat, _)| seat)
 }

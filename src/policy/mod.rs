@@ -18,6 +18,7 @@ pub mod machine;
 pub mod niceness;
 pub mod operation;
 pub mod order;
+mod overflow;
 pub mod pattern;
 pub mod pool;
 pub mod rules;

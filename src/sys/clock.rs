@@ -1,5 +1,6 @@
 //! Clocks whose readings mean the same in every process.
 
+use std::path::Path;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use bytemuck::{Pod, Zeroable};
@@ -52,4 +53,8 @@ pub fn unix_ms() -> u64 {
 
 pub fn modified(status: &libc::stat) -> SystemTime {
     UNIX_EPOCH + Duration::new(status.st_mtime.max(0) as u64, status.st_mtime_nsec as u32)
+}
+
+pub fn last_written(file: impl AsRef<Path>) -> Option<SystemTime> {
+    file.as_ref().metadata().ok()?.modified().ok()
 }

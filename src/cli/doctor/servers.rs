@@ -15,7 +15,7 @@ use crate::text;
 
 /// For a way in that cannot be tried, a ticket counts for this long.
 const RECENT_SECONDS: f64 = 600.0;
-/// A shim takes its ticket before it becomes git, but may have yet to give itself our name.
+/// A shim that is younger than this may have yet to open the pool.
 const STARTS_WITHIN: Duration = Duration::from_secs(1);
 
 pub struct Tried {
@@ -33,13 +33,21 @@ impl Tried {
     }
 }
 
+fn describe(server: &Server) -> String {
+    format!("{} as {}", server.sort.name(), server.account)
+}
+
+fn enable_command(server: &Server) -> String {
+    format!("git-throttle enable {} --account {}", server.sort.name(), server.account)
+}
+
 /// Tries each server that is found.
 pub fn try_all(findings: &mut Findings) -> Vec<Tried> {
     let tried: Vec<Tried> =
         servers::find().into_iter().map(|server| Tried { proof: prove(&server), server }).collect();
     for Tried { server, proof } in &tried {
-        let name = format!("{} as {}", server.sort.name(), server.account);
-        let fix = format!("git-throttle enable {} --account {}", server.sort.name(), server.account);
+        let name = describe(server);
+        let fix = enable_command(server);
         match proof {
             Proof::Protected(fate) => findings.ok(format!("{name} is protected: a request has just {fate}")),
             Proof::Observed => findings.ok(format!("{name} is observed: a request has just taken a ticket")),
@@ -60,14 +68,14 @@ pub fn priorities(findings: &mut Findings, tried: &[Tried]) {
     let (accounts, sshd) = (Accounts::read(), SshdConfig::read());
     for server in tried.iter().filter(|tried| tried.proof.reached_the_pool()).map(|tried| &tried.server) {
         let Some(account) = accounts.named(&server.account) else { continue };
-        let name = format!("{} as {}", server.sort.name(), server.account);
+        let name = describe(server);
         let has_logins = server.sort.is_login() || Keys::of(&account, sshd.as_ref()).authoriser().is_some();
         if has_logins && systemd::keeps_logins_apart(account.uid) {
             findings.note(
                 format!(
                     "CPU priorities do not work for {name}: systemd gives each SSH connection the same weight"
                 ),
-                &format!("git-throttle enable {} --account {}", server.sort.name(), server.account),
+                &enable_command(server),
             );
         } else {
             findings.ok(format!("CPU priorities work for {name}"));

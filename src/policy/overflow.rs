@@ -1,0 +1,46 @@
+//! Who is refused when a queue is full.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+
+use super::buckets::{Buckets, Lane};
+use super::entry::{Entry, Flags};
+use super::operation::Stage;
+use super::rules::Rules;
+use super::seats::Seats;
+
+/// If `arrival` has made its lane's queue too long, the seat that must go: of the lowest priority, the youngest of those
+/// whose client and repository have most waiters between them. So a flood gets only the flooder refused.
+pub fn victim(seats: &Seats, rules: &Rules, buckets: &Buckets, arrival: &Entry) -> Option<usize> {
+    let lane = buckets.lane(arrival);
+    let is_alike = |entry: &Entry| {
+        entry.pool == arrival.pool
+            && buckets.lane(entry) == lane
+            && (entry.stage == Stage::Follow) == (arrival.stage == Stage::Follow)
+    };
+    let waiters = || seats.queue(arrival.pool).filter(|(_, entry)| is_alike(entry));
+    let is_full =
+        seats.queued(arrival.pool) > rules.queue_max && waiters().count() > rules.queue_max as usize;
+    // Fetches may occupy three quarters of a web server's workers, and pushes an eighth. The rest are for small work.
+    let is_short_of_workers = rules.http_workers.filter(|_| arrival.is(Flags::CGI)).is_some_and(|workers| {
+        let occupied = seats
+            .iter()
+            .filter(|(_, entry)| is_alike(entry) && entry.is(Flags::CGI) && !entry.is_dismissed());
+        occupied.count() as u32 > workers / 8 * if lane == Lane::Pushes { 1 } else { 6 }
+    });
+    if !is_full && !is_short_of_workers {
+        return None;
+    }
+    let candidates = || waiters().filter(|(_, entry)| is_full || entry.is(Flags::CGI));
+    let (mut by_client, mut by_repo) = (BTreeMap::new(), BTreeMap::new());
+    for (_, entry) in candidates() {
+        *by_client.entry(entry.client).or_insert(0) += 1;
+        *by_repo.entry(entry.repo).or_insert(0) += 1;
+    }
+    let crowd = |entry: &Entry| {
+        by_client[&entry.client] + if entry.repo.is_some() { by_repo[&entry.repo] } else { 1 }
+    };
+    candidates()
+        .max_by_key(|(_, entry)| (Reverse(entry.class.priority), crowd(entry), entry.id))
+        .map(|(seat, _)| seat)
+}
