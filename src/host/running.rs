@@ -70,6 +70,15 @@ pub fn unit(server: &Server) -> Option<Unit> {
     pid.map_or_else(|| Unit::named(usual), Unit::of)
 }
 
+/// After a reload, nginx's old workers go on accepting for a moment after the new ones have started.
+fn oldest_accepting_nginx() -> Option<u32> {
+    let master = master(Sort::Nginx)?;
+    let is_accepting = |pid: &u32| {
+        process::parent(*pid) == Some(master) && !process::command(*pid).join(" ").contains("shutting down")
+    };
+    programs::named(&["nginx"]).into_iter().find(is_accepting).or(Some(master))
+}
+
 fn sshd_pid_file() -> Option<PathBuf> {
     Settings::ask("root").ok()?.pid_file()
 }
@@ -84,7 +93,7 @@ pub fn is_stale(server: &Server) -> bool {
             SshdConfig::read().filter(|sshd| sshd.leads_to_us(&server.account)).and_then(|sshd| sshd.changed),
         ),
         Sort::Gitea => (worker(server).and_then(process::start_time), forge_config_changed(&server.file)),
-        Sort::Nginx => (programs::named(&["nginx"]).pop().and_then(process::start_time), nginx::changed()),
+        Sort::Nginx => (oldest_accepting_nginx().and_then(process::start_time), nginx::changed()),
         Sort::Apache => (
             master(Sort::Apache).and_then(|_| APACHE_PID_FILES.into_iter().find_map(last_written)),
             web_files(Sort::Apache).iter().filter_map(|(file, _)| last_written(file)).max(),
