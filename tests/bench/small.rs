@@ -58,6 +58,7 @@ const JOBS: usize = HOOKED + OTHER_JOBS.len();
 /// What the storms and the person ask for.
 struct Subjects {
     commits: Vec<String>,
+    many_refs: Repo,
     /// By the size of their packs.
     for_storms: [Repo; 3],
     for_the_person: [Repo; 2],
@@ -100,19 +101,23 @@ impl Weather<'_> {
             }
             Storm::Clones => format!("--bare loose.git {own}"),
             Storm::Pushes => format!("-C pusher.git -c remote.origin.url=../{own} push origin main"),
-            Storm::Polls => {
-                "-c protocol.version=0 -c remote.origin.url=many-refs.git ls-remote origin main".into()
-            }
+            // A git client spends longer on reading so many refs than the server does on listing them.
+            Storm::Polls => return self.ask(number, &self.subjects.many_refs, "0000"),
             Storm::ShortPacks | Storm::MediumPacks | Storm::LongPacks => {
                 let repo = &self.subjects.for_storms[self.storm as usize - Storm::ShortPacks as usize];
-                let mut server = client::serve(&self.access, number, repo).stdout(Stdio::null()).spawn()?;
-                server.stdin.as_mut().context("no input")?.write_all(repo.clone_request().as_bytes())?;
-                return Ok(server);
+                return self.ask(number, repo, &repo.clone_request());
             }
         };
         let mut client =
             if self.storm == Storm::Clones { self.access.git_clone(number) } else { self.access.git(number) };
         Ok(client.args(line.split(' ')).stderr(Stdio::null()).spawn()?)
+    }
+
+    /// Sends a ready request, and throws the answer away.
+    fn ask(&self, number: u32, repo: &Repo, request: &str) -> Result<Child> {
+        let mut server = client::serve(&self.access, number, repo).stdout(Stdio::null()).spawn()?;
+        server.stdin.as_mut().context("no input")?.write_all(request.as_bytes())?;
+        Ok(server)
     }
 
     fn runner(&self, number: u32) -> Result<()> {
@@ -231,7 +236,8 @@ fn set_up(bench: &Bench) -> Result<Subjects> {
     let [a, b, c, d, e] =
         sized::make_all(bench, [("a", 0.3), ("b", 2.0), ("c", 15.0), ("d", 0.3), ("e", 2.0)])?;
     let commits = run("-C loose.git rev-list HEAD")?.lines().map(String::from).collect();
-    Ok(Subjects { commits, for_storms: [a, b, c], for_the_person: [d, e] })
+    let many_refs = Repo::at(rig, rig.path("many-refs.git"))?;
+    Ok(Subjects { commits, many_refs, for_storms: [a, b, c], for_the_person: [d, e] })
 }
 
 pub fn all(bench: &Bench) -> Result<()> {
