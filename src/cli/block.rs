@@ -7,8 +7,8 @@ use anyhow::{Context, Result, ensure};
 
 use super::common::{length, open_or_make_pool, warn_unless_enforcing};
 use super::target;
+use crate::control::blocking::{self, Blocked};
 use crate::pool::Setup;
-use crate::pool::admin::{self, Blocked};
 
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("target").required(true))]
@@ -33,8 +33,8 @@ pub struct Unblock {
 pub fn block(arguments: &Block, setup: &Setup, out: &mut impl Write) -> Result<()> {
     let target = arguments.target.target().context("name a client or a repository")?;
     let Blocked { running, is_kept } =
-        admin::block(&mut open_or_make_pool(setup)?, target, arguments.length)?;
-    writeln!(out, "blocked {target} {}", admin::describe_end(arguments.length))?;
+        blocking::block(&mut open_or_make_pool(setup)?, target, arguments.length)?;
+    writeln!(out, "blocked {target} {}", blocking::describe_end(arguments.length))?;
     if running > 0 {
         writeln!(out, "{running} of its operations are still running; `git-throttle cancel` ends them")?;
     }
@@ -44,7 +44,7 @@ pub fn block(arguments: &Block, setup: &Setup, out: &mut impl Write) -> Result<(
 
 pub fn unblock(arguments: &Unblock, setup: &Setup, out: &mut impl Write) -> Result<()> {
     let target = arguments.target.target();
-    let lifted = admin::unblock(setup, target)?;
+    let lifted = blocking::unblock(setup, target)?;
     ensure!(lifted > 0 || arguments.all, "there is no such block; `git-throttle status` lists them");
     Ok(writeln!(
         out,

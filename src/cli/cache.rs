@@ -10,9 +10,9 @@ use serde_json::json;
 use super::common::print_json;
 use super::target;
 use crate::cache::{Caches, Cleared, Selection, Store, Usage};
+use crate::control::snapshot::Observer;
 use crate::git::repository;
 use crate::pool::Setup;
-use crate::pool::snapshot::Observer;
 use crate::text::{printable, size};
 
 #[derive(clap::Args)]

@@ -5,8 +5,9 @@ use std::io::Write;
 use anyhow::{Result, ensure};
 
 use super::target;
+use crate::control::cancel::cancel;
 use crate::policy::operation::OperationId;
-use crate::pool::cancel::{Fate, cancel};
+use crate::pool::ending::Fate;
 use crate::pool::{Connection, Setup};
 
 #[derive(clap::Args)]

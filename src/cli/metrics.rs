@@ -10,11 +10,11 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 
 use crate::cache::Store;
+use crate::control::snapshot::{Observer, PoolView, Snapshot, Work};
 use crate::history::Total;
 use crate::log::ledger::Ledger;
 use crate::policy::table::WAIT_BUCKETS;
 use crate::pool::Setup;
-use crate::pool::snapshot::{Observer, PoolView, Snapshot, Work};
 use crate::sys::trust::Place;
 
 type Pools = BTreeMap<&'static str, PoolView>;

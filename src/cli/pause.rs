@@ -10,10 +10,10 @@ use nix::sys::signal::Signal;
 use signal_hook::iterator::Signals;
 
 use super::common::{FAILED, length, open_or_make_pool, warn, warn_unless_enforcing};
+use crate::control::pausing::{self, OwnPause};
 use crate::host::servers;
 use crate::policy::operation::Way;
 use crate::pool::Setup;
-use crate::pool::pausing::{self, OwnPause};
 use crate::shim::exit::cannot_run;
 use crate::sys::process::{Launch, send, shell_status};
 use crate::sys::signal::{is_ignored, keep_children};

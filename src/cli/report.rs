@@ -12,7 +12,7 @@ use crate::policy::class::DEFAULT;
 use crate::policy::pattern::Requester;
 use crate::pool::blocks::Blocks;
 use crate::pool::orders::Orders;
-use crate::pool::{Connection, Setup, admin};
+use crate::pool::{Connection, Setup, accounting};
 use crate::report::findings::{self, Finding, Present};
 use crate::report::{By, COLUMNS, Observed, Row, Slice, Summary};
 use crate::sys::clock::unix_ms;
@@ -72,7 +72,7 @@ pub fn run(arguments: &Arguments, setup: &Setup, out: &mut impl Write) -> Result
     let mut connection = Connection::open_existing(setup).ok().flatten();
     // With another config than the clients', their records would go to the wrong history.
     if let Some(connection) = connection.as_mut().filter(|connection| !connection.config_differs()) {
-        let _ = admin::record_ended(connection, &Default::default());
+        let _ = accounting::record_ended(connection, &Default::default());
     }
     let blocks = Blocks::read(Orders { setup, state: connection.as_ref().map(Connection::folder) });
     let cpus = setup.machine().cpus;

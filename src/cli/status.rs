@@ -7,8 +7,8 @@ use anyhow::Result;
 
 use super::common::print_json;
 use super::view::{self, fit, wrap};
+use crate::control::snapshot::{Observer, PoolView};
 use crate::pool::Setup;
-use crate::pool::snapshot::{Observer, PoolView};
 use crate::text;
 
 const MOST_ROWS: usize = 12;

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
 
+use crate::control::snapshot::{PoolView, Snapshot, Work};
 use crate::policy::pool::Pool;
-use crate::pool::snapshot::{PoolView, Snapshot, Work};
 use crate::text;
 
 /// The pools, the ones that matter most first.

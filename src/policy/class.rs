@@ -1,7 +1,8 @@
 //! Classes of work: which one a request is in, and what the scheduler knows of it.
 
+use bytemuck::{CheckedBitPattern, NoUninit};
 use serde::{Deserialize, Serialize};
-use strum::{EnumCount, EnumString, FromRepr, IntoStaticStr, VariantArray};
+use strum::{EnumCount, EnumString, IntoStaticStr, VariantArray};
 
 use super::pattern::{Requester, matches};
 
@@ -9,23 +10,8 @@ use super::pattern::{Requester, matches};
 pub const DEFAULT: &str = "default";
 
 /// The numbers are stored in the table.
-#[derive(
-    Clone,
-    Copy,
-    Debug,
-    Default,
-    PartialEq,
-    Eq,
-    PartialOrd,
-    Ord,
-    Serialize,
-    Deserialize,
-    EnumCount,
-    EnumString,
-    FromRepr,
-    IntoStaticStr,
-    VariantArray,
-)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(EnumCount, EnumString, IntoStaticStr, VariantArray, NoUninit, CheckedBitPattern)]
 #[strum(serialize_all = "lowercase")]
 #[serde(rename_all = "lowercase")]
 #[repr(u8)]
@@ -37,7 +23,8 @@ pub enum Priority {
 }
 
 /// Each entry has its own copy, so that the scheduler needs no list of classes.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, NoUninit, CheckedBitPattern)]
+#[repr(C)]
 pub struct Class {
     /// Its rule's place in the config file, from 1; 0 for the default class.
     pub number: u8,

@@ -3,7 +3,7 @@
 use std::num::NonZeroU32;
 use std::time::Duration;
 
-use strum::FromRepr;
+use bytemuck::{CheckedBitPattern, NoUninit, Pod, Zeroable};
 
 use super::class::Class;
 use super::level::{SMALL_MEMORY, SMALL_MS};
@@ -17,7 +17,7 @@ pub const WHOLE: u8 = 100;
 const IDLE_DEMAND: u8 = 10;
 
 /// `docs/architecture.md` has the transitions. The numbers are stored in the table.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, FromRepr)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, NoUninit, CheckedBitPattern)]
 #[repr(u8)]
 pub enum State {
     Waiting = 1,
@@ -39,9 +39,12 @@ pub enum State {
     Ended = 10,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+#[repr(transparent)]
+pub struct Flags(u32);
+
 bitflags::bitflags! {
-    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-    pub struct Flags: u16 {
+    impl Flags: u32 {
         /// An earlier stage was admitted, so a pause does not hold this one up.
         const CONTINUES = 1;
         /// Has stalled for too long, and somebody has set about ending it.
@@ -75,10 +78,14 @@ bitflags::bitflags! {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+/// The table stores it as it is, so it has no padding.
+#[derive(Clone, Copy, Debug, PartialEq, NoUninit, CheckedBitPattern)]
+#[repr(C)]
 pub struct Entry {
     /// Unique, and rising with the time of arrival. It names the entry's ticket and its wake FIFO.
     pub id: u64,
+    /// When it arrived or, once granted, when it was granted.
+    pub since: Moment,
     pub pool: Pool,
     pub kind: Kind,
     pub stage: Stage,
@@ -89,8 +96,6 @@ pub struct Entry {
     pub repo: Option<NonZeroU32>,
     /// As the process knew itself. It is a hint: only a lock proves life.
     pub pid: u32,
-    /// When it arrived or, once granted, when it was granted.
-    pub since: Moment,
     /// A digest of what its processes have done, and how long after `since` that last changed.
     pub activity: u32,
     pub active_at_ms: u32,
@@ -112,6 +117,7 @@ pub struct Entry {
     pub niceness: u8,
     /// How many tickets have gone to others while it was the oldest that could have had them.
     pub passes: u8,
+    pub spare: [u8; 1],
 }
 
 impl Entry {
@@ -141,6 +147,7 @@ impl Entry {
             demand: WHOLE,
             niceness: 0,
             passes: 0,
+            spare: [0; _],
         }
     }
 

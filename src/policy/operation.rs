@@ -5,6 +5,7 @@ use std::net::IpAddr;
 use std::num::{NonZeroU32, ParseIntError};
 use std::str::FromStr;
 
+use bytemuck::{CheckedBitPattern, NoUninit};
 use strum::{EnumCount, EnumIter, FromRepr, IntoEnumIterator, IntoStaticStr, VariantNames};
 
 use super::pattern::Requester;
@@ -44,7 +45,7 @@ pub struct Operation {
 pub struct OperationId(pub u64);
 
 /// The numbers are stored in the table.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, FromRepr)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, FromRepr, NoUninit, CheckedBitPattern)]
 #[repr(u8)]
 pub enum Kind {
     /// A request for refs alone, or for one of a repository's small files.
@@ -64,7 +65,7 @@ pub enum Kind {
 }
 
 /// The numbers are stored in the table.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, FromRepr)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, FromRepr, NoUninit, CheckedBitPattern)]
 #[repr(u8)]
 pub enum Stage {
     /// Every operation starts here, and only a [`Kind::Fetch`] has more stages.

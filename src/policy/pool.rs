@@ -2,16 +2,19 @@
 
 use std::ops::{Index, IndexMut};
 
-use bytemuck::{Pod, Zeroable};
-use strum::{EnumCount, EnumString, IntoStaticStr, VariantArray};
+use bytemuck::{CheckedBitPattern, NoUninit, Pod, Zeroable};
+use strum::{EnumCount, EnumString, FromRepr, IntoStaticStr, VariantArray};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, EnumCount, EnumString, IntoStaticStr, VariantArray)]
+/// The numbers are frozen: other versions read them from our locks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, NoUninit, CheckedBitPattern)]
+#[derive(EnumCount, EnumString, FromRepr, IntoStaticStr, VariantArray)]
 #[strum(serialize_all = "kebab-case")]
+#[repr(u8)]
 pub enum Pool {
-    Refs,
-    Cache,
-    Hosting,
-    PackObjects,
+    Refs = 0,
+    Cache = 1,
+    Hosting = 2,
+    PackObjects = 3,
 }
 
 impl Pool {
@@ -25,12 +28,7 @@ impl Pool {
 
     /// The lock order. Whoever holds a ticket waits only for a pool of higher rank, so nothing can deadlock.
     pub fn rank(self) -> u8 {
-        match self {
-            Self::Refs => 1,
-            Self::Cache => 2,
-            Self::Hosting => 3,
-            Self::PackObjects => 4,
-        }
+        self as u8
     }
 }
 

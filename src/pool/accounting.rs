@@ -4,10 +4,13 @@
 //! starts, or a shim that is refused. The rest became git and ended unseen. Their entries stay in the table as `Ended`
 //! for a moment, and are then recorded together, so that one shim seldom pays for another's record.
 
+use std::collections::HashSet;
 use std::time::Duration;
 
+use anyhow::Result;
 use serde_json::json;
 
+use super::connection::Connection;
 use super::setup::Setup;
 use super::store::labels::Label;
 use super::store::notes::Would;
@@ -15,6 +18,7 @@ use crate::history::{CacheResult, End, Record, Sort, Totals};
 use crate::host::accounts::Accounts;
 use crate::log::ledger::Topic;
 use crate::policy::buckets::WaitReason;
+use crate::policy::machine::Event;
 use crate::sys::folder::Folder;
 
 /// What was seen at an operation's end.
@@ -85,4 +89,37 @@ pub fn publish(setup: &Setup, state: &Folder, finished: &[Finished]) {
     if let Some(Err(error)) = setup.config.general.history.enabled.then(|| setup.history().append(&records)) {
         setup.log().fault(Topic::Log, &format!("no history is kept: {error:#}"));
     }
+}
+
+/// Records every operation that has ended unseen. The entries that were just seen `alive` are not checked again,
+/// which keeps the lock short.
+pub fn record_ended(connection: &mut Connection, alive: &HashSet<u64>) -> Result<()> {
+    connection.administer(|transaction| {
+        transaction.reap_all(|entry| !alive.contains(&entry.id))?;
+        transaction.record_ended()
+    })
+}
+
+/// Notes that the processes of the push `id` have used `cpu`. If that `is_all`, records it. Returns the niceness that
+/// its work is to have.
+pub fn note_cpu(connection: &mut Connection, id: u64, cpu: Duration, is_all: bool) -> Result<u8> {
+    connection.transact(|transaction| {
+        let label = transaction.note(id, |notes| {
+            notes.cpu_micros = (cpu.as_micros() as u64).saturating_sub(notes.overhead_micros.into());
+            notes.is_recorded += u8::from(is_all);
+        });
+        if let Some(mut label) = label.filter(|label| is_all && label.notes.is_recorded == 1) {
+            transaction.step_on(id, |seat| Event::Finished { seat, cpu_ms: cpu.as_millis() as u32 })?;
+            label.notes.note_end(End::Done);
+            let cpu = Some(Duration::from_micros(label.notes.cpu_micros));
+            let spent = Spent { cpu, duration: Some(label.notes.age()), ..Spent::default() };
+            transaction.deferred.finished.push(Finished { label, spent });
+        }
+        let is_enforcing = transaction.plan.is_some_and(|plan| plan.policy.is_enforcing);
+        Ok(transaction
+            .seats
+            .find(id)
+            .filter(|_| is_enforcing)
+            .map_or(0, |seat| transaction.seats[seat].niceness))
+    })
 }

@@ -15,7 +15,7 @@ use super::setup::Setup;
 use super::store::files::Files;
 use super::store::header::Header;
 use super::store::takeover::OldTable;
-use super::store::wake::Waker;
+use super::store::wake::{self, WakeFifo, Waker};
 use super::store::writers;
 use crate::config::{Machine, Plan};
 use crate::host::accounts::Accounts;
@@ -26,8 +26,8 @@ use crate::sys::clock::Moment;
 use crate::sys::folder::Folder;
 
 pub struct Connection {
-    pub(super) setup: Setup,
-    pub(super) files: Files,
+    pub(crate) setup: Setup,
+    pub(crate) files: Files,
     plan: CachedPlan,
     /// How often the config has been read again.
     pub(super) edits: u32,
@@ -105,13 +105,37 @@ impl Connection {
     }
 
     /// Opens whatever has taken the place of a state folder that was deleted. Returns whether it was.
-    pub(super) fn follow_the_folder(&mut self) -> Result<bool> {
+    pub(crate) fn follow_the_folder(&mut self) -> Result<bool> {
         let has_gone = self.files.tickets.is_unlinked();
         if has_gone || self.files.table.is_unlinked() {
             self.files.reopen()?;
             self.restore_orders();
         }
         Ok(has_gone)
+    }
+
+    /// Checks that this account can do all that a waiter must.
+    pub fn check(&mut self) -> Result<()> {
+        self.administer(|transaction| {
+            let fifo = WakeFifo::create(transaction.folder, 0);
+            wake::remove(transaction.folder, 0);
+            fifo.map(drop)
+        })
+    }
+
+    /// For a git command that may write, and takes no ticket: has a pause wait for it. Returns false if one has been sealed
+    /// already, so that the command must wait.
+    pub fn count_as_writer(&self) -> Result<bool> {
+        if writers::is_inherited(self.folder()) {
+            return Ok(true);
+        }
+        let descriptor = writers::join(self.folder())?;
+        let pauses = Pauses::read(self.orders());
+        let may_run = pauses.as_one().is_sealed == 0 || pauses.let_us_pass(self.orders(), true);
+        if may_run {
+            std::mem::forget(descriptor);
+        }
+        Ok(may_run)
     }
 
     /// Whether this process is part of work that a pause is waiting for, or has been made for.
@@ -127,12 +151,12 @@ impl Connection {
     }
 
     /// The plan, and the files as they were last read.
-    pub(super) fn view(&mut self) -> (&Plan, &Files) {
+    pub(crate) fn view(&mut self) -> (&Plan, &Files) {
         (self.plan.get(&self.setup, &mut self.files.table.header), &self.files)
     }
 
     /// Takes in an edit of the config file. Returns whether there was one.
-    pub(super) fn refresh_config(&mut self) -> bool {
+    pub(crate) fn refresh_config(&mut self) -> bool {
         let edited = self.setup.refresh();
         if edited {
             (self.plan, self.edits) = (CachedPlan::default(), self.edits + 1);
@@ -164,7 +188,7 @@ impl Connection {
     }
 
     /// Runs `work` on the whole table, and decides nothing by this process's config.
-    pub(super) fn administer<T>(&mut self, work: impl FnMut(&mut Transaction) -> io::Result<T>) -> Result<T> {
+    pub(crate) fn administer<T>(&mut self, work: impl FnMut(&mut Transaction) -> io::Result<T>) -> Result<T> {
         run(&self.setup, &mut self.files, None, work)
     }
 }

@@ -4,32 +4,27 @@
 //! - `driver` runs the state machine of `policy` under the table's lock, and `store` is the files themselves.
 //! - `accounting` makes a record of each operation that ends.
 //! - `monitor` is the work that a daemon would do, done by whichever process is there.
-//! - `admin`, `cancel`, `pausing` and `snapshot` are for the operator's commands, and `orders` keeps the `blocks` and
-//!   the `pauses`.
+//! - `ending` ends running work, and `orders` keeps the operator's `blocks` and `pauses`.
 
-mod accounting;
-pub mod admin;
+pub mod accounting;
 mod admission;
 mod ancestry;
 pub mod blocks;
-pub mod cancel;
 mod connection;
-mod driver;
-mod monitor;
+pub(crate) mod driver;
+pub mod ending;
+pub(crate) mod monitor;
 mod notices;
 pub mod orders;
 mod outcome;
 pub mod pauses;
-pub mod pausing;
 mod peer;
 pub mod probe;
 mod setup;
-pub mod snapshot;
-mod store;
+pub(crate) mod store;
 mod trials;
 mod waiter;
 
-pub use accounting::Spent;
 pub use admission::{Admission, Verdict};
 pub use connection::Connection;
 pub use outcome::Progress;

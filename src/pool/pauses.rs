@@ -59,7 +59,7 @@ impl Pause {
     }
 
     /// Shows that its owner lives, in each folder in which clients may look.
-    pub(super) fn lock(&self, orders: Orders) -> Result<Vec<File>> {
+    pub(crate) fn lock(&self, orders: Orders) -> Result<Vec<File>> {
         let disk = orders.make_disk().ok();
         let on_disk = disk.and_then(|folder| folder.shared_file(&self.lock_name()).ok());
         let in_state = orders.state.map(|folder| folder.shared_file(&self.lock_name())).transpose()?;
@@ -98,7 +98,7 @@ impl Pauses {
     }
 
     /// The inner error is why the change would not outlast the state folder.
-    pub(super) fn change(orders: Orders, change: impl FnOnce(&mut Vec<Pause>)) -> Result<Result<()>> {
+    pub(crate) fn change(orders: Orders, change: impl FnOnce(&mut Vec<Pause>)) -> Result<Result<()>> {
         orders.change(&FILE, |bytes| {
             let Self(mut pauses) = Self::of(orders, bytes);
             change(&mut pauses);

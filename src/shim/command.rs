@@ -13,7 +13,6 @@ use crate::git::repository;
 use crate::log::say;
 use crate::policy::operation::{Kind, Operation, Stage, Way};
 use crate::policy::pool::Pool;
-use crate::pool::pausing::count_as_writer;
 use crate::pool::{Admission, Connection, NoPeer, Setup, Verdict};
 use crate::sys::panic::surviving;
 use crate::sys::process::Launch;
@@ -38,7 +37,7 @@ pub fn run_git(launch: &Launch, words: &[&[u8]], places: Places) -> u8 {
     let setup = is_of_interest.then(|| Setup::for_shim(places)).flatten().filter(|setup| !setup.is_off());
     let Some(setup) = &setup else { return become_or_fail(launch) };
     let is_listed = setup.config.general.throttle_commands.iter().any(|listed| listed == name);
-    let may_run = || surviving("admission", || count_as_writer(&Connection::open(setup)?)).unwrap_or(true);
+    let may_run = || surviving("admission", || Connection::open(setup)?.count_as_writer()).unwrap_or(true);
     if !is_listed && (!is_servers_write || may_run()) {
         return become_or_fail(launch);
     }

@@ -9,7 +9,7 @@ use super::callback::FIRST_ENTRY;
 use crate::config::Places;
 use crate::host::priority::lower_self;
 use crate::host::process::{cpu_time, is_receive_pack};
-use crate::pool::{Connection, Setup, admin};
+use crate::pool::{Connection, Setup, accounting};
 use crate::sys::panic::surviving;
 
 /// `words` are the arguments of a git command, from the subcommand on.
@@ -25,7 +25,7 @@ pub fn look(words: &[&[u8]], places: &Places) {
     if let Some((entry, cpu)) = entry.and_then(|entry| Some((entry, cpu_time(parent_id())?)))
         && let Some(setup) = Setup::for_shim(places.clone())
     {
-        let note = || admin::note_cpu(&mut Connection::open(&setup)?, entry, cpu, is_last);
+        let note = || accounting::note_cpu(&mut Connection::open(&setup)?, entry, cpu, is_last);
         let niceness = surviving("the record of a push", note).unwrap_or(0);
         if niceness > 0 && !is_last {
             lower_self(parent_id(), niceness);

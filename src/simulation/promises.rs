@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use bytemuck::Zeroable;
+use bytemuck::checked::try_cast;
 use fastrand::Rng;
 
 use crate::config::{Config, Machine};
@@ -58,7 +59,7 @@ impl World {
             &keys.iter().map(|key| format!("git-throttle.hosting.{key}\n")).collect::<String>(),
         );
         for number in 1..=random.u8(..4) {
-            let priority = Priority::from_repr(random.u8(..3)).unwrap();
+            let priority = try_cast::<u8, Priority>(random.u8(..3)).unwrap();
             world.classes.push(Class { number, priority, max: random.u16(..4) });
         }
         world
@@ -241,7 +242,7 @@ fn caps_pauses_and_limits_hold_under_random_events_and_the_queue_drains() {
         }
         assert_eq!(world.count(|_| true), 0, "seed {seed}: the queue did not drain");
     }
-    assert_eq!(reached.len(), (1..).map_while(State::from_repr).count());
+    assert_eq!(reached.len(), State::Ended as usize);
 }
 
 #[test]

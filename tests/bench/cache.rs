@@ -4,8 +4,8 @@ use std::io::{Read, Write};
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
+use git_throttle::control::snapshot::Observer;
 use git_throttle::host::process::{family, usage};
-use git_throttle::pool::snapshot::Observer;
 
 use crate::Bench;
 use crate::report::{self, median, spread, target};

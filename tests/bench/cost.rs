@@ -6,8 +6,8 @@ use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
+use git_throttle::control::snapshot::Observer;
 use git_throttle::load::sample;
-use git_throttle::pool::snapshot::Observer;
 
 use crate::Bench;
 use crate::client::Repo;

@@ -8,9 +8,9 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use git_throttle::config::Places;
+use git_throttle::control::snapshot::Observer;
 use git_throttle::load::{Access, Herd, Tally};
 use git_throttle::pool::Setup;
-use git_throttle::pool::snapshot::Observer;
 use git_throttle::sys::process::in_own_session;
 
 use crate::Bench;

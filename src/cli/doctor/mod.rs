@@ -16,12 +16,12 @@ use strum::VariantNames;
 
 use super::common::{FAILED, print_json};
 use super::view::wrap;
+use crate::control::snapshot::Observer;
 use crate::host::accounts::Accounts;
 use crate::host::running;
 use crate::host::servers::Sort;
 use crate::policy::operation::Way;
 use crate::pool::Setup;
-use crate::pool::snapshot::Observer;
 use findings::{Finding, Findings, Level};
 
 #[derive(clap::Args)]

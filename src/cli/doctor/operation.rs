@@ -4,10 +4,10 @@ use std::time::Duration;
 
 use super::findings::Findings;
 use crate::cli::view;
+use crate::control::snapshot::Snapshot;
 use crate::host::{nginx, programs};
 use crate::policy::pool::Pool;
 use crate::pool::Setup;
-use crate::pool::snapshot::Snapshot;
 use crate::text;
 
 pub fn signals(findings: &mut Findings, setup: &Setup) {

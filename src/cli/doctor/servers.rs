@@ -3,13 +3,13 @@
 use std::time::{Duration, SystemTime};
 
 use super::findings::Findings;
+use crate::control::snapshot::Snapshot;
 use crate::enable::{Proof, prove};
 use crate::host::accounts::Accounts;
 use crate::host::keys::Keys;
 use crate::host::servers::{self, Server, Sort};
 use crate::host::sshd::SshdConfig;
 use crate::host::{process, programs, systemd};
-use crate::pool::snapshot::Snapshot;
 use crate::shim::folder;
 use crate::text;
 

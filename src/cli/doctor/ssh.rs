@@ -1,11 +1,11 @@
 //! Checks of sshd, which can fail, drop or widen a request before we see it.
 
 use super::findings::Findings;
+use crate::control::snapshot::Snapshot;
 use crate::git::executable::{Program, inspect};
 use crate::host::accounts::Accounts;
 use crate::host::keys::Keys;
 use crate::host::sshd::{ENOUGH_STARTUPS, Settings, SshdConfig};
-use crate::pool::snapshot::Snapshot;
 
 pub fn accounts(findings: &mut Findings) {
     let sshd = SshdConfig::read();

@@ -10,7 +10,7 @@ use super::findings::{Finding, Findings, Level};
 use super::installation::can_write;
 use crate::host::accounts::Accounts;
 use crate::host::tools::{run_as, run_like, streams_of};
-use crate::pool::{Connection, Setup, admin};
+use crate::pool::{Connection, Setup};
 
 const SHARE: &str = "give all accounts one pool with `install.sh --shared GROUP`, and add each to GROUP";
 
@@ -25,7 +25,7 @@ pub fn folder(findings: &mut Findings, setup: &Setup) {
     }
     let fix = "remove what is there, or set state_dir; for a shared folder, add this account to its group";
     match Connection::open_existing(setup)
-        .and_then(|found| found.map(|mut connection| admin::probe(&mut connection)).transpose())
+        .and_then(|found| found.map(|mut connection| connection.check()).transpose())
     {
         Err(error) => findings.problem(format!("the pool is unusable: {error:#}"), fix),
         Ok(None) if !can_write(&absolute(path).unwrap_or_default()) => {

@@ -3,9 +3,11 @@
 use anyhow::{Context, Result};
 
 use crate::cli::view::Group;
+use crate::control::blocking;
+use crate::control::cancel::cancel;
 use crate::pool::blocks::{Sort, Target};
-use crate::pool::cancel::{Fate, cancel};
-use crate::pool::{Connection, Setup, admin};
+use crate::pool::ending::Fate;
+use crate::pool::{Connection, Setup};
 
 /// It keeps its own copy of the row, since the rows move while the operator reads the question.
 pub enum Action {
@@ -47,7 +49,7 @@ impl Action {
             }
             Self::Block(sort, name) => {
                 // A client may have chosen a name such as `*`.
-                let blocked = admin::block(
+                let blocked = blocking::block(
                     &mut connection,
                     Target { sort: *sort, pattern: &glob::Pattern::escape(name) },
                     None,

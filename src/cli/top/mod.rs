@@ -16,8 +16,8 @@ use ratatui::widgets::{Block, Paragraph, RenderDirection, Row, Sparkline, Table,
 use ratatui::{DefaultTerminal, Frame};
 
 use super::view::{self, Group, fit};
+use crate::control::snapshot::{Observer, Snapshot};
 use crate::pool::Setup;
-use crate::pool::snapshot::{Observer, Snapshot};
 use crate::sys::fd;
 use crate::text;
 use action::Action;

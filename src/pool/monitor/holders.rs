@@ -15,9 +15,9 @@ use crate::policy::machine::{Action, Event, Measurement, measure_every};
 use crate::policy::operation::Stage;
 use crate::policy::rules::Policy;
 use crate::policy::seats::Seats;
-use crate::pool::cancel::{self, Cause, Fate};
 use crate::pool::connection::Connection;
 use crate::pool::driver::Transaction;
+use crate::pool::ending::{self, Cause, Fate};
 use crate::pool::store::header::Header;
 use crate::sys::clock::Moment;
 use crate::sys::process::{detach, may_signal};
@@ -135,8 +135,8 @@ fn end(connection: &Connection, overdue: &[Entry]) {
     let setup = &connection.setup;
     let work = || {
         let (mut connection, mut fates) = (Connection::open(setup)?, Vec::new());
-        for batch in overdue.chunks(cancel::AT_ONCE) {
-            fates.extend(cancel::end(&mut connection, batch, Cause::Stalled)?);
+        for batch in overdue.chunks(ending::AT_ONCE) {
+            fates.extend(ending::end(&mut connection, batch, Cause::Stalled)?);
         }
         for (entry, fate) in overdue.iter().zip(fates) {
             let outcome = match fate {

@@ -22,22 +22,8 @@ const ID_BITS: u32 = 56;
 /// Never closed by accident: closing any descriptor of the file drops this process's ticket.
 pub struct Tickets(ManuallyDrop<File>);
 
-/// Frozen: other versions read it from our locks.
-pub fn pool_code(pool: Pool) -> u8 {
-    match pool {
-        Pool::Refs => 0,
-        Pool::Cache => 1,
-        Pool::Hosting => 2,
-        Pool::PackObjects => 3,
-    }
-}
-
-pub fn pool_of_code(code: u8) -> Option<Pool> {
-    Pool::all().find(|&pool| pool_code(pool) == code)
-}
-
 fn offset(pool: Pool, id: u64) -> u64 {
-    u64::from(pool_code(pool)) << ID_BITS | id
+    (pool as u64) << ID_BITS | id
 }
 
 impl Tickets {
@@ -95,7 +81,7 @@ impl Tickets {
             let held = if start < end { lock::find(&*self.0, start, end - start)? } else { None };
             if let Some(held) = held.filter(|held| held.length > 0) {
                 let (pool, id) =
-                    (pool_of_code((held.offset >> ID_BITS) as u8), held.offset & ((1 << ID_BITS) - 1));
+                    (Pool::from_repr((held.offset >> ID_BITS) as u8), held.offset & ((1 << ID_BITS) - 1));
                 tickets.extend(pool.map(|pool| (pool, id, held.pid)));
                 ranges.extend([(start, held.offset), (held.offset + held.length, end)]);
             }

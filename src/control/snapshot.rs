@@ -9,16 +9,6 @@ use anyhow::Result;
 use serde::Serialize;
 use strum::VariantNames;
 
-use super::admin;
-use super::blocks::{Block, Blocks, Sort};
-use super::connection::Connection;
-use super::monitor::sampler::{self, Caller};
-use super::orders::Orders;
-use super::pauses::Pauses;
-use super::setup::Setup;
-use super::store::files::{Files, is_alive};
-use super::store::header::{CacheCounters, Header, SeedCounters};
-use super::store::labels::Label;
 use crate::config::{Plan, PoolPlan};
 use crate::history::Totals;
 use crate::host::accounts::Accounts;
@@ -35,6 +25,16 @@ use crate::policy::pool::Pool;
 use crate::policy::rules::reported;
 use crate::policy::seats::Seats;
 use crate::policy::table::{Interventions, RefuseReason};
+use crate::pool::Connection;
+use crate::pool::Setup;
+use crate::pool::accounting;
+use crate::pool::blocks::{Block, Blocks, Sort};
+use crate::pool::monitor::sampler::{self, Caller};
+use crate::pool::orders::Orders;
+use crate::pool::pauses::Pauses;
+use crate::pool::store::files::{Files, is_alive};
+use crate::pool::store::header::{CacheCounters, Header, SeedCounters};
+use crate::pool::store::labels::Label;
 use crate::sys::clock::Moment;
 use crate::text::printable;
 use bytemuck::Zeroable;
@@ -198,7 +198,7 @@ impl Observer {
         let config_differs = connection.config_differs();
         let work = live_work(&connection.files, now, self.with_usage)?;
         let alive = || work.iter().map(|(entry, _)| entry.id).collect();
-        if self.records_ended && !config_differs && admin::record_ended(connection, &alive()).is_err() {
+        if self.records_ended && !config_differs && accounting::record_ended(connection, &alive()).is_err() {
             connection.files.table.peek()?;
         }
         self.setup.refresh();

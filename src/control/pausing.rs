@@ -5,12 +5,6 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 
-use super::connection::Connection;
-use super::orders::Orders;
-use super::pauses::{Owner, Pause, Pauses, Phase};
-use super::setup::Setup;
-use super::store::labels::Label;
-use super::store::writers;
 use crate::config::Mode;
 use crate::host::accounts::Accounts;
 use crate::host::activity::ActivityReader;
@@ -19,6 +13,12 @@ use crate::log::ledger::Ledger;
 use crate::policy::entry::{Entry, Flags};
 use crate::policy::operation::Way;
 use crate::policy::pool::Pool;
+use crate::pool::Connection;
+use crate::pool::Setup;
+use crate::pool::orders::Orders;
+use crate::pool::pauses::{Owner, Pause, Pauses, Phase};
+use crate::pool::store::labels::Label;
+use crate::pool::store::writers;
 use crate::sys::clock::Moment;
 use crate::text::{self, fingerprint, printable};
 
@@ -243,19 +243,4 @@ pub fn resume(setup: &Setup) -> Result<(usize, Vec<Owner>)> {
     // A stale copy on disk would bring the pause back with the next state folder.
     let is_stale = Pauses::read(Orders { setup, state: None }).0.iter().any(|pause| pause.owner.is_none());
     if is_stale { kept.map(|()| (ended, owners)) } else { Ok((ended, owners)) }
-}
-
-/// For a git command that may write, and takes no ticket: has a pause wait for it. Returns false if one has been sealed
-/// already, so that the command must wait.
-pub fn count_as_writer(connection: &Connection) -> Result<bool> {
-    if writers::is_inherited(connection.folder()) {
-        return Ok(true);
-    }
-    let descriptor = writers::join(connection.folder())?;
-    let pauses = Pauses::read(connection.orders());
-    let may_run = pauses.as_one().is_sealed == 0 || pauses.let_us_pass(connection.orders(), true);
-    if may_run {
-        std::mem::forget(descriptor);
-    }
-    Ok(may_run)
 }
