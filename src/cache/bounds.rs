@@ -8,10 +8,11 @@ use std::io;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::time::Duration;
 
+use anyhow::{Result, anyhow};
 use nix::fcntl::OFlag;
 
 use super::contents::{self, Item, Role};
-use super::{flight, seed};
+use super::{flight, seed, tally};
 use crate::config::CacheSettings;
 use crate::sys::clock::{file_age, modified};
 use crate::sys::folder::{BLOCK, Folder};
@@ -32,7 +33,7 @@ pub struct Bounds<'a> {
 
 impl Bounds<'_> {
     /// What may be written before `min_free` is reached; negative if it has been passed.
-    pub(super) fn spare_disk(&self) -> io::Result<i128> {
+    fn spare_disk(&self) -> io::Result<i128> {
         Ok(i128::from(self.folder.free_bytes()?) - i128::from(self.settings.min_free))
     }
 
@@ -46,18 +47,35 @@ impl Bounds<'_> {
         file.write_all_at(&total.to_le_bytes(), 0).map(|()| total)
     }
 
-    /// Counts `bytes` that have been added, and sweeps if that is due.
-    pub(super) fn add(&self, bytes: u64) -> io::Result<()> {
-        let total = self.update_total(|total| total.saturating_add(bytes))?;
-        let is_recent =
-            |status: libc::stat| file_age(modified(&status)) < SWEEP_EVERY.min(self.settings.max_age);
-        if total <= self.settings.max_size && self.folder.stat(SWEPT).is_ok_and(is_recent) {
+    /// Counts `bytes` that are about to be written, and makes room for them. It fails if there is none to be had.
+    pub(super) fn reserve(&self, bytes: u64) -> Result<()> {
+        if bytes == 0 || self.lack(bytes)?.is_none() {
             return Ok(());
         }
-        self.sweep(0)
+        self.sweep(bytes)?;
+        self.lack(bytes)?.map_or(Ok(()), |bound| Err(anyhow!("{bound} leaves no room")))
     }
 
-    /// Removes what has expired or was abandoned. If the rest is too much, or the disk cannot spare `wanted` bytes,
+    /// Counts `bytes` if they fit, and otherwise names the key that is in their way.
+    fn lack(&self, bytes: u64) -> io::Result<Option<&'static str>> {
+        if self.spare_disk()? < bytes.into() {
+            return Ok(Some("min_free"));
+        }
+        let mut fits = false;
+        self.update_total(|total| {
+            fits = total.saturating_add(bytes) <= self.settings.max_size;
+            if fits { total + bytes } else { total }
+        })?;
+        Ok((!fits).then_some("max_size"))
+    }
+
+    pub(super) fn sweep_if_due(&self) -> io::Result<()> {
+        let is_recent =
+            |status: libc::stat| file_age(modified(&status)) < SWEEP_EVERY.min(self.settings.max_age);
+        if self.folder.stat(SWEPT).is_ok_and(is_recent) { Ok(()) } else { self.sweep(0) }
+    }
+
+    /// Removes what has expired or was abandoned. If the rest leaves no room for `wanted` bytes more,
     /// keeps the newest up to nine tenths of the room, so that the next sweep is far off.
     pub fn sweep(&self, wanted: u64) -> io::Result<()> {
         let lock = self.folder.shared_file(SWEPT)?;
@@ -74,13 +92,16 @@ impl Bounds<'_> {
         let (paths, unused): (Vec<Item>, Vec<Item>) =
             paths.into_iter().partition(|path| prefixes.contains(path.prefix()));
         unused.iter().for_each(|path| self.folder.remove(&path.name));
-        items.retain(|item| item.role != Role::Part);
+        let in_the_making: u64 =
+            items.extract_if(.., |item| item.role == Role::Part).map(|item| item.bytes).sum();
         items.sort_by_key(|item| std::cmp::Reverse(item.modified));
 
-        let own = self.folder.metadata()?.blocks() * 512 + (2 + paths.len() as u64) * BLOCK;
+        let tally = self.folder.stat(tally::NAME).map_or(0, |status| status.st_blocks as u64 * 512);
+        let own =
+            self.folder.metadata()?.blocks() * 512 + (2 + paths.len() as u64) * BLOCK + tally + in_the_making;
         let mut used = own + items.iter().map(|item| item.bytes).sum::<u64>();
-        let on_the_disk = i128::from(used) + self.spare_disk()? - i128::from(wanted);
-        let room = on_the_disk.clamp(0, self.settings.max_size.into()) as u64;
+        let on_the_disk = i128::from(used) + self.spare_disk()?;
+        let room = (on_the_disk.clamp(0, self.settings.max_size.into()) as u64).saturating_sub(wanted);
         if used > room {
             used = own;
             for item in &items {

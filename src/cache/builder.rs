@@ -3,18 +3,18 @@
 
 use std::io::{PipeWriter, Write};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 
 use super::flight::{Flight, Role};
 use super::key::{Key, Recipe};
 use super::message::Message;
 use super::output::Output;
-use super::seed::Origin;
-use super::seeds::{self, Seeds};
-use super::store::{Part, Store};
-use super::{contents, follower, frames};
-use crate::git::repository;
-use crate::git::supervisor::Supervisor;
+use super::part::Part;
+use super::runner::Runner;
+use super::seed::{Seeding, Seeds};
+use super::store::Store;
+use super::{contents, follower};
+use crate::git::repository::{self, PackStamp};
 use crate::history::{CacheResult, End};
 use crate::log::ledger::Topic;
 use crate::log::say;
@@ -23,11 +23,15 @@ use crate::pool::{Admission, Pack, Peer, Progress, Verdict};
 use crate::sys::fd::{self, PollFd};
 use crate::sys::process::{children_cpu, children_peak_memory, family_cpu};
 
+#[derive(Clone, Copy)]
 pub struct Builder<'a> {
-    pub admission: Admission<'a>,
     pub store: &'a Store<'a>,
     pub recipe: &'a Recipe<'a>,
     pub key: &'a Key,
+    /// `None` if none would be of use.
+    pub seeds: Option<Seeds<'a>>,
+    /// Whether a pack that git builds from scratch is likely to be asked for again.
+    pub is_worth_keeping: bool,
     pub is_quiet: bool,
 }
 
@@ -67,34 +71,44 @@ impl Peer for Listener {
     }
 }
 
-impl Builder<'_> {
-    pub fn run(mut self, flight: Flight, part: Part, reader: PipeWriter) {
-        let name = part.name.clone();
-        if let Err(error) = self.queue(flight, part, reader) {
-            self.admission.setup.log().fault(Topic::Cache, &format!("a pack was not cached: {error:#}"));
+impl<'a> Builder<'a> {
+    pub fn run(self, mut admission: Admission, flight: Flight, mut part: Part<'a>, reader: PipeWriter) {
+        if let Err(error) = self.queue(&mut admission, flight, &mut part, reader) {
+            admission.setup.log().fault(Topic::Cache, &format!("a pack was not cached: {error:#}"));
         }
-        self.store.folder.remove(&name);
-        if self.admission.spent.cache.is_some() {
-            (self.admission.spent.cpu, self.admission.spent.memory) =
-                (Some(family_cpu()), children_peak_memory());
-            self.admission.finish();
+        self.store.folder.remove(&part.name);
+        if admission.spent.cache.is_some() {
+            admission.spent.cpu = Some(family_cpu());
+            admission.spent.memory = children_peak_memory();
+            admission.finish();
         }
     }
 
-    fn queue(&mut self, flight: Flight, part: Part, mut reader: PipeWriter) -> Result<()> {
+    fn queue(
+        self,
+        admission: &mut Admission,
+        flight: Flight,
+        part: &mut Part,
+        mut reader: PipeWriter,
+    ) -> Result<()> {
         let Recipe { pack_objects, request, .. } = *self.recipe;
         let mut queued = Queued { reader: &reader, flight, is_quiet: self.is_quiet };
-        let verdict = Pack { pack_objects, request }.enter_after_measuring(
-            &mut self.admission,
-            Stage::BuildCached,
-            &mut queued,
-        );
+        let verdict = match self.seeds {
+            // A trial would measure a pack from scratch, which is not what is about to be built.
+            Some(seeds) if seeds.exist() => admission.enter(Stage::BuildCached, &mut queued),
+            _ => Pack { pack_objects, request }.enter_after_measuring(
+                admission,
+                Stage::BuildCached,
+                &mut queued,
+            ),
+        };
         drop(queued);
-        let _ = reader.write_all(&Message::Waited(self.admission.take_wait()).encode());
+        let _ = reader.write_all(&Message::Waited(admission.take_wait()).encode());
         let message = match verdict {
             Verdict::Go => match Flight::elect(&self.store.folder, &self.key.name, &part.name)? {
                 Role::Leader(lead) if self.store.find(self.key).is_none() => {
-                    return self.build(Output::new(self.store, self.recipe, self.key, part, reader, lead));
+                    return self
+                        .build(&mut Runner::new(admission, reader, lead, self.store.settings.max_age), part);
                 }
                 _ => Message::Overtaken,
             },
@@ -105,65 +119,102 @@ impl Builder<'_> {
         Ok(())
     }
 
-    fn build(&mut self, mut output: Output) -> Result<()> {
-        let (store, launch, repacked) = (self.store, self.recipe.launch, repository::packs_changed());
-        let pack = output.part.file.try_clone()?;
-        let noted = contents::note_path(&store.folder, &self.recipe.folder);
-        let seeds = (self.recipe.seed_key().filter(|_| store.settings.seed_max_age.is_some()))
-            .map(|(key, commit)| Seeds { store, key, commit, pack });
-        let mut wait = |flight: &Flight, leader: u32| {
-            follower::follow(flight, leader, &mut self.admission, &mut Listener { is_quiet: self.is_quiet });
-            output.tell(&Message::Waited(self.admission.take_wait()));
-        };
-        let mut start = seeds.as_ref().and_then(|seeds| seeds.choose(&mut wait).ok()).unwrap_or_default();
-        output.supervisor = Supervisor::new(self.admission.terms());
-        self.admission.spent.cache = Some(CacheResult::Miss);
-        let cpu_before = children_cpu();
-        let is_seeded =
-            seeds.as_ref().map_or(Ok(false), |seeds| seeds.build(&mut start, launch, &mut output))?;
-        if is_seeded {
-            self.admission.spent.cache = Some(CacheResult::Seeded);
-            output.tell(&Message::Seeded);
-        } else if !output.run(launch)? {
-            if output.spilled.is_none() {
-                output.tell(&output.supervisor.breach.clone().map_or(Message::Failed, Message::Refused));
-            }
+    fn build(self, runner: &mut Runner, part: &mut Part) -> Result<()> {
+        let packs = PackStamp::now();
+        runner.admission.spent.cache = Some(CacheResult::Miss);
+        let is_noted = self.note_paths().is_ok();
+        let seeding =
+            self.seeds.filter(|_| is_noted).and_then(|seeds| self.build_from_a_seed(seeds, runner, part));
+        if seeding.is_none() && !self.build_from_scratch(runner, part)? {
             return Ok(());
         }
-        output.end()?;
-        self.admission.note_end(End::Done);
-        if let Some(seed) = start.seed.as_ref().filter(|_| is_seeded) {
-            seed.note_use();
-            self.admission.count_cache(|_, seeds| seeds.used += 1);
-        }
-        let cpu = children_cpu() - cpu_before;
+        runner.admission.note_end(End::Done);
+        let is_worth_keeping = self.is_worth_keeping || seeding.is_some() || runner.has_lost_its_client();
         // A tag that changes during the build may or may not be in the pack, which is then not kept.
-        let is_current =
-            self.recipe.key().as_ref() == Some(self.key) && repository::packs_changed() == repacked;
-        let stored = if is_current { store.publish(self.key, &output.part) } else { 0 };
-        output.close();
+        if is_worth_keeping && self.recipe.key().as_ref() == Some(self.key) {
+            part.publish(packs);
+        }
+        runner.serve();
         // `upload-pack` waits to see this closed. What follows delays no client.
         fd::let_go(&[fd::STDERR]);
-        output.spilled.take().map_or(Ok(()), Err)?;
-
-        let has_room =
-            output.bytes < store.settings.max_size && store.bounds().spare_disk()? > output.bytes.into();
-        let write_pack = |sink: &mut dyn Write| frames::copy(&output.part.file, self.key.salt, sink);
-        let left = match (seeds.filter(|_| has_room), start.turn.take()) {
-            (Some(seeds), Some(turn)) if seeds::would_pay(output.bytes, cpu) => {
-                seeds.leave(turn, Origin::Sent(&write_pack))
-            }
-            (Some(seeds), turn) if is_seeded => {
-                drop(turn);
-                seeds.renew(&start, self.recipe)
-            }
-            _ => Ok(None),
-        };
-        let seed_bytes = left.context("cannot make a seed");
-        if let Ok(Some(_)) = seed_bytes {
-            self.admission.count_cache(|_, seeds| seeds.made += 1);
+        if let Some(seeding) = seeding {
+            runner.start_afresh();
+            seeding.renew(runner, part)?;
         }
-        store.bounds().add(noted + stored + seed_bytes.as_ref().map_or(0, |bytes| bytes.unwrap_or(0)))?;
-        seed_bytes.map(drop)
+        Ok(self.store.bounds().sweep_if_due()?)
+    }
+
+    /// So that `cache clear` can find what is stored by the repository's name.
+    fn note_paths(&self) -> Result<()> {
+        let folder = &self.recipe.folder;
+        contents::note_path(self.store, folder, folder)?;
+        if let Some(store) = self.seeds.and_then(|_| repository::object_store()) {
+            contents::note_path(self.store, &store, &store)?;
+            contents::note_path(self.store, &store, folder)?;
+        }
+        Ok(())
+    }
+
+    /// Nothing is sent until the pack is whole, so git can still build it whatever goes wrong here.
+    fn build_from_a_seed(
+        self,
+        seeds: Seeds<'a>,
+        runner: &mut Runner,
+        part: &mut Part,
+    ) -> Option<Seeding<'a>> {
+        let mut wait = |runner: &mut Runner, flight: &Flight, leader: u32| {
+            follower::follow(flight, leader, runner.admission, &mut Listener { is_quiet: self.is_quiet });
+            let waited = runner.admission.take_wait();
+            runner.tell(&Message::Waited(waited));
+            runner.start_afresh();
+        };
+        let built = Seeding::new(seeds, self.recipe, runner).and_then(|mut seeding| {
+            Ok(seeding.build(runner, part, &mut wait)?.map(|result| (seeding, result)))
+        });
+        match built {
+            Ok(Some((seeding, result))) => {
+                runner.admission.spent.cache = Some(result);
+                if result == CacheResult::Seeded {
+                    runner.tell(&Message::Seeded);
+                }
+                runner.tell(&Message::Grown);
+                return Some(seeding);
+            }
+            Err(error) if !runner.is_given_up() => {
+                runner
+                    .admission
+                    .setup
+                    .log()
+                    .fault(Topic::Cache, &format!("a pack is built without a seed: {error:#}"));
+            }
+            _ => {}
+        }
+        None
+    }
+
+    /// Returns whether the part has a whole pack.
+    fn build_from_scratch(self, runner: &mut Runner, part: &mut Part) -> Result<bool> {
+        if runner.is_given_up() {
+            return Ok(false);
+        }
+        part.clear()?;
+        runner.start_afresh();
+        let cpu_before = children_cpu();
+        let mut output = Output { runner, part, spilled: None };
+        let is_whole = output.run(self.recipe)?;
+        if let Some(cause) = output.spilled {
+            if is_whole {
+                runner.admission.note_end(End::Done);
+            }
+            return Err(cause);
+        }
+        match self.seeds {
+            _ if !is_whole => {
+                runner.tell(&runner.supervisor.breach.clone().map_or(Message::Failed, Message::Refused))
+            }
+            Some(seeds) => seeds.note_cost(children_cpu() - cpu_before),
+            None => {}
+        }
+        Ok(is_whole)
     }
 }

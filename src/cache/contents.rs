@@ -10,13 +10,14 @@ use std::time::SystemTime;
 use serde::Serialize;
 
 use super::key::{is_key, repository_prefix};
+use super::store::Store;
 use super::{flight, seed};
 use crate::policy::pattern::Requester;
 use crate::sys::clock::modified;
-use crate::sys::folder::{Folder, on_disk};
+use crate::sys::folder::{BLOCK, Folder, on_disk};
 use crate::text::printable;
 
-/// After a repository's prefix, the name of the file that has its path.
+/// After one prefix or two, the name of a file that has the path of a repository for which the first stands.
 const PATH_FILE: &str = "path";
 
 /// The complete entries and the seeds, and what they take on disk.
@@ -87,9 +88,10 @@ impl AddAssign for Usage {
 
 /// The folder may be the operator's, with other files in it.
 fn role(name: &str) -> Option<Role> {
-    if let Some(prefix) = name.strip_suffix(PATH_FILE).and_then(|prefix| prefix.strip_suffix('-')) {
-        let is_a_prefix = prefix.len() == 16 && prefix.bytes().all(|byte| byte.is_ascii_hexdigit());
-        return is_a_prefix.then_some(Role::Path);
+    if let Some(prefixes) = name.strip_suffix(PATH_FILE).and_then(|prefixes| prefixes.strip_suffix('-')) {
+        let is_a_prefix =
+            |prefix: &str| prefix.len() == 16 && prefix.bytes().all(|byte| byte.is_ascii_hexdigit());
+        return prefixes.split('-').all(is_a_prefix).then_some(Role::Path);
     }
     let (key, rest) = name.split_once('.')?;
     match rest.rsplit('.').next().filter(|_| is_key(key))? {
@@ -104,35 +106,50 @@ fn role(name: &str) -> Option<Role> {
 pub(super) fn list(folder: &Folder) -> io::Result<Vec<Item>> {
     let item = |name: String| {
         let (role, status) = (role(&name)?, folder.stat(&name).ok()?);
-        let bytes = if role == Role::Seed { folder.size_of_tree(&name) } else { on_disk(&status) };
+        let bytes = if matches!(role, Role::Seed | Role::Part) {
+            folder.size_of_tree(&name)
+        } else {
+            on_disk(&status)
+        };
         Some(Item { name, role, bytes, modified: modified(&status) })
     };
     Ok(folder.names()?.into_iter().filter_map(item).collect())
 }
 
-/// Returns what the note has added to the folder, which is nothing if it was there.
-pub(super) fn note_path(folder: &Folder, git_folder: &Path) -> u64 {
-    let name = repository_prefix(git_folder) + PATH_FILE;
-    let is_new = folder.stat(&name).is_err()
-        && folder.replace(&name, git_folder.as_os_str().as_bytes(), |_| Ok(())).is_ok();
-    if is_new { folder.size_of_tree(&name) } else { 0 }
+/// Notes that what is stored under the prefix of `owner` may have objects of the repository at `git_folder`.
+pub(super) fn note_path(store: &Store, owner: &Path, git_folder: &Path) -> anyhow::Result<()> {
+    let second = if owner == git_folder { String::new() } else { repository_prefix(git_folder) };
+    let name = repository_prefix(owner) + &second + PATH_FILE;
+    if store.folder.stat(&name).is_err() {
+        store.bounds().reserve(BLOCK)?;
+        store.folder.replace(&name, git_folder.as_os_str().as_bytes(), |_| Ok(()))?;
+    }
+    Ok(())
 }
 
 /// Returns what was removed, and whether any of it is known to be of a repository that was asked for. It fails if any
 /// is still there afterwards.
 pub(super) fn remove(folder: &Folder, selection: &Selection) -> io::Result<(Usage, bool)> {
     let mut items = list(folder)?;
-    let path = |item: &Item| (item.prefix().to_owned(), printable(&folder.read(&item.name)));
-    let paths: BTreeMap<String, String> =
-        items.iter().filter(|item| item.role == Role::Path).map(path).collect();
+    let mut paths: BTreeMap<String, Vec<Vec<u8>>> = BTreeMap::new();
+    for note in items.iter().filter(|item| item.role == Role::Path) {
+        paths.entry(note.prefix().to_owned()).or_default().push(folder.read(&note.name));
+    }
     // `None` if that cannot be told.
-    let is_asked_for = |item: &Item| match *selection {
-        Selection::All => Some(true),
-        Selection::Repository(git_folder) => Some(item.prefix() == repository_prefix(git_folder)),
-        Selection::Matching(pattern) => Some(
-            Requester { repo: paths.get(item.prefix())?.clone(), ..Requester::default() }.is_repo(pattern),
-        ),
-    };
+    let is_asked_for =
+        |item: &Item| {
+            let paths = paths.get(item.prefix());
+            match *selection {
+                Selection::All => Some(true),
+                Selection::Repository(git_folder) => Some(
+                    item.prefix() == repository_prefix(git_folder)
+                        || paths.into_iter().flatten().any(|path| path == git_folder.as_os_str().as_bytes()),
+                ),
+                Selection::Matching(pattern) => Some(paths?.iter().any(|path| {
+                    Requester { repo: printable(path), ..Requester::default() }.is_repo(pattern)
+                })),
+            }
+        };
     let has_matched = items.iter().any(|item| is_asked_for(item) == Some(true));
     items.retain(|item| is_asked_for(item) != Some(false));
     // Parts go first, and a second listing finds any that was given its final name meanwhile.

@@ -12,20 +12,23 @@ use nix::fcntl::OFlag;
 use super::builder::Builder;
 use super::flight::Flight;
 use super::follower::{self, Followed};
-use super::key::{Key, Recipe};
+use super::key::Recipe;
+use super::part::Part;
 use super::reader::{Interruption, OwnBuilder, Reader, Sent};
+use super::seed::Seeds;
 use super::store::Store;
+use super::tally::{Counter, Tally};
 use crate::git::pack_request::PackRequest;
 use crate::git::supervisor::Supervisor;
 use crate::git::trial::Trial;
-use crate::history::{CacheResult, End};
+use crate::history::{CacheResult, End, Sort};
 use crate::log::ledger::Topic;
 use crate::log::say;
 use crate::policy::level::SMALL_CPU;
 use crate::policy::operation::Stage;
-use crate::pool::{Admission, Pack, Peer, Progress, Verdict};
+use crate::pool::{Admission, Peer, Progress, Verdict};
 use crate::sys::fd::{self, PollFd, STDIN, STDOUT};
-use crate::sys::process::{Launch, fork_session};
+use crate::sys::process::{Launch, children_cpu, fork_session};
 use crate::sys::signal::keep_children;
 
 pub const CLIENT_HAS_GONE: &str = "the client has gone";
@@ -98,6 +101,7 @@ pub struct Fetch<'a, 'b> {
     pub pack_objects: &'a Launch,
     pub launch: &'a Launch,
     pub request: &'a PackRequest,
+    pub sort: Sort,
 }
 
 enum Source {
@@ -111,42 +115,73 @@ enum Source {
 }
 
 impl Fetch<'_, '_> {
-    /// `None` if the cache cannot help, and nothing has been sent.
-    pub fn serve(mut self) -> Option<Ending> {
+    /// `without_cache` builds and sends the pack, if the cache cannot help or is not likely to pay.
+    pub fn serve(mut self, without_cache: impl FnOnce(&mut Admission) -> Ending) -> Ending {
         keep_children();
-        let ending = self.try_serve().unwrap_or_else(|error| {
-            self.admission.setup.log().fault(Topic::Cache, &format!("serving without the cache: {error:#}"));
-            None
+        let setup = self.admission.setup;
+        let settings = &setup.config.general.cache;
+        let log = |error: anyhow::Error| {
+            setup.log().fault(Topic::Cache, &format!("serving without the cache: {error:#}"))
+        };
+        let opened =
+            Recipe::new(self.pack_objects, self.launch, self.request, &setup.state_dir).and_then(|recipe| {
+                let store = Store::open(settings)?;
+                let tally = Tally::open(&store.folder).with_context(|| store.unwritable())?;
+                Ok((recipe, store, tally))
+            });
+        let Ok((recipe, store, tally)) = &opened.map_err(log) else { return self.bypass(without_cache) };
+        let Some(key) = &recipe.key() else { return self.bypass(without_cache) };
+        let seed_key = recipe.seed_key(self.sort);
+        let seeds = seed_key.as_ref().zip(settings.seed_max_age).map(|(key, max_age)| Seeds {
+            store,
+            tally,
+            key,
+            max_age,
         });
-        if ending.is_none() {
-            self.admission.spent.cache = Some(CacheResult::Bypass);
-            self.admission.count_cache(|counters, _| counters.bypasses += 1);
+
+        let times = tally.count(Counter::Requests(key), settings.max_age);
+        let is_allowed = times > settings.min_occurrences;
+        let builder = Builder {
+            store,
+            recipe,
+            key,
+            seeds: seeds.filter(|seeds| is_allowed && seeds.are_of_use()),
+            is_worth_keeping: is_allowed && tally.is_likely_to_pay(times, Counter::UnpaidPacks(self.sort)),
+            is_quiet: self.fetcher.is_quiet,
+        };
+        if (builder.seeds.is_some() || builder.is_worth_keeping || store.find(key).is_some())
+            && let Ok(Some(ending)) = self.try_serve(builder).map_err(log)
+        {
+            return ending;
         }
+        let cpu_before = children_cpu();
+        let ending = self.bypass(without_cache);
+        if let (Some(seeds), Ending::Exit(0)) = (seeds, &ending) {
+            seeds.note_cost(children_cpu() - cpu_before);
+        }
+        let _ = store.bounds().sweep_if_due();
         ending
     }
 
-    fn try_serve(&mut self) -> Result<Option<Ending>> {
-        let setup = self.admission.setup;
-        let recipe = Recipe::new(self.pack_objects, self.launch, self.request, &setup.state_dir)?;
-        let Some(key) = recipe.key() else { return Ok(None) };
-        let store = Store::open(&setup.config.general.cache)?;
-        if let Some(small) = self.build_small(&store, &recipe, &key) {
-            let ending = Ending::of_trial(small, self.admission);
-            let bytes = self.admission.spent.bytes.unwrap_or(0);
-            self.admission.spent.cache = Some(CacheResult::Miss);
-            self.admission.count_cache(|counters, _| counters.count_pack(true, bytes));
-            return Ok(Some(ending));
-        }
+    fn bypass(&mut self, without_cache: impl FnOnce(&mut Admission) -> Ending) -> Ending {
+        self.admission.spent.cache = Some(CacheResult::Bypass);
+        self.admission.count_cache(|counters, _| counters.bypasses += 1);
+        without_cache(self.admission)
+    }
+
+    /// `None` if the cache cannot help, and nothing has been sent.
+    fn try_serve(&mut self, builder: Builder) -> Result<Option<Ending>> {
+        let Builder { store, key, .. } = builder;
         // The connection's light ticket has covered the work so far. It is given up now, since what follows may be long.
         self.admission.begin_pack_stage()?;
-        for attempt in 0..ATTEMPTS {
-            let mut reader = match self.find_source(&store, &recipe, &key, attempt == 0)? {
+        for _ in 0..ATTEMPTS {
+            let mut reader = match self.find_source(builder)? {
                 Source::Entry(reader) => reader,
                 Source::Lost => continue,
                 Source::Over(ending) => return Ok(Some(ending)),
                 Source::Bypass => break,
             };
-            let (result, sent) = (self.send(&mut reader), reader.sent);
+            let (result, sent) = (self.send(store, &mut reader), reader.sent);
             for &wait in reader.builder.iter().flat_map(|builder| &builder.waits) {
                 self.admission.note_wait(wait);
             }
@@ -167,7 +202,7 @@ impl Fetch<'_, '_> {
                 Err(Interruption::Failed) => Ending::Exit(1),
                 Err(Interruption::Overtaken) => continue,
                 Err(Interruption::Broken) => {
-                    store.discard(&key, &reader.file);
+                    store.discard(key, &reader.file);
                     if sent.bytes == 0 {
                         continue;
                     }
@@ -179,22 +214,16 @@ impl Fetch<'_, '_> {
         Ok(None)
     }
 
-    /// Most fetches that have something lack very little, and to store such a pack costs more than to build it.
-    fn build_small(&mut self, store: &Store, recipe: &Recipe, key: &Key) -> Option<Trial> {
-        let may_be_small = self.request.shape.haves > 0 && !recipe.has_hook() && store.find(key).is_none();
-        let pack = Pack { pack_objects: self.pack_objects, request: self.request };
-        may_be_small.then(|| pack.try_as_small(self.admission))?
-    }
-
-    fn find_source(&mut self, store: &Store, recipe: &Recipe, key: &Key, is_new: bool) -> Result<Source> {
+    fn find_source(&mut self, builder: Builder) -> Result<Source> {
+        let Builder { store, key, .. } = builder;
         if let Some(file) = store.find(key) {
             return Ok(Source::Entry(Reader::new(key, file, None)));
         }
-        if store.is_too_large(key) || is_new && store.is_too_rare(key).with_context(|| store.unwritable())? {
+        if store.is_too_large(key) {
             return Ok(Source::Bypass);
         }
         let flight = Flight::join(&store.folder, &key.name).with_context(|| store.unwritable())?;
-        let Some(leader) = flight.leader() else { return self.start_builder(store, recipe, key, flight) };
+        let Some(leader) = flight.leader() else { return self.start_builder(builder, flight) };
         let Ok(file) = store.folder.file(&leader.subject, OFlag::O_RDONLY) else { return Ok(Source::Lost) };
         // Nothing is sent until the pack is whole, so that this fetch can still build its own if that one fails.
         Ok(match follower::follow(&flight, leader.pid, self.admission, &mut self.fetcher) {
@@ -205,21 +234,22 @@ impl Fetch<'_, '_> {
         })
     }
 
-    fn start_builder(&self, store: &Store, recipe: &Recipe, key: &Key, flight: Flight) -> Result<Source> {
-        let (part, (ours, theirs)) = (store.begin(key)?, io::pipe()?);
+    fn start_builder(&self, builder: Builder, flight: Flight) -> Result<Source> {
+        let Builder { store, key, .. } = builder;
+        let part = Part::begin(store, key)?;
+        let (ours, theirs) = io::pipe()?;
         let file = store.folder.file(&part.name, OFlag::O_RDONLY)?;
         let (pipe, pid) = fork_session(ours, || {
             // It keeps stderr, on which the client hears of the queue and of git's progress.
             fd::let_go(&[STDIN, STDOUT]);
             self.fetcher.connection.into_iter().for_each(fd::close_inherited);
-            let (admission, is_quiet) = (self.admission.for_child(), self.fetcher.is_quiet);
-            Builder { admission, store, recipe, key, is_quiet }.run(flight, part, theirs);
+            builder.run(self.admission.for_child(), flight, part, theirs);
         })?;
         Ok(Source::Entry(Reader::new(key, file, Some(OwnBuilder::new(pipe, pid)?))))
     }
 
     /// Waits for the pack's first bytes, then sends it under a reader's ticket.
-    fn send(&mut self, reader: &mut Reader) -> Result<(), Interruption> {
+    fn send(&mut self, store: &Store, reader: &mut Reader) -> Result<(), Interruption> {
         let mut fetcher = self.fetcher;
         reader.builder.iter_mut().try_for_each(|builder| builder.listen(&fetcher.poll_fds()))?;
         match self.admission.enter(Stage::SendCached, &mut fetcher) {
@@ -227,7 +257,7 @@ impl Fetch<'_, '_> {
             Verdict::Refuse(reason) => return Err(Interruption::Refused(reason)),
             Verdict::Left => return Err(Interruption::ClientLeft),
         }
-        reader.copy_to(STDOUT, &fetcher.poll_fds()).inspect_err(|_| self.admission.release())
+        reader.copy_to(&store.folder, STDOUT, &fetcher.poll_fds()).inspect_err(|_| self.admission.release())
     }
 
     /// Building a pack again mostly gives the same bytes, so the fetch can go on where it was.

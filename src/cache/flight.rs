@@ -81,7 +81,7 @@ impl<'a> Flight<'a> {
 
     /// `None` if the work has not begun.
     pub fn leader(&self) -> Option<Leader> {
-        let mut bytes = [0; 256];
+        let mut bytes = [0; 1024];
         let length = fd::peek(self.fifo.as_fd(), &mut bytes).ok()?;
         postcard::from_bytes(&bytes[..length]).ok()
     }
@@ -107,9 +107,8 @@ impl<'a> Flight<'a> {
 }
 
 impl Lead<'_> {
-    /// Has an event while nobody waits.
-    pub fn poll_fd(&self) -> PollFd<'_> {
-        fd::for_hang_up(&self.0.fifo)
+    pub fn has_followers(&self) -> bool {
+        !fd::abandoned(self.0.fifo.as_fd())
     }
 }
 

@@ -1,19 +1,30 @@
 //! The format of an entry: frames of a length, a checksum and data, then an empty frame.
 //!
-//! Each checksum covers all data so far, starting from the key's salt. A reader checks a stored entry before it
-//! sends any of it, and only the empty frame says that the pack is whole.
+//! In place of data, a frame may have a [`Pointer`] into a seed. Each checksum covers all of the pack so far, starting
+//! from the key's salt. A reader checks a stored entry before it sends any of it, and only the empty frame says that the
+//! pack is whole.
 
 use std::fs::File;
-use std::io::{ErrorKind, Read, Seek, Write};
+use std::io::{ErrorKind, Read};
 use std::ops::Range;
 use std::os::fd::AsFd;
 use std::os::unix::fs::FileExt;
 
-use anyhow::{Result, bail};
 use nix::fcntl::{FcntlArg, fcntl};
+use serde::{Deserialize, Serialize};
 
 const HEAD: usize = 8;
 pub const MOST_DATA: usize = 128 * 1024;
+/// In a frame's length.
+const IS_POINTER: u32 = 1 << 31;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Pointer {
+    /// Names the pack that later frames point into. It comes before any data.
+    Seed { folder: String, pack: String },
+    /// At most [`MOST_DATA`] bytes of that pack.
+    Range(Range<u64>),
+}
 
 /// Room for whole frames in a pipe halves the switches between its two ends.
 pub fn widen(pipe: impl AsFd) {
@@ -27,7 +38,7 @@ pub fn extend_checksum(checksum: u32, data: &[u8]) -> u32 {
 }
 
 /// Empty `data` gives the last frame. Its checksum is inverted, so that a zeroed length cannot fake it.
-fn advance(checksum: u32, data: &[u8]) -> u32 {
+pub fn advance(checksum: u32, data: &[u8]) -> u32 {
     if data.is_empty() { !checksum } else { extend_checksum(checksum, data) }
 }
 
@@ -36,32 +47,39 @@ pub fn encode(checksum: &mut u32, data: &[u8]) -> Vec<u8> {
     [&(data.len() as u32).to_le_bytes(), &checksum.to_le_bytes(), data].concat()
 }
 
-/// Writes the pack in a complete entry to `sink`.
-pub fn copy(mut entry: &File, salt: u32, sink: &mut dyn Write) -> Result<()> {
-    entry.rewind()?;
-    let mut decoder = Decoder::new(salt);
-    loop {
-        match decoder.next(&mut entry) {
-            Frame::Data(data) => sink.write_all(data)?,
-            Frame::End => return Ok(()),
-            Frame::Partial | Frame::Damaged => bail!("the entry is damaged"),
-        }
-    }
+/// `data` is what it points to.
+pub fn encode_pointer(checksum: &mut u32, pointer: &Pointer, data: &[u8]) -> Vec<u8> {
+    *checksum = extend_checksum(*checksum, data);
+    let pointer = postcard::to_stdvec(pointer).unwrap_or_default();
+    [&(pointer.len() as u32 | IS_POINTER).to_le_bytes()[..], &checksum.to_le_bytes(), &pointer].concat()
 }
 
-/// Where a frame's data lies in a file.
-pub struct Extent {
-    pub data: Range<u64>,
+/// A frame in a file.
+pub struct Located {
+    /// Where its data or its pointer lies.
+    pub body: Range<u64>,
+    pub pointer: Option<Pointer>,
     pub checksum: u32,
 }
 
 /// The frame at `offset`, unchecked; `None` if it is not all there.
-pub fn locate(entry: &File, offset: u64) -> Option<Extent> {
+pub fn locate(entry: &File, offset: u64) -> Option<Located> {
     let mut head = [[0; 4]; 2];
     entry.read_exact_at(head.as_flattened_mut(), offset).ok()?;
-    let ([length, checksum], start) = (head.map(u32::from_le_bytes), offset + HEAD as u64);
-    let data = start..start + u64::from(length);
-    (entry.metadata().ok()?.len() >= data.end).then_some(Extent { data, checksum })
+    let [word, checksum] = head.map(u32::from_le_bytes);
+    let length = Some(word & !IS_POINTER).filter(|&length| length as usize <= MOST_DATA)?;
+    let start = offset + HEAD as u64;
+    let body = start..start + u64::from(length);
+    if word & IS_POINTER == 0 {
+        return (entry.metadata().ok()?.len() >= body.end).then_some(Located {
+            body,
+            pointer: None,
+            checksum,
+        });
+    }
+    let mut pointer = vec![0; length as usize];
+    entry.read_exact_at(&mut pointer, start).ok()?;
+    Some(Located { body, pointer: Some(postcard::from_bytes(&pointer).ok()?), checksum })
 }
 
 pub enum Frame<'a> {
@@ -72,6 +90,7 @@ pub enum Frame<'a> {
     Damaged,
 }
 
+/// Reads frames of data from a pipe.
 pub struct Decoder {
     buffer: Vec<u8>,
     filled: usize,

@@ -9,29 +9,30 @@ use anyhow::{Context, Result};
 use sha2::{Digest, Sha256};
 
 use crate::git::executable::RealGit;
-use crate::git::pack_request::PackRequest;
+use crate::git::pack_request::{self, PackRequest};
 use crate::git::{config, repository};
+use crate::history::Sort;
 use crate::sys::process::Launch;
 use crate::text::fingerprint;
 
 /// Changes whenever the format of an entry does.
-const FORMAT: &str = "git-throttle pack 1";
+const FORMAT: &str = "git-throttle pack 2";
 /// A longer request, of some 400,000 objects, is served without the cache.
 const LONGEST_REQUEST: usize = 16 << 20;
 const DIGEST_BYTES: usize = 20;
-const ENVIRONMENT: [&str; 10] = [
+/// The variables and the files that say where a repository's objects are.
+const PLACE_VARIABLES: [&str; 6] = [
     "GIT_DIR",
     "GIT_COMMON_DIR",
     "GIT_NAMESPACE",
     "GIT_OBJECT_DIRECTORY",
     "GIT_ALTERNATE_OBJECT_DIRECTORIES",
     "GIT_QUARANTINE_PATH",
-    "GIT_SHALLOW_FILE",
-    "GIT_GRAFT_FILE",
-    "GIT_NO_REPLACE_OBJECTS",
-    "GIT_REPLACE_REF_BASE",
 ];
-const FILES: [&str; 5] = ["config", "shallow", "info/grafts", "objects/info/alternates", "commondir"];
+const PLACE_FILES: [&str; 3] = ["config", "objects/info/alternates", "commondir"];
+/// Those that change which parents a commit has.
+const GRAFT_VARIABLES: [&str; 2] = ["GIT_SHALLOW_FILE", "GIT_GRAFT_FILE"];
+const GRAFT_FILES: [&str; 2] = ["shallow", "info/grafts"];
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Key {
@@ -42,6 +43,12 @@ pub struct Key {
 }
 
 impl Key {
+    fn new(git_folder: &Path, digest: Sha256) -> Self {
+        let digest = digest.finalize();
+        let name = repository_prefix(git_folder) + &hex::encode(&digest[..DIGEST_BYTES]);
+        Self { name, salt: crc32fast::hash(&digest) }
+    }
+
     pub(super) fn file(&self, ending: &str) -> String {
         [&self.name, ".", ending].concat()
     }
@@ -87,7 +94,7 @@ pub struct Recipe<'a> {
     pub launch: &'a Launch,
     pub request: &'a PackRequest,
     pub folder: PathBuf,
-    git: PathBuf,
+    pub git: RealGit,
     /// The part of git's own configuration that shapes packs.
     config: Vec<u8>,
 }
@@ -101,15 +108,19 @@ impl<'a> Recipe<'a> {
     ) -> Result<Self> {
         let git = RealGit::on_path().context("no git on PATH")?;
         let config = config::about_packs(&git, state_dir)?;
-        Ok(Self { pack_objects, launch, request, folder: env::current_dir()?, git: git.path, config })
+        Ok(Self { pack_objects, launch, request, folder: env::current_dir()?, git, config })
     }
 
     pub fn has_hook(&self) -> bool {
         self.launch.argv != self.pack_objects.argv
     }
 
-    pub fn filters(&self) -> impl Iterator<Item = &[u8]> {
-        self.words().filter(|word| word.starts_with(b"--filter"))
+    pub fn has(&self, option: &str) -> bool {
+        pack_request::has(&self.pack_objects.argv, option)
+    }
+
+    pub fn filter(&self) -> Option<&str> {
+        pack_request::filter(&self.pack_objects.argv)
     }
 
     fn words(&self) -> impl Iterator<Item = &[u8]> {
@@ -122,41 +133,52 @@ impl<'a> Recipe<'a> {
             return None;
         }
         // `--include-tag` adds whatever tags point into the pack, and the request does not name them.
-        let has_tags = self.words().any(|word| word == b"--include-tag");
-        let tags = if has_tags { repository::tags_version()? } else { String::new() };
-        Some(self.digest(&self.request.normalised().ok()?, self.words().collect(), tags.as_bytes()))
-    }
-
-    /// For a pack that a seed can help: the key of its seeds, and the commit that it wants. Any other pack can
-    /// use the repository's own deltas and bitmaps.
-    pub fn seed_key(&self) -> Option<(Key, String)> {
-        let shape = self.request.shape;
-        let (commit, is_depth_1) = self
-            .request
-            .shallow_tip()
-            .filter(|_| shape.haves == 0 && repository::has_usual_object_folder())?;
-        let kind = format!("seed {is_depth_1} {}", shape.wants.max(1).ilog2());
-        Some((self.digest(kind.as_bytes(), self.filters().collect(), &[]), commit))
-    }
-
-    fn digest(&self, request: &[u8], words: Vec<&[u8]>, tags: &[u8]) -> Key {
-        let mut digest = Sha256::new();
-        for part in [FORMAT.as_bytes(), self.folder.as_os_str().as_bytes(), request, &self.config] {
-            add(&mut digest, part);
-        }
-        for path in [Path::new("."), Path::new("objects"), Path::new("config"), &self.git] {
-            add(&mut digest, identity(path));
-        }
-        for name in ENVIRONMENT {
+        let tags = if self.has("--include-tag") { repository::tags_version()? } else { String::new() };
+        let mut digest = self.digest_of_graph(&self.folder);
+        add(&mut digest, self.request.normalised().ok()?);
+        add(&mut digest, self.words().collect::<Vec<_>>().join(&0));
+        add(&mut digest, tags);
+        add(&mut digest, identity(Path::new("config")));
+        for name in PLACE_VARIABLES {
             add(&mut digest, format!("{:?}", env::var_os(name)));
         }
-        let named = ["GIT_SHALLOW_FILE", "GIT_GRAFT_FILE"].into_iter().filter_map(env::var_os);
-        for file in named.chain(FILES.map(Into::into)) {
+        for file in PLACE_FILES {
             add(&mut digest, fs::read(file).unwrap_or_default());
         }
-        add(&mut digest, words.join(&0));
-        let digest = digest.chain_update(tags).finalize();
-        let hex: String = digest[..DIGEST_BYTES].iter().map(|byte| format!("{byte:02x}")).collect();
-        Key { name: repository_prefix(&self.folder) + &hex, salt: crc32fast::hash(&digest) }
+        Some(Key::new(&self.folder, digest))
+    }
+
+    /// The key of the seeds for requests of this kind, which the forks of one object store share. `None` if only git can
+    /// build the pack. An operator's hook must see the real request, and may change what is sent.
+    pub fn seed_key(&self, sort: Sort) -> Option<Key> {
+        let shape = self.request.shape;
+        if self.has_hook()
+            || !shape.can_be_seeded(&self.pack_objects.argv)
+            || !repository::has_usual_object_folder()
+        {
+            return None;
+        }
+        let store = repository::object_store()?;
+        let mut digest = self.digest_of_graph(&store);
+        let depth = (self.has("--shallow-file"), self.request.is_at_depth_1());
+        add(&mut digest, format!("seed {sort:?} {depth:?} {:?} {}", self.filter(), shape.wants.ilog2()));
+        Some(Key::new(&store, digest))
+    }
+
+    /// Covers which repository `folder` is, how git sees its history, and how git packs.
+    fn digest_of_graph(&self, folder: &Path) -> Sha256 {
+        let mut digest = Sha256::new();
+        for part in [FORMAT.as_bytes(), folder.as_os_str().as_bytes(), &self.config] {
+            add(&mut digest, part);
+        }
+        for path in [folder, &folder.join("objects"), &self.git.path] {
+            add(&mut digest, identity(path));
+        }
+        let named = GRAFT_VARIABLES.map(|name| env::var_os(name).map(PathBuf::from));
+        for file in named.into_iter().chain(GRAFT_FILES.map(|name| Some(name.into()))) {
+            add(&mut digest, [u8::from(file.is_some())]);
+            add(&mut digest, file.and_then(|file| fs::read(file).ok()).unwrap_or_default());
+        }
+        digest
     }
 }

@@ -12,11 +12,13 @@ mod hang_detector;
 mod key;
 mod message;
 mod output;
+mod part;
 mod purge;
 mod reader;
+mod runner;
 mod seed;
-mod seeds;
 mod store;
+mod tally;
 
 pub use bounds::Bounds;
 pub use contents::{Selection, Usage};

@@ -2,21 +2,25 @@
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, PipeReader, Read, Write};
+use std::ops::Range;
 use std::os::fd::BorrowedFd;
+use std::os::unix::fs::FileExt;
 use std::process::Stdio;
 
 use anyhow::{Context, Result, ensure};
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::sys::signal::Signal;
 
-use super::frames::{self, Decoder, Frame, MOST_DATA, extend_checksum};
+use super::frames::{self, Decoder, Frame, Located, MOST_DATA, Pointer, extend_checksum};
 use super::hang_detector::{HangDetector, LOOK_EVERY};
 use super::key::Key;
 use super::message::Message;
+use super::seed;
 use crate::git::pack_request::PackRequest;
 use crate::history::CacheResult;
 use crate::pool::Notes;
 use crate::sys::fd::{self, PollFd, Raw};
+use crate::sys::folder::Folder;
 use crate::sys::process::{Launch, send};
 
 #[derive(Debug)]
@@ -53,6 +57,8 @@ pub struct OwnBuilder {
 
 pub struct Reader {
     pub file: File,
+    /// The pack that its frames point into.
+    seed: Option<File>,
     pub builder: Option<OwnBuilder>,
     pub sent: Sent,
 }
@@ -131,30 +137,75 @@ impl OwnBuilder {
 
 impl Reader {
     pub fn new(key: &Key, file: File, builder: Option<OwnBuilder>) -> Self {
-        Self { file, builder, sent: Sent { bytes: 0, salt: key.salt, checksum: key.salt } }
+        Self { file, seed: None, builder, sent: Sent { bytes: 0, salt: key.salt, checksum: key.salt } }
     }
 
-    pub fn copy_to(&mut self, output: BorrowedFd<'static>, client: &[PollFd]) -> Result<(), Interruption> {
+    /// Where the bytes of `frame` lie. A frame that only names a seed has none.
+    fn source(&mut self, cache: &Folder, frame: &Located) -> Result<Option<(&File, Range<u64>)>> {
+        Ok(match &frame.pointer {
+            None => Some((&self.file, frame.body.clone())),
+            Some(Pointer::Range(range)) => {
+                Some((self.seed.as_ref().context("no seed is named")?, range.clone()))
+            }
+            Some(Pointer::Seed { folder, pack }) => {
+                if self.seed.is_none() {
+                    self.seed = Some(seed::open_file(cache, folder, pack)?);
+                }
+                None
+            }
+        })
+    }
+
+    fn check(&mut self, cache: &Folder) -> Result<()> {
+        let (mut offset, mut checksum, mut buffer) = (0, self.sent.salt, vec![0; MOST_DATA]);
+        loop {
+            let frame = frames::locate(&self.file, offset).context("the entry is cut short")?;
+            offset = frame.body.end;
+            let Some((file, range)) = self.source(cache, &frame)? else { continue };
+            let data = buffer
+                .get_mut(..range.end.wrapping_sub(range.start) as usize)
+                .context("a frame is too long")?;
+            file.read_exact_at(data, range.start)?;
+            checksum = frames::advance(checksum, data);
+            ensure!(checksum == frame.checksum, "the entry is damaged");
+            if data.is_empty() {
+                return Ok(());
+            }
+        }
+    }
+
+    pub fn copy_to(
+        &mut self,
+        cache: &Folder,
+        output: BorrowedFd<'static>,
+        client: &[PollFd],
+    ) -> Result<(), Interruption> {
         if self.builder.is_none() {
-            frames::copy(&self.file, self.sent.salt, &mut io::sink()).map_err(|_| Interruption::Broken)?;
+            self.check(cache).map_err(|_| Interruption::Broken)?;
         }
         frames::widen(output);
         let mut offset = 0;
         loop {
-            match (frames::locate(&self.file, offset), &mut self.builder) {
-                (Some(frame), _) if frame.data.is_empty() => return Ok(()),
-                (Some(frame), _) => {
-                    fd::send_file(&self.file, frame.data.clone(), output)
-                        .map_err(|_| Interruption::ClientLeft)?;
-                    self.sent.bytes += frame.data.end - frame.data.start;
-                    (offset, self.sent.checksum) = (frame.data.end, frame.checksum);
+            let Some(frame) = frames::locate(&self.file, offset) else {
+                match &mut self.builder {
+                    Some(builder) if builder.is_spilling => {
+                        return builder.relay(&mut self.sent, output, client);
+                    }
+                    Some(builder) => builder.listen(client)?,
+                    None => return Err(Interruption::Broken),
                 }
-                (None, Some(builder)) if builder.is_spilling => {
-                    return builder.relay(&mut self.sent, output, client);
-                }
-                (None, Some(builder)) => builder.listen(client)?,
-                (None, None) => return Err(Interruption::Broken),
+                continue;
+            };
+            offset = frame.body.end;
+            let Some((file, range)) = self.source(cache, &frame).map_err(|_| Interruption::Broken)? else {
+                continue;
+            };
+            if range.is_empty() {
+                return Ok(());
             }
+            fd::send_file(file, range.clone(), output).map_err(|_| Interruption::ClientLeft)?;
+            self.sent.bytes += range.end - range.start;
+            self.sent.checksum = frame.checksum;
         }
     }
 }

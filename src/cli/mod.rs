@@ -19,6 +19,7 @@ mod shell;
 mod simulate;
 mod status;
 mod storm;
+mod storm_cache;
 mod target;
 mod top;
 mod view;

@@ -8,8 +8,9 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 
+use super::storm_cache;
 use crate::load::small_job::{PATIENCE, SmallJob};
-use crate::load::{Access, Herd, Rig, Tally, ci_jobs, git, median, sample};
+use crate::load::{Access, Herd, Rig, Tally, git, median, sample};
 use crate::pool::Setup;
 use crate::text;
 
@@ -28,6 +29,9 @@ pub struct Arguments {
     /// Instead, fetch the last N commits at depth 1, as CI does, with and without the cache
     #[arg(long)]
     shallow: bool,
+    /// Instead, run the jobs of six CI systems on each of the last N commits, with and without the cache
+    #[arg(long, conflicts_with = "shallow")]
+    fleet: bool,
 }
 
 pub fn run(arguments: &Arguments, setup: &Setup, out: &mut impl Write) -> Result<()> {
@@ -43,6 +47,11 @@ pub fn run(arguments: &Arguments, setup: &Setup, out: &mut impl Write) -> Result
             git(&rig.git, &source, &["push", "--quiet", &repo.to_string_lossy(), "main"])?;
             repo
         }
+        None if arguments.fleet => {
+            writeln!(io::stderr(), "Making a sample repository...")?;
+            sample::make_project(&rig.git, &rig.path("sample.git"), SAMPLE_COMMITS / 4)?;
+            rig.path("sample.git")
+        }
         None => {
             writeln!(io::stderr(), "Making a sample repository of {SAMPLE_COMMITS} commits...")?;
             sample::make(&rig.git, &rig.path("sample.git"), SAMPLE_COMMITS)?;
@@ -52,7 +61,10 @@ pub fn run(arguments: &Arguments, setup: &Setup, out: &mut impl Write) -> Result
     let readable = git(&rig.git, Path::new("/"), &["ls-remote", "--heads", &repo.to_string_lossy()]);
     ensure!(readable.is_ok(), "{} is not a git repository that this account can read", repo.display());
     if arguments.shallow {
-        return shallow(&rig, &repo, arguments.clients, &stop, out);
+        return storm_cache::shallow(&rig, &repo, arguments.clients, &stop, out);
+    }
+    if arguments.fleet {
+        return storm_cache::fleet(&rig, &repo, arguments.clients, &stop, out);
     }
 
     let config = setup.config.path().map(std::path::absolute).transpose()?;
@@ -85,28 +97,6 @@ pub fn run(arguments: &Arguments, setup: &Setup, out: &mut impl Write) -> Result
          Concurrency and memory are the server side's, read from /proc. The clients\n\
          share this machine's CPUs, so the times include their work.",
         milliseconds(idle)
-    )?)
-}
-
-fn shallow(rig: &Rig, repo: &Path, clients: u32, stop: &AtomicBool, out: &mut impl Write) -> Result<()> {
-    let requests: Vec<String> =
-        ci_jobs::last_commits(&rig.git, repo, clients as usize)?.iter().map(ci_jobs::at_depth_1).collect();
-    let config = rig.path("cache.toml");
-    std::fs::write(&config, "pack_objects_cache.enabled = true\n")?;
-    let plain = Access::plain(rig);
-    let cached = Access { is_throttled: true, config: Some(&config), pool: "storm", ..plain };
-    writeln!(out, "{:<24} server CPU       sent", format!("{} fetches at depth 1", requests.len()))?;
-    let mut cpu = Vec::new();
-    for (name, access) in [("plain git", plain), ("with the cache", cached)] {
-        out.flush()?;
-        let spent = ci_jobs::serve(&access, repo, &requests, stop)?;
-        writeln!(out, "{name:<24} {:>8.1} s {:>10}", spent.cpu_seconds, text::size(spent.bytes))?;
-        cpu.push(spent.cpu_seconds);
-    }
-    Ok(writeln!(
-        out,
-        "\nEach is of another commit, and the cache starts empty.\nPlain git needs {:.1} times the CPU.",
-        cpu[0] / cpu[1]
     )?)
 }
 

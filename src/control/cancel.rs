@@ -7,9 +7,10 @@ use anyhow::Result;
 
 use crate::history::End;
 use crate::host::accounts::Accounts;
+use crate::host::process::upload_pack_above;
 use crate::policy::entry::{Entry, State};
 use crate::policy::machine::Event;
-use crate::policy::operation::OperationId;
+use crate::policy::operation::{OperationId, Stage};
 use crate::policy::pattern::Requester;
 use crate::policy::table::RefuseReason;
 use crate::pool::Connection;
@@ -94,7 +95,19 @@ pub fn cancel(
             else {
                 continue;
             };
-            if dismiss(transaction, &seats, RefuseReason::Cancelled)? {
+            // A builder goes on for others who wait for its pack. This tells it not to go on for nobody.
+            for builder in seats.iter().map(|&seat| transaction.seats[seat]) {
+                if builder.stage == Stage::BuildCached {
+                    transaction.note(builder.id, |notes| notes.note_end(End::Cancelled));
+                }
+            }
+            let has_lost_its_client = first.stage == Stage::BuildCached
+                && transaction
+                    .tickets
+                    .holder(first.pool, first.id)?
+                    .and_then(|lock| upload_pack_above(lock.pid?))
+                    .is_none();
+            if dismiss(transaction, &seats, RefuseReason::Cancelled)? || has_lost_its_client {
                 transaction.note(first.id, |notes| notes.note_end(End::Cancelled));
                 waiting.push(Cancelled { id, requester, fate: Fate::Ended });
             } else {

@@ -7,15 +7,27 @@ use std::io::{self, Read};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
 
-use nix::sys::memfd::{MFdFlags, memfd_create};
-
+use super::pack_file::Hash;
 use super::repository;
 use crate::history::Sort;
-use crate::sys::fd::{Raw, STDIN};
-use crate::sys::process::feed_stdin;
+use crate::sys::fd::{self, Raw, STDIN};
+use crate::sys::process::{Launch, feed_stdin};
 use crate::text::fingerprint;
 
-const SHA256_DIGITS: usize = 64;
+/// The arguments of `pack-objects` whose effect on a pack we know.
+const USUAL_ARGUMENTS: [&str; 11] = [
+    "git",
+    "--shallow-file",
+    "",
+    "pack-objects",
+    "--revs",
+    "--thin",
+    "--stdout",
+    "--shallow",
+    "--progress",
+    "--delta-base-offset",
+    "--include-tag",
+];
 
 pub struct PackRequest {
     /// In memory, and also our standard input from now on.
@@ -30,7 +42,15 @@ pub struct Shape {
     pub shallows: usize,
     pub wants: usize,
     pub haves: usize,
-    pub is_sha256: bool,
+    pub hash: Hash,
+}
+
+pub fn has(arguments: &[OsString], option: &str) -> bool {
+    arguments.iter().any(|word| word == option)
+}
+
+pub fn filter(arguments: &[OsString]) -> Option<&str> {
+    arguments.iter().find_map(|word| word.to_str()?.strip_prefix("--filter="))
 }
 
 impl Shape {
@@ -47,6 +67,22 @@ impl Shape {
         self.haves > 0 || arguments.iter().any(|word| word.as_bytes().starts_with(b"--filter"))
     }
 
+    /// Whether its pack can be joined from an earlier one and a remainder.
+    pub fn can_be_seeded(&self, arguments: &[OsString]) -> bool {
+        let is_known = |word: &OsString| {
+            word.to_str().is_some_and(|word| USUAL_ARGUMENTS.contains(&word) || word.starts_with("--filter="))
+        };
+        // Two parts of a history add up to the whole only if the filter judges each object by itself.
+        let judges_each_object =
+            |filter: &str| ["blob:none", "tree:0"].contains(&filter) || filter.starts_with("blob:limit=");
+        self.haves == 0
+            && self.wants > 0
+            && arguments.iter().all(is_known)
+            && has(arguments, "--delta-base-offset")
+            && (has(arguments, "--shallow-file")
+                || self.shallows == 0 && filter(arguments).is_none_or(judges_each_object))
+    }
+
     fn of(request: &[u8]) -> Self {
         let (mut shape, mut is_negated) = (Self::default(), false);
         for line in request.split(|&byte| byte == b'\n').filter(|line| !line.is_empty()) {
@@ -54,7 +90,11 @@ impl Shape {
                 b"--not" => is_negated = true,
                 _ if line.starts_with(b"--shallow ") => shape.shallows += 1,
                 _ if is_negated => shape.haves += 1,
-                _ => (shape.wants, shape.is_sha256) = (shape.wants + 1, line.len() == SHA256_DIGITS),
+                _ => {
+                    shape.wants += 1;
+                    shape.hash =
+                        if line.len() == 2 * Hash::Sha256.bytes() { Hash::Sha256 } else { Hash::Sha1 };
+                }
             }
         }
         shape
@@ -64,7 +104,7 @@ impl Shape {
 impl PackRequest {
     /// Reads the request, and puts it back for whichever program we become.
     pub fn take_from_stdin() -> io::Result<Self> {
-        let copy = memory_file()?;
+        let copy = fd::file_with(&[])?;
         let mut request = Vec::new();
         Raw(STDIN).read_to_end(&mut request)?;
         if let Err(error) = copy.write_all_at(&request, 0) {
@@ -90,31 +130,49 @@ impl PackRequest {
         Ok(lines.join(&b'\n'))
     }
 
-    /// For a shallow request: the first object that it wants, and whether it is cut off right there.
-    pub fn shallow_tip(&self) -> Option<(String, bool)> {
-        let bytes = self.bytes().ok().filter(|_| self.shape.shallows > 0)?;
-        let lines = || str::from_utf8(&bytes).unwrap_or_default().lines();
-        let tip = lines().find(|line| !line.starts_with("--"))?;
-        Some((tip.to_owned(), lines().any(|line| line.strip_prefix("--shallow ") == Some(tip))))
+    pub fn wants_and_shallows(&self) -> io::Result<(Vec<String>, Vec<String>)> {
+        let (mut wants, mut shallows) = (Vec::new(), Vec::new());
+        for line in String::from_utf8_lossy(&self.bytes()?).lines().take_while(|&line| line != "--not") {
+            match line.strip_prefix("--shallow ") {
+                Some(id) => shallows.push(id.to_owned()),
+                None => wants.push(line.to_owned()),
+            }
+        }
+        Ok((wants, shallows))
+    }
+
+    /// Whether the history is cut off right at the first object that it wants.
+    pub fn is_at_depth_1(&self) -> bool {
+        self.shape.shallows > 0
+            && self
+                .wants_and_shallows()
+                .is_ok_and(|(wants, shallows)| wants.first().is_some_and(|want| shallows.contains(want)))
     }
 
     /// What sort of fetch it is, given the `arguments` of `pack-objects`.
     pub fn sort(&self, arguments: &[OsString]) -> Sort {
-        let has = |option: &str| arguments.iter().any(|word| word.as_bytes().starts_with(option.as_bytes()));
-        // A partial clone wants HEAD, or else one branch and its tags. A lazy fetch wants files.
-        let wants_head = || {
-            let request = self.bytes().unwrap_or_default();
-            repository::head()
-                .is_some_and(|head| request.split(|&byte| byte == b'\n').any(|line| line == head.as_bytes()))
-        };
         match self.shape {
             Shape { haves: 1.., .. } => Sort::Fetch,
-            _ if has("--filter") && !has("--include-tag") && !has("--shallow") && !wants_head() => {
+            _ if filter(arguments) == Some("blob:none")
+                && !has(arguments, "--include-tag")
+                && self.wants_files() =>
+            {
                 Sort::LazyFetch
             }
             Shape { shallows: 1.., .. } => Sort::ShallowClone,
             _ => Sort::Clone,
         }
+    }
+
+    /// Tells a lazy fetch from a partial clone. Lazy fetches are many and tiny, so git is asked only as a last resort.
+    fn wants_files(&self) -> bool {
+        let Ok((wants, shallows)) = self.wants_and_shallows() else { return false };
+        let Some(first) = wants.first().filter(|first| !shallows.contains(first)) else { return false };
+        if shallows.is_empty() {
+            return repository::head().is_none_or(|head| !wants.contains(&head));
+        }
+        let mut git = Launch::of(["git", "cat-file", "-t", first].map(Into::into).into()).child();
+        git.output().is_ok_and(|output| matches!(output.stdout.trim_ascii(), b"blob" | b"tree"))
     }
 
     /// The same for identical requests of one `form` for `repo`.
@@ -124,13 +182,8 @@ impl PackRequest {
 
     /// As the input of a child.
     pub fn as_input(&self) -> io::Result<File> {
-        let own = memory_file()?;
-        own.write_all_at(&self.bytes()?, 0).map(|()| own)
+        fd::file_with(&self.bytes()?)
     }
-}
-
-fn memory_file() -> io::Result<File> {
-    Ok(memfd_create("git-throttle-request", MFdFlags::MFD_CLOEXEC)?.into())
 }
 
 #[cfg(test)]
@@ -141,7 +194,10 @@ mod tests {
     fn counts_each_part_and_tells_the_hash_by_its_length() {
         let id = "a".repeat(64);
         let request = format!("--shallow {id}\n{id}\n{id}\n--not\n{id}\n\n");
-        assert_eq!(Shape::of(request.as_bytes()), Shape { shallows: 1, wants: 2, haves: 1, is_sha256: true });
+        assert_eq!(
+            Shape::of(request.as_bytes()),
+            Shape { shallows: 1, wants: 2, haves: 1, hash: Hash::Sha256 }
+        );
         assert_eq!(Shape::of(b"aaaa\n--not\n\n"), Shape { wants: 1, ..Shape::default() });
     }
 }

@@ -9,8 +9,11 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
+use bytemuck::{Pod, Zeroable};
+
 use crate::host::accounts::Accounts;
 use crate::sys::clock::file_age;
+use crate::text::fingerprint;
 
 pub const OBJECT_DIRECTORY: &str = "GIT_OBJECT_DIRECTORY";
 pub const ALTERNATES: &str = "GIT_ALTERNATE_OBJECT_DIRECTORIES";
@@ -61,24 +64,62 @@ fn object_folders() -> Vec<PathBuf> {
     let mut next = 0;
     while let Some(folder) = folders.get(next).filter(|_| next < MOST_STORES).cloned() {
         let list = fs::read(folder.join("info/alternates")).unwrap_or_default();
-        let lines = list.split(|&byte| byte == b'\n').filter(|line| !line.is_empty());
+        let lines =
+            list.split(|&byte| byte == b'\n').filter(|line| !line.is_empty() && !line.starts_with(b"#"));
         folders.extend(lines.map(|line| folder.join(OsStr::from_bytes(line))));
         next += 1;
     }
     folders
 }
 
-/// When a pack of the repository in the current folder was last added, removed or written to.
-pub fn packs_changed() -> SystemTime {
-    let paths = object_folders().into_iter().map(|folder| folder.join("pack")).flat_map(|folder| {
-        let files = fs::read_dir(&folder).into_iter().flatten().flatten().map(|entry| entry.path());
-        files.filter(|path| path.extension().is_some_and(|ending| ending == "pack")).chain([folder])
-    });
-    paths
-        .filter_map(|path| fs::metadata(path).ok())
-        .map(|status| changed(&status))
-        .max()
-        .unwrap_or(UNIX_EPOCH)
+fn packs_in(objects: &Path) -> impl Iterator<Item = (PathBuf, fs::Metadata)> + use<> {
+    let files = fs::read_dir(objects.join("pack")).into_iter().flatten().flatten().map(|entry| entry.path());
+    let packs = files.filter(|path| path.extension().is_some_and(|ending| ending == "pack"));
+    packs.filter_map(|path| fs::metadata(&path).ok().map(|status| (path, status)))
+}
+
+/// The packs that the repository in the current folder had at one moment.
+#[derive(Clone, Copy, PartialEq, Pod, Zeroable)]
+#[repr(C)]
+pub struct PackStamp {
+    /// When the last of them was changed, in nanoseconds since 1970.
+    newest: u64,
+    digest: u64,
+}
+
+impl PackStamp {
+    pub fn now() -> Self {
+        Self::up_to(u64::MAX)
+    }
+
+    /// Whether none of those packs has been removed or written to. Others may have been added.
+    pub fn holds(self) -> bool {
+        Self::up_to(self.newest) == self
+    }
+
+    fn up_to(moment: u64) -> Self {
+        let mut stamp = Self::zeroed();
+        for (_, status) in object_folders().iter().flat_map(|folder| packs_in(folder)) {
+            let time = status.ctime() as u64 * 1_000_000_000 + status.ctime_nsec() as u64;
+            if time <= moment {
+                stamp.newest = stamp.newest.max(time);
+                stamp.digest =
+                    stamp.digest.wrapping_add(fingerprint(bytemuck::bytes_of(&[status.ino(), time])));
+            }
+        }
+        stamp
+    }
+}
+
+/// The repository from which the one in the current folder borrows its objects in the end, or else that one itself.
+pub fn object_store() -> Option<PathBuf> {
+    Some(fs::canonicalize(object_folders().pop()?).ok()?.parent()?.to_owned())
+}
+
+/// The name of the largest pack in the [`object_store`]. A full repack changes it, and a push seldom does.
+pub fn largest_pack() -> Option<String> {
+    let (path, _) = packs_in(&object_folders().pop()?).max_by_key(|(_, status)| status.len())?;
+    Some(path.file_name()?.to_string_lossy().into_owned())
 }
 
 fn changed(status: &fs::Metadata) -> SystemTime {

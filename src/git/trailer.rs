@@ -1,30 +1,44 @@
-//! Checking that a stream is a whole pack: it ends with the hash of all that came before.
+//! The checksum at the end of a pack.
 
-use sha1::Sha1;
-use sha2::Sha256;
 use sha2::digest::DynDigest;
 
+use super::pack_file::Hash;
+
+/// Holds back the last bytes of a stream, which are its trailer if no more come.
+pub struct Tail {
+    bytes: Vec<u8>,
+    length: usize,
+}
+
+impl Tail {
+    pub fn new(hash: Hash) -> Self {
+        Self { bytes: Vec::new(), length: hash.bytes() }
+    }
+
+    /// Returns the bytes that `data` has shown to be no part of the trailer.
+    pub fn pass(&mut self, data: &[u8]) -> Vec<u8> {
+        self.bytes.extend(data);
+        let last = self.bytes.split_off(self.bytes.len().saturating_sub(self.length));
+        std::mem::replace(&mut self.bytes, last)
+    }
+}
+
+/// Checks that a stream is a whole pack: it ends with the hash of all that came before.
 pub struct TrailerCheck {
     hasher: Box<dyn DynDigest>,
-    /// The last bytes so far, which are the trailer if no more come.
-    tail: Vec<u8>,
+    tail: Tail,
 }
 
 impl TrailerCheck {
-    pub fn new(is_sha256: bool) -> Self {
-        let hasher: Box<dyn DynDigest> =
-            if is_sha256 { Box::<Sha256>::default() } else { Box::<Sha1>::default() };
-        Self { hasher, tail: Vec::new() }
+    pub fn new(hash: Hash) -> Self {
+        Self { hasher: hash.hasher(), tail: Tail::new(hash) }
     }
 
     pub fn update(&mut self, data: &[u8]) {
-        self.tail.extend(data);
-        let settled = self.tail.len().saturating_sub(self.hasher.output_size());
-        self.hasher.update(self.tail.drain(..settled).as_slice());
+        self.hasher.update(&self.tail.pass(data));
     }
 
-    pub fn is_right(&mut self) -> bool {
-        let mut hash = vec![0; self.hasher.output_size()];
-        self.hasher.finalize_into_reset(&mut hash).is_ok() && hash == self.tail
+    pub fn is_right(self) -> bool {
+        *self.hasher.finalize() == self.tail.bytes
     }
 }

@@ -94,6 +94,9 @@ pub struct Record<'a> {
     /// The same for identical requests for a pack.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub request: Option<u32>,
+    /// The same for requests that could start from one seed. There is none for a request that no seed can help.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub form: Option<u32>,
     /// A digest of its user agent and of the address that a proxy says it came from.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub via: Option<u32>,

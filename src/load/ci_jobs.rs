@@ -3,7 +3,7 @@
 use std::io::{Read, Write};
 use std::os::fd::AsFd;
 use std::path::Path;
-use std::process::Stdio;
+use std::process::{Command, Stdio};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
@@ -23,14 +23,17 @@ pub struct Spent {
     pub bytes: u64,
 }
 
-/// A request in protocol 2. Each of `lines` is an argument such as `want ID`.
-pub fn request(lines: &[String]) -> String {
+/// What one job sends in protocol 2, on each of its connections in turn.
+pub type Connections = Vec<Vec<u8>>;
+
+/// A job of one request. Each of `lines` is an argument such as `want ID`.
+pub fn request(lines: &[String]) -> Connections {
     let is_sha256 = lines.iter().any(|line| line.starts_with("want ") && line.len() > 64);
     let format = if is_sha256 { packet("object-format=sha256") } else { String::new() };
     let usual = ["thin-pack", "ofs-delta", "include-tag", "no-progress"].into_iter();
     let arguments: String =
         usual.chain(lines.iter().map(String::as_str)).chain(["done"]).map(packet).collect();
-    format!("{}{format}0001{arguments}0000", packet("command=fetch"))
+    vec![format!("{}{format}0001{arguments}0000", packet("command=fetch")).into()]
 }
 
 /// The last `count` commits of `repo`, the oldest first.
@@ -40,43 +43,53 @@ pub fn last_commits(program: &Path, repo: &Path, count: usize) -> Result<Vec<Str
     Ok(list.lines().map(str::to_owned).collect())
 }
 
-pub fn at_depth_1(commit: &String) -> String {
+pub fn at_depth_1(commit: &String) -> Connections {
     request(&[format!("want {commit}"), "deepen 1".into()])
 }
 
-/// Sends all `requests` at once. The CPU time includes whatever outlives them, so this process must have no other child.
-pub fn serve(access: &Access, repo: &Path, requests: &[String], stop: &AtomicBool) -> Result<Spent> {
-    set_child_subreaper(true)?;
-    let before = children_cpu();
-    let fetch = |client: u32, request: &String| {
-        let mut command = access.upload_pack(client);
-        command.arg("--stateless-rpc").arg(repo).env("GIT_PROTOCOL", "version=2");
-        let mut server = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
-        server.stdin.take().context("no pipe")?.write_all(request.as_bytes())?;
-        let (mut reply, mut buffer, mut bytes) =
-            (server.stdout.take().context("no pipe")?, vec![0; 65536], 0);
+/// Returns the bytes that came back.
+fn connect(mut command: Command, input: &[u8], stop: &AtomicBool) -> Result<u64> {
+    let mut server =
+        command.env("GIT_PROTOCOL", "version=2").stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
+    let mut requests = server.stdin.take().context("no pipe")?;
+    let mut reply = server.stdout.take().context("no pipe")?;
+    let (mut buffer, mut bytes) = (vec![0; 65536], 0);
+    std::thread::scope(|scope| {
+        // The last flush says goodbye.
+        scope.spawn(|| requests.write_all(&[input, b"0000"].concat()));
         while !stop.load(Ordering::Relaxed) {
             if fd::readable(reply.as_fd(), Duration::from_millis(200)) {
                 match reply.read(&mut buffer)? {
-                    0 => break,
+                    0 => return Ok(()),
                     length => bytes += length as u64,
                 }
             }
         }
-        if stop.load(Ordering::Relaxed) {
-            end_family(server.id());
-            bail!("interrupted");
-        }
-        ensure!(server.wait()?.success(), "a fetch failed");
-        Ok(bytes)
+        end_family(server.id());
+        bail!("interrupted")
+    })?;
+    ensure!(server.wait()?.success(), "a fetch failed");
+    Ok(bytes)
+}
+
+/// Runs all `jobs` at once. The CPU time includes whatever outlives them, so this process must have no other child.
+pub fn serve(access: &Access, repo: &Path, jobs: &[Connections], stop: &AtomicBool) -> Result<Spent> {
+    set_child_subreaper(true)?;
+    let before = children_cpu();
+    let run = |client: u32, job: &Connections| {
+        let send = |input: &Vec<u8>| {
+            let mut command = access.upload_pack(client);
+            command.arg(repo);
+            connect(command, input, stop)
+        };
+        job.iter().map(send).sum::<Result<u64>>()
     };
     let bytes = std::thread::scope(|scope| {
-        let jobs: Vec<_> = (1..)
-            .zip(requests)
-            .map(|(client, request)| scope.spawn(move || fetch(client, request)))
-            .collect();
-        jobs.into_iter()
-            .map(|job| job.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+        let threads: Vec<_> =
+            (1..).zip(jobs).map(|(client, job)| scope.spawn(move || run(client, job))).collect();
+        threads
+            .into_iter()
+            .map(|thread| thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
             .sum::<Result<u64>>()
     });
     while nix::sys::wait::wait().is_ok() {}

@@ -5,10 +5,17 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
+use crate::sys::fd;
+
 /// Runs git in `folder`, and returns what it printed.
 pub fn git(program: &Path, folder: &Path, arguments: &[&str]) -> Result<String> {
-    let output =
-        Command::new(program).current_dir(folder).args(arguments).output().context("cannot run git")?;
+    git_with_input(program, folder, arguments, "")
+}
+
+pub fn git_with_input(program: &Path, folder: &Path, arguments: &[&str], input: &str) -> Result<String> {
+    let mut command = Command::new(program);
+    command.current_dir(folder).args(arguments).stdin(fd::file_with(input.as_bytes())?);
+    let output = command.output().context("cannot run git")?;
     ensure!(
         output.status.success(),
         "git {} failed: {}",

@@ -2,6 +2,7 @@
 
 mod access;
 pub mod ci_jobs;
+pub mod fleet;
 mod git;
 mod herd;
 mod rig;

@@ -56,6 +56,18 @@ pub fn make_pushed(program: &Path, source: &Path, server: &Path, style: Style, c
     push(commits).map(drop)
 }
 
+/// Makes a bare repository like a project's: a tree of text with a history of `commits` small steps, a release tag at every
+/// hundredth, and one well-made pack.
+pub fn make_project(program: &Path, folder: &Path, commits: u32) -> Result<()> {
+    import(program, folder, "sha1", 0, |out| edited_history(out, Style::Usual, commits))?;
+    for back in (100..commits).step_by(100) {
+        let (name, commit) = (format!("v{}", (commits - back) / 100), format!("main~{back}"));
+        let tagger = ["-c", "user.name=Sample", "-c", "user.email=sample@example.com"];
+        git(program, folder, &[&tagger[..], &["tag", "--no-sign", "-m", &name, &name, &commit]].concat())?;
+    }
+    git(program, folder, &["repack", "-q", "-a", "-d", "-f", "--no-write-bitmap-index"]).map(drop)
+}
+
 fn import(
     program: &Path,
     folder: &Path,

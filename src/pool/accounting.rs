@@ -30,6 +30,7 @@ pub struct Spent {
     pub bytes: Option<u64>,
     pub cache: Option<CacheResult>,
     pub request: Option<u32>,
+    pub form: Option<u32>,
     /// Whether the operation has another record.
     pub is_extra: bool,
 }
@@ -67,6 +68,7 @@ impl Finished {
             extra: spent.is_extra,
             cache: spent.cache,
             request: spent.request,
+            form: spent.form,
             via: Some(notes.via).filter(|&via| via != 0),
             waited_for: WaitReason::from_repr(notes.waited_for).map(|reason| <&str>::from(reason).into()),
             load: notes.load.checked_sub(1).map(|percent| f64::from(percent) / 100.0),

@@ -14,6 +14,7 @@ use super::outcome::Outcome;
 use super::peer::{NoPeer, Peer};
 use super::probe;
 use super::setup::Setup;
+use super::store::files::Files;
 use super::store::header::{CacheCounters, SeedCounters};
 use super::store::labels::Label;
 use super::store::notes::{Notes, Would};
@@ -30,7 +31,6 @@ use crate::policy::level::SMALL_MS;
 use crate::policy::machine::{Action, Decision, Event};
 use crate::policy::operation::{Kind, Operation, Stage};
 use crate::policy::pool::Pool;
-use crate::sys::clock::Moment;
 use crate::sys::fd::has_room_above_git;
 use crate::sys::panic::surviving;
 use crate::text::printable;
@@ -115,7 +115,8 @@ impl<'a> Admission<'a> {
         let mut child = Self::new(self.setup, self.operation.clone());
         (child.is_unpredictable, child.notes.sort) = (self.is_unpredictable, self.notes.sort);
         (child.least_ms, child.waited_before) = (self.least_ms, self.waited());
-        child.spent = Spent { request: self.spent.request, is_extra: true, ..child.spent };
+        child.spent =
+            Spent { request: self.spent.request, form: self.spent.form, is_extra: true, ..child.spent };
         child
     }
 
@@ -243,57 +244,15 @@ impl<'a> Admission<'a> {
 
     /// Waits for every ticket that `stage` needs and does not have.
     pub fn enter(&mut self, stage: Stage, peer: &mut dyn Peer) -> Verdict {
-        self.enter_with(stage, Some(peer).filter(|_| !probe::is_one()))
+        self.enter_with(stage, peer, !probe::is_one())
     }
 
     /// The same, but it leaves unless it gets them at once.
     pub fn try_enter(&mut self, stage: Stage) -> Verdict {
-        self.enter_with(stage, None)
+        self.enter_with(stage, &mut NoPeer, false)
     }
 
-    /// Whether its pack has been let in on condition that it asks again at the end of each level.
-    pub fn is_on_trial(&self) -> bool {
-        self.tickets.iter().any(|ticket| ticket.is(Flags::ON_TRIAL))
-    }
-
-    /// Whether it has been let in as heavy work.
-    pub fn is_taken_for_heavy(&self) -> bool {
-        !self.tickets.iter().any(|ticket| ticket.is(Flags::LENT))
-    }
-
-    /// The CPU time that its work is known to need.
-    pub fn least(&self) -> Duration {
-        Duration::from_millis(self.least_ms.into())
-    }
-
-    /// Whether requests of its kind have lately been heavy.
-    pub fn is_of_a_heavy_kind(&mut self) -> bool {
-        let key = self.operation.cost_key();
-        self.connection().is_ok_and(|connection| {
-            let costs = &connection.files.table.header.shared.costs;
-            costs.get(key, Moment::now()).is_some_and(|cost| cost.cpu_ms >= SMALL_MS)
-        })
-    }
-
-    /// Says that its pack has proved to need `cpu`, and returns whether it may go on. If not, it must end the pack,
-    /// [`Admission::release`] its tickets and enter again.
-    pub fn outgrow(&mut self, cpu: Duration) -> bool {
-        self.least_ms = self.least_ms.max(cpu.as_millis() as u32);
-        let (Some(id), cpu_ms) = (self.entry(), self.least_ms) else { return true };
-        let answer = self.update(|transaction| {
-            let actions = transaction.step_on(id, |seat| Event::Outgrew { seat, cpu_ms })?;
-            let must_wait = actions.iter().any(|action| matches!(action, Action::Answer(Decision::Wait(_))));
-            Ok((transaction.seats.find(id).map(|seat| transaction.seats[seat]), must_wait))
-        });
-        let Some((Some(ticket), must_wait)) = answer else { return true };
-        self.tickets[0] = ticket;
-        !must_wait
-    }
-
-    /// With no `peer`, it does not wait.
-    fn enter_with(&mut self, stage: Stage, peer: Option<&mut dyn Peer>) -> Verdict {
-        let (may_wait, mut nobody) = (peer.is_some(), NoPeer);
-        let peer = peer.unwrap_or(&mut nobody);
+    fn enter_with(&mut self, stage: Stage, peer: &mut dyn Peer, may_wait: bool) -> Verdict {
         if self.setup.is_off() {
             return Verdict::Go;
         }
@@ -323,6 +282,45 @@ impl<'a> Admission<'a> {
             self.finish();
         }
         verdict
+    }
+
+    /// Whether its pack has been let in on condition that it asks again at the end of each level.
+    pub fn is_on_trial(&self) -> bool {
+        self.tickets.iter().any(|ticket| ticket.is(Flags::ON_TRIAL))
+    }
+
+    /// Whether it has been let in as heavy work.
+    pub fn is_taken_for_heavy(&self) -> bool {
+        !self.tickets.iter().any(|ticket| ticket.is(Flags::LENT))
+    }
+
+    /// The CPU time that its work is known to need.
+    pub fn least(&self) -> Duration {
+        Duration::from_millis(self.least_ms.into())
+    }
+
+    /// Whether the operator has cancelled the operation while this process held its ticket.
+    pub fn was_cancelled(&mut self) -> bool {
+        let Some((id, connection)) = self.entry().zip(self.connection.as_mut()) else { return false };
+        let _ = connection.files.table.peek();
+        let Files { table, folder, .. } = &connection.files;
+        let label = table.seats.find(id).and_then(|seat| Label::read(folder, seat, &table.seats[seat]));
+        label.is_some_and(|label| label.notes.end == End::Cancelled as u8)
+    }
+
+    /// Says that its pack has proved to need `cpu`, and returns whether it may go on. If not, it must end the pack,
+    /// [`Admission::release`] its tickets and enter again.
+    pub fn outgrow(&mut self, cpu: Duration) -> bool {
+        self.least_ms = self.least_ms.max(cpu.as_millis() as u32);
+        let (Some(id), cpu_ms) = (self.entry(), self.least_ms) else { return true };
+        let answer = self.update(|transaction| {
+            let actions = transaction.step_on(id, |seat| Event::Outgrew { seat, cpu_ms })?;
+            let must_wait = actions.iter().any(|action| matches!(action, Action::Answer(Decision::Wait(_))));
+            Ok((transaction.seats.find(id).map(|seat| transaction.seats[seat]), must_wait))
+        });
+        let Some((Some(ticket), must_wait)) = answer else { return true };
+        self.tickets[0] = ticket;
+        !must_wait
     }
 
     fn take_tickets(&mut self, request: &Request, peer: &mut dyn Peer) -> Verdict {

@@ -86,21 +86,4 @@ impl Pack<'_> {
         }
         verdict
     }
-
-    /// The whole pack, if it gets its tickets at once and proves small.
-    pub fn try_as_small(self, admission: &mut Admission) -> Option<Trial> {
-        if admission.is_of_a_heavy_kind() {
-            return None;
-        }
-        let is_in = matches!(admission.try_enter(Stage::BuildPack), Verdict::Go);
-        let mut trial = is_in.then(|| self.start(admission, Stdio::inherit()).ok()).flatten();
-        match trial.as_mut().map(|trial| trial.run_until(SMALL_CPU, PATIENCE)) {
-            Some(Ok(Progress::Whole)) => return trial,
-            Some(Ok(Progress::Unfinished(cpu))) => _ = admission.outgrow(cpu),
-            _ => {}
-        }
-        drop(trial);
-        admission.release();
-        None
-    }
 }

@@ -27,7 +27,7 @@ pub fn run(handover: Handover, command: Vec<OsString>, places: Places) -> u8 {
     let setup = Setup::for_shim(places);
     let connection =
         handover.client_fd.map(fd::inherited).filter(|&fd| fd::keep_across_exec(fd, false).is_ok());
-    let mut fetcher = Fetcher { connection, is_quiet: !command.iter().any(|word| word == "--progress") };
+    let fetcher = Fetcher { connection, is_quiet: !command.iter().any(|word| word == "--progress") };
     let pack_objects = Launch::of(command.clone());
     let launch = through_hook(handover.operator_hook.clone(), command);
     let Some(setup) = setup.as_ref().filter(|setup| !setup.is_off()) else { return become_or_fail(&launch) };
@@ -42,28 +42,38 @@ pub fn run(handover: Handover, command: Vec<OsString>, places: Places) -> u8 {
         operation.form = request.shape.form(&pack_objects.argv);
         let mut admission = Admission::new(setup, operation);
         admission.is_unpredictable = request.shape.is_unpredictable(&pack_objects.argv);
-        admission.continue_from(handover.first_entry, request.sort(&pack_objects.argv));
+        let sort = request.sort(&pack_objects.argv);
+        admission.continue_from(handover.first_entry, sort);
         admission.spent.request = request.digest(&admission.operation.repo, &admission.operation.form);
-        let is_cached = setup.config.general.cache.enabled && admission.is_enforcing();
-        let fetch = Fetch {
-            admission: &mut admission,
-            fetcher,
-            pack_objects: &pack_objects,
-            launch: &launch,
-            request: &request,
-        };
-        let ending = is_cached.then(|| fetch.serve()).flatten().unwrap_or_else(|| {
-            let pack = Pack { pack_objects: &pack_objects, request: &request };
+        if handover.operator_hook.is_none() && request.shape.can_be_seeded(&pack_objects.argv) {
+            admission.spent.form = Some(admission.operation.cost_key());
+        }
+        let pack = Pack { pack_objects: &pack_objects, request: &request };
+        let without_cache = |admission: &mut Admission| {
+            let mut fetcher = fetcher;
             let entered = match handover.operator_hook {
-                Some(_) => (pack.enter_after_measuring(&mut admission, Stage::BuildPack, &mut fetcher), None),
-                None => pack.enter(&mut admission, &mut fetcher),
+                Some(_) => (pack.enter_after_measuring(admission, Stage::BuildPack, &mut fetcher), None),
+                None => pack.enter(admission, &mut fetcher),
             };
             match entered {
-                (_, Some(trial)) => Ending::of_trial(trial, &mut admission),
-                (Verdict::Go, None) => build(&launch, &mut admission),
+                (_, Some(trial)) => Ending::of_trial(trial, admission),
+                (Verdict::Go, None) => build(&launch, admission),
                 (verdict, None) => verdict.into(),
             }
-        });
+        };
+        let ending = if setup.config.general.cache.enabled && admission.is_enforcing() {
+            Fetch {
+                admission: &mut admission,
+                fetcher,
+                pack_objects: &pack_objects,
+                launch: &launch,
+                request: &request,
+                sort,
+            }
+            .serve(without_cache)
+        } else {
+            without_cache(&mut admission)
+        };
         // Work that rides on another operation's ticket is part of that one's cost.
         if handover.first_entry.is_some() || !handover.from_shim {
             let _ = surviving("the record of a fetch", || {

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, FdFlag, OFlag, SpliceFFlags, fcntl, tee};
+use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::resource::{Resource, getrlimit};
 use nix::sys::sendfile::sendfile64;
 use nix::sys::socket::{MsgFlags, recv};
@@ -175,4 +176,11 @@ pub fn has_room_above_git() -> bool {
 pub fn pass_on(fd: impl AsFd) -> io::Result<RawFd> {
     let copy = duplicate_high(fd)?;
     keep_across_exec(&copy, true).map(|()| copy.into_raw_fd())
+}
+
+/// A file in memory with `content`, to be read from its start.
+pub fn file_with(content: &[u8]) -> io::Result<File> {
+    let file = File::from(memfd_create("git-throttle", MFdFlags::MFD_CLOEXEC)?);
+    std::os::unix::fs::FileExt::write_all_at(&file, content, 0)?;
+    Ok(file)
 }

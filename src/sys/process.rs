@@ -99,6 +99,25 @@ pub fn in_own_session(command: &mut Command) {
     unsafe { command.pre_exec(|| Ok(nix::unistd::setsid().map(drop)?)) };
 }
 
+/// Makes a write fail that would take any one file of `command` past `bytes`. [`limit_file_size`] can change that.
+pub fn with_file_size_limit(command: &mut Command, bytes: u64) {
+    let prepare = move || {
+        limit_file_size(0, bytes);
+        signal::shield();
+        Ok(())
+    };
+    // SAFETY: the closure makes only async-signal-safe system calls, and does not allocate.
+    unsafe { command.pre_exec(prepare) };
+}
+
+/// For the child `pid`, or with 0 for this process.
+pub fn limit_file_size(pid: u32, bytes: u64) {
+    use rustix::process::{Pid, Resource, Rlimit, getrlimit, prlimit};
+    let maximum = getrlimit(Resource::Fsize).maximum;
+    let current = Some(maximum.map_or(bytes, |maximum| bytes.min(maximum)));
+    let _ = prlimit(Pid::from_raw(pid as i32), Resource::Fsize, Rlimit { current, maximum });
+}
+
 /// For root: starts `command` with another process's `mounts`, account and groups. That account may have chosen the
 /// mounts, so nothing in them is run before the change of account, and no setuid program counts after it.
 pub fn in_place_of(command: &mut Command, mounts: File, uid: Uid, gid: Gid, groups: Vec<Gid>) {

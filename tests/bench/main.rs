@@ -6,6 +6,7 @@ mod cache;
 mod classes;
 mod client;
 mod cost;
+mod fleet;
 mod history;
 mod hog;
 mod host;
@@ -37,6 +38,7 @@ enum Part {
     Phases,
     Mixed,
     Cache,
+    Fleet,
     Seeds,
     Overhead,
     Classes,
@@ -58,6 +60,9 @@ pub struct Options {
     clients: usize,
     #[arg(long, default_value_t = 3)]
     repeats: usize,
+    /// For `fleet`: how many commits arrive
+    #[arg(long, default_value_t = 24, value_parser = clap::builder::RangedU64ValueParser::<usize>::new().range(3..))]
+    commits: usize,
     /// Only these contenders, such as `default,fixed 2`
     #[arg(long, value_delimiter = ',')]
     only: Vec<String>,
@@ -105,6 +110,8 @@ fn main() -> Result<()> {
     let (plain, bitmaps) = (rig.path("plain.git"), rig.path("bitmaps.git"));
     eprintln!("preparing the repositories");
     match &options.repo {
+        // That part makes its own.
+        _ if options.parts == [Part::Fleet] => sample::make(&rig.git, &plain, 10)?,
         Some(own) => {
             _ = git(
                 Path::new("."),
@@ -139,6 +146,7 @@ fn main() -> Result<()> {
             Part::Phases => workloads::phases(&bench),
             Part::Mixed => workloads::mixed(&bench),
             Part::Cache => cache::herd(&bench),
+            Part::Fleet => fleet::all(&bench),
             Part::Seeds => seeds::all(&bench),
             Part::Overhead => seeds::overhead(&bench),
             Part::Classes => classes::all(&bench),

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use git_throttle::load::ci_jobs::{self, Spent, at_depth_1, last_commits, request};
+use git_throttle::load::ci_jobs::{self, Connections, Spent, at_depth_1, last_commits, request};
 use git_throttle::load::git;
 use git_throttle::load::sample::{self, Style};
 
@@ -61,12 +61,12 @@ impl<'a> Site<'a> {
     }
 }
 
-fn serve(server: &Server, repo: &Path, requests: &[String]) -> Result<Spent> {
+fn serve(server: &Server, repo: &Path, requests: &[Connections]) -> Result<Spent> {
     ci_jobs::serve(&server.access(), repo, requests, &false.into())
 }
 
 /// Plain git, and then `cached`.
-fn both(bench: &Bench, cached: &Server, repo: &Path, requests: &[String]) -> Result<[Spent; 2]> {
+fn both(bench: &Bench, cached: &Server, repo: &Path, requests: &[Connections]) -> Result<[Spent; 2]> {
     let plain = Server::new(bench, &Contender::plain())?;
     Ok([serve(&plain, repo, requests)?, serve(cached, repo, requests)?])
 }
@@ -113,7 +113,7 @@ pub fn all(bench: &Bench) -> Result<()> {
                 &lines.iter().map(|&line| line.into()).chain([format!("want {commit}")]).collect::<Vec<_>>(),
             )
         };
-        let requests: Vec<String> = site.commits.iter().rev().take(12).map(ask).collect();
+        let requests: Vec<Connections> = site.commits.iter().rev().take(12).map(ask).collect();
         anyhow::Ok(row(&format!("12 cold, {name}"), &[both(bench, &cold(bench)?, &site.repo, &requests)?]))
     };
     few(&site, "depth 1", &["deepen 1"])?;

@@ -1,0 +1,133 @@
+//! One seed on disk: a pack with its index, in an object folder of its own.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::io::{self, BufRead, BufReader};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use anyhow::{Context, Result, ensure};
+use nix::fcntl::{AT_FDCWD, OFlag};
+use nix::sys::stat::{UtimensatFlags, utimensat};
+use nix::sys::time::TimeSpec;
+use serde::{Deserialize, Serialize};
+
+use crate::cache::frames::MOST_DATA;
+use crate::config::CacheSettings;
+use crate::git::pack_file::{Hash, Index};
+use crate::sys::clock::file_age;
+use crate::sys::folder::Folder;
+
+pub const ENDING: &str = "seed";
+pub const MANIFEST: &str = "manifest.json";
+/// Empty but for its length, which counts the objects that packs from this seed have not found in it.
+pub const MISSED: &str = "missed";
+pub const VERSION: u32 = 2;
+
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub struct Manifest {
+    pub version: u32,
+    /// The CRC-32 of each file in `pack/`.
+    pub checksums: BTreeMap<String, u32>,
+    pub objects: u64,
+    /// The largest pack of the object store when it was made. After a full repack, git's own packs may be much smaller.
+    pub stored_as: Option<String>,
+    pub history: Option<History>,
+}
+
+/// What a seed with a whole history has: all that `tips` lead to, and nothing else.
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub struct History {
+    pub tips: Vec<String>,
+    /// How many of the main branch's newest commits it leaves out, and how many objects of its request in all.
+    pub margin: u32,
+    pub left_out: u64,
+    /// The prefix of the repository that it was made from.
+    pub maker: String,
+}
+
+pub struct Seed {
+    pub name: String,
+    pub path: PathBuf,
+    pub manifest: Manifest,
+}
+
+pub fn made_at(path: &Path) -> Option<SystemTime> {
+    path.join(MANIFEST).symlink_metadata().ok()?.modified().ok()
+}
+
+pub fn last_used(path: &Path) -> Option<SystemTime> {
+    path.metadata().ok()?.modified().ok()
+}
+
+pub fn is_fresh(path: &Path, settings: &CacheSettings) -> bool {
+    made_at(path).zip(settings.seed_max_age).is_some_and(|(made, most)| file_age(made) < most)
+}
+
+pub fn checksum(file: File) -> io::Result<u32> {
+    let mut hasher = crc32fast::Hasher::new();
+    let mut file = BufReader::with_capacity(MOST_DATA, file);
+    while let bytes @ [_, ..] = file.fill_buf()? {
+        hasher.update(bytes);
+        let length = bytes.len();
+        file.consume(length);
+    }
+    Ok(hasher.finalize())
+}
+
+/// Opens a `file` in the `pack/` of the seed called `name`. In a shared cache, another account may have chosen both names.
+pub fn open_file(cache: &Folder, name: &str, file: &str) -> Result<File> {
+    ensure!(name.ends_with(ENDING) && !name.contains('/') && !file.contains('/'), "{name} is no seed");
+    let packs = cache.folder(name).and_then(|seed| seed.folder("pack")).context("the seed has gone")?;
+    Ok(packs.file(file, OFlag::O_RDONLY)?)
+}
+
+impl Seed {
+    pub fn open(cache: &Folder, name: String) -> Option<Self> {
+        let manifest: Manifest = serde_json::from_slice(&cache.folder(&name)?.read(MANIFEST)).ok()?;
+        (manifest.version == VERSION).then(|| Self { path: cache.path().join(&name), name, manifest })
+    }
+
+    /// The name and the checksum of its file with this `ending`.
+    pub fn file(&self, ending: &str) -> Result<(&str, u32)> {
+        let found = self.manifest.checksums.iter().find(|(name, _)| name.ends_with(ending));
+        found.map(|(name, &checksum)| (name.as_str(), checksum)).context("the seed is damaged")
+    }
+
+    pub fn index(&self, cache: &Folder, hash: Hash) -> Result<Index> {
+        let (name, checksum) = self.file(".idx")?;
+        let mut bytes = Vec::new();
+        io::Read::read_to_end(&mut open_file(cache, &self.name, name)?, &mut bytes)?;
+        ensure!(crc32fast::hash(&bytes) == checksum, "the seed is damaged");
+        Index::parse(bytes, hash)
+    }
+
+    pub fn is_intact(&self, cache: &Folder) -> bool {
+        self.manifest.checksums.iter().all(|(name, &right)| {
+            open_file(cache, &self.name, name)
+                .is_ok_and(|file| checksum(file).is_ok_and(|found| found == right))
+        })
+    }
+
+    /// Adds `objects` to those that it has lacked. Returns true, and counts from 0 again, once they are `enough`.
+    pub fn count_missed(&self, objects: u64, enough: u64) -> io::Result<bool> {
+        let counter =
+            File::options().write(true).custom_flags(libc::O_NOFOLLOW).open(self.path.join(MISSED))?;
+        let total = counter.metadata()?.len() + objects;
+        counter.set_len(if total < enough { total } else { 0 })?;
+        Ok(total >= enough)
+    }
+
+    pub fn note_use(&self) {
+        let now = TimeSpec::UTIME_NOW;
+        let _ = utimensat(AT_FDCWD, &self.path, &now, &now, UtimensatFlags::NoFollowSymlink);
+    }
+
+    /// Unless another seed has taken its place.
+    pub fn discard(&self, cache: &Folder) {
+        if Self::open(cache, self.name.clone()).is_none_or(|present| present.manifest == self.manifest) {
+            let _ = fs::remove_dir_all(&self.path);
+        }
+    }
+}

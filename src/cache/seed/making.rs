@@ -1,0 +1,135 @@
+//! Having git write a seed. It writes the index as it goes, and checks each object that it copies. So no seed carries a
+//! repository's damage past the repair.
+
+use std::collections::BTreeMap;
+use std::env;
+use std::ffi::{OsStr, OsString};
+use std::fs::{self, File, Permissions};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result};
+use fs2::FileExt;
+
+use super::folder::{self, History, MANIFEST, MISSED, Manifest, Seed, VERSION};
+use super::wanted::git;
+use crate::cache::key::Key;
+use crate::cache::part;
+use crate::cache::runner::Runner;
+use crate::cache::store::Store;
+use crate::git::pack_file::{Hash, Index};
+use crate::git::repository::{self, ALTERNATES, OBJECT_DIRECTORY};
+use crate::sys::process::{limit_file_size, with_file_size_limit};
+
+/// Room is kept this far ahead of what git has written. It is more than git can write between two looks.
+const AHEAD: u64 = 64 << 20;
+/// Empty but for its length, so that the room is counted by whoever lists the cache.
+const ROOM: &str = "room";
+
+/// The folders in which git is to look for objects: `first`, and then the repository's own.
+fn alternates(first: Option<&Path>) -> OsString {
+    let quoted = |path: &Path| {
+        let escape = |&byte: &u8| matches!(byte, b'"' | b'\\').then_some(b'\\').into_iter().chain([byte]);
+        let escaped: Vec<u8> = path.as_os_str().as_bytes().iter().flat_map(escape).collect();
+        OsString::from_vec([b"\"", &escaped[..], b"\""].concat())
+    };
+    let folders = first.map(quoted).into_iter().chain(["objects".into()]).chain(env::var_os(ALTERNATES));
+    folders.collect::<Vec<_>>().join(OsStr::new(":"))
+}
+
+/// A seed in the making. It is removed unless it is published.
+pub struct Draft<'a> {
+    store: &'a Store<'a>,
+    name: String,
+    path: PathBuf,
+    _lock: File,
+    /// What it has been measured to take on disk, with the room ahead.
+    reserved: u64,
+}
+
+impl<'a> Draft<'a> {
+    pub fn begin(store: &'a Store<'a>, key: &Key) -> Result<Self> {
+        let name = part::name_for(key);
+        let path = store.folder.make_folder(&name)?;
+        let lock = File::open(&path)?;
+        lock.lock_exclusive()?;
+        let ahead = AHEAD.min(store.settings.max_size / 2);
+        let draft = Self { store, name, path, _lock: lock, reserved: ahead };
+        fs::create_dir(draft.path.join("pack"))?;
+        store.bounds().reserve(ahead)?;
+        File::create(draft.path.join(ROOM))?.set_len(ahead)?;
+        Ok(draft)
+    }
+
+    /// Git has this for its own object folder, so that not even a temporary file goes into the repository.
+    fn git(&self, arguments: &[&str]) -> Command {
+        let settings = ["core.fsync=none", "pack.packSizeLimit=0", "pack.writeReverseIndex=false"];
+        let mut git = git(&[&settings.map(|setting| ["-c", setting]).concat(), arguments].concat());
+        git.env(OBJECT_DIRECTORY, &self.path).env_remove(ALTERNATES);
+        git
+    }
+
+    fn run(&mut self, runner: &mut Runner, mut command: Command, input: &[u8]) -> Result<()> {
+        with_file_size_limit(&mut command, self.reserved);
+        runner.read(command, input, |child, _| {
+            let bytes = self.store.folder.size_of_tree(&self.name);
+            self.store.bounds().reserve(bytes.saturating_sub(self.reserved))?;
+            self.reserved = self.reserved.max(bytes);
+            limit_file_size(child, self.reserved);
+            Ok(())
+        })
+    }
+
+    /// Runs `pack-objects` with more `options`. It copies from `parent` what that has compressed already.
+    pub fn fill(
+        &mut self,
+        runner: &mut Runner,
+        options: &[&str],
+        input: &[u8],
+        parent: Option<&Seed>,
+    ) -> Result<()> {
+        let mut command = self.git(&["pack-objects", "--quiet", "--delta-base-offset", "--index-version=2"]);
+        command.args(options).arg(self.path.join("pack/pack"));
+        command.env(ALTERNATES, alternates(parent.map(|parent| parent.path.as_path())));
+        self.run(runner, command, input)
+    }
+
+    /// Fits it to be a parent. Git looks in a multi-pack index first, but otherwise in the pack that it used last.
+    pub fn add_multi_pack_index(&mut self, runner: &mut Runner) -> Result<()> {
+        self.run(runner, self.git(&["multi-pack-index", "write"]), b"")
+    }
+
+    /// Gives it the `name` of a slot, in place of whatever is there.
+    pub fn publish(self, name: &str, hash: Hash, history: Option<History>) -> Result<()> {
+        let mode = self.path.metadata()?.mode() & 0o7777;
+        let (mut checksums, mut objects) = (BTreeMap::new(), None);
+        for file in fs::read_dir(self.path.join("pack"))? {
+            let path = file?.path();
+            if path.extension() == Some(OsStr::new("idx")) {
+                objects = Some(Index::parse(fs::read(&path)?, hash)?.count() as u64);
+            }
+            let name = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
+            checksums.insert(name, folder::checksum(File::open(&path)?)?);
+            fs::set_permissions(&path, Permissions::from_mode(mode & 0o660))?;
+        }
+        let objects = objects.context("git has written no index")?;
+        let manifest =
+            Manifest { version: VERSION, checksums, objects, stored_as: repository::largest_pack(), history };
+        fs::remove_file(self.path.join(ROOM))?;
+        for (file, content) in [(MISSED, Vec::new()), (MANIFEST, serde_json::to_vec(&manifest)?)] {
+            fs::write(self.path.join(file), content)?;
+            fs::set_permissions(self.path.join(file), Permissions::from_mode(mode & 0o660))?;
+        }
+        fs::set_permissions(self.path.join("pack"), Permissions::from_mode(mode))?;
+        self.store.folder.remove_tree(name);
+        Ok(self.store.folder.rename(&self.name, name)?)
+    }
+}
+
+impl Drop for Draft<'_> {
+    fn drop(&mut self) {
+        self.store.folder.remove_tree(&self.name);
+    }
+}

@@ -1,0 +1,134 @@
+//! What the cache saves for the jobs of real CI systems, each on a new commit.
+
+use anyhow::Result;
+use git_throttle::load::ci_jobs::{self, Spent};
+use git_throttle::load::fleet::{Job, Site};
+use git_throttle::load::{git, sample};
+use strum::VariantArray;
+
+use crate::Bench;
+use crate::cache::cold;
+use crate::report::{self, target};
+use crate::run::{Contender, Server};
+
+const HISTORY: u32 = 4000;
+/// The cache counts as cold for this many commits.
+const COLD: usize = 2;
+/// Plain git costs much the same for each commit, and takes most of the time.
+const PLAIN_EVERY: usize = 4;
+
+/// For one commit. Plain git is left out for most.
+#[derive(Clone, Copy)]
+struct Run {
+    plain: Option<Spent>,
+    cached: Spent,
+}
+
+/// The mean CPU seconds with plain git and with the cache.
+fn cpu(runs: &[Run]) -> [f64; 2] {
+    let mean = |all: Vec<f64>| all.iter().sum::<f64>() / all.len() as f64;
+    let plain = runs.iter().filter_map(|run| Some(run.plain?.cpu_seconds));
+    [mean(plain.collect()), mean(runs.iter().map(|run| run.cached.cpu_seconds).collect())]
+}
+
+fn gain(rows: &[&[Run]]) -> f64 {
+    let [plain, cached] = [0, 1].map(|side| rows.iter().map(|runs| cpu(runs)[side]).sum::<f64>());
+    plain / cached
+}
+
+fn most_bytes(runs: &[Run]) -> f64 {
+    runs.iter().filter_map(|run| Some(run.cached.bytes as f64 / run.plain?.bytes as f64)).fold(0.0, f64::max)
+}
+
+struct Side<'a> {
+    title: &'static str,
+    site: Site<'a>,
+    cached: Server<'a>,
+    /// For each job, in a fresh workspace and in a kept one.
+    fresh: Vec<Vec<Run>>,
+    kept: Vec<Vec<Run>>,
+}
+
+pub fn all(bench: &Bench) -> Result<()> {
+    let source = match &bench.options.repo {
+        Some(own) => std::path::absolute(own)?,
+        None => {
+            sample::make_project(&bench.rig.git, &bench.rig.path("project.git"), HISTORY)?;
+            bench.rig.path("project.git")
+        }
+    };
+    let side = |title: &'static str, name: &str| {
+        let site = Site::new(&bench.rig, name, &source, bench.options.commits, false)?;
+        let none = vec![Vec::new(); Job::VARIANTS.len()];
+        anyhow::Ok(Side { title, site, cached: cold(bench)?, fresh: none.clone(), kept: none })
+    };
+    let mut sides = [side("with bitmaps", "tended.git")?, side("with no bitmaps", "untended.git")?];
+    git(&bench.rig.git, &sides[0].site.repo, &["repack", "-q", "-a", "-d", "-b"])?;
+    let plain = Server::new(bench, &Contender::plain())?;
+
+    for (number, commit) in sides[0].site.commits.clone().iter().enumerate() {
+        eprintln!("commit {}", number + 1);
+        sides.iter().try_for_each(|side| side.site.move_to(commit))?;
+        for (index, &job) in Job::VARIANTS.iter().enumerate() {
+            for is_kept in [false, true] {
+                let jobs = [sides[0].site.record(job, commit, is_kept)?];
+                // A kept workspace is a fresh one the first time.
+                for side in sides.iter_mut().filter(|_| !is_kept || number > 0) {
+                    let serve = |server: &Server| {
+                        ci_jobs::serve(&server.access(), &side.site.repo, &jobs, &false.into())
+                    };
+                    let has_plain = is_kept || number == 0 || number % PLAIN_EVERY == COLD;
+                    let run = Run {
+                        plain: has_plain.then(|| serve(&plain)).transpose()?,
+                        cached: serve(&side.cached)?,
+                    };
+                    if is_kept { &mut side.kept[index] } else { &mut side.fresh[index] }.push(run);
+                }
+            }
+        }
+    }
+    for (side, least_for_full) in sides.iter().zip([3.5, 10.0]) {
+        print(side, [6.0, 6.0, 15.0, least_for_full, 4.0, 6.0]);
+    }
+    Ok(())
+}
+
+fn print(side: &Side, targets: [f64; 6]) {
+    let columns = [
+        "Job",
+        "Plain git, CPU ms",
+        "Cache, warm",
+        "Times less: warm",
+        "cold",
+        "Most bytes, to plain git's",
+        "Kept workspace: plain git, ms",
+        "cache",
+    ];
+    report::table(&format!("A fleet on a repository {}", side.title), &columns);
+    let (cold, warm): (Vec<&[Run]>, Vec<&[Run]>) = side.fresh.iter().map(|runs| runs.split_at(COLD)).unzip();
+    for (index, job) in Job::VARIANTS.iter().enumerate() {
+        let [plain, cached] = cpu(warm[index]).map(|seconds| format!("{:.0}", seconds * 1e3));
+        let [kept_plain, kept] = cpu(&side.kept[index]).map(|seconds| format!("{:.1}", seconds * 1e3));
+        let [warm, cold] = [&warm, &cold].map(|runs| format!("{:.1}", gain(&runs[index..=index])));
+        let bytes = format!("{:.3}", most_bytes(&side.fresh[index]).max(most_bytes(&side.kept[index])));
+        report::row([<&str>::from(job).into(), plain, cached, warm, cold, bytes, kept_plain, kept]);
+        eprintln!(
+            "{job:?}: {:.0?}",
+            side.fresh[index].iter().map(|run| run.cached.cpu_seconds * 1e3).collect::<Vec<_>>()
+        );
+    }
+    println!();
+    for ((job, runs), least) in Job::VARIANTS.iter().zip(&warm).zip(targets) {
+        target(&format!("{}: times less CPU", <&str>::from(job)), gain(&[runs]), least..=f64::INFINITY);
+    }
+    target("the mixed fleet, warm", gain(&warm), 6.0..=f64::INFINITY);
+    println!("- the mixed fleet, cold: {:.1}", gain(&cold));
+    println!(
+        "- the mixed fleet, over all commits: {:.1}",
+        gain(&side.fresh.iter().map(Vec::as_slice).collect::<Vec<_>>())
+    );
+    let all = side.fresh.iter().chain(&side.kept);
+    target("bytes, to plain git's", all.map(|runs| most_bytes(runs)).fold(0.0, f64::max), 0.0..=1.1);
+    let worst_kept = side.kept.iter().map(|runs| 1.0 / gain(&[runs])).fold(0.0, f64::max);
+    target("the worst kept workspace, to plain git's CPU", worst_kept, 0.0..=1.5);
+}
