@@ -123,14 +123,26 @@ impl Fetch<'_, '_> {
         let log = |error: anyhow::Error| {
             setup.log().fault(Topic::Cache, &format!("serving without the cache: {error:#}"))
         };
-        let opened =
-            Recipe::new(self.pack_objects, self.launch, self.request, &setup.state_dir).and_then(|recipe| {
-                let store = Store::open(settings)?;
-                let tally = Tally::open(&store.folder).with_context(|| store.unwritable())?;
-                Ok((recipe, store, tally))
-            });
-        let Ok((recipe, store, tally)) = &opened.map_err(log) else { return self.bypass(without_cache) };
-        let Some(key) = &recipe.key() else { return self.bypass(without_cache) };
+        let opened = Store::open(settings).and_then(|store| {
+            let tally = Tally::open(&store.folder).with_context(|| store.unwritable())?;
+            Ok((store, tally))
+        });
+        let Ok((store, tally)) = &opened.map_err(log) else { return self.bypass(without_cache) };
+        let times =
+            tally.count(Counter::Requests(self.admission.spent.request.unwrap_or(0)), settings.max_age);
+        let is_allowed = times > settings.min_occurrences;
+        let is_worth_keeping = is_allowed && tally.is_likely_to_pay(times, Counter::UnpaidPacks(self.sort));
+        let may_be_seeded = is_allowed && self.request.shape.can_be_seeded(&self.pack_objects.argv);
+        if !is_worth_keeping && !may_be_seeded {
+            let _ = store.bounds().sweep_if_due();
+            return self.bypass(without_cache);
+        }
+
+        let recipe = Recipe::new(self.pack_objects, self.launch, self.request, &setup.state_dir).map_err(log);
+        let Some((recipe, key)) = recipe.as_ref().ok().and_then(|recipe| Some((recipe, recipe.key()?)))
+        else {
+            return self.bypass(without_cache);
+        };
         let seed_key = recipe.seed_key(self.sort);
         let seeds = seed_key.as_ref().zip(settings.seed_max_age).map(|(key, max_age)| Seeds {
             store,
@@ -138,18 +150,15 @@ impl Fetch<'_, '_> {
             key,
             max_age,
         });
-
-        let times = tally.count(Counter::Requests(key), settings.max_age);
-        let is_allowed = times > settings.min_occurrences;
         let builder = Builder {
             store,
             recipe,
-            key,
-            seeds: seeds.filter(|seeds| is_allowed && seeds.are_of_use()),
-            is_worth_keeping: is_allowed && tally.is_likely_to_pay(times, Counter::UnpaidPacks(self.sort)),
+            key: &key,
+            seeds: seeds.filter(Seeds::are_of_use),
+            is_worth_keeping,
             is_quiet: self.fetcher.is_quiet,
         };
-        if (builder.seeds.is_some() || builder.is_worth_keeping || store.find(key).is_some())
+        if (builder.seeds.is_some() || is_worth_keeping)
             && let Ok(Some(ending)) = self.try_serve(builder).map_err(log)
         {
             return ending;
@@ -159,7 +168,6 @@ impl Fetch<'_, '_> {
         if let (Some(seeds), Ending::Exit(0)) = (seeds, &ending) {
             seeds.note_cost(children_cpu() - cpu_before);
         }
-        let _ = store.bounds().sweep_if_due();
         ending
     }
 

@@ -22,8 +22,8 @@ const MOST_UNPAID: u32 = 2;
 
 #[derive(Clone, Copy)]
 pub enum Counter<'a> {
-    /// How often a pack has been asked for.
-    Requests(&'a Key),
+    /// How often a pack has been asked for, by the digest that the history has.
+    Requests(u32),
     /// The same for a kind of request, by the key of its seeds.
     RequestsOfKind(&'a Key),
     /// How many of that kind in a row found no seed to use.
@@ -46,7 +46,7 @@ struct Slot {
 impl Counter<'_> {
     fn name(self) -> u32 {
         let (number, subject) = match self {
-            Self::Requests(key) => (0, key.salt),
+            Self::Requests(digest) => (0, digest),
             Self::RequestsOfKind(key) => (1, key.salt),
             Self::Unseeded(key) => (2, key.salt),
             Self::Small(key) => (3, key.salt),

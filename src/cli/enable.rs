@@ -32,9 +32,12 @@ pub struct Arguments {
     /// Gitea's or Forgejo's config file, if it is not found
     #[arg(long, value_name = "FILE")]
     app_ini: Option<PathBuf>,
-    /// Also turn the pack cache on
+    /// Turn the pack cache on, even if an earlier run was told not to
     #[arg(long)]
     cache: bool,
+    /// Leave the pack cache off, so that no repository's contents are kept outside it
+    #[arg(long, conflicts_with = "cache")]
+    no_cache: bool,
     /// Only observe for now, and hold nothing back
     #[arg(long)]
     observe: bool,
@@ -58,12 +61,12 @@ pub fn run(arguments: &Arguments, setup: &Setup, out: &mut impl Write) -> Result
         sort.name()
     );
     let is_asking = !arguments.yes && io::stdin().is_terminal();
-    let mut offer = |given: bool, question: &str| {
-        anyhow::Ok(given || is_asking && journal.made.is_empty() && ask(question, out)?)
-    };
+    // A later run does not go back on what the operator has decided.
+    let is_first = journal.made.is_empty();
     let extras = Extras {
-        cache: offer(arguments.cache, "Cache packs on disk, which spares CI most of its CPU time?")?,
-        observe: offer(arguments.observe, "Only observe for a first week, and hold nothing back?")?,
+        cache: arguments.cache || is_first && !arguments.no_cache && !setup.config.general.cache.is_decided,
+        observe: arguments.observe
+            || is_asking && is_first && ask("Only observe for a first week, and hold nothing back?", out)?,
     };
     let plan = Plan::new(server, &shims, extras, setup)?;
     let stop = if plan.steps.is_empty() && plan.reloads.is_empty() {
@@ -72,6 +75,7 @@ pub fn run(arguments: &Arguments, setup: &Setup, out: &mut impl Write) -> Result
     } else {
         plan.steps.iter().try_for_each(|(step, _)| writeln!(out, "{}", step.describe()))?;
         plan.reloads.iter().try_for_each(|reload| writeln!(out, "{}", reload.describe()))?;
+        plan.notices.iter().try_for_each(|notice| writeln!(out, "{notice}"))?;
         ensure!(arguments.yes || is_asking, "nothing was changed; add --yes to make these changes");
         ensure!(arguments.yes || ask("Make these changes?", out)?, "nothing was changed");
         out.flush()?;

@@ -76,8 +76,7 @@ pub fn run(arguments: &Arguments, setup: &Setup, out: &mut impl Write) -> Result
     }
     let blocks = Blocks::read(Orders { setup, state: connection.as_ref().map(Connection::folder) });
     let cpus = setup.machine().cpus;
-    let mut summary =
-        Summary::new(arguments.by, unix_ms() as f64 / 1e3, arguments.since, general.cache.max_age);
+    let mut summary = Summary::new(arguments.by, unix_ms() as f64 / 1e3, arguments.since, &general.cache);
     let mut damaged_lines = 0;
     for folder in setup.history_folders()? {
         damaged_lines += history.read(&folder, arguments.since, |record| summary.add(record))?;

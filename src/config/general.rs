@@ -62,6 +62,8 @@ const CLIENT_VARIABLES: [&str; 7] = [
 #[derive(Clone, Debug)]
 pub struct CacheSettings {
     pub enabled: bool,
+    /// Whether the config sets `enabled`, either way.
+    pub is_decided: bool,
     pub dir: Option<PathBuf>,
     pub shared: bool,
     pub max_age: Duration,
@@ -114,6 +116,7 @@ impl General {
         let cache = CacheSettings {
             enabled: reader.get("enabled", false, value::switch),
             dir: reader.get("dir", None, value::path_or("auto")),
+            is_decided: reader.line("enabled").is_some(),
             shared: reader.get("shared", false, value::switch),
             max_age: reader.get("max_age", Duration::from_secs(300), value::time),
             seed_max_age: reader.get("seed_max_age", Some(Duration::from_secs(86400)), value::time_or_off),

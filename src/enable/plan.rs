@@ -9,6 +9,7 @@ use super::proof::prove;
 use super::reload::Reload;
 use super::step::{Step, group_members};
 use super::{login, service};
+use crate::config::{CacheSettings, General};
 use crate::host::accounts::Accounts;
 use crate::host::keys::Keys;
 use crate::host::servers::{Server, Sort, config_text};
@@ -17,6 +18,7 @@ use crate::host::tools::{output_of, run_as, tool};
 use crate::host::{running, systemd};
 use crate::pool::{SYSTEM_HISTORY, SYSTEM_STATE_DIR, Setup, private_pools};
 use crate::sys::trust::ensure_only_root_can_change;
+use crate::text;
 
 const GROUP: &str = "git-throttle";
 const NOTE: &str = "Added by `git-throttle enable`, and taken out by `git-throttle disable`.";
@@ -42,6 +44,8 @@ pub struct Plan {
     pub left: Vec<String>,
     /// What the operator may want to do for other servers.
     pub advice: Vec<String>,
+    /// What the operator should know before agreeing.
+    pub notices: Vec<String>,
 }
 
 pub(super) fn add(file: impl Into<PathBuf>, comment: char, lines: &str, is_at_top: bool) -> Step {
@@ -51,6 +55,16 @@ pub(super) fn add(file: impl Into<PathBuf>, comment: char, lines: &str, is_at_to
 /// Whether it can stand in any config file without quotes.
 pub(super) fn is_plain(text: &str) -> bool {
     text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"/._-+".contains(&byte))
+}
+
+/// The group that may use `folder`. One that is root's alone has the group root, which nobody must be added to.
+fn shared_group(folder: &Path) -> Option<String> {
+    let status = folder
+        .symlink_metadata()
+        .ok()
+        .filter(|status| status.gid() != 0 && status.mode() & 0o070 == 0o070)?;
+    let line = output_of(tool("getent").args(["group", &status.gid().to_string()])).ok()?;
+    line.split(':').next().map(str::to_owned)
 }
 
 impl Plan {
@@ -76,13 +90,14 @@ impl Plan {
             reloads: Vec::new(),
             left: Vec::new(),
             advice: Vec::new(),
+            notices: Vec::new(),
         };
         let general = &setup.config.general;
         if general.state_dir.is_none() {
             plan.share_pool();
         }
         if extras.cache && !general.cache.enabled {
-            plan.turn_cache_on(general.state_dir.is_none() && general.cache.dir.is_none());
+            plan.turn_cache_on(general)?;
         }
         if extras.observe {
             plan.share(own_config("observe", "# Remove this file to start enforcing.\nmode = \"observe\""));
@@ -122,21 +137,36 @@ impl Plan {
         }
     }
 
-    fn turn_cache_on(&mut self, is_in_our_folder: bool) {
+    fn turn_cache_on(&mut self, general: &General) -> Result<()> {
+        let CacheSettings { max_age, seed_max_age, max_size, .. } = general.cache;
+        let longest = max_age.max(seed_max_age.unwrap_or_default());
         let mut lines = String::from("[pack_objects_cache]\nenabled = true");
-        if is_in_our_folder {
+        if general.cache.dir.is_none() {
             lines += &format!("\ndir = \"{SYSTEM_CACHE}\"");
+            // Only a fetch removes what has expired, and an idle server has none.
+            let clean_up = format!("e {SYSTEM_CACHE} - - - {}s", longest.as_secs());
+            self.share(add("/etc/tmpfiles.d/git-throttle-cache.conf", '#', &clean_up, false));
+            if let Some(state_dir) = general.state_dir.as_ref().filter(|_| !Path::new(SYSTEM_CACHE).exists())
+            {
+                let own = || output_of(tool("id").args(["-gn", "--", &self.server.account]));
+                let group = shared_group(state_dir).map_or_else(own, Ok)?.trim().to_owned();
+                self.share(Step::Folder { path: SYSTEM_CACHE.into(), group, is_kept: false });
+            }
         }
         self.share(own_config("cache", &lines));
+        self.notices.push(format!(
+            "The cache will keep the contents of repositories in {}: up to {}, for {} at most.\n\
+             To leave it off, add --no-cache.",
+            general.cache.dir.as_deref().unwrap_or(Path::new(SYSTEM_CACHE)).display(),
+            text::size(max_size),
+            text::duration(longest)
+        ));
+        Ok(())
     }
 
     fn share_pool(&mut self) {
-        // A folder that is root's alone has the group root, which nobody must be added to.
-        let is_shared = |status: &std::fs::Metadata| status.gid() != 0 && status.mode() & 0o070 == 0o070;
-        let existing = Path::new(SYSTEM_STATE_DIR).symlink_metadata().ok().filter(is_shared);
-        let existing = existing
-            .and_then(|status| output_of(tool("getent").args(["group", &status.gid().to_string()])).ok());
-        let group = existing.as_deref().and_then(|line| line.split(':').next()).unwrap_or(GROUP).to_owned();
+        let existing = shared_group(Path::new(SYSTEM_STATE_DIR));
+        let group = existing.clone().unwrap_or(GROUP.into());
         let members = group_members(&group);
         if members.is_none() {
             self.share(Step::Group { name: group.clone() });

@@ -7,6 +7,7 @@ use std::path::Path;
 use serde::Serialize;
 
 use super::groups::{Few, Habits, OTHERS};
+use super::savings::Savings;
 use super::summary::Summary;
 use crate::policy::class::DEFAULT;
 use crate::policy::level::SMALL_CPU;
@@ -153,6 +154,20 @@ fn cache(summary: &Summary, present: &Present) -> Option<Finding> {
             evidence,
             command: None,
             fix: Some("Set enabled = true under [pack_objects_cache].".into()),
+        });
+    }
+    let Savings { lookups, cpu_of_lookups, .. } = summary.savings;
+    if present.is_caching
+        && lookups >= LEAST_OPERATIONS
+        && cpu_of_lookups >= LEAST_SECONDS
+        && saved < cpu_of_lookups / 20.0
+    {
+        let time = text::seconds(cpu_of_lookups);
+        return Some(Finding {
+            topic: "cache_not_paying",
+            evidence: format!("The cache is not paying: of the {time} of CPU that {lookups} packs took, it saved next to nothing."),
+            command: None,
+            fix: Some("It stores little while that lasts. To stop it, set enabled = false under [pack_objects_cache].".into()),
         });
     }
     let evidence = format!("The cache saved about {} of CPU.", text::seconds(saved));

@@ -8,6 +8,7 @@ use serde::Serialize;
 use super::groups::{By, Clones, Groups, Habits, Row, Tally};
 use super::savings::Savings;
 use super::timeline::Timeline;
+use crate::config::CacheSettings;
 use crate::history::{CacheResult, End, Record, Sort};
 
 /// With this share of its CPUs in use, a machine is full.
@@ -46,9 +47,9 @@ pub struct Summary {
 
 impl Summary {
     /// For the `span` that ends at the Unix time `now`.
-    pub fn new(by: By, now: f64, span: Duration, cache_max_age: Duration) -> Self {
+    pub fn new(by: By, now: f64, span: Duration, cache: &CacheSettings) -> Self {
         let (total, rows, observed, spared, habits, clones, hours) = Default::default();
-        let (timeline, savings) = (Timeline::new(now, span), Savings::new(cache_max_age));
+        let (timeline, savings) = (Timeline::new(now, span), Savings::new(cache));
         Self { by, timeline, total, rows, observed, spared, habits, clones, savings, hours }
     }
 

@@ -3,6 +3,9 @@
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
+use std::time::Duration;
+
+use git_throttle::host::process::cpu_time;
 
 use crate::support::*;
 
@@ -84,7 +87,7 @@ fn the_builder_returns_its_ticket_however_slowly_clients_read_and_readers_are_bo
 }
 
 #[test]
-fn the_pack_outlives_its_first_client_but_not_all_of_them() {
+fn the_pack_outlives_its_first_client_but_one_that_has_cost_nothing_not_all_of_them() {
     let sandbox = cached("");
     let first = sandbox.gated_clone("first");
     sandbox.await_gate("first");
@@ -95,12 +98,55 @@ fn the_pack_outlives_its_first_client_but_not_all_of_them() {
     assert_eq!(sandbox.packs_built(), 1);
 
     sandbox.throttle(&["cache", "clear"]).ok();
-    let only = sandbox.gated_clone("only");
+    sandbox.script("gate", ": > $HOME/only.in; while sleep 9; do :; done");
+    let only = sandbox.clone_to("only").start();
     sandbox.await_gate("only");
     let work = descendant(only.pid(), "/gate git pack-objects");
     drop(only);
     until("the work stops", || !alive(work) && sandbox.count("hosting", "running") == 0);
     assert!(files(&sandbox, "part").is_empty() && files(&sandbox, "pack").is_empty());
+}
+
+/// Starts a clone, and ends it once its pack has proved heavy. Returns the process that builds that.
+fn give_up(sandbox: &Sandbox) -> u32 {
+    let clone = sandbox.gated_clone("g");
+    sandbox.await_gate("g");
+    let work = descendant(clone.pid(), "/gate git pack-objects");
+    until("it is heavy", || cpu_time(work) > Some(Duration::from_millis(150)));
+    work
+}
+
+#[test]
+fn a_heavy_pack_is_finished_for_the_retry_of_a_client_that_gave_up() {
+    let sandbox = cached("");
+    let work = give_up(&sandbox);
+    (0..4).for_each(|_| drop(follower(&sandbox, &format!("x{}", fastrand::u64(..)))));
+    sandbox.await_count("cache", "queued", 0);
+    assert!(alive(work));
+    sandbox.open_gate("g");
+    until("the pack is stored", || files(&sandbox, "pack").len() == 1);
+    sandbox.clone_to("retry").ok();
+    assert_eq!(sandbox.packs_built(), 1);
+}
+
+#[test]
+fn a_pack_that_nobody_waits_for_is_given_up_after_max_age_or_when_it_is_cancelled() {
+    let sandbox = cached("max_age = 1");
+    let work = give_up(&sandbox);
+    until("the work stops", || !alive(work));
+
+    let sandbox = cached("");
+    let work = give_up(&sandbox);
+    until("its client has gone", || crate::history::records(&sandbox).len() == 1);
+    has(&sandbox.throttle(&["cancel", "--repo", "repo"]).ok(), "cancelled");
+    until("the work stops", || !alive(work));
+
+    let clone = sandbox.gated_clone("h");
+    sandbox.await_gate("h");
+    let work = descendant(clone.pid(), "/gate git pack-objects");
+    until("it is heavy", || cpu_time(work) > Some(Duration::from_millis(150)));
+    sandbox.throttle(&["cancel", "--repo", "repo"]).ok();
+    until("the work stops", || !alive(work));
 }
 
 #[test]
@@ -176,8 +222,9 @@ fn max_age_min_occurrences_and_max_size_hold() {
     assert_eq!(["", "", ""].map(clone), [(1, 0), (2, 1), (2, 1)]);
     assert_eq!(["--depth 1", "--depth 1", "--depth 1"].map(clone), [(3, 1), (4, 1), (4, 1)]);
     sandbox.sh("touch -d '6 minutes ago' cache/*/*").ok();
-    assert_eq!(clone("--depth 1"), (5, 0));
-    assert_eq!(files(&sandbox, "seen").len(), 1);
+    assert_eq!(clone("--depth 1"), (5, 1));
+    sandbox.configure(&config("max_age = '1ms'"));
+    assert_eq!(sandbox.json("cache")["entries"], 0);
 }
 
 #[test]
@@ -294,12 +341,28 @@ fn max_size_counts_blocks_and_a_miss_does_not_list_the_folder() {
 }
 
 #[test]
-fn a_pack_that_is_larger_than_max_size_evicts_nothing() {
+fn a_pack_that_is_larger_than_max_size_is_not_tried_again() {
     let sandbox = cached("max_size = '2MB'");
-    sandbox.shimmed("git clone -q --bare work small.git; git -C small.git branch -f main main~1; git clone -q file://$HOME/small.git x").ok();
     ["a", "b"].iter().for_each(|name| _ = sandbox.clone_to(name).ok());
     sandbox.await_count("hosting", "running", 0);
-    assert_eq!((files(&sandbox, "pack").len(), &sandbox.json("cache")["bypasses"]), (1, &1.into()));
+    assert_eq!((files(&sandbox, "pack").len(), &sandbox.json("cache")["bypasses"]), (0, &1.into()));
+}
+
+#[test]
+fn max_size_also_bounds_the_packs_in_the_making() {
+    let sandbox = cached("max_size = '4MB'");
+    // Each stops just before its end, until the gate opens.
+    let hook = r#""$@" > $HOME/$GATE.whole; head -c 2900000 $HOME/$GATE.whole; : > $HOME/$GATE.in
+        until [ -e $HOME/go ] || [ ! -d $HOME ]; do sleep 0.02; done; tail -c +2900001 $HOME/$GATE.whole"#;
+    sandbox.script("gate", hook);
+    let mut clones = [1, 2].map(|depth| {
+        let script = format!("git clone -q --depth {depth} file://$HOME/repo.git c{depth}");
+        sandbox.shimmed(&script).env("GATE", depth.to_string()).start()
+    });
+    ["1", "2"].iter().for_each(|gate| sandbox.await_gate(gate));
+    assert!(sandbox.sh("du -sB1 cache | cut -f1").ok().trim().parse::<u64>().unwrap() <= 4_000_000);
+    write(sandbox.path("go"), "");
+    clones.iter_mut().for_each(|clone| _ = clone.wait().ok());
 }
 
 #[test]
@@ -323,16 +386,17 @@ fn a_builder_needs_no_descriptor_for_each_follower() {
 }
 
 #[test]
-fn a_small_incremental_fetch_is_not_stored_and_a_large_one_is() {
+fn packs_are_stored_at_first_sight_only_while_some_are_asked_for_again() {
     let sandbox = Sandbox::new(&config("")).with_big_repo();
-    let fetch = |old: &str, new: &str| {
+    let fetch = |(old, new): (u32, u32)| {
         let script = format!(
-            "git -C repo.git branch -f old {old}; git -C repo.git branch -f new {new}; rm -rf x
+            "git -C repo.git branch -f old main~{old}; git -C repo.git branch -f new main~{new}; rm -rf x
             git clone -q --no-local --single-branch -b old repo.git x; shims/git -C x fetch -q file://$HOME/repo.git new"
         );
         sandbox.sh(&script).ok();
+        sandbox.await_count("hosting", "running", 0);
         files(&sandbox, "pack").len()
     };
-    assert_eq!([fetch("main~2", "main~1"), fetch("main~1", "main"), fetch("main~1", "main")], [0, 1, 1]);
+    assert_eq!([(3, 2), (2, 1), (1, 0), (3, 1), (1, 0), (1, 0), (3, 0)].map(fetch), [1, 2, 2, 2, 3, 3, 4]);
     assert_eq!(sandbox.json("cache")["hits"], 1);
 }

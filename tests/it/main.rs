@@ -37,6 +37,7 @@ mod readers;
 mod report;
 mod root;
 mod seeds;
+mod seeds_exact;
 mod shell;
 mod shim;
 mod simulate;

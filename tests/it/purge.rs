@@ -104,28 +104,6 @@ fn a_repository_is_named_as_for_block_and_must_exist() {
 }
 
 #[test]
-fn a_pack_that_is_cleared_while_it_is_built_leaves_no_seed() {
-    let sandbox = crate::cache::cached("");
-    sandbox.script("slow", "head -c 100000000 /dev/zero | sha256sum >/dev/null; exec $HOME/gate \"$@\"");
-    sandbox.sh("git config --global uploadpack.packObjectsHook $HOME/slow").ok();
-    let clone = |name: &str| {
-        let mut clone = sandbox
-            .shimmed(&format!("git clone -q --depth 1 file://$HOME/repo.git {name}"))
-            .env("GATE", name)
-            .start();
-        sandbox.await_gate(name);
-        if name == "cleared" {
-            sandbox.throttle(&["cache", "clear"]).ok();
-        }
-        sandbox.open_gate(name);
-        clone.wait().ok();
-        sandbox.await_count("hosting", "running", 0);
-        sandbox.json("cache")["seeds"].take()
-    };
-    assert_eq!([clone("cleared"), clone("kept")], [0, 1]);
-}
-
-#[test]
 fn uninstalling_removes_the_packs_and_says_what_it_leaves() {
     needs!("root", "ip");
     let guest = guest(ON);

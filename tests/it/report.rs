@@ -59,6 +59,30 @@ fn the_cache_is_recommended_until_it_is_on_and_then_says_what_it_saved() {
 }
 
 #[test]
+fn a_saving_is_promised_only_where_the_cache_would_make_one_and_a_cache_that_makes_none_is_named() {
+    let sandbox = Sandbox::new("history.dir = '$HOME/history'");
+    let now = git_throttle::sys::clock::unix_ms() / 1000;
+    let topics = |more: &dyn Fn(u64) -> String| {
+        let line = |number: u64| {
+            format!(
+                r#"{{"version":1,"id":"1","time":{},"client":"a","class":"default","repo":"r","kind":"shallow_clone","end":"done","wait":0,"cpu":1,{}}}"#,
+                now - 100 + number,
+                more(number)
+            ) + "\n"
+        };
+        let day = sandbox.sh("date -u +%F").ok();
+        write(sandbox.path(&format!("history/{}.jsonl", day.trim())), (0..30).map(line).collect::<String>());
+        ["cache_would_save", "cache_not_paying"].map(|topic| finding(&sandbox, topic).is_some())
+    };
+    assert_eq!(topics(&|number| format!(r#""request":{number},"form":7"#)), [true, false]);
+    // No seed can help these, and sending these is all that they cost.
+    assert_eq!(topics(&|number| format!(r#""request":{number}"#)), [false, false]);
+    assert_eq!(topics(&|_| r#""request":1,"form":7,"bytes":1000000000"#.into()), [false, false]);
+    sandbox.configure("history.dir = '$HOME/history'\npack_objects_cache.enabled = true");
+    assert_eq!(topics(&|number| format!(r#""request":{number},"cache":"bypass""#)), [false, true]);
+}
+
+#[test]
 fn a_client_that_polls_or_clones_far_more_than_the_rest_is_named_until_it_is_dealt_with() {
     let sandbox = Sandbox::new("").with_repo();
     let script = "poll() { REMOTE_USER=$1 git ls-remote file://$HOME/repo.git >/dev/null; }

@@ -1,62 +1,102 @@
-//! Shallow packs that start from an earlier one, and never differ from plain git's.
+//! Packs that start from an earlier one: when a seed is made, used, renewed and dropped.
 
 use std::fs;
 
 use crate::cache::{config, files};
 use crate::support::*;
 
-/// Notes each pack's object folder, and makes every pack from scratch heavy.
-const HOOK: &str = r#"echo "${GIT_OBJECT_DIRECTORY:+seeded}" >> $HOME/built
-    [ -n "${GIT_OBJECT_DIRECTORY:-}" ] || head -c ${COST:-60000000} /dev/zero | md5sum >/dev/null
-    [ -z "${DURING:-}" ] || eval "$DURING"
-    exec "$@""#;
+/// Stands in for git below `upload-pack`. It notes each pack, and makes all but remainders heavy.
+const GIT: &str = r#"case "$*" in
+        *pack-objects*--revs*--stdout*) kind=scratch ;;
+        *pack-objects*--stdout*) kind=remainder ;;
+        *pack-objects*) kind=seed ;;
+        *) exec REAL "$@" ;;
+    esac
+    echo $kind >> $HOME/built
+    [ $kind != remainder ] || COST=${REMAINDER_COST:-0}
+    until read -r _ _ _ _ _ _ _ _ _ _ _ _ _ user system _ < /proc/$$/stat && [ $((user + system)) -ge ${COST:-11} ]; do :; done
+    eval "${DURING:-}"
+    exec REAL "$@""#;
 
-/// `work` and `repo.git`, with 40 files and then 8 commits that each change one.
-fn site(git: std::path::PathBuf, hash: &str, more: &str) -> Sandbox {
-    let sandbox = Sandbox::with_git(&config(more), git);
-    sandbox.script("hook", HOOK);
+/// `work` and `repo.git`, with 80 files and then 24 commits that each change one. `serve` is the throttled server.
+pub fn site(git: std::path::PathBuf, hash: &str, more: &str) -> Sandbox {
+    let sandbox = Sandbox::with_git(&config(more), git.clone());
+    sandbox.script("exec/git", &GIT.replace("REAL", git.to_str().unwrap()));
+    sandbox.script("serve", "GIT_EXEC_PATH=$HOME/exec exec $HOME/shims/git-upload-pack \"$@\"");
+    sandbox.script("text", "awk \"BEGIN { srand($1); for (i = 0; i < 400; i++) print int(rand() * 1e9) }\"");
     let script = format!(
-        "git init -q --object-format={hash} work; cd work; for n in $(seq 40); do seq $n 3000 > f$n; done; git add .; git commit -qm 0
-        for n in $(seq 8); do echo $n >> f$n; git commit -qam $n; done; git clone -q --bare . ../repo.git
-        git config --global uploadpack.packObjectsHook $HOME/hook; git config --global uploadpack.allowFilter true"
+        "git init -q --object-format={hash} work; cd work; mkdir d0 d1 d2 d3
+        for n in $(seq 80); do ../text $n > d$((n % 4))/f$n; done; git add .; git commit -qm 0
+        for n in $(seq 24); do echo $n >> d$((n % 3))/f$((n % 3 + 4)); git commit -qam $n; done; git clone -q --bare . ../repo.git
+        for setting in uploadpack.allowFilter transfer.fsckObjects; do git config --global $setting true; done
+        git config --global fetch.unpackLimit 1; git config --global maintenance.auto false"
     );
     sandbox.sh(&script).ok();
     sandbox
 }
 
-fn usual(more: &str) -> Sandbox {
+pub fn usual(more: &str) -> Sandbox {
     site(find_program("git").unwrap(), "sha1", more)
 }
 
-/// A script that fetches `revision` into a new repository `name`, and lists what arrived.
-fn fetch(name: &str, options: &str, revision: &str) -> String {
+/// A script that runs git's `commands` in a new repository `name`. It lists the objects of each pack that arrives, and
+/// then the bytes of all.
+pub fn job(name: &str, commands: &str) -> String {
     format!(
-        "rm -rf {name}; git init -q --bare --object-format=$(git -C work rev-parse --show-object-format) {name}
-        git -C {name} fetch -q {options} file://$HOME/repo.git {revision}:refs/heads/got
-        git -C {name} cat-file --batch-all-objects --batch-check; git -C {name} fsck --no-dangling >/dev/null 2>&1"
+        "rm -rf {name}; git init -q --object-format=$(git -C work rev-parse --show-object-format) {name}; cd {name}
+        git remote add origin file://$HOME/${{REPO:-repo.git}}; git config remote.origin.uploadpack \"${{SERVER:-$HOME/serve}}\"
+        {commands}
+        for index in .git/objects/pack/*.idx; do git show-index < $index | cut -d' ' -f2 | sort | xargs; done | sort
+        cat .git/objects/pack/*.pack | wc -c"
     )
 }
 
-fn commit(sandbox: &Sandbox, back: usize) -> String {
+pub fn fetch(options: &str, revision: &str) -> String {
+    format!("git fetch -q {options} origin {revision}:refs/got")
+}
+
+pub fn commit(sandbox: &Sandbox, back: usize) -> String {
     sandbox.sh(&format!("git -C work rev-parse main~{back}")).ok().trim().to_owned()
 }
 
-fn settle(sandbox: &Sandbox) {
+pub fn settle(sandbox: &Sandbox) {
     sandbox.await_count("hosting", "running", 0);
 }
 
-/// Fetches through the cache, and compares that with plain git's.
+/// Runs a job through the cache, and compares what it gets with what plain git sends.
 #[track_caller]
-fn compare(sandbox: &Sandbox, prefix: &str, options: &str, revision: &str) {
-    let script = format!("{prefix}\n{}", fetch("x", options, revision));
-    let plain = sandbox.sh(&script).env("GIT_CONFIG_GLOBAL", "/dev/null").finish();
-    let cached = sandbox.shimmed(&script).finish();
-    assert_eq!((cached.code, &cached.out), (plain.code, &plain.out), "{script}\n{}", cached.err);
+pub fn compare(sandbox: &Sandbox, prefix: &str, commands: &str) {
+    let script = format!("{prefix}\n{}", job("x", commands));
+    let plain = sandbox.sh(&script).env("SERVER", "git upload-pack").finish();
+    let cached = sandbox.sh(&script).finish();
+    let [(plain_objects, plain_bytes), (objects, bytes)] =
+        [&plain, &cached].map(|result| result.out.trim_end().rsplit_once('\n').unwrap_or(("", "0")));
+    assert_eq!((cached.code, objects), (plain.code, plain_objects), "{script}\n{}", cached.err);
+    let [plain_bytes, bytes] = [plain_bytes, bytes].map(|count| count.parse::<u64>().unwrap());
+    assert!(bytes * 10 <= plain_bytes * 11, "{bytes} bytes, and {plain_bytes} from plain git: {script}");
     settle(sandbox);
 }
 
-fn from_scratch(sandbox: &Sandbox) -> usize {
-    read(sandbox.path("built")).lines().filter(|line| line.is_empty()).count()
+pub fn built(sandbox: &Sandbox, kind: &str) -> usize {
+    read(sandbox.path("built")).lines().filter(|&line| line == kind).count()
+}
+
+/// The heavy builds: for a seed, or for a client alone.
+pub fn heavy(sandbox: &Sandbox) -> usize {
+    built(sandbox, "seed") + built(sandbox, "scratch")
+}
+
+fn push(sandbox: &Sandbox, change: &str, branch: &str) {
+    sandbox.sh(&format!("cd work; {change}; git add .; git commit -qm next; git push -qf ../repo.git HEAD:refs/heads/{branch}")).ok();
+}
+
+fn on_disk(sandbox: &Sandbox) -> u64 {
+    sandbox
+        .sh("find cache -name '*.pack' -printf '%s\\n'")
+        .ok()
+        .lines()
+        .map(|size| size.parse::<u64>().unwrap())
+        .sum()
 }
 
 #[test]
@@ -67,193 +107,285 @@ fn a_cold_herd_of_different_commits_builds_one_pack_from_scratch_and_writes_noth
         let state = || sandbox.sh("find repo.git -printf '%p %T@ %s\\n'").ok();
         let before = state();
         let start = |back: usize| {
-            sandbox.shimmed(&fetch(&format!("c{back}"), "--depth 1", &commit(&sandbox, back))).start()
+            sandbox.sh(&job(&format!("c{back}"), &fetch("--depth 1", &commit(&sandbox, back)))).start()
         };
         let herd: Vec<Process> = (0..8).map(start).collect();
-        herd.into_iter().for_each(|mut job| assert_eq!(job.wait().ok().lines().count(), 42));
+        herd.into_iter().for_each(|mut job| assert_eq!(job.wait().ok().split_whitespace().count(), 86 + 1));
         settle(&sandbox);
-        let report = sandbox.json("cache");
-        assert_eq!((from_scratch(&sandbox), &report["seeded"], state()), (1, &7.into(), before));
+        assert_eq!((heavy(&sandbox), &sandbox.json("cache")["seeded"]), (1, &7.into()));
         has(&sandbox.throttle(&["metrics"]).ok(), "git_throttle_cache_seeded_total 7\n");
+        compare(&sandbox, "", &fetch("", "main"));
+        assert_eq!((built(&sandbox, "seed"), state()), (2, before));
     }
 }
 
 #[test]
-fn seeds_follow_a_repository_as_it_moves_and_branches() {
+fn the_job_of_each_ci_system_starts_from_a_seed() {
+    let all = "origin '+refs/heads/*:refs/remotes/origin/*'";
+    let jobs = [
+        fetch("--depth 1 --no-tags", "main"),
+        fetch("--depth 20", "main"),
+        fetch("--depth 1 --tags", "main"),
+        format!("git fetch -q --tags {all}"),
+        format!("git fetch -q --tags --filter=blob:none {all}; git reset -q --hard origin/main"),
+        fetch("--depth 1 --no-tags --filter=tree:0", "main") + "; git reset -q --hard got",
+    ];
     let sandbox = usual("");
-    let rewrite = |branch: &str| {
-        let script = format!(
-            "cd work; git checkout -qB {branch}; for n in $(seq 40); do echo {branch} >> f$n; done; git commit -qam all
-            git push -q ../repo.git {branch}"
-        );
-        sandbox.sh(&script).ok();
-    };
-    compare(&sandbox, "", "--depth 1", "main");
-    for branch in ["a", "b", "c", "d"] {
-        rewrite(branch);
-        compare(&sandbox, "", "--depth 1", branch);
+    sandbox.sh("for n in 3 9 20; do git -C repo.git tag -am $n v$n main~$n; done").ok();
+    for round in 0..3 {
+        push(&sandbox, &format!("echo {round} >> d0/f4"), "main");
+        fs::write(sandbox.path("built"), "").unwrap();
+        jobs.iter().for_each(|commands| compare(&sandbox, "", commands));
     }
-    assert_eq!((from_scratch(&sandbox), files(&sandbox, "seed").len()), (5, 4));
-    sandbox.sh("rm cache/*/*.pack").ok();
-    ["a", "b", "c", "d"].iter().for_each(|branch| compare(&sandbox, "", "--depth 1", branch));
-    assert_eq!(from_scratch(&sandbox), 5);
-
-    // One that has drifted is used once more, and renewed if that was heavy.
-    sandbox.sh("cd work; for n in $(seq 9); do echo >> f$n; done; git commit -qam some; git push -q ../repo.git d").ok();
-    compare(&sandbox, "export DURING='head -c 60000000 /dev/zero | md5sum >/dev/null'", "--depth 1", "d");
-    assert_eq!((from_scratch(&sandbox), &sandbox.json("cache")["seeds_made"]), (5, &6.into()));
+    // A lone commit, or the trees of one, are too few objects for a seed to help.
+    assert_eq!(built(&sandbox, "scratch") + sandbox.logged("fault").len(), 0);
+    let report = sandbox.throttle(&["report", "--json", "--by", "kind"]).ok();
+    let rows = serde_json::from_str::<serde_json::Value>(&report).unwrap()["rows"].take();
+    let count =
+        |kind: &str| &rows.as_array().unwrap().iter().find(|row| row["name"] == kind).unwrap()["operations"];
+    assert_eq!(["shallow_clone", "clone", "lazy_fetch"].map(count), [3 * 4, 3 * 2, 3 * 3]);
+    let records = crate::history::records(&sandbox);
+    let last_jobs = records
+        .iter()
+        .rev()
+        .filter(|record| record["extra"].is_null() && record["kind"] != "listing")
+        .take(9);
+    assert!(last_jobs.filter(|record| record["cache"] == "seeded" || record["cache"] == "hit").count() >= 8);
 }
 
 #[test]
-fn a_seed_is_moved_on_once_that_pays_and_never_back_or_into_the_place_of_another_branchs() {
-    for git in gits() {
-        let sandbox = site(git, "sha1", "");
-        sandbox.configure(&config("").replace("/cache'", "/odd:\"cache'"));
-        sandbox.sh("cd work; git checkout -qb far; sed -i 1d f*; git commit -qam far; git push -q ../repo.git far; git checkout -q main").ok();
-        ["far", "main"].iter().for_each(|branch| compare(&sandbox, "", "--depth 1", branch));
-        let made = || sandbox.json("cache")["seeds_made"].as_u64().unwrap();
-        for number in 1..=22 {
+fn a_push_to_another_branch_or_a_new_tag_does_not_throw_the_work_away() {
+    let sandbox = usual("");
+    sandbox.sh("git -C repo.git repack -qad; git -C repo.git config receive.unpackLimit 1").ok();
+    for number in 0..4 {
+        compare(&sandbox, "", &fetch("", "main"));
+        push(&sandbox, &format!("echo {number} >> d0/f4"), "other");
+        compare(&sandbox, "", &fetch("", "main"));
+        sandbox.sh(&format!("git -C repo.git tag -am new v{number} main~{number}")).ok();
+    }
+    assert_eq!((heavy(&sandbox), &sandbox.json("cache")["hits"]), (1, &4.into()));
+}
+
+#[test]
+fn where_nothing_repeats_next_to_nothing_is_stored() {
+    let newest_first: Vec<usize> = (0..24).collect();
+    let oldest_first: Vec<usize> = (0..24).rev().collect();
+    // The last is too cheap for a seed.
+    for (order, cost) in [(&oldest_first, "11"), (&newest_first, "11"), (&oldest_first, "0")] {
+        let sandbox = usual("");
+        let sizes = order.iter().map(|&back| {
+            let listing = sandbox.sh(&job("x", &fetch("", &commit(&sandbox, back)))).env("COST", cost).ok();
+            listing.lines().last().unwrap().parse::<u64>().unwrap()
+        });
+        let sent: u64 = sizes.sum();
+        settle(&sandbox);
+        assert!(on_disk(&sandbox) < sent / 6, "{} of {sent}", on_disk(&sandbox));
+    }
+}
+
+#[test]
+fn a_crawler_that_clones_each_repository_once_leaves_two_seeds() {
+    let sandbox = usual("");
+    for number in 0..6 {
+        let script =
+            format!("cp -r repo.git r{number}.git; REPO=r{number}.git; {}", job("x", &fetch("", "main")));
+        sandbox.sh(&script).ok();
+    }
+    settle(&sandbox);
+    assert_eq!((files(&sandbox, "seed").len(), heavy(&sandbox)), (2, 6));
+    compare(&sandbox, "REPO=r5.git", &fetch("", "main"));
+    assert_eq!(files(&sandbox, "seed").len(), 3);
+}
+
+#[test]
+fn forks_share_a_seed_and_none_of_their_own_objects() {
+    for (options, builds) in [("--depth 1", 1), ("", 2)] {
+        let sandbox = usual("");
+        for number in 0..6 {
             let script = format!(
-                "cd work; echo {number} >> f1; GIT_COMMITTER_DATE='{} +0000' git commit -qam next; git push -q ../repo.git main",
-                1_700_000_000 + number
+                "git clone -q --bare --shared repo.git fork{number}.git; cd work; git checkout -q --detach main
+                echo private {number} > d0/private; git add .; git commit -qm own; git push -q ../fork{number}.git HEAD:main"
             );
             sandbox.sh(&script).ok();
-            compare(&sandbox, "", "--depth 1", "main");
-            assert_eq!(made(), 2 + number / 7);
+            compare(&sandbox, &format!("REPO=fork{number}.git"), &fetch(options, "main"));
         }
-        (4..14).for_each(|back| {
-            compare(&sandbox, "rm -f *cache/*/*.pack", "--depth 1", &commit(&sandbox, back))
-        });
-        compare(&sandbox, "rm -f *cache/*/*.pack", "--depth 1", "far");
-        assert_eq!((made(), from_scratch(&sandbox), &sandbox.json("cache")["seeds"]), (5, 2, &3.into()));
+        assert_eq!(heavy(&sandbox), builds);
+
+        // A fork may have another's commit and trees, left behind by a push, and not its file.
+        let plant = "git -C fork0.git rev-parse main main^{tree} main:d0 | git -C fork0.git pack-objects --stdout | git -C fork1.git unpack-objects";
+        sandbox.sh(plant).ok();
+        let planted = sandbox.sh("git -C fork0.git rev-parse main").ok();
+        let result = sandbox.sh(&job("x", &fetch(options, planted.trim()))).env("REPO", "fork1.git").finish();
+        assert_ne!(result.code, 0);
+        assert_ne!(
+            sandbox.sh("git -C x cat-file -e $(git -C fork0.git rev-parse main:d0/private)").finish().code,
+            0
+        );
+
+        settle(&sandbox);
+        sandbox.throttle(&["cache", "clear", "fork3"]).ok();
+        assert!(files(&sandbox, "seed").is_empty());
+    }
+}
+
+#[test]
+fn branches_that_differ_each_get_a_seed() {
+    let sandbox = usual("");
+    compare(&sandbox, "", &fetch("--depth 1", "main"));
+    for branch in ["a", "b", "c", "d"] {
+        push(&sandbox, &format!("for file in d*/*; do echo {branch} >> $file; done"), branch);
+        // The second time, a seed has been used again.
+        for _ in 0..2 {
+            compare(&sandbox, "rm -f cache/*/*.pack", &fetch("--depth 1", branch));
+        }
+    }
+    assert_eq!((heavy(&sandbox), files(&sandbox, "seed").len()), (5, 4));
+    for branch in ["a", "b", "c", "d"] {
+        compare(&sandbox, "rm -f cache/*/*.pack", &fetch("--depth 1", branch));
+    }
+    assert_eq!(heavy(&sandbox), 5);
+}
+
+#[test]
+fn a_seed_is_renewed_once_its_remainders_have_cost_as_much_as_it_did() {
+    for (git, options) in gits().into_iter().zip(["--depth 1", "", "--filter=blob:none"].into_iter().cycle())
+    {
+        let sandbox = site(git, "sha1", "");
+        sandbox.configure(&config("").replace("/cache'", "/odd:\"cache'"));
+        compare(&sandbox, "export COST=50", &fetch(options, "main"));
+        let made = |remainder_cost: u32| {
+            push(&sandbox, "echo more >> d0/f4", "main");
+            compare(&sandbox, &format!("export REMAINDER_COST={remainder_cost}"), &fetch(options, "main"));
+            sandbox.json("cache")["seeds_made"].take()
+        };
+        assert_eq!([20, 70, 0].map(made), [1, 2, 2]);
+        assert_eq!((built(&sandbox, "scratch"), sandbox.logged("fault").len()), (0, 0));
     }
 }
 
 #[test]
 fn new_files_that_are_alike_are_still_sent_as_deltas() {
     let sandbox = usual("");
-    compare(&sandbox, "", "--depth 1", "main");
-    sandbox.sh("cd work; head -c 500000 /dev/urandom > a; echo | cat a - > b; git add .; git commit -qm twins; git push -q ../repo.git main").ok();
-    compare(&sandbox, "", "--depth 1", "main");
-    let largest = files(&sandbox, "pack").iter().map(|entry| entry.metadata().unwrap().len()).max();
-    assert!(from_scratch(&sandbox) == 1 && largest < Some(600_000), "{largest:?}");
+    compare(&sandbox, "", &fetch("--depth 1", "main"));
+    push(&sandbox, "head -c 500000 /dev/urandom > a; echo | cat a - > b", "main");
+    compare(&sandbox, "", &fetch("--depth 1", "main"));
+    assert_eq!(built(&sandbox, "scratch"), 0);
 }
 
 #[test]
-fn only_a_heavy_shallow_pack_leaves_a_seed() {
+fn no_seed_is_left_by_a_small_pack_or_under_an_operators_hook() {
     let sandbox = usual("");
-    compare(&sandbox, "", "", "main");
-    compare(&sandbox, "export COST=0", "--depth 1", "main");
+    compare(&sandbox, "export COST=0", &fetch("--depth 1", "main"));
+    compare(&sandbox, "export COST=0", &fetch("--depth 1", &commit(&sandbox, 1)));
+    assert_eq!(built(&sandbox, "seed"), 1);
     sandbox.configure(&config("seed_max_age = 'off'"));
-    compare(&sandbox, "", "--depth 1", &commit(&sandbox, 1));
+    compare(&sandbox, "", &fetch("", "main"));
+    sandbox.configure(&config(""));
+    compare(&sandbox, "git config --global uploadpack.packObjectsHook env", &fetch("--depth 2", "main"));
     assert!(files(&sandbox, "seed").is_empty());
 }
 
 #[test]
 fn a_damaged_half_written_or_vanishing_seed_costs_only_time() {
     let damages = [
-        "echo rot | dd of=$(echo $S/pack/*.pack) bs=1 seek=900 conv=notrunc",
+        "echo rot | dd of=$(echo $S/pack/*.pack) bs=1 seek=90000 conv=notrunc",
         "echo rot | dd of=$(echo $S/pack/*.idx) bs=1 seek=1100 conv=notrunc",
-        "truncate -s 1300 $S/pack/multi-pack-index",
         "truncate -s 500 $S/pack/*.pack",
         "truncate -s 9 $S/manifest.json",
         "rm -r $S",
     ];
-    let sandbox = usual("");
-    compare(&sandbox, "", "--depth 1", "main");
-    for damage in damages {
-        let damage = format!("for S in $HOME/cache/*/*.seed; do {damage}; done 2>/dev/null || true");
-        for prefix in
-            [format!("[ -n \"$GIT_CONFIG_GLOBAL\" ] || {{ {damage}; }}"), format!("export DURING='{damage}'")]
-        {
-            sandbox.sh("rm cache/*/*.pack").ok();
-            compare(&sandbox, &prefix, "--depth 1", "main");
-            assert_eq!(read(sandbox.path("x/refs/heads/got")).trim(), commit(&sandbox, 0));
+    for options in ["--depth 1", ""] {
+        let sandbox = usual("");
+        for damage in damages {
+            let damage = format!("for S in $HOME/cache/*/*.seed; do {damage}; done 2>/dev/null || true");
+            let before = format!("[ -n \"$SERVER\" ] || {{ {damage}; }}");
+            // Under an entry that points into it, before a build, and during one.
+            for (prefix, back) in [(&before, 1), (&before, 0), (&format!("export DURING='{damage}'"), 0)] {
+                sandbox.sh("rm -rf cache").ok();
+                compare(&sandbox, "", &fetch(options, &commit(&sandbox, 1)));
+                compare(&sandbox, prefix, &fetch(options, &commit(&sandbox, back)));
+                assert_eq!(read(sandbox.path("x/.git/refs/got")).trim(), commit(&sandbox, back));
+            }
         }
-        sandbox.throttle(&["cache", "clear"]).ok();
-        compare(&sandbox, "", "--depth 1", "main");
     }
-    assert_eq!(sandbox.logged("fault").len(), 0);
+}
+
+#[test]
+fn no_seed_carries_a_repositorys_damage_past_the_repair() {
+    for options in ["--depth 1", ""] {
+        let sandbox = usual("");
+        let run =
+            |script: &str| sandbox.sh(&format!("PACK=$(echo repo.git/objects/pack/*.pack); {script}")).ok();
+        sandbox.sh("git -C repo.git repack -qad").ok();
+        run("chmod u+w $PACK; cp $PACK sound; echo rot | dd of=$PACK bs=1 seek=90000 conv=notrunc");
+        assert_ne!(sandbox.sh(&job("x", &fetch(options, "main"))).finish().code, 0);
+        settle(&sandbox);
+        run("cp sound $PACK");
+        sandbox.sh(&job("x", &fetch(options, "main"))).ok();
+    }
 }
 
 #[test]
 fn seeds_are_private_bounded_and_cleared() {
     let sandbox = usual("");
-    compare(&sandbox, "umask 0", "--depth 1", "main");
+    let fill = |prefix: &str| compare(&sandbox, prefix, &fetch("--depth 1", "main"));
+    fill("umask 0");
     assert_eq!(sandbox.sh("find cache/*/ -perm /077").ok(), "");
     has(&sandbox.throttle(&["cache"]).ok(), "seeds    1, ");
     has(&sandbox.throttle(&["metrics"]).ok(), "git_throttle_cache_seeds 1\n");
     has(&sandbox.throttle(&["cache", "clear", "repo.git"]).ok(), "removed 1 entries and 1 seeds");
 
-    for bound in ["seed_max_age = '1ms'", "max_size = '20KiB'"] {
+    for bound in ["seed_max_age = '1ms'", "max_size = '100KiB'"] {
         sandbox.configure(&config(""));
-        sandbox.throttle(&["cache", "clear"]).ok();
-        compare(&sandbox, "", "--depth 1", "main");
+        fill("rm -rf cache");
         assert_eq!(files(&sandbox, "seed").len(), 1);
         sandbox.configure(&config(bound));
         assert_eq!((&sandbox.json("cache")["seeds"], files(&sandbox, "seed").len()), (&0.into(), 0));
     }
     sandbox.configure(&config("shared = true"));
-    compare(&sandbox, "umask 077", "--depth 1", "main");
+    fill("umask 077");
     assert_eq!(sandbox.sh("find cache/*.seed ! -perm -060 -o -perm /007").ok(), "");
+}
+
+#[test]
+fn a_pack_that_is_cleared_while_it_is_built_leaves_no_seed() {
+    let sandbox = usual("");
+    let clear = "export DURING='[ $kind != seed ] || $THROTTLE cache clear >/dev/null'";
+    compare(&sandbox, clear, &fetch("--depth 1", "main"));
+    assert_eq!(sandbox.sh("find cache -name '*.pack'").ok(), "");
 }
 
 #[test]
 fn nobody_waits_for_the_seed_of_a_build_that_sleeps_or_of_another_tree() {
     let sandbox = usual("");
     sandbox.sh("cd work; git checkout -q --orphan site; git rm -qrf .; echo > page; git add .; git commit -qm page; git push -q ../repo.git site; git checkout -q main").ok();
-    for (wait, other) in [("sleep 0.2", commit(&sandbox, 1)), (":", "site".into())] {
-        sandbox.throttle(&["cache", "clear"]).ok();
-        let during = format!(": > $HOME/slow.in; while [ -e $HOME/slow.in ]; do {wait}; done");
-        let mut slow = sandbox.shimmed(&fetch("slow", "--depth 1", "main")).env("DURING", during).start();
-        sandbox.await_gate("slow");
-        sandbox.shimmed(&fetch("x", "--depth 1", &other)).ok();
-        fs::remove_file(sandbox.path("slow.in")).unwrap();
-        slow.wait().ok();
-        settle(&sandbox);
-    }
-}
-
-#[test]
-fn over_random_histories_a_fetch_holds_exactly_what_plain_git_sends() {
-    let changes = [
-        "echo $N >> f$((N % 40 + 1)); git commit -qam edit; git push -qf ../repo.git main",
-        "echo secret $N > secret; git add secret; git commit -qm secret; git push -qf ../repo.git main",
-        "git revert --no-edit HEAD; git push -qf ../repo.git main",
-        "git reset -q --hard HEAD~1; git push -qf ../repo.git main; git -C ../repo.git gc -q --prune=now",
-        "git -C ../repo.git repack -qadb; git -C ../repo.git multi-pack-index write",
-        "git -C ../repo.git tag -fam $N v$((N % 2)) main",
-        "git -C ../repo.git tag -d v0 v1 || true",
-        "git -C ../repo.git update-ref refs/hidden/h main~1; git -C ../repo.git config transfer.hideRefs refs/hidden",
-        "git -C ../repo.git replace -f main main~2",
-        "cd ..; rm -rf new.git; mv repo.git parent$N.git; git clone -q --mirror --shared parent$N.git repo.git",
-    ];
-    let namespace =
-        "git -C repo.git update-ref refs/namespaces/n/refs/heads/main main~1; export GIT_NAMESPACE=n";
-    let requests = [
-        ("", "--depth 1"),
-        ("", "--depth 1"),
-        ("", "--depth 1 --no-tags"),
-        ("", "--depth 2"),
-        (namespace, "--depth 1"),
-    ];
-    for (seed, git) in (0..).zip(gits()) {
-        let (sandbox, mut random) = (site(git, "sha1", ""), fastrand::Rng::with_seed(seed));
-        let mut order = [changes, changes].concat();
-        random.shuffle(&mut order);
-        for (number, change) in order.into_iter().enumerate() {
-            sandbox.sh(&format!("N={number}; cd work; {change}")).ok();
-            let (prefix, options) = random.choice(requests).unwrap();
-            compare(&sandbox, prefix, options, "main");
+    for options in ["--depth 1", ""] {
+        for (wait, other) in [("sleep 0.2", commit(&sandbox, 1)), (":", "site".into())] {
+            sandbox.sh("rm -rf cache").ok();
+            let during = format!(
+                "[ $kind != seed ] || {{ : > $HOME/slow.in; while [ -e $HOME/slow.in ]; do {wait}; done; }}"
+            );
+            let mut slow = sandbox.sh(&job("slow", &fetch(options, "main"))).env("DURING", during).start();
+            sandbox.await_gate("slow");
+            sandbox.sh(&job("x", &fetch(options, &other))).ok();
+            fs::remove_file(sandbox.path("slow.in")).unwrap();
+            slow.wait().ok();
+            settle(&sandbox);
         }
-        assert!(sandbox.json("cache")["seeded"].as_u64() >= Some(5), "seed {seed}");
     }
 }
 
 #[test]
 fn storm_shows_what_seeds_save() {
     let sandbox = usual("");
+    sandbox.sh("git -C repo.git tag -am old v1 main~9").ok();
+    let state = || sandbox.sh("find repo.git -printf '%p %T@ %s\\n'").ok();
+    let before = state();
     let shown = sandbox.throttle(&["storm", "--shallow", "--clients", "4", "repo.git"]).ok();
     ["4 fetches at depth 1", "with the cache", "times the CPU"].iter().for_each(|part| has(&shown, part));
-    assert_eq!(from_scratch(&sandbox), 4 + 1);
+    let shown = sandbox.throttle(&["storm", "--fleet", "--clients", "2", "repo.git"]).ok();
+    ["server CPU, 2 commits", "treeless, and its checkout", "the whole fleet"]
+        .iter()
+        .for_each(|part| has(&shown, part));
+    assert_eq!(state(), before);
 }

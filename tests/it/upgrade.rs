@@ -86,7 +86,7 @@ fn a_fetch_that_began_before_the_upgrade_gets_its_pack_through_the_operators_hoo
 }
 
 #[test]
-fn the_released_versions_history_blocks_and_packs_are_still_read() {
+fn the_released_versions_history_and_blocks_are_still_read_and_its_packs_removed() {
     needs!(RELEASED);
     let sandbox = released(CACHE).with_gate();
     sandbox.clone_to("before").ok();
@@ -96,8 +96,11 @@ fn the_released_versions_history_blocks_and_packs_are_still_read() {
     let before = report(old(&sandbox, "report --json"));
     upgrade(&sandbox);
     assert_eq!(report(sandbox.throttle(&["report", "--json"])), before);
+    sandbox.sh("cp -a cache old; touch -d '6 minutes ago' cache/*/*").ok();
     sandbox.clone_to("after").ok();
-    assert_eq!(sandbox.packs_built(), 1);
+    until("the old pack has gone", || crate::cache::files(&sandbox, "pack").len() == 1);
+    sandbox.await_count("hosting", "running", 0);
+    sandbox.sh("rm -r cache; mv old cache").ok();
     // The block is on disk by now.
     let after_a_reboot = sandbox.sh("mv state gone; REMOTE_USER=eve $THROTTLE run -- true").finish();
     has(&after_a_reboot.err, "blocked");

@@ -5,7 +5,7 @@ use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, ensure};
 use nix::fcntl::{AT_FDCWD, OFlag};
@@ -21,7 +21,7 @@ use crate::sys::folder::Folder;
 
 pub const ENDING: &str = "seed";
 pub const MANIFEST: &str = "manifest.json";
-/// Empty but for its length, which counts the objects that packs from this seed have not found in it.
+/// Empty but for its length, which counts the milliseconds of CPU time that packs have spent on what it lacked.
 pub const MISSED: &str = "missed";
 pub const VERSION: u32 = 2;
 
@@ -31,6 +31,8 @@ pub struct Manifest {
     /// The CRC-32 of each file in `pack/`.
     pub checksums: BTreeMap<String, u32>,
     pub objects: u64,
+    /// The CPU time that it took to make.
+    pub cost_ms: u64,
     /// The largest pack of the object store when it was made. After a full repack, git's own packs may be much smaller.
     pub stored_as: Option<String>,
     pub history: Option<History>,
@@ -110,13 +112,15 @@ impl Seed {
         })
     }
 
-    /// Adds `objects` to those that it has lacked. Returns true, and counts from 0 again, once they are `enough`.
-    pub fn count_missed(&self, objects: u64, enough: u64) -> io::Result<bool> {
+    /// Adds to the CPU time that has gone on what it lacks. Returns true, and counts from 0 again, once that is as much as
+    /// making it took. So doing without a new seed never costs more than the new seed would.
+    pub fn count_missed(&self, cpu: Duration) -> io::Result<bool> {
         let counter =
             File::options().write(true).custom_flags(libc::O_NOFOLLOW).open(self.path.join(MISSED))?;
-        let total = counter.metadata()?.len() + objects;
-        counter.set_len(if total < enough { total } else { 0 })?;
-        Ok(total >= enough)
+        let total_ms = counter.metadata()?.len() + cpu.as_millis() as u64;
+        let is_worn = total_ms > self.manifest.cost_ms;
+        counter.set_len(if is_worn { 0 } else { total_ms })?;
+        Ok(is_worn)
     }
 
     pub fn note_use(&self) {

@@ -173,7 +173,8 @@ impl Join {
         let mut command = git(&["pack-objects", "--quiet", "--stdout", "--delta-base-offset"]);
         let is_thin = !self.remainder.edges.is_empty();
         let most_bytes = if is_thin { u64::MAX } else { (self.copied_bytes as f64 * MOST_REMAINDER) as u64 };
-        if !is_thin && std::env::var_os("W0").is_some() {
+        if !is_thin {
+            // Among a few unrelated files, the search for deltas costs much and finds little.
             command.arg("--window=0");
         }
         let (mut header, mut tail, mut bytes) = (Vec::<u8>::new(), Tail::new(self.hash), 0);

@@ -9,6 +9,7 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use fs2::FileExt;
@@ -102,7 +103,7 @@ impl<'a> Draft<'a> {
     }
 
     /// Gives it the `name` of a slot, in place of whatever is there.
-    pub fn publish(self, name: &str, hash: Hash, history: Option<History>) -> Result<()> {
+    pub fn publish(self, name: &str, hash: Hash, cost: Duration, history: Option<History>) -> Result<()> {
         let mode = self.path.metadata()?.mode() & 0o7777;
         let (mut checksums, mut objects) = (BTreeMap::new(), None);
         for file in fs::read_dir(self.path.join("pack"))? {
@@ -115,8 +116,14 @@ impl<'a> Draft<'a> {
             fs::set_permissions(&path, Permissions::from_mode(mode & 0o660))?;
         }
         let objects = objects.context("git has written no index")?;
-        let manifest =
-            Manifest { version: VERSION, checksums, objects, stored_as: repository::largest_pack(), history };
+        let manifest = Manifest {
+            version: VERSION,
+            checksums,
+            objects,
+            cost_ms: cost.as_millis() as u64,
+            stored_as: repository::largest_pack(),
+            history,
+        };
         fs::remove_file(self.path.join(ROOM))?;
         for (file, content) in [(MISSED, Vec::new()), (MANIFEST, serde_json::to_vec(&manifest)?)] {
             fs::write(self.path.join(file), content)?;

@@ -33,9 +33,6 @@ use crate::sys::process::children_cpu;
 
 /// Branches that differ much each need a seed of their own.
 const SLOTS: usize = 4;
-/// A seed is renewed once the objects that it has lacked add up to this share of those that it has. By then, doing
-/// without has cost about as much as renewing does.
-const RENEWED_AFTER: f64 = 0.25;
 /// Once a seed's history has turned out not to be wanted, the next leaves out this many of the newest commits.
 const FIRST_MARGIN: u32 = 32;
 /// How often a builder waits for another's seed before it makes its own.
@@ -123,8 +120,9 @@ impl<'a> Seeding<'a> {
             let newest = seen.first().map(|seed| seed.manifest.checksums.clone());
             let mut parent = None;
             if let Some(join) = self.plan(runner, seen)? {
+                let cpu_before = children_cpu();
                 if self.write(runner, part, &join)? {
-                    self.note_use(runner, join);
+                    self.note_use(runner, join, children_cpu() - cpu_before);
                     return Ok(Some(CacheResult::Seeded));
                 }
                 parent = Some(join.seed);
@@ -231,14 +229,16 @@ impl<'a> Seeding<'a> {
         Ok(is_written)
     }
 
-    fn note_use(&mut self, runner: &mut Runner, Join { seed, remainder, .. }: Join) {
+    /// `cpu` is what git has spent on the remainder.
+    fn note_use(&mut self, runner: &mut Runner, Join { seed, remainder, .. }: Join, cpu: Duration) {
         seed.note_use();
         self.seeds.tally.set(Counter::Unseeded(self.seeds.key), 0);
         runner.admission.count_cache(|_, seeds| seeds.used += 1);
         let left_out = seed.manifest.history.as_ref().map_or(0, |history| history.left_out);
-        let missed = (remainder.objects.len() as u64).saturating_sub(left_out);
-        let enough = (seed.manifest.objects as f64 * RENEWED_AFTER).ceil() as u64;
-        if seed.count_missed(missed, enough).unwrap_or(false) {
+        let objects = remainder.objects.len() as u64;
+        // A new seed would leave as much out.
+        let share = objects.saturating_sub(left_out) as f64 / objects.max(1) as f64;
+        if seed.count_missed(cpu.mul_f64(share)).unwrap_or(false) {
             self.worn = Some(seed);
         }
     }
@@ -304,14 +304,15 @@ impl<'a> Seeding<'a> {
             store.note_too_large(key);
         }
         let (draft, history) = filled.context("cannot make a seed")?;
+        let cost = children_cpu() - cpu_before;
         if parent.is_none() {
-            self.seeds.note_cost(children_cpu() - cpu_before);
+            self.seeds.note_cost(cost);
         }
         // Once the pack has been cleared, nothing of it may stay behind in a seed.
         if parent.is_none() && self.seeds.is_of_a_small_kind() || is_unlinked(&part.file) {
             return Ok(false);
         }
-        draft.publish(name, self.hash, history)?;
+        draft.publish(name, self.hash, cost, history)?;
         runner.admission.count_cache(|_, seeds| seeds.made += 1);
         Ok(true)
     }

@@ -42,15 +42,22 @@ fn ssh_is_enabled_by_the_right_way_for_its_shell_and_disabled_to_the_byte() {
         has(&guest.sh("git-throttle doctor").finish().out, "git-throttle enable ssh");
         let unasked = guest.sh("git-throttle enable ssh").finish();
         has(&unasked.out, "    + MaxStartups 500");
+        has(
+            &unasked.out,
+            "keep the contents of repositories in /var/cache/git-throttle: up to 4.0 GiB, for 1day at most",
+        );
+        lacks(&guest.sh("git-throttle enable ssh --no-cache").finish().out, "pack_objects_cache");
         assert_eq!((unasked.code, state(&guest)), (1, before.clone()));
 
-        let said = guest.sh("git-throttle enable ssh --yes --cache").ok();
+        let said = guest.sh("git-throttle enable ssh --yes").ok();
         ["Then reload sshd", "Protected: a request by ssh"].iter().for_each(|part| has(&said, part));
         let enabled = state(&guest);
         has(&guest.sh("git-throttle enable ssh --yes --cache").ok(), "nothing to change");
         assert_eq!(state(&guest), enabled);
         has(&guest.sh("/usr/sbin/sshd -T -C user=git").ok(), "setenv KEPT=a b");
+        guest.sh(&format!("git clone -q {URL} /tmp/cached; ls /var/cache/git-throttle/*/*.pack")).ok();
         guest.sh("rm /etc/git-throttle/conf.d/cache.toml").ok();
+        has(&guest.sh("git-throttle enable ssh --yes").ok(), "nothing to change");
         check_protected(&guest, URL, HOOK, "ssh");
 
         guest.sh("git-throttle disable").ok();

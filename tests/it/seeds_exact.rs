@@ -1,0 +1,111 @@
+//! A pack from a seed has exactly the objects that plain git sends, each once, for any client.
+
+use crate::seeds::{built, compare, fetch, job, site, usual};
+use crate::support::*;
+
+const CHANGES: [&str; 16] = [
+    "echo $N >> d$((N % 4))/f$((N % 4 + 8)); git commit -qam edit; git push -qf ../repo.git main",
+    "echo secret $N > secret; git add secret; git commit -qm secret; git push -qf ../repo.git main",
+    "git checkout -q HEAD~9 -- d0; git commit -q --allow-empty -m revert; git push -qf ../repo.git main",
+    "git reset -q --hard HEAD~1; git push -qf ../repo.git main",
+    "git reset -q --hard HEAD~1; git push -qf ../repo.git main; git -C ../repo.git gc -q --prune=now",
+    "git checkout -qB side main~2; echo $N > side$N; git add .; git commit -qm side; git push -qf ../repo.git side; git checkout -q main",
+    "git push -q ../repo.git :side || true",
+    "git checkout -qB topic main~3; echo $N > topic$N; git add .; git commit -qm topic; git checkout -q main; git merge -q --no-edit topic; git push -qf ../repo.git main",
+    "git -C ../repo.git repack -qadb; git -C ../repo.git multi-pack-index write",
+    "git -C ../repo.git tag -fam $N v$((N % 2)) main~$((N % 3))",
+    "cd ../repo.git; git tag -fam inner inner main~1; git -c advice.nestedTag=false tag -fam outer outer inner; git tag -d inner",
+    "git -C ../repo.git tag -fam file file main:d1/f9; git -C ../repo.git tag -fam tree tree main~1:d2",
+    "git -C ../repo.git tag -d v0 v1 file || true",
+    "git -C ../repo.git update-ref refs/hidden/h main; git -C ../repo.git config transfer.hideRefs refs/hidden; git reset -q --hard HEAD~1; git push -qf ../repo.git main",
+    "git -C ../repo.git replace -f main main~2",
+    "cd ..; mv repo.git parent$N.git; git clone -q --mirror --shared parent$N.git repo.git",
+];
+
+#[test]
+fn over_random_histories_a_fetch_holds_exactly_what_plain_git_sends() {
+    let namespace =
+        "git -C repo.git update-ref refs/namespaces/n/refs/heads/main main~1; export GIT_NAMESPACE=n";
+    let all =
+        |options: &str| format!("git fetch -q --tags {options} origin '+refs/heads/*:refs/remotes/origin/*'");
+    let checkout = "; git reset -q --hard got";
+    let jobs = [
+        ("", fetch("--depth 1", "main")),
+        ("", fetch("--depth 7", "main")),
+        ("", fetch("--depth 1 --tags", "main")),
+        ("", fetch("--depth 3 --filter=tree:2", "main")),
+        ("", fetch("--depth 1 --no-tags --filter=tree:0", "main") + checkout),
+        ("", fetch("", "main")),
+        ("", fetch("--filter=blob:limit=3950", "main")),
+        ("", all("")),
+        ("", all("--filter=blob:none")),
+        ("", all("--filter=tree:0")),
+        (namespace, fetch("", "main")),
+        (namespace, fetch("--depth 1", "main")),
+    ];
+    let first_seed = std::env::var("TEST_SEED").map_or(0, |seed| seed.parse().unwrap());
+    for (seed, (git, hash)) in
+        (first_seed..).zip(gits().into_iter().zip(["sha1", "sha256"].into_iter().cycle()))
+    {
+        let (sandbox, mut random) = (site(git, hash, ""), fastrand::Rng::with_seed(seed));
+        let mut order = CHANGES;
+        random.shuffle(&mut order);
+        // A few jobs keep coming back, so that they find their seeds.
+        let jobs = random.choose_multiple(jobs.iter(), 5);
+        for (number, change) in order.into_iter().enumerate() {
+            sandbox.sh(&format!("N={number}; cd work; {change}")).ok();
+            for (prefix, commands) in random.choose_multiple(jobs.iter(), 3) {
+                compare(&sandbox, prefix, commands);
+            }
+        }
+        assert!(sandbox.json("cache")["seeded"].as_u64() >= Some(10), "seed {seed}");
+        assert_eq!(sandbox.logged("fault"), Vec::<serde_json::Value>::new(), "seed {seed}");
+    }
+}
+
+#[test]
+fn a_file_that_a_revert_brings_back_is_sent_once_and_tags_of_old_commits_are_sent() {
+    for git in gits() {
+        let sandbox = site(git, "sha1", "");
+        let jobs = [fetch("", "main"), "git fetch -q --tags --filter=blob:none origin main:got".into()];
+        sandbox.sh("git -C repo.git tag -am file file main:d1/f9").ok();
+        for change in
+            [":", CHANGES[2], CHANGES[9], CHANGES[10], "git -C ../repo.git tag -fam other file main:d1/f13"]
+        {
+            sandbox.sh(&format!("N=2; cd work; {change}")).ok();
+            jobs.iter().for_each(|commands| compare(&sandbox, "", commands));
+        }
+        assert_eq!(built(&sandbox, "scratch"), 0);
+    }
+}
+
+#[test]
+fn jgit_libgit2_and_dulwich_take_a_joined_pack() {
+    needs!("jgit", "dulwich", "socat", "/usr/bin/python3");
+    let sandbox = usual("");
+    let port = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
+    let greeting =
+        "length=$(dd bs=1 count=4 status=none); dd bs=1 count=$((0x$length - 4)) of=/dev/null status=none";
+    sandbox.script("daemon", &format!("{greeting}; exec $HOME/serve $HOME/repo.git"));
+    let _daemon = sandbox
+        .sh(&format!("exec socat TCP-LISTEN:{port},bind=127.0.0.1,reuseaddr,fork EXEC:$HOME/daemon"))
+        .start();
+    let url = format!("git://127.0.0.1:{port}/repo.git");
+    until("it serves", || sandbox.sh(&format!("git ls-remote {url}")).finish().code == 0);
+    let clients = [
+        format!("jgit clone {url} x"),
+        format!("/usr/bin/python3 -c 'import pygit2; pygit2.clone_repository(\"{url}\", \"x\")'"),
+        format!("dulwich clone --depth 3 {url} x"),
+    ];
+    let seeded = || sandbox.json("cache")["seeded"].as_u64().unwrap();
+    for client in clients {
+        sandbox.sh(&format!("rm -rf x; {client}")).ok();
+        sandbox.sh("cd work; echo more >> d0/f4; git commit -qam more; git push -q ../repo.git main").ok();
+        let before = seeded();
+        sandbox.sh(&format!("rm -rf x; {client}; git -C x fsck --strict; cmp x/d0/f4 work/d0/f4")).ok();
+        assert_eq!(seeded(), before + 1, "{client}");
+    }
+    // These two are too old to ask for a shallow clone, so JGit is handed one.
+    sandbox.sh(&job("x", &fetch("--depth 2", "main"))).ok();
+    sandbox.sh("git init -q y; cd y; cat ../x/.git/objects/pack/*.pack | jgit index-pack; git cat-file -e $(git -C ../work rev-parse main:d0/f4)").ok();
+}
