@@ -171,6 +171,7 @@ impl<'a> Builder<'a> {
         let built = Seeding::new(seeds, self.recipe, runner).and_then(|mut seeding| {
             Ok(seeding.build(runner, part, &mut wait)?.map(|result| (seeding, result)))
         });
+        seeds.note_help(matches!(built, Ok(Some((_, CacheResult::Seeded)))));
         match built {
             Ok(Some((seeding, result))) => {
                 runner.admission.spent.cache = Some(result);

@@ -124,7 +124,7 @@ impl<'a> Recipe<'a> {
     }
 
     fn words(&self) -> impl Iterator<Item = &[u8]> {
-        self.launch.argv.iter().filter(|&word| word != "--progress").map(|word| word.as_bytes())
+        pack_request::shaping(&self.launch.argv).map(|word| word.as_bytes())
     }
 
     /// `None` if the pack must not be cached.
@@ -161,7 +161,7 @@ impl<'a> Recipe<'a> {
         let store = repository::object_store()?;
         let mut digest = self.digest_of_graph(&store);
         let depth = (self.has("--shallow-file"), self.request.is_at_depth_1());
-        add(&mut digest, format!("seed {sort:?} {depth:?} {:?} {}", self.filter(), shape.wants.ilog2()));
+        add(&mut digest, format!("seed {sort:?} {depth:?} {:?} {}", self.filter(), shape.wants.ilog(16)));
         Some(Key::new(&store, digest))
     }
 

@@ -26,7 +26,7 @@ pub enum Counter<'a> {
     Requests(u32),
     /// The same for a kind of request, by the key of its seeds.
     RequestsOfKind(&'a Key),
-    /// How many of that kind in a row found no seed to use.
+    /// How many of that kind in a row no seed has helped.
     Unseeded(&'a Key),
     /// 1 if the last pack of that kind that git built from scratch was small.
     Small(&'a Key),

@@ -15,7 +15,7 @@ use crate::sys::process::{Launch, feed_stdin};
 use crate::text::fingerprint;
 
 /// The arguments of `pack-objects` whose effect on a pack we know.
-const USUAL_ARGUMENTS: [&str; 11] = [
+const USUAL_ARGUMENTS: [&str; 10] = [
     "git",
     "--shallow-file",
     "",
@@ -24,7 +24,6 @@ const USUAL_ARGUMENTS: [&str; 11] = [
     "--thin",
     "--stdout",
     "--shallow",
-    "--progress",
     "--delta-base-offset",
     "--include-tag",
 ];
@@ -45,6 +44,11 @@ pub struct Shape {
     pub hash: Hash,
 }
 
+/// All `arguments` but those that only say whether to show progress.
+pub fn shaping(arguments: &[OsString]) -> impl Iterator<Item = &OsString> {
+    arguments.iter().filter(|&word| word != "--progress" && word != "--quiet")
+}
+
 pub fn has(arguments: &[OsString], option: &str) -> bool {
     arguments.iter().any(|word| word == option)
 }
@@ -57,7 +61,7 @@ impl Shape {
     /// What tells this kind of pack from others, given the `arguments` of `pack-objects`.
     pub fn form(&self, arguments: &[OsString]) -> Vec<u8> {
         let counts = [self.wants.max(1).ilog2() as u8, (self.haves > 0).into(), (self.shallows > 0).into()];
-        let words = arguments.iter().filter(|&word| word != "--progress").map(|word| word.as_bytes());
+        let words = shaping(arguments).map(|word| word.as_bytes());
         words.chain([&counts[..]]).collect::<Vec<_>>().join(&0)
     }
 
@@ -77,7 +81,7 @@ impl Shape {
             |filter: &str| ["blob:none", "tree:0"].contains(&filter) || filter.starts_with("blob:limit=");
         self.haves == 0
             && self.wants > 0
-            && arguments.iter().all(is_known)
+            && shaping(arguments).all(is_known)
             && has(arguments, "--delta-base-offset")
             && (has(arguments, "--shallow-file")
                 || self.shallows == 0 && filter(arguments).is_none_or(judges_each_object))

@@ -137,7 +137,7 @@ fn a_pack_that_nobody_waits_for_is_given_up_after_max_age_or_when_it_is_cancelle
 
     let sandbox = cached("");
     let work = give_up(&sandbox);
-    until("its client has gone", || crate::history::records(&sandbox).len() == 1);
+    until("its client has gone", || sandbox.json("report")["total"]["operations"] == 1);
     has(&sandbox.throttle(&["cancel", "--repo", "repo"]).ok(), "cancelled");
     until("the work stops", || !alive(work));
 
@@ -329,12 +329,13 @@ fn max_size_counts_blocks_and_a_miss_does_not_list_the_folder() {
     let sandbox = Sandbox::new(&config("max_size = '1MiB'")).with_repo();
     sandbox.clone_to("first").ok();
     sandbox.await_count("hosting", "running", 0);
+    sandbox.configure(&config("max_size = '1MiB'\nseed_max_age = 'off'"));
     let folder = files(&sandbox, "pack")[0].with_file_name("");
     (0..1000).for_each(|number| write(folder.join(format!("{:016}-{number:040}.pack", 0)), "x"));
     sandbox
         .shimmed("strace -fyo trace -e trace=getdents64 git clone -q --depth 1 file://$HOME/repo.git second")
         .ok();
-    lacks(&read(sandbox.path("trace")), "/cache/");
+    lacks(&read(sandbox.path("trace")), &format!("{}>", folder.components().as_path().display()));
     sandbox.json("cache");
     assert!(sandbox.sh("du -sB1 cache/* | cut -f1").ok().trim().parse::<u64>().unwrap() <= 1 << 20);
     assert!(files(&sandbox, "pack").len() > 100);

@@ -67,10 +67,12 @@ fn a_fetchs_cpu_time_is_the_kernels_own_count() {
     for config in [String::new(), fixed(2)] {
         let sandbox = Sandbox::new(&config).with_repo();
         sandbox.sh("cd work; for n in $(seq 6); do seq $n 100000 | shuf > f$n; done; git add .; git commit -qm big; git push -q ../repo.git main").ok();
+        // The first request pays for setting the pool up, and that is not the fetch's.
+        sandbox.sh("shims/git-upload-pack --advertise-refs repo.git").ok();
         let script = "TIMEFORMAT='%U %S'; time shims/git-upload-pack repo.git > reply";
         let said = sandbox.command("bash").args(["-c", script]).fed(sandbox.clone_request()).err;
         let kernel: f64 = said.split_whitespace().map(|part| part.parse::<f64>().unwrap()).sum();
-        let record = records(&sandbox).remove(0);
+        let record = records(&sandbox).remove(1);
         assert!((record["cpu"].as_f64().unwrap() / kernel - 1.0).abs() < 0.15, "{kernel}: {record}");
         let share =
             record["bytes"].as_f64().unwrap() / sandbox.path("reply").metadata().unwrap().len() as f64;

@@ -163,9 +163,7 @@ fn a_refusal_at_the_pack_stage_is_readable_in_jgit_dulwich_and_libgit2() {
 class Show(pygit2.RemoteCallbacks):
     def sideband_progress(self, text): print(text, file=sys.stderr)
 pygit2.clone_repository(*sys.argv[1:], callbacks=Show())'";
-    // Debian's launcher leaves these out.
-    let jars = "org.eclipse.jgit.lfs org.eclipse.jgit.http.apache httpclient httpcore commons-logging";
-    let jgit = format!("JGIT_CLASSPATH=$(printf '/usr/share/java/%s.jar:' {jars}) jgit clone --quiet");
+    let jgit = format!("{JGIT} clone --quiet");
     let dulwich = dulwich + " clone";
     let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
     listener.set_nonblocking(true).unwrap();

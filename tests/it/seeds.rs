@@ -134,23 +134,23 @@ fn the_job_of_each_ci_system_starts_from_a_seed() {
     sandbox.sh("for n in 3 9 20; do git -C repo.git tag -am $n v$n main~$n; done").ok();
     for round in 0..3 {
         push(&sandbox, &format!("echo {round} >> d0/f4"), "main");
-        fs::write(sandbox.path("built"), "").unwrap();
         jobs.iter().for_each(|commands| compare(&sandbox, "", commands));
     }
-    // A lone commit, or the trees of one, are too few objects for a seed to help.
-    assert_eq!(built(&sandbox, "scratch") + sandbox.logged("fault").len(), 0);
+    assert_eq!(sandbox.logged("fault").len(), 0);
     let report = sandbox.throttle(&["report", "--json", "--by", "kind"]).ok();
     let rows = serde_json::from_str::<serde_json::Value>(&report).unwrap()["rows"].take();
     let count =
         |kind: &str| &rows.as_array().unwrap().iter().find(|row| row["name"] == kind).unwrap()["operations"];
     assert_eq!(["shallow_clone", "clone", "lazy_fetch"].map(count), [3 * 4, 3 * 2, 3 * 3]);
     let records = crate::history::records(&sandbox);
-    let last_jobs = records
+    // No seed can help with a lone commit, and one has the trees of so small a repository too seldom.
+    let last_round = records
         .iter()
         .rev()
         .filter(|record| record["extra"].is_null() && record["kind"] != "listing")
         .take(9);
-    assert!(last_jobs.filter(|record| record["cache"] == "seeded" || record["cache"] == "hit").count() >= 8);
+    let unhelped = last_round.filter(|record| record["cache"] != "seeded" && record["cache"] != "hit");
+    assert_eq!(unhelped.filter(|record| record["bytes"].as_u64() > Some(10_000)).count(), 0);
 }
 
 #[test]
@@ -163,7 +163,12 @@ fn a_push_to_another_branch_or_a_new_tag_does_not_throw_the_work_away() {
         compare(&sandbox, "", &fetch("", "main"));
         sandbox.sh(&format!("git -C repo.git tag -am new v{number} main~{number}")).ok();
     }
-    assert_eq!((heavy(&sandbox), &sandbox.json("cache")["hits"]), (1, &4.into()));
+    assert_eq!(
+        (heavy(&sandbox), &sandbox.json("cache")["hits"]),
+        (1, &4.into()),
+        "{}",
+        read(sandbox.path("built"))
+    );
 }
 
 #[test]
@@ -195,6 +200,17 @@ fn a_crawler_that_clones_each_repository_once_leaves_two_seeds() {
     assert_eq!((files(&sandbox, "seed").len(), heavy(&sandbox)), (2, 6));
     compare(&sandbox, "REPO=r5.git", &fetch("", "main"));
     assert_eq!(files(&sandbox, "seed").len(), 3);
+}
+
+#[test]
+fn seeds_that_keep_failing_to_help_are_tried_ever_more_seldom() {
+    let sandbox = usual("");
+    for round in 0..12 {
+        push(&sandbox, &format!("for file in d*/*; do echo {round} >> $file; done"), "main");
+        sandbox.sh(&job("x", &fetch("--depth 1", "main"))).ok();
+        settle(&sandbox);
+    }
+    assert_eq!([built(&sandbox, "seed"), built(&sandbox, "scratch")], [6, 6]);
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! A pack from a seed has exactly the objects that plain git sends, each once, for any client.
 
-use crate::seeds::{built, compare, fetch, job, site, usual};
+use crate::seeds::{built, commit, compare, fetch, job, site, usual};
 use crate::support::*;
 
 const CHANGES: [&str; 16] = [
@@ -21,6 +21,10 @@ const CHANGES: [&str; 16] = [
     "git -C ../repo.git replace -f main main~2",
     "cd ..; mv repo.git parent$N.git; git clone -q --mirror --shared parent$N.git repo.git",
 ];
+
+fn gits_and_the_newest() -> Vec<std::path::PathBuf> {
+    gits().into_iter().chain(available(&[NEWEST_GIT]).then(|| NEWEST_GIT.into())).collect()
+}
 
 #[test]
 fn over_random_histories_a_fetch_holds_exactly_what_plain_git_sends() {
@@ -45,7 +49,7 @@ fn over_random_histories_a_fetch_holds_exactly_what_plain_git_sends() {
     ];
     let first_seed = std::env::var("TEST_SEED").map_or(0, |seed| seed.parse().unwrap());
     for (seed, (git, hash)) in
-        (first_seed..).zip(gits().into_iter().zip(["sha1", "sha256"].into_iter().cycle()))
+        (first_seed..).zip(gits_and_the_newest().into_iter().zip(["sha1", "sha256"].into_iter().cycle()))
     {
         let (sandbox, mut random) = (site(git, hash, ""), fastrand::Rng::with_seed(seed));
         let mut order = CHANGES;
@@ -58,24 +62,35 @@ fn over_random_histories_a_fetch_holds_exactly_what_plain_git_sends() {
                 compare(&sandbox, prefix, commands);
             }
         }
-        assert!(sandbox.json("cache")["seeded"].as_u64() >= Some(10), "seed {seed}");
+        assert!(
+            sandbox.json("cache")["seeded"].as_u64() >= Some(5),
+            "seed {seed}: {}",
+            sandbox.json("cache")
+        );
         assert_eq!(sandbox.logged("fault"), Vec::<serde_json::Value>::new(), "seed {seed}");
     }
 }
 
 #[test]
 fn a_file_that_a_revert_brings_back_is_sent_once_and_tags_of_old_commits_are_sent() {
-    for git in gits() {
+    for git in gits_and_the_newest() {
         let sandbox = site(git, "sha1", "");
-        let jobs = [fetch("", "main"), "git fetch -q --tags --filter=blob:none origin main:got".into()];
-        sandbox.sh("git -C repo.git tag -am file file main:d1/f9").ok();
-        for change in
-            [":", CHANGES[2], CHANGES[9], CHANGES[10], "git -C ../repo.git tag -fam other file main:d1/f13"]
-        {
-            sandbox.sh(&format!("N=2; cd work; {change}")).ok();
-            jobs.iter().for_each(|commands| compare(&sandbox, "", commands));
+        sandbox
+            .sh("cd work; echo > tiny; git add tiny; git commit -qm tiny; git push -q ../repo.git main")
+            .ok();
+        // A filter does not take out a file that is asked for by a tag.
+        for change in [":", "git -C repo.git tag -am file file main:tiny"] {
+            compare(
+                &sandbox,
+                &format!("[ -z \"$SERVER\" ] || {change}"),
+                &fetch("--tags --filter=blob:none", "main"),
+            );
         }
-        assert_eq!(built(&sandbox, "scratch"), 0);
+        for change in [":", CHANGES[2], CHANGES[9], CHANGES[10]] {
+            sandbox.sh(&format!("N=2; cd work; {change}")).ok();
+            compare(&sandbox, "", &fetch("", "main"));
+        }
+        assert_eq!([built(&sandbox, "seed"), built(&sandbox, "scratch")], [2, 0]);
     }
 }
 
@@ -93,7 +108,7 @@ fn jgit_libgit2_and_dulwich_take_a_joined_pack() {
     let url = format!("git://127.0.0.1:{port}/repo.git");
     until("it serves", || sandbox.sh(&format!("git ls-remote {url}")).finish().code == 0);
     let clients = [
-        format!("jgit clone {url} x"),
+        format!("{JGIT} clone {url} x"),
         format!("/usr/bin/python3 -c 'import pygit2; pygit2.clone_repository(\"{url}\", \"x\")'"),
         format!("dulwich clone --depth 3 {url} x"),
     ];
@@ -106,6 +121,8 @@ fn jgit_libgit2_and_dulwich_take_a_joined_pack() {
         assert_eq!(seeded(), before + 1, "{client}");
     }
     // These two are too old to ask for a shallow clone, so JGit is handed one.
+    sandbox.sh(&job("x", &fetch("--depth 2", &commit(&sandbox, 2)))).ok();
     sandbox.sh(&job("x", &fetch("--depth 2", "main"))).ok();
-    sandbox.sh("git init -q y; cd y; cat ../x/.git/objects/pack/*.pack | jgit index-pack; git cat-file -e $(git -C ../work rev-parse main:d0/f4)").ok();
+    let index = format!("git init -q y; cd y; cat ../x/.git/objects/pack/*.pack | {JGIT} index-pack");
+    sandbox.sh(&format!("{index}; git cat-file -e $(git -C ../work rev-parse main:d0/f4)")).ok();
 }

@@ -115,7 +115,7 @@ set_up_servers() {
 }
 
 protect_logins() {
-    protect ssh
+    protect ssh --no-cache
     takes_a_ticket $SSH
     sshd -T | grep -i '^maxstartups 500'
     # Its connection is no scheduling group of its own, and root's still is.

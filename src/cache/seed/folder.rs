@@ -31,11 +31,18 @@ pub struct Manifest {
     /// The CRC-32 of each file in `pack/`.
     pub checksums: BTreeMap<String, u32>,
     pub objects: u64,
-    /// The CPU time that it took to make.
-    pub cost_ms: u64,
+    pub cost: Cost,
     /// The largest pack of the object store when it was made. After a full repack, git's own packs may be much smaller.
     pub stored_as: Option<String>,
     pub history: Option<History>,
+}
+
+/// In milliseconds of CPU time.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Cost {
+    pub to_make: u64,
+    /// What it took to make the first of its line, which had no parent to copy from.
+    pub from_scratch: u64,
 }
 
 /// What a seed with a whole history has: all that `tips` lead to, and nothing else.
@@ -118,7 +125,7 @@ impl Seed {
         let counter =
             File::options().write(true).custom_flags(libc::O_NOFOLLOW).open(self.path.join(MISSED))?;
         let total_ms = counter.metadata()?.len() + cpu.as_millis() as u64;
-        let is_worn = total_ms > self.manifest.cost_ms;
+        let is_worn = total_ms > self.manifest.cost.to_make;
         counter.set_len(if is_worn { 0 } else { total_ms })?;
         Ok(is_worn)
     }

@@ -17,7 +17,7 @@ use crate::git::pack_file::{self, Base, DeltaHead, HEADER_BYTES, Hash, Index};
 use crate::git::trailer::Tail;
 use crate::sys::folder::Folder;
 
-/// A remainder cannot have deltas against the seed, so only its size bounds how much larger than git's own the pack is.
+/// If a remainder cannot have deltas against the seed, only its size bounds how much larger than git's own the pack is.
 const MOST_REMAINDER: f64 = 0.09;
 /// A shorter run of the seed costs less to write into the entry than to point to.
 const LEAST_POINTED_TO: u64 = 8 << 10;
@@ -171,7 +171,7 @@ impl Join {
             return Ok(true);
         }
         let mut command = git(&["pack-objects", "--quiet", "--stdout", "--delta-base-offset"]);
-        let is_thin = !self.remainder.edges.is_empty();
+        let is_thin = self.remainder.edges.is_some();
         let most_bytes = if is_thin { u64::MAX } else { (self.copied_bytes as f64 * MOST_REMAINDER) as u64 };
         if !is_thin {
             // Among a few unrelated files, the search for deltas costs much and finds little.

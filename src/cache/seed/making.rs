@@ -9,12 +9,11 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::time::Duration;
 
 use anyhow::{Context, Result};
 use fs2::FileExt;
 
-use super::folder::{self, History, MANIFEST, MISSED, Manifest, Seed, VERSION};
+use super::folder::{self, Cost, History, MANIFEST, MISSED, Manifest, Seed, VERSION};
 use super::wanted::git;
 use crate::cache::key::Key;
 use crate::cache::part;
@@ -103,7 +102,7 @@ impl<'a> Draft<'a> {
     }
 
     /// Gives it the `name` of a slot, in place of whatever is there.
-    pub fn publish(self, name: &str, hash: Hash, cost: Duration, history: Option<History>) -> Result<()> {
+    pub fn publish(self, name: &str, hash: Hash, cost: Cost, history: Option<History>) -> Result<()> {
         let mode = self.path.metadata()?.mode() & 0o7777;
         let (mut checksums, mut objects) = (BTreeMap::new(), None);
         for file in fs::read_dir(self.path.join("pack"))? {
@@ -120,7 +119,7 @@ impl<'a> Draft<'a> {
             version: VERSION,
             checksums,
             objects,
-            cost_ms: cost.as_millis() as u64,
+            cost,
             stored_as: repository::largest_pack(),
             history,
         };

@@ -13,8 +13,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 
+use self::folder::{Cost, History, Seed};
 pub use self::folder::{ENDING, is_fresh, open_file};
-use self::folder::{History, Seed};
 use self::join::{Damaged, Join};
 use self::making::Draft;
 use self::wanted::{Listing, Wanted, lines};
@@ -35,6 +35,9 @@ use crate::sys::process::children_cpu;
 const SLOTS: usize = 4;
 /// Once a seed's history has turned out not to be wanted, the next leaves out this many of the newest commits.
 const FIRST_MARGIN: u32 = 32;
+/// After this many requests in a row that no seed has helped, only some try: in the end, one in so many.
+const MOST_MISSES: u32 = 4;
+const TRIED_EVERY: u32 = 32;
 /// How often a builder waits for another's seed before it makes its own.
 const MOST_WAITS: u32 = 2;
 
@@ -69,12 +72,25 @@ impl Seeds<'_> {
 
     /// Counts a request, and returns whether it should look for a seed or make one.
     pub fn are_of_use(&self) -> bool {
-        let tally = self.tally;
-        let times = tally.count(Counter::RequestsOfKind(self.key), self.max_age);
+        let times = self.tally.count(Counter::RequestsOfKind(self.key), self.max_age);
+        // While seeds do not help, they are tried ever more seldom.
+        let misses = self.tally.get(Counter::Unseeded(self.key), self.max_age);
+        if misses > MOST_MISSES && !misses.is_power_of_two() && !misses.is_multiple_of(TRIED_EVERY) {
+            self.note_help(false);
+            return false;
+        }
         self.exist()
             || !self.is_of_a_small_kind()
                 && !self.store.is_too_large(self.key)
-                && tally.is_likely_to_pay(times, Counter::UnpaidSeeds)
+                && self.tally.is_likely_to_pay(times, Counter::UnpaidSeeds)
+    }
+
+    pub fn note_help(&self, has_helped: bool) {
+        if has_helped {
+            self.tally.set(Counter::Unseeded(self.key), 0);
+        } else {
+            self.tally.count(Counter::Unseeded(self.key), self.max_age);
+        }
     }
 
     fn is_of_a_small_kind(&self) -> bool {
@@ -150,18 +166,14 @@ impl<'a> Seeding<'a> {
             }
             let own = Seed::open(&self.seeds.store.folder, name.clone());
             let Some(join) = self.plan(runner, own.into_iter().collect())? else { return Ok(None) };
-            let result = if parent.is_some() { CacheResult::Seeded } else { CacheResult::Miss };
+            let Cost { to_make, from_scratch } = join.seed.manifest.cost;
+            let result = if to_make * 2 <= from_scratch { CacheResult::Seeded } else { CacheResult::Miss };
             return Ok(self.write(runner, part, &join)?.then_some(result));
         }
     }
 
-    /// While seeds of this kind go unused, they are made ever more seldom.
     fn is_worth_a_seed(&self, has_parent: bool) -> bool {
-        let Seeds { store, tally, key, max_age } = self.seeds;
-        !store.is_too_large(key)
-            && (has_parent
-                || !self.seeds.is_of_a_small_kind()
-                    && tally.count(Counter::Unseeded(key), max_age).is_power_of_two())
+        !self.seeds.store.is_too_large(self.seeds.key) && (has_parent || !self.seeds.is_of_a_small_kind())
     }
 
     fn index(&self, seed: &Seed) -> Option<Index> {
@@ -232,7 +244,6 @@ impl<'a> Seeding<'a> {
     /// `cpu` is what git has spent on the remainder.
     fn note_use(&mut self, runner: &mut Runner, Join { seed, remainder, .. }: Join, cpu: Duration) {
         seed.note_use();
-        self.seeds.tally.set(Counter::Unseeded(self.seeds.key), 0);
         runner.admission.count_cache(|_, seeds| seeds.used += 1);
         let left_out = seed.manifest.history.as_ref().map_or(0, |history| history.left_out);
         let objects = remainder.objects.len() as u64;
@@ -308,6 +319,11 @@ impl<'a> Seeding<'a> {
         if parent.is_none() {
             self.seeds.note_cost(cost);
         }
+        let to_make = cost.as_millis() as u64;
+        let cost = Cost {
+            to_make,
+            from_scratch: parent.map_or(to_make, |parent| parent.manifest.cost.from_scratch),
+        };
         // Once the pack has been cleared, nothing of it may stay behind in a seed.
         if parent.is_none() && self.seeds.is_of_a_small_kind() || is_unlinked(&part.file) {
             return Ok(false);

@@ -26,8 +26,8 @@ pub struct Object {
 #[derive(Clone, Default)]
 pub struct Listing {
     pub objects: Vec<Object>,
-    /// Commits that were left out, against whose files the objects may be sent as deltas.
-    pub edges: Vec<String>,
+    /// Commits that were left out, against whose files the objects may be sent as deltas. `None` if none may be.
+    pub edges: Option<Vec<String>>,
 }
 
 impl Listing {
@@ -37,7 +37,7 @@ impl Listing {
             let (id, path) = line.split_at(line.iter().position(|&byte| byte == b' ').unwrap_or(line.len()));
             let path = path.get(1..).unwrap_or_default();
             match id.strip_prefix(b"-") {
-                Some(edge) => listing.edges.push(str::from_utf8(edge)?.to_owned()),
+                Some(edge) => listing.edges.get_or_insert_default().push(str::from_utf8(edge)?.to_owned()),
                 None => listing.objects.push(Object {
                     id: hex::decode(id)?,
                     path: path[path.len().saturating_sub(LONGEST_PATH)..].to_vec(),
@@ -49,7 +49,7 @@ impl Listing {
 
     /// As `pack-objects` reads it.
     pub fn as_input(&self) -> Vec<u8> {
-        let mut input = lines("-", &self.edges);
+        let mut input = lines("-", self.edges.as_deref().unwrap_or_default());
         for Object { id, path } in &self.objects {
             let _ = input.write_all(&[hex::encode(id).as_bytes(), b" ", path, b"\n"].concat());
         }
@@ -163,15 +163,18 @@ impl Wanted {
         is_in_seed: impl Fn(&[u8]) -> bool,
     ) -> Result<Listing> {
         let mut listing = self.after(runner, tips)?;
-        if self.filter.is_some() {
+        listing.edges.get_or_insert_default();
+        if let Some(filter) = &self.filter {
             // A filter lets through a file that is asked for by its id, as a tag can do. It may be one of the tips' files.
             let peeled = Self::peel(runner, &self.wants)?.into_iter();
             let files: Vec<String> = peeled.filter(|&(_, is_commit)| !is_commit).map(|(id, _)| id).collect();
             if !files.is_empty() {
                 listing.merge(self.list(runner, &lines("", &files))?);
             }
-            // The pack must have the base of each delta, and the filter may have taken that out.
-            listing.edges.clear();
+            // The pack must have the base of each delta, and the filter may have taken out a file's last version.
+            if !files.is_empty() || filter.contains("blob:limit") {
+                listing.edges = None;
+            }
         }
         self.add_tags(runner, &mut listing, &is_in_seed)?;
         // Git looks only at the newest trees of the tips, so a file that a revert has brought back seems new.

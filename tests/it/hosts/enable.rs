@@ -44,7 +44,7 @@ fn ssh_is_enabled_by_the_right_way_for_its_shell_and_disabled_to_the_byte() {
         has(&unasked.out, "    + MaxStartups 500");
         has(
             &unasked.out,
-            "keep the contents of repositories in /var/cache/git-throttle: up to 4.0 GiB, for 1day at most",
+            "keep the contents of repositories in /var/cache/git-throttle: up to 4 GiB, for 24h00m at most",
         );
         lacks(&guest.sh("git-throttle enable ssh --no-cache").finish().out, "pack_objects_cache");
         assert_eq!((unasked.code, state(&guest)), (1, before.clone()));
@@ -75,7 +75,7 @@ fn gitolite_is_enabled_with_its_rules_and_never_as_plain_ssh() {
     let before = state(&guest);
     has(&guest.sh("git-throttle enable ssh --yes").finish().err, "run `git-throttle enable gitolite`");
     let said = guest
-        .sh("git-throttle enable gitolite --yes --observe; git-throttle enable; git-throttle doctor")
+        .sh("git-throttle enable gitolite --yes --no-cache --observe; git-throttle enable; git-throttle doctor")
         .ok();
     has(&said, "Observing: a request by gitolite");
     lacks(&said.to_lowercase(), " protected");

@@ -76,7 +76,7 @@ fn a_running_gitea_is_found_enabled_and_disabled() {
     unshared(&guest);
     let before = state(&guest);
     has(&guest.sh("git-throttle enable").ok(), "gitea     git        NOT protected  /srv/gitea/app.ini");
-    let unfinished = guest.sh("git-throttle enable gitea --yes").finish();
+    let unfinished = guest.sh("git-throttle enable gitea --yes --no-cache").finish();
     has(&unfinished.out, "Left to do: restart Gitea");
     assert_eq!(unfinished.code, 1);
     has(&guest.sh("git-throttle enable").ok(), "gitea     git        NOT protected");

@@ -214,7 +214,7 @@ fn nginx_is_protected_by_one_command_and_one_include_in_the_operators_own_locati
         "nginx     www-data   NOT protected  /etc/nginx/git.conf\n"
     );
     let include = "include /etc/nginx/snippets/git-throttle-backend.conf;";
-    let unfinished = guest.sh("git-throttle enable nginx --yes").finish();
+    let unfinished = guest.sh("git-throttle enable nginx --yes --no-cache").finish();
     has(&unfinished.out, include);
     assert_eq!(unfinished.code, 1);
 

@@ -21,6 +21,9 @@ pub const BINARY: &str = env!("CARGO_BIN_EXE_git-throttle");
 pub const SPIN: &str = "exec nice -n 19 sh -c 'until [ ! -d $HOME ] || [ -e $HOME/stop ]; do :; done'";
 /// Some tenths of a second of CPU time.
 pub const BURN: &str = "head -c 100000000 /dev/zero | sha256sum >/dev/null";
+/// Debian's launcher lacks some of its own libraries.
+pub const JGIT: &str = "JGIT_CLASSPATH=$(printf '/usr/share/java/%s.jar:' org.eclipse.jgit.lfs org.eclipse.jgit.http.apache \
+    httpclient httpcore commons-logging) jgit";
 pub const NEWEST_GIT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/target/tools/newest-git/bin/git");
 pub const NEWEST_SSHD: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/target/tools/newest-ssh/bin/sshd");
 const PATIENCE: Duration = Duration::from_secs(60);
