@@ -86,6 +86,14 @@ pub fn fingerprint(bytes: &[u8]) -> u64 {
         .fold(0xcbf2_9ce4_8422_2325, |hash, &byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3))
 }
 
+/// Keeps the end of a text that is too long: that is where repositories differ.
+pub fn padded<const N: usize>(text: &[u8]) -> [u8; N] {
+    let tail = &text[text.len().saturating_sub(N)..];
+    let mut field = [0; N];
+    field[..tail.len()].copy_from_slice(tail);
+    field
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

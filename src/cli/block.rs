@@ -5,10 +5,11 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 
-use super::common::{length, open_or_make_pool, warn_unless_enforcing};
+use super::common::{length, open_or_make_pool, warn, warn_unless_enforcing};
 use super::target;
 use crate::control::blocking::{self, Blocked};
 use crate::pool::Setup;
+use crate::text::printable;
 
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("target").required(true))]
@@ -18,6 +19,9 @@ pub struct Block {
     /// Lift the block after this long, such as 90s or 2h
     #[arg(long = "for", value_name = "DURATION", value_parser = length)]
     length: Option<Duration>,
+    /// Why, for status and the log; the client is not told
+    #[arg(long, value_name = "TEXT", default_value = "", hide_default_value = true)]
+    reason: String,
 }
 
 #[derive(clap::Args)]
@@ -31,12 +35,15 @@ pub struct Unblock {
 }
 
 pub fn block(arguments: &Block, setup: &Setup, out: &mut impl Write) -> Result<()> {
-    let target = arguments.target.target().context("name a client or a repository")?;
-    let Blocked { running, is_kept } =
-        blocking::block(&mut open_or_make_pool(setup)?, target, arguments.length)?;
+    let target = arguments.target.target().context("name a client, a repository or a user agent")?;
+    let (mut connection, reason) = (open_or_make_pool(setup)?, printable(arguments.reason.as_bytes()));
+    let Blocked { running, is_kept } = blocking::block(&mut connection, target, arguments.length, &reason)?;
     writeln!(out, "blocked {target} {}", blocking::describe_end(arguments.length))?;
     if running > 0 {
         writeln!(out, "{running} of its operations are still running; `git-throttle cancel` ends them")?;
+    }
+    if let Some(doubt) = blocking::doubt(&connection, target) {
+        warn(doubt);
     }
     warn_unless_enforcing(setup, "a block");
     is_kept.context("the block holds for now, but a reboot would end it")

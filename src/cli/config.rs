@@ -11,6 +11,7 @@ use super::common::{FAULTY, print_json, warn};
 use super::target::existing_repo;
 use crate::cache::Store;
 use crate::config::{Plan, Setting};
+use crate::policy::budget::Budget;
 use crate::policy::class::{Membership, Rule};
 use crate::policy::pattern::Requester;
 use crate::policy::pool::Pool;
@@ -54,6 +55,7 @@ impl Request {
         let service = self.service.as_deref().unwrap_or("upload-pack");
         Requester {
             address: self.address.or(client.parse().ok()),
+            is_anonymous: Requester::called(&client).is_anonymous,
             repo: existing_repo(&repo).unwrap_or(repo),
             service: service.strip_prefix("git-").unwrap_or(service).into(),
             client,
@@ -63,22 +65,26 @@ impl Request {
 }
 
 fn print_class(
-    Membership { name, class, exempt }: &Membership,
+    Membership { name, class, budget, exempt }: &Membership,
     json: bool,
     out: &mut impl Write,
 ) -> Result<()> {
     let (priority, max): (&str, _) = (class.priority.into(), (class.max > 0).then_some(class.max));
     if json {
         return print_json(
-            &json!({ "version": 1, "class": name, "priority": priority, "max": max, "exempt": exempt }),
+            &json!({ "version": 1, "class": name, "priority": priority, "max": max, "budget": budget, "exempt": exempt }),
             out,
         );
     }
+    let rates = budget.iter().flat_map(Budget::rates);
     let terms = if *exempt { "exempt".into() } else { format!("{priority} priority") };
     Ok(writeln!(
         out,
-        "class {name}: {terms}{}",
-        max.map(|max| format!(", at most {max} at once")).unwrap_or_default()
+        "class {name}: {terms}{}{}",
+        max.map(|max| format!(", at most {max} at once")).unwrap_or_default(),
+        rates
+            .map(|(resource, rate)| format!(", {} {}", <&str>::from(resource), rate.written))
+            .collect::<String>()
     )?)
 }
 
@@ -101,6 +107,18 @@ fn print_rule(rule: &Rule, setup: &Setup, out: &mut impl Write) -> Result<()> {
         if ![json!([]), json!(false), Value::Null].contains(&fields[key]) {
             writeln!(out, "{key} = {}", fields[key])?;
         }
+    }
+    if let Some(anonymous) = rule.anonymous {
+        writeln!(out, "anonymous = {anonymous}")?;
+    }
+    if let Some(max) = &rule.client_max {
+        writeln!(out, "per_client.max = {}", json!(max))?;
+    }
+    if let Some(budget) = &rule.budget {
+        for (resource, rate) in budget.rates() {
+            writeln!(out, "budget.{} = {}", <&str>::from(resource), json!(rate.written))?;
+        }
+        writeln!(out, "budget.per = {}", json!(budget.per))?;
     }
     Ok(())
 }
@@ -128,7 +146,7 @@ pub fn run(arguments: &Arguments, setup: &Setup, state_dir_flag: bool, out: &mut
     }
     // The faults come last, and matter even if nobody reads the rest.
     let _ = out.flush();
-    settings.iter().filter_map(Setting::remark).for_each(|remark| warn(remark.at(file)));
+    setup.config.remarks(&settings).iter().for_each(|remark| warn(remark.at(file)));
     plan.faults.iter().for_each(|fault| warn(fault.at(file)));
     Ok(if plan.faults.is_empty() { 0 } else { FAULTY })
 }

@@ -9,14 +9,14 @@ use clap::{CommandFactory, Parser, Subcommand};
 
 use super::common::{FAILED, FAULTY, pool_name, warn};
 use super::{
-    block, cache, cancel, config, disable, doctor, enable, health, install_shims, metrics, pause, repack,
-    report, shell, simulate, status, storm, top,
+    block, cache, cancel, config, disable, doctor, enable, forget, health, install_shims, metrics, pause,
+    repack, report, shell, simulate, status, storm, top,
 };
 use crate::config::Places;
 use crate::policy::pool::Pool;
 use crate::pool::Setup;
 use crate::shim::callback::Handover;
-use crate::shim::{command as under_ticket, pack_stage};
+use crate::shim::{cgi, command as under_ticket, pack_stage};
 
 /// Keeps a git server responsive under a storm of clones.
 #[derive(Parser)]
@@ -59,10 +59,12 @@ enum Command {
     Resume,
     /// End work that runs or waits
     Cancel(cancel::Arguments),
-    /// Refuse a client, a range of addresses or a repository
+    /// Refuse a client, a range of addresses, a repository or a user agent
     Block(block::Block),
     /// Lift a block
     Unblock(block::Unblock),
+    /// Erase a client from the history, the log and the state
+    Forget(forget::Arguments),
     /// Show or clear the pack cache
     Cache(cache::Arguments),
     /// Repack a repository with a bitmap, as its owner and under a ticket
@@ -74,6 +76,12 @@ enum Command {
         pool: Pool,
         /// The command and its arguments
         #[arg(required = true, trailing_var_arg = true, value_name = "CMD")]
+        command: Vec<OsString>,
+    },
+    /// Run a CGI program such as cgit under a ticket, and refuse in HTTP
+    Cgi {
+        /// The program and its arguments
+        #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
         command: Vec<OsString>,
     },
     /// Serve SSH_ORIGINAL_COMMAND if it is a git service, as sshd's ForceCommand
@@ -109,6 +117,7 @@ pub fn main(argv: Vec<OsString>) -> u8 {
     let places = || Places::new(cli.config.clone(), cli.state_dir.clone());
     match cli.command {
         Command::Run { pool, command } => under_ticket::run(command, pool, places()),
+        Command::Cgi { command } => cgi::run(command, places()),
         Command::Shell(arguments) => {
             shell::run(&arguments, Places::ignoring_environment(cli.config, cli.state_dir))
         }
@@ -164,6 +173,7 @@ fn operate(command: &Command, cli: &Cli, setup: Setup, out: &mut impl Write) -> 
         Command::Cancel(arguments) => cancel::run(arguments, &setup, out),
         Command::Block(arguments) => block::block(arguments, &setup, out),
         Command::Unblock(arguments) => block::unblock(arguments, &setup, out),
+        Command::Forget(arguments) => forget::run(arguments, &setup, out),
         Command::Cache(arguments) => cache::run(arguments, setup, out),
         Command::InstallShims(arguments) => install_shims::run(arguments, &setup, out),
         Command::Storm(arguments) => storm::run(arguments, &setup, out),
@@ -173,7 +183,7 @@ fn operate(command: &Command, cli: &Cli, setup: Setup, out: &mut impl Write) -> 
             clap_complete::generate(*shell, &mut Cli::command(), "git-throttle", &mut script);
             Ok(out.write_all(&script)?)
         }
-        Command::Run { .. } | Command::Shell(_) | Command::PackObjectsHook { .. } => {
+        Command::Run { .. } | Command::Cgi { .. } | Command::Shell(_) | Command::PackObjectsHook { .. } => {
             unreachable!("these exec")
         }
     }

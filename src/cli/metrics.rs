@@ -10,6 +10,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 
 use crate::cache::Store;
+use crate::control::budgets::BudgetView;
 use crate::control::snapshot::{Observer, PoolView, Snapshot, Work};
 use crate::history::Total;
 use crate::log::ledger::Ledger;
@@ -128,6 +129,23 @@ impl Page {
         );
     }
 
+    fn budgets(&mut self, budgets: &[BudgetView]) {
+        let shares = budgets.iter().flat_map(|budget| {
+            budget.rates.keys().map(move |resource| {
+                let least =
+                    budget.accounts.iter().map(|account| account.shares[resource]).fold(1.0, f64::min);
+                (format!("class=\"{}\",resource=\"{resource}\"", budget.class), least.max(0.0))
+            })
+        });
+        self.series(
+            "budget_left_ratio",
+            "The share that is left in the emptiest accounts of a class.",
+            shares,
+        );
+        let used_up = budgets.iter().map(|budget| (format!("class=\"{}\"", budget.class), budget.used_up));
+        self.series("budgets_used_up", "Accounts of a class that have nothing left.", used_up);
+    }
+
     fn waits(&mut self, pools: &Pools) {
         self.family("wait_seconds", "histogram", "How long admitted operations waited.");
         for (pool, view) in pools {
@@ -170,6 +188,10 @@ fn render(snapshot: &Snapshot, page: &mut Page) {
         pool.interventions.cancelled
     });
     page.by_pool(pools, "blocked_total", "Operations refused by a block.", |pool| pool.interventions.blocked);
+    page.by_pool(pools, "over_budget_total", "Operations refused by a budget.", |pool| {
+        pool.interventions.over_budget
+    });
+    page.budgets(&snapshot.budgets);
     page.by_pool_and(
         pools,
         "decision",

@@ -8,6 +8,7 @@ mod config;
 mod disable;
 mod doctor;
 mod enable;
+mod forget;
 mod health;
 mod install_shims;
 mod main;

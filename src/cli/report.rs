@@ -7,26 +7,41 @@ use anyhow::{Result, ensure};
 use serde::Serialize;
 
 use super::common::{length, print_json, warn};
+use super::target;
 use super::view::{fit, wrap};
+use crate::config::Mode;
+use crate::history::Record;
 use crate::policy::class::DEFAULT;
+use crate::policy::operation::CGI_SERVICE;
 use crate::policy::pattern::Requester;
 use crate::pool::blocks::Blocks;
 use crate::pool::orders::Orders;
 use crate::pool::{Connection, Setup, accounting};
 use crate::report::findings::{self, Finding, Present};
-use crate::report::{By, COLUMNS, Observed, Row, Slice, Summary};
+use crate::report::{By, COLUMNS, Durations, FeltRow, Observed, Row, Slice, Summary};
 use crate::sys::clock::unix_ms;
 use crate::text;
 
 const MOST_ROWS: usize = 6;
+const USUAL_SPAN: Duration = Duration::from_secs(86400);
+const MOST_KINDS: usize = 5;
 const MOST_FINDINGS: usize = 4;
 const BARS: [char; 9] = [' ', '▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// How far back to look, such as 90m or 7d
-    #[arg(long, value_name = "DURATION", default_value = "24h", value_parser = span)]
-    since: Duration,
+    /// When the period starts: a time ago such as 90m or 7d, or a date in UTC [default: 24h before its end]
+    #[arg(long, value_name = "WHEN", value_parser = ago)]
+    since: Option<Duration>,
+    /// When it ends, in the same form [default: now]
+    #[arg(long, value_name = "WHEN", value_parser = ago)]
+    until: Option<Duration>,
+    /// Only this client: a name, a glob, an address or a range
+    #[arg(long, value_parser = target::client)]
+    client: Option<String>,
+    /// Only this repository: its path, the end of one, or a glob
+    #[arg(long, value_parser = target::repo)]
+    repo: Option<String>,
     /// What to add up by
     #[arg(long, default_value = "client")]
     by: By,
@@ -35,10 +50,28 @@ pub struct Arguments {
     json: bool,
 }
 
-fn span(text: &str) -> Result<Duration, String> {
-    Some(length(text)?)
-        .filter(|span| !span.is_zero())
-        .ok_or("expected more than no time; write it as 90m or 7d".into())
+/// How long ago `text` is.
+fn ago(text: &str) -> Result<Duration, String> {
+    let date = ["", ":00", " 00:00:00"]
+        .iter()
+        .find_map(|rest| humantime::parse_rfc3339_weak(&format!("{text}{rest}")).ok());
+    match date {
+        Some(date) => Ok(date.elapsed().unwrap_or_default()),
+        None => length(text).ok().filter(|time| !time.is_zero()).ok_or(
+            "expected a time ago such as 90m or 7d, or a date in UTC such as 2026-03-01 or 2026-03-01T08:00"
+                .into(),
+        ),
+    }
+}
+
+impl Arguments {
+    fn selects(&self, record: &Record) -> bool {
+        let is_repo = |pattern: &String| {
+            Requester { repo: record.repo.to_string(), ..Requester::default() }.is_repo(pattern)
+        };
+        self.client.as_ref().is_none_or(|pattern| Requester::called(&record.client).is_client(pattern))
+            && self.repo.as_ref().is_none_or(is_repo)
+    }
 }
 
 #[derive(Serialize)]
@@ -53,10 +86,13 @@ struct Report<'a> {
     version: u32,
     dir: String,
     by: By,
+    /// How long ago the period starts, and how long ago it ends.
     since_seconds: f64,
+    until_seconds: f64,
     damaged_lines: u64,
     total: &'a Row,
     observed: Observed,
+    felt: Vec<FeltRow>,
     findings: Vec<Finding>,
     timeline: &'a [Slice],
     rows: Vec<NamedRow<'a>>,
@@ -76,20 +112,30 @@ pub fn run(arguments: &Arguments, setup: &Setup, out: &mut impl Write) -> Result
     }
     let blocks = Blocks::read(Orders { setup, state: connection.as_ref().map(Connection::folder) });
     let cpus = setup.machine().cpus;
-    let mut summary = Summary::new(arguments.by, unix_ms() as f64 / 1e3, arguments.since, &general.cache);
+    let until = arguments.until.unwrap_or_default();
+    let since = arguments.since.unwrap_or(until + USUAL_SPAN);
+    ensure!(since > until, "the period must start before it ends: --since must be further back than --until");
+    let end = unix_ms() as f64 / 1e3 - until.as_secs_f64();
+    let mut summary = Summary::new(arguments.by, end, since - until, &general.cache);
     let mut damaged_lines = 0;
     for folder in setup.history_folders()? {
-        damaged_lines += history.read(&folder, arguments.since, |record| summary.add(record))?;
+        damaged_lines += history.read(&folder, since, |record| {
+            if until.is_zero() || record.time <= end {
+                summary.add(record, arguments.selects(record));
+            }
+        })?;
     }
     let timeline = summary.timeline.slices(cpus);
     let report = Report {
         version: 1,
         dir: history.path.to_string_lossy().into_owned(),
         by: arguments.by,
-        since_seconds: arguments.since.as_secs_f64(),
+        since_seconds: since.as_secs_f64(),
+        until_seconds: until.as_secs_f64(),
         damaged_lines,
         total: &summary.total,
         observed: summary.observed,
+        felt: summary.felt.rows(cpus),
         findings: find(&summary, setup, &blocks),
         timeline: &timeline,
         rows: summary.rows.sorted().into_iter().map(|(name, row)| NamedRow { name, row }).collect(),
@@ -102,19 +148,17 @@ pub fn run(arguments: &Arguments, setup: &Setup, out: &mut impl Write) -> Result
 
 fn find(summary: &Summary, setup: &Setup, blocks: &Blocks) -> Vec<Finding> {
     let classes = setup.config.classes(None);
-    let is_dealt_with = |client: &str| {
-        let address = client.trim_end_matches("/64").parse().ok();
-        let requester = Requester {
-            client: client.into(),
-            address,
-            service: "upload-pack".into(),
-            ..Requester::default()
-        };
-        blocks.against(&requester).is_some() || classes.of(&requester, 1.0).name != DEFAULT
+    let is_dealt_with = |requester: Requester| {
+        ["upload-pack", CGI_SERVICE].into_iter().any(|service| {
+            let requester = Requester { service: service.into(), ..requester.clone() };
+            blocks.against(&requester).is_some() || classes.of(&requester, 1.0).name != DEFAULT
+        })
     };
+    let general = &setup.config.general;
+    let is_observing = general.mode == Mode::Observe;
     findings::all(
         summary,
-        &Present { is_caching: setup.config.general.cache.enabled, is_dealt_with: &is_dealt_with },
+        &Present { is_caching: general.cache.enabled, is_observing, is_dealt_with: &is_dealt_with },
     )
 }
 
@@ -125,23 +169,26 @@ fn cpu(row: &Row) -> String {
 }
 
 fn print_text(report: &Report, cpus: f64, out: &mut impl Write) -> Result<()> {
-    let (total, span) = (report.total, text::seconds(report.since_seconds));
+    let (total, span) = (report.total, text::seconds(report.since_seconds - report.until_seconds));
+    let end =
+        (report.until_seconds > 0.0).then(|| text::minute(unix_ms() as f64 / 1e3 - report.until_seconds));
+    let period = end.as_ref().map_or(format!("last {span}"), |end| format!("{span} up to {end} UTC"));
     if total.operations == 0 {
         return Ok(writeln!(
             out,
             "{}",
-            wrap(&format!("No operation of the last {span} is in {}.", report.dir), "")
+            wrap(&format!("No operation of the {period} is in {}.", report.dir), "")
         )?);
     }
     writeln!(
         out,
-        "The last {span}: {} operations, {} of CPU, {} refused\n",
+        "The {period}: {} operations, {} of CPU, {} refused\n",
         total.operations,
         cpu(total),
         total.refused
     )?;
-    print_timeline(report.timeline, cpus, out)?;
-    let heading = ["CLIENT", "REPOSITORY", "CLASS", "KIND"][report.by as usize];
+    print_timeline(report.timeline, cpus, if end.is_some() { "end" } else { "now" }, out)?;
+    let heading = ["CLIENT", "REPOSITORY", "CLASS", "KIND", "USER AGENT"][report.by as usize];
     let line = |name: &str, [count, cpu, memory, sent, mean, most, refused]: [String; 7]| {
         format!(
             "{} {count:>7} {cpu:>7} {memory:>8} {sent:>8} {mean:>6} {most:>7} {refused:>7}",
@@ -164,6 +211,7 @@ fn print_text(report: &Report, cpus: f64, out: &mut impl Write) -> Result<()> {
     if report.rows.len() > MOST_ROWS {
         writeln!(out, "and {} more: see --json", report.rows.len() - MOST_ROWS)?;
     }
+    print_felt(&report.felt, out)?;
     writeln!(out, "{}", if report.findings.is_empty() { "\nNo findings." } else { "" })?;
     for Finding { evidence, fix, command, .. } in report.findings.iter().take(MOST_FINDINGS) {
         writeln!(out, "* {}", wrap(evidence, "  ").trim_start())?;
@@ -177,7 +225,27 @@ fn print_text(report: &Report, cpus: f64, out: &mut impl Write) -> Result<()> {
     Ok(())
 }
 
-fn print_timeline(slices: &[Slice], cpus: f64, out: &mut impl Write) -> Result<()> {
+fn print_felt(rows: &[FeltRow], out: &mut impl Write) -> Result<()> {
+    let cells = |durations: Option<Durations>| match durations {
+        Some(Durations { operations, median_seconds, p95_seconds }) => {
+            format!("{operations:>13} {:>7} {:>7}", text::seconds(median_seconds), text::seconds(p95_seconds))
+        }
+        None => format!("{:>13} {:>7} {:>7}", 0, "-", "-"),
+    };
+    if !rows.is_empty() {
+        writeln!(
+            out,
+            "\n{:<17}QUIET MINUTES  MEDIAN     P95  BUSY MINUTES  MEDIAN     P95",
+            "HOW LONG IT TOOK"
+        )?;
+    }
+    for row in rows.iter().take(MOST_KINDS) {
+        writeln!(out, "{:<17}{} {}", <&str>::from(row.kind), cells(row.quiet), cells(row.busy))?;
+    }
+    Ok(())
+}
+
+fn print_timeline(slices: &[Slice], cpus: f64, end: &str, out: &mut impl Write) -> Result<()> {
     let mut chart = |name: &str, full: f64, figure: fn(&Slice) -> f64, label: &dyn Fn(f64) -> String| {
         let peak = slices.iter().map(figure).fold(0.0, f64::max);
         let bar = |slice: &Slice| BARS[((figure(slice) / peak.max(full) * 8.0).ceil() as usize).min(8)];
@@ -188,5 +256,5 @@ fn print_timeline(slices: &[Slice], cpus: f64, out: &mut impl Write) -> Result<(
     let column = text::seconds(slices[1].time - slices[0].time);
     chart("refused", 1.0, |slice| slice.refused as f64, &|peak| format!("{peak} in {column}"))?;
     let [start, middle] = [0, COLUMNS / 2].map(|column| text::minute(slices[column].time));
-    Ok(writeln!(out, "UTC     {start:<25}{middle:<22}now")?)
+    Ok(writeln!(out, "UTC     {start:<25}{middle:<22}{end}")?)
 }

@@ -1,4 +1,4 @@
-//! `--client` and `--repo`, as `cancel`, `block` and `unblock` take them.
+//! `--client`, `--repo` and `--agent`, as `cancel`, `block` and `unblock` take them.
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
@@ -18,12 +18,15 @@ pub struct Arguments {
     /// A repository's path, the end of one, or a glob
     #[arg(long, group = "target", value_parser = repo)]
     repo: Option<String>,
+    /// An HTTP user agent, or a glob such as '*GPTBot*'
+    #[arg(long, group = "target", value_parser = agent)]
+    agent: Option<String>,
 }
 
 impl Arguments {
     pub fn target(&self) -> Option<Target<'_>> {
-        let client = self.client.as_deref().map(|pattern| Target { sort: Sort::Client, pattern });
-        client.or(self.repo.as_deref().map(|pattern| Target { sort: Sort::Repo, pattern }))
+        let patterns = [(Sort::Client, &self.client), (Sort::Repo, &self.repo), (Sort::Agent, &self.agent)];
+        patterns.into_iter().find_map(|(sort, pattern)| Some(Target { sort, pattern: pattern.as_deref()? }))
     }
 }
 
@@ -31,7 +34,11 @@ fn explain((cause, suggestion): (&str, &str)) -> String {
     format!("{cause}; {suggestion}")
 }
 
-fn client(text: &str) -> Result<String, String> {
+fn agent(text: &str) -> Result<String, String> {
+    pattern::check(text).map(|()| printable(text.as_bytes())).map_err(explain)
+}
+
+pub fn client(text: &str) -> Result<String, String> {
     pattern::check_client(text).map(|()| printable(text.as_bytes())).map_err(explain)
 }
 

@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 
 use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
 
+use crate::control::budgets::{AccountView, BudgetView};
 use crate::control::snapshot::{PoolView, Snapshot, Work};
+use crate::policy::budget::Per;
 use crate::policy::pool::Pool;
 use crate::text;
 
@@ -41,12 +43,35 @@ pub fn blocks(snapshot: &Snapshot) -> Vec<String> {
         let end = block.remaining_seconds.map_or("until `git-throttle unblock`".into(), |left| {
             format!("for {} more", text::seconds(left))
         });
-        format!("BLOCKED: {} {} {end}", <&str>::from(block.sort), block.pattern)
+        let why = if block.reason.is_empty() { String::new() } else { format!(": {}", block.reason) };
+        format!("BLOCKED: {} {} {end}{why}", <&str>::from(block.sort), block.pattern)
     });
     let more = snapshot.blocks.len().saturating_sub(MOST);
     lines
         .chain((more > 0).then(|| format!("BLOCKED: {more} more; see `git-throttle status --json`")))
         .collect()
+}
+
+/// A line for each of the `most` emptiest accounts of each class that has a budget.
+pub fn budgets(snapshot: &Snapshot, most: usize) -> Vec<String> {
+    let mut lines = Vec::new();
+    for BudgetView { class, per, rates, accounts, .. } in &snapshot.budgets {
+        for AccountView { client, left, retry_seconds, .. } in accounts.iter().take(most) {
+            let describe = |(&resource, &left): (&&str, &f64)| match resource {
+                "cpu" => format!("cpu {} of {}", text::seconds(left.max(0.0)), rates[resource]),
+                "bytes" => format!("bytes {} of {}", text::size(left as u64), rates[resource]),
+                _ => format!("{resource} {} of {}", left as u64, rates[resource]),
+            };
+            let owner =
+                client.as_deref().unwrap_or(if *per == Per::Class { "all together" } else { "each client" });
+            let end = retry_seconds
+                .map(|seconds| format!("; USED UP for {}", text::seconds(seconds)))
+                .unwrap_or_default();
+            let left: Vec<String> = left.iter().map(describe).collect();
+            lines.push(format!("budget of {class}, {owner}: left {}{end}", left.join(", ")));
+        }
+    }
+    lines
 }
 
 /// `None` while it is `enforce`.

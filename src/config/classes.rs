@@ -8,6 +8,7 @@ use super::document::{Fault, Invalid};
 use super::reader::{Reader, strays};
 use super::toml;
 use super::value::{self, Choice};
+use crate::policy::budget::{Budget, Per};
 use crate::policy::class::{Class, Membership, Priority, Rule};
 use crate::policy::pattern::{self, Requester};
 use crate::sys::folder::Folder;
@@ -15,10 +16,12 @@ use crate::sys::folder::Folder;
 pub const MOST: usize = 255;
 pub const LONGEST_NAME: usize = 32;
 /// The name changes with the layout of [`Classes`].
-const PARSED: &str = "classes.v1";
-const SERVICES: [&str; 6] = ["upload-pack", "receive-pack", "upload-archive", "dumb-http", "gc", "run"];
+const PARSED: &str = "classes.v2";
+const SERVICES: [&str; 7] =
+    ["upload-pack", "receive-pack", "upload-archive", "dumb-http", "gc", "run", "cgi"];
 
 impl Choice for Priority {}
+impl Choice for Per {}
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Classes {
@@ -27,7 +30,7 @@ pub struct Classes {
 }
 
 impl Classes {
-    /// `text` has the file's classes on their own lines, and nothing else. `commands` is `throttle_commands`.
+    /// `text` has the file's classes on their own lines, and nothing else. `commands` are the git commands that take a ticket.
     pub(super) fn parse(text: &str, commands: &[String]) -> Self {
         let mut classes = Self::default();
         let lines: Vec<&str> = text.split('\n').collect();
@@ -64,6 +67,7 @@ impl Classes {
         let document = toml::parse(body);
         let mut reader = Reader::recording(&document);
         let glob = |text: &str| Ok(pattern::check(text).map(|()| text.to_owned())?);
+        let cap = value::optional(|text| value::count(text, 1.0).map(|_| text.to_owned()));
         let rule = Rule {
             name: reader.get("name", String::new(), name),
             line,
@@ -72,11 +76,10 @@ impl Classes {
             service: reader.list("service", |text| service(text, commands)),
             agent: reader.list("agent", glob),
             priority: reader.get("priority", Priority::Normal, value::choice("write low, normal or high")),
-            max: reader.get(
-                "max",
-                None,
-                value::optional(|text| value::count(text, 1.0).map(|_| text.to_owned())),
-            ),
+            anonymous: reader.get("anonymous", None, |text| value::switch(text).map(Some)),
+            max: reader.get("max", None, &cap),
+            client_max: reader.get("per_client.max", None, &cap),
+            budget: budget(&mut reader),
             exempt: reader.get("exempt", false, value::switch),
         };
         let strays = strays(&document, reader.settings.as_deref().unwrap_or_default());
@@ -100,7 +103,9 @@ impl Classes {
             Some(("an earlier class has the same name", "rename one, or give the first a list of patterns"))
         } else if self.rules.len() == MOST {
             Some(("there are more than 255 classes", "give one class a list of patterns"))
-        } else if rule.exempt && (rule.max.is_some() || rule.priority != Priority::Normal) {
+        } else if rule.exempt
+            && (rule.max.is_some() || rule.client_max.is_some() || rule.priority != Priority::Normal)
+        {
             Some(("an exempt class never waits, so it has no priority or max", "remove either"))
         } else {
             None
@@ -109,7 +114,12 @@ impl Classes {
 
     /// A client chooses its own user agent, so that alone must earn it nothing.
     fn drop_loopholes(&mut self) {
-        let restricts = |rule: &Rule| rule.priority == Priority::Low || rule.max.is_some();
+        let restricts = |rule: &Rule| {
+            rule.priority == Priority::Low
+                || rule.max.is_some()
+                || rule.client_max.is_some()
+                || rule.budget.is_some()
+        };
         let last_restriction = self.rules.iter().rfind(|rule| restricts(rule)).map_or(0, |rule| rule.line);
         let gives_more = |rule: &mut Rule| {
             let is_open = !rule.agent.is_empty()
@@ -137,14 +147,39 @@ impl Classes {
         else {
             return Membership::default();
         };
-        let max =
-            rule.max.as_ref().map_or(0, |text| value::count(text, cpus).unwrap_or(0).try_into().unwrap_or(0));
+        let [max, client_max] = [&rule.max, &rule.client_max].map(|cap| {
+            cap.as_ref().map_or(0, |text| value::count(text, cpus).unwrap_or(0).try_into().unwrap_or(0))
+        });
         Membership {
             name: rule.name.clone(),
-            class: Class { number, priority: rule.priority, max },
+            class: Class { number, priority: rule.priority, max, client_max },
+            budget: rule.budget.clone(),
             exempt: rule.exempt,
         }
     }
+}
+
+fn budget(reader: &mut Reader) -> Option<Budget> {
+    let rejected = reader.rejected;
+    let mut rate = |key: &str, amount: fn(&str) -> Result<f64, Invalid>, example: &'static str| {
+        reader.get(key, None, value::optional(value::rate(amount, example)))
+    };
+    let budget = Budget {
+        cpu: rate("budget.cpu", |text| Ok(value::time(text)?.as_secs_f64()), "write it as \"10m/h\""),
+        clones: rate("budget.clones", clones, "write it as \"60/h\""),
+        bytes: rate("budget.bytes", |text| Ok(value::size(text)? as f64), "write it as \"5GiB/d\""),
+        per: reader.get("budget.per", Per::Client, value::choice("write client or class")),
+    };
+    let is_empty = budget.rates().count() == 0;
+    if is_empty && reader.rejected == rejected && reader.line("budget.per").is_some() {
+        let advice = "add budget.cpu, budget.clones or budget.bytes";
+        reader.conflict(&["budget.per"], "budget.per is set, and there is no budget".into(), advice);
+    }
+    (!is_empty).then_some(budget)
+}
+
+fn clones(text: &str) -> Result<f64, Invalid> {
+    text.parse::<u32>().map(f64::from).map_err(|_| Invalid::new("expected a whole number of clones", ""))
 }
 
 /// It becomes a label in the metrics.
@@ -160,6 +195,6 @@ fn service(text: &str, commands: &[String]) -> Result<String, Invalid> {
     let mut known = SERVICES.into_iter().chain(commands.iter().map(String::as_str));
     known.any(|service| pattern::matches(text, service)).then(|| text.to_owned()).ok_or(Invalid::new(
         "no such service",
-        "write upload-pack (fetches), receive-pack (pushes), upload-archive, dumb-http, gc, run or one of throttle_commands",
+        "write upload-pack (fetches), receive-pack (pushes), upload-archive, dumb-http, gc, run, cgi, or one of throttle_commands or page_commands",
     ))
 }

@@ -6,8 +6,10 @@ use std::time::Duration;
 use strum::{EnumString, IntoStaticStr};
 
 use super::document::Invalid;
+use super::gitaly;
 use super::reader::Reader;
 use super::value::{self, Choice};
+use crate::policy::class::Rule;
 use crate::policy::operation::Charging;
 use crate::policy::pool::Pool;
 use crate::sys::folder::symlink_hops;
@@ -88,6 +90,8 @@ pub struct General {
     pub mode: Mode,
     /// The git commands, other than the services, that take a ticket.
     pub throttle_commands: Vec<String>,
+    /// Those that wait their turn when a forge starts them.
+    pub page_commands: Vec<String>,
     pub ceilings: Ceilings,
     /// How many requests the web server can give to git at once.
     pub http_workers: Option<u32>,
@@ -107,6 +111,8 @@ pub struct General {
     pub lfs_authenticate: Option<PathBuf>,
     pub lfs_transfer: Option<PathBuf>,
     pub pack_objects_limiting: bool,
+    /// Gitaly's limits for clients with no name, as a class.
+    pub unauthenticated: Option<Rule>,
     pub cache: CacheSettings,
 }
 
@@ -133,11 +139,14 @@ impl General {
         };
         reader.section = "pack_objects_limiting.";
         let pack_objects_limiting = reader.has_section();
+        let unauthenticated = gitaly::unauthenticated(reader);
         reader.section = "";
         Self {
             mode: reader.get("mode", Mode::Enforce, value::choice("write enforce, observe or off")),
             throttle_commands: reader
                 .get("throttle_commands", Vec::new(), |text| value::words(text).map(command).collect()),
+            page_commands: reader
+                .get("page_commands", Vec::new(), |text| value::words(text).map(command).collect()),
             ceilings: Ceilings {
                 max_memory: reader
                     .get("operation.max_memory", None, value::optional(value::size))
@@ -161,6 +170,7 @@ impl General {
             lfs_authenticate: reader.get("shell.lfs_authenticate", None, program("off")),
             lfs_transfer: reader.get("shell.lfs_transfer", None, program("off")),
             pack_objects_limiting,
+            unauthenticated,
             cache,
             history,
         }

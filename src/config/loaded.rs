@@ -4,8 +4,10 @@ use std::path::Path;
 
 use super::classes::Classes;
 use super::document::Document;
+use super::document::Fault;
 use super::file::{self, Source};
 use super::general::General;
+use super::gitaly;
 use super::plan::{Machine, Plan};
 use super::reader::{self, Reader, Setting};
 use super::{decode, planner, properties};
@@ -82,12 +84,25 @@ impl Config {
     }
 
     fn unlocated_classes(&self, folder: Option<&Folder>) -> Classes {
-        let (text, commands) = (&self.document.classes, &self.general.throttle_commands);
-        match folder {
+        let General { throttle_commands, page_commands, unauthenticated, .. } = &self.general;
+        let (text, commands) = (&self.document.classes, || [&throttle_commands[..], page_commands].concat());
+        let mut classes = match folder {
             _ if text.is_empty() => Classes::default(),
-            Some(folder) => Classes::load(text, commands, folder),
-            None => Classes::parse(text, commands),
-        }
+            Some(folder) => Classes::load(text, &commands(), folder),
+            None => Classes::parse(text, &commands()),
+        };
+        classes.rules.extend(unauthenticated.clone());
+        classes
+    }
+
+    /// Without parsing the classes, so it may be wrong in saying yes.
+    pub fn has_budgets(&self) -> bool {
+        self.document.classes.contains("budget")
+    }
+
+    /// What the operator should know of settings that are no faults.
+    pub fn remarks(&self, settings: &[Setting]) -> Vec<Fault> {
+        settings.iter().filter_map(Setting::remark).chain(gitaly::remarks(&self.document)).collect()
     }
 
     /// The file that a class's `line` is in, and its number there.

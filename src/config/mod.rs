@@ -9,6 +9,7 @@ mod document;
 pub mod expression;
 mod file;
 mod general;
+mod gitaly;
 mod loaded;
 mod places;
 mod plan;

@@ -3,6 +3,7 @@
 use serde::Serialize;
 
 use super::document::{Document, Entry, Fault, Invalid};
+use super::gitaly;
 use super::value::Show;
 
 /// A setting in force, and where it came from.
@@ -20,8 +21,15 @@ pub struct Setting {
 }
 
 impl Setting {
-    /// A count is at least 1, which may surprise whoever wrote 0 to mean none or no limit.
+    /// What may surprise whoever wrote it. For one, a count is at least 1, though 0 may have been meant as no limit.
     pub fn remark(&self) -> Option<Fault> {
+        if self.key == "hosting" {
+            let cause = "the old bare key sets a fixed limit: every ticket then counts alike, so pushes and small fetches wait \
+                behind clones, as in Bitbucket";
+            let remark =
+                Fault::new(self.line, cause, "remove the line to have work wait only for its own size");
+            return Some(Fault { file: self.file.clone(), ..remark });
+        }
         let is_zero = self.written.as_ref()?.parse() == Ok(0.0);
         let advice = if self.key.contains(".per_") {
             "write 1 if that is meant, or \"none\" for no cap"
@@ -135,7 +143,10 @@ impl<'a> Reader<'a> {
 
 /// A fault for each key that nothing has asked for, with the nearest of the `known` ones.
 pub fn strays(document: &Document, known: &[Setting]) -> Vec<Fault> {
-    let unknown = document.entries.iter().filter(|entry| !entry.asked.get() && !entry.broken);
+    let unknown = document
+        .entries
+        .iter()
+        .filter(|entry| !entry.asked.get() && !entry.broken && !gitaly::has_an_equivalent(&entry.key));
     let fault = |entry: &Entry| {
         let key = entry.key.chars().take(80).collect::<String>().to_lowercase();
         // A key in the wrong table is as common a slip as a wrong letter.
@@ -147,7 +158,12 @@ pub fn strays(document: &Document, known: &[Setting]) -> Vec<Fault> {
             known.iter().map(|setting| (distance(&setting.key), &setting.key)).min_by_key(|pair| pair.0);
         let suggestion = match nearest {
             _ if key == "concurrency" => {
-                "for Gitaly's [[concurrency]], set per_repo.max, queue.max and timeout under [hosting]".into()
+                "for Gitaly's [[concurrency]], set per_repo.max, queue.max and timeout under [hosting]; \
+                 for its unauthenticated table, add a [[class]] with anonymous = true and a max"
+                    .into()
+            }
+            _ if key == "rate_limiting" => {
+                "for Gitaly's [[rate_limiting]], add a [[class]] with a budget".into()
             }
             _ if strsim::osa_distance(key.split('.').next().unwrap_or_default(), "class") <= 2 => {
                 "begin each class with a line that says [[class]], in a TOML file".into()

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use super::document::Invalid;
 use super::expression;
+use crate::policy::budget::Rate;
 use crate::text;
 
 const MAX_COUNT: f64 = 1e6;
@@ -93,6 +94,29 @@ pub fn size(text: &str) -> Parsed<u64> {
     units.parse_size(text).map_err(|_| Invalid::new("expected a size", "write bytes, or a unit as in 256MiB"))
 }
 
+/// An `amount` for each second, minute, hour or day, as in `60/h`. `example` shows one.
+pub fn rate(amount: fn(&str) -> Parsed<f64>, example: &'static str) -> impl Fn(&str) -> Parsed<Rate> {
+    move |text| {
+        let (count, unit) =
+            text.split_once('/').ok_or(Invalid::new("expected an amount for each period", example))?;
+        let seconds = match unit.trim().to_ascii_lowercase().as_str() {
+            "s" => 1,
+            "m" => 60,
+            "h" => 3600,
+            "d" => 86400,
+            _ => return Err(Invalid::new("the period must be s, m, h or d", example)),
+        };
+        let amount = amount(count.trim()).map_err(|invalid| Invalid::new(invalid.cause, example))?;
+        let wrong = Invalid::new(
+            "a budget of nothing would refuse for ever",
+            "write more, or use `git-throttle block`",
+        );
+        (amount > 0.0)
+            .then(|| Rate { amount, period: Duration::from_secs(seconds), written: text.into() })
+            .ok_or(wrong)
+    }
+}
+
 pub fn switch(text: &str) -> Parsed<bool> {
     if is_any(text, &["true", "yes", "on", "1"]) {
         Ok(true)
@@ -169,6 +193,12 @@ impl Show for u64 {
 impl Show for Duration {
     fn show(&self) -> serde_json::Value {
         if self.subsec_nanos() == 0 { self.as_secs().into() } else { self.as_secs_f64().into() }
+    }
+}
+
+impl Show for Rate {
+    fn show(&self) -> serde_json::Value {
+        self.written.clone().into()
     }
 }
 

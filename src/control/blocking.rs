@@ -1,12 +1,18 @@
 //! Blocking and unblocking.
 
+use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 
 use super::cancel::block_waiters;
-use crate::pool::blocks::{Block, Blocks, Target};
+use crate::host::accounts::Accounts;
+use crate::host::servers;
+use crate::policy::operation::Way;
+use crate::policy::pattern::{matches, range};
+use crate::pool::blocks::{Block, Blocks, Sort, Target};
 use crate::pool::orders::Orders;
+use crate::pool::store::header::WaySeen;
 use crate::pool::{Connection, Setup};
 use crate::text;
 
@@ -22,12 +28,64 @@ pub fn describe_end(length: Option<Duration>) -> String {
 }
 
 /// Replaces any block of the same `target`.
-pub fn block(connection: &mut Connection, target: Target, length: Option<Duration>) -> Result<Blocked> {
+pub fn block(
+    connection: &mut Connection,
+    target: Target,
+    length: Option<Duration>,
+    reason: &str,
+) -> Result<Blocked> {
     let orders = connection.orders();
-    let (_, written) = Blocks::change(orders, |old| *old == target, Some(Block::new(target, length)))?;
+    let (_, written) =
+        Blocks::change(orders, |old| *old == target, Some(Block::new(target, length, reason)))?;
     let is_kept = written.and_then(|()| orders.ensure_disk_is_seen());
-    connection.setup.log().command("block", &format!("blocked {target} {}", describe_end(length)));
+    let why = if reason.is_empty() { String::new() } else { format!(": {reason}") };
+    connection.setup.log().command("block", &format!("blocked {target} {}{why}", describe_end(length)));
     Ok(Blocked { running: block_waiters(connection, |requester| target.covers(requester))?, is_kept })
+}
+
+/// Why `target` would not match the requests that it is likely to be meant for, as far as those so far show.
+pub fn doubt(connection: &Connection, target: Target) -> Option<String> {
+    let ways = &connection.files.table.header.ways;
+    let has_had = |sign: fn(&WaySeen) -> u8| ways.iter().any(|way| sign(way) != 0);
+    let has_seen_any = ways.iter().any(|way| way.count > 0);
+    let is_behind_gitea = || match has_seen_any {
+        true => ways[Way::Gitea as usize].lacked_address != 0,
+        false => servers::find().iter().any(|server| server.sort == servers::Sort::Gitea),
+    };
+    let is_an_address = range(target.pattern).is_some();
+    let could_match_an_address =
+        target.pattern.bytes().all(|byte| byte.is_ascii_hexdigit() || b".:/*?[]-".contains(&byte));
+    let is_an_account = || Accounts::read().iter().any(|account| matches(target.pattern, account.name));
+    let is_one_path = target.pattern.starts_with('/') && !target.pattern.contains(['*', '?', '[']);
+    let exists = |ending: &&str| Path::new(&[target.pattern, ending].concat()).exists();
+    let cause = match target.sort {
+        Sort::Client if is_an_address && is_behind_gitea() => {
+            "Gitea passes no address on over HTTP, so this block matches none of those requests; block the repository, or \
+             the address in your proxy"
+        }
+        Sort::Agent if is_behind_gitea() && !has_had(|way| way.had_agent) => {
+            "Gitea passes no user agent on, so this block can match nobody; block the repository, or the agent in your proxy"
+        }
+        Sort::Client if is_an_address && has_seen_any && !has_had(|way| way.had_address) => {
+            "no request to this server has had an address, so this block may match nobody"
+        }
+        Sort::Client
+            if has_seen_any
+                && !has_had(|way| way.had_name)
+                && !could_match_an_address
+                && !is_an_account() =>
+        {
+            "no request to this server has had a name, so this block may match nobody; `git-throttle report` shows the clients"
+        }
+        Sort::Agent if has_seen_any && !has_had(|way| way.had_agent) => {
+            "no request to this server has had a user agent, which only HTTP sends, so this block may match nobody"
+        }
+        Sort::Repo if is_one_path && !["", ".git"].iter().any(exists) => {
+            "there is no repository at that path, so this block may match nobody"
+        }
+        _ => return None,
+    };
+    Some(cause.into())
 }
 
 /// Lifts the block of `target`, or with none every block. Returns how many there were.

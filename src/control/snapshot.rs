@@ -9,6 +9,7 @@ use anyhow::Result;
 use serde::Serialize;
 use strum::VariantNames;
 
+use super::budgets::{self, BudgetView};
 use crate::config::{Plan, PoolPlan};
 use crate::history::Totals;
 use crate::host::accounts::Accounts;
@@ -49,6 +50,7 @@ pub struct Snapshot {
     pub mode: &'static str,
     pub paused: Option<Paused>,
     pub blocks: Vec<BlockView>,
+    pub budgets: Vec<BudgetView>,
     /// The names of the classes, the default one last.
     pub classes: Vec<String>,
     pub machine: MachineView,
@@ -74,6 +76,8 @@ pub struct Paused {
 pub struct BlockView {
     pub sort: Sort,
     pub pattern: String,
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub reason: String,
     /// `None` if it lasts until `unblock`.
     pub remaining_seconds: Option<f64>,
 }
@@ -223,7 +227,12 @@ fn live_work(files: &Files, now: Moment, with_usage: bool) -> Result<Vec<(Entry,
     let mut live = Vec::new();
     for (seat, entry) in files.table.seats.iter() {
         let state = match entry.state {
-            State::Yielded | State::Evicted | State::Cancelled | State::Blocked | State::Ended => continue,
+            State::Yielded
+            | State::Evicted
+            | State::Cancelled
+            | State::Blocked
+            | State::OverBudget
+            | State::Ended => continue,
             State::Waiting | State::Unresponsive => "waiting",
             State::Granted | State::Running => "running",
             State::Stalled => "stalled",
@@ -301,6 +310,7 @@ fn assemble(
         config_faults: plan.faults.len() + classes.faults.len(),
         mode: plan.mode.into(),
         blocks: Blocks::read(orders).iter().map(block_view).collect(),
+        budgets: budgets::views(&classes, orders.state, now),
         classes: classes
             .rules
             .into_iter()
@@ -338,6 +348,7 @@ fn block_view(block: Block) -> BlockView {
     BlockView {
         sort: block.target.sort,
         pattern: printable(block.target.pattern.as_bytes()),
+        reason: printable(block.reason.as_bytes()),
         remaining_seconds: remaining.map(|left| left.as_secs_f64()),
     }
 }

@@ -24,7 +24,14 @@ const FOR_QUEUEING: [&str; 4] = [
     "fastcgi_send_timeout 930s;",
 ];
 
+/// What Gitea runs for its pages at a cost that grows with the history or the tree. Its `cat-file --batch` and
+/// `check-attr --stdin` live for a whole request, and wait for it most of the time.
+const GITEAS_WALKS: [&str; 5] = ["blame", "diff", "grep", "log", "rev-list"];
+
 pub fn gitea(plan: &mut Plan, setup: &Setup) -> Result<()> {
+    if setup.config.general.page_commands.is_empty() {
+        plan.push(own_config("gitea-pages", &format!("page_commands = {GITEAS_WALKS:?}")));
+    }
     if plan.server.leads_to_us {
         return Ok(());
     }

@@ -6,7 +6,8 @@ use serde::{Deserialize, Serialize};
 use strum::{FromRepr, IntoStaticStr};
 
 /// What an operation turned out to be. The numbers are stored in the labels.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, FromRepr, IntoStaticStr)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Serialize, Deserialize, FromRepr, IntoStaticStr)]
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
 #[repr(u8)]
@@ -23,6 +24,8 @@ pub enum Sort {
     Archive,
     Gc,
     Command,
+    /// Of a forge, or of a CGI program.
+    Page,
 }
 
 /// The numbers are stored in the labels.
@@ -42,6 +45,7 @@ pub enum End {
     Cancelled,
     Ceiling,
     Stalled,
+    OverBudget,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -72,6 +76,8 @@ pub struct Record<'a> {
     pub class: Cow<'a, str>,
     #[serde(borrow)]
     pub repo: Cow<'a, str>,
+    #[serde(borrow, skip_serializing_if = "Option::is_none")]
+    pub agent: Option<Cow<'a, str>>,
     pub kind: Sort,
     pub end: End,
     pub wait: f64,
@@ -95,6 +101,7 @@ pub struct Record<'a> {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub request: Option<u32>,
     /// The same for requests that could start from one seed. There is none for a request that no seed can help.
+    /// For a listing, it is the same for those of one repository and protocol.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub form: Option<u32>,
     /// A digest of its user agent and of the address that a proxy says it came from.
@@ -114,7 +121,11 @@ impl Record<'_> {
     pub const VERSION: u32 = 1;
 
     pub fn was_refused(&self) -> bool {
-        self.was_refused_for_load() || self.end == End::Blocked
+        self.was_refused_for_load() || self.was_barred()
+    }
+
+    pub fn was_barred(&self) -> bool {
+        matches!(self.end, End::Blocked | End::OverBudget)
     }
 
     pub fn was_refused_for_load(&self) -> bool {

@@ -7,6 +7,7 @@ use std::time::{Duration, SystemTime};
 use anyhow::{Context, Result};
 use nix::fcntl::OFlag;
 
+use super::erase::erase_lines;
 use super::record::Record;
 use crate::config::HistorySettings;
 use crate::sys::clock::{file_age, modified, unix_ms};
@@ -43,6 +44,22 @@ fn parse(line: &[u8]) -> Option<Record<'_>> {
 /// A write that was cut short leaves half a record, and the next goes on in the same line.
 fn last_record(line: &[u8]) -> Option<&[u8]> {
     Some(&line[line.windows(RECORD_START.len()).rposition(|window| window == RECORD_START)?..])
+}
+
+/// Erases the records of some clients from the history in `folder`, and returns how many there were.
+pub fn erase(folder: &Folder, is_theirs: &dyn Fn(&str) -> bool) -> io::Result<u64> {
+    let mut erased = 0;
+    for (name, _, changed) in files(folder)? {
+        let file = folder.file(&name, OFlag::O_RDWR)?;
+        let size = file.metadata()?.len();
+        let lines = erase_lines(&file, is_theirs)?;
+        // Its age decides when it is removed.
+        if lines > 0 && file.metadata()?.len() == size && file_age(changed) > Duration::from_secs(86400) {
+            let _ = file.set_modified(changed);
+        }
+        erased += lines;
+    }
+    Ok(erased)
 }
 
 impl History<'_> {
@@ -97,7 +114,8 @@ impl History<'_> {
             let mut file = BufReader::new(file);
             while (&mut file).take(LONGEST_LINE).read_until(b'\n', &mut line)? > 0 {
                 let whole = parse(&line);
-                damaged += u64::from(whole.is_none());
+                // A line that has been erased is blank.
+                damaged += u64::from(whole.is_none() && !line.trim_ascii().is_empty());
                 let record = whole.or_else(|| parse(last_record(&line)?));
                 if let Some(record) =
                     record.filter(|record| record.version == Record::VERSION && record.time >= earliest)

@@ -203,6 +203,10 @@ pub fn is_stopped(pid: u32) -> bool {
     stat(pid).is_some_and(|stat| matches!(stat.state, 'T' | 't'))
 }
 
+pub fn is_zombie(pid: u32) -> bool {
+    stat(pid).is_some_and(|stat| stat.state == 'Z')
+}
+
 pub fn cpu_time(pid: u32) -> Option<Duration> {
     Some(stat(pid)?.cpu_time(pid))
 }

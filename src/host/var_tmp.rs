@@ -44,6 +44,22 @@ pub fn as_services_see(path: &Path) -> Vec<Folder> {
 /// The folders called `prefix`, an account's number and then `suffix`, in every `/var/tmp` that can be reached. Each is
 /// that account's own. For any account but root, only its own are found.
 pub fn accounts_folders(prefix: &str, suffix: &str) -> Vec<Folder> {
+    views().iter().flat_map(|view| view.accounts_folders(prefix, suffix)).collect()
+}
+
+/// The same, with any suffix.
+pub fn all_accounts_folders(prefix: &str) -> Vec<Folder> {
+    let in_view = |view: &Folder| {
+        let names = view.names().unwrap_or_default();
+        let suffix =
+            |name: &String| Some(name.strip_prefix(prefix)?.trim_start_matches(char::is_numeric).to_owned());
+        let suffixes: BTreeSet<String> = names.iter().filter_map(suffix).collect();
+        suffixes.iter().flat_map(|suffix| view.accounts_folders(prefix, suffix)).collect::<Vec<_>>()
+    };
+    views().iter().flat_map(in_view).collect()
+}
+
+fn views() -> Vec<Folder> {
     // That of a service which has crashed is still on disk.
     let private = glob::glob(&format!("{PATH}/systemd-private-*/tmp")).into_iter().flatten().flatten();
     let open = |path: PathBuf| {
@@ -55,6 +71,5 @@ pub fn accounts_folders(prefix: &str, suffix: &str) -> Vec<Folder> {
     let views =
         [PATH.into()].into_iter().chain(private).filter_map(open).chain(as_services_see(Path::new(PATH)));
     let mut seen = BTreeSet::new();
-    let distinct = views.filter(|view| seen.insert(view.identity()));
-    distinct.flat_map(|view| view.accounts_folders(prefix, suffix)).collect()
+    views.filter(|view| seen.insert(view.identity())).collect()
 }

@@ -191,8 +191,8 @@ impl<'a> Buckets<'a> {
             return None;
         }
         let (lane, limit) = (self.lane(entry), shared.pools[self.pool].controller.limit());
-        let class_max =
-            Some(entry.class.max.into()).filter(|&max| max > 0 && self.pool.rank() >= Pool::Hosting.rank());
+        let [class_max, client_max] = [entry.class.max, entry.class.client_max]
+            .map(|max| Some(max.into()).filter(|&max| max > 0 && self.pool.rank() >= Pool::Hosting.rank()));
         let caps = [
             (WaitReason::ClientCap, Bucket::Client(lane, entry.client), self.rules.per_client),
             (
@@ -200,6 +200,7 @@ impl<'a> Buckets<'a> {
                 Bucket::Repo(lane, entry.repo.map_or(0, u32::from)),
                 entry.repo.and(self.rules.per_repo),
             ),
+            (WaitReason::ClientCap, Bucket::Client(lane, entry.client), client_max),
             (WaitReason::ClassCap, Bucket::Class(lane, entry.class.number), class_max),
             match self.rules.by_use {
                 Some(_) => (WaitReason::Limit, Bucket::IdleOfClient(entry.client), Some(MOST_IDLE)),

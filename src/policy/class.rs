@@ -4,6 +4,7 @@ use bytemuck::{CheckedBitPattern, NoUninit};
 use serde::{Deserialize, Serialize};
 use strum::{EnumCount, EnumString, IntoStaticStr, VariantArray};
 
+use super::budget::Budget;
 use super::pattern::{Requester, matches};
 
 /// The name of the class that work is in if no rule matches it.
@@ -31,10 +32,12 @@ pub struct Class {
     pub priority: Priority,
     /// The most tickets for the whole class in each lane of a heavy pool; 0 if there is no cap.
     pub max: u16,
+    /// The same for each of its clients.
+    pub client_max: u16,
 }
 
 /// One `[[class]]`. A request must match one pattern of each list that is not empty.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Rule {
     pub name: String,
     pub line: usize,
@@ -42,9 +45,12 @@ pub struct Rule {
     pub repo: Vec<String>,
     pub service: Vec<String>,
     pub agent: Vec<String>,
+    pub anonymous: Option<bool>,
     pub priority: Priority,
     /// As it was written, since it may depend on the number of CPUs.
     pub max: Option<String>,
+    pub client_max: Option<String>,
+    pub budget: Option<Budget>,
     pub exempt: bool,
 }
 
@@ -53,12 +59,13 @@ pub struct Rule {
 pub struct Membership {
     pub name: String,
     pub class: Class,
+    pub budget: Option<Budget>,
     pub exempt: bool,
 }
 
 impl Default for Membership {
     fn default() -> Self {
-        Self { name: DEFAULT.into(), class: Class::default(), exempt: false }
+        Self { name: DEFAULT.into(), class: Class::default(), budget: None, exempt: false }
     }
 }
 
@@ -67,7 +74,8 @@ impl Rule {
         let any = |patterns: &[String], test: &dyn Fn(&str) -> bool| {
             patterns.is_empty() || patterns.iter().any(|pattern| test(pattern))
         };
-        any(&self.client, &|pattern| requester.is_client(pattern))
+        self.anonymous.is_none_or(|anonymous| anonymous == requester.is_anonymous)
+            && any(&self.client, &|pattern| requester.is_client(pattern))
             && any(&self.repo, &|pattern| requester.is_repo(pattern))
             && any(&self.service, &|pattern| matches(pattern, &requester.service))
             && any(&self.agent, &|pattern| matches(pattern, &requester.agent))

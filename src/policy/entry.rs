@@ -37,6 +37,8 @@ pub enum State {
     Blocked = 9,
     /// Its process has gone, and its operation is yet to be recorded.
     Ended = 10,
+    /// Refused for its budget, and yet to learn of it.
+    OverBudget = 11,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
@@ -91,7 +93,6 @@ pub struct Entry {
     pub stage: Stage,
     pub state: State,
     pub flags: Flags,
-    pub class: Class,
     pub client: u32,
     pub repo: Option<NonZeroU32>,
     /// As the process knew itself. It is a hint: only a lock proves life.
@@ -111,13 +112,14 @@ pub struct Entry {
     pub memory_mib: u32,
     /// What its flows have been charged for it.
     pub charged_ms: u32,
+    pub class: Class,
     /// The share of one CPU that it wants now. It is [`WHOLE`] until it has been measured.
     pub demand: u8,
     /// What its work is to run at.
     pub niceness: u8,
     /// How many tickets have gone to others while it was the oldest that could have had them.
     pub passes: u8,
-    pub spare: [u8; 1],
+    pub spare: [u8; 7],
 }
 
 impl Entry {
@@ -161,7 +163,10 @@ impl Entry {
 
     /// Whether it neither has a ticket nor can get one.
     pub fn is_dismissed(&self) -> bool {
-        matches!(self.state, State::Evicted | State::Cancelled | State::Blocked | State::Ended)
+        matches!(
+            self.state,
+            State::Evicted | State::Cancelled | State::Blocked | State::OverBudget | State::Ended
+        )
     }
 
     /// Whether it has a ticket, or a grant of one, and has not been set aside.

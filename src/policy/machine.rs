@@ -47,6 +47,8 @@ pub enum Event {
         is_exempt: bool,
         is_blocked: bool,
     },
+    /// The budget of a waiter has nothing left.
+    Overdrew(usize),
     /// A waiter asks what is to become of it. `waited` is its operation's whole wait.
     Asked {
         seat: usize,
@@ -169,6 +171,11 @@ impl<'a> Machine<'a> {
                 entry.flags.set(Flags::EXEMPT, is_exempt);
                 if is_blocked && entry.is_queued() {
                     entry.state = State::Blocked;
+                }
+            }),
+            Event::Overdrew(seat) => seats.update(seat, |entry| {
+                if entry.is_queued() || entry.state == State::Granted {
+                    entry.state = State::OverBudget;
                 }
             }),
             Event::Asked { seat, waited, is_new, may_wait } => self.answer(seat, waited, is_new, may_wait),
@@ -386,6 +393,7 @@ impl<'a> Machine<'a> {
             State::Evicted => Decision::Refuse(RefuseReason::QueueFull),
             State::Cancelled => Decision::Refuse(RefuseReason::Cancelled),
             State::Blocked => Decision::Refuse(RefuseReason::Blocked),
+            State::OverBudget => Decision::Refuse(RefuseReason::OverBudget),
             State::Waiting if has_timed_out && may_wait => Decision::Refuse(RefuseReason::Timeout),
             State::Waiting => Decision::Wait(reason),
             _ => Decision::Admit,

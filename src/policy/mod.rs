@@ -9,6 +9,7 @@
 //! 4. Room: work is admitted when all its `buckets` have room.
 
 pub mod buckets;
+pub mod budget;
 pub mod class;
 pub mod entry;
 pub mod level;

@@ -12,6 +12,9 @@ use super::pattern::Requester;
 use super::pool::Pool;
 use crate::text::{fingerprint, printable};
 
+/// The service of a program that `cgi` runs.
+pub const CGI_SERVICE: &str = "cgi";
+
 /// One request to git, or one command, from its arrival to its last byte. It may span several processes.
 #[derive(Clone, Debug)]
 pub struct Operation {
@@ -22,6 +25,8 @@ pub struct Operation {
     pub way: Way,
     /// Empty if the client is known only as the Unix user `uid`.
     pub client: Vec<u8>,
+    /// Whether that is no checked name.
+    pub is_anonymous: bool,
     pub uid: u32,
     pub address: Option<IpAddr>,
     /// Empty unless it came over HTTP.
@@ -62,6 +67,9 @@ pub enum Kind {
     Command = 6,
     /// The request for refs that comes before a push.
     PushListing = 7,
+    /// A command by which a forge walks a history, mostly for a page. It may be for a push or a merge as well, so it only
+    /// waits its turn: nothing refuses it, and no pause holds it.
+    Walk = 8,
 }
 
 /// The numbers are stored in the table.
@@ -152,6 +160,7 @@ impl Operation {
     pub fn requester(&self, account: impl FnOnce(u32) -> String) -> Requester {
         Requester {
             client: if self.client.is_empty() { account(self.uid) } else { printable(&self.client) },
+            is_anonymous: self.is_anonymous,
             address: self.address,
             repo: printable(&self.repo),
             service: self.service.clone(),
@@ -160,7 +169,12 @@ impl Operation {
     }
 
     pub fn client_key(&self) -> u32 {
-        if self.client.is_empty() { self.uid } else { short_key(&self.client) }
+        match self.kind {
+            // A forge does not say whom a page is for, so each repository's pages take their own turn.
+            Kind::Walk => short_key(&[&self.client[..], &self.repo].concat()),
+            _ if self.client.is_empty() => self.uid,
+            _ => short_key(&self.client),
+        }
     }
 
     /// The same for requests that are expected to cost the same.
@@ -180,7 +194,7 @@ impl Operation {
 }
 
 /// Never 0, which the table keeps for "none".
-fn short_key(name: &[u8]) -> u32 {
+pub(super) fn short_key(name: &[u8]) -> u32 {
     let hash = fingerprint(name);
     ((hash ^ hash >> 32) as u32).max(1)
 }
@@ -218,6 +232,7 @@ mod tests {
             is_cgi: false,
             way: Way::Local,
             client: Vec::new(),
+            is_anonymous: true,
             uid: 0,
             repo: Vec::new(),
             form: Vec::new(),

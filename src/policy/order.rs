@@ -8,6 +8,7 @@ use bytemuck::{Pod, Zeroable};
 
 use super::class::Priority;
 use super::entry::Entry;
+use super::operation::short_key;
 use crate::sys::clock::Moment;
 
 /// Recent use halves this often.
@@ -81,6 +82,13 @@ impl Flows {
         }
         turns.sort_unstable();
         turns.into_iter().map(|turn| turn.id).collect()
+    }
+
+    pub fn forget(&mut self, client: &str) {
+        let key = short_key(client.as_bytes());
+        for flow in self.sets[key as usize % SETS].iter_mut().filter(|flow| flow.key == key) {
+            *flow = Flow::zeroed();
+        }
     }
 
     /// Charges the flows of `entry` with as much of `cpu_ms` as they have not been charged for it yet.

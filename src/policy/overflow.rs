@@ -5,12 +5,13 @@ use std::collections::BTreeMap;
 
 use super::buckets::{Buckets, Lane};
 use super::entry::{Entry, Flags};
-use super::operation::Stage;
+use super::operation::{Kind, Stage};
 use super::rules::Rules;
 use super::seats::Seats;
 
 /// If `arrival` has made its lane's queue too long, the seat that must go: of the lowest priority, the youngest of those
-/// whose client and repository have most waiters between them. So a flood gets only the flooder refused.
+/// whose client and repository have most waiters between them. So a flood gets only the flooder refused. A forge's walk
+/// goes before any other, since it then runs with no ticket.
 pub fn victim(seats: &Seats, rules: &Rules, buckets: &Buckets, arrival: &Entry) -> Option<usize> {
     let lane = buckets.lane(arrival);
     let is_alike = |entry: &Entry| {
@@ -41,6 +42,8 @@ pub fn victim(seats: &Seats, rules: &Rules, buckets: &Buckets, arrival: &Entry) 
         by_client[&entry.client] + if entry.repo.is_some() { by_repo[&entry.repo] } else { 1 }
     };
     candidates()
-        .max_by_key(|(_, entry)| (Reverse(entry.class.priority), crowd(entry), entry.id))
+        .max_by_key(|(_, entry)| {
+            (entry.kind == Kind::Walk, Reverse(entry.class.priority), crowd(entry), entry.id)
+        })
         .map(|(seat, _)| seat)
 }

@@ -9,6 +9,8 @@ use ipnet::IpNet;
 #[derive(Clone, Debug, Default)]
 pub struct Requester {
     pub client: String,
+    /// Whether it has no checked name: only an address, or nothing.
+    pub is_anonymous: bool,
     pub address: Option<IpAddr>,
     pub repo: String,
     pub service: String,
@@ -21,7 +23,23 @@ impl fmt::Display for Requester {
     }
 }
 
+/// For a client that goes by its address, or by its IPv6 network.
+pub fn address_of(client: &str) -> Option<IpAddr> {
+    client.trim_end_matches("/64").parse().ok()
+}
+
 impl Requester {
+    /// A client of which only the name is known, as from the history.
+    pub fn called(client: &str) -> Self {
+        let address = address_of(client);
+        Self {
+            client: client.into(),
+            is_anonymous: address.is_some() || client.is_empty(),
+            address,
+            ..Self::default()
+        }
+    }
+
     /// A range also matches a named client's address.
     pub fn is_client(&self, pattern: &str) -> bool {
         pattern == self.client
@@ -42,7 +60,7 @@ impl Requester {
     }
 }
 
-fn range(pattern: &str) -> Option<IpNet> {
+pub fn range(pattern: &str) -> Option<IpNet> {
     // Every request tries every block, and most names show within a few bytes that they are no address.
     let is_v6 = match pattern.bytes().find(|byte| !byte.is_ascii_hexdigit())? {
         b':' => true,

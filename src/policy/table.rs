@@ -73,12 +73,13 @@ pub struct Counters {
     pub backoffs: [u64; Signal::COUNT],
 }
 
-/// What the operator's commands did, and what `mode = "observe"` kept from happening.
+/// What the operator's commands and budgets did, and what `mode = "observe"` kept from happening.
 #[derive(Clone, Copy, Debug, Pod, Zeroable, Serialize)]
 #[repr(C)]
 pub struct Interventions {
     pub cancelled: u64,
     pub blocked: u64,
+    pub over_budget: u64,
     pub would_wait: u64,
     pub would_refuse: u64,
 }
@@ -91,6 +92,7 @@ pub enum RefuseReason {
     Timeout,
     Cancelled,
     Blocked,
+    OverBudget,
 }
 
 impl Pause {
@@ -111,6 +113,7 @@ impl PoolState {
             RefuseReason::Timeout => &mut self.counters.refused_timeout,
             RefuseReason::Cancelled => &mut self.interventions.cancelled,
             RefuseReason::Blocked => &mut self.interventions.blocked,
+            RefuseReason::OverBudget => &mut self.interventions.over_budget,
         }
     }
 }

@@ -4,12 +4,14 @@
 //! starts, or a shim that is refused. The rest became git and ended unseen. Their entries stay in the table as `Ended`
 //! for a moment, and are then recorded together, so that one shim seldom pays for another's record.
 
+use std::borrow::Cow;
 use std::collections::HashSet;
 use std::time::Duration;
 
 use anyhow::Result;
 use serde_json::json;
 
+use super::budgets;
 use super::connection::Connection;
 use super::setup::Setup;
 use super::store::labels::Label;
@@ -26,6 +28,8 @@ use crate::sys::folder::Folder;
 pub struct Spent {
     pub duration: Option<Duration>,
     pub cpu: Option<Duration>,
+    /// What the scheduler took it to need, for an operation whose end was not seen.
+    pub expected_cpu: Duration,
     pub memory: Option<u64>,
     pub bytes: Option<u64>,
     pub cache: Option<CacheResult>,
@@ -57,6 +61,7 @@ impl Finished {
             client: requester.client.into(),
             class: self.label.class().into(),
             repo: requester.repo.into(),
+            agent: Some(requester.agent.into()).filter(|agent: &Cow<str>| !agent.is_empty()),
             kind: Sort::from_repr(notes.sort).unwrap_or_default(),
             end: End::from_repr(notes.end).unwrap_or_default(),
             wait: seconds(Duration::from_micros(notes.waited_micros)),
@@ -64,7 +69,7 @@ impl Finished {
             cpu: spent.cpu.or(seen_cpu).map(seconds),
             memory: spent.memory.or(seen(notes.memory)),
             bytes: spent.bytes,
-            at_least: spent.cpu.is_none() && seen_cpu.is_some(),
+            at_least: spent.cpu.is_none() && seen_cpu.is_some() && notes.metered_micros == 0,
             extra: spent.is_extra,
             cache: spent.cache,
             request: spent.request,
@@ -85,6 +90,9 @@ pub fn publish(setup: &Setup, state: &Folder, finished: &[Finished]) {
     let accounts = Accounts::read_if(finished.iter().any(|one| one.label.is_unnamed()));
     let records: Vec<Record> = finished.iter().map(|one| one.record(&accounts)).collect();
     let _ = Totals::add(state, &records);
+    if let Err(error) = budgets::settle(setup, state, finished, &records) {
+        setup.log().fault(Topic::Pool, &format!("a budget was not charged: {error}"));
+    }
     for record in &records {
         setup.log().record("operation", || json!({ "record": record }));
     }

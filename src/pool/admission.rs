@@ -7,10 +7,11 @@ use serde_json::json;
 
 use super::accounting::{Finished, Spent};
 use super::ancestry::Ancestry;
-use super::connection::Connection;
+use super::connection::{Connection, Standing};
 use super::driver::Transaction;
+use super::meter;
 use super::monitor::sampler::{self, Caller};
-use super::outcome::Outcome;
+use super::outcome::{Outcome, Refusal};
 use super::peer::{NoPeer, Peer};
 use super::probe;
 use super::setup::Setup;
@@ -26,11 +27,12 @@ use crate::host::accounts::Accounts;
 use crate::host::priority;
 use crate::log::ledger::{Ledger, Topic};
 use crate::policy::class;
-use crate::policy::entry::{Entry, Flags};
+use crate::policy::entry::{Entry, Flags, State};
 use crate::policy::level::SMALL_MS;
 use crate::policy::machine::{Action, Decision, Event};
 use crate::policy::operation::{Kind, Operation, Stage};
 use crate::policy::pool::Pool;
+use crate::sys::clock::Moment;
 use crate::sys::fd::has_room_above_git;
 use crate::sys::panic::surviving;
 use crate::text::printable;
@@ -87,6 +89,8 @@ pub struct Admission<'a> {
     pub spent: Spent,
     /// What would have become of its last request, if the mode were not `observe`.
     spared: Option<Decision>,
+    /// Why it was refused, unless that was for a fault of ours.
+    pub refusal: Option<Refusal>,
 }
 
 impl<'a> Admission<'a> {
@@ -107,6 +111,7 @@ impl<'a> Admission<'a> {
             is_outermost: true,
             class: class::DEFAULT.into(),
             spared: None,
+            refusal: None,
         }
     }
 
@@ -136,9 +141,47 @@ impl<'a> Admission<'a> {
         let note = |notes: &mut Notes| (notes.sort, notes.has_pack_stage) = (sort as u8, 1);
         if let Some(label) = self.update(|transaction| Ok(transaction.note(id, note))).flatten() {
             self.class = label.class();
+            self.notes.has_budget = label.notes.has_budget;
             self.waited_before = Duration::from_micros(label.notes.waited_micros);
             self.overhead_before = Duration::from_micros(label.notes.overhead_micros.into());
         }
+    }
+
+    /// Checks the budget as a pack stage begins, and counts a clone. Only now is it known to be one.
+    pub fn draw(&mut self, sort: Sort) -> Verdict {
+        let may_have_budget = if self.first_entry.is_some() {
+            self.notes.has_budget != 0
+        } else {
+            self.setup.config.has_budgets()
+        };
+        let operation = self.operation.clone();
+        let standing = may_have_budget.then(|| Some(self.connection().ok()?.identify(&operation))).flatten();
+        let Some(Standing { membership, allowance: Some(allowance), .. }) = standing else {
+            return Verdict::Go;
+        };
+        let (is_a_clone, is_enforcing) =
+            (matches!(sort, Sort::Clone | Sort::ShallowClone), self.is_enforcing());
+        let own = Entry::new(self.first_entry.unwrap_or(0), Pool::Hosting, State::Waiting, Moment::now());
+        let own = Entry { class: membership.class, client: operation.client_key(), ..own };
+        self.class = membership.name;
+        self.notes.has_budget = 1;
+        let drawn = self.update(|transaction| {
+            let overdraft = allowance.draw(transaction, &own, is_a_clone)?;
+            let counters = &mut transaction.header.shared.pools[Pool::Hosting].interventions;
+            *if is_enforcing { &mut counters.over_budget } else { &mut counters.would_refuse } +=
+                u64::from(overdraft.is_some());
+            Ok(overdraft)
+        });
+        match drawn {
+            Some(Some(overdraft)) if is_enforcing => {
+                self.note_end(End::OverBudget);
+                return Verdict::Refuse(Refusal::from(overdraft).to_string());
+            }
+            Some(Some(_)) => self.notes.note_would(Would::Refuse),
+            Some(None) => self.notes.has_drawn_a_clone = is_a_clone.into(),
+            None => {}
+        }
+        Verdict::Go
     }
 
     pub fn note_end(&mut self, end: End) {
@@ -159,7 +202,9 @@ impl<'a> Admission<'a> {
     /// How it has waited so far, and whether it was refused. That is then no longer for this process to record.
     pub fn take_wait(&mut self) -> Notes {
         let mut fresh = Notes::of(&self.operation);
-        (fresh.sort, fresh.overhead_micros) = (self.notes.sort, self.notes.overhead_micros);
+        fresh.sort = self.notes.sort;
+        fresh.overhead_micros = self.notes.overhead_micros;
+        fresh.has_budget = self.notes.has_budget;
         self.waited_before = self.waited();
         std::mem::replace(&mut self.notes, fresh)
     }
@@ -271,6 +316,7 @@ impl<'a> Admission<'a> {
             charging,
             flags: if self.is_unpredictable { Flags::UNPREDICTABLE } else { Flags::empty() },
             may_wait,
+            is_recorded: self.general().history.enabled,
             least_ms: if matches!(stage, Stage::SendCached | Stage::Follow) { 0 } else { self.least_ms },
             arrived: Instant::now(),
             waited_before: self.waited(),
@@ -339,6 +385,7 @@ impl<'a> Admission<'a> {
                 Ok(Outcome::Covered) => break,
                 Ok(Outcome::Refused(refusal)) => {
                     self.note_end(refusal.reason.into());
+                    self.refusal = Some(refusal);
                     return Verdict::Refuse(refusal.to_string());
                 }
                 Ok(Outcome::Left) => {
@@ -366,13 +413,22 @@ impl<'a> Admission<'a> {
             Caller::Arrival { entering: ancestry.saw_any_holder().then_some(*pool) },
         )?;
         let mut waiter = Waiter::new(request, &ancestry, *pool, notes);
-        waiter.has_begun =
-            request.operation.kind != Kind::Gc && connection.is_part_of_begun_work(request.operation.writes);
+        waiter.has_begun = match request.operation.kind {
+            Kind::Gc => false,
+            Kind::Walk => true,
+            _ => connection.is_part_of_begun_work(request.operation.writes),
+        };
         let outcome = waiter.run(connection, peer)?;
         *pool = waiter.pool;
         let is_by_use = connection.view().0.policy.rules(*pool).is_some_and(|rules| rules.by_use.is_some());
         if self.tickets.is_empty() {
             self.is_outermost = waiter.held.highest.is_none();
+        }
+        if let Outcome::Admitted(ticket) = &outcome
+            && waiter.is_metered
+            && !probe::is_one()
+        {
+            meter::start(self.setup, ticket.id);
         }
         // A pack stage and a gc's supervisor stay on, and use the table again. They lower only what they start.
         if let Outcome::Admitted(ticket) = &outcome
@@ -381,7 +437,8 @@ impl<'a> Admission<'a> {
         {
             self.lower_self(ticket, is_by_use);
         }
-        (self.class, self.spared, self.notes) = (waiter.membership.name, waiter.spared, waiter.notes);
+        (self.class, self.spared, self.notes) =
+            (waiter.standing.membership.name, waiter.spared, waiter.notes);
         Ok(outcome)
     }
 

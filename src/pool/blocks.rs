@@ -1,16 +1,17 @@
-//! Blocked clients and repositories.
+//! Blocked clients, repositories and user agents.
 //!
-//! Each line has when the block ends, in Unix milliseconds or 0 for never; `client` or `repo`; and a pattern.
+//! Each line has when the block ends, in Unix milliseconds or 0 for never; `client`, `repo` or `agent`; and a
+//! pattern. A tab and the operator's reason may follow.
 
 use std::fmt;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use serde::Serialize;
-use strum::IntoStaticStr;
+use strum::{EnumString, IntoStaticStr};
 
 use super::orders::{Order, Orders};
-use crate::policy::pattern::Requester;
+use crate::policy::pattern::{Requester, matches};
 use crate::sys::clock::unix_ms;
 use crate::sys::folder::Folder;
 
@@ -18,15 +19,16 @@ use crate::sys::folder::Folder;
 pub(super) const FILE: Order = Order { name: "blocks", is_sound: |_| true };
 const MOST: usize = 10_000;
 
-#[derive(Clone, Copy, Debug, PartialEq, IntoStaticStr, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, EnumString, IntoStaticStr, Serialize)]
 #[strum(serialize_all = "lowercase")]
 #[serde(rename_all = "lowercase")]
 pub enum Sort {
     Client,
     Repo,
+    Agent,
 }
 
-/// Some clients, or some repositories.
+/// Some clients, repositories or user agents.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Target<'a> {
     pub sort: Sort,
@@ -44,6 +46,7 @@ impl Target<'_> {
         match self.sort {
             Sort::Client => requester.is_client(self.pattern),
             Sort::Repo => requester.is_repo(self.pattern),
+            Sort::Agent => !requester.agent.is_empty() && matches(self.pattern, &requester.agent),
         }
     }
 }
@@ -51,13 +54,15 @@ impl Target<'_> {
 #[derive(Clone, Copy)]
 pub struct Block<'a> {
     pub target: Target<'a>,
+    /// Empty if none was given. It is safe to show, and so has no tab.
+    pub reason: &'a str,
     ends_ms: u64,
 }
 
 impl<'a> Block<'a> {
     /// Without a `length`, it lasts until it is lifted.
-    pub fn new(target: Target<'a>, length: Option<Duration>) -> Self {
-        Self { target, ends_ms: length.map_or(0, |length| unix_ms() + length.as_millis() as u64) }
+    pub fn new(target: Target<'a>, length: Option<Duration>, reason: &'a str) -> Self {
+        Self { target, reason, ends_ms: length.map_or(0, |length| unix_ms() + length.as_millis() as u64) }
     }
 
     /// `Duration::MAX` if it has no end.
@@ -70,11 +75,14 @@ impl<'a> Block<'a> {
     }
 
     fn parse(line: &'a str) -> Option<Self> {
-        let (ends_ms, rest) = line.split_at(line.bytes().position(|byte| byte == b' ')?);
-        let client = rest.strip_prefix(" client ").map(|pattern| Target { sort: Sort::Client, pattern });
-        let target =
-            client.or_else(|| Some(Target { sort: Sort::Repo, pattern: rest.strip_prefix(" repo ")? }))?;
-        Some(Self { target, ends_ms: ends_ms.parse().ok()? })
+        let (ends_ms, rest) = line.split_once(' ')?;
+        let (sort, rest) = rest.split_once(' ')?;
+        let (pattern, reason) = rest.split_once('\t').unwrap_or((rest, ""));
+        Some(Self {
+            target: Target { sort: sort.parse().ok()?, pattern },
+            reason,
+            ends_ms: ends_ms.parse().ok()?,
+        })
     }
 }
 
@@ -125,7 +133,10 @@ impl Blocks {
             lifted = kept.extract_if(.., |block| is_lifted(&block.target)).count();
             kept.extend(new);
             ensure!(kept.len() <= MOST, "there are {MOST} blocks already; block a range instead");
-            let line = |Block { target, ends_ms }| format!("{ends_ms} {target}\n");
+            let line = |Block { target, reason, ends_ms }| match reason {
+                "" => format!("{ends_ms} {target}\n"),
+                _ => format!("{ends_ms} {target}\t{reason}\n"),
+            };
             Ok(kept.into_iter().map(line).collect::<String>().into())
         })?;
         Ok((lifted, kept_on_disk))

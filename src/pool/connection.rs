@@ -7,11 +7,13 @@ use anyhow::Result;
 
 use super::accounting::publish;
 use super::blocks::{self, Blocks};
+use super::budgets::Allowance;
 use super::driver::{Deferred, Transaction};
 use super::monitor::lease;
 use super::orders::Orders;
 use super::pauses::{self, Pause, Pauses, Phase};
 use super::setup::Setup;
+use super::store::accounts::Owner;
 use super::store::files::Files;
 use super::store::header::Header;
 use super::store::takeover::OldTable;
@@ -21,7 +23,7 @@ use crate::config::{Machine, Plan};
 use crate::host::accounts::Accounts;
 use crate::log::ledger::Topic;
 use crate::policy::class::Membership;
-use crate::policy::operation::Operation;
+use crate::policy::operation::{Kind, Operation};
 use crate::sys::clock::Moment;
 use crate::sys::folder::Folder;
 
@@ -31,6 +33,14 @@ pub struct Connection {
     plan: CachedPlan,
     /// How often the config has been read again.
     pub(super) edits: u32,
+}
+
+/// What the config and the blocks say of an operation.
+#[derive(Default)]
+pub(super) struct Standing {
+    pub membership: Membership,
+    pub blocked_for: Option<Duration>,
+    pub allowance: Option<Allowance>,
 }
 
 /// The plan, and the machine that it was worked out for.
@@ -59,6 +69,11 @@ impl Connection {
     /// would shut out the account that serves git.
     pub fn open_existing(setup: &Setup) -> Result<Option<Self>> {
         setup.ensure_reaches_git()?;
+        Self::open_if_there(setup)
+    }
+
+    /// The same, even if another account's pool may be the one that is meant.
+    pub fn open_if_there(setup: &Setup) -> Result<Option<Self>> {
         Folder::open(&setup.state_dir)?.map(|folder| Self::within(folder, setup)).transpose()
     }
 
@@ -164,8 +179,8 @@ impl Connection {
         edited
     }
 
-    /// The class of `operation`, and how long it stays blocked if it is. A fault in the config is logged.
-    pub(super) fn identify(&mut self, operation: &Operation) -> (Membership, Option<Duration>) {
+    /// A fault in the config is logged.
+    pub(super) fn identify(&mut self, operation: &Operation) -> Standing {
         let (classes, blocks) =
             (self.setup.config.classes(Some(&self.files.folder)), Blocks::in_state(&self.files.folder));
         let plan = self.plan.get(&self.setup, &mut self.files.table.header);
@@ -178,7 +193,16 @@ impl Connection {
             return Default::default();
         }
         let requester = operation.requester(|uid| Accounts::read().name(uid));
-        (classes.of(&requester, plan.cpus), blocks.against(&requester).filter(|_| !operation.exempt))
+        let membership = classes.of(&requester, plan.cpus);
+        let may_be_barred = !operation.exempt && operation.kind != Kind::Walk;
+        // A gc is the server's own work.
+        let budget = membership.budget.clone().filter(|_| may_be_barred && operation.kind != Kind::Gc);
+        Standing {
+            blocked_for: blocks.against(&requester).filter(|_| may_be_barred),
+            allowance: budget
+                .map(|budget| Allowance { owner: Owner::of(&membership.name, &budget, &requester), budget }),
+            membership,
+        }
     }
 
     /// Runs `work` on the whole table, then grants whatever that has made possible.

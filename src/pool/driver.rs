@@ -16,7 +16,7 @@ use super::store::takeover::OldTable;
 use super::store::tickets::Tickets;
 use super::store::wake::{self, Waker};
 use crate::config::{Mode, Plan};
-use crate::history::End;
+use crate::history::{End, Sort};
 use crate::host::process::is_receive_pack;
 use crate::policy::entry::{Entry, Flags, State};
 use crate::policy::machine::{self, Action, Event, GRANT_LAPSES, UNTIMED};
@@ -50,7 +50,7 @@ pub struct Deferred {
 pub struct Transaction<'a> {
     pub header: &'a mut Header,
     pub seats: &'a mut Seats,
-    flows: &'a mut Flows,
+    pub flows: &'a mut Flows,
     pub tickets: &'a mut Tickets,
     pub folder: &'a Folder,
     /// `None` for an operator's command. Its config need not be the clients', so it grants nothing.
@@ -210,10 +210,13 @@ impl<'a> Transaction<'a> {
             {
                 let ran =
                     (entry.active_at_ms != UNTIMED).then(|| Duration::from_millis(entry.active_at_ms.into()));
+                let metered = Duration::from_micros(label.notes.metered_micros.into());
+                let ran = if metered.is_zero() { ran } else { Some(metered) };
                 let duration = ran.map(|ran| ran + Duration::from_micros(label.notes.waited_micros));
-                self.deferred
-                    .finished
-                    .push(Finished { label, spent: Spent { duration, ..Spent::default() } });
+                let expected_cpu = Duration::from_millis(entry.charged_ms.into());
+                let form = (label.notes.sort == Sort::Listing as u8).then_some(entry.cost_key);
+                let spent = Spent { duration, expected_cpu, form, ..Spent::default() };
+                self.deferred.finished.push(Finished { label, spent });
             }
         }
         self.header.ended = 0;

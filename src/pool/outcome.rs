@@ -4,6 +4,7 @@ use std::fmt;
 use std::time::Duration;
 
 use crate::policy::buckets::WaitReason;
+use crate::policy::budget::{Overdraft, Resource};
 use crate::policy::entry::Entry;
 use crate::policy::table::RefuseReason;
 use crate::text;
@@ -24,10 +25,23 @@ pub enum Outcome {
 #[derive(Clone, Copy, Debug)]
 pub struct Refusal {
     pub reason: RefuseReason,
+    /// What it is over its budget for.
+    pub resource: Option<Resource>,
     pub paused: bool,
     pub waited: Duration,
     /// `Duration::MAX` if there is no telling.
     pub retry_after: Duration,
+}
+
+impl From<Overdraft> for Refusal {
+    /// The time is rounded up to what the line can say, so that a client that waits for it is let in.
+    fn from(Overdraft { resource, wait }: Overdraft) -> Self {
+        let seconds = wait.as_secs().saturating_add(1);
+        let retry_after =
+            Duration::from_secs(if seconds < 3600 { seconds } else { seconds.next_multiple_of(60) });
+        let (reason, waited) = (RefuseReason::OverBudget, Duration::ZERO);
+        Self { reason, resource: Some(resource), paused: false, waited, retry_after }
+    }
 }
 
 /// The one line that the client reads.
@@ -38,6 +52,18 @@ impl fmt::Display for Refusal {
             RefuseReason::QueueFull => "the queue is full".to_owned(),
             RefuseReason::Timeout => format!("timed out after {} in the queue", text::duration(self.waited)),
             RefuseReason::Cancelled => return out.write_str(CANCELLED),
+            RefuseReason::OverBudget => {
+                let what = match self.resource {
+                    Some(Resource::Clones) => "clones",
+                    Some(Resource::Bytes) => "downloads",
+                    Some(Resource::Cpu) | None => "server time",
+                };
+                return write!(
+                    out,
+                    "over the budget for {what}; retry in {}",
+                    text::duration(self.retry_after)
+                );
+            }
             RefuseReason::Blocked => {
                 let end = (self.retry_after != Duration::MAX)
                     .then(|| format!("; retry in {}", text::duration(self.retry_after)));

@@ -11,8 +11,9 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 
 use super::ancestry::{Ancestry, Held};
-use super::connection::Connection;
+use super::connection::{Connection, Standing};
 use super::driver::Transaction;
+use super::meter;
 use super::monitor::sampler::{self, Caller};
 use super::monitor::watcher::{Watcher, is_watched};
 use super::notices::Notices;
@@ -25,11 +26,12 @@ use super::store::tickets::Tickets;
 use super::store::wake::{self, WakeFifo};
 use super::store::writers;
 use crate::host::process::cpu_time;
+use crate::policy::budget::Overdraft;
 use crate::policy::class::Membership;
 use crate::policy::entry::{Entry, Flags, State};
 use crate::policy::load::LOAD_EVERY;
 use crate::policy::machine::{self, Action, Decision, Event};
-use crate::policy::operation::{Charging, Operation, Stage};
+use crate::policy::operation::{Charging, Kind, Operation, Stage};
 use crate::policy::pool::Pool;
 use crate::policy::rules::Rules;
 use crate::policy::seats::Seats;
@@ -53,6 +55,8 @@ pub struct Request<'a> {
     pub flags: Flags,
     /// If not, it leaves unless it gets a ticket at once.
     pub may_wait: bool,
+    /// Whether there is a history for it to go into.
+    pub is_recorded: bool,
     /// The CPU time that it is known to need.
     pub least_ms: u32,
     pub arrived: Instant,
@@ -95,9 +99,9 @@ pub struct Waiter<'a> {
     pub has_begun: bool,
     /// Its lock among the writers, once it has its ticket.
     writer: Option<OwnedFd>,
-    pub membership: Membership,
-    /// How long it stays blocked, if it is.
-    blocked_for: Option<Duration>,
+    pub standing: Standing,
+    /// Whether it is to have a meter.
+    pub is_metered: bool,
     /// What would have kept it waiting or refused it, if the mode were not `observe`.
     pub spared: Option<Decision>,
     pub notes: Notes,
@@ -123,8 +127,8 @@ impl<'a> Waiter<'a> {
             held: Held::default(),
             has_begun: false,
             writer: None,
-            membership: Membership::default(),
-            blocked_for: None,
+            standing: Standing::default(),
+            is_metered: false,
             spared: None,
             notes,
             id: 0,
@@ -148,7 +152,8 @@ impl<'a> Waiter<'a> {
         self.is_lowered = connection.files.table.is_lowered;
         loop {
             if edits.replace(connection.edits) != Some(connection.edits) {
-                (self.membership, self.blocked_for) = connection.identify(self.request.operation);
+                self.standing = connection.identify(self.request.operation);
+                self.notes.has_budget = self.standing.allowance.is_some().into();
             }
             let (entry, timeout) = match connection.transact(|transaction| self.visit(transaction))? {
                 Visit::Done(outcome) => return Ok(outcome),
@@ -210,10 +215,14 @@ impl<'a> Waiter<'a> {
             return self.leave(transaction, Outcome::Covered);
         };
         let seat = kept.map_or_else(|| self.join(transaction), Ok)?;
-        let Membership { class, exempt, .. } = self.membership;
+        let Membership { class, exempt, .. } = self.standing.membership;
         let is_relabelled = kept.is_none() || class != transaction.seats[seat].class;
-        let (is_exempt, is_blocked) = (exempt || operation.exempt, self.blocked_for.is_some());
+        let (is_exempt, is_blocked) = (exempt || operation.exempt, self.standing.blocked_for.is_some());
         transaction.step(Event::Classified { seat, class, is_exempt, is_blocked })?;
+        let overdraft = self.overdraft(transaction, seat)?;
+        if overdraft.is_some() {
+            transaction.step(Event::Overdrew(seat))?;
+        }
         self.clear_the_dead(transaction, rules, seat, kept.is_none())?;
 
         let waited = self.request.waited();
@@ -245,14 +254,20 @@ impl<'a> Waiter<'a> {
                 Ok(Visit::Done(Outcome::Admitted(running)))
             }
             Decision::Wait(_) if !may_wait => self.leave(transaction, Outcome::Left),
-            // It can still build the pack itself.
-            Decision::Refuse(RefuseReason::Timeout | RefuseReason::QueueFull) if stage == Stage::Follow => {
+            // A follower can still build the pack itself, and a forge's walk runs with no ticket.
+            Decision::Refuse(RefuseReason::Timeout | RefuseReason::QueueFull)
+                if stage == Stage::Follow || operation.kind == Kind::Walk =>
+            {
                 self.leave(transaction, Outcome::Covered)
             }
             Decision::Refuse(reason) => {
                 let mut refusal = refuse(transaction, &entry, reason, waited);
-                if reason == RefuseReason::Blocked {
-                    refusal.retry_after = self.blocked_for.unwrap_or(Duration::MAX);
+                match (reason, overdraft) {
+                    (RefuseReason::Blocked, _) => {
+                        refusal.retry_after = self.standing.blocked_for.unwrap_or(Duration::MAX)
+                    }
+                    (RefuseReason::OverBudget, Some(overdraft)) => refusal = overdraft.into(),
+                    _ => {}
                 }
                 self.leave(transaction, Outcome::Refused(refusal))
             }
@@ -268,6 +283,17 @@ impl<'a> Waiter<'a> {
                 Ok(Visit::Wait { entry, timeout: rules.timeout })
             }
         }
+    }
+
+    /// Others may have used its budget up while it waited. Work that has begun to run is let finish.
+    fn overdraft(&self, transaction: &Transaction, seat: usize) -> io::Result<Option<Overdraft>> {
+        let is_yet_to_run = match self.request.stage {
+            Stage::Connect => true,
+            Stage::BuildPack | Stage::BuildCached => self.request.least_ms == 0,
+            Stage::SendCached | Stage::Follow => false,
+        };
+        let allowance = self.standing.allowance.as_ref().filter(|_| is_yet_to_run);
+        allowance.map_or(Ok(None), |allowance| allowance.draw(transaction, &transaction.seats[seat], false))
     }
 
     fn join(&mut self, transaction: &mut Transaction) -> io::Result<usize> {
@@ -301,7 +327,7 @@ impl<'a> Waiter<'a> {
     fn write_label(&self, folder: &Folder, seat: usize, entry: &Entry) {
         let mut notes = self.notes;
         notes.add_wait(self.request.arrived.elapsed());
-        Label::new(self.request.operation, &self.membership.name, notes).write(folder, seat, entry);
+        Label::new(self.request.operation, &self.standing.membership.name, notes).write(folder, seat, entry);
     }
 
     /// Before an entry is refused or left to wait unwatched, makes sure that it is not the dead who are in its way.
@@ -335,6 +361,9 @@ impl<'a> Waiter<'a> {
     /// Takes up a grant, if there is one and all is in order. A granted entry counts against the limit already, so
     /// this changes nothing for anybody else, and touches only the header and one seat however long the queue is.
     fn claim(&mut self, connection: &mut Connection) -> Result<Option<Outcome>> {
+        if self.standing.allowance.is_some() {
+            return Ok(None);
+        }
         connection.files.locked(|files| {
             let Phase::Queued { seat } = self.phase else { return Ok(None) };
             // Whether it is to be lowered and tried depends on the mode, which only a whole visit looks at.
@@ -365,9 +394,13 @@ impl<'a> Waiter<'a> {
         }
         header.shared.pools[self.pool].counters.count_admission(self.request.arrived.elapsed());
         if !entry.is(Flags::CONTINUES) {
-            let seen = &mut header.ways[self.request.operation.way as usize];
-            (seen.count, seen.last) = (seen.count + 1, Moment::now());
+            header.ways[self.request.operation.way as usize].note(self.request.operation);
         }
+        // The end of any other is seen by a later stage, or by its supervisor.
+        let ends_unseen =
+            entry.stage == Stage::Connect && !matches!(entry.kind, Kind::Push | Kind::Gc | Kind::Command);
+        self.is_metered =
+            ends_unseen && self.request.is_recorded && meter::take_turn(header, entry.id, Moment::now());
         let own = own_cpu();
         self.notes.overhead_micros = own.as_micros().try_into().unwrap_or(u32::MAX);
         self.write_label(folder, seat, &entry);
@@ -436,7 +469,7 @@ fn refuse(transaction: &mut Transaction, entry: &Entry, reason: RefuseReason, wa
     };
     // Spread by id, so that clients refused together do not come back together.
     let retry_after = Duration::from_secs(backlog.as_secs().clamp(5, 3600) + entry.id % 5);
-    Refusal { reason, paused: pause.is_some(), waited, retry_after }
+    Refusal { reason, resource: None, paused: pause.is_some(), waited, retry_after }
 }
 
 /// Every waiter checks the queue's health now and then: together about 50 times a second at most. Each has its own

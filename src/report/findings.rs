@@ -1,16 +1,17 @@
 //! What the operator could do about it. A finding whose fix can be seen to be in place is left out.
 
 use std::fs;
-use std::net::IpAddr;
 use std::path::Path;
 
 use serde::Serialize;
 
 use super::groups::{Few, Habits, OTHERS};
+use super::robots::MOST_ADDRESSES;
 use super::savings::Savings;
-use super::summary::Summary;
+use super::summary::{LATEST, Summary};
 use crate::policy::class::DEFAULT;
 use crate::policy::level::SMALL_CPU;
+use crate::policy::pattern::{Requester, address_of};
 use crate::text::{self, quote};
 
 /// Less CPU time than this is not worth a finding.
@@ -36,8 +37,9 @@ pub struct Finding {
 /// How things stand now.
 pub struct Present<'a> {
     pub is_caching: bool,
-    /// Whether a client has been blocked, or put in a class.
-    pub is_dealt_with: &'a dyn Fn(&str) -> bool,
+    pub is_observing: bool,
+    /// Whether such a request is blocked, or is in a class.
+    pub is_dealt_with: &'a dyn Fn(Requester) -> bool,
 }
 
 pub fn all(summary: &Summary, present: &Present) -> Vec<Finding> {
@@ -46,19 +48,65 @@ pub fn all(summary: &Summary, present: &Present) -> Vec<Finding> {
     let crowds = crowded_addresses(&habits);
     let is_open = |name: &str, habits: &Habits| {
         &*habits.class == DEFAULT
-            && !(present.is_dealt_with)(name)
+            && !(present.is_dealt_with)(Requester::called(name))
             && crowds.iter().all(|(crowd, _)| *crowd != name)
     };
     let polls = outlier(&habits, "polled", |habits| habits.polls, &is_open);
     let clones = outlier(&habits, "cloned", |habits| habits.clones, &is_open);
-    (observed(summary)
-        .into_iter()
-        .chain(too_small(summary))
-        .chain(repacks(summary))
-        .chain(cache(summary, present)))
-    .chain(polls.into_iter().chain(clones))
-    .chain(crowds.into_iter().map(|(_, finding)| finding))
-    .collect()
+    let mut findings = Vec::new();
+    findings.extend(observed(summary).filter(|_| present.is_observing));
+    findings.extend(robots(summary, present));
+    findings.extend(too_small(summary));
+    findings.extend(repacks(summary));
+    findings.extend(cache(summary, present));
+    findings.extend(polls);
+    findings.extend(clones);
+    findings.extend(
+        crowds.into_iter().filter(|(name, _)| !has_gone(summary, &habits, name)).map(|(_, finding)| finding),
+    );
+    findings
+}
+
+/// Whether many operations have come since the last of `client`, as they do once those behind it are told apart.
+fn has_gone(summary: &Summary, clients: &[(String, &Habits)], client: &str) -> bool {
+    let last_seen =
+        clients.iter().find(|(name, _)| name == client).map_or(0.0, |(_, habits)| habits.last_seen);
+    summary.latest.len() == LATEST && summary.latest.iter().all(|&time| time > last_seen)
+}
+
+fn robots(summary: &Summary, present: &Present) -> Vec<Finding> {
+    let mut findings = Vec::new();
+    for (agent, spread) in summary.robots.all() {
+        if (present.is_dealt_with)(Requester {
+            agent: agent.clone().unwrap_or_default(),
+            ..Requester::called(&spread.first_client)
+        }) {
+            continue;
+        }
+        let more = if spread.addresses() == MOST_ADDRESSES { " or more" } else { "" };
+        let place = spread.range.map(|range| format!(" in {range}")).unwrap_or_default();
+        let who =
+            agent.as_ref().map(|agent| format!(", all with the user agent {agent}")).unwrap_or_default();
+        let pattern = match (&agent, spread.range) {
+            // People have git's own agent too.
+            (Some(agent), range) if range.is_none() || !agent.starts_with("git/") => {
+                format!("--agent={}", quoted(&glob::Pattern::escape(agent)))
+            }
+            (_, range) => format!("--client={}", range.unwrap_or_default()),
+        };
+        findings.push(Finding {
+            topic: "robot",
+            evidence: format!(
+                "{} clones and pages came from {}{more} addresses{place}{who}.",
+                spread.requests,
+                spread.addresses()
+            ),
+            fix: Some("Give it a [[class]] with a budget for the whole class, or block it:".into()),
+            command: Some(format!("git-throttle block {pattern} --for 1d --reason crawler")),
+        });
+    }
+    findings.truncate(MOST_OF_A_SORT);
+    findings
 }
 
 fn quoted(text: &str) -> String {
@@ -171,7 +219,12 @@ fn cache(summary: &Summary, present: &Present) -> Option<Finding> {
         });
     }
     let evidence = format!("The cache saved about {} of CPU.", text::seconds(saved));
-    (saved >= LEAST_SECONDS).then_some(Finding { topic: "cache_saved", evidence, command: None, fix: None })
+    (present.is_caching && saved >= LEAST_SECONDS).then_some(Finding {
+        topic: "cache_saved",
+        evidence,
+        command: None,
+        fix: None,
+    })
 }
 
 fn outlier(
@@ -198,7 +251,7 @@ fn outlier(
 /// An address through which many programs come, or nearly all the work on many repositories.
 fn crowded_addresses<'a>(clients: &'a [(String, &Habits)]) -> Vec<(&'a str, Finding)> {
     let total: u64 = clients.iter().map(|(_, habits)| habits.operations).sum();
-    let addresses = clients.iter().filter(|(name, _)| name.trim_end_matches("/64").parse::<IpAddr>().is_ok());
+    let addresses = clients.iter().filter(|(name, _)| address_of(name).is_some());
     let findings = addresses.filter(|(_, habits)| habits.operations >= LEAST_OPERATIONS).filter_map(|(name, habits)| {
         let share = habits.operations as f64 / total as f64;
         let signs = [(habits.vias.is_full(), "user agents or forwarded addresses"), (share >= 0.9 && habits.repos.is_full(), "repositories")];

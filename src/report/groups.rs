@@ -18,6 +18,7 @@ pub enum By {
     Repo,
     Class,
     Kind,
+    Agent,
 }
 
 impl By {
@@ -27,6 +28,7 @@ impl By {
             Self::Repo => &record.repo,
             Self::Class => &record.class,
             Self::Kind => record.kind.into(),
+            Self::Agent => record.agent.as_deref().unwrap_or_default(),
         }
     }
 }
@@ -124,6 +126,8 @@ pub struct Habits {
     pub vias: Few,
     pub repos: Few,
     pub class: Box<str>,
+    /// When its last operation arrived.
+    pub last_seen: f64,
 }
 
 /// Counts different values, up to a handful.
@@ -147,6 +151,7 @@ impl Few {
 impl Tally for Habits {
     fn add(&mut self, record: &Record) {
         self.operations += 1;
+        self.last_seen = self.last_seen.max(record.time);
         self.polls += u64::from(record.kind == Sort::Listing);
         self.clones += u64::from(matches!(record.kind, Sort::Clone | Sort::ShallowClone));
         self.vias.add(record.via.unwrap_or(0));

@@ -1,11 +1,14 @@
 //! All that one pass over the history gathers.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
 use serde::Serialize;
 
+use super::felt::Felt;
 use super::groups::{By, Clones, Groups, Habits, Row, Tally};
+use super::polls::Polls;
+use super::robots::Robots;
 use super::savings::Savings;
 use super::timeline::Timeline;
 use crate::config::CacheSettings;
@@ -13,6 +16,7 @@ use crate::history::{CacheResult, End, Record, Sort};
 
 /// With this share of its CPUs in use, a machine is full.
 const FULL: f64 = 0.85;
+pub(super) const LATEST: usize = 20;
 
 #[derive(Default)]
 pub struct Hour {
@@ -36,6 +40,11 @@ pub struct Summary {
     pub total: Row,
     pub rows: Groups<Row>,
     pub observed: Observed,
+    pub felt: Felt,
+    polls: Polls,
+    pub(super) robots: Robots,
+    /// When each of the last few operations arrived.
+    pub(super) latest: VecDeque<f64>,
     /// The operations that enforcing would have changed, by client.
     pub(super) spared: Groups<Habits>,
     pub(super) habits: Groups<Habits>,
@@ -46,14 +55,42 @@ pub struct Summary {
 }
 
 impl Summary {
-    /// For the `span` that ends at the Unix time `now`.
-    pub fn new(by: By, now: f64, span: Duration, cache: &CacheSettings) -> Self {
-        let (total, rows, observed, spared, habits, clones, hours) = Default::default();
-        let (timeline, savings) = (Timeline::new(now, span), Savings::new(cache));
-        Self { by, timeline, total, rows, observed, spared, habits, clones, savings, hours }
+    /// For the `span` that ends at the Unix time `end`.
+    pub fn new(by: By, end: f64, span: Duration, cache: &CacheSettings) -> Self {
+        Self {
+            by,
+            timeline: Timeline::new(end, span),
+            total: Row::default(),
+            rows: Groups::default(),
+            observed: Observed::default(),
+            felt: Felt::default(),
+            polls: Polls::default(),
+            robots: Robots::default(),
+            latest: VecDeque::new(),
+            spared: Groups::default(),
+            habits: Groups::default(),
+            clones: Groups::default(),
+            savings: Savings::new(cache),
+            hours: BTreeMap::new(),
+        }
     }
 
-    pub fn add(&mut self, record: &Record) {
+    /// One that `is_selected` is part of the report. Any other only tells how busy the server was, and what polls cost.
+    pub fn add(&mut self, record: &Record, is_selected: bool) {
+        let estimated = self.polls.estimate(record).map(|cpu| Record {
+            cpu: Some(cpu),
+            at_least: true,
+            ..record.clone()
+        });
+        let record = estimated.as_ref().unwrap_or(record);
+        self.felt.add_load(record);
+        if is_selected {
+            self.add_selected(record);
+        }
+    }
+
+    fn add_selected(&mut self, record: &Record) {
+        self.felt.add(record);
         self.total.add(record);
         self.rows.add(self.by.name(record), record);
         self.savings.add(record);
@@ -66,6 +103,11 @@ impl Summary {
             return;
         }
         self.habits.add(&record.client, record);
+        self.robots.add(record);
+        if self.latest.len() == LATEST {
+            self.latest.pop_front();
+        }
+        self.latest.push_back(record.time);
         if let Some(would) = &record.would {
             self.spared.add(&record.client, record);
             *match &would[..] {

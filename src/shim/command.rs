@@ -1,4 +1,4 @@
-//! Commands that take a ticket though they are no service: those of `run`, and of `throttle_commands`.
+//! Commands that take a ticket though they are no service: those of `run`, `throttle_commands` and `page_commands`.
 
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
@@ -6,16 +6,20 @@ use std::path::PathBuf;
 
 use super::exit::{BUSY, become_or_fail};
 use super::{gc, identity};
-use crate::config::{Config, Places};
+use crate::config::{Config, Places, Plan};
 use crate::git::command::may_write;
 use crate::git::invocation::skip_global_options;
 use crate::git::repository;
 use crate::log::say;
 use crate::policy::operation::{Kind, Operation, Stage, Way};
 use crate::policy::pool::Pool;
-use crate::pool::{Admission, Connection, NoPeer, Setup, Verdict};
+use crate::pool::{Admission, Connection, NoPeer, Peer, Setup, Verdict};
+use crate::sys::fd::PollFd;
 use crate::sys::panic::surviving;
 use crate::sys::process::Launch;
+
+/// The client of a forge's walks.
+const PAGES: &str = "(pages)";
 
 /// Runs any command under a ticket of `pool`. Returns only with an exit status.
 pub fn run(command: Vec<OsString>, pool: Pool, places: Places) -> u8 {
@@ -33,10 +37,13 @@ pub fn run_git(launch: &Launch, words: &[&[u8]], places: Places) -> u8 {
     let name = words.first().and_then(|name| str::from_utf8(name).ok()).unwrap_or_default();
     let writes = may_write(words);
     let is_servers_write = writes && (gc::is_under_push() || identity::is_started_by_a_forge());
-    let is_of_interest = is_servers_write || Config::mentions(&places.config, &["throttle_commands", name]);
+    let is_of_interest = is_servers_write || Config::mentions(&places.config, &["_commands", name]);
     let setup = is_of_interest.then(|| Setup::for_shim(places)).flatten().filter(|setup| !setup.is_off());
     let Some(setup) = &setup else { return become_or_fail(launch) };
     let is_listed = setup.config.general.throttle_commands.iter().any(|listed| listed == name);
+    if !is_listed && !writes && is_a_walk(setup, name) {
+        return walk(launch, setup, name, words);
+    }
     let may_run = || surviving("admission", || Connection::open(setup)?.count_as_writer()).unwrap_or(true);
     if !is_listed && (!is_servers_write || may_run()) {
         return become_or_fail(launch);
@@ -45,6 +52,45 @@ pub fn run_git(launch: &Launch, words: &[&[u8]], places: Places) -> u8 {
     let operation =
         identity::operation(setup, Kind::Archive, name, Way::Run, None, repository_of(&launch.argv));
     under_ticket(launch, setup, Operation { form: name.into(), writes, exempt: !is_listed, ..operation })
+}
+
+/// One that looks at a push in quarantine is part of that push, which is waiting for it.
+fn is_a_walk(setup: &Setup, name: &str) -> bool {
+    setup.config.general.page_commands.iter().any(|listed| listed == name)
+        && std::env::var_os("GIT_QUARANTINE_PATH").is_none()
+        && identity::is_started_by_a_forge()
+}
+
+fn walk(launch: &Launch, setup: &Setup, name: &str, words: &[&[u8]]) -> u8 {
+    let repo = repository_of(&launch.argv);
+    let operation = identity::operation(setup, Kind::Walk, name, Way::Run, Some(PAGES), repo);
+    // The options tell one page from another, and their values do not.
+    let options = words
+        .iter()
+        .filter(|word| word.starts_with(b"-"))
+        .filter_map(|word| word.split(|&byte| byte == b'=').next());
+    let form = [name.as_bytes()].into_iter().chain(options).collect::<Vec<_>>().join(&0);
+    let mut admission = Admission::new(setup, Operation { form, ..operation });
+    // Where a sleeping ticket counts, a page could wait for a push or another page that is waiting for it.
+    let is_by_use =
+        |plan: &Plan| plan.policy.rules(Pool::Hosting).is_some_and(|rules| rules.by_use.is_some());
+    if admission.plan().is_ok_and(is_by_use) {
+        admission.enter(Stage::Connect, &mut Forge);
+        if let Some(refusal) = admission.refusal {
+            say(refusal);
+            return BUSY;
+        }
+    }
+    become_or_fail(launch)
+}
+
+/// It takes whatever a command says on stderr for a failure, and ends the command if its own client leaves.
+struct Forge;
+
+impl Peer for Forge {
+    fn poll_fds(&self) -> Vec<PollFd<'_>> {
+        Vec::new()
+    }
 }
 
 fn repository_of(argv: &[OsString]) -> PathBuf {

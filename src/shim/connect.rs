@@ -54,7 +54,8 @@ pub fn serve(call: &Invocation, places: Places, forced: Option<Forced>) -> u8 {
         operation.form = [call.stateless, call.advertises, speaks_protocol_2()].map(u8::from).into();
         let mut admission = Admission::new(setup, operation);
         // Only the pack stage sees what a fetch costs. A wrapper script is not run just for that.
-        let is_measured = setup.config.general.history.enabled && !git.is_script;
+        let is_measured =
+            setup.config.general.history.enabled && !git.is_script || setup.config.has_budgets();
         // If the pools are unusable, git is left to itself.
         if !asks_little
             && admission

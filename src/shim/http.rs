@@ -1,25 +1,25 @@
-//! `git-http-backend`. The services that it starts have shims of their own; this is for what it does itself.
+//! `git-http-backend`. It sends its status before it starts a service. So a request that should be refused with a status
+//! of its own takes its ticket here, and any other takes it in the service's shim.
 
-use std::env;
 use std::ffi::OsStr;
-use std::io::Write;
-use std::os::unix::ffi::{OsStrExt, OsStringExt};
-use std::path::Path;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
 
-use super::exit::{BUSY, become_or_fail};
+use super::cgi::{self, parameter, variable};
+use super::exit::become_or_fail;
 use super::identity;
 use crate::config::Places;
+use crate::git::invocation::Service;
 use crate::git::repository;
-use crate::policy::operation::{Kind, Stage, Way};
-use crate::pool::{Admission, Peer, Setup, Verdict};
-use crate::sys::fd::{self, PollFd, Raw, STDOUT};
+use crate::policy::operation::{Kind, Operation, Way};
+use crate::pool::Setup;
 use crate::sys::process::Launch;
 
-fn variable(name: &str) -> Vec<u8> {
-    env::var_os(name).unwrap_or_default().into_vec()
-}
+/// These show nothing of a reply with a failing status, but do show a line in git's protocol.
+const AGENTS_DEAF_TO_HTTP: [&str; 2] = ["libgit2", "dulwich"];
 
-pub fn serve(mut launch: Launch, places: Places) -> u8 {
+/// `launch` starts its services through the shims, and `bare` does not.
+pub fn serve(mut launch: Launch, bare: &Launch, places: Places) -> u8 {
     let path = match variable("GIT_PROJECT_ROOT") {
         root if root.is_empty() => variable("PATH_TRANSLATED"),
         root => [root, variable("PATH_INFO")].concat(),
@@ -29,39 +29,36 @@ pub fn serve(mut launch: Launch, places: Places) -> u8 {
         // receive-pack read the body, which knows where a push ends.
         launch.env.push(("CONTENT_LENGTH", None));
     }
-    let names_service =
-        variable("QUERY_STRING").split(|&byte| byte == b'&').any(|pair| pair.starts_with(b"service="));
-    if variable("REQUEST_METHOD") == b"POST" || names_service && path.ends_with(b"/info/refs") {
+    let service = parameter("service").filter(|_| path.ends_with(b"/info/refs"));
+    let agent = String::from_utf8_lossy(&variable("HTTP_USER_AGENT")).to_lowercase();
+    let is_deaf = AGENTS_DEAF_TO_HTTP.iter().any(|name| agent.contains(name));
+    // No client shows the body of a POST that has failed.
+    if variable("REQUEST_METHOD") == b"POST" || service.is_some() && is_deaf {
         return become_or_fail(&launch);
     }
-    send_file(&launch, &path, places)
-}
-
-/// The dumb protocol: the backend sends one of the repository's files.
-fn send_file(launch: &Launch, path: &[u8], places: Places) -> u8 {
-    let Some(setup) = Setup::for_shim(places) else { return become_or_fail(launch) };
-    let kind = if path.ends_with(b".pack") { Kind::WholeFetch } else { Kind::Listing };
-    let mut folders = Path::new(OsStr::from_bytes(path)).ancestors().skip(1).take(3);
-    let repo = folders.find(|folder| folder.join("HEAD").exists());
-    let repo = repo.map(|repo| repository::find(Path::new(""), repo.as_os_str())).unwrap_or_default();
-    let operation = identity::operation(&setup, kind, "dumb-http", Way::Http, None, repo);
-    match Admission::new(&setup, operation).enter(Stage::Connect, &mut WebClient) {
-        Verdict::Go => return become_or_fail(launch),
-        Verdict::Refuse(reason) => {
-            let head =
-                "Status: 503 Service Unavailable\r\nContent-Type: text/plain\r\nCache-Control: no-store";
-            let _ = Raw(STDOUT).write_all(format!("{head}\r\n\r\ngit-throttle: {reason}\n").as_bytes());
+    let repo = repository_at(&path);
+    let (kind, service) = match service.map(|name| Service::named(name.strip_prefix(b"git-")?)) {
+        None if path.ends_with(b".pack") => (Kind::WholeFetch, "dumb-http"),
+        None => (Kind::Listing, "dumb-http"),
+        Some(Some(Service::ReceivePack)) if repo.is_some() => {
+            (Kind::PushListing, Service::ReceivePack.name())
         }
-        Verdict::Left => {}
-    }
-    BUSY
+        Some(Some(Service::UploadPack)) if repo.is_some() => (Kind::Listing, Service::UploadPack.name()),
+        Some(_) => return become_or_fail(&launch),
+    };
+    let Some(setup) = Setup::for_shim(places) else { return become_or_fail(bare) };
+    let way = if service == "dumb-http" { Way::Http } else { identity::way(true) };
+    let operation = identity::operation(&setup, kind, service, way, None, repo.unwrap_or_default());
+    // Protocol 2 lists no refs in its first reply.
+    let speaks_protocol_2 = variable("HTTP_GIT_PROTOCOL").ends_with(b"version=2");
+    let form = [service.as_bytes(), &[speaks_protocol_2.into()]].concat();
+    cgi::under_ticket(bare, &setup, Operation { form, ..operation })
 }
 
-/// Nothing can be sent to it before the reply's status.
-struct WebClient;
-
-impl Peer for WebClient {
-    fn poll_fds(&self) -> Vec<PollFd<'_>> {
-        vec![fd::for_hang_up(&STDOUT)]
-    }
+/// The repository that `file` is in. Its `.git` may have been left out.
+fn repository_at(file: &[u8]) -> Option<PathBuf> {
+    let folders = Path::new(OsStr::from_bytes(file)).ancestors().skip(1).take(3);
+    folders
+        .map(|folder| repository::find(Path::new(""), folder.as_os_str()))
+        .find(|repo| repo.join("HEAD").exists())
 }

@@ -24,12 +24,15 @@ pub fn operation(
     let unique = [Moment::now().0, std::process::id().into()];
     let [agent, forwarded] =
         ["HTTP_USER_AGENT", "HTTP_X_FORWARDED_FOR"].map(|name| var_os(name).unwrap_or_default().into_vec());
+    let (client, is_anonymous) =
+        client.map_or_else(|| named_client(&setup.config.general.client_from), |name| (name.into(), false));
     Operation {
         id: OperationId(fingerprint(bytemuck::bytes_of(&unique)) >> 16),
         kind,
         service: service.into(),
         way,
-        client: client.map_or_else(|| named_client(&setup.config.general.client_from), Vec::from),
+        client,
+        is_anonymous,
         uid: nix::unistd::getuid().as_raw(),
         address: client_address(&setup.config.general.client_from),
         via: if agent.is_empty() && forwarded.is_empty() {
@@ -47,19 +50,20 @@ pub fn operation(
     }
 }
 
-/// The value of the first of `variables` that is set; empty if none is.
-fn named_client(variables: &[String]) -> Vec<u8> {
+/// The value of the first of `variables` that is set, or else nothing; and whether that is no name.
+fn named_client(variables: &[String]) -> (Vec<u8>, bool) {
     let named =
         variables.iter().find_map(|name| Some((name, var_os(name).filter(|value| !value.is_empty())?)));
-    let Some((name, value)) = named else { return Vec::new() };
-    let Some(address) = address_in(name) else { return value.into_vec() };
-    // A single host may use all of an IPv6 /64.
-    match address {
-        IpAddr::V4(address) => address.to_string().into(),
-        IpAddr::V6(address) => {
-            format!("{}/64", Ipv6Addr::from_bits(address.to_bits() & !u128::from(u64::MAX))).into()
+    let Some((name, value)) = named else { return (Vec::new(), true) };
+    let address = match address_in(name) {
+        None => return (value.into_vec(), is_meant_for_an_address(name)),
+        Some(IpAddr::V4(address)) => address.to_string(),
+        // A single host may use all of an IPv6 /64.
+        Some(IpAddr::V6(address)) => {
+            format!("{}/64", Ipv6Addr::from_bits(address.to_bits() & !u128::from(u64::MAX)))
         }
-    }
+    };
+    (address.into(), true)
 }
 
 /// From the first variable that has one: of those that name clients, and then of the usual ones.
@@ -68,9 +72,12 @@ fn client_address(variables: &[String]) -> Option<IpAddr> {
 }
 
 /// A user may be able to choose a name that looks like an address, so only a variable that is meant for one counts.
+fn is_meant_for_an_address(variable: &str) -> bool {
+    ["_ADDR", "_IP", "SSH_CONNECTION", "SSH_CLIENT"].iter().any(|end| variable.ends_with(end))
+}
+
 fn address_in(variable: &str) -> Option<IpAddr> {
-    let is_meant = ["_ADDR", "_IP", "SSH_CONNECTION", "SSH_CLIENT"].iter().any(|end| variable.ends_with(end));
-    let text = is_meant.then(|| var_os(variable))??.into_string().ok()?;
+    let text = is_meant_for_an_address(variable).then(|| var_os(variable))??.into_string().ok()?;
     let bare = text.split(' ').next()?.trim_matches(['[', ']']).split('%').next()?;
     Some(bare.parse::<IpAddr>().ok()?.to_canonical())
 }

@@ -3,9 +3,11 @@
 //! - `connect`, the first stage of every operation, which ends by becoming the real git;
 //! - `pass_through`, for git commands that are no service, with `http`, `gc` and `command` as its exceptions.
 //!
-//! `pack_stage` is a fetch's second stage. Git runs it through the hook that `callback` sets.
+//! `pack_stage` is a fetch's second stage. Git runs it through the hook that `callback` sets. `cgi` stands in front of a
+//! web program.
 
 pub mod callback;
+pub mod cgi;
 mod client;
 pub mod command;
 pub mod connect;

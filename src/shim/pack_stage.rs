@@ -61,7 +61,12 @@ pub fn run(handover: Handover, command: Vec<OsString>, places: Places) -> u8 {
                 (verdict, None) => verdict.into(),
             }
         };
-        let ending = if setup.config.general.cache.enabled && admission.is_enforcing() {
+        // Work that rides on another operation's ticket is part of that one's cost.
+        let is_its_own = handover.first_entry.is_some() || !handover.from_shim;
+        let verdict = if is_its_own { admission.draw(sort) } else { Verdict::Go };
+        let ending = if !matches!(verdict, Verdict::Go) {
+            verdict.into()
+        } else if setup.config.general.cache.enabled && admission.is_enforcing() {
             Fetch {
                 admission: &mut admission,
                 fetcher,
@@ -74,8 +79,7 @@ pub fn run(handover: Handover, command: Vec<OsString>, places: Places) -> u8 {
         } else {
             without_cache(&mut admission)
         };
-        // Work that rides on another operation's ticket is part of that one's cost.
-        if handover.first_entry.is_some() || !handover.from_shim {
+        if is_its_own {
             let _ = surviving("the record of a fetch", || {
                 record(&ending, &mut admission, handover.from_shim);
                 Ok(())

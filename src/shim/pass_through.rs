@@ -52,11 +52,12 @@ pub fn run(name: &[u8], argv: &[OsString]) -> u8 {
         };
         launch.program = helper;
     }
+    let bare = launch.clone();
     if let (Some(shims), Some(real)) = (folder::in_use(), real) {
         folder::lead_through(&mut launch, &shims, &real);
     }
     match words[..] {
-        [b"http-backend", ..] => http::serve(launch, places),
+        [b"http-backend", ..] => http::serve(launch, &bare, places),
         _ => gc::run_under_push(launch, &words, places),
     }
 }

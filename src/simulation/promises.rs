@@ -60,7 +60,7 @@ impl World {
         );
         for number in 1..=random.u8(..4) {
             let priority = try_cast::<u8, Priority>(random.u8(..3)).unwrap();
-            world.classes.push(Class { number, priority, max: random.u16(..4) });
+            world.classes.push(Class { number, priority, max: random.u16(..4), client_max: 0 });
         }
         world
     }

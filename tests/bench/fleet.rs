@@ -112,10 +112,6 @@ fn print(side: &Side, targets: [f64; 6]) {
         let [warm, cold] = [&warm, &cold].map(|runs| format!("{:.1}", gain(&runs[index..=index])));
         let bytes = format!("{:.3}", most_bytes(&side.fresh[index]).max(most_bytes(&side.kept[index])));
         report::row([<&str>::from(job).into(), plain, cached, warm, cold, bytes, kept_plain, kept]);
-        eprintln!(
-            "{job:?}: {:.0?}",
-            side.fresh[index].iter().map(|run| run.cached.cpu_seconds * 1e3).collect::<Vec<_>>()
-        );
     }
     println!();
     for ((job, runs), least) in Job::VARIANTS.iter().zip(&warm).zip(targets) {

@@ -6,7 +6,6 @@ use nix::unistd::{AccessFlags, access};
 
 use super::findings::Findings;
 use crate::cache::Store;
-use crate::config::Setting;
 use crate::git::executable::{self, RealGit, is_shim_folder};
 use crate::pool::Setup;
 use crate::shim::{callback, folder};
@@ -93,7 +92,7 @@ pub fn config(findings: &mut Findings, setup: &Setup) {
     for fault in &plan.faults {
         findings.problem(fault.cause_at(file), &fault.suggestion);
     }
-    for remark in settings.iter().filter_map(Setting::remark) {
+    for remark in setup.config.remarks(&settings) {
         findings.note(remark.cause_at(file), &remark.suggestion);
     }
     if plan.faults.is_empty() {

@@ -53,6 +53,7 @@ impl Action {
                     &mut connection,
                     Target { sort: *sort, pattern: &glob::Pattern::escape(name) },
                     None,
+                    "",
                 )?;
                 blocked.is_kept.context("blocked only until a reboot")?;
                 Ok(format!("blocked; {} still running, which c cancels", blocked.running))

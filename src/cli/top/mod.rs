@@ -168,7 +168,10 @@ impl Screen {
             view::machine(snapshot).into(),
             "   q quits, Tab: next pool".dim(),
         ]);
-        let heading: Vec<Line> = alarms.chain([title]).collect();
+        let heading: Vec<Line> = alarms
+            .chain([title])
+            .chain(view::budgets(snapshot, 1).into_iter().take(3).map(Line::from))
+            .collect();
         // On a small terminal the charts give way to the work.
         let charts = if frame.area().height >= 20 && frame.area().width >= 48 { 8 } else { 0 };
         let heights = [heading.len() as u16, snapshot.pools.len() as u16 + 2, charts].map(Constraint::Length);

@@ -9,7 +9,7 @@ use strum::EnumCount;
 
 use crate::config::{Machine, Plan};
 use crate::host::Counters;
-use crate::policy::operation::Way;
+use crate::policy::operation::{Operation, Way};
 use crate::policy::pool::Pool;
 use crate::policy::table::Shared;
 use crate::sys::clock::Moment;
@@ -46,6 +46,9 @@ pub struct Header {
     pub is_unenforced: u32,
     /// Not 0 if a holder could not be reniced. An arrival may be of its account, which the watcher need not be.
     pub owes_renice: u32,
+    /// When the meters that have been used will have been earned back, and the process id of the last.
+    pub meters_earned: Moment,
+    pub last_meter: u64,
     pub boot: u64,
     pub machine: Machine,
     pub programs_counted: Moment,
@@ -66,6 +69,23 @@ pub struct Header {
 pub struct WaySeen {
     pub count: u64,
     pub last: Moment,
+    /// Not 0 once a request has come with an address, with a checked name, with a user agent, and with no address.
+    pub had_address: u8,
+    pub had_name: u8,
+    pub had_agent: u8,
+    pub lacked_address: u8,
+    reserved: [u8; 4],
+}
+
+impl WaySeen {
+    pub fn note(&mut self, operation: &Operation) {
+        self.count += 1;
+        self.last = Moment::now();
+        self.had_address |= u8::from(operation.address.is_some());
+        self.had_name |= u8::from(!operation.is_anonymous);
+        self.had_agent |= u8::from(!operation.agent.is_empty());
+        self.lacked_address |= u8::from(operation.address.is_none());
+    }
 }
 
 #[derive(Clone, Copy, Debug, Pod, Zeroable, Serialize)]

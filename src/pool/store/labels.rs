@@ -14,7 +14,7 @@ use crate::policy::entry::Entry;
 use crate::policy::operation::{Operation, OperationId};
 use crate::policy::pattern::Requester;
 use crate::sys::folder::Folder;
-use crate::text::unpadded;
+use crate::text::{padded, unpadded};
 
 const LABELS: &str = "labels.v3";
 
@@ -33,14 +33,7 @@ pub struct Label {
     class: [u8; LONGEST_NAME],
     client: [u8; 128],
     repo: [u8; 256],
-}
-
-/// Keeps the end of a text that is too long: that is where repositories differ.
-fn padded<const N: usize>(text: &[u8]) -> [u8; N] {
-    let tail = &text[text.len().saturating_sub(N)..];
-    let mut field = [0; N];
-    field[..tail.len()].copy_from_slice(tail);
-    field
+    agent: [u8; 256],
 }
 
 impl Label {
@@ -58,6 +51,7 @@ impl Label {
             class: padded(class.as_bytes()),
             client: padded(&operation.client),
             repo: padded(&operation.repo),
+            agent: padded(&operation.agent),
         }
     }
 
@@ -102,6 +96,20 @@ impl Label {
         labels
     }
 
+    /// Also those that are left over from entries of the past.
+    pub fn read_file(folder: &Folder) -> Vec<Self> {
+        Self::read_all(
+            folder,
+            folder.stat(LABELS).map_or(0, |status| status.st_size as usize / size_of::<Self>()),
+        )
+    }
+
+    pub fn erase(folder: &Folder, seat: usize) -> std::io::Result<()> {
+        folder
+            .shared_file(LABELS)?
+            .write_all_at(bytemuck::bytes_of(&Self::zeroed()), (seat * size_of::<Self>()) as u64)
+    }
+
     pub fn is_of(&self, entry: &Entry) -> bool {
         self.entry == entry.id
     }
@@ -120,7 +128,8 @@ impl Label {
             address: (self.address != [0; 16]).then(|| IpAddr::from(self.address).to_canonical()),
             repo: unpadded(&self.repo),
             service: unpadded(&self.service),
-            agent: String::new(),
+            agent: unpadded(&self.agent),
+            is_anonymous: self.notes.is_anonymous != 0,
         }
     }
 }

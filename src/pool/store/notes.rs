@@ -9,7 +9,7 @@ use strum::{FromRepr, IntoStaticStr};
 use crate::history::{End, Sort};
 use crate::policy::buckets::WaitReason;
 use crate::policy::machine::Decision;
-use crate::policy::operation::{Kind, Operation};
+use crate::policy::operation::{CGI_SERVICE, Kind, Operation};
 use crate::policy::table::RefuseReason;
 use crate::sys::clock::unix_ms;
 
@@ -35,6 +35,8 @@ pub struct Notes {
     pub via: u32,
     /// The CPU time that our own process had used when it was last admitted.
     pub overhead_micros: u32,
+    /// How long it ran, if a meter has watched it to its end.
+    pub metered_micros: u32,
     /// A [`Sort`], an [`End`], a [`Would`] and a [`WaitReason`].
     pub sort: u8,
     pub end: u8,
@@ -45,7 +47,11 @@ pub struct Notes {
     /// Not 0 once its pack stage has begun, and once it has been recorded.
     pub has_pack_stage: u8,
     pub is_recorded: u8,
-    reserved: [u8; 1],
+    pub is_anonymous: u8,
+    /// Not 0 if its class has a budget, and if that has been charged for a clone.
+    pub has_budget: u8,
+    pub has_drawn_a_clone: u8,
+    reserved: [u8; 2],
 }
 
 impl Notes {
@@ -55,10 +61,18 @@ impl Notes {
             Kind::WholeFetch => Sort::Fetch,
             Kind::Push => Sort::Push,
             Kind::Archive if operation.service.ends_with("archive") => Sort::Archive,
+            Kind::Walk => Sort::Page,
+            Kind::Archive if operation.service == CGI_SERVICE => Sort::Page,
             Kind::Gc => Sort::Gc,
             Kind::Archive | Kind::Command => Sort::Command,
         };
-        Self { arrived_ms: unix_ms(), sort: sort as u8, via: operation.via, ..Self::zeroed() }
+        Self {
+            arrived_ms: unix_ms(),
+            sort: sort as u8,
+            via: operation.via,
+            is_anonymous: operation.is_anonymous.into(),
+            ..Self::zeroed()
+        }
     }
 
     pub fn age(&self) -> Duration {
@@ -112,6 +126,7 @@ impl From<RefuseReason> for End {
             RefuseReason::Timeout => Self::Timeout,
             RefuseReason::Cancelled => Self::Cancelled,
             RefuseReason::Blocked => Self::Blocked,
+            RefuseReason::OverBudget => Self::OverBudget,
         }
     }
 }

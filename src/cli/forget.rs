@@ -1,0 +1,56 @@
+//! `forget`: erasing a person from all that git-throttle has stored.
+
+use std::io::Write;
+
+use anyhow::{Result, ensure};
+
+use super::target;
+use crate::control::forgetting::{Forgotten, forget};
+use crate::host::tools::{output_of, run_as};
+use crate::pool::{Setup, private_pools};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// A client's name, a glob such as 'ci-*', an address, or a range such as 10.20.0.0/16
+    #[arg(long, value_parser = target::client)]
+    client: String,
+}
+
+pub fn run(arguments: &Arguments, setup: &Setup, out: &mut impl Write) -> Result<()> {
+    setup.ensure_has_paths()?;
+    let mut failures = Vec::new();
+    let is_about_the_host = setup.places.config.named().is_none() && setup.places.state_dir.is_none();
+    // Only an account itself may use its pool, and it may have a config file of its own.
+    for (account, pool) in
+        private_pools().into_iter().filter(|(_, pool)| is_about_the_host && *pool != setup.state_dir)
+    {
+        if !nix::unistd::geteuid().is_root() {
+            failures.push(format!("{}, which is {account}'s: run this as root", pool.display()));
+            continue;
+        }
+        let mut command = run_as(&account, std::env::current_exe()?);
+        command.arg("--state-dir").arg(&pool).arg("forget").arg(format!("--client={}", arguments.client));
+        match output_of(&mut command) {
+            Ok(said) => {
+                let first_line = said.lines().next().unwrap_or_default();
+                writeln!(out, "as {account}: {}", crate::text::printable(first_line.as_bytes()))?
+            }
+            Err(error) => failures.push(format!("{}: {error:#}", pool.display())),
+        }
+    }
+    let Forgotten { records, log_lines, running, blocks, failures: more } = forget(setup, &arguments.client);
+    failures.extend(more);
+    setup.log().command("forget", "erased a client");
+    writeln!(out, "erased {records} records of the history and {log_lines} lines of the log")?;
+    for pattern in blocks {
+        writeln!(out, "kept: the block of {pattern}, which `git-throttle unblock` lifts")?;
+    }
+    writeln!(out, "not erased: syslog and the journal, the log's lines about your own commands,")?;
+    writeln!(out, "  config files, your servers' own logs, and backups")?;
+    if running > 0 {
+        failures.push(format!("{running} operations that have not ended: run this again when they have"));
+    }
+    out.flush()?;
+    ensure!(failures.is_empty(), "the name may still be in {}", failures.join("; and in "));
+    Ok(())
+}

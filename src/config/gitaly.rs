@@ -1,0 +1,74 @@
+//! Those of Gitaly's keys that are not simply ours too.
+
+use super::document::{Document, Fault};
+use super::reader::Reader;
+use super::value;
+use crate::policy::class::Rule;
+
+/// The class that `[pack_objects_limiting.unauthenticated]` stands for.
+const UNAUTHENTICATED: &str = "unauthenticated";
+
+/// Keys that have no effect here, by their start, and what does their job. The first that matches applies.
+const EQUIVALENTS: [(&str, &str); 10] = [
+    (
+        "pack_objects_limiting.key",
+        "the limit is for the whole host; per_repo.max and per_client.max limit each repository and client",
+    ),
+    ("pack_objects_limiting.max_per_repo", "set per_repo.max in this table"),
+    ("pack_objects_limiting.unauthenticated.global.max_queue", QUEUE),
+    ("pack_objects_limiting.unauthenticated.max_queue", QUEUE),
+    (
+        "pack_objects_limiting.unauthenticated.",
+        "only max_concurrency applies; a [[class]] with anonymous = true can also have a priority and a budget",
+    ),
+    (
+        "pack_objects_cache.backpressure",
+        "a pack is always built at full speed; max_readers bounds those who read it",
+    ),
+    ("adaptive_limiting.cpu_throttled_threshold", "set cpu_throttled under [backoff]"),
+    ("adaptive_limiting.memory_threshold", "set memory under [backoff]"),
+    ("adaptive_limiting.", "[backoff] has the signals that lower a limit"),
+    (
+        "internal_clients",
+        "a forge's own work is never held back; for any other client, add a [[class]] with exempt = true",
+    ),
+];
+const QUEUE: &str = "all share the pool's queue, and a full one refuses whoever has most waiters; a [[class]] with anonymous = true and priority = \"low\" is refused first";
+
+fn equivalent(key: &str) -> Option<&'static str> {
+    let is_read =
+        key.starts_with("pack_objects_limiting.unauthenticated.") && key.ends_with(".max_concurrency");
+    EQUIVALENTS.iter().find(|(start, _)| key.starts_with(start) && !is_read).map(|&(_, advice)| advice)
+}
+
+pub fn has_an_equivalent(key: &str) -> bool {
+    equivalent(key).is_some()
+}
+
+pub fn remarks(document: &Document) -> Vec<Fault> {
+    let remarks = document.entries.iter().filter_map(|entry| {
+        let cause = format!("Gitaly's `{}` has no effect here", entry.quoted(&entry.key));
+        Some(Fault::new(Some(entry.line), cause, equivalent(&entry.key)?))
+    });
+    document.located(remarks.collect())
+}
+
+/// As in Gitaly, the table's own limit is for each address, and that of `global` for all together.
+pub fn unauthenticated(reader: &mut Reader) -> Option<Rule> {
+    reader.section = "pack_objects_limiting.";
+    let keys = ["unauthenticated.max_concurrency", "unauthenticated.global.max_concurrency"];
+    let line = keys.iter().filter_map(|key| reader.line(key)).min();
+    let [client_max, max] = keys.map(|key| {
+        let limit: u32 = reader.get(key, 0, |text| value::whole(text, 1.0));
+        (limit > 0).then(|| limit.to_string())
+    });
+    (client_max.is_some() || max.is_some()).then(|| Rule {
+        name: UNAUTHENTICATED.into(),
+        line: line.unwrap_or(0),
+        service: vec!["upload-pack".into()],
+        anonymous: Some(true),
+        max,
+        client_max,
+        ..Rule::default()
+    })
+}

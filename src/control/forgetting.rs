@@ -1,0 +1,120 @@
+//! Erasing a client from all that is stored.
+
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use nix::fcntl::OFlag;
+
+use crate::history::{self, erase_lines};
+use crate::host::accounts::Accounts;
+use crate::host::var_tmp;
+use crate::policy::pattern::Requester;
+use crate::pool::blocks::{Blocks, Sort};
+use crate::pool::orders::Orders;
+use crate::pool::store::accounts::Accounts as Budgets;
+use crate::pool::store::labels::Label;
+use crate::pool::{Connection, HISTORY_NAME, SYSTEM_HISTORY, Setup, accounting};
+use crate::sys::folder::Folder;
+use crate::sys::trust::Place;
+
+#[derive(Default)]
+pub struct Forgotten {
+    pub records: u64,
+    pub log_lines: u64,
+    /// Its operations that run or wait. Each will leave a record.
+    pub running: usize,
+    /// The patterns of the blocks that name it.
+    pub blocks: Vec<String>,
+    /// Each place that may still have its name, and why.
+    pub failures: Vec<String>,
+}
+
+pub fn forget(setup: &Setup, pattern: &str) -> Forgotten {
+    let is_theirs = |client: &str| Requester::called(client).is_client(pattern);
+    let mut forgotten = Forgotten::default();
+    match forget_state(setup, &is_theirs) {
+        Ok(running) => forgotten.running = running,
+        Err(error) => forgotten.failures.push(format!("{}: {error:#}", setup.state_dir.display())),
+    }
+    for folder in histories(setup, &mut forgotten.failures) {
+        match history::erase(&folder, &is_theirs) {
+            Ok(records) => forgotten.records += records,
+            Err(error) => forgotten.failures.push(format!("{}: {error}", folder.path().display())),
+        }
+    }
+    for log in setup.config.general.log.iter().flat_map(|log| with_rotated(log)) {
+        match forget_log(&log, &is_theirs) {
+            Ok(lines) => forgotten.log_lines += lines,
+            Err(error) => forgotten.failures.push(format!("{}: {error:#}", log.display())),
+        }
+    }
+    let state = Folder::open(&setup.state_dir).ok().flatten();
+    let blocks = Blocks::read(Orders { setup, state: state.as_ref() });
+    let targets = blocks.iter().map(|block| block.target);
+    let naming = targets.filter(|target| {
+        target.sort == Sort::Client && (target.pattern == pattern || is_theirs(target.pattern))
+    });
+    forgotten.blocks = naming.map(|target| target.pattern.to_owned()).collect();
+    forgotten
+}
+
+/// Returns how many of its operations are still there.
+fn forget_state(setup: &Setup, is_theirs: &dyn Fn(&str) -> bool) -> Result<usize> {
+    let Some(mut connection) = Connection::open_if_there(setup)? else { return Ok(0) };
+    // What has ended goes into the history first, and is erased there.
+    if !connection.config_differs() {
+        accounting::record_ended(&mut connection, &Default::default())?;
+    }
+    Budgets::erase(connection.folder(), is_theirs)?;
+    let users = Accounts::read();
+    connection.administer(|transaction| {
+        transaction.reap_all(|_| true)?;
+        let mut running = 0;
+        for (seat, label) in Label::read_file(transaction.folder).into_iter().enumerate() {
+            let client = label.requester(&users).client;
+            if label.is_unnamed() || !is_theirs(&client) {
+                continue;
+            }
+            let entry = (seat < transaction.seats.count()).then(|| transaction.seats.get(seat)).flatten();
+            if entry.is_some_and(|entry| label.is_of(entry) && !entry.is_dismissed()) {
+                running += 1;
+            } else {
+                Label::erase(transaction.folder, seat)?;
+                transaction.flows.forget(&client);
+            }
+        }
+        Ok(running)
+    })
+}
+
+/// This pool's, and every other that this account can reach.
+fn histories(setup: &Setup, failures: &mut Vec<String>) -> Vec<Folder> {
+    let mut folders = var_tmp::all_accounts_folders(HISTORY_NAME);
+    let is_shared_within_reach =
+        nix::unistd::geteuid().is_root() && setup.config.general.history.dir.is_none();
+    for path in
+        [Some(setup.history().path), is_shared_within_reach.then(|| SYSTEM_HISTORY.into())].iter().flatten()
+    {
+        match Folder::open(path) {
+            Ok(found) => folders.extend(found),
+            Err(error) => failures.push(format!("{error:#}")),
+        }
+    }
+    folders
+}
+
+/// The log, and the older ones that logrotate has left beside it.
+fn with_rotated(log: &Path) -> Vec<std::path::PathBuf> {
+    let pattern = glob::Pattern::escape(&log.to_string_lossy()) + "[.-][0-9]*";
+    let rotated = glob::glob(&pattern).into_iter().flatten().flatten();
+    [log.to_owned()].into_iter().filter(|log| log.exists()).chain(rotated).collect()
+}
+
+fn forget_log(log: &Path, is_theirs: &dyn Fn(&str) -> bool) -> Result<u64> {
+    let is_compressed =
+        log.extension().is_some_and(|ending| ["gz", "xz", "zst", "bz2"].iter().any(|known| ending == *known));
+    anyhow::ensure!(!is_compressed, "it is compressed");
+    anyhow::ensure!(log.metadata()?.is_file(), "it is no file");
+    let file = Place::behind(log)?.open(OFlag::O_RDWR, 0).context("cannot open it")?;
+    Ok(erase_lines(&file, is_theirs)?)
+}

@@ -1,0 +1,187 @@
+//! Budgets: ceilings on what a client, or a whole class, may use over time. Each is a token bucket that starts full and
+//! holds one period's worth.
+
+use std::time::Duration;
+
+use bytemuck::{Pod, Zeroable};
+use serde::{Deserialize, Serialize};
+use strum::{EnumCount, EnumString, IntoStaticStr, VariantArray};
+
+use super::entry::{Entry, Flags, State};
+use super::level::SMALL_CPU;
+use super::seats::Seats;
+use crate::sys::clock::Moment;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, EnumCount, IntoStaticStr, VariantArray)]
+#[strum(serialize_all = "lowercase")]
+pub enum Resource {
+    /// In seconds.
+    Cpu,
+    Clones,
+    Bytes,
+}
+
+/// A figure for each [`Resource`].
+pub type Amounts = [f64; Resource::COUNT];
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Rate {
+    pub amount: f64,
+    pub period: Duration,
+    pub written: String,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, EnumString, IntoStaticStr)]
+#[strum(serialize_all = "lowercase")]
+#[serde(rename_all = "lowercase")]
+pub enum Per {
+    #[default]
+    Client,
+    Class,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Budget {
+    pub cpu: Option<Rate>,
+    pub clones: Option<Rate>,
+    pub bytes: Option<Rate>,
+    pub per: Per,
+}
+
+/// What had been used, and not yet earned back, at one moment.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct Account {
+    used: Amounts,
+    at: Moment,
+}
+
+/// Why work is refused, and when it would no longer be.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Overdraft {
+    pub resource: Resource,
+    pub wait: Duration,
+}
+
+impl Rate {
+    fn time_to_earn(&self, amount: f64) -> Duration {
+        Duration::try_from_secs_f64(self.period.as_secs_f64() * amount / self.amount).unwrap_or_default()
+    }
+}
+
+impl Budget {
+    pub fn rates(&self) -> impl Iterator<Item = (Resource, &Rate)> {
+        let all = Resource::VARIANTS.iter().zip([&self.cpu, &self.clones, &self.bytes]);
+        all.filter_map(|(&resource, rate)| Some((resource, rate.as_ref()?)))
+    }
+
+    fn used(&self, account: &Account, now: Moment) -> Amounts {
+        let mut used = Amounts::default();
+        for (resource, rate) in self.rates() {
+            let earned = rate.amount * now.since(account.at).div_duration_f64(rate.period);
+            used[resource as usize] = (account.used[resource as usize] - earned).max(0.0);
+        }
+        used
+    }
+
+    /// Negative for a debt.
+    pub fn left(&self, account: &Account, now: Moment) -> impl Iterator<Item = (Resource, f64)> {
+        let used = self.used(account, now);
+        self.rates().map(move |(resource, rate)| (resource, rate.amount - used[resource as usize]))
+    }
+
+    /// A negative amount gives back.
+    pub fn charge(&self, account: &mut Account, amounts: Amounts, now: Moment) {
+        let used = self.used(account, now);
+        account.used = std::array::from_fn(|index| (used[index] + amounts[index]).max(0.0));
+        account.at = now;
+    }
+
+    /// How long it takes until all is earned back.
+    pub fn time_to_fill(&self, account: &Account, now: Moment) -> Duration {
+        let used = self.used(account, now);
+        self.rates()
+            .map(|(resource, rate)| rate.time_to_earn(used[resource as usize]))
+            .max()
+            .unwrap_or_default()
+    }
+
+    /// `None` if work may begin. A clone needs a whole token. CPU time and bytes are known only afterwards, so any that is
+    /// left will do.
+    pub fn overdraft(&self, account: &Account, is_a_clone: bool, now: Moment) -> Option<Overdraft> {
+        let overdrafts =
+            self.left(account, now).zip(self.rates()).filter_map(|((resource, left), (_, rate))| {
+                let enough = match resource {
+                    Resource::Clones if is_a_clone && left < 1.0 => 1.0,
+                    // One fetch is several requests, and the client should be able to make them all when it comes back.
+                    Resource::Cpu if left <= 0.0 => SMALL_CPU.as_secs_f64().min(rate.amount),
+                    Resource::Bytes if left <= 0.0 => 1.0,
+                    _ => return None,
+                };
+                Some(Overdraft { resource, wait: rate.time_to_earn(enough - left) })
+            });
+        overdrafts.max_by_key(|overdraft| overdraft.wait)
+    }
+
+    /// The CPU time of the work that shares this budget with `own`, and has yet to be charged to it. It is what that
+    /// work's flows have been charged.
+    pub fn in_flight(&self, seats: &Seats, own: &Entry) -> Amounts {
+        let shares_it = |entry: &&Entry| {
+            entry.id != own.id
+                && entry.class.number == own.class.number
+                && (self.per == Per::Class || entry.client == own.client)
+                && (entry.counts() || matches!(entry.state, State::Stalled | State::Ended))
+                && !entry.flags.intersects(Flags::SETTLED | Flags::WOULD_WAIT)
+        };
+        let entries = seats.iter().map(|(_, entry)| entry).filter(shares_it);
+        [entries.map(|entry| f64::from(entry.charged_ms) / 1e3).sum(), 0.0, 0.0]
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn hourly(amount: f64) -> Option<Rate> {
+        Some(Rate { amount, period: Duration::from_secs(3600), written: String::new() })
+    }
+
+    #[test]
+    fn the_time_to_wait_is_the_time_after_which_work_is_let_in() {
+        let budget = Budget { cpu: hourly(60.0), clones: hourly(4.0), bytes: hourly(1e6), per: Per::Client };
+        let mut random = fastrand::Rng::with_seed(0);
+        let (mut account, mut now, mut refused) = (Account::zeroed(), Moment(1), 0);
+        for _ in 0..1000 {
+            let is_a_clone = random.bool();
+            if let Some(Overdraft { wait, .. }) = budget.overdraft(&account, is_a_clone, now) {
+                refused += 1;
+                assert!(
+                    wait < Duration::from_secs(10)
+                        || budget.overdraft(&account, is_a_clone, now.after(wait / 3)).is_some()
+                );
+                now = now.after(wait + Duration::from_millis(1));
+                assert_eq!(budget.overdraft(&account, is_a_clone, now), None);
+            }
+            budget.charge(
+                &mut account,
+                [random.f64() * 20.0, f64::from(is_a_clone), random.f64() * 3e5],
+                now,
+            );
+        }
+        assert!(refused > 300);
+    }
+
+    #[test]
+    fn a_bucket_holds_one_periods_worth_however_long_it_has_been_idle() {
+        let budget = Budget { cpu: None, clones: hourly(4.0), bytes: None, per: Per::Client };
+        let (mut account, now) = (Account::zeroed(), Moment(1).after(Duration::from_secs(1 << 20)));
+        budget.charge(&mut account, [0.0, 1.0, 0.0], Moment(1));
+        let mut clones = 0;
+        while budget.overdraft(&account, true, now).is_none() {
+            budget.charge(&mut account, [0.0, 1.0, 0.0], now);
+            clones += 1;
+        }
+        assert_eq!((clones, budget.overdraft(&account, true, now).unwrap().wait.as_secs()), (4, 900));
+        assert_eq!(budget.overdraft(&account, false, now), None);
+    }
+}

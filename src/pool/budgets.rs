@@ -1,0 +1,68 @@
+//! Checking work against the budget of its class, and charging it.
+
+use std::io;
+
+use super::accounting::Finished;
+use super::driver::Transaction;
+use super::setup::Setup;
+use super::store::accounts::{Accounts, Owner};
+use crate::history::{End, Record};
+use crate::host::accounts::Accounts as UnixAccounts;
+use crate::policy::budget::{Budget, Overdraft};
+use crate::policy::entry::Entry;
+use crate::sys::clock::Moment;
+use crate::sys::folder::Folder;
+
+/// A budget, and the account in it that an operation draws on.
+#[derive(Clone)]
+pub struct Allowance {
+    pub budget: Budget,
+    pub owner: Owner,
+}
+
+impl Allowance {
+    /// `None` if the work of `own` may begin. If it `is_a_clone`, that is counted in the same step.
+    pub fn draw(
+        &self,
+        transaction: &Transaction,
+        own: &Entry,
+        is_a_clone: bool,
+    ) -> io::Result<Option<Overdraft>> {
+        let (accounts, now) = (Accounts::open(transaction.folder)?, transaction.now);
+        let mut account = accounts.get(&self.owner)?;
+        self.budget.charge(&mut account, self.budget.in_flight(transaction.seats, own), now);
+        let overdraft = self.budget.overdraft(&account, is_a_clone, now);
+        if is_a_clone && overdraft.is_none() {
+            accounts.charge(&self.owner, &self.budget, [0.0, 1.0, 0.0], now)?;
+        }
+        Ok(overdraft)
+    }
+}
+
+/// Charges what each operation has used. One that was refused gets its clone back.
+pub fn settle(setup: &Setup, state: &Folder, finished: &[Finished], records: &[Record]) -> io::Result<()> {
+    if finished.iter().all(|one| one.label.notes.has_budget == 0) {
+        return Ok(());
+    }
+    let (classes, users) = (setup.config.classes(Some(state)), UnixAccounts::read());
+    let accounts = Accounts::open(state)?;
+    for (Finished { label, spent }, record) in finished.iter().zip(records) {
+        let rule = classes.rules.iter().find(|rule| label.notes.has_budget != 0 && rule.name == record.class);
+        let Some(budget) = rule.and_then(|rule| rule.budget.as_ref()) else { continue };
+        let cpu = match record.cpu {
+            Some(cpu) if !record.at_least => cpu,
+            seen => seen.unwrap_or(0.0).max(spent.expected_cpu.as_secs_f64()),
+        };
+        let was_refused = record.was_refused() || record.would.as_deref() == Some("refuse");
+        let amounts = match was_refused {
+            true => [0.0, -f64::from(label.notes.has_drawn_a_clone), 0.0],
+            false if record.end == End::Left && record.cpu.is_none() && spent.expected_cpu.is_zero() => {
+                continue;
+            }
+            false => [cpu, 0.0, record.bytes.unwrap_or(0) as f64],
+        };
+        let owner = Owner::of(&record.class, budget, &label.requester(&users));
+        accounts.charge(&owner, budget, amounts, Moment::now())?;
+    }
+    Ok(())
+}

@@ -1,0 +1,64 @@
+//! Measuring a sample of the operations whose end nothing of ours sees, such as polls.
+//!
+//! The kernel forgets a process's CPU time as soon as its parent has waited for it. So a meter, which is no relation of
+//! git's, looks at it ever less often until it has gone. Only a few operations get one, so that the rest cost nothing more.
+
+use std::os::fd::AsFd;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+
+use super::connection::Connection;
+use super::setup::Setup;
+use super::store::header::Header;
+use crate::host::process::{is_zombie, usage};
+use crate::sys::clock::Moment;
+use crate::sys::fd;
+use crate::sys::process::{detach, pidfd};
+
+/// Meters are earned at this rate, and this many can be saved up.
+const ONE_EVERY: Duration = Duration::from_secs(10);
+const MOST_SAVED: u32 = 8;
+const LEAST_GAP: Duration = Duration::from_micros(300);
+/// Longer work is measured by its pack stage, or by the scheduler.
+const LONGEST: Duration = Duration::from_secs(10);
+
+/// Whether the entry `id` is to have a meter.
+pub fn take_turn(header: &mut Header, id: u64, now: Moment) -> bool {
+    let owed = header.meters_earned.left(now);
+    // The first request after a gap is often a client's cheapest, so chance has a say once meters are scarce.
+    let most_owed = ONE_EVERY * if id.is_multiple_of(2) { MOST_SAVED - 1 } else { MOST_SAVED - 2 };
+    // In a container with no init, nobody waits for an orphan.
+    if owed > most_owed || header.last_meter != 0 && is_zombie(header.last_meter as u32) {
+        return false;
+    }
+    header.meters_earned = now.after(owed + ONE_EVERY);
+    true
+}
+
+/// For this process, which has the entry `id` and is about to become git.
+pub fn start(setup: &Setup, id: u64) {
+    let pid = std::process::id();
+    let _ = detach(|| _ = measure(setup, id, pid));
+}
+
+fn measure(setup: &Setup, id: u64, pid: u32) -> Result<()> {
+    let (ended, started) = (pidfd(pid), Instant::now());
+    let (mut cpu_seconds, mut has_ended) = (0.0_f64, ended.is_err());
+    while let Some(ended) = ended.as_ref().ok().filter(|_| !has_ended && started.elapsed() < LONGEST) {
+        has_ended = fd::readable(ended.as_fd(), (started.elapsed() / 16).max(LEAST_GAP));
+        cpu_seconds = cpu_seconds.max(usage(pid).map_or(0.0, |usage| usage.cpu_seconds));
+    }
+    let Some(mut connection) = Connection::open_if_there(setup)? else { return Ok(()) };
+    connection.administer(|transaction| {
+        transaction.header.last_meter = std::process::id().into();
+        transaction.note(id, |notes| {
+            let cpu_micros = ((cpu_seconds * 1e6) as u64).saturating_sub(notes.overhead_micros.into());
+            notes.cpu_micros = notes.cpu_micros.max(cpu_micros);
+            if has_ended && cpu_micros > 0 {
+                notes.metered_micros = started.elapsed().as_micros() as u32;
+            }
+        });
+        Ok(())
+    })
+}

@@ -1,0 +1,108 @@
+//! What people felt: how long each kind of operation took, in quiet minutes and in busy ones.
+
+use std::collections::{BTreeMap, HashMap};
+
+use serde::Serialize;
+
+use crate::history::{End, Record, Sort};
+
+/// Durations are counted in steps of this factor, from a millisecond on.
+const STEP: f64 = 1.07;
+const SHORTEST_SECONDS: f64 = 0.001;
+/// A minute is busy if git used this share of the CPUs, or if this many operations were held up or would have been.
+const BUSY_SHARE: f64 = 0.5;
+const BUSY_HOLD_UPS: u32 = 5;
+
+/// How many operations took each step's time.
+type Counts = BTreeMap<u8, u64>;
+
+#[derive(Default)]
+struct Minute {
+    cpu_seconds: f64,
+    hold_ups: u32,
+    /// A kind, a step, and how many operations of that kind took that long.
+    durations: Vec<(Sort, u8, u32)>,
+}
+
+#[derive(Clone, Copy, Serialize)]
+pub struct Durations {
+    pub operations: u64,
+    pub median_seconds: f64,
+    pub p95_seconds: f64,
+}
+
+#[derive(Serialize)]
+pub struct FeltRow {
+    pub kind: Sort,
+    pub quiet: Option<Durations>,
+    pub busy: Option<Durations>,
+}
+
+/// By the minute since the epoch.
+#[derive(Default)]
+pub struct Felt(HashMap<u64, Minute>);
+
+impl Durations {
+    fn of(counts: &Counts) -> Option<Self> {
+        let operations: u64 = counts.values().sum();
+        let percentile = |share: f64| {
+            let mut seen = 0;
+            let (&step, _) = counts.iter().find(|&(_, count)| {
+                seen += count;
+                seen as f64 >= share * operations as f64
+            })?;
+            Some(SHORTEST_SECONDS * STEP.powi(step.into()))
+        };
+        Some(Self { operations, median_seconds: percentile(0.5)?, p95_seconds: percentile(0.95)? })
+    }
+}
+
+impl Felt {
+    /// Every record counts towards how busy the server was, also one that the report is not about.
+    pub fn add_load(&mut self, record: &Record) {
+        let first = record.time as u64 / 60;
+        self.0.entry(first).or_default().hold_ups +=
+            u32::from(record.waited_for.is_some() && !record.was_barred());
+        // Work of over an hour is rare enough to be taken as ending then.
+        let last = ((record.time + record.duration.unwrap_or(0.0)) as u64 / 60).clamp(first, first + 60);
+        for minute in first..=last {
+            self.0.entry(minute).or_default().cpu_seconds +=
+                record.cpu.unwrap_or(0.0) / (last - first + 1) as f64;
+        }
+    }
+
+    pub fn add(&mut self, record: &Record) {
+        let has_ended_well = matches!(record.end, End::Done | End::Unknown) && !record.extra;
+        let Some(seconds) = record.duration.filter(|_| has_ended_well && record.kind != Sort::Gc) else {
+            return;
+        };
+        let step = (seconds / SHORTEST_SECONDS).log(STEP).round() as u8;
+        let durations = &mut self.0.entry(record.time as u64 / 60).or_default().durations;
+        match durations.iter_mut().find(|(kind, other, _)| (*kind, *other) == (record.kind, step)) {
+            Some((.., count)) => *count += 1,
+            None => durations.push((record.kind, step, 1)),
+        }
+    }
+
+    /// The commonest kinds first.
+    pub fn rows(&self, cpus: f64) -> Vec<FeltRow> {
+        let mut kinds: BTreeMap<Sort, [Counts; 2]> = BTreeMap::new();
+        for minute in self.0.values() {
+            let is_busy = minute.cpu_seconds >= BUSY_SHARE * 60.0 * cpus || minute.hold_ups >= BUSY_HOLD_UPS;
+            for &(kind, step, count) in &minute.durations {
+                *kinds.entry(kind).or_default()[usize::from(is_busy)].entry(step).or_default() +=
+                    u64::from(count);
+            }
+        }
+        let row = |(kind, [quiet, busy]): (Sort, [Counts; 2])| FeltRow {
+            kind,
+            quiet: Durations::of(&quiet),
+            busy: Durations::of(&busy),
+        };
+        let mut rows: Vec<FeltRow> = kinds.into_iter().map(row).collect();
+        rows.sort_by_key(|row| {
+            std::cmp::Reverse([row.quiet, row.busy].iter().flatten().map(|one| one.operations).sum::<u64>())
+        });
+        rows
+    }
+}

@@ -1,0 +1,114 @@
+//! Finding one robot behind many addresses: by its user agent, or by the range that they lie in.
+
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+
+use super::groups::{Groups, OTHERS, Tally};
+use crate::history::{Record, Sort};
+use crate::policy::class::DEFAULT;
+use crate::policy::pattern::address_of;
+
+/// A robot has at least this many addresses and requests, and this share of all clones, archives and pages.
+const LEAST_ADDRESSES: usize = 10;
+const LEAST_REQUESTS: u64 = 20;
+const LEAST_SHARE: f64 = 0.25;
+/// People share a version of git, or an office's range, and each of them asks little. So a robot must also ask this much
+/// of each address, unless it makes nearly all requests.
+const LEAST_FOR_EACH: u64 = 3;
+const NEARLY_ALL: f64 = 0.8;
+/// Addresses are counted up to this many.
+pub const MOST_ADDRESSES: usize = 64;
+
+/// The requests of one agent, or from one range.
+#[derive(Default)]
+pub struct Spread {
+    pub requests: u64,
+    addresses: Vec<u32>,
+    /// The smallest range that has them all, unless that is a large part of the internet.
+    pub range: Option<IpNet>,
+    pub first_client: Box<str>,
+    is_in_a_class: bool,
+}
+
+/// The range of one site that has `address`, and the widest that is still worth naming.
+fn ranges(address: IpAddr) -> [IpNet; 2] {
+    let lengths = if address.is_ipv4() { [24, 16] } else { [48, 32] };
+    lengths.map(|length| IpNet::new_assert(address, length).trunc())
+}
+
+impl Tally for Spread {
+    fn add(&mut self, record: &Record) {
+        let Some(address) = address_of(&record.client) else { return };
+        let [site, widest] = ranges(address);
+        if self.requests == 0 {
+            self.range = Some(site);
+            self.first_client = record.client.as_ref().into();
+        }
+        while let Some(range) = self.range.filter(|range| !range.contains(&site)) {
+            self.range = range.supernet().filter(|wider| wider.prefix_len() >= widest.prefix_len());
+        }
+        let digest = crc32fast::hash(record.client.as_bytes());
+        if self.addresses.len() < MOST_ADDRESSES && !self.addresses.contains(&digest) {
+            self.addresses.push(digest);
+        }
+        self.requests += 1;
+        self.is_in_a_class = record.class != DEFAULT;
+    }
+
+    fn weight(&self) -> f64 {
+        self.requests as f64
+    }
+}
+
+impl Spread {
+    pub fn addresses(&self) -> usize {
+        self.addresses.len()
+    }
+}
+
+#[derive(Default)]
+pub struct Robots {
+    by_agent: Groups<Spread>,
+    by_range: Groups<Spread>,
+    requests: u64,
+}
+
+impl Robots {
+    pub fn add(&mut self, record: &Record) {
+        if !matches!(record.kind, Sort::Clone | Sort::ShallowClone | Sort::Archive | Sort::Page) {
+            return;
+        }
+        self.requests += 1;
+        let Some(address) = address_of(&record.client) else { return };
+        if let Some(agent) = &record.agent {
+            self.by_agent.add(agent, record);
+        }
+        self.by_range.add(&ranges(address)[0].to_string(), record);
+    }
+
+    /// Each with its agent, if it has one. A range is left out if one agent accounts for it.
+    pub fn all(&self) -> Vec<(Option<String>, &Spread)> {
+        let is_a_robot = |(name, spread): &(String, &Spread)| {
+            let share = spread.requests as f64 / self.requests as f64;
+            name != OTHERS
+                && !spread.is_in_a_class
+                && spread.addresses() >= LEAST_ADDRESSES
+                && spread.requests >= LEAST_REQUESTS
+                && share >= LEAST_SHARE
+                && (spread.requests >= LEAST_FOR_EACH * spread.addresses() as u64 || share >= NEARLY_ALL)
+        };
+        let agents = self.by_agent.sorted().into_iter().filter(is_a_robot);
+        let mut robots: Vec<(Option<String>, &Spread)> =
+            agents.map(|(agent, spread)| (Some(agent), spread)).collect();
+        for (_, spread) in self.by_range.sorted().into_iter().filter(is_a_robot) {
+            let has_it = |other: &Spread| {
+                other.range.zip(spread.range).is_some_and(|(wide, range)| wide.contains(&range))
+            };
+            if !robots.iter().any(|(_, other)| has_it(other)) {
+                robots.push((None, spread));
+            }
+        }
+        robots
+    }
+}

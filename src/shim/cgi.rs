@@ -1,0 +1,94 @@
+//! A ticket for a whole CGI request, and a refusal in HTTP. `cgi` runs a program such as cgit or gitweb under one.
+
+use std::env;
+use std::ffi::{OsStr, OsString};
+use std::io::Write;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use super::exit::{BUSY, become_or_fail};
+use super::identity;
+use crate::config::Places;
+use crate::policy::operation::{CGI_SERVICE, Kind, Operation, Stage, Way};
+use crate::policy::table::RefuseReason;
+use crate::pool::{Admission, Peer, Refusal, Setup, Verdict};
+use crate::sys::fd::{self, PollFd, Raw, STDOUT};
+use crate::sys::process::Launch;
+
+/// For a block with no end, and for a fault of ours.
+const RETRY_A_BLOCK: Duration = Duration::from_secs(3600);
+const RETRY_A_FAULT: Duration = Duration::from_secs(60);
+
+pub(super) fn variable(name: &str) -> Vec<u8> {
+    env::var_os(name).unwrap_or_default().into_vec()
+}
+
+/// The value of `name` in the query, as it was sent. Gitweb parts its pairs with semicolons.
+pub(super) fn parameter(name: &str) -> Option<Vec<u8>> {
+    let query = variable("QUERY_STRING");
+    let mut pairs = query.split(|byte| b"&;".contains(byte));
+    pairs.find_map(|pair| Some(pair.strip_prefix(name.as_bytes())?.strip_prefix(b"=")?.to_vec()))
+}
+
+/// Returns only with an exit status.
+pub fn run(command: Vec<OsString>, places: Places) -> u8 {
+    let launch = Launch::of(command);
+    let Some(setup) = Setup::for_shim(places) else { return become_or_fail(&launch) };
+    let (repo, page) = repository_and_page();
+    let operation = identity::operation(&setup, Kind::Archive, CGI_SERVICE, Way::Run, None, repo);
+    under_ticket(&launch, &setup, Operation { form: page, ..operation })
+}
+
+/// As cgit and gitweb name them. Only the program knows where that repository is, so it goes by its name in the URL.
+fn repository_and_page() -> (PathBuf, Vec<u8>) {
+    let path = parameter("p").filter(|_| variable("PATH_INFO").len() <= 1).or_else(|| parameter("url"));
+    let path = path.unwrap_or_else(|| variable("PATH_INFO"));
+    let parts: Vec<&[u8]> = path.split(|&byte| byte == b'/').filter(|part| !part.is_empty()).collect();
+    let length =
+        parts.iter().position(|part| part.ends_with(b".git")).map_or(1, |last| last + 1).min(parts.len());
+    let repo = if parts.is_empty() {
+        PathBuf::new()
+    } else {
+        PathBuf::from("/").join(OsStr::from_bytes(&parts[..length].join(&b'/')))
+    };
+    (repo, parameter("a").or(parts.get(length).map(|page| page.to_vec())).unwrap_or_default())
+}
+
+pub(super) fn under_ticket(launch: &Launch, setup: &Setup, operation: Operation) -> u8 {
+    let mut admission = Admission::new(setup, operation);
+    match admission.enter(Stage::Connect, &mut WebClient) {
+        Verdict::Go => return become_or_fail(launch),
+        Verdict::Refuse(reason) => _ = Raw(STDOUT).write_all(reply(&reason, admission.refusal).as_bytes()),
+        Verdict::Left => {}
+    }
+    BUSY
+}
+
+/// Git shows the body, and JGit the words after the status. Git tries again by itself only after 429.
+fn reply(reason: &str, refusal: Option<Refusal>) -> String {
+    let (status, retry_after) = match refusal {
+        None => (503, RETRY_A_FAULT),
+        Some(Refusal { retry_after: Duration::MAX, .. }) => (429, RETRY_A_BLOCK),
+        Some(refusal)
+            if refusal.paused
+                || matches!(refusal.reason, RefuseReason::Timeout | RefuseReason::Cancelled) =>
+        {
+            (503, refusal.retry_after)
+        }
+        Some(refusal) => (429, refusal.retry_after),
+    };
+    let (line, seconds) = (format!("git-throttle: {reason}"), retry_after.as_secs_f64().ceil());
+    format!(
+        "Status: {status} {line}\r\nRetry-After: {seconds}\r\nContent-Type: text/plain\r\nCache-Control: no-store\r\n\r\n{line}\n"
+    )
+}
+
+/// Nothing can be sent to it before the reply's status.
+struct WebClient;
+
+impl Peer for WebClient {
+    fn poll_fds(&self) -> Vec<PollFd<'_>> {
+        vec![fd::for_hang_up(&STDOUT)]
+    }
+}
