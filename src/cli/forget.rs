@@ -19,7 +19,7 @@ pub struct Arguments {
 pub fn run(arguments: &Arguments, setup: &Setup, out: &mut impl Write) -> Result<()> {
     setup.ensure_has_paths()?;
     let mut failures = Vec::new();
-    let is_about_the_host = setup.places.config.named().is_none() && setup.places.state_dir.is_none();
+    let is_about_the_host = setup.places.are_the_hosts();
     // Only an account itself may use its pool, and it may have a config file of its own.
     for (account, pool) in
         private_pools().into_iter().filter(|(_, pool)| is_about_the_host && *pool != setup.state_dir)

@@ -17,6 +17,11 @@ pub struct Places {
 }
 
 impl Places {
+    /// Whether no config file and no pool was named.
+    pub fn are_the_hosts(&self) -> bool {
+        self.config.named().is_none() && self.state_dir.is_none()
+    }
+
     pub const VARIABLES: [&str; 4] =
         ["GIT_THROTTLE_CONFIG", "GIT_THROTTLE_STATE_DIR", "GIT_THROTTLE_GIT", "GIT_THROTTLE_SCRATCH"];
 

@@ -37,9 +37,11 @@ pub fn forget(setup: &Setup, pattern: &str) -> Forgotten {
         Err(error) => forgotten.failures.push(format!("{}: {error:#}", setup.state_dir.display())),
     }
     for folder in histories(setup, &mut forgotten.failures) {
-        match history::erase(&folder, &is_theirs) {
-            Ok(records) => forgotten.records += records,
-            Err(error) => forgotten.failures.push(format!("{}: {error}", folder.path().display())),
+        for erased in history::erase(&folder, &is_theirs) {
+            match erased {
+                Ok(records) => forgotten.records += records,
+                Err(error) => forgotten.failures.push(format!("{error:#}")),
+            }
         }
     }
     for log in setup.config.general.log.iter().flat_map(|log| with_rotated(log)) {
@@ -87,11 +89,12 @@ fn forget_state(setup: &Setup, is_theirs: &dyn Fn(&str) -> bool) -> Result<usize
     })
 }
 
-/// This pool's, and every other that this account can reach.
+/// This pool's. If no pool was named, also every other that this account can reach.
 fn histories(setup: &Setup, failures: &mut Vec<String>) -> Vec<Folder> {
-    let mut folders = var_tmp::all_accounts_folders(HISTORY_NAME);
-    let is_shared_within_reach =
-        nix::unistd::geteuid().is_root() && setup.config.general.history.dir.is_none();
+    let is_about_the_host = setup.places.are_the_hosts();
+    let mut folders =
+        if is_about_the_host { var_tmp::all_accounts_folders(HISTORY_NAME) } else { Vec::new() };
+    let is_shared_within_reach = is_about_the_host && nix::unistd::geteuid().is_root();
     for path in
         [Some(setup.history().path), is_shared_within_reach.then(|| SYSTEM_HISTORY.into())].iter().flatten()
     {

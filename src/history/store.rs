@@ -46,20 +46,25 @@ fn last_record(line: &[u8]) -> Option<&[u8]> {
     Some(&line[line.windows(RECORD_START.len()).rposition(|window| window == RECORD_START)?..])
 }
 
-/// Erases the records of some clients from the history in `folder`, and returns how many there were.
-pub fn erase(folder: &Folder, is_theirs: &dyn Fn(&str) -> bool) -> io::Result<u64> {
-    let mut erased = 0;
-    for (name, _, changed) in files(folder)? {
-        let file = folder.file(&name, OFlag::O_RDWR)?;
-        let size = file.metadata()?.len();
+/// Erases the records of some clients from the history in `folder`. Returns, for each file, how many there were.
+pub fn erase(folder: &Folder, is_theirs: &dyn Fn(&str) -> bool) -> Vec<Result<u64>> {
+    let erase_in = |name: &str, changed: SystemTime| {
+        let file = folder.file(name, OFlag::O_RDWR)?;
         let lines = erase_lines(&file, is_theirs)?;
-        // Its age decides when it is removed.
-        if lines > 0 && file.metadata()?.len() == size && file_age(changed) > Duration::from_secs(86400) {
+        // Its age decides when it is removed. Only its owner and root may set that.
+        if lines > 0 && file_age(changed) > Duration::from_secs(86400) {
             let _ = file.set_modified(changed);
         }
-        erased += lines;
+        io::Result::Ok(lines)
+    };
+    let place = |name: &str| folder.path().join(name).display().to_string();
+    match files(folder) {
+        Ok(files) => files
+            .iter()
+            .map(|(name, _, changed)| erase_in(name, *changed).with_context(|| place(name)))
+            .collect(),
+        Err(error) => vec![Err(error).context(place(""))],
     }
-    Ok(erased)
 }
 
 impl History<'_> {

@@ -34,13 +34,23 @@ pub struct Refusal {
 }
 
 impl From<Overdraft> for Refusal {
-    /// The time is rounded up to what the line can say, so that a client that waits for it is let in.
     fn from(Overdraft { resource, wait }: Overdraft) -> Self {
-        let seconds = wait.as_secs().saturating_add(1);
-        let retry_after =
-            Duration::from_secs(if seconds < 3600 { seconds } else { seconds.next_multiple_of(60) });
-        let (reason, waited) = (RefuseReason::OverBudget, Duration::ZERO);
-        Self { reason, resource: Some(resource), paused: false, waited, retry_after }
+        Self {
+            reason: RefuseReason::OverBudget,
+            resource: Some(resource),
+            paused: false,
+            waited: Duration::ZERO,
+            retry_after: rounded_up(wait),
+        }
+    }
+}
+
+/// To a time that the client's line can say, so that a client that waits for that long is let in.
+pub fn rounded_up(time: Duration) -> Duration {
+    match time.as_secs().checked_add(1) {
+        Some(seconds @ ..3600) => Duration::from_secs(seconds),
+        Some(seconds) => Duration::from_secs(seconds.checked_next_multiple_of(60).unwrap_or(seconds)),
+        None => Duration::MAX,
     }
 }
 

@@ -17,7 +17,7 @@ use super::meter;
 use super::monitor::sampler::{self, Caller};
 use super::monitor::watcher::{Watcher, is_watched};
 use super::notices::Notices;
-use super::outcome::{Outcome, Refusal};
+use super::outcome::{Outcome, Refusal, rounded_up};
 use super::peer::Peer;
 use super::store::header::Header;
 use super::store::labels::Label;
@@ -264,7 +264,7 @@ impl<'a> Waiter<'a> {
                 let mut refusal = refuse(transaction, &entry, reason, waited);
                 match (reason, overdraft) {
                     (RefuseReason::Blocked, _) => {
-                        refusal.retry_after = self.standing.blocked_for.unwrap_or(Duration::MAX)
+                        refusal.retry_after = self.standing.blocked_for.map_or(Duration::MAX, rounded_up)
                     }
                     (RefuseReason::OverBudget, Some(overdraft)) => refusal = overdraft.into(),
                     _ => {}

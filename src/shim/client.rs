@@ -117,6 +117,9 @@ impl<'a> Client<'a> {
         }
         let reply = if self.has_asked_for("side-band") {
             on_band(Band::Error, &line) + "0000"
+        } else if self.call.advertises {
+            // Dulwich shows nothing until it has read up to a flush.
+            packet(&format!("ERR {line}")) + "0000"
         } else {
             packet(&format!("ERR {line}"))
         };

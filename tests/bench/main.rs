@@ -7,6 +7,7 @@ mod classes;
 mod client;
 mod cost;
 mod fleet;
+mod forge;
 mod history;
 mod hog;
 mod host;
@@ -39,6 +40,7 @@ enum Part {
     Mixed,
     Cache,
     Fleet,
+    Forge,
     Seeds,
     Overhead,
     Classes,
@@ -147,6 +149,7 @@ fn main() -> Result<()> {
             Part::Mixed => workloads::mixed(&bench),
             Part::Cache => cache::herd(&bench),
             Part::Fleet => fleet::all(&bench),
+            Part::Forge => forge::crawled(&bench),
             Part::Seeds => seeds::all(&bench),
             Part::Overhead => seeds::overhead(&bench),
             Part::Classes => classes::all(&bench),

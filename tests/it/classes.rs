@@ -167,6 +167,6 @@ fn a_damaged_copy_of_the_parsed_classes_is_not_used() {
     for _ in 0..2 {
         job_of(&sandbox, "ci-1").ok();
         assert_eq!(sandbox.logged("decision").pop().unwrap()["class"], "ci");
-        sandbox.sh("sed -i s/ci-/xx-/ state/classes.v1").ok();
+        sandbox.sh("sed -i s/ci-/xx-/ state/classes.v2").ok();
     }
 }

@@ -10,7 +10,8 @@ pub fn records(sandbox: &Sandbox) -> Vec<Value> {
     until("nothing runs", || ["hosting", "refs"].iter().all(|pool| sandbox.count(pool, "running") == 0));
     let folder = sandbox.json("report")["dir"].take();
     let lines = sandbox.sh(&format!("cat {folder}/*.jsonl")).ok();
-    let mut records: Vec<Value> = lines.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
+    let whole = lines.split_inclusive('\n').filter(|line| line.ends_with('\n'));
+    let mut records: Vec<Value> = whole.map(|line| serde_json::from_str(line).unwrap()).collect();
     records.sort_by(|a, b| a["time"].as_f64().unwrap().total_cmp(&b["time"].as_f64().unwrap()));
     records
 }

@@ -4,6 +4,7 @@
 mod support;
 
 mod aimd;
+mod budgets;
 mod by_use;
 mod bystanders;
 mod cache;
@@ -15,6 +16,7 @@ mod doctor;
 mod fairness;
 mod faults;
 mod faults_at_each_step;
+mod forget;
 mod gc;
 mod git_shim;
 mod history;
@@ -35,6 +37,7 @@ mod priority;
 mod purge;
 mod readers;
 mod report;
+mod robots;
 mod root;
 mod seeds;
 mod seeds_exact;

@@ -5,7 +5,7 @@ use serde_json::Value;
 use crate::history::records;
 use crate::support::*;
 
-fn finding(sandbox: &Sandbox, topic: &str) -> Option<Value> {
+pub fn finding(sandbox: &Sandbox, topic: &str) -> Option<Value> {
     let report = sandbox.json("report");
     report["findings"].as_array().unwrap().iter().find(|finding| finding["topic"] == topic).cloned()
 }
@@ -108,7 +108,6 @@ fn many_clients_behind_one_address_are_noticed_until_they_are_told_apart() {
     sandbox.sh(script).ok();
     has(&finding(&sandbox, "shared_address").unwrap().to_string(), "10.0.0.1 looks like many clients");
     sandbox.configure("client_from = ['HTTP_X_REAL_IP']");
-    forget(&sandbox);
     sandbox.sh(script).ok();
     assert_eq!(sandbox.json("report")["findings"], serde_json::json!([]));
 }

@@ -161,3 +161,32 @@ fn a_push_through_gitea_serv_has_a_session_of_its_own() {
     has(&guest.sh(&script).ok(), "receive-pack");
     lacks(&guest.sh("cat /tmp/leader").ok(), "gitea\0");
 }
+
+#[test]
+fn the_commands_that_walk_history_for_giteas_pages_take_tickets_and_no_page_waits_for_itself() {
+    needs!("root", "sshd", "ip", "curl", "gitea");
+    let (guest, _servers) = gitea();
+    has(&guest.sh("git-throttle enable gitea --yes --no-cache").finish().out, "page_commands");
+    // The least room that there can be, and it is taken.
+    guest
+        .configure("log = '/tmp/log'\nhosting.adaptive.limit = { min = 1, max = 1 }\nhosting.timeout = '1h'");
+    let change = format!(
+        "install -m 666 /dev/null /tmp/log; echo text > work/file; git -C work add .; git -C work commit -qm more
+        git -C work push -q {} main",
+        REMOTES[1].0
+    );
+    guest.sh(&change).ok();
+    let pages = "blame/branch/main/file commits/branch/main/file commit/$(git -C work rev-parse main) search?q=text graph";
+    let read = format!("for page in {pages}; do curl -fsS -o /dev/null 127.0.0.1:3000/alice/ssh/$page; done");
+    let mut readers = [(); 4].map(|()| guest.sh(&read).start());
+    for reader in &mut readers {
+        reader.wait().ok();
+    }
+    let services =
+        r#"grep '"(pages)"' /tmp/log | sed -n 's/.*"service":"\([^"]*\)".*/\1/p' | sort -u | xargs"#;
+    assert_eq!(guest.sh(services).ok(), "blame diff grep log rev-list\n");
+    has(&guest.sh("git-throttle report --by kind").ok(), "\npage ");
+
+    guest.sh(&format!("git ls-remote {}", REMOTES[0].0)).ok();
+    has(&guest.sh("git-throttle block --client 192.0.2.0/24").finish().err, "Gitea passes no address");
+}

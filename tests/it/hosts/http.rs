@@ -3,14 +3,14 @@
 use super::is_protected;
 use crate::support::*;
 
-const HTTP: &str = "http://alice:secret@127.0.0.1/git/repo.git";
-const ANONYMOUS: &str = "http://127.0.0.1/git/repo.git";
-const AUTH: &str = "auth_basic git; auth_basic_user_file users;";
+pub const HTTP: &str = "http://alice:secret@127.0.0.1/git/repo.git";
+pub const ANONYMOUS: &str = "http://127.0.0.1/git/repo.git";
+pub const AUTH: &str = "auth_basic git; auth_basic_user_file users;";
 const BIG_COMMIT: &str =
     "head -c 3000000 /dev/urandom > work/big; git -C work add big; git -C work commit -qm big";
 
 /// `edit` is a sed script for the snippet, and `server` goes in the server block before it.
-fn nginx(guest: &Guest, edit: &str, server: &str, workers: &str) -> Process {
+pub fn nginx(guest: &Guest, edit: &str, server: &str, workers: &str) -> Process {
     let script = format!(
         r#"chown -R www-data: /srv/git; mkdir /var/log/nginx /var/lib/nginx
         chmod 777 /run; echo 'alice:{{PLAIN}}secret' > /etc/nginx/users

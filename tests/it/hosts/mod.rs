@@ -5,6 +5,7 @@ pub mod enable;
 mod gitea;
 mod http;
 pub mod ssh;
+mod statuses;
 mod stock;
 
 use crate::support::*;

@@ -1,0 +1,176 @@
+//! Seeing a robot, stopping it, and seeing whether that helps.
+
+use serde_json::Value;
+
+use crate::history::records;
+use crate::report::finding;
+use crate::support::*;
+
+/// Clones from the addresses `prefix`1 to `prefix`12. `agent` may use `$n`.
+fn crawl(sandbox: &Sandbox, prefix: &str, agent: &str) {
+    write(sandbox.path("request"), sandbox.clone_request());
+    let script = format!(
+        "for round in 1 2 3; do for n in $(seq 12); do
+            REMOTE_ADDR={prefix}$n HTTP_USER_AGENT=\"{agent}\" shims/git-upload-pack repo.git < request > /dev/null
+        done; done"
+    );
+    sandbox.sh(&script).ok();
+}
+
+fn apply(sandbox: &Sandbox, finding: &Value) {
+    sandbox.sh(&finding["command"].as_str().unwrap().replace("git-throttle", "$THROTTLE")).ok();
+}
+
+/// Records that arrived `ago` seconds ago, with more fields.
+fn write_history(sandbox: &Sandbox, records: impl IntoIterator<Item = (u64, String)>) {
+    let now = git_throttle::sys::clock::unix_ms() / 1000;
+    let line = |(ago, more): (u64, String)| {
+        format!(
+            r#"{{"version":1,"id":"1","time":{},"class":"default","end":"done","wait":0,{more}}}"#,
+            now - ago
+        ) + "\n"
+    };
+    let day = sandbox.sh("date -u +%F").ok();
+    write(
+        sandbox.path(&format!("history/{}.jsonl", day.trim())),
+        records.into_iter().map(line).collect::<String>(),
+    );
+}
+
+#[test]
+fn one_agent_behind_many_addresses_is_named_with_its_range_until_it_is_blocked() {
+    let sandbox = Sandbox::new("").with_repo();
+    crawl(&sandbox, "192.0.2.", "Bot/1 (it's \\$(x) [y]*)");
+    let found = finding(&sandbox, "robot").unwrap();
+    assert_eq!(
+        found["evidence"],
+        "36 clones and pages came from 12 addresses in 192.0.2.0/24, all with the user agent Bot/1 (it's $(x) [y]*)."
+    );
+    has(&sandbox.throttle(&["report", "--by", "agent"]).ok(), "Bot/1 (it's");
+    apply(&sandbox, &found);
+    assert_eq!(finding(&sandbox, "robot"), None);
+    has(&sandbox.throttle(&["status"]).ok(), ": crawler");
+
+    let refused = sandbox.clone_to("x").env("HTTP_USER_AGENT", "Bot/1 (it's $(x) [y]*)").finish();
+    has(&refused.err, "blocked by the server's operator");
+    lacks(&refused.err, "crawler");
+    sandbox.clone_to("x").env("HTTP_USER_AGENT", "Bot/1 (it's $(x) y)").ok();
+}
+
+#[test]
+fn one_range_behind_many_agents_is_named_and_a_few_ordinary_clients_are_not() {
+    let sandbox = Sandbox::new("").with_repo();
+    sandbox.clone_to("x").env("REMOTE_ADDR", "198.51.100.1").ok();
+    assert_eq!(finding(&sandbox, "robot"), None);
+    crawl(&sandbox, "192.0.2.", "Mozilla/$n");
+    let found = finding(&sandbox, "robot").unwrap();
+    has(found["command"].as_str().unwrap(), "--client=192.0.2.0/24");
+    apply(&sandbox, &found);
+    assert_eq!(finding(&sandbox, "robot"), None);
+}
+
+#[test]
+fn an_agent_and_a_reason_stay_text() {
+    let sandbox = Sandbox::new("log = '$HOME/log'").with_repo();
+    sandbox.clone_to("x").env("HTTP_USER_AGENT", "a\x1b[2J\n\"b").ok();
+    assert_eq!(records(&sandbox)[0]["agent"], "a\\u{1b}[2J\\n\"b");
+    sandbox.throttle(&["block", "--agent", "a*", "--reason", "one\n0 client *\ttwo\x1b"]).ok();
+    for command in [&["status"][..], &["report", "--by", "agent"]] {
+        lacks(&sandbox.throttle(command).ok(), "\x1b");
+    }
+    assert_eq!(sandbox.json("status")["blocks"].as_array().unwrap().len(), 1);
+    sandbox.clone_to("y").ok();
+    sandbox.throttle(&["unblock", "--agent", "a*"]).ok();
+    sandbox.clone_to("z").env("HTTP_USER_AGENT", "a").ok();
+}
+
+#[test]
+fn block_warns_of_a_pattern_that_can_match_nobody_here() {
+    let sandbox = Sandbox::new("").with_repo();
+    let warning = |target: [&str; 2]| sandbox.throttle(&["block", target[0], target[1]]).finish().err;
+    sandbox.clone_to("x").ok();
+    for target in
+        [["--client", "10.0.0.0/8"], ["--client", "ci-*"], ["--agent", "Bot"], ["--repo", "/no/such"]]
+    {
+        has(&warning(target), "match nobody");
+    }
+    let variables = [("REMOTE_ADDR", "192.0.2.1"), ("REMOTE_USER", "alice"), ("HTTP_USER_AGENT", "git/2")];
+    sandbox.clone_to("y").envs(variables).ok();
+    let repo = sandbox.path("repo.git");
+    for target in [
+        ["--client", "10.0.0.0/8"],
+        ["--client", "ci-*"],
+        ["--agent", "Bot"],
+        ["--repo", repo.to_str().unwrap()],
+    ] {
+        assert_eq!(warning(target), "");
+    }
+}
+
+#[test]
+fn a_report_is_narrowed_to_a_client_a_repository_and_a_period() {
+    let sandbox = Sandbox::new("history.dir = '$HOME/history'");
+    let record = |ago: u64, client: &str, repo: &str| {
+        (ago, format!(r#""client":"{client}","repo":"/srv/{repo}.git","kind":"fetch""#))
+    };
+    write_history(
+        &sandbox,
+        [record(9000, "ci-1", "a"), record(5000, "10.1.2.3", "b"), record(60, "ci-2", "b")],
+    );
+    let operations = |flags: &str| {
+        let report: Value =
+            serde_json::from_str(&sandbox.sh(&format!("$THROTTLE report --json {flags}")).ok()).unwrap();
+        report["total"]["operations"].as_u64().unwrap()
+    };
+    let cases = [
+        "",
+        "--client 'ci-*'",
+        "--client 10.0.0.0/8",
+        "--repo b",
+        "--repo b --client ci-2",
+        "--until 1h",
+        "--since 2h --until 1h",
+    ];
+    assert_eq!(cases.map(operations), [3, 2, 1, 2, 1, 2, 1]);
+    assert_eq!(operations("--until $(date -u -d '2 hours ago' +%FT%H:%M)"), 1);
+    has(
+        &sandbox.throttle(&["report", "--since", "1h", "--until", "2h"]).finish().err,
+        "must start before it ends",
+    );
+}
+
+#[test]
+fn a_report_shows_how_long_each_kind_took_in_quiet_minutes_and_in_busy_ones() {
+    let sandbox = Sandbox::new("cpus = 2\nhistory.dir = '$HOME/history'");
+    let push = |ago: u64, seconds: u64| {
+        (ago, format!(r#""client":"alice","repo":"r","kind":"push","duration":{seconds}"#))
+    };
+    let storm = (3600, r#""client":"ci","repo":"r","kind":"clone","duration":0,"cpu":100"#.to_owned());
+    let quiet = (0..20).map(|number| push(7200, if number < 18 { 1 } else { 5 }));
+    write_history(&sandbox, quiet.chain([storm, push(3600, 30)]));
+    // The storm is another client's, and makes the minute a busy one all the same.
+    let report: Value =
+        serde_json::from_str(&sandbox.throttle(&["report", "--json", "--client", "alice"]).ok()).unwrap();
+    let felt = &report["felt"][0];
+    let figures =
+        [&felt["quiet"]["median_seconds"], &felt["quiet"]["p95_seconds"], &felt["busy"]["median_seconds"]];
+    for (figure, seconds) in figures.into_iter().zip([1.0, 5.0, 30.0]) {
+        assert!((figure.as_f64().unwrap() / seconds - 1.0).abs() < 0.04, "{felt}");
+    }
+    has(&sandbox.throttle(&["report"]).ok(), "QUIET MINUTES  MEDIAN");
+}
+
+#[test]
+fn the_cpu_time_of_polls_is_counted_on_an_idle_server() {
+    let sandbox = Sandbox::new("").with_repo();
+    sandbox.sh("cd repo.git; seq -f \"$(git rev-parse main) refs/tags/t%06g\" 100000 >> packed-refs; sed -i 1d packed-refs").ok();
+    // The shell's own count for its children, of which git is nearly all.
+    let polls =
+        "for n in $(seq 30); do shims/git-upload-pack --advertise-refs repo.git > /dev/null; done; times";
+    let times = sandbox.sh(polls).ok();
+    let children = times.lines().nth(1).unwrap().split(' ');
+    let used: f64 = children.map(|time| time["0m".len()..time.len() - 1].parse::<f64>().unwrap()).sum();
+    until("the polls are counted", || sandbox.json("report")["total"]["operations"] == 30);
+    let counted = sandbox.json("report")["total"]["cpu_seconds"].as_f64().unwrap();
+    assert!(counted > used / 3.0 && counted < used * 2.0, "{counted} of {used}");
+}
