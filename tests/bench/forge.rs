@@ -40,6 +40,8 @@ struct Running(Child);
 impl Drop for Running {
     fn drop(&mut self) {
         end_family(self.0.id());
+        // It would wait for the crawlers.
+        let _ = self.0.kill();
         let _ = self.0.wait();
     }
 }
@@ -83,8 +85,11 @@ impl<'a> Forge<'a> {
         for workspace in ["pusher", "fetcher"] {
             git(&bench.rig.git, &forge.home, &["clone", "-q", &forge.remote("own"), workspace])?;
         }
-        while forge.curl("alice/crawled/commits/branch/main", &[]).is_err() {
-            std::thread::sleep(Duration::from_millis(100));
+        for name in ["crawled", "own"] {
+            // Gitea takes a push in after it has answered.
+            while forge.curl(&format!("alice/{name}/commits/branch/main"), &[]).is_err() {
+                std::thread::sleep(Duration::from_millis(100));
+            }
         }
         Ok(forge)
     }
@@ -154,7 +159,13 @@ impl<'a> Forge<'a> {
         Ok(jobs.map(|job| {
             std::thread::sleep(Duration::from_millis(100));
             let started = Instant::now();
-            if job().is_ok() { started.elapsed().as_secs_f64() } else { f64::INFINITY }
+            match job() {
+                Ok(()) => started.elapsed().as_secs_f64(),
+                Err(error) => {
+                    eprintln!("{}", error.to_string().lines().last().unwrap_or_default());
+                    f64::INFINITY
+                }
+            }
         }))
     }
 
