@@ -11,7 +11,7 @@ use std::time::Duration;
 use anyhow::{Result, anyhow};
 use nix::fcntl::OFlag;
 
-use super::contents::{self, Item, Role};
+use super::contents::{self, FileKind, Item};
 use super::{flight, seed, tally};
 use crate::config::CacheSettings;
 use crate::sys::clock::{file_age, modified};
@@ -87,13 +87,13 @@ impl Bounds<'_> {
         items
             .extract_if(.., |item| self.has_expired(item))
             .for_each(|item| self.folder.remove_tree(&item.name));
-        let paths: Vec<Item> = items.extract_if(.., |item| item.role == Role::Path).collect();
+        let paths: Vec<Item> = items.extract_if(.., |item| item.role == FileKind::Path).collect();
         let prefixes: BTreeSet<String> = items.iter().map(|item| item.prefix().to_owned()).collect();
         let (paths, unused): (Vec<Item>, Vec<Item>) =
             paths.into_iter().partition(|path| prefixes.contains(path.prefix()));
         unused.iter().for_each(|path| self.folder.remove(&path.name));
         let in_the_making: u64 =
-            items.extract_if(.., |item| item.role == Role::Part).map(|item| item.bytes).sum();
+            items.extract_if(.., |item| item.role == FileKind::Part).map(|item| item.bytes).sum();
         items.sort_by_key(|item| std::cmp::Reverse(item.modified));
 
         let tally = self.folder.stat(tally::NAME).map_or(0, |status| status.st_blocks as u64 * 512);
@@ -118,10 +118,10 @@ impl Bounds<'_> {
     fn has_expired(&self, item: &Item) -> bool {
         let is_locked = || self.folder.file(&item.name, OFlag::O_RDONLY).is_ok_and(|file| is_flocked(&file));
         match item.role {
-            Role::Path => false,
-            Role::Entry | Role::Mark => file_age(item.modified) >= self.settings.max_age,
-            Role::Seed => !seed::is_fresh(&self.folder.path().join(&item.name), self.settings),
-            Role::Part => {
+            FileKind::Path => false,
+            FileKind::Entry | FileKind::Mark => file_age(item.modified) >= self.settings.max_age,
+            FileKind::Seed => !seed::is_fresh(&self.folder.path().join(&item.name), self.settings),
+            FileKind::Part => {
                 let is_flight = item.name.ends_with(flight::ENDING);
                 file_age(item.modified) >= if is_flight { SWEEP_EVERY } else { LOCKED_WITHIN } && !is_locked()
             }

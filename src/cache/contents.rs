@@ -22,7 +22,7 @@ const PATH_FILE: &str = "path";
 
 /// The complete entries and the seeds, and what they take on disk.
 #[derive(Clone, Copy, Debug, Default, Serialize)]
-pub struct Usage {
+pub struct DiskUsage {
     pub entries: u64,
     pub bytes: u64,
     pub seeds: u64,
@@ -30,7 +30,7 @@ pub struct Usage {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Role {
+pub(super) enum FileKind {
     Entry,
     Seed,
     /// Says something about a key.
@@ -43,7 +43,7 @@ pub(super) enum Role {
 
 pub(super) struct Item {
     pub name: String,
-    pub role: Role,
+    pub role: FileKind,
     pub bytes: u64,
     /// When it was made; for a seed, when it was last used.
     pub modified: SystemTime,
@@ -63,21 +63,21 @@ impl Item {
     }
 }
 
-impl Usage {
+impl DiskUsage {
     pub(super) fn of(items: &[Item]) -> Self {
         let mut usage = Self::default();
         for &Item { role, bytes, .. } in items {
             match role {
-                Role::Entry => usage += Self { entries: 1, bytes, ..Self::default() },
-                Role::Seed => usage += Self { seeds: 1, seed_bytes: bytes, ..Self::default() },
-                Role::Mark | Role::Part | Role::Path => {}
+                FileKind::Entry => usage += Self { entries: 1, bytes, ..Self::default() },
+                FileKind::Seed => usage += Self { seeds: 1, seed_bytes: bytes, ..Self::default() },
+                FileKind::Mark | FileKind::Part | FileKind::Path => {}
             }
         }
         usage
     }
 }
 
-impl AddAssign for Usage {
+impl AddAssign for DiskUsage {
     fn add_assign(&mut self, other: Self) {
         self.entries += other.entries;
         self.bytes += other.bytes;
@@ -87,18 +87,18 @@ impl AddAssign for Usage {
 }
 
 /// The folder may be the operator's, with other files in it.
-fn role(name: &str) -> Option<Role> {
+fn role(name: &str) -> Option<FileKind> {
     if let Some(prefixes) = name.strip_suffix(PATH_FILE).and_then(|prefixes| prefixes.strip_suffix('-')) {
         let is_a_prefix =
             |prefix: &str| prefix.len() == 16 && prefix.bytes().all(|byte| byte.is_ascii_hexdigit());
-        return prefixes.split('-').all(is_a_prefix).then_some(Role::Path);
+        return prefixes.split('-').all(is_a_prefix).then_some(FileKind::Path);
     }
     let (key, rest) = name.split_once('.')?;
     match rest.rsplit('.').next().filter(|_| is_key(key))? {
-        "pack" => Some(Role::Entry),
-        seed::ENDING => Some(Role::Seed),
-        "seen" | "big" => Some(Role::Mark),
-        "part" | flight::ENDING => Some(Role::Part),
+        "pack" => Some(FileKind::Entry),
+        seed::ENDING => Some(FileKind::Seed),
+        "seen" | "big" => Some(FileKind::Mark),
+        "part" | flight::ENDING => Some(FileKind::Part),
         _ => None,
     }
 }
@@ -106,7 +106,7 @@ fn role(name: &str) -> Option<Role> {
 pub(super) fn list(folder: &Folder) -> io::Result<Vec<Item>> {
     let item = |name: String| {
         let (role, status) = (role(&name)?, folder.stat(&name).ok()?);
-        let bytes = if matches!(role, Role::Seed | Role::Part) {
+        let bytes = if matches!(role, FileKind::Seed | FileKind::Part) {
             folder.size_of_tree(&name)
         } else {
             on_disk(&status)
@@ -129,10 +129,10 @@ pub(super) fn note_path(store: &Store, owner: &Path, git_folder: &Path) -> anyho
 
 /// Returns what was removed, and whether any of it is known to be of a repository that was asked for. It fails if any
 /// is still there afterwards.
-pub(super) fn remove(folder: &Folder, selection: &Selection) -> io::Result<(Usage, bool)> {
+pub(super) fn remove(folder: &Folder, selection: &Selection) -> io::Result<(DiskUsage, bool)> {
     let mut items = list(folder)?;
     let mut paths: BTreeMap<String, Vec<Vec<u8>>> = BTreeMap::new();
-    for note in items.iter().filter(|item| item.role == Role::Path) {
+    for note in items.iter().filter(|item| item.role == FileKind::Path) {
         paths.entry(note.prefix().to_owned()).or_default().push(folder.read(&note.name));
     }
     // `None` if that cannot be told.
@@ -153,13 +153,13 @@ pub(super) fn remove(folder: &Folder, selection: &Selection) -> io::Result<(Usag
     let has_matched = items.iter().any(|item| is_asked_for(item) == Some(true));
     items.retain(|item| is_asked_for(item) != Some(false));
     // Parts go first, and a second listing finds any that was given its final name meanwhile.
-    items.sort_by_key(|item| item.role != Role::Part);
+    items.sort_by_key(|item| item.role != FileKind::Part);
     items.iter().for_each(|item| folder.remove_tree(&item.name));
     let was_in_the_making = |late: &Item| {
         let key = |item: &Item| item.name.split('.').next().map(str::to_owned);
-        items.iter().any(|item| item.role == Role::Part && key(item) == key(late))
+        items.iter().any(|item| item.role == FileKind::Part && key(item) == key(late))
     };
-    for late in list(folder)?.iter().filter(|late| matches!(late.role, Role::Entry | Role::Seed)) {
+    for late in list(folder)?.iter().filter(|late| matches!(late.role, FileKind::Entry | FileKind::Seed)) {
         if was_in_the_making(late) {
             folder.remove_tree(&late.name);
         }
@@ -167,10 +167,10 @@ pub(super) fn remove(folder: &Folder, selection: &Selection) -> io::Result<(Usag
     let is_left = |item: &&Item| {
         folder
             .stat(&item.name)
-            .is_ok_and(|status| modified(&status) <= item.modified || item.role == Role::Seed)
+            .is_ok_and(|status| modified(&status) <= item.modified || item.role == FileKind::Seed)
     };
-    match items.iter().filter(|item| item.role != Role::Path).filter(is_left).count() {
-        0 => Ok((Usage::of(&items), has_matched)),
+    match items.iter().filter(|item| item.role != FileKind::Path).filter(is_left).count() {
+        0 => Ok((DiskUsage::of(&items), has_matched)),
         left => Err(io::Error::other(format!("{left} files could not be removed"))),
     }
 }

@@ -14,14 +14,14 @@ use super::flight::Flight;
 use super::follower::{self, Followed};
 use super::key::Recipe;
 use super::part::Part;
-use super::reader::{Interruption, OwnBuilder, Reader, Sent};
+use super::reader::{Interruption, OwnBuilder, PackReader, Sent};
 use super::seed::Seeds;
 use super::store::Store;
 use super::tally::{Counter, Tally};
 use crate::git::pack_request::PackRequest;
 use crate::git::supervisor::Supervisor;
 use crate::git::trial::Trial;
-use crate::history::{CacheResult, End, Sort};
+use crate::history::{CacheResult, End, RecordKind};
 use crate::log::ledger::Topic;
 use crate::log::say;
 use crate::policy::level::SMALL_CPU;
@@ -101,11 +101,11 @@ pub struct Fetch<'a, 'b> {
     pub pack_objects: &'a Launch,
     pub launch: &'a Launch,
     pub request: &'a PackRequest,
-    pub sort: Sort,
+    pub sort: RecordKind,
 }
 
-enum Source {
-    Entry(Reader),
+enum Supply {
+    Entry(PackReader),
     /// What was being built has gone.
     Lost,
     /// The client has left, or has been refused.
@@ -184,10 +184,10 @@ impl Fetch<'_, '_> {
         self.admission.begin_pack_stage()?;
         for _ in 0..ATTEMPTS {
             let mut reader = match self.find_source(builder)? {
-                Source::Entry(reader) => reader,
-                Source::Lost => continue,
-                Source::Over(ending) => return Ok(Some(ending)),
-                Source::Bypass => break,
+                Supply::Entry(reader) => reader,
+                Supply::Lost => continue,
+                Supply::Over(ending) => return Ok(Some(ending)),
+                Supply::Bypass => break,
             };
             let (result, sent) = (self.send(store, &mut reader), reader.sent);
             for &wait in reader.builder.iter().flat_map(|builder| &builder.waits) {
@@ -222,27 +222,27 @@ impl Fetch<'_, '_> {
         Ok(None)
     }
 
-    fn find_source(&mut self, builder: Builder) -> Result<Source> {
+    fn find_source(&mut self, builder: Builder) -> Result<Supply> {
         let Builder { store, key, .. } = builder;
         if let Some(file) = store.find(key) {
-            return Ok(Source::Entry(Reader::new(key, file, None)));
+            return Ok(Supply::Entry(PackReader::new(key, file, None)));
         }
         if store.is_too_large(key) {
-            return Ok(Source::Bypass);
+            return Ok(Supply::Bypass);
         }
         let flight = Flight::join(&store.folder, &key.name).with_context(|| store.unwritable())?;
         let Some(leader) = flight.leader() else { return self.start_builder(builder, flight) };
-        let Ok(file) = store.folder.file(&leader.subject, OFlag::O_RDONLY) else { return Ok(Source::Lost) };
+        let Ok(file) = store.folder.file(&leader.subject, OFlag::O_RDONLY) else { return Ok(Supply::Lost) };
         // Nothing is sent until the pack is whole, so that this fetch can still build its own if that one fails.
         Ok(match follower::follow(&flight, leader.pid, self.admission, &mut self.fetcher) {
-            Followed::ToItsEnd => Source::Entry(Reader::new(key, file, None)),
-            Followed::UntilItHung => Source::Lost,
-            Followed::UntilTimeRanOut => Source::Bypass,
-            Followed::Interrupted(verdict) => Source::Over(verdict.into()),
+            Followed::ToItsEnd => Supply::Entry(PackReader::new(key, file, None)),
+            Followed::UntilItHung => Supply::Lost,
+            Followed::UntilTimeRanOut => Supply::Bypass,
+            Followed::Interrupted(verdict) => Supply::Over(verdict.into()),
         })
     }
 
-    fn start_builder(&self, builder: Builder, flight: Flight) -> Result<Source> {
+    fn start_builder(&self, builder: Builder, flight: Flight) -> Result<Supply> {
         let Builder { store, key, .. } = builder;
         let part = Part::begin(store, key)?;
         let (ours, theirs) = io::pipe()?;
@@ -253,11 +253,11 @@ impl Fetch<'_, '_> {
             self.fetcher.connection.into_iter().for_each(fd::close_inherited);
             builder.run(self.admission.for_child(), flight, part, theirs);
         })?;
-        Ok(Source::Entry(Reader::new(key, file, Some(OwnBuilder::new(pipe, pid)?))))
+        Ok(Supply::Entry(PackReader::new(key, file, Some(OwnBuilder::new(pipe, pid)?))))
     }
 
     /// Waits for the pack's first bytes, then sends it under a reader's ticket.
-    fn send(&mut self, store: &Store, reader: &mut Reader) -> Result<(), Interruption> {
+    fn send(&mut self, store: &Store, reader: &mut PackReader) -> Result<(), Interruption> {
         let mut fetcher = self.fetcher;
         reader.builder.iter_mut().try_for_each(|builder| builder.listen(&fetcher.poll_fds()))?;
         match self.admission.enter(Stage::SendCached, &mut fetcher) {

@@ -11,7 +11,7 @@ use sha2::{Digest, Sha256};
 use crate::git::executable::RealGit;
 use crate::git::pack_request::{self, PackRequest};
 use crate::git::{config, repository};
-use crate::history::Sort;
+use crate::history::RecordKind;
 use crate::sys::process::Launch;
 use crate::text::fingerprint;
 
@@ -150,7 +150,7 @@ impl<'a> Recipe<'a> {
 
     /// The key of the seeds for requests of this kind, which the forks of one object store share. `None` if only git can
     /// build the pack. An operator's hook must see the real request, and may change what is sent.
-    pub fn seed_key(&self, sort: Sort) -> Option<Key> {
+    pub fn seed_key(&self, sort: RecordKind) -> Option<Key> {
         let shape = self.request.shape;
         if self.has_hook()
             || !shape.can_be_seeded(&self.pack_objects.argv)

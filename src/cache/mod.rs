@@ -21,7 +21,7 @@ mod store;
 mod tally;
 
 pub use bounds::Bounds;
-pub use contents::{Selection, Usage};
+pub use contents::{DiskUsage, Selection};
 pub use fetch::{CLIENT_HAS_GONE, Ending, Fetch, Fetcher};
 pub use purge::{Caches, Cleared};
 pub use store::Store;

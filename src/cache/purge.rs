@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use nix::fcntl::OFlag;
 
-use super::contents::{self, Selection, Usage};
+use super::contents::{self, DiskUsage, Selection};
 use super::store::DEFAULT_NAME;
 use crate::config::{CacheSettings, Config, Source};
 use crate::host::accounts::{Account, Accounts};
@@ -23,7 +23,7 @@ pub struct Caches {
 }
 
 pub struct Cleared {
-    pub removed: Usage,
+    pub removed: DiskUsage,
     /// Whether anything that was found is known to be of a repository that was asked for.
     pub has_matched: bool,
     /// Each folder that still holds some of it, or may.
@@ -130,15 +130,15 @@ impl Caches {
         paths.filter(is_anothers).collect()
     }
 
-    pub fn usage(&self) -> Vec<(&Path, Usage)> {
-        let usage = |folder| Usage::of(&contents::list(folder).unwrap_or_default());
+    pub fn usage(&self) -> Vec<(&Path, DiskUsage)> {
+        let usage = |folder| DiskUsage::of(&contents::list(folder).unwrap_or_default());
         self.folders.iter().map(|folder| (folder.path(), usage(folder))).collect()
     }
 
     /// Packs in the making are served, but not kept.
     pub fn clear(&self, selection: &Selection) -> Cleared {
         let mut cleared =
-            Cleared { removed: Usage::default(), has_matched: false, left: self.out_of_reach.clone() };
+            Cleared { removed: DiskUsage::default(), has_matched: false, left: self.out_of_reach.clone() };
         for folder in &self.folders {
             match contents::remove(folder, selection) {
                 Ok((removed, has_matched)) => {

@@ -55,7 +55,7 @@ pub struct OwnBuilder {
     pub result: CacheResult,
 }
 
-pub struct Reader {
+pub struct PackReader {
     pub file: File,
     /// The pack that its frames point into.
     seed: Option<File>,
@@ -135,7 +135,7 @@ impl OwnBuilder {
     }
 }
 
-impl Reader {
+impl PackReader {
     pub fn new(key: &Key, file: File, builder: Option<OwnBuilder>) -> Self {
         Self { file, seed: None, builder, sent: Sent { bytes: 0, salt: key.salt, checksum: key.salt } }
     }

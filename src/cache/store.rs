@@ -12,7 +12,7 @@ use bytemuck::Zeroable;
 use nix::fcntl::OFlag;
 
 use super::bounds::Bounds;
-use super::contents::{self, Usage};
+use super::contents::{self, DiskUsage};
 use super::key::Key;
 use crate::config::CacheSettings;
 use crate::git::repository::PackStamp;
@@ -55,8 +55,8 @@ impl<'a> Store<'a> {
         Bounds { folder: &self.folder, settings: self.settings }
     }
 
-    pub fn usage(&self) -> io::Result<Usage> {
-        Ok(Usage::of(&contents::list(&self.folder)?))
+    pub fn usage(&self) -> io::Result<DiskUsage> {
+        Ok(DiskUsage::of(&contents::list(&self.folder)?))
     }
 
     pub(super) fn unwritable(&self) -> String {

@@ -11,7 +11,7 @@ use std::time::Duration;
 use bytemuck::{Pod, Zeroable};
 
 use super::key::Key;
-use crate::history::Sort;
+use crate::history::RecordKind;
 use crate::sys::clock::unix_ms;
 use crate::sys::folder::Folder;
 
@@ -31,7 +31,7 @@ pub enum Counter<'a> {
     /// 1 if the last pack of that kind that git built from scratch was small.
     Small(&'a Key),
     /// How many packs of one sort, and how many seeds, were stored at first sight since one was asked for again.
-    UnpaidPacks(Sort),
+    UnpaidPacks(RecordKind),
     UnpaidSeeds,
 }
 

@@ -13,7 +13,7 @@ use crate::text::printable;
 
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("target").required(true))]
-pub struct Block {
+pub struct BlockArguments {
     #[command(flatten)]
     target: target::Arguments,
     /// Lift the block after this long, such as 90s or 2h
@@ -26,7 +26,7 @@ pub struct Block {
 
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("target").required(true))]
-pub struct Unblock {
+pub struct UnblockArguments {
     #[command(flatten)]
     target: target::Arguments,
     /// Lift every block
@@ -34,7 +34,7 @@ pub struct Unblock {
     all: bool,
 }
 
-pub fn block(arguments: &Block, setup: &Setup, out: &mut impl Write) -> Result<()> {
+pub fn block(arguments: &BlockArguments, setup: &Setup, out: &mut impl Write) -> Result<()> {
     let target = arguments.target.target().context("name a client, a repository or a user agent")?;
     let (mut connection, reason) = (open_or_make_pool(setup)?, printable(arguments.reason.as_bytes()));
     let Blocked { running, is_kept } = blocking::block(&mut connection, target, arguments.length, &reason)?;
@@ -49,7 +49,7 @@ pub fn block(arguments: &Block, setup: &Setup, out: &mut impl Write) -> Result<(
     is_kept.context("the block holds for now, but a reboot would end it")
 }
 
-pub fn unblock(arguments: &Unblock, setup: &Setup, out: &mut impl Write) -> Result<()> {
+pub fn unblock(arguments: &UnblockArguments, setup: &Setup, out: &mut impl Write) -> Result<()> {
     let target = arguments.target.target();
     let lifted = blocking::unblock(setup, target)?;
     ensure!(lifted > 0 || arguments.all, "there is no such block; `git-throttle status` lists them");

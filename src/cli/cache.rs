@@ -9,7 +9,7 @@ use serde_json::json;
 
 use super::common::print_json;
 use super::target;
-use crate::cache::{Caches, Cleared, Selection, Store, Usage};
+use crate::cache::{Caches, Cleared, DiskUsage, Selection, Store};
 use crate::control::snapshot::Observer;
 use crate::git::repository;
 use crate::pool::Setup;
@@ -21,11 +21,11 @@ pub struct Arguments {
     #[arg(long)]
     json: bool,
     #[command(subcommand)]
-    action: Option<Action>,
+    action: Option<CacheCommand>,
 }
 
 #[derive(clap::Subcommand)]
-enum Action {
+enum CacheCommand {
     /// Remove every entry and seed, or those of some repositories
     Clear {
         /// A repository's path, the end of one, or a glob
@@ -41,7 +41,7 @@ impl Arguments {
 
 pub fn run(arguments: &Arguments, setup: Setup, out: &mut impl Write) -> Result<()> {
     match &arguments.action {
-        Some(Action::Clear { repo }) => clear(repo.as_deref(), arguments.json, &setup, out),
+        Some(CacheCommand::Clear { repo }) => clear(repo.as_deref(), arguments.json, &setup, out),
         None => show(arguments.json, setup, out),
     }
 }
@@ -50,7 +50,7 @@ pub fn find(setup: &Setup) -> Caches {
     Caches::find(&setup.config.general.cache, setup.places.config.named().is_some())
 }
 
-pub fn describe(Usage { entries, bytes, seeds, seed_bytes }: Usage) -> String {
+pub fn describe(DiskUsage { entries, bytes, seeds, seed_bytes }: DiskUsage) -> String {
     format!("{entries} entries and {seeds} seeds, {}", size(bytes + seed_bytes))
 }
 
@@ -91,7 +91,7 @@ fn show(json: bool, setup: Setup, out: &mut impl Write) -> Result<()> {
     }
     let mut folders = caches.usage();
     folders.retain(|(_, usage)| usage.entries + usage.seeds > 0);
-    let mut usage = Usage::default();
+    let mut usage = DiskUsage::default();
     folders.iter().for_each(|&(_, one)| usage += one);
     let counts = snapshot.cache;
     if json {

@@ -24,13 +24,13 @@ pub struct Arguments {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    request: Option<Request>,
+    request: Option<SampleRequest>,
 }
 
 /// With any of these, it says only which class such a request would get.
 #[derive(clap::Args)]
 #[command(next_help_heading = "To see which class a request would get")]
-struct Request {
+struct SampleRequest {
     /// The client's name or address
     #[arg(long)]
     client: Option<String>,
@@ -48,7 +48,7 @@ struct Request {
     agent: Option<String>,
 }
 
-impl Request {
+impl SampleRequest {
     fn requester(&self) -> Requester {
         let [client, repo, agent] =
             [&self.client, &self.repo, &self.agent].map(|text| text.clone().unwrap_or_default());

@@ -10,7 +10,7 @@ use super::common::ask;
 use crate::cache::Selection;
 use crate::enable::{Journal, Made, Reload, Step};
 use crate::host::accounts::Accounts;
-use crate::host::servers::{self, SNIPPET, Server, Sort};
+use crate::host::servers::{self, SNIPPET, Server, Software};
 use crate::host::sshd::SshdConfig;
 use crate::host::systemd::{self, Unit};
 use crate::host::{running, var_tmp};
@@ -22,7 +22,7 @@ use crate::text::printable;
 pub struct Arguments {
     /// The server [default: all]
     #[arg(conflicts_with = "for_uninstall")]
-    server: Option<Sort>,
+    server: Option<Software>,
     /// Undo only what leads to this installation, and fail if any server still needs it
     #[arg(long)]
     for_uninstall: bool,
@@ -37,10 +37,10 @@ pub fn run(arguments: &Arguments, setup: &Setup, out: &mut impl Write) -> Result
     let journal = may_undo.then(Journal::open).transpose()?;
     let mut journal =
         journal.filter(|journal| !arguments.for_uninstall || Some(&journal.shims) == shims.as_ref());
-    let is_wanted = |sort: Sort| arguments.server.is_none_or(|server| server == sort);
+    let is_wanted = |sort: Software| arguments.server.is_none_or(|server| server == sort);
     let mut included = journal.as_ref().map(included_snippets).unwrap_or_default();
     included.retain(|&(sort, _)| is_wanted(sort));
-    let may_go = |sort: Sort| is_wanted(sort) && included.iter().all(|&(other, _)| other != sort);
+    let may_go = |sort: Software| is_wanted(sort) && included.iter().all(|&(other, _)| other != sort);
     let undone = journal
         .as_mut()
         .map(|journal| undo(journal, may_go, arguments.server.is_none()))
@@ -92,7 +92,7 @@ pub fn run(arguments: &Arguments, setup: &Setup, out: &mut impl Write) -> Result
 }
 
 /// The web servers that would fail without a snippet of ours, each with what the operator must do first.
-fn included_snippets(journal: &Journal) -> Vec<(Sort, String)> {
+fn included_snippets(journal: &Journal) -> Vec<(Software, String)> {
     let included = |made: &Made| {
         let (Step::Add { file, .. }, Some(sort)) = (&made.step, made.server) else { return None };
         let is_a_snippet = sort.is_web() && file.file_name()?.to_str()?.starts_with(SNIPPET);
@@ -104,7 +104,7 @@ fn included_snippets(journal: &Journal) -> Vec<(Sort, String)> {
 
 /// Undoes the servers that `may_go`, and then what none of the rest needs. With `is_for_all`, a server that the operator
 /// has set up by hand needs nothing.
-fn undo(journal: &mut Journal, may_go: impl Fn(Sort) -> bool, is_for_all: bool) -> Result<Vec<Made>> {
+fn undo(journal: &mut Journal, may_go: impl Fn(Software) -> bool, is_for_all: bool) -> Result<Vec<Made>> {
     let mut undone = journal.undo(|made| made.server.is_some_and(&may_go))?;
     let mut serving = servers::find();
     serving.retain(|server| server.leads_to_us);
@@ -126,26 +126,27 @@ fn undo(journal: &mut Journal, may_go: impl Fn(Sort) -> bool, is_for_all: bool) 
     Ok(undone)
 }
 
-fn reloads(undone: &[Made], is_wanted: impl Fn(Sort) -> bool, is_for_uninstall: bool) -> Vec<Reload> {
+fn reloads(undone: &[Made], is_wanted: impl Fn(Software) -> bool, is_for_uninstall: bool) -> Vec<Reload> {
     let has_changed = |path: &str| undone.iter().any(|made| made.step.is_under(path));
     let mut reloads = Vec::new();
     if has_changed(systemd::FOLDER) && systemd::is_running() {
         reloads.push(Reload::of_systemd());
     }
     if has_changed(SshdConfig::FILE) {
-        reloads.extend(Reload::of_config(Sort::Ssh));
+        reloads.extend(Reload::of_config(Software::Ssh));
     }
-    for sort in [Sort::Nginx, Sort::Apache] {
+    for sort in [Software::Nginx, Software::Apache] {
         if undone.iter().any(|made| made.server == Some(sort)) {
             reloads.extend(Reload::of_config(sort));
         }
     }
-    if !is_for_uninstall && undone.iter().any(|made| made.server == Some(Sort::Nginx)) {
+    if !is_for_uninstall && undone.iter().any(|made| made.server == Some(Software::Nginx)) {
         // It keeps its workers and its groups until then, which does no harm to git.
-        reloads.extend(Reload::of_service(&servers::web(Sort::Nginx, PathBuf::new(), PathBuf::new())));
+        reloads.extend(Reload::of_service(&servers::web(Software::Nginx, PathBuf::new(), PathBuf::new())));
     }
     // One that is running may still have our shim for its git.
-    for forge in servers::find().iter().filter(|server| server.sort == Sort::Gitea && is_wanted(Sort::Gitea))
+    for forge in
+        servers::find().iter().filter(|server| server.sort == Software::Gitea && is_wanted(Software::Gitea))
     {
         if running::is_stale(forge) {
             reloads.extend(Reload::of_service(forge));

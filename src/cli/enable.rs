@@ -8,9 +8,9 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail, ensure};
 
 use super::common::{ask, stop_flag};
-use crate::enable::{Extras, Journal, Plan, Proof, Reload, prove};
+use crate::enable::{Changes, Extras, Journal, Proof, Reload, prove};
 use crate::host::accounts::Accounts;
-use crate::host::servers::{self, Server, Sort, WEB_ACCOUNTS};
+use crate::host::servers::{self, Server, Software, WEB_ACCOUNTS};
 use crate::host::sshd::SshdConfig;
 use crate::pool::Setup;
 use crate::shim::folder;
@@ -25,7 +25,7 @@ const CHANGES_WITHIN: Duration = Duration::from_secs(5);
 #[derive(clap::Args)]
 pub struct Arguments {
     /// The server; with none, it lists those that it finds
-    server: Option<Sort>,
+    server: Option<Software>,
     /// The account that serves git [default: the one that is found, or git]
     #[arg(long, value_name = "NAME")]
     account: Option<String>,
@@ -68,7 +68,7 @@ pub fn run(arguments: &Arguments, setup: &Setup, out: &mut impl Write) -> Result
         observe: arguments.observe
             || is_asking && is_first && ask("Only observe for a first week, and hold nothing back?", out)?,
     };
-    let plan = Plan::new(server, &shims, extras, setup)?;
+    let plan = Changes::new(server, &shims, extras, setup)?;
     let stop = if plan.steps.is_empty() && plan.reloads.is_empty() {
         writeln!(out, "There is nothing to change.")?;
         Default::default()
@@ -105,7 +105,7 @@ pub fn run(arguments: &Arguments, setup: &Setup, out: &mut impl Write) -> Result
 /// Makes the changes, and returns the proof that they work; `None` if that must wait for the operator. If they do not
 /// work, it puts everything back.
 fn carry_out(
-    plan: &Plan,
+    plan: &Changes,
     arguments: &Arguments,
     journal: &mut Journal,
     stop: &AtomicBool,
@@ -131,12 +131,12 @@ fn carry_out(
     made.map(|()| proof)
 }
 
-fn await_proof(plan: &Plan, arguments: &Arguments, stop: &AtomicBool) -> Result<Proof> {
+fn await_proof(plan: &Changes, arguments: &Arguments, stop: &AtomicBool) -> Result<Proof> {
     let (started, sort) = (Instant::now(), plan.server.sort);
     loop {
         // Its files have changed, and a forge may be found only while it runs.
         let server = match sort {
-            Sort::Gitea => {
+            Software::Gitea => {
                 Server { account: plan.server.account.clone(), ..servers::gitea(&plan.server.file)? }
             }
             _ => choose(sort, arguments)?,
@@ -153,7 +153,7 @@ fn await_proof(plan: &Plan, arguments: &Arguments, stop: &AtomicBool) -> Result<
     }
 }
 
-fn choose(sort: Sort, arguments: &Arguments) -> Result<Server> {
+fn choose(sort: Software, arguments: &Arguments) -> Result<Server> {
     let named =
         |server: Server| Server { account: arguments.account.clone().unwrap_or(server.account), ..server };
     let mut found: Vec<Server> = servers::find().into_iter().filter(|server| server.sort == sort).collect();
@@ -163,7 +163,7 @@ fn choose(sort: Sort, arguments: &Arguments) -> Result<Server> {
     }
     found.retain(|server| arguments.account.as_ref().is_none_or(|account| *account == server.account));
     match (sort, &arguments.app_ini) {
-        (Sort::Gitea, Some(file)) => {
+        (Software::Gitea, Some(file)) => {
             let server = servers::gitea(&std::path::absolute(file)?);
             server.map(named).with_context(|| format!("cannot read {}", file.display()))
         }
@@ -171,14 +171,14 @@ fn choose(sort: Sort, arguments: &Arguments) -> Result<Server> {
         _ if found.len() > 1 => {
             bail!("there are several; see `git-throttle enable`, and name one with --account or --app-ini")
         }
-        (Sort::Ssh, _) => {
+        (Software::Ssh, _) => {
             let (accounts, name) = (Accounts::read(), arguments.account.as_deref().unwrap_or("git"));
             let account = accounts.named(name).with_context(|| {
                 format!("there is no account {name} in /etc/passwd; name one with --account")
             })?;
             Ok(servers::ssh(&account, &SshdConfig::read().context("cannot read sshd's config")?))
         }
-        (Sort::Gitea, _) => bail!("no app.ini was found; name it with --app-ini"),
+        (Software::Gitea, _) => bail!("no app.ini was found; name it with --app-ini"),
         _ => bail!("no such account has a .gitolite.rc"),
     }
 }

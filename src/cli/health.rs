@@ -11,17 +11,16 @@ use crate::pool::Setup;
 const UNKNOWN_WEIGHT: u32 = 50;
 
 pub fn run(setup: Setup, out: &mut impl Write) -> Result<()> {
-    let snapshot = Observer::new(setup, false)
-        .snapshot()
-        .inspect_err(|error| super::common::warn(format_args!("{error:#}")));
-    // HAProxy stays in drain until it is told `ready`.
-    match snapshot {
-        Ok(snapshot) if snapshot.paused.is_some() && snapshot.mode == "enforce" => writeln!(out, "drain")?,
-        snapshot => {
-            writeln!(out, "ready {}%", snapshot.map_or(UNKNOWN_WEIGHT, |snapshot| weight(&snapshot)))?
+    // It gives only a weight. HAProxy would take the word `ready` as an order to end a drain that its own operator has set.
+    let weight = match Observer::new(setup, false).snapshot() {
+        Ok(snapshot) if snapshot.paused.is_some() && snapshot.mode == "enforce" => 0,
+        Ok(snapshot) => weight(&snapshot),
+        Err(error) => {
+            super::common::warn(format_args!("{error:#}"));
+            UNKNOWN_WEIGHT
         }
-    }
-    Ok(())
+    };
+    Ok(writeln!(out, "{weight}% # {}", if weight == 0 { "drain" } else { "ready" })?)
 }
 
 /// Never 0: if every server is full, they must all go on queueing.

@@ -60,9 +60,9 @@ enum Command {
     /// End work that runs or waits
     Cancel(cancel::Arguments),
     /// Refuse a client, a range of addresses, a repository or a user agent
-    Block(block::Block),
+    Block(block::BlockArguments),
     /// Lift a block
-    Unblock(block::Unblock),
+    Unblock(block::UnblockArguments),
     /// Erase a client from the history, the log and the state
     Forget(forget::Arguments),
     /// Show or clear the pack cache

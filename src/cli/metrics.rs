@@ -36,7 +36,7 @@ pub fn run(arguments: &Arguments, setup: Setup, out: &mut impl Write) -> Result<
         Err(_) => Ledger::of(&setup.state_dir).let_through(),
     };
     // An unusable pool is when these two matter most, so they go out before the error does.
-    let mut page = Page::default();
+    let mut page = Exposition::default();
     page.single("pool_usable", "0 if the pools cannot be read.", Some(u8::from(snapshot.is_ok())));
     page.single("unthrottled_total", "Times that on_error let work run without a ticket.", Some(unthrottled));
     if let Ok(snapshot) = &snapshot {
@@ -60,11 +60,11 @@ fn replace(path: &Path, text: &str) -> io::Result<()> {
 }
 
 #[derive(Default)]
-struct Page {
+struct Exposition {
     text: String,
 }
 
-impl Page {
+impl Exposition {
     fn family(&mut self, name: &str, kind: &str, help: &str) {
         self.text += &format!("# HELP git_throttle_{name} {help}\n# TYPE git_throttle_{name} {kind}\n");
     }
@@ -133,17 +133,17 @@ impl Page {
         let shares = budgets.iter().flat_map(|budget| {
             budget.rates.keys().map(move |resource| {
                 let least =
-                    budget.accounts.iter().map(|account| account.shares[resource]).fold(1.0, f64::min);
+                    budget.balances.iter().map(|balance| balance.shares[resource]).fold(1.0, f64::min);
                 (format!("class=\"{}\",resource=\"{resource}\"", budget.class), least.max(0.0))
             })
         });
         self.series(
             "budget_left_ratio",
-            "The share that is left in the emptiest accounts of a class.",
+            "The share that is left in the emptiest balance of a class.",
             shares,
         );
         let used_up = budgets.iter().map(|budget| (format!("class=\"{}\"", budget.class), budget.used_up));
-        self.series("budgets_used_up", "Accounts of a class that have nothing left.", used_up);
+        self.series("budgets_used_up", "Balances of a class that have nothing left.", used_up);
     }
 
     fn waits(&mut self, pools: &Pools) {
@@ -159,7 +159,7 @@ impl Page {
     }
 }
 
-fn render(snapshot: &Snapshot, page: &mut Page) {
+fn render(snapshot: &Snapshot, page: &mut Exposition) {
     let pools = &snapshot.pools;
     page.by_pool(pools, "limit", "Tickets in the pool; 0 is no limit.", |pool| pool.limit);
     page.by_pool(pools, "running", "Operations that count against the limit.", |pool| pool.running);

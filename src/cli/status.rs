@@ -12,7 +12,7 @@ use crate::pool::Setup;
 use crate::text;
 
 const MOST_ROWS: usize = 12;
-const MOST_ACCOUNTS: usize = 3;
+const MOST_BALANCES: usize = 3;
 const BOLD: Style = Style::new().bold();
 const ALARM: Style = AnsiColor::Red.on_default().bold();
 
@@ -36,7 +36,7 @@ pub fn run(arguments: &Arguments, setup: Setup, out: &mut impl Write) -> Result<
     }
     writeln!(out, "{}", view::machine(&snapshot))?;
     writeln!(out, "state in {}", fit(&text::printable(snapshot.state_dir.as_bytes()), 70).trim_end())?;
-    view::budgets(&snapshot, MOST_ACCOUNTS)
+    view::budgets(&snapshot, MOST_BALANCES)
         .iter()
         .try_for_each(|line| writeln!(out, "{}", wrap(line, "")))?;
     let names = Names { has_classes: snapshot.classes.len() > 1 };

@@ -10,7 +10,7 @@ use anyhow::{Context, Result, ensure};
 
 use super::storm_cache;
 use crate::load::small_job::{PATIENCE, SmallJob};
-use crate::load::{Access, Herd, Rig, Tally, git, median, sample};
+use crate::load::{Access, Herd, HerdResult, Rig, git, median, sample};
 use crate::pool::Setup;
 use crate::text;
 
@@ -76,16 +76,14 @@ pub fn run(arguments: &Arguments, setup: &Setup, out: &mut impl Write) -> Result
     let rows = [storm.blow("plain git", &plain)?, storm.blow("throttled", &throttled)?];
 
     let heading = format!("{} clones", arguments.clients);
-    writeln!(
-        out,
-        "\n{heading:<12} total time  mean time  peak concurrency  peak memory  failed  small fetch"
-    )?;
-    for Row { name, clones, small_fetch } in rows {
+    writeln!(out, "\n{heading:<12} total time  mean time  packs at once  peak memory  failed  small fetch")?;
+    for StormRow { name, clones, small_fetch } in rows {
         let (total, mean, memory) = (clones.percentile(1.0), clones.mean(), text::size(clones.peak_memory));
+        let counts = || clones.packs_at_once.iter().filter(|&&count| count > 0).map(|&count| count as f64);
+        let packs = format!("{:.0} (most {:.0})", median(counts()).max(0.0), counts().fold(0.0, f64::max));
         writeln!(
             out,
-            "{name:<12} {total:>8.1} s {mean:>8.1} s {:>17} {memory:>12} {:>7} {:>12}",
-            clones.peak_running,
+            "{name:<12} {total:>8.1} s {mean:>8.1} s {packs:>14} {memory:>12} {:>7} {:>12}",
             clones.failed,
             milliseconds(small_fetch)
         )?;
@@ -94,8 +92,9 @@ pub fn run(arguments: &Arguments, setup: &Setup, out: &mut impl Write) -> Result
         out,
         "\nThe small fetch is of one commit from another repository, again and again\n\
          during the storm. That is its median; with no storm, plain git takes {}.\n\
-         Concurrency and memory are the server side's, read from /proc. The clients\n\
-         share this machine's CPUs, so the times include their work.",
+         Packs at once is how many the server was building, at the median. The other\n\
+         clones were in the queue, or were busy with what they had been sent. The\n\
+         clients share this machine's CPUs, so the times include their work.",
         milliseconds(idle)
     )?)
 }
@@ -114,14 +113,14 @@ struct Storm<'a> {
     stop: &'a AtomicBool,
 }
 
-struct Row {
+struct StormRow {
     name: &'static str,
-    clones: Tally,
+    clones: HerdResult,
     small_fetch: f64,
 }
 
 impl Storm<'_> {
-    fn blow(&self, name: &'static str, access: &Access) -> Result<Row> {
+    fn blow(&self, name: &'static str, access: &Access) -> Result<StormRow> {
         let (folder, is_over) = (access.rig.path("clones"), AtomicBool::new(false));
         let herd = self.start_clones(access, &folder)?;
         let (clones, small_fetches) = std::thread::scope(|scope| {
@@ -139,7 +138,7 @@ impl Storm<'_> {
         });
         let _ = std::fs::remove_dir_all(folder);
         ensure!(!self.stop.load(Ordering::Relaxed), "interrupted");
-        Ok(Row { name, clones: clones?, small_fetch: median(small_fetches?) })
+        Ok(StormRow { name, clones: clones?, small_fetch: median(small_fetches?) })
     }
 
     fn start_clones(&self, access: &Access, folder: &Path) -> Result<Herd> {
@@ -158,18 +157,19 @@ impl Storm<'_> {
     }
 
     /// Shows progress until every clone has ended.
-    fn watch(&self, name: &str, mut herd: Herd) -> Result<Tally> {
+    fn watch(&self, name: &str, mut herd: Herd) -> Result<HerdResult> {
         let (started, terminal) = (Instant::now(), io::stderr().is_terminal());
         let mut shown = Duration::ZERO;
         loop {
-            let (running, done) = (herd.measure(), self.clients as usize - herd.remaining());
+            let building = herd.measure();
+            let done = self.clients as usize - herd.remaining();
             let finished = done == self.clients as usize;
             if terminal || finished || started.elapsed() >= shown {
                 shown = started.elapsed() + Duration::from_secs(2);
                 let end = if terminal && !finished { '\r' } else { '\n' };
                 write!(
                     io::stderr(),
-                    "{name}: {done:>3} of {} cloned, {running:>3} being served{end}",
+                    "{name}: {done:>3} of {} cloned, {building:>3} packs being built{end}",
                     self.clients
                 )?;
             }

@@ -7,7 +7,7 @@ use std::sync::atomic::AtomicBool;
 use anyhow::Result;
 use strum::VariantArray;
 
-use crate::load::fleet::{Job, Site};
+use crate::load::fleet::{CiJob, Site};
 use crate::load::{Access, Rig, ci_jobs};
 use crate::text;
 
@@ -44,11 +44,11 @@ pub fn fleet(rig: &Rig, repo: &Path, commits: u32, stop: &AtomicBool, out: &mut 
     let plain = Access::plain(rig);
     let cached = Access { is_throttled: true, config: Some(&config), pool: "storm", ..plain };
     // For each job, the CPU seconds with plain git and with the cache.
-    let mut rows = vec![[0.0; 2]; Job::VARIANTS.len()];
+    let mut rows = vec![[0.0; 2]; CiJob::VARIANTS.len()];
     for (number, commit) in (1..).zip(&site.commits) {
         writeln!(io::stderr(), "commit {number} of {}", site.commits.len())?;
         site.move_to(commit)?;
-        for (&job, row) in Job::VARIANTS.iter().zip(&mut rows) {
+        for (&job, row) in CiJob::VARIANTS.iter().zip(&mut rows) {
             let jobs = [site.record(job, commit, false)?];
             for (access, cpu) in [plain, cached].iter().zip(row) {
                 *cpu += ci_jobs::serve(access, &site.repo, &jobs, stop)?.cpu_seconds;
@@ -61,7 +61,7 @@ pub fn fleet(rig: &Rig, repo: &Path, commits: u32, stop: &AtomicBool, out: &mut 
         "\n{:<28} plain git  with the cache  times less",
         format!("server CPU, {} commits", site.commits.len())
     )?;
-    let names = Job::VARIANTS.iter().map(<&str>::from).chain(["the whole fleet"]);
+    let names = CiJob::VARIANTS.iter().map(<&str>::from).chain(["the whole fleet"]);
     for (name, [plain, cached]) in names.zip(rows.into_iter().chain([total])) {
         writeln!(out, "{name:<28} {plain:>7.1} s {cached:>13.1} s {:>11.1}", plain / cached)?;
     }

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use crate::git::repository;
 use crate::policy::pattern;
-use crate::pool::blocks::{Sort, Target};
+use crate::pool::blocks::{Target, TargetKind};
 use crate::text::printable;
 
 #[derive(clap::Args)]
@@ -25,7 +25,11 @@ pub struct Arguments {
 
 impl Arguments {
     pub fn target(&self) -> Option<Target<'_>> {
-        let patterns = [(Sort::Client, &self.client), (Sort::Repo, &self.repo), (Sort::Agent, &self.agent)];
+        let patterns = [
+            (TargetKind::Client, &self.client),
+            (TargetKind::Repo, &self.repo),
+            (TargetKind::Agent, &self.agent),
+        ];
         patterns.into_iter().find_map(|(sort, pattern)| Some(Target { sort, pattern: pattern.as_deref()? }))
     }
 }

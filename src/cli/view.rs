@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
 
-use crate::control::budgets::{AccountView, BudgetView};
+use crate::control::budgets::{BalanceView, BudgetView};
 use crate::control::snapshot::{PoolView, Snapshot, Work};
 use crate::policy::budget::Per;
 use crate::policy::pool::Pool;
@@ -52,11 +52,11 @@ pub fn blocks(snapshot: &Snapshot) -> Vec<String> {
         .collect()
 }
 
-/// A line for each of the `most` emptiest accounts of each class that has a budget.
+/// A line for each of the `most` emptiest balances of each class that has a budget.
 pub fn budgets(snapshot: &Snapshot, most: usize) -> Vec<String> {
     let mut lines = Vec::new();
-    for BudgetView { class, per, rates, accounts, .. } in &snapshot.budgets {
-        for AccountView { client, left, retry_seconds, .. } in accounts.iter().take(most) {
+    for BudgetView { class, per, rates, balances, .. } in &snapshot.budgets {
+        for BalanceView { client, left, retry_seconds, .. } in balances.iter().take(most) {
             let describe = |(&resource, &left): (&&str, &f64)| match resource {
                 "cpu" => format!("cpu {} of {}", text::seconds(left.max(0.0)), rates[resource]),
                 "bytes" => format!("bytes {} of {}", text::size(left as u64), rates[resource]),

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 /// The entries of one or more files, and what was wrong with their syntax. Lines are numbered on from file to file.
 #[derive(Clone, Debug, Default)]
 pub struct Document {
-    pub entries: Vec<Entry>,
+    pub entries: Vec<Assignment>,
     /// Tables that are present, even if empty.
     pub sections: Vec<String>,
     pub faults: Vec<Fault>,
@@ -26,7 +26,7 @@ impl Document {
     pub fn append(&mut self, file: &Path, other: Self) {
         let before = self.lines;
         self.entries
-            .extend(other.entries.into_iter().map(|entry| Entry { line: entry.line + before, ..entry }));
+            .extend(other.entries.into_iter().map(|entry| Assignment { line: entry.line + before, ..entry }));
         self.sections.extend(other.sections);
         let moved = |fault: Fault| Fault {
             line: fault.line.map(|line| line + before),
@@ -61,7 +61,7 @@ impl Document {
 }
 
 #[derive(Clone, Debug)]
-pub struct Entry {
+pub struct Assignment {
     pub key: String,
     pub value: String,
     /// Those of an array, whose `value` has commas between them.
@@ -74,7 +74,7 @@ pub struct Entry {
     pub asked: Cell<bool>,
 }
 
-impl Entry {
+impl Assignment {
     pub fn new(key: String, value: String, line: usize) -> Self {
         Self { key, value, items: None, line, private: false, broken: false, asked: Cell::new(false) }
     }

@@ -9,7 +9,7 @@ use std::time::{Duration, SystemTime};
 use nix::errno::Errno;
 use nix::sys::stat::stat;
 
-use super::document::{Document, Entry, Fault};
+use super::document::{Assignment, Document, Fault};
 use super::{decode, properties, toml};
 use crate::sys::clock::file_age;
 use crate::sys::trust::ensure_only_root_can_change;
@@ -59,7 +59,7 @@ impl Found {
 
 /// The files in force, in the order in which they apply.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Files {
+pub struct ConfigFiles {
     /// It may be missing if there are others.
     pub main: Option<PathBuf>,
     pub found: Vec<Found>,
@@ -72,7 +72,7 @@ fn look(path: PathBuf) -> Option<Found> {
 }
 
 /// Only a file called `config.toml` has drop-ins: beside any other, they could be a stranger's.
-fn files_of(main: PathBuf) -> Option<Files> {
+fn files_of(main: PathBuf) -> Option<ConfigFiles> {
     let folder =
         main.ends_with("config.toml").then(|| fs::read_dir(main.with_file_name(DROP_INS)).ok()).flatten();
     let is_wanted = |name: &[u8]| name.ends_with(b".toml") && !name.starts_with(b".");
@@ -84,10 +84,10 @@ fn files_of(main: PathBuf) -> Option<Files> {
     let mut paths: Vec<PathBuf> = entries.map(|entry| entry.path()).collect();
     paths.sort();
     let found: Vec<Found> = [main.clone()].into_iter().chain(paths).filter_map(look).collect();
-    (!found.is_empty()).then_some(Files { main: Some(main), found })
+    (!found.is_empty()).then_some(ConfigFiles { main: Some(main), found })
 }
 
-pub fn find(source: &Source) -> Files {
+pub fn find(source: &Source) -> ConfigFiles {
     let files = match source {
         Source::Named(path) => files_of(path.clone()),
         Source::Search { user_folder } => (user_folder.as_deref().into_iter())
@@ -100,8 +100,8 @@ pub fn find(source: &Source) -> Files {
     files.unwrap_or_default()
 }
 
-pub fn load(source: &Source) -> (Files, Document) {
-    let mut best: Option<(Files, Document)> = None;
+pub fn load(source: &Source) -> (ConfigFiles, Document) {
+    let mut best: Option<(ConfigFiles, Document)> = None;
     for _ in 0..TRIES {
         let files = find(source);
         let Some(age) = files.found.iter().map(|found| file_age(found.modified)).min() else { break };
@@ -127,7 +127,7 @@ pub fn load(source: &Source) -> (Files, Document) {
             }
             None => Document::default(),
         };
-        (Files::default(), document)
+        (ConfigFiles::default(), document)
     })
 }
 
@@ -166,7 +166,7 @@ fn read(path: &Path) -> Document {
 
 /// Whoever can change `file` must not choose what root runs, or where it writes.
 fn drop_foreign_paths(document: &mut Document, file: &Path) {
-    let is_path = |entry: &mut Entry| entry.value.starts_with('/');
+    let is_path = |entry: &mut Assignment| entry.value.starts_with('/');
     if !document.entries.iter_mut().any(is_path) {
         return;
     }

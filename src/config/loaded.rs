@@ -16,7 +16,7 @@ use crate::sys::folder::Folder;
 #[derive(Clone, Debug)]
 pub struct Config {
     source: Source,
-    found: file::Files,
+    found: file::ConfigFiles,
     document: Document,
     pub general: General,
 }
@@ -31,12 +31,12 @@ impl Config {
     pub fn of_properties(bytes: &[u8]) -> Self {
         Self::new(
             Source::Search { user_folder: None },
-            file::Files::default(),
+            file::ConfigFiles::default(),
             properties::parse(&decode::text(bytes)),
         )
     }
 
-    fn new(source: Source, found: file::Files, mut document: Document) -> Self {
+    fn new(source: Source, found: file::ConfigFiles, mut document: Document) -> Self {
         let mut reader = Reader::new(&document);
         let general = General::read(&mut reader);
         let faults = reader.faults;

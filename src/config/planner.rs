@@ -24,13 +24,13 @@ const WITHOUT_EFFECT: [&str; 3] =
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, EnumString, IntoStaticStr)]
 #[strum(serialize_all = "lowercase")]
-enum Kind {
+enum PoolKind {
     Adaptive,
     Aimd,
     Fixed,
 }
 
-impl Choice for Kind {}
+impl Choice for PoolKind {}
 
 pub fn plan(reader: &mut Reader, general: &General, machine: &Machine) -> Plan {
     reader.section = "";
@@ -42,12 +42,12 @@ pub fn plan(reader: &mut Reader, general: &General, machine: &Machine) -> Plan {
     let bare_refs = reader.given("refs", |text| value::count(text, cpus));
     let thresholds = thresholds(reader);
     let mut planner = Planner { reader, machine, cpus, thresholds, usual_stall: None, by_use: None };
-    let mut hosting = planner.pool("hosting.", bare_hosting, Kind::Adaptive, 1.5, Rules::TIMEOUT);
+    let mut hosting = planner.pool("hosting.", bare_hosting, PoolKind::Adaptive, 1.5, Rules::TIMEOUT);
     let by_use = planner.by_use.take();
     let charging = general.charging(by_use.is_some());
     // Whole connections enter on these tickets then, and silent ones must not use them up.
     planner.usual_stall = hosting.rules.stall.after.filter(|_| charging.connect == Pool::Refs);
-    let mut refs = planner.pool("refs.", bare_refs, Kind::Fixed, 16.0, Duration::from_secs(60));
+    let mut refs = planner.pool("refs.", bare_refs, PoolKind::Fixed, 16.0, Duration::from_secs(60));
     planner.usual_stall = None;
     let mut pack_objects = planner.pack_objects();
     (hosting.rules.http_workers, pack_objects.rules.http_workers) =
@@ -125,7 +125,7 @@ impl Planner<'_, '_> {
         &mut self,
         section: &'static str,
         bare: Option<u32>,
-        usual: Kind,
+        usual: PoolKind,
         per_cpu: f64,
         timeout: Duration,
     ) -> PoolPlan {
@@ -141,12 +141,12 @@ impl Planner<'_, '_> {
         let (mut memory_per_ticket, mut memory_ceiling) = (None, None);
         let (strategy, basis) = match (bare, kind, adaptive) {
             (Some(limit), ..) => (Strategy::Fixed(limit), Basis::BareKey),
-            (_, Kind::Fixed, _) => (fixed, asked),
-            (_, Kind::Aimd, _) => {
+            (_, PoolKind::Fixed, _) => (fixed, asked),
+            (_, PoolKind::Aimd, _) => {
                 aimd.map_or((fixed, Basis::InvalidAimd), |aimd| (Strategy::Aimd(aimd), asked))
             }
-            (_, Kind::Adaptive, None) => (fixed, Basis::InvalidAdaptive),
-            (_, Kind::Adaptive, Some((settings, per_ticket, ceiling))) => {
+            (_, PoolKind::Adaptive, None) => (fixed, Basis::InvalidAdaptive),
+            (_, PoolKind::Adaptive, Some((settings, per_ticket, ceiling))) => {
                 memory_per_ticket = settings.headroom.then_some(per_ticket);
                 self.by_use = settings.headroom.then(|| ByUse {
                     level_room: settings.min,

@@ -2,7 +2,7 @@
 //!
 //! Such a file holds passwords. A line that is not ours is dropped here, whatever is wrong with it.
 
-use super::document::{Document, Entry, Fault};
+use super::document::{Assignment, Document, Fault};
 
 const RESOURCES: [(&str, &str); 2] =
     [("throttle.resource.scm-hosting", "hosting"), ("throttle.resource.scm-refs", "refs")];
@@ -61,7 +61,7 @@ pub fn parse(text: &str) -> Document {
         let (key, value) = split(&line);
         if let Some(key) = our_key(&key) {
             // A stray backslash joins the next line to ours, and that one may be a password.
-            document.entries.push(Entry::continued(key, value, number, continued));
+            document.entries.push(Assignment::continued(key, value, number, continued));
         } else if let Some(property) = near_miss(&key) {
             let cause = "a misspelt property";
             document.faults.push(Fault::new(Some(number), cause, format!("did you mean `{property}`?")));

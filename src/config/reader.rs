@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use super::document::{Document, Entry, Fault, Invalid};
+use super::document::{Assignment, Document, Fault, Invalid};
 use super::gitaly;
 use super::value::Show;
 
@@ -65,8 +65,8 @@ impl<'a> Reader<'a> {
     }
 
     /// The last entry for `key`: a repeated property overrides.
-    fn entry(&self, key: &str) -> Option<&'a Entry> {
-        let named = |entry: &&Entry| entry.key.strip_prefix(self.section) == Some(key);
+    fn entry(&self, key: &str) -> Option<&'a Assignment> {
+        let named = |entry: &&Assignment| entry.key.strip_prefix(self.section) == Some(key);
         self.document.entries.iter().filter(named).inspect(|entry| entry.asked.set(true)).last()
     }
 
@@ -147,7 +147,7 @@ pub fn strays(document: &Document, known: &[Setting]) -> Vec<Fault> {
         .entries
         .iter()
         .filter(|entry| !entry.asked.get() && !entry.broken && !gitaly::has_an_equivalent(&entry.key));
-    let fault = |entry: &Entry| {
+    let fault = |entry: &Assignment| {
         let key = entry.key.chars().take(80).collect::<String>().to_lowercase();
         // A key in the wrong table is as common a slip as a wrong letter.
         let distance = |known: &str| {

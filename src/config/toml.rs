@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use ::toml::de::{DeTable, DeValue};
 
-use super::document::{Document, Entry, Fault};
+use super::document::{Assignment, Document, Fault};
 use super::properties;
 
 /// Each repair is one more parse of the file.
@@ -107,7 +107,7 @@ fn flatten(table: &DeTable, prefix: &str, line_of: &dyn Fn(usize) -> usize, docu
         let key = properties::native_key(&key).unwrap_or(key);
         document
             .entries
-            .push(Entry { items, ..Entry::new(key, text.unwrap_or_else(|| "[...]".into()), line) });
+            .push(Assignment { items, ..Assignment::new(key, text.unwrap_or_else(|| "[...]".into()), line) });
     }
 }
 

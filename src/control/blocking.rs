@@ -10,7 +10,7 @@ use crate::host::accounts::Accounts;
 use crate::host::servers;
 use crate::policy::operation::Way;
 use crate::policy::pattern::{matches, range};
-use crate::pool::blocks::{Block, Blocks, Sort, Target};
+use crate::pool::blocks::{Block, Blocks, Target, TargetKind};
 use crate::pool::orders::Orders;
 use crate::pool::store::header::WaySeen;
 use crate::pool::{Connection, Setup};
@@ -50,7 +50,7 @@ pub fn doubt(connection: &Connection, target: Target) -> Option<String> {
     let has_seen_any = ways.iter().any(|way| way.count > 0);
     let is_behind_gitea = || match has_seen_any {
         true => ways[Way::Gitea as usize].lacked_address != 0,
-        false => servers::find().iter().any(|server| server.sort == servers::Sort::Gitea),
+        false => servers::find().iter().any(|server| server.sort == servers::Software::Gitea),
     };
     let is_an_address = range(target.pattern).is_some();
     let could_match_an_address =
@@ -59,17 +59,17 @@ pub fn doubt(connection: &Connection, target: Target) -> Option<String> {
     let is_one_path = target.pattern.starts_with('/') && !target.pattern.contains(['*', '?', '[']);
     let exists = |ending: &&str| Path::new(&[target.pattern, ending].concat()).exists();
     let cause = match target.sort {
-        Sort::Client if is_an_address && is_behind_gitea() => {
+        TargetKind::Client if is_an_address && is_behind_gitea() => {
             "Gitea passes no address on over HTTP, so this block matches none of those requests; block the repository, or \
              the address in your proxy"
         }
-        Sort::Agent if is_behind_gitea() && !has_had(|way| way.had_agent) => {
+        TargetKind::Agent if is_behind_gitea() && !has_had(|way| way.had_agent) => {
             "Gitea passes no user agent on, so this block can match nobody; block the repository, or the agent in your proxy"
         }
-        Sort::Client if is_an_address && has_seen_any && !has_had(|way| way.had_address) => {
+        TargetKind::Client if is_an_address && has_seen_any && !has_had(|way| way.had_address) => {
             "no request to this server has had an address, so this block may match nobody"
         }
-        Sort::Client
+        TargetKind::Client
             if has_seen_any
                 && !has_had(|way| way.had_name)
                 && !could_match_an_address
@@ -77,10 +77,10 @@ pub fn doubt(connection: &Connection, target: Target) -> Option<String> {
         {
             "no request to this server has had a name, so this block may match nobody; `git-throttle report` shows the clients"
         }
-        Sort::Agent if has_seen_any && !has_had(|way| way.had_agent) => {
+        TargetKind::Agent if has_seen_any && !has_had(|way| way.had_agent) => {
             "no request to this server has had a user agent, which only HTTP sends, so this block may match nobody"
         }
-        Sort::Repo if is_one_path && !["", ".git"].iter().any(exists) => {
+        TargetKind::Repo if is_one_path && !["", ".git"].iter().any(exists) => {
             "there is no repository at that path, so this block may match nobody"
         }
         _ => return None,

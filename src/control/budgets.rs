@@ -6,13 +6,13 @@ use bytemuck::Zeroable;
 use serde::Serialize;
 
 use crate::config::Classes;
-use crate::policy::budget::{Account, Budget, Per};
-use crate::pool::store::accounts::Accounts;
+use crate::policy::budget::{Balance, Budget, Per};
+use crate::pool::store::balances::Balances;
 use crate::sys::clock::Moment;
 use crate::sys::folder::Folder;
 
-/// Of each class, only the emptiest accounts are shown.
-const MOST_ACCOUNTS: usize = 20;
+/// Of each class, only the emptiest balances are shown.
+const MOST_BALANCES: usize = 20;
 
 #[derive(Clone, Debug, Serialize)]
 pub struct BudgetView {
@@ -20,14 +20,14 @@ pub struct BudgetView {
     pub per: Per,
     /// By resource, as the config has them.
     pub rates: BTreeMap<&'static str, String>,
-    /// How many of its accounts let no more work in, or no more clones.
+    /// How many of its balances let no more work in, or no more clones.
     pub used_up: usize,
     /// The emptiest first. If none has been drawn on, there is one that is full.
-    pub accounts: Vec<AccountView>,
+    pub balances: Vec<BalanceView>,
 }
 
 #[derive(Clone, Debug, Serialize)]
-pub struct AccountView {
+pub struct BalanceView {
     /// `None` for a whole class, and for any client that has used nothing.
     pub client: Option<String>,
     /// By resource: CPU seconds, clones and bytes; and the same as shares of the budget. A debt is negative.
@@ -37,9 +37,9 @@ pub struct AccountView {
     pub retry_seconds: Option<f64>,
 }
 
-impl AccountView {
-    fn of(client: String, budget: &Budget, account: &Account, now: Moment) -> Self {
-        let left = || budget.left(account, now);
+impl BalanceView {
+    fn of(client: String, budget: &Budget, balance: &Balance, now: Moment) -> Self {
+        let left = || budget.left(balance, now);
         let shares = left()
             .zip(budget.rates())
             .map(|((resource, left), (_, rate))| (resource.into(), left / rate.amount));
@@ -47,7 +47,7 @@ impl AccountView {
             client: Some(client).filter(|client| !client.is_empty()),
             left: left().map(|(resource, left)| (resource.into(), left)).collect(),
             shares: shares.collect(),
-            retry_seconds: budget.overdraft(account, true, now).map(|overdraft| overdraft.wait.as_secs_f64()),
+            retry_seconds: budget.overdraft(balance, true, now).map(|overdraft| overdraft.wait.as_secs_f64()),
         }
     }
 
@@ -60,21 +60,21 @@ pub fn views(classes: &Classes, state: Option<&Folder>, now: Moment) -> Vec<Budg
     let budgets: Vec<(&String, &Budget)> =
         classes.rules.iter().filter_map(|rule| Some((&rule.name, rule.budget.as_ref()?))).collect();
     let slots =
-        state.filter(|_| !budgets.is_empty()).map(|state| Accounts::read_all(state, now)).unwrap_or_default();
+        state.filter(|_| !budgets.is_empty()).map(|state| Balances::read_all(state, now)).unwrap_or_default();
     let view = |(class, budget): (&String, &Budget)| {
         let own = slots
             .iter()
             .filter(|slot| slot.class() == *class && slot.client().is_empty() == (budget.per == Per::Class));
-        let mut accounts: Vec<AccountView> =
-            own.map(|slot| AccountView::of(slot.client(), budget, &slot.account, now)).collect();
-        if accounts.is_empty() {
-            accounts.push(AccountView::of(String::new(), budget, &Account::zeroed(), now));
+        let mut balances: Vec<BalanceView> =
+            own.map(|slot| BalanceView::of(slot.client(), budget, &slot.balance, now)).collect();
+        if balances.is_empty() {
+            balances.push(BalanceView::of(String::new(), budget, &Balance::zeroed(), now));
         }
-        accounts.sort_by(|a, b| a.least_share().total_cmp(&b.least_share()));
-        let used_up = accounts.iter().filter(|account| account.retry_seconds.is_some()).count();
-        accounts.truncate(MOST_ACCOUNTS);
+        balances.sort_by(|a, b| a.least_share().total_cmp(&b.least_share()));
+        let used_up = balances.iter().filter(|balance| balance.retry_seconds.is_some()).count();
+        balances.truncate(MOST_BALANCES);
         let rates = budget.rates().map(|(resource, rate)| (resource.into(), rate.written.clone())).collect();
-        BudgetView { class: class.clone(), per: budget.per, rates, used_up, accounts }
+        BudgetView { class: class.clone(), per: budget.per, rates, used_up, balances }
     };
     budgets.into_iter().map(view).collect()
 }

@@ -37,7 +37,7 @@ impl fmt::Display for Cancelled {
 }
 
 /// The live entries of one operation.
-struct Found {
+struct LiveOperation {
     requester: Requester,
     seats: Vec<usize>,
 }
@@ -45,17 +45,17 @@ struct Found {
 fn find(
     transaction: &Transaction,
     is_wanted: impl Fn(OperationId, &Requester) -> bool,
-) -> io::Result<BTreeMap<OperationId, Found>> {
+) -> io::Result<BTreeMap<OperationId, LiveOperation>> {
     let (accounts, labels) =
         (Accounts::read(), Label::read_all(transaction.folder, transaction.seats.count()));
-    let mut found: BTreeMap<OperationId, Found> = BTreeMap::new();
+    let mut found: BTreeMap<OperationId, LiveOperation> = BTreeMap::new();
     for (seat, entry) in transaction.seats.iter().filter(|(seat, entry)| labels[*seat].is_of(entry)) {
         let (id, requester) = (labels[seat].operation(), labels[seat].requester(&accounts));
         if is_wanted(id, &requester)
             && !entry.is_dismissed()
             && is_alive(entry, transaction.tickets, transaction.folder)?
         {
-            found.entry(id).or_insert(Found { requester, seats: Vec::new() }).seats.push(seat);
+            found.entry(id).or_insert(LiveOperation { requester, seats: Vec::new() }).seats.push(seat);
         }
     }
     Ok(found)
@@ -90,7 +90,7 @@ pub fn cancel(
 ) -> Result<Vec<Cancelled>> {
     let (mut cancelled, running) = connection.administer(|transaction| {
         let (mut waiting, mut running) = (Vec::new(), Vec::new());
-        for (id, Found { requester, seats }) in find(transaction, &is_wanted)? {
+        for (id, LiveOperation { requester, seats }) in find(transaction, &is_wanted)? {
             let Some(first) = seats.iter().map(|&seat| transaction.seats[seat]).min_by_key(|entry| entry.id)
             else {
                 continue;

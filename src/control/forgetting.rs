@@ -9,9 +9,9 @@ use crate::history::{self, erase_lines};
 use crate::host::accounts::Accounts;
 use crate::host::var_tmp;
 use crate::policy::pattern::Requester;
-use crate::pool::blocks::{Blocks, Sort};
+use crate::pool::blocks::{Blocks, TargetKind};
 use crate::pool::orders::Orders;
-use crate::pool::store::accounts::Accounts as Budgets;
+use crate::pool::store::balances::Balances;
 use crate::pool::store::labels::Label;
 use crate::pool::{Connection, HISTORY_NAME, SYSTEM_HISTORY, Setup, accounting};
 use crate::sys::folder::Folder;
@@ -54,7 +54,7 @@ pub fn forget(setup: &Setup, pattern: &str) -> Forgotten {
     let blocks = Blocks::read(Orders { setup, state: state.as_ref() });
     let targets = blocks.iter().map(|block| block.target);
     let naming = targets.filter(|target| {
-        target.sort == Sort::Client && (target.pattern == pattern || is_theirs(target.pattern))
+        target.sort == TargetKind::Client && (target.pattern == pattern || is_theirs(target.pattern))
     });
     forgotten.blocks = naming.map(|target| target.pattern.to_owned()).collect();
     forgotten
@@ -67,7 +67,7 @@ fn forget_state(setup: &Setup, is_theirs: &dyn Fn(&str) -> bool) -> Result<usize
     if !connection.config_differs() {
         accounting::record_ended(&mut connection, &Default::default())?;
     }
-    Budgets::erase(connection.folder(), is_theirs)?;
+    Balances::erase(connection.folder(), is_theirs)?;
     let users = Accounts::read();
     connection.administer(|transaction| {
         transaction.reap_all(|_| true)?;

@@ -29,7 +29,7 @@ use crate::policy::table::{Interventions, RefuseReason};
 use crate::pool::Connection;
 use crate::pool::Setup;
 use crate::pool::accounting;
-use crate::pool::blocks::{Block, Blocks, Sort};
+use crate::pool::blocks::{Block, Blocks, TargetKind};
 use crate::pool::monitor::sampler::{self, Caller};
 use crate::pool::orders::Orders;
 use crate::pool::pauses::Pauses;
@@ -74,7 +74,7 @@ pub struct Paused {
 
 #[derive(Clone, Debug, Serialize)]
 pub struct BlockView {
-    pub sort: Sort,
+    pub sort: TargetKind,
     pub pattern: String,
     #[serde(skip_serializing_if = "String::is_empty")]
     pub reason: String,

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::file::ConfigFile;
 use super::step::Step;
-use crate::host::servers::Sort;
+use crate::host::servers::Software;
 use crate::sys::lock::flock_within;
 use crate::sys::trust::ensure_only_root_can_change;
 
@@ -23,20 +23,20 @@ const VERSION: u32 = 2;
 pub struct Made {
     pub step: Step,
     /// The server that it is for; `None` if others may need it too.
-    pub server: Option<Sort>,
+    pub server: Option<Software>,
     before: Option<Vec<u8>>,
 }
 
 /// Version 1 did not say which server a step was for.
-fn server_in_version_1(step: &Step) -> Option<Sort> {
+fn server_in_version_1(step: &Step) -> Option<Software> {
     match step {
-        Step::Shell { .. } => Some(Sort::Ssh),
+        Step::Shell { .. } => Some(Software::Ssh),
         Step::Add { lines, .. } if lines.contains("\nMatch User ") || step.is_under("/etc/shells") => {
-            Some(Sort::Ssh)
+            Some(Software::Ssh)
         }
-        Step::Add { file, .. } if file.ends_with(".gitolite.rc") => Some(Sort::Gitolite),
+        Step::Add { file, .. } if file.ends_with(".gitolite.rc") => Some(Software::Gitolite),
         Step::Add { file, lines, .. } if lines.contains("\n[git]\n") || file.ends_with("gitea.toml") => {
-            Some(Sort::Gitea)
+            Some(Software::Gitea)
         }
         _ => None,
     }
@@ -87,12 +87,12 @@ impl Journal {
     /// Makes every step and then runs `check`. If either fails, or `stop` is raised, puts everything back.
     pub fn make(
         &mut self,
-        steps: &[(Step, Option<Sort>)],
+        steps: &[(Step, Option<Software>)],
         stop: &AtomicBool,
         check: impl FnOnce() -> Result<()>,
     ) -> Result<()> {
         let earlier = self.made.len();
-        let make = |(step, server): &(Step, Option<Sort>)| {
+        let make = |(step, server): &(Step, Option<Software>)| {
             ensure!(!stop.load(Ordering::Relaxed), "interrupted");
             step.make(|before| {
                 self.made.push(Made { step: step.clone(), server: *server, before });

@@ -5,26 +5,26 @@ use std::path::Path;
 
 use anyhow::{Result, bail, ensure};
 
-use super::plan::{Plan, add};
+use super::plan::{Changes, add};
 use super::proof::login_path;
 use super::step::Step;
 use crate::host::accounts::Account;
 use crate::host::keys::Keys;
 use crate::host::procfs::slurp;
 use crate::host::servers::config_text;
-use crate::host::sshd::{ENOUGH_STARTUPS, Settings, SshdConfig};
+use crate::host::sshd::{ENOUGH_STARTUPS, SshdConfig, SshdSettings};
 use crate::host::systemd::{self, Unit};
 
 const STARTUPS: &str = "MaxStartups 500:30:1000";
 
 /// Lets a storm of logins reach the queue, and lets priorities count between them.
-pub fn prepare_sshd(plan: &mut Plan, account: &Account) -> Result<()> {
-    let is_enough = |settings: Settings| settings.max_startups() >= Some(ENOUGH_STARTUPS);
-    if !is_enough(Settings::ask(account.name)?) {
+pub fn prepare_sshd(plan: &mut Changes, account: &Account) -> Result<()> {
+    let is_enough = |settings: SshdSettings| settings.max_startups() >= Some(ENOUGH_STARTUPS);
+    if !is_enough(SshdSettings::ask(account.name)?) {
         // Up to OpenSSH 10.0 the last value wins, and after that the first.
         let mut trial = tempfile::NamedTempFile::new()?;
         write!(trial, "{STARTUPS}\n{}", config_text(Path::new(SshdConfig::FILE))?)?;
-        plan.share(match is_enough(Settings::ask_of(trial.path(), account.name)?) {
+        plan.share(match is_enough(SshdSettings::ask_of(trial.path(), account.name)?) {
             true => add(SshdConfig::FILE, '#', STARTUPS, true),
             false => add(SshdConfig::FILE, '#', &format!("Match all\n{STARTUPS}"), false),
         });
@@ -41,7 +41,7 @@ pub fn prepare_sshd(plan: &mut Plan, account: &Account) -> Result<()> {
 }
 
 /// It never sets a ForceCommand, which would override each key's own command.
-pub fn ssh(plan: &mut Plan, account: &Account, keys: &Keys) -> Result<()> {
+pub fn ssh(plan: &mut Changes, account: &Account, keys: &Keys) -> Result<()> {
     let name = account.name;
     if plan.server.leads_to_us {
         return Ok(());
@@ -64,8 +64,10 @@ pub fn ssh(plan: &mut Plan, account: &Account, keys: &Keys) -> Result<()> {
         return Ok(());
     }
     // Our SetEnv takes the place of any that applies now.
-    let (paths, others): (Vec<String>, Vec<String>) =
-        Settings::ask(name)?.values("SetEnv").into_iter().partition(|setting| setting.starts_with("PATH="));
+    let (paths, others): (Vec<String>, Vec<String>) = SshdSettings::ask(name)?
+        .values("SetEnv")
+        .into_iter()
+        .partition(|setting| setting.starts_with("PATH="));
     let path = paths.first().map_or_else(login_path, |setting| setting["PATH=".len()..].into());
     let settings = [format!("PATH={}:{path}", plan.shims.display())].into_iter().chain(others);
     let quoted: Vec<String> = settings
@@ -81,13 +83,13 @@ pub fn ssh(plan: &mut Plan, account: &Account, keys: &Keys) -> Result<()> {
 }
 
 /// Whether the PATH that the plan has set is the one that applies.
-pub fn check_path(plan: &Plan) -> Result<()> {
+pub fn check_path(plan: &Changes) -> Result<()> {
     let (name, wanted) = (&plan.server.account, format!("PATH={}:", plan.shims.display()));
     let has_set_it =
         plan.steps.iter().any(|(step, server)| server.is_some() && step.is_under(SshdConfig::FILE));
     ensure!(
         !has_set_it
-            || Settings::ask(name)?.values("SetEnv").iter().any(|setting| setting.starts_with(&wanted)),
+            || SshdSettings::ask(name)?.values("SetEnv").iter().any(|setting| setting.starts_with(&wanted)),
         "an earlier Match block sets {name}'s environment; put {} first in its PATH",
         plan.shims.display()
     );
@@ -95,7 +97,7 @@ pub fn check_path(plan: &Plan) -> Result<()> {
 }
 
 /// At the end of the file, after any PATH of the operator's own.
-pub fn gitolite(plan: &mut Plan) {
+pub fn gitolite(plan: &mut Changes) {
     if !plan.server.leads_to_us {
         let line = format!("$ENV{{PATH}} = \"{}:$ENV{{PATH}}\";", plan.shims.display());
         plan.push(add(&plan.server.file, '#', &line, false));

@@ -10,7 +10,7 @@ mod service;
 mod step;
 
 pub use journal::{Journal, Made};
-pub use plan::{Extras, Plan};
+pub use plan::{Changes, Extras};
 pub use proof::{Proof, prove};
 pub use reload::Reload;
 pub use step::Step;

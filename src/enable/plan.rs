@@ -12,7 +12,7 @@ use super::{login, service};
 use crate::config::{CacheSettings, General};
 use crate::host::accounts::Accounts;
 use crate::host::keys::Keys;
-use crate::host::servers::{Server, Sort, config_text};
+use crate::host::servers::{Server, Software, config_text};
 use crate::host::sshd::SshdConfig;
 use crate::host::tools::{output_of, run_as, tool};
 use crate::host::{running, systemd};
@@ -34,11 +34,11 @@ pub struct Extras {
     pub observe: bool,
 }
 
-pub struct Plan {
+pub struct Changes {
     pub server: Server,
     pub shims: PathBuf,
     /// Each with the server that it is for; `None` if others may come to need it too.
-    pub steps: Vec<(Step, Option<Sort>)>,
+    pub steps: Vec<(Step, Option<Software>)>,
     pub reloads: Vec<Reload>,
     /// What the operator must do before the server is protected.
     pub left: Vec<String>,
@@ -67,7 +67,7 @@ fn shared_group(folder: &Path) -> Option<String> {
     line.split(':').next().map(str::to_owned)
 }
 
-impl Plan {
+impl Changes {
     pub fn new(server: Server, shims: &Path, extras: Extras, setup: &Setup) -> Result<Self> {
         let (accounts, name) = (Accounts::read(), server.account.clone());
         let account = accounts
@@ -103,15 +103,15 @@ impl Plan {
             plan.share(own_config("observe", "# Remove this file to start enforcing.\nmode = \"observe\""));
         }
         let keys = Keys::of(&account, SshdConfig::read().as_ref());
-        if plan.server.sort.is_login() || plan.server.sort == Sort::Gitea && keys.authoriser().is_some() {
+        if plan.server.sort.is_login() || plan.server.sort == Software::Gitea && keys.authoriser().is_some() {
             login::prepare_sshd(&mut plan, &account)?;
         }
         match plan.server.sort {
-            Sort::Ssh => login::ssh(&mut plan, &account, &keys)?,
-            Sort::Gitolite => login::gitolite(&mut plan),
-            Sort::Gitea => service::gitea(&mut plan, setup)?,
-            Sort::Nginx => service::nginx(&mut plan, setup),
-            Sort::Apache => service::apache(&mut plan, setup),
+            Software::Ssh => login::ssh(&mut plan, &account, &keys)?,
+            Software::Gitolite => login::gitolite(&mut plan),
+            Software::Gitea => service::gitea(&mut plan, setup)?,
+            Software::Nginx => service::nginx(&mut plan, setup),
+            Software::Apache => service::apache(&mut plan, setup),
         }
         service::open_sandbox(&mut plan, setup);
         plan.find_reloads();
@@ -129,7 +129,7 @@ impl Plan {
     }
 
     /// A file of our own config is the operator's once it exists.
-    fn add_unless_made(&mut self, step: Step, server: Option<Sort>) {
+    fn add_unless_made(&mut self, step: Step, server: Option<Software>) {
         let is_made = matches!(&step, Step::Add { file, lines, .. }
             if config_text(file).is_ok_and(|text| file.starts_with(OWN_CONFIG) || text.ends_with(lines)));
         if !is_made {
@@ -210,8 +210,8 @@ impl Plan {
         if steps().any(|step| step.is_under(systemd::FOLDER)) {
             reloads.push(Reload::of_systemd());
         }
-        if steps().any(|step| step.is_under(SshdConfig::FILE)) || server.sort == Sort::Ssh && is_stale {
-            reloads.extend(Reload::of_config(Sort::Ssh));
+        if steps().any(|step| step.is_under(SshdConfig::FILE)) || server.sort == Software::Ssh && is_stale {
+            reloads.extend(Reload::of_config(Software::Ssh));
         }
         let is_for_the_service = |step: &Step| !step.is_under(OWN_CONFIG) && !step.is_under(SshdConfig::FILE);
         let is_changed = steps().any(is_for_the_service);
@@ -219,20 +219,20 @@ impl Plan {
         let is_due = !server.sort.is_login() && (is_changed || has_failed());
         let is_ready = self.left.is_empty();
         match server.sort {
-            Sort::Gitea if is_due => reloads.extend(Reload::of_service(server)),
+            Software::Gitea if is_due => reloads.extend(Reload::of_service(server)),
             // A reload would not start the daemon of a CGI module that has just been turned on.
-            Sort::Apache if is_due && is_ready => reloads.extend(Reload::of_service(server)),
-            Sort::Nginx if is_due => {
+            Software::Apache if is_due && is_ready => reloads.extend(Reload::of_service(server)),
+            Software::Nginx if is_due => {
                 if is_changed || !is_stale {
                     reloads.extend(Reload::of_service(server));
                 }
                 if is_ready {
-                    reloads.extend(Reload::of_config(Sort::Nginx));
+                    reloads.extend(Reload::of_config(Software::Nginx));
                 }
             }
             _ => {}
         }
-        if server.sort == Sort::Gitea && running::worker(server).is_none() {
+        if server.sort == Software::Gitea && running::worker(server).is_none() {
             self.left.push("start Gitea or Forgejo".into());
         }
         let (by_hand, ours) = reloads.into_iter().partition::<Vec<_>, _>(|reload| reload.command.is_none());
@@ -244,11 +244,11 @@ impl Plan {
     pub fn check(&self) -> Result<()> {
         let server = &self.server;
         match server.sort {
-            Sort::Ssh => login::check_path(self),
-            Sort::Gitolite => {
+            Software::Ssh => login::check_path(self),
+            Software::Gitolite => {
                 output_of(run_as(&server.account, "perl").arg("-c").arg(&server.file)).map(drop)
             }
-            Sort::Nginx if self.left.is_empty() => output_of(tool("nginx").arg("-t")).map(drop),
+            Software::Nginx if self.left.is_empty() => output_of(tool("nginx").arg("-t")).map(drop),
             _ => Ok(()),
         }
     }

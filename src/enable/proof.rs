@@ -13,8 +13,8 @@ use crate::host::accounts::{Account, Accounts};
 use crate::host::keys::Keys;
 use crate::host::procfs::slurp;
 use crate::host::running;
-use crate::host::servers::{Server, Sort, ini_value};
-use crate::host::sshd::{Settings, SshdConfig};
+use crate::host::servers::{Server, Software, ini_value};
+use crate::host::sshd::{SshdConfig, SshdSettings};
 use crate::host::tools::{run_as, run_like, streams_of, tool};
 use crate::pool::probe::{self, Reply};
 use crate::sys::process::in_own_session;
@@ -51,11 +51,11 @@ pub fn prove(server: &Server) -> Proof {
         return Proof::Unknown("only root can try it".into());
     }
     let requests = match server.sort {
-        Sort::Ssh | Sort::Gitolite => logins(server.sort, &account),
-        Sort::Nginx if running::master(Sort::Nginx).is_none() => {
+        Software::Ssh | Software::Gitolite => logins(server.sort, &account),
+        Software::Nginx if running::master(Software::Nginx).is_none() => {
             return Proof::Unknown("nginx is not running".into());
         }
-        Sort::Gitea if !is_safe_to_run(&server.program) => {
+        Software::Gitea if !is_safe_to_run(&server.program) => {
             return Proof::Unknown(format!(
                 "{} is not a shim that only root can change",
                 server.program.display()
@@ -68,7 +68,7 @@ pub fn prove(server: &Server) -> Proof {
     };
     match requests.and_then(|requests| make(server, requests)) {
         Ok(proof) if proof.reached_the_pool() && running::is_stale(server) => {
-            let name = if server.sort == Sort::Ssh { "sshd" } else { server.sort.name() };
+            let name = if server.sort == Software::Ssh { "sshd" } else { server.sort.name() };
             Proof::Stale(format!("{name} has not read its config since that changed"))
         }
         Ok(proof) => proof,
@@ -86,8 +86,8 @@ fn is_safe_to_run(program: &Path) -> bool {
             && inspect(program) == Some(Program::Shim)
 }
 
-fn worker_name(sort: Sort) -> &'static str {
-    if sort == Sort::Nginx { "fcgiwrap" } else { sort.name() }
+fn worker_name(sort: Software) -> &'static str {
+    if sort == Software::Nginx { "fcgiwrap" } else { sort.name() }
 }
 
 /// The first request that comes to us decides.
@@ -104,8 +104,10 @@ fn make(server: &Server, requests: Vec<Command>) -> Result<Proof> {
     }
     let hint = match server.sort {
         _ if !server.leads_to_us => format!("{} does not lead to the shims", server.file.display()),
-        Sort::Ssh => format!("`mode` is \"off\", or a start-up file of {}'s shell sets PATH", server.account),
-        Sort::Gitolite => "`mode` is \"off\", or a trigger sets PATH".into(),
+        Software::Ssh => {
+            format!("`mode` is \"off\", or a start-up file of {}'s shell sets PATH", server.account)
+        }
+        Software::Gitolite => "`mode` is \"off\", or a trigger sets PATH".into(),
         _ => format!("`mode` is \"off\", or {} is no shim", server.program.display()),
     };
     Ok(Proof::Failed(format!("a request took no ticket: {hint}")))
@@ -113,7 +115,7 @@ fn make(server: &Server, requests: Vec<Command>) -> Result<Proof> {
 
 fn of_service(server: &Server, pid: u32, uid: u32) -> Result<Command> {
     let mut request = run_like(pid, uid, &server.program)?;
-    if server.sort == Sort::Gitea {
+    if server.sort == Software::Gitea {
         request
             .args(["upload-pack", "--stateless-rpc", "--advertise-refs", NOWHERE])
             .env("GITEA_REPO_NAME", "probe");
@@ -142,10 +144,10 @@ fn as_account(account: &Account, program: impl AsRef<OsStr>) -> Command {
 }
 
 /// As sshd would start them: through the account's shell, which reads its start-up files.
-fn logins(sort: Sort, account: &Account) -> Result<Vec<Command>> {
+fn logins(sort: Software, account: &Account) -> Result<Vec<Command>> {
     let files = SshdConfig::read();
     let (environment, forced) = if geteuid().is_root() {
-        let settings = Settings::ask(account.name)?;
+        let settings = SshdSettings::ask(account.name)?;
         (settings.values("SetEnv"), settings.values("ForceCommand").pop())
     } else {
         let value = |keyword: &str| files.as_ref()?.value_for(account.name, keyword);
@@ -165,7 +167,7 @@ fn logins(sort: Sort, account: &Account) -> Result<Vec<Command>> {
         request.arg(account.shell).arg("-c").arg(bound.unwrap_or(asked));
         request
     };
-    if sort == Sort::Ssh {
+    if sort == Software::Ssh {
         return Ok(vec![login(keys.our_command().as_ref(), NOWHERE)]);
     }
     let commands = gitolite_commands(account, &keys)?;

@@ -3,7 +3,7 @@
 use anyhow::Result;
 
 use crate::host::running;
-use crate::host::servers::{Server, Sort};
+use crate::host::servers::{Server, Software};
 use crate::host::systemd::Unit;
 use crate::host::tools::{output_of, tool};
 
@@ -27,12 +27,12 @@ impl Reload {
     }
 
     /// For sshd, nginx or Apache; `None` if it is not running, and so will read its config when it starts.
-    pub fn of_config(sort: Sort) -> Option<Self> {
+    pub fn of_config(sort: Software) -> Option<Self> {
         let master = running::master(sort)?;
         let command = match Unit::of(master) {
             Some(Unit(unit)) => words(&["systemctl", "reload", &unit]),
             // A signal would end it, if its config has a fault.
-            None if sort == Sort::Apache => words(&["apachectl", "graceful"]),
+            None if sort == Software::Apache => words(&["apachectl", "graceful"]),
             None => words(&["sh", "-c", &format!("kill -HUP {master}")]),
         };
         let name = if sort.is_web() { sort.name() } else { "sshd" };
@@ -43,13 +43,15 @@ impl Reload {
     pub fn of_service(server: &Server) -> Option<Self> {
         running::worker(server)?;
         let name = match server.sort {
-            Sort::Gitea => "Gitea or Forgejo",
-            Sort::Nginx => "fcgiwrap",
+            Software::Gitea => "Gitea or Forgejo",
+            Software::Nginx => "fcgiwrap",
             _ => "apache",
         };
         let command = running::unit(server).and_then(|Unit(unit)| match server.sort {
             // With a fault in its config, it would stop and not start again.
-            Sort::Apache => words(&["sh", "-c", "apachectl configtest && systemctl restart \"$0\"", &unit]),
+            Software::Apache => {
+                words(&["sh", "-c", "apachectl configtest && systemctl restart \"$0\"", &unit])
+            }
             _ => words(&["systemctl", "restart", &unit]),
         });
         Some(Self { task: format!("restart {name}"), command, is_a_restart: true })

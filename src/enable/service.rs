@@ -4,10 +4,10 @@ use std::path::Path;
 
 use anyhow::{Result, ensure};
 
-use super::plan::{Plan, SYSTEM_CACHE, SYSTEM_LOGS, add, is_plain, own_config};
+use super::plan::{Changes, SYSTEM_CACHE, SYSTEM_LOGS, add, is_plain, own_config};
 use crate::git::executable::RealGit;
 use crate::host::procfs::slurp;
-use crate::host::servers::{self, SNIPPET, Sort, includer, ini_value, mentions};
+use crate::host::servers::{self, SNIPPET, Software, includer, ini_value, mentions};
 use crate::host::{programs, running, var_tmp};
 use crate::pool::{SYSTEM_HISTORY, SYSTEM_STATE_DIR, Setup};
 
@@ -28,7 +28,7 @@ const FOR_QUEUEING: [&str; 4] = [
 /// `check-attr --stdin` live for a whole request, and wait for it most of the time.
 const GITEAS_WALKS: [&str; 5] = ["blame", "diff", "grep", "log", "rev-list"];
 
-pub fn gitea(plan: &mut Plan, setup: &Setup) -> Result<()> {
+pub fn gitea(plan: &mut Changes, setup: &Setup) -> Result<()> {
     if setup.config.general.page_commands.is_empty() {
         plan.push(own_config("gitea-pages", &format!("page_commands = {GITEAS_WALKS:?}")));
     }
@@ -52,7 +52,7 @@ pub fn gitea(plan: &mut Plan, setup: &Setup) -> Result<()> {
     Ok(())
 }
 
-pub fn nginx(plan: &mut Plan, setup: &Setup) {
+pub fn nginx(plan: &mut Changes, setup: &Setup) {
     let running = programs::cgi_workers().into_values().max().unwrap_or_default();
     let wanted = LEAST_WORKERS.max((setup.machine().cpus * WORKERS_PER_CPU) as usize);
     let workers = setup.config.general.http_workers.map_or(wanted.max(running), |workers| workers as usize);
@@ -66,7 +66,7 @@ pub fn nginx(plan: &mut Plan, setup: &Setup) {
     let [whole, part] = ["", "-backend"].map(|ending| format!("/etc/nginx/snippets/{SNIPPET}{ending}.conf"));
     // A location of the operator's own keeps its rules of access.
     let own_location = Some(plan.server.file.clone()).filter(|_| plan.server.program.is_absolute());
-    match own_location.or_else(|| includer(Sort::Nginx, Path::new(&part))) {
+    match own_location.or_else(|| includer(Software::Nginx, Path::new(&part))) {
         Some(file) => {
             let text = slurp(&file).unwrap_or_default();
             let is_missing = |line: &&str| !mentions(&text, line.rsplit_once(' ').unwrap_or_default().0);
@@ -88,7 +88,7 @@ pub fn nginx(plan: &mut Plan, setup: &Setup) {
 }
 
 /// Only if that loses none of the operator's options, of which `-p` limits what may be run.
-fn add_fcgiwrap_workers(plan: &mut Plan, workers: usize) {
+fn add_fcgiwrap_workers(plan: &mut Changes, workers: usize) {
     let text = slurp(FCGIWRAP_OPTIONS).unwrap_or_default();
     let options = ini_value(&text, "", "DAEMON_OPTS").unwrap_or_default();
     let has_no_others = options.chars().all(|letter| "-fc ".contains(letter) || letter.is_ascii_digit());
@@ -102,9 +102,9 @@ fn add_fcgiwrap_workers(plan: &mut Plan, workers: usize) {
     }
 }
 
-pub fn apache(plan: &mut Plan, setup: &Setup) {
+pub fn apache(plan: &mut Changes, setup: &Setup) {
     const USUAL_WORKERS: usize = 150;
-    let files = servers::web_files(Sort::Apache);
+    let files = servers::web_files(Software::Apache);
     let lines = files.iter().flat_map(|(_, text)| text.lines());
     let all =
         lines.filter_map(|line| line.trim().strip_prefix("MaxRequestWorkers")?.trim().parse().ok()).min();
@@ -132,14 +132,14 @@ pub fn apache(plan: &mut Plan, setup: &Setup) {
     }
 }
 
-fn bound_workers(plan: &mut Plan, setup: &Setup, workers: usize) {
+fn bound_workers(plan: &mut Changes, setup: &Setup, workers: usize) {
     if setup.config.general.http_workers.is_none() {
         plan.share(own_config("http", &format!("http.workers = {workers}")));
     }
 }
 
 /// A server block is too varied to edit, so the `task` of including the snippet is the operator's.
-fn offer_snippet(plan: &mut Plan, file: &str, text: &str, task: String) {
+fn offer_snippet(plan: &mut Changes, file: &str, text: &str, task: String) {
     if !Path::new(file).exists() {
         plan.push(add(file, '#', text.replace(USUAL_SHIMS, &plan.shims.to_string_lossy()).trim_end(), false));
     }
@@ -149,7 +149,7 @@ fn offer_snippet(plan: &mut Plan, file: &str, text: &str, task: String) {
 }
 
 /// Takes back as much of a unit's sandbox as would shut the shim out or blind it.
-pub fn open_sandbox(plan: &mut Plan, setup: &Setup) {
+pub fn open_sandbox(plan: &mut Changes, setup: &Setup) {
     let Some(unit) = running::unit(&plan.server) else { return };
     let general = &setup.config.general;
     let mut lines = Vec::new();

@@ -1,5 +1,6 @@
 //! One change to the host, which can be shown, made and undone. Undoing one that was never made does no harm.
 
+use std::collections::HashMap;
 use std::fs::{self, Permissions};
 use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
@@ -10,7 +11,8 @@ use serde::{Deserialize, Serialize};
 
 use super::file::ConfigFile;
 use crate::host::accounts::Accounts;
-use crate::host::sshd::{Settings, SshdConfig};
+use crate::host::servers::ini_value;
+use crate::host::sshd::{SshdConfig, SshdSettings};
 use crate::host::systemd;
 use crate::host::tools::{output_of, tool};
 use crate::sys::folder::Folder;
@@ -48,9 +50,13 @@ fn with_lines(before: &[u8], lines: &str, is_at_top: bool) -> Vec<u8> {
     if is_at_top { [lines.as_bytes(), before].concat() } else { [before, gap, lines.as_bytes()].concat() }
 }
 
+fn squeezed(line: &[u8]) -> Vec<u8> {
+    line.iter().filter(|byte| !byte.is_ascii_whitespace()).copied().collect()
+}
+
 /// Takes `lines` out of a file that has been edited since. If they are no longer together, only those that name us go:
 /// the others may now be what somebody's own lines stand under.
-fn without_lines(content: &[u8], lines: &str) -> Vec<u8> {
+fn without_lines(content: &[u8], lines: &str, before: &[u8]) -> Vec<u8> {
     let (all, ours): (Vec<&[u8]>, Vec<&[u8]>) = (
         content.split_inclusive(|&byte| byte == b'\n').collect(),
         lines.as_bytes().split_inclusive(|&byte| byte == b'\n').collect(),
@@ -59,7 +65,12 @@ fn without_lines(content: &[u8], lines: &str) -> Vec<u8> {
         line.starts_with(b"[") || line.trim_ascii_start().to_ascii_lowercase().starts_with(b"match ")
     };
     let is_blank = |line: &&&[u8]| matches!(line.trim_ascii().first(), None | Some(b'#' | b';'));
-    if let Some(start) = all.windows(ours.len()).position(|window| window == ours) {
+    // If a program has merged our section with the one that was there, the lines can still be together.
+    let was_merged = lines.lines().any(|line| {
+        let displaced = displaced_by(line, lines, before);
+        !displaced.is_empty() && !all.iter().any(|line| squeezed(line) == squeezed(displaced.as_bytes()))
+    });
+    if let Some(start) = all.windows(ours.len()).position(|window| window == ours).filter(|_| !was_merged) {
         let rest = &all[start + ours.len()..];
         let is_relied_on = ours.iter().any(|line| opens_section(line))
             && rest.iter().find(|line| !is_blank(line)).is_some_and(|line| !opens_section(line));
@@ -67,11 +78,20 @@ fn without_lines(content: &[u8], lines: &str) -> Vec<u8> {
             return [&all[..start], rest].concat().concat();
         }
     }
-    let squeezed =
-        |line: &[u8]| line.iter().filter(|byte| !byte.is_ascii_whitespace()).copied().collect::<Vec<u8>>();
-    let names_us = |line: &&&[u8]| String::from_utf8_lossy(line).contains("git-throttle");
-    let ours: Vec<Vec<u8>> = ours.iter().filter(names_us).map(|line| squeezed(line)).collect();
-    all.into_iter().filter(|line| !ours.contains(&squeezed(line))).collect::<Vec<_>>().concat()
+    let naming_us = lines.lines().filter(|line| line.contains("git-throttle"));
+    let replacements: HashMap<Vec<u8>, String> =
+        naming_us.map(|line| (squeezed(line.as_bytes()), displaced_by(line, lines, before))).collect();
+    let restored = all.iter().map(|&line| replacements.get(&squeezed(line)).map_or(line, String::as_bytes));
+    restored.collect::<Vec<_>>().concat()
+}
+
+/// The setting in an ini file that `line`, one of `lines`, has overridden; or nothing. Gitea drops that when it rewrites
+/// its file.
+fn displaced_by(line: &str, lines: &str, before: &[u8]) -> String {
+    let section = lines.lines().find_map(|line| line.strip_prefix('[')?.strip_suffix(']'));
+    let (Some(section), Some((key, _))) = (section, line.split_once(" = ")) else { return String::new() };
+    let before = String::from_utf8_lossy(before);
+    ini_value(&before, section, key).map(|value| format!("{key} = {value}\n")).unwrap_or_default()
 }
 
 impl Step {
@@ -132,7 +152,7 @@ impl Step {
         note(file.content.clone())?;
         let check = |fresh: &Path| {
             if path == Path::new(SshdConfig::FILE) {
-                Settings::ask_of(fresh, "root")?;
+                SshdSettings::ask_of(fresh, "root")?;
             }
             Ok(())
         };
@@ -163,7 +183,7 @@ impl Step {
                 let restored = if is_untouched {
                     before.unwrap_or_default().to_vec()
                 } else {
-                    without_lines(now, lines)
+                    without_lines(now, lines, before.unwrap_or_default())
                 };
                 match () {
                     () if before.is_none() && restored.is_empty() => {
@@ -238,12 +258,26 @@ mod tests {
     #[test]
     fn only_our_lines_leave_a_file_that_has_been_edited() {
         let ours = "# git-throttle\nMatch User git\n  SetEnv PATH=/git-throttle\n";
-        let left = |text: String| String::from_utf8(without_lines(text.as_bytes(), ours)).unwrap();
+        let left = |text: String| String::from_utf8(without_lines(text.as_bytes(), ours, b"")).unwrap();
         assert_eq!(left(format!("Port 1\n{ours}# note\nMatch User b\n")), "Port 1\n# note\nMatch User b\n");
         assert_eq!(left(format!("{ours}  PermitTTY no\n")), "Match User git\n  PermitTTY no\n");
         assert_eq!(
             left("Match User git\nSetEnv  PATH = /git-throttle\nA b\n".into()),
             "Match User git\nA b\n"
         );
+    }
+
+    #[test]
+    fn a_setting_that_ours_has_displaced_comes_back_after_gitea_has_rewritten_its_file() {
+        let (before, ours) =
+            ("[git]\nPATH = /opt/git\n", "; git-throttle\n[git]\nPATH = /git-throttle/git\n");
+        let left =
+            |text: &str| String::from_utf8(without_lines(text.as_bytes(), ours, before.as_bytes())).unwrap();
+        assert_eq!(
+            left("; git-throttle\n[git]\nPATH = /git-throttle/git\n[a]\n"),
+            "[git]\nPATH = /opt/git\n[a]\n"
+        );
+        assert_eq!(left("[git]\nPATH   = /git-throttle/git\nB = 1\n"), "[git]\nPATH = /opt/git\nB = 1\n");
+        assert_eq!(left(&format!("{before}{ours}[a]\n")), "[git]\nPATH = /opt/git\n[a]\n");
     }
 }

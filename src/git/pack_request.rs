@@ -9,7 +9,7 @@ use std::os::unix::fs::FileExt;
 
 use super::pack_file::Hash;
 use super::repository;
-use crate::history::Sort;
+use crate::history::RecordKind;
 use crate::sys::fd::{self, Raw, STDIN};
 use crate::sys::process::{Launch, feed_stdin};
 use crate::text::fingerprint;
@@ -154,17 +154,17 @@ impl PackRequest {
     }
 
     /// What sort of fetch it is, given the `arguments` of `pack-objects`.
-    pub fn sort(&self, arguments: &[OsString]) -> Sort {
+    pub fn sort(&self, arguments: &[OsString]) -> RecordKind {
         match self.shape {
-            Shape { haves: 1.., .. } => Sort::Fetch,
+            Shape { haves: 1.., .. } => RecordKind::Fetch,
             _ if filter(arguments) == Some("blob:none")
                 && !has(arguments, "--include-tag")
                 && self.wants_files() =>
             {
-                Sort::LazyFetch
+                RecordKind::LazyFetch
             }
-            Shape { shallows: 1.., .. } => Sort::ShallowClone,
-            _ => Sort::Clone,
+            Shape { shallows: 1.., .. } => RecordKind::ShallowClone,
+            _ => RecordKind::Clone,
         }
     }
 

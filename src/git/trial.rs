@@ -28,7 +28,7 @@ pub struct Trial {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Progress {
+pub enum TrialStep {
     Whole,
     /// No more of it can be held back.
     Flowing,
@@ -55,7 +55,7 @@ impl Trial {
     }
 
     /// Lets it run until it has used `budget` in all. After `patience`, it is waited for only while it wants a CPU.
-    pub fn run_until(&mut self, budget: Duration, patience: Duration) -> io::Result<Progress> {
+    pub fn run_until(&mut self, budget: Duration, patience: Duration) -> io::Result<TrialStep> {
         let (clock, started) = (clock_getcpuclockid(Pid::from_raw(self.id() as i32))?, Instant::now());
         let mut buffer = vec![0; CHUNK];
         while self.held_back.len() < MOST_HELD_BACK {
@@ -63,23 +63,23 @@ impl Trial {
             let wants_a_cpu =
                 || ActivityReader::default().read(self.id()).is_some_and(|seen| seen.is_runnable);
             if used >= budget || started.elapsed() >= patience && !wants_a_cpu() {
-                return Ok(Progress::Unfinished(used));
+                return Ok(TrialStep::Unfinished(used));
             }
             // Its threads can use the time up faster than the clock runs.
             let timeout =
                 ((budget - used) / 2).max(Duration::from_millis(5)).min(self.supervisor.until_next_look());
             let events = fd::wait(vec![fd::for_input(&self.output), fd::for_hang_up(&STDOUT)], timeout);
             if self.supervisor.enforce(self.id()) || events[1] {
-                return Ok(Progress::Flowing);
+                return Ok(TrialStep::Flowing);
             }
             if events[0] {
                 match self.output.read(&mut buffer)? {
-                    0 => return Ok(Progress::Whole),
+                    0 => return Ok(TrialStep::Whole),
                     length => self.held_back.extend(&buffer[..length]),
                 }
             }
         }
-        Ok(Progress::Flowing)
+        Ok(TrialStep::Flowing)
     }
 
     /// Passes all of it on to `upload-pack`. Returns the exit status to end with, and how many bytes were sent.

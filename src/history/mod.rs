@@ -6,6 +6,6 @@ mod store;
 mod totals;
 
 pub use erase::erase_lines;
-pub use record::{CacheResult, End, Record, Sort};
+pub use record::{CacheResult, End, Record, RecordKind};
 pub use store::{History, erase};
 pub use totals::{Total, Totals};

@@ -11,7 +11,7 @@ use strum::{FromRepr, IntoStaticStr};
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
 #[repr(u8)]
-pub enum Sort {
+pub enum RecordKind {
     /// Also a fetch that needed no pack.
     #[default]
     Listing,
@@ -78,7 +78,7 @@ pub struct Record<'a> {
     pub repo: Cow<'a, str>,
     #[serde(borrow, skip_serializing_if = "Option::is_none")]
     pub agent: Option<Cow<'a, str>>,
-    pub kind: Sort,
+    pub kind: RecordKind,
     pub end: End,
     pub wait: f64,
     #[serde(skip_serializing_if = "Option::is_none")]

@@ -7,7 +7,7 @@ use std::time::Duration;
 use nix::fcntl::OFlag;
 use serde::{Deserialize, Serialize};
 
-use super::record::{Record, Sort};
+use super::record::{Record, RecordKind};
 use crate::sys::folder::Folder;
 use crate::sys::lock::flock_within;
 
@@ -18,7 +18,7 @@ const LOCK_PATIENCE: Duration = Duration::from_millis(50);
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Total {
     pub class: String,
-    pub kind: Sort,
+    pub kind: RecordKind,
     pub operations: u64,
     /// `None` until one has been measured.
     pub cpu_seconds: Option<f64>,

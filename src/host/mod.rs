@@ -19,4 +19,4 @@ pub mod systemd;
 pub mod tools;
 pub mod var_tmp;
 
-pub use reading::{Counters, Host, Reading};
+pub use reading::{Host, KernelCounters, Reading};

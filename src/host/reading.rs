@@ -17,13 +17,13 @@ const RESOURCES: [&str; 3] = ["cpu", "memory", "io"];
 /// another cgroup, and counts from different sources must never be subtracted.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
-struct Counter {
+struct KernelCounter {
     /// 0 if it could not be read.
     source: u64,
     value: u64,
 }
 
-impl Counter {
+impl KernelCounter {
     fn new(source: u64, value: Option<u64>) -> Self {
         value.map_or(Self::zeroed(), |value| Self { source: source | 1, value })
     }
@@ -40,20 +40,20 @@ impl Counter {
 /// The raw counters of one look. They wait in shared memory for the next.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
-pub struct Counters {
+pub struct KernelCounters {
     pub at: Moment,
-    busy_ticks: Counter,
-    total_ticks: Counter,
-    quota_used_micros: Counter,
-    throttled_micros: Counter,
-    exhausted_micros: Counter,
-    stalled_micros: [Counter; 3],
-    oom_kills: Counter,
+    busy_ticks: KernelCounter,
+    total_ticks: KernelCounter,
+    quota_used_micros: KernelCounter,
+    throttled_micros: KernelCounter,
+    exhausted_micros: KernelCounter,
+    stalled_micros: [KernelCounter; 3],
+    oom_kills: KernelCounter,
 }
 
 #[derive(Clone, Debug)]
 pub struct Reading {
-    pub counters: Counters,
+    pub counters: KernelCounters,
     /// The smaller of CPU affinity and cgroup quota.
     pub cpus: f64,
     quota: Option<f64>,
@@ -95,18 +95,18 @@ impl Host<'_> {
         let proc = self.proc();
         let cgroups = Cgroups::find(proc, self.cgroup);
         let allowed = system::affinity();
-        let mut counters = Counters { at: Moment::now(), ..Counters::zeroed() };
+        let mut counters = KernelCounters { at: Moment::now(), ..KernelCounters::zeroed() };
 
         if let Some(ticks) = system::cpu_ticks(proc, &allowed) {
             let source = if ticks.subset { fingerprint(bytemuck::cast_slice(&allowed)) } else { 0 };
-            counters.busy_ticks = Counter::new(source, Some(ticks.busy));
-            counters.total_ticks = Counter::new(source, Some(ticks.total));
+            counters.busy_ticks = KernelCounter::new(source, Some(ticks.busy));
+            counters.total_ticks = KernelCounter::new(source, Some(ticks.total));
         }
         let quota = cgroups.quota();
         if let Some(quota) = &quota {
-            counters.quota_used_micros = Counter::of(&quota.folder, quota.used_micros);
-            counters.throttled_micros = Counter::of(&quota.folder, quota.throttled_micros);
-            counters.exhausted_micros = Counter::of(&quota.folder, quota.exhausted_micros);
+            counters.quota_used_micros = KernelCounter::of(&quota.folder, quota.used_micros);
+            counters.throttled_micros = KernelCounter::of(&quota.folder, quota.throttled_micros);
+            counters.exhausted_micros = KernelCounter::of(&quota.folder, quota.exhausted_micros);
         }
 
         let limits = cgroups.memory();
@@ -115,8 +115,8 @@ impl Host<'_> {
         let known = || memories.iter().filter_map(|memory| Some((memory.used?, memory.limit)));
         let memory_cgroup = cgroups.named_folder("memory").or(tightest);
         counters.oom_kills = (memory_cgroup.as_ref())
-            .and_then(|folder| Some(Counter::of(folder, Some(cgroup::oom_kills(folder)?))))
-            .unwrap_or_else(|| Counter::of(proc, system::oom_kills(proc)));
+            .and_then(|folder| Some(KernelCounter::of(folder, Some(cgroup::oom_kills(folder)?))))
+            .unwrap_or_else(|| KernelCounter::of(proc, system::oom_kills(proc)));
 
         let cgroup = (cgroups.named_folder("unified"))
             .or_else(|| quota.as_ref().map(|quota| quota.folder.clone()))
@@ -124,8 +124,9 @@ impl Host<'_> {
         counters.stalled_micros = RESOURCES.map(|resource| {
             let own = cgroup.iter().map(|folder| folder.join([resource, ".pressure"].concat()));
             let mut files = own.chain([proc.join("pressure").join(resource)]);
-            let counter = files.find_map(|file| Some(Counter::of(&file, Some(system::pressure(&file)?))));
-            counter.unwrap_or(Counter::zeroed())
+            let counter =
+                files.find_map(|file| Some(KernelCounter::of(&file, Some(system::pressure(&file)?))));
+            counter.unwrap_or(KernelCounter::zeroed())
         });
 
         let quota = quota.map(|quota| quota.cpus);
@@ -146,7 +147,7 @@ impl Reading {
     /// The time by the clock that the cgroup was throttled. The kernel adds up the time of every CPU, which on 64
     /// of them makes a hiccup look like most of a round. In a period whose quota runs out, each CPU first runs and
     /// is then throttled, so the throttled share of those periods is `throttled / (throttled + quota)`.
-    fn throttled_micros(&self, earlier: &Counters) -> Option<u64> {
+    fn throttled_micros(&self, earlier: &KernelCounters) -> Option<u64> {
         let summed = self.counters.throttled_micros.gain(earlier.throttled_micros)?;
         let Some(exhausted) = self.counters.exhausted_micros.gain(earlier.exhausted_micros) else {
             return Some(summed);
@@ -156,7 +157,7 @@ impl Reading {
     }
 
     /// What happened between an `earlier` look and this one.
-    pub fn since(&self, earlier: &Counters) -> Sample {
+    pub fn since(&self, earlier: &KernelCounters) -> Sample {
         let now = &self.counters;
         let micros = now.at.0.saturating_sub(earlier.at.0) as f64;
         let share = |part: Option<u64>, whole: f64| {

@@ -6,8 +6,8 @@ use std::time::{Duration, Instant, SystemTime};
 
 use super::accounts::Accounts;
 use super::procfs::slurp;
-use super::servers::{Server, Sort, cgi_programs, config_option, web_files};
-use super::sshd::{Settings, SshdConfig};
+use super::servers::{Server, Software, cgi_programs, config_option, web_files};
+use super::sshd::{SshdConfig, SshdSettings};
 use super::systemd::Unit;
 use super::{nginx, process, programs};
 use crate::sys::clock::last_written;
@@ -22,21 +22,21 @@ pub fn worker(server: &Server) -> Option<u32> {
     let uid = Accounts::read().named(&server.account)?.uid;
     let own = |found: Vec<u32>| found.into_iter().filter(move |&pid| process::uid(pid) == Some(uid));
     match server.sort {
-        Sort::Ssh | Sort::Gitolite => None,
-        Sort::Gitea => own(programs::named(&programs::FORGES)).find(|&pid| {
+        Software::Ssh | Software::Gitolite => None,
+        Software::Gitea => own(programs::named(&programs::FORGES)).find(|&pid| {
             process::listens(pid)
                 && config_option(&process::command(pid)).is_none_or(|file| file == server.file)
         }),
-        Sort::Nginx => own(programs::named(cgi_programs(server.sort))).next(),
+        Software::Nginx => own(programs::named(cgi_programs(server.sort))).next(),
         // After a reload, its older children only finish their requests.
-        Sort::Apache => own(programs::named(cgi_programs(server.sort))).next_back(),
+        Software::Apache => own(programs::named(cgi_programs(server.sort))).next_back(),
     }
 }
 
 /// The same, but an fcgiwrap that waits for its first connection is started by one.
 pub fn woken_worker(server: &Server) -> Option<u32> {
     let socket = || nginx::backends().into_iter().find(|backend| backend.file == server.file)?.socket;
-    let is_waking = server.sort == Sort::Nginx
+    let is_waking = server.sort == Software::Nginx
         && worker(server).is_none()
         && socket().is_some_and(|socket| UnixStream::connect(socket).is_ok());
     let started = Instant::now();
@@ -47,11 +47,11 @@ pub fn woken_worker(server: &Server) -> Option<u32> {
 }
 
 /// The first process of sshd, nginx or Apache, which root has started.
-pub fn master(sort: Sort) -> Option<u32> {
+pub fn master(sort: Software) -> Option<u32> {
     let is_roots = |pid: &u32| process::uid(*pid) == Some(0);
     match sort {
-        Sort::Nginx => programs::named(&["nginx"]).into_iter().find(is_roots),
-        Sort::Apache => programs::named(cgi_programs(sort)).into_iter().find(is_roots),
+        Software::Nginx => programs::named(&["nginx"]).into_iter().find(is_roots),
+        Software::Apache => programs::named(cgi_programs(sort)).into_iter().find(is_roots),
         _ => {
             let pid = slurp(sshd_pid_file()?)?.trim().parse().ok().filter(is_roots)?;
             programs::named(&["sshd"]).contains(&pid).then_some(pid)
@@ -62,17 +62,17 @@ pub fn master(sort: Sort) -> Option<u32> {
 /// The unit in whose sandbox a service starts git.
 pub fn unit(server: &Server) -> Option<Unit> {
     let (pid, usual): (Option<u32>, &[&str]) = match server.sort {
-        Sort::Ssh | Sort::Gitolite => return None,
-        Sort::Gitea => (worker(server), &["gitea", "forgejo"]),
-        Sort::Nginx => (worker(server), &["fcgiwrap"]),
-        Sort::Apache => (master(Sort::Apache), &["apache2", "httpd"]),
+        Software::Ssh | Software::Gitolite => return None,
+        Software::Gitea => (worker(server), &["gitea", "forgejo"]),
+        Software::Nginx => (worker(server), &["fcgiwrap"]),
+        Software::Apache => (master(Software::Apache), &["apache2", "httpd"]),
     };
     pid.map_or_else(|| Unit::named(usual), Unit::of)
 }
 
 /// After a reload, nginx's old workers go on accepting for a moment after the new ones have started.
 fn oldest_accepting_nginx() -> Option<u32> {
-    let master = master(Sort::Nginx)?;
+    let master = master(Software::Nginx)?;
     let is_accepting = |pid: &u32| {
         process::parent(*pid) == Some(master) && !process::command(*pid).join(" ").contains("shutting down")
     };
@@ -80,23 +80,23 @@ fn oldest_accepting_nginx() -> Option<u32> {
 }
 
 fn sshd_pid_file() -> Option<PathBuf> {
-    Settings::ask("root").ok()?.pid_file()
+    SshdSettings::ask("root").ok()?.pid_file()
 }
 
 /// Whether it is running with a config that has changed since. sshd and Apache write their pid files at each reload, and
 /// nginx starts new workers.
 pub fn is_stale(server: &Server) -> bool {
     let (loaded, changed) = match server.sort {
-        Sort::Gitolite => return false,
-        Sort::Ssh => (
-            master(Sort::Ssh).and_then(|_| last_written(sshd_pid_file()?)),
+        Software::Gitolite => return false,
+        Software::Ssh => (
+            master(Software::Ssh).and_then(|_| last_written(sshd_pid_file()?)),
             SshdConfig::read().filter(|sshd| sshd.leads_to_us(&server.account)).and_then(|sshd| sshd.changed),
         ),
-        Sort::Gitea => (worker(server).and_then(process::start_time), forge_config_changed(&server.file)),
-        Sort::Nginx => (oldest_accepting_nginx().and_then(process::start_time), nginx::changed()),
-        Sort::Apache => (
-            master(Sort::Apache).and_then(|_| APACHE_PID_FILES.into_iter().find_map(last_written)),
-            web_files(Sort::Apache).iter().filter_map(|(file, _)| last_written(file)).max(),
+        Software::Gitea => (worker(server).and_then(process::start_time), forge_config_changed(&server.file)),
+        Software::Nginx => (oldest_accepting_nginx().and_then(process::start_time), nginx::changed()),
+        Software::Apache => (
+            master(Software::Apache).and_then(|_| APACHE_PID_FILES.into_iter().find_map(last_written)),
+            web_files(Software::Apache).iter().filter_map(|(file, _)| last_written(file)).max(),
         ),
     };
     loaded.is_some() && changed > loaded

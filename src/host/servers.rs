@@ -43,7 +43,7 @@ const OTHER_FILES: [&str; 5] = [
 #[derive(Clone, Copy, Debug, PartialEq, IntoStaticStr, clap::ValueEnum, Serialize, Deserialize)]
 #[strum(serialize_all = "lowercase")]
 #[serde(rename_all = "lowercase")]
-pub enum Sort {
+pub enum Software {
     Ssh,
     Gitolite,
     #[value(alias = "forgejo")]
@@ -52,7 +52,7 @@ pub enum Sort {
     Apache,
 }
 
-impl Sort {
+impl Software {
     pub fn name(self) -> &'static str {
         self.into()
     }
@@ -69,7 +69,7 @@ impl Sort {
 
 #[derive(Clone, Debug)]
 pub struct Server {
-    pub sort: Sort,
+    pub sort: Software,
     /// The account that runs git.
     pub account: String,
     /// The file that says how it runs git.
@@ -131,7 +131,7 @@ pub fn gitea(file: &Path) -> io::Result<Server> {
     let text = config_text(file)?;
     let program = ini_value(&text, "git", "PATH").unwrap_or("git");
     Ok(Server {
-        sort: Sort::Gitea,
+        sort: Software::Gitea,
         account: ini_value(&text, "", "RUN_USER").unwrap_or("git").to_owned(),
         file: file.to_owned(),
         program: program.into(),
@@ -144,7 +144,7 @@ pub fn ssh(account: &Account, sshd: &SshdConfig) -> Server {
         || account.shell.to_string_lossy().contains("git-throttle")
         || Keys::of(account, Some(sshd)).lead_to_us();
     let file = SshdConfig::FILE.into();
-    Server { sort: Sort::Ssh, account: account.name.into(), file, program: PathBuf::new(), leads_to_us }
+    Server { sort: Software::Ssh, account: account.name.into(), file, program: PathBuf::new(), leads_to_us }
 }
 
 fn gitolite(account: &Account) -> Option<Server> {
@@ -155,7 +155,7 @@ fn gitolite(account: &Account) -> Option<Server> {
         account.looks(|| rc.read_link().ok()).is_some_and(|to| to == Path::new(PACKAGED_GITOLITE_RC));
     let last_path = text.lines().rfind(|line| mentions(line, "$ENV{PATH}"));
     Some(Server {
-        sort: Sort::Gitolite,
+        sort: Software::Gitolite,
         account: account.name.into(),
         file: if is_packaged { PACKAGED_GITOLITE_RC.into() } else { rc },
         program: PathBuf::new(),
@@ -164,12 +164,12 @@ fn gitolite(account: &Account) -> Option<Server> {
 }
 
 /// The names of the processes that start git for a web server.
-pub fn cgi_programs(sort: Sort) -> &'static [&'static str] {
-    if sort == Sort::Nginx { &["fcgiwrap"] } else { &["apache2", "httpd"] }
+pub fn cgi_programs(sort: Software) -> &'static [&'static str] {
+    if sort == Software::Nginx { &["fcgiwrap"] } else { &["apache2", "httpd"] }
 }
 
 /// A web server that runs `program`, as `file` says.
-pub fn web(sort: Sort, file: PathBuf, program: PathBuf) -> Server {
+pub fn web(sort: Software, file: PathBuf, program: PathBuf) -> Server {
     let accounts = Accounts::read();
     let owners = programs::named(cgi_programs(sort)).into_iter().filter_map(process::uid);
     let running = owners.filter(|&uid| uid != 0).map(|uid| accounts.name(uid));
@@ -185,29 +185,29 @@ pub fn web(sort: Sort, file: PathBuf, program: PathBuf) -> Server {
 }
 
 /// The files of a web server that are in force, as far as their names tell.
-pub fn web_files(sort: Sort) -> Vec<(PathBuf, String)> {
-    let mut all = files(if sort == Sort::Nginx { &NGINX } else { &APACHE });
+pub fn web_files(sort: Software) -> Vec<(PathBuf, String)> {
+    let mut all = files(if sort == Software::Nginx { &NGINX } else { &APACHE });
     all.retain(|(file, _)| !file.to_string_lossy().contains("-available/"));
     all
 }
 
 /// The file of a web server that includes `snippet`.
-pub fn includer(sort: Sort, snippet: &Path) -> Option<PathBuf> {
+pub fn includer(sort: Software, snippet: &Path) -> Option<PathBuf> {
     let name = snippet.file_name()?.to_str()?;
     web_files(sort).into_iter().find(|(_, text)| mentions(text, name)).map(|(file, _)| file)
 }
 
 fn apache() -> Vec<Server> {
     let mut servers = Vec::new();
-    for (file, text) in web_files(Sort::Apache) {
+    for (file, text) in web_files(Software::Apache) {
         let is_a_snippet = file.file_stem().is_some_and(|name| name == SNIPPET);
         let words = text.lines().filter(|line| mentions(line, "Alias")).flat_map(str::split_whitespace);
         let program =
-            words.filter(|_| !is_a_snippet || includer(Sort::Apache, &file).is_some()).find_map(|word| {
+            words.filter(|_| !is_a_snippet || includer(Software::Apache, &file).is_some()).find_map(|word| {
                 let (folder, _) = word.trim_start_matches('"').split_once("/git-http-backend")?;
                 Some(Path::new(folder).join("git-http-backend"))
             });
-        servers.extend(program.map(|program| web(Sort::Apache, file, program)));
+        servers.extend(program.map(|program| web(Software::Apache, file, program)));
     }
     servers
 }
@@ -238,7 +238,8 @@ pub fn find() -> Vec<Server> {
             servers.extend(gitea(&file));
         }
     }
-    servers.extend(nginx::backends().into_iter().map(|found| web(Sort::Nginx, found.file, found.program)));
+    servers
+        .extend(nginx::backends().into_iter().map(|found| web(Software::Nginx, found.file, found.program)));
     servers.extend(apache());
     servers
 }
@@ -251,7 +252,7 @@ pub fn files_that_name(paths: &[&Path]) -> Vec<PathBuf> {
             all.extend(account.read(&file).map(|text| (file, text)));
         }
     }
-    let forges = find().into_iter().filter(|server| server.sort == Sort::Gitea);
+    let forges = find().into_iter().filter(|server| server.sort == Software::Gitea);
     all.extend(forges.filter_map(|server| Some((server.file.clone(), config_text(&server.file).ok()?))));
     let names_one = |text: &str| paths.iter().any(|path| mentions(text, &path.to_string_lossy()));
     all.into_iter().filter(|(_, text)| names_one(text)).map(|(file, _)| file).collect()

@@ -1,4 +1,4 @@
-//! sshd's configuration. Root asks sshd itself for the [`Settings`]. Other accounts cannot, and read the files.
+//! sshd's configuration. Root asks sshd itself for the [`SshdSettings`]. Other accounts cannot, and read the files.
 
 use std::fs::DirBuilder;
 use std::os::unix::fs::DirBuilderExt;
@@ -17,9 +17,9 @@ const MOST_INCLUDES: u32 = 16;
 pub const ENOUGH_STARTUPS: u32 = 100;
 
 /// What sshd makes of its config for one account.
-pub struct Settings(String);
+pub struct SshdSettings(String);
 
-impl Settings {
+impl SshdSettings {
     pub fn ask(account: &str) -> Result<Self> {
         Self::ask_of(Path::new(SshdConfig::FILE), account)
     }

@@ -18,7 +18,7 @@ use crate::sys::fd;
 use crate::sys::process::children_cpu;
 
 #[derive(Clone, Copy)]
-pub struct Spent {
+pub struct ServerCost {
     pub cpu_seconds: f64,
     pub bytes: u64,
 }
@@ -73,7 +73,7 @@ fn connect(mut command: Command, input: &[u8], stop: &AtomicBool) -> Result<u64>
 }
 
 /// Runs all `jobs` at once. The CPU time includes whatever outlives them, so this process must have no other child.
-pub fn serve(access: &Access, repo: &Path, jobs: &[Connections], stop: &AtomicBool) -> Result<Spent> {
+pub fn serve(access: &Access, repo: &Path, jobs: &[Connections], stop: &AtomicBool) -> Result<ServerCost> {
     set_child_subreaper(true)?;
     let before = children_cpu();
     let run = |client: u32, job: &Connections| {
@@ -94,5 +94,5 @@ pub fn serve(access: &Access, repo: &Path, jobs: &[Connections], stop: &AtomicBo
     });
     while nix::sys::wait::wait().is_ok() {}
     set_child_subreaper(false)?;
-    Ok(Spent { cpu_seconds: (children_cpu() - before).as_secs_f64(), bytes: bytes? })
+    Ok(ServerCost { cpu_seconds: (children_cpu() - before).as_secs_f64(), bytes: bytes? })
 }

@@ -15,7 +15,7 @@ use super::rig::Rig;
 use crate::text::quote;
 
 #[derive(Clone, Copy, Debug, PartialEq, IntoStaticStr, VariantArray)]
-pub enum Job {
+pub enum CiJob {
     #[strum(serialize = "depth 1")]
     Actions,
     #[strum(serialize = "depth 20")]
@@ -30,7 +30,7 @@ pub enum Job {
     Woodpecker,
 }
 
-impl Job {
+impl CiJob {
     /// Its git commands, in a repository that has the remote `origin`.
     fn commands(self, branch: &str, commit: &str) -> Vec<String> {
         let tracking = "refs/remotes/origin";
@@ -113,7 +113,7 @@ impl<'a> Site<'a> {
     }
 
     /// Runs `job` against plain git, and returns what it has sent. If its workspace `is_kept`, the next such job finds it.
-    pub fn record(&self, job: Job, commit: &str, is_kept: bool) -> Result<Connections> {
+    pub fn record(&self, job: CiJob, commit: &str, is_kept: bool) -> Result<Connections> {
         let tapes = tempfile::tempdir_in(self.rig.path(""))?;
         let workspace =
             if is_kept { self.rig.path(&format!("kept-{job:?}")) } else { tapes.path().join("work") };

@@ -27,21 +27,21 @@ struct Member {
 #[derive(Default)]
 pub struct Herd {
     members: Vec<Member>,
-    tally: Tally,
+    result: HerdResult,
 }
 
 #[derive(Clone, Debug, Default)]
-pub struct Tally {
+pub struct HerdResult {
     /// The seconds that each successful client took, in rising order.
     pub seconds: Vec<f64>,
     pub failed: usize,
-    /// Real `upload-pack` processes at one time.
-    pub peak_running: usize,
+    /// How many packs were being built, at each look.
+    pub packs_at_once: Vec<usize>,
     /// Anonymous memory of the whole server side, waiting shims included.
     pub peak_memory: u64,
 }
 
-impl Tally {
+impl HerdResult {
     pub fn mean(&self) -> f64 {
         self.seconds.iter().sum::<f64>() / self.seconds.len() as f64
     }
@@ -90,7 +90,7 @@ impl Herd {
         self.active().count()
     }
 
-    /// Measures the server side once, and returns how many real `upload-pack` processes run.
+    /// Measures the server side once, and returns how many packs are being built.
     pub fn measure(&mut self) -> usize {
         let server = |client: u32| {
             if is_upload_pack(client) {
@@ -100,15 +100,17 @@ impl Herd {
             }
         };
         let servers: Vec<u32> = self.active().filter_map(server).collect();
-        let is_git = |pid: &&u32| {
+        // Below a fetch that waits there is only our own hook.
+        let is_at_work = |pid: &u32| {
             let program = fs::read_link(format!("/proc/{pid}/exe"));
             program.is_ok_and(|path| inspect(Path::new(&path)) == Some(Program::Binary))
         };
-        let running = servers.iter().filter(is_git).count();
+        let is_building = |server: &&u32| family(**server).unwrap_or_default().iter().skip(1).any(is_at_work);
+        let building = servers.iter().filter(is_building).count();
         let memory = servers.iter().filter_map(|&pid| Some(usage(pid)?.memory_bytes)).sum();
-        self.tally.peak_running = self.tally.peak_running.max(running);
-        self.tally.peak_memory = self.tally.peak_memory.max(memory);
-        running
+        self.result.packs_at_once.push(building);
+        self.result.peak_memory = self.result.peak_memory.max(memory);
+        building
     }
 
     /// Ends the clients that are still at work.
@@ -117,14 +119,14 @@ impl Herd {
     }
 
     /// Waits for every client.
-    pub fn finish(mut self) -> Tally {
+    pub fn finish(mut self) -> HerdResult {
         for member in self.members {
             match member.thread.join() {
-                Ok(Some(time)) => self.tally.seconds.push(time.as_secs_f64()),
-                _ => self.tally.failed += 1,
+                Ok(Some(time)) => self.result.seconds.push(time.as_secs_f64()),
+                _ => self.result.failed += 1,
             }
         }
-        self.tally.seconds.sort_by(f64::total_cmp);
-        self.tally
+        self.result.seconds.sort_by(f64::total_cmp);
+        self.result
     }
 }

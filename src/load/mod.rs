@@ -11,5 +11,5 @@ pub mod small_job;
 
 pub use access::Access;
 pub use git::git;
-pub use herd::{Herd, Tally, end_family, median, percentile};
+pub use herd::{Herd, HerdResult, end_family, median, percentile};
 pub use rig::Rig;

@@ -51,7 +51,7 @@ pub struct Budget {
 /// What had been used, and not yet earned back, at one moment.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
-pub struct Account {
+pub struct Balance {
     used: Amounts,
     at: Moment,
 }
@@ -75,31 +75,31 @@ impl Budget {
         all.filter_map(|(&resource, rate)| Some((resource, rate.as_ref()?)))
     }
 
-    fn used(&self, account: &Account, now: Moment) -> Amounts {
+    fn used(&self, balance: &Balance, now: Moment) -> Amounts {
         let mut used = Amounts::default();
         for (resource, rate) in self.rates() {
-            let earned = rate.amount * now.since(account.at).div_duration_f64(rate.period);
-            used[resource as usize] = (account.used[resource as usize] - earned).max(0.0);
+            let earned = rate.amount * now.since(balance.at).div_duration_f64(rate.period);
+            used[resource as usize] = (balance.used[resource as usize] - earned).max(0.0);
         }
         used
     }
 
     /// Negative for a debt.
-    pub fn left(&self, account: &Account, now: Moment) -> impl Iterator<Item = (Resource, f64)> {
-        let used = self.used(account, now);
+    pub fn left(&self, balance: &Balance, now: Moment) -> impl Iterator<Item = (Resource, f64)> {
+        let used = self.used(balance, now);
         self.rates().map(move |(resource, rate)| (resource, rate.amount - used[resource as usize]))
     }
 
     /// A negative amount gives back.
-    pub fn charge(&self, account: &mut Account, amounts: Amounts, now: Moment) {
-        let used = self.used(account, now);
-        account.used = std::array::from_fn(|index| (used[index] + amounts[index]).max(0.0));
-        account.at = now;
+    pub fn charge(&self, balance: &mut Balance, amounts: Amounts, now: Moment) {
+        let used = self.used(balance, now);
+        balance.used = std::array::from_fn(|index| (used[index] + amounts[index]).max(0.0));
+        balance.at = now;
     }
 
     /// How long it takes until all is earned back.
-    pub fn time_to_fill(&self, account: &Account, now: Moment) -> Duration {
-        let used = self.used(account, now);
+    pub fn time_to_fill(&self, balance: &Balance, now: Moment) -> Duration {
+        let used = self.used(balance, now);
         self.rates()
             .map(|(resource, rate)| rate.time_to_earn(used[resource as usize]))
             .max()
@@ -108,9 +108,9 @@ impl Budget {
 
     /// `None` if work may begin. A clone needs a whole token. CPU time and bytes are known only afterwards, so any that is
     /// left will do.
-    pub fn overdraft(&self, account: &Account, is_a_clone: bool, now: Moment) -> Option<Overdraft> {
+    pub fn overdraft(&self, balance: &Balance, is_a_clone: bool, now: Moment) -> Option<Overdraft> {
         let overdrafts =
-            self.left(account, now).zip(self.rates()).filter_map(|((resource, left), (_, rate))| {
+            self.left(balance, now).zip(self.rates()).filter_map(|((resource, left), (_, rate))| {
                 let enough = match resource {
                     Resource::Clones if is_a_clone && left < 1.0 => 1.0,
                     // One fetch is several requests, and the client should be able to make them all when it comes back.
@@ -150,20 +150,20 @@ mod tests {
     fn the_time_to_wait_is_the_time_after_which_work_is_let_in() {
         let budget = Budget { cpu: hourly(60.0), clones: hourly(4.0), bytes: hourly(1e6), per: Per::Client };
         let mut random = fastrand::Rng::with_seed(0);
-        let (mut account, mut now, mut refused) = (Account::zeroed(), Moment(1), 0);
+        let (mut balance, mut now, mut refused) = (Balance::zeroed(), Moment(1), 0);
         for _ in 0..1000 {
             let is_a_clone = random.bool();
-            if let Some(Overdraft { wait, .. }) = budget.overdraft(&account, is_a_clone, now) {
+            if let Some(Overdraft { wait, .. }) = budget.overdraft(&balance, is_a_clone, now) {
                 refused += 1;
                 assert!(
                     wait < Duration::from_secs(10)
-                        || budget.overdraft(&account, is_a_clone, now.after(wait / 3)).is_some()
+                        || budget.overdraft(&balance, is_a_clone, now.after(wait / 3)).is_some()
                 );
                 now = now.after(wait + Duration::from_millis(1));
-                assert_eq!(budget.overdraft(&account, is_a_clone, now), None);
+                assert_eq!(budget.overdraft(&balance, is_a_clone, now), None);
             }
             budget.charge(
-                &mut account,
+                &mut balance,
                 [random.f64() * 20.0, f64::from(is_a_clone), random.f64() * 3e5],
                 now,
             );
@@ -174,14 +174,14 @@ mod tests {
     #[test]
     fn a_bucket_holds_one_periods_worth_however_long_it_has_been_idle() {
         let budget = Budget { cpu: None, clones: hourly(4.0), bytes: None, per: Per::Client };
-        let (mut account, now) = (Account::zeroed(), Moment(1).after(Duration::from_secs(1 << 20)));
-        budget.charge(&mut account, [0.0, 1.0, 0.0], Moment(1));
+        let (mut balance, now) = (Balance::zeroed(), Moment(1).after(Duration::from_secs(1 << 20)));
+        budget.charge(&mut balance, [0.0, 1.0, 0.0], Moment(1));
         let mut clones = 0;
-        while budget.overdraft(&account, true, now).is_none() {
-            budget.charge(&mut account, [0.0, 1.0, 0.0], now);
+        while budget.overdraft(&balance, true, now).is_none() {
+            budget.charge(&mut balance, [0.0, 1.0, 0.0], now);
             clones += 1;
         }
-        assert_eq!((clones, budget.overdraft(&account, true, now).unwrap().wait.as_secs()), (4, 900));
-        assert_eq!(budget.overdraft(&account, false, now), None);
+        assert_eq!((clones, budget.overdraft(&balance, true, now).unwrap().wait.as_secs()), (4, 900));
+        assert_eq!(budget.overdraft(&balance, false, now), None);
     }
 }

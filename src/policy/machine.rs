@@ -130,7 +130,7 @@ impl Decision {
 }
 
 pub fn step(table: Table, policy: &Policy, event: Event, now: Moment) -> Vec<Action> {
-    let mut machine = Machine { table, policy, now, actions: Vec::new() };
+    let mut machine = Stepper { table, policy, now, actions: Vec::new() };
     machine.take(event);
     if !policy.is_enforcing {
         machine.only_observe(event);
@@ -154,14 +154,14 @@ pub fn measure_every(entry: &Entry, rules: &Rules, holders: usize) -> Option<Dur
     matches!(entry.state, State::Running | State::Stalled).then_some(every)
 }
 
-struct Machine<'a> {
+struct Stepper<'a> {
     table: Table<'a>,
     policy: &'a Policy,
     now: Moment,
     actions: Vec<Action>,
 }
 
-impl<'a> Machine<'a> {
+impl<'a> Stepper<'a> {
     fn take(&mut self, event: Event) {
         let seats = &mut *self.table.seats;
         match event {

@@ -27,7 +27,7 @@ pub struct Table<'a> {
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 pub struct Shared {
-    pub pause: Pause,
+    pub pause: PauseInForce,
     pub load: Load,
     /// When work that makes way was last seen to get next to no CPU.
     pub starved: Moment,
@@ -38,7 +38,7 @@ pub struct Shared {
 /// All pauses in force, as one.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
-pub struct Pause {
+pub struct PauseInForce {
     /// [`Moment::NEVER`] if there is none.
     pub since: Moment,
     /// 0 if its end is not known.
@@ -95,7 +95,7 @@ pub enum RefuseReason {
     OverBudget,
 }
 
-impl Pause {
+impl PauseInForce {
     /// What is left of a pause that is in force; `Duration::MAX` if its end is not known.
     pub fn remaining(&self, now: Moment) -> Option<Duration> {
         match self.micros {

@@ -16,7 +16,7 @@ use super::connection::Connection;
 use super::setup::Setup;
 use super::store::labels::Label;
 use super::store::notes::Would;
-use crate::history::{CacheResult, End, Record, Sort, Totals};
+use crate::history::{CacheResult, End, Record, RecordKind, Totals};
 use crate::host::accounts::Accounts;
 use crate::log::ledger::Topic;
 use crate::policy::buckets::WaitReason;
@@ -62,7 +62,7 @@ impl Finished {
             class: self.label.class().into(),
             repo: requester.repo.into(),
             agent: Some(requester.agent.into()).filter(|agent: &Cow<str>| !agent.is_empty()),
-            kind: Sort::from_repr(notes.sort).unwrap_or_default(),
+            kind: RecordKind::from_repr(notes.sort).unwrap_or_default(),
             end: End::from_repr(notes.end).unwrap_or_default(),
             wait: seconds(Duration::from_micros(notes.waited_micros)),
             duration: spent.duration.map(seconds),

@@ -22,7 +22,7 @@ use super::store::notes::{Notes, Would};
 use super::waiter::{Request, Waiter};
 use crate::config::{General, Mode, OnError, Plan};
 use crate::git::supervisor::Terms;
-use crate::history::{End, Sort};
+use crate::history::{End, RecordKind};
 use crate::host::accounts::Accounts;
 use crate::host::priority;
 use crate::log::ledger::{Ledger, Topic};
@@ -135,7 +135,7 @@ impl<'a> Admission<'a> {
     }
 
     /// Makes this the pack stage of the operation whose `first_entry` that is, and says what `sort` of fetch it is.
-    pub fn continue_from(&mut self, first_entry: Option<u64>, sort: Sort) {
+    pub fn continue_from(&mut self, first_entry: Option<u64>, sort: RecordKind) {
         (self.first_entry, self.notes.sort) = (first_entry, sort as u8);
         let Some(id) = first_entry else { return };
         let note = |notes: &mut Notes| (notes.sort, notes.has_pack_stage) = (sort as u8, 1);
@@ -148,7 +148,7 @@ impl<'a> Admission<'a> {
     }
 
     /// Checks the budget as a pack stage begins, and counts a clone. Only now is it known to be one.
-    pub fn draw(&mut self, sort: Sort) -> Verdict {
+    pub fn draw(&mut self, sort: RecordKind) -> Verdict {
         let may_have_budget = if self.first_entry.is_some() {
             self.notes.has_budget != 0
         } else {
@@ -160,7 +160,7 @@ impl<'a> Admission<'a> {
             return Verdict::Go;
         };
         let (is_a_clone, is_enforcing) =
-            (matches!(sort, Sort::Clone | Sort::ShallowClone), self.is_enforcing());
+            (matches!(sort, RecordKind::Clone | RecordKind::ShallowClone), self.is_enforcing());
         let own = Entry::new(self.first_entry.unwrap_or(0), Pool::Hosting, State::Waiting, Moment::now());
         let own = Entry { class: membership.class, client: operation.client_key(), ..own };
         self.class = membership.name;

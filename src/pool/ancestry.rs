@@ -22,7 +22,7 @@ pub struct Ancestry {
 
 /// The tickets of a process and its ancestors.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Held {
+pub struct AncestorsTickets {
     pub highest: Option<Pool>,
     /// Whether one of them was admitted, even if it has since yielded its ticket.
     pub was_admitted: bool,
@@ -42,8 +42,8 @@ impl Ancestry {
     }
 
     /// What is held on entering `stage`. At any stage after the first, a fetch above us yields its light ticket.
-    pub fn enter(&self, transaction: &mut Transaction, stage: Stage) -> io::Result<Held> {
-        let mut held = Held::default();
+    pub fn enter(&self, transaction: &mut Transaction, stage: Stage) -> io::Result<AncestorsTickets> {
+        let mut held = AncestorsTickets::default();
         let mut yielding = Vec::new();
         for (seat, entry) in transaction.seats.holders().filter(|(_, entry)| entry.holds_lock()) {
             let is_inherited = self.inherited.contains(&(entry.id as u32));

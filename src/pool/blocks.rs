@@ -22,7 +22,7 @@ const MOST: usize = 10_000;
 #[derive(Clone, Copy, Debug, PartialEq, EnumString, IntoStaticStr, Serialize)]
 #[strum(serialize_all = "lowercase")]
 #[serde(rename_all = "lowercase")]
-pub enum Sort {
+pub enum TargetKind {
     Client,
     Repo,
     Agent,
@@ -31,7 +31,7 @@ pub enum Sort {
 /// Some clients, repositories or user agents.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Target<'a> {
-    pub sort: Sort,
+    pub sort: TargetKind,
     pub pattern: &'a str,
 }
 
@@ -44,9 +44,9 @@ impl fmt::Display for Target<'_> {
 impl Target<'_> {
     pub fn covers(&self, requester: &Requester) -> bool {
         match self.sort {
-            Sort::Client => requester.is_client(self.pattern),
-            Sort::Repo => requester.is_repo(self.pattern),
-            Sort::Agent => !requester.agent.is_empty() && matches(self.pattern, &requester.agent),
+            TargetKind::Client => requester.is_client(self.pattern),
+            TargetKind::Repo => requester.is_repo(self.pattern),
+            TargetKind::Agent => !requester.agent.is_empty() && matches(self.pattern, &requester.agent),
         }
     }
 }

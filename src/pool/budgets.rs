@@ -5,19 +5,19 @@ use std::io;
 use super::accounting::Finished;
 use super::driver::Transaction;
 use super::setup::Setup;
-use super::store::accounts::{Accounts, Owner};
+use super::store::balances::{Balances, Payer};
 use crate::history::{End, Record};
-use crate::host::accounts::Accounts as UnixAccounts;
+use crate::host::accounts::Accounts;
 use crate::policy::budget::{Budget, Overdraft};
 use crate::policy::entry::Entry;
 use crate::sys::clock::Moment;
 use crate::sys::folder::Folder;
 
-/// A budget, and the account in it that an operation draws on.
+/// A budget, and the balance in it that an operation draws on.
 #[derive(Clone)]
 pub struct Allowance {
     pub budget: Budget,
-    pub owner: Owner,
+    pub owner: Payer,
 }
 
 impl Allowance {
@@ -28,12 +28,12 @@ impl Allowance {
         own: &Entry,
         is_a_clone: bool,
     ) -> io::Result<Option<Overdraft>> {
-        let (accounts, now) = (Accounts::open(transaction.folder)?, transaction.now);
-        let mut account = accounts.get(&self.owner)?;
-        self.budget.charge(&mut account, self.budget.in_flight(transaction.seats, own), now);
-        let overdraft = self.budget.overdraft(&account, is_a_clone, now);
+        let (balances, now) = (Balances::open(transaction.folder)?, transaction.now);
+        let mut balance = balances.get(&self.owner)?;
+        self.budget.charge(&mut balance, self.budget.in_flight(transaction.seats, own), now);
+        let overdraft = self.budget.overdraft(&balance, is_a_clone, now);
         if is_a_clone && overdraft.is_none() {
-            accounts.charge(&self.owner, &self.budget, [0.0, 1.0, 0.0], now)?;
+            balances.charge(&self.owner, &self.budget, [0.0, 1.0, 0.0], now)?;
         }
         Ok(overdraft)
     }
@@ -44,8 +44,8 @@ pub fn settle(setup: &Setup, state: &Folder, finished: &[Finished], records: &[R
     if finished.iter().all(|one| one.label.notes.has_budget == 0) {
         return Ok(());
     }
-    let (classes, users) = (setup.config.classes(Some(state)), UnixAccounts::read());
-    let accounts = Accounts::open(state)?;
+    let (classes, users) = (setup.config.classes(Some(state)), Accounts::read());
+    let balances = Balances::open(state)?;
     for (Finished { label, spent }, record) in finished.iter().zip(records) {
         let rule = classes.rules.iter().find(|rule| label.notes.has_budget != 0 && rule.name == record.class);
         let Some(budget) = rule.and_then(|rule| rule.budget.as_ref()) else { continue };
@@ -61,8 +61,8 @@ pub fn settle(setup: &Setup, state: &Folder, finished: &[Finished], records: &[R
             }
             false => [cpu, 0.0, record.bytes.unwrap_or(0) as f64],
         };
-        let owner = Owner::of(&record.class, budget, &label.requester(&users));
-        accounts.charge(&owner, budget, amounts, Moment::now())?;
+        let owner = Payer::of(&record.class, budget, &label.requester(&users));
+        balances.charge(&owner, budget, amounts, Moment::now())?;
     }
     Ok(())
 }

@@ -13,7 +13,7 @@ use super::monitor::lease;
 use super::orders::Orders;
 use super::pauses::{self, Pause, Pauses, Phase};
 use super::setup::Setup;
-use super::store::accounts::Owner;
+use super::store::balances::Payer;
 use super::store::files::Files;
 use super::store::header::Header;
 use super::store::takeover::OldTable;
@@ -200,7 +200,7 @@ impl Connection {
         Standing {
             blocked_for: blocks.against(&requester).filter(|_| may_be_barred),
             allowance: budget
-                .map(|budget| Allowance { owner: Owner::of(&membership.name, &budget, &requester), budget }),
+                .map(|budget| Allowance { owner: Payer::of(&membership.name, &budget, &requester), budget }),
             membership,
         }
     }

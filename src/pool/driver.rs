@@ -16,7 +16,7 @@ use super::store::takeover::OldTable;
 use super::store::tickets::Tickets;
 use super::store::wake::{self, Waker};
 use crate::config::{Mode, Plan};
-use crate::history::{End, Sort};
+use crate::history::{End, RecordKind};
 use crate::host::process::is_receive_pack;
 use crate::policy::entry::{Entry, Flags, State};
 use crate::policy::machine::{self, Action, Event, GRANT_LAPSES, UNTIMED};
@@ -214,7 +214,7 @@ impl<'a> Transaction<'a> {
                 let ran = if metered.is_zero() { ran } else { Some(metered) };
                 let duration = ran.map(|ran| ran + Duration::from_micros(label.notes.waited_micros));
                 let expected_cpu = Duration::from_millis(entry.charged_ms.into());
-                let form = (label.notes.sort == Sort::Listing as u8).then_some(entry.cost_key);
+                let form = (label.notes.sort == RecordKind::Listing as u8).then_some(entry.cost_key);
                 let spent = Spent { duration, expected_cpu, form, ..Spent::default() };
                 self.deferred.finished.push(Finished { label, spent });
             }

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use super::connection::Connection;
 use super::outcome::Progress;
 use super::peer::Peer;
-use super::store::table::Table;
+use super::store::table::TableFile;
 use crate::policy::buckets::{Buckets, WaitReason};
 use crate::policy::entry::{Entry, State};
 use crate::sys::clock::Moment;
@@ -42,7 +42,7 @@ fn time_until_next(progress: Progress) -> Duration {
 }
 
 fn progress(connection: &mut Connection, waiter: &Entry, waited: Duration) -> Option<Progress> {
-    let mut table = Table::open(connection.folder()).ok()?;
+    let mut table = TableFile::open(connection.folder()).ok()?;
     table.read().ok()?;
     let (shared, seats) = (&table.header.shared, &table.seats);
     let waiter = &seats[seats.find(waiter.id).filter(|&seat| seats[seat].state == State::Waiting)?];

@@ -113,11 +113,11 @@ impl Pauses {
         })
     }
 
-    pub fn as_one(&self) -> table::Pause {
+    pub fn as_one(&self) -> table::PauseInForce {
         let Some(since) = self.0.iter().map(|pause| pause.since).min() else { return Zeroable::zeroed() };
         let end = |pause: &Pause| Some(pause.since + pause.length?.as_micros() as u64);
         let ends: Option<Vec<u64>> = self.0.iter().map(end).collect();
-        table::Pause {
+        table::PauseInForce {
             since: Moment(since),
             micros: ends.and_then(|ends| ends.into_iter().max()).map_or(0, |last| (last - since).max(1)),
             is_sealed: self

@@ -8,7 +8,7 @@ use super::admission::{Admission, Verdict};
 use super::peer::Peer;
 use crate::git::pack_request::PackRequest;
 use crate::git::supervisor::Supervisor;
-use crate::git::trial::{Progress, Trial};
+use crate::git::trial::{Trial, TrialStep};
 use crate::host::priority::lower_child;
 use crate::log::ledger::Topic;
 use crate::policy::level::{Level, SMALL_CPU};
@@ -56,7 +56,7 @@ impl Pack<'_> {
         let mut trial = self.start(admission, Stdio::inherit())?;
         loop {
             let budget = Level::of(admission.least().as_millis() as u32).end().max(SMALL_CPU);
-            let Progress::Unfinished(cpu) = trial.run_until(budget, Duration::MAX)? else {
+            let TrialStep::Unfinished(cpu) = trial.run_until(budget, Duration::MAX)? else {
                 return Ok(Some(trial));
             };
             if !admission.outgrow(cpu) {
@@ -80,7 +80,7 @@ impl Pack<'_> {
         }
         let progress =
             self.start(admission, Stdio::null()).and_then(|mut trial| trial.run_until(SMALL_CPU, PATIENCE));
-        if matches!(progress, Ok(Progress::Unfinished(cpu)) if !admission.outgrow(cpu)) {
+        if matches!(progress, Ok(TrialStep::Unfinished(cpu)) if !admission.outgrow(cpu)) {
             admission.release();
             return admission.enter(stage, peer);
         }

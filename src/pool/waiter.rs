@@ -1,7 +1,7 @@
 //! Waiting for one ticket.
 //!
 //! A waiter visits the table, sleeps, and visits again, until a visit has an outcome. A visit may be run twice, if
-//! the table is replaced under it, so all that it must remember is in the waiter's [`Phase`].
+//! the table is replaced under it, so all that it must remember is in the waiter's [`WaitPhase`].
 
 use std::io;
 use std::os::fd::OwnedFd;
@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
-use super::ancestry::{Ancestry, Held};
+use super::ancestry::{AncestorsTickets, Ancestry};
 use super::connection::{Connection, Standing};
 use super::driver::Transaction;
 use super::meter;
@@ -71,7 +71,7 @@ impl Request<'_> {
 }
 
 #[derive(Clone, Copy)]
-enum Phase {
+enum WaitPhase {
     /// It has no entry.
     Arriving,
     Queued {
@@ -91,10 +91,10 @@ enum Visit {
 pub struct Waiter<'a> {
     request: &'a Request<'a>,
     ancestry: &'a Ancestry,
-    phase: Phase,
+    phase: WaitPhase,
     /// The pool that it asks of, and what was held above it, once it has looked.
     pub pool: Pool,
-    pub held: Held,
+    pub held: AncestorsTickets,
     /// Whether it is part of work that a pause does not hold up.
     pub has_begun: bool,
     /// Its lock among the writers, once it has its ticket.
@@ -122,9 +122,9 @@ impl<'a> Waiter<'a> {
         Self {
             request,
             ancestry,
-            phase: Phase::Arriving,
+            phase: WaitPhase::Arriving,
             pool,
-            held: Held::default(),
+            held: AncestorsTickets::default(),
             has_begun: false,
             writer: None,
             standing: Standing::default(),
@@ -185,17 +185,17 @@ impl<'a> Waiter<'a> {
         let Request { operation, stage, ref charging, may_wait, .. } = *self.request;
         transaction.own_id = self.id;
         match self.phase {
-            Phase::Leaving => {
+            WaitPhase::Leaving => {
                 transaction.header.shared.pools[self.pool].counters.departed +=
                     u64::from(stage != Stage::Follow);
                 return self.leave(transaction, Outcome::Left);
             }
-            Phase::Holding => {
+            WaitPhase::Holding => {
                 transaction.tickets.give_back(self.pool, self.id);
                 self.writer = None;
-                self.phase = Phase::Arriving;
+                self.phase = WaitPhase::Arriving;
             }
-            Phase::Arriving | Phase::Queued { .. } => {}
+            WaitPhase::Arriving | WaitPhase::Queued { .. } => {}
         }
         let is_a_waiter = |&seat: &usize| {
             !transaction.seats[seat].holds_lock() && transaction.seats[seat].state != State::Ended
@@ -278,7 +278,7 @@ impl<'a> Waiter<'a> {
                 if self.fifo.as_ref().is_none_or(WakeFifo::is_unlinked) {
                     self.fifo = Some(WakeFifo::create(transaction.folder, self.id)?);
                 }
-                self.phase = Phase::Queued { seat };
+                self.phase = WaitPhase::Queued { seat };
                 self.watcher = Watcher::take_duty(self.watcher.take(), transaction)?;
                 Ok(Visit::Wait { entry, timeout: rules.timeout })
             }
@@ -365,7 +365,7 @@ impl<'a> Waiter<'a> {
             return Ok(None);
         }
         connection.files.locked(|files| {
-            let Phase::Queued { seat } = self.phase else { return Ok(None) };
+            let WaitPhase::Queued { seat } = self.phase else { return Ok(None) };
             // Whether it is to be lowered and tried depends on the mode, which only a whole visit looks at.
             let own = files.table.read_seat(seat)?.filter(|_| files.table.header.is_unenforced == 0);
             let Some(entry) = own.filter(|entry| (entry.id, entry.state) == (self.id, State::Granted)) else {
@@ -388,7 +388,7 @@ impl<'a> Waiter<'a> {
         entry: Entry,
     ) -> io::Result<Entry> {
         tickets.take(self.pool, self.id)?;
-        self.phase = Phase::Holding;
+        self.phase = WaitPhase::Holding;
         if entry.is(Flags::WRITES) && !writers::is_inherited(folder) {
             self.writer = Some(writers::join(folder)?);
         }
@@ -436,7 +436,7 @@ impl<'a> Waiter<'a> {
             self.watcher.iter_mut().for_each(|watcher| watcher.note_events(&ours[1..]));
             let has_heard_from_peer = peers.contains(&true);
             if has_heard_from_peer && peer.has_left(peers) || peer.has_given_up() {
-                self.phase = Phase::Leaving;
+                self.phase = WaitPhase::Leaving;
                 return;
             }
             let is_due = ours.contains(&true) || Instant::now() >= deadline;

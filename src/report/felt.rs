@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use serde::Serialize;
 
-use crate::history::{End, Record, Sort};
+use crate::history::{End, Record, RecordKind};
 
 /// Durations are counted in steps of this factor, from a millisecond on.
 const STEP: f64 = 1.07;
@@ -21,7 +21,7 @@ struct Minute {
     cpu_seconds: f64,
     hold_ups: u32,
     /// A kind, a step, and how many operations of that kind took that long.
-    durations: Vec<(Sort, u8, u32)>,
+    durations: Vec<(RecordKind, u8, u32)>,
 }
 
 #[derive(Clone, Copy, Serialize)]
@@ -33,7 +33,7 @@ pub struct Durations {
 
 #[derive(Serialize)]
 pub struct FeltRow {
-    pub kind: Sort,
+    pub kind: RecordKind,
     pub quiet: Option<Durations>,
     pub busy: Option<Durations>,
 }
@@ -73,7 +73,8 @@ impl Felt {
 
     pub fn add(&mut self, record: &Record) {
         let has_ended_well = matches!(record.end, End::Done | End::Unknown) && !record.extra;
-        let Some(seconds) = record.duration.filter(|_| has_ended_well && record.kind != Sort::Gc) else {
+        let Some(seconds) = record.duration.filter(|_| has_ended_well && record.kind != RecordKind::Gc)
+        else {
             return;
         };
         let step = (seconds / SHORTEST_SECONDS).log(STEP).round() as u8;
@@ -86,7 +87,7 @@ impl Felt {
 
     /// The commonest kinds first.
     pub fn rows(&self, cpus: f64) -> Vec<FeltRow> {
-        let mut kinds: BTreeMap<Sort, [Counts; 2]> = BTreeMap::new();
+        let mut kinds: BTreeMap<RecordKind, [Counts; 2]> = BTreeMap::new();
         for minute in self.0.values() {
             let is_busy = minute.cpu_seconds >= BUSY_SHARE * 60.0 * cpus || minute.hold_ups >= BUSY_HOLD_UPS;
             for &(kind, step, count) in &minute.durations {
@@ -94,7 +95,7 @@ impl Felt {
                     u64::from(count);
             }
         }
-        let row = |(kind, [quiet, busy]): (Sort, [Counts; 2])| FeltRow {
+        let row = |(kind, [quiet, busy]): (RecordKind, [Counts; 2])| FeltRow {
             kind,
             quiet: Durations::of(&quiet),
             busy: Durations::of(&busy),

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use serde::Serialize;
 
-use crate::history::{Record, Sort};
+use crate::history::{Record, RecordKind};
 use crate::text::printable;
 
 /// With more names than this, the lesser half are added up as one.
@@ -34,7 +34,7 @@ impl By {
 }
 
 /// Something that is kept for each name.
-pub trait Tally: Default {
+pub trait Aggregate: Default {
     fn add(&mut self, record: &Record);
 
     /// How much it matters. Of those that matter least, only what [`Tally::absorb`] takes is kept.
@@ -46,7 +46,7 @@ pub trait Tally: Default {
 #[derive(Default)]
 pub struct Groups<T>(HashMap<Box<str>, T>);
 
-impl<T: Tally> Groups<T> {
+impl<T: Aggregate> Groups<T> {
     pub fn add(&mut self, name: &str, record: &Record) {
         if let Some(tally) = self.0.get_mut(name) {
             return tally.add(record);
@@ -85,7 +85,7 @@ pub struct Row {
     pub refused: u64,
 }
 
-impl Tally for Row {
+impl Aggregate for Row {
     fn add(&mut self, record: &Record) {
         self.absorb(Self {
             operations: (!record.extra).into(),
@@ -148,12 +148,12 @@ impl Few {
     }
 }
 
-impl Tally for Habits {
+impl Aggregate for Habits {
     fn add(&mut self, record: &Record) {
         self.operations += 1;
         self.last_seen = self.last_seen.max(record.time);
-        self.polls += u64::from(record.kind == Sort::Listing);
-        self.clones += u64::from(matches!(record.kind, Sort::Clone | Sort::ShallowClone));
+        self.polls += u64::from(record.kind == RecordKind::Listing);
+        self.clones += u64::from(matches!(record.kind, RecordKind::Clone | RecordKind::ShallowClone));
         self.vias.add(record.via.unwrap_or(0));
         if !self.repos.is_full() {
             self.repos.add(crc32fast::hash(record.repo.as_bytes()));
@@ -175,7 +175,7 @@ pub struct Clones {
     pub cpu_seconds: f64,
 }
 
-impl Tally for Clones {
+impl Aggregate for Clones {
     fn add(&mut self, record: &Record) {
         self.count += 1;
         self.cpu_seconds += record.cpu.unwrap_or(0.0);

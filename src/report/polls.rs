@@ -2,27 +2,27 @@
 
 use std::collections::HashMap;
 
-use crate::history::{Record, Sort};
+use crate::history::{Record, RecordKind};
 
 /// The map starts afresh at this size.
 const MOST: usize = 100_000;
 
 #[derive(Clone, Copy, Default)]
-struct Mean {
+struct MeanCpu {
     sum: f64,
     count: u32,
 }
 
 #[derive(Default)]
 pub struct Polls {
-    by_form: HashMap<u32, Mean>,
-    of_all: Mean,
+    by_form: HashMap<u32, MeanCpu>,
+    of_all: MeanCpu,
 }
 
 impl Polls {
     /// For a poll that was not measured, what it is likely to have cost.
     pub fn estimate(&mut self, record: &Record) -> Option<f64> {
-        let form = record.form.filter(|_| record.kind == Sort::Listing && !record.was_refused())?;
+        let form = record.form.filter(|_| record.kind == RecordKind::Listing && !record.was_refused())?;
         if let Some(cpu) = record.cpu.filter(|_| !record.at_least) {
             if self.by_form.len() >= MOST {
                 self.by_form.clear();
@@ -33,7 +33,7 @@ impl Polls {
             }
             return None;
         }
-        let Mean { sum, count } = self.by_form.get(&form).copied().unwrap_or(self.of_all);
+        let MeanCpu { sum, count } = self.by_form.get(&form).copied().unwrap_or(self.of_all);
         (count > 0).then(|| (sum / f64::from(count)).max(record.cpu.unwrap_or(0.0)))
     }
 }

@@ -4,8 +4,8 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 
-use super::groups::{Groups, OTHERS, Tally};
-use crate::history::{Record, Sort};
+use super::groups::{Aggregate, Groups, OTHERS};
+use crate::history::{Record, RecordKind};
 use crate::policy::class::DEFAULT;
 use crate::policy::pattern::address_of;
 
@@ -37,7 +37,7 @@ fn ranges(address: IpAddr) -> [IpNet; 2] {
     lengths.map(|length| IpNet::new_assert(address, length).trunc())
 }
 
-impl Tally for Spread {
+impl Aggregate for Spread {
     fn add(&mut self, record: &Record) {
         let Some(address) = address_of(&record.client) else { return };
         let [site, widest] = ranges(address);
@@ -76,7 +76,10 @@ pub struct Robots {
 
 impl Robots {
     pub fn add(&mut self, record: &Record) {
-        if !matches!(record.kind, Sort::Clone | Sort::ShallowClone | Sort::Archive | Sort::Page) {
+        if !matches!(
+            record.kind,
+            RecordKind::Clone | RecordKind::ShallowClone | RecordKind::Archive | RecordKind::Page
+        ) {
             return;
         }
         self.requests += 1;

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use crate::config::CacheSettings;
-use crate::history::{CacheResult, End, Record, Sort};
+use crate::history::{CacheResult, End, Record, RecordKind};
 use crate::policy::level::SMALL_CPU;
 
 /// The maps start afresh at this size, which can only make the savings look smaller.
@@ -119,5 +119,5 @@ impl Savings {
 
 /// Only a whole history can be sent from bitmaps, which is what makes plain git so much quicker.
 fn making_costs(record: &Record) -> f64 {
-    if record.kind == Sort::Clone { MAKING_COSTS } else { 1.0 }
+    if record.kind == RecordKind::Clone { MAKING_COSTS } else { 1.0 }
 }

@@ -6,13 +6,13 @@ use std::time::Duration;
 use serde::Serialize;
 
 use super::felt::Felt;
-use super::groups::{By, Clones, Groups, Habits, Row, Tally};
+use super::groups::{Aggregate, By, Clones, Groups, Habits, Row};
 use super::polls::Polls;
 use super::robots::Robots;
 use super::savings::Savings;
 use super::timeline::Timeline;
 use crate::config::CacheSettings;
-use crate::history::{CacheResult, End, Record, Sort};
+use crate::history::{CacheResult, End, Record, RecordKind};
 
 /// With this share of its CPUs in use, a machine is full.
 const FULL: f64 = 0.85;
@@ -96,7 +96,7 @@ impl Summary {
         self.savings.add(record);
         self.timeline.add(record);
         let was_built = record.extra || matches!(record.cache, None | Some(CacheResult::Bypass));
-        if record.kind == Sort::Clone && record.end == End::Done && was_built {
+        if record.kind == RecordKind::Clone && record.end == End::Done && was_built {
             self.clones.add(&record.repo, record);
         }
         if record.extra {

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use bytemuck::Zeroable;
 
-use super::traffic::{BUSY_MS, Fault, Job, Traffic};
+use super::traffic::{BUSY_MS, Job, Mishap, Traffic};
 use crate::config::{Config, Machine};
 use crate::policy::entry::{Entry, Flags, State};
 use crate::policy::level::{Level, SMALL_CPU};
@@ -36,14 +36,14 @@ pub enum Blindfold {
     Room,
 }
 
-pub struct Outcome {
+pub struct JobResult {
     /// For each bystander; `None` if it was refused or never ended.
     pub took_ms: Vec<Option<u32>>,
     pub most_memory: u64,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Phase {
+enum JobPhase {
     Due,
     Waiting,
     Stopped,
@@ -54,7 +54,7 @@ enum Phase {
 
 struct Process {
     job: Job,
-    phase: Phase,
+    phase: JobPhase,
     seat: usize,
     started_ms: u32,
     ended_ms: u32,
@@ -66,46 +66,47 @@ struct Process {
 
 impl Process {
     fn new(job: Job) -> Self {
-        let phase = Phase::Due;
+        let phase = JobPhase::Due;
         Self { job, phase, seat: 0, started_ms: 0, ended_ms: 0, cpu_ms: 0.0, least_ms: 0, is_runnable: false }
     }
 
     fn start(&mut self, now_ms: u32) {
-        (self.phase, self.started_ms, self.cpu_ms) = (Phase::Running, now_ms, 0.0);
+        (self.phase, self.started_ms, self.cpu_ms) = (JobPhase::Running, now_ms, 0.0);
     }
 
     fn works(&self, now_ms: u32) -> bool {
-        self.phase == Phase::Running && now_ms >= self.started_ms + self.job.sleep_ms
+        self.phase == JobPhase::Running && now_ms >= self.started_ms + self.job.sleep_ms
     }
 
     fn memory(&self) -> u64 {
         let grown = (self.cpu_ms / Job::GROWS_FOR_MS).min(1.0);
-        if self.phase == Phase::Running { (self.job.memory as f64 * grown) as u64 } else { 0 }
+        if self.phase == JobPhase::Running { (self.job.memory as f64 * grown) as u64 } else { 0 }
     }
 }
 
 /// With plain git, if there is no `throttle`.
-pub fn run(traffic: &Traffic, mut throttle: Option<Throttle>) -> Outcome {
+pub fn run(traffic: &Traffic, mut throttle: Option<Throttle>) -> JobResult {
     let mut processes: Vec<_> =
         traffic.bystanders.iter().chain(&traffic.flood).copied().map(Process::new).collect();
     let (bystanders, mut most_memory) = (traffic.bystanders.len(), 0);
-    let is_over = |process: &Process| matches!(process.phase, Phase::Done | Phase::Failed);
+    let is_over = |process: &Process| matches!(process.phase, JobPhase::Done | JobPhase::Failed);
     for now_ms in (0..LONGEST_MS).step_by(TICK_MS as usize) {
         let busy = share_the_cpus(&mut processes, traffic.cpus, now_ms);
         let memory = processes.iter().map(Process::memory).sum();
         most_memory = most_memory.max(memory);
         for (number, process) in processes.iter_mut().enumerate() {
             let Job { arrives_ms, cpu_ms, fault, .. } = process.job;
-            let is_killed = matches!(fault, Some(Fault::Killed(after_ms)) if now_ms >= arrives_ms + after_ms);
-            let is_done = process.phase == Phase::Running && process.cpu_ms >= cpu_ms.into();
-            if is_done || is_killed && matches!(process.phase, Phase::Waiting | Phase::Running) {
+            let is_killed =
+                matches!(fault, Some(Mishap::Killed(after_ms)) if now_ms >= arrives_ms + after_ms);
+            let is_done = process.phase == JobPhase::Running && process.cpu_ms >= cpu_ms.into();
+            if is_done || is_killed && matches!(process.phase, JobPhase::Waiting | JobPhase::Running) {
                 throttle.iter_mut().for_each(|throttle| throttle.end(process, is_done));
-                (process.phase, process.ended_ms) = (Phase::Done, now_ms);
+                (process.phase, process.ended_ms) = (JobPhase::Done, now_ms);
             }
             if is_over(process) && number >= bystanders && now_ms < BUSY_MS {
                 *process = Process::new(Job { arrives_ms: now_ms + TICK_MS, fault: None, ..process.job });
             }
-            if process.phase == Phase::Due && now_ms >= process.job.arrives_ms && throttle.is_none() {
+            if process.phase == JobPhase::Due && now_ms >= process.job.arrives_ms && throttle.is_none() {
                 process.start(now_ms);
             }
         }
@@ -116,9 +117,10 @@ pub fn run(traffic: &Traffic, mut throttle: Option<Throttle>) -> Outcome {
             break;
         }
     }
-    let took =
-        |process: &Process| (process.phase == Phase::Done).then(|| process.ended_ms - process.job.arrives_ms);
-    Outcome { took_ms: processes[..bystanders].iter().map(took).collect(), most_memory }
+    let took = |process: &Process| {
+        (process.phase == JobPhase::Done).then(|| process.ended_ms - process.job.arrives_ms)
+    };
+    JobResult { took_ms: processes[..bystanders].iter().map(took).collect(), most_memory }
 }
 
 /// Runs one tick, and returns the share of the CPUs that was in use.
@@ -211,7 +213,7 @@ impl Throttle {
 
     fn tick(&mut self, processes: &mut [Process], now_ms: u32, busy: f64, available: u64) {
         self.now = Moment(1 + u64::from(now_ms) * 1000);
-        let is_due = |process: &Process| process.phase == Phase::Due && now_ms >= process.job.arrives_ms;
+        let is_due = |process: &Process| process.phase == JobPhase::Due && now_ms >= process.job.arrives_ms;
         // With no daemon, only an arrival or a waiter looks at the machine.
         let is_attended = self.seats.queued(Pool::Hosting) > 0 || processes.iter().any(is_due);
         let (since_load, since_sample) = (self.for_load.add(busy), self.for_sample.add(busy));
@@ -221,20 +223,21 @@ impl Throttle {
         }
         for process in processes.iter_mut() {
             match process.phase {
-                Phase::Due if is_due(process) => self.arrive(process, now_ms),
-                Phase::Running => self.review_trial(process, now_ms),
+                JobPhase::Due if is_due(process) => self.arrive(process, now_ms),
+                JobPhase::Running => self.review_trial(process, now_ms),
                 _ => {}
             }
         }
         if self.has_news {
             self.step(Event::Schedule);
         }
-        for process in
-            processes.iter_mut().filter(|process| matches!(process.phase, Phase::Waiting | Phase::Stopped))
+        for process in processes
+            .iter_mut()
+            .filter(|process| matches!(process.phase, JobPhase::Waiting | JobPhase::Stopped))
         {
             let entry = self.seats[process.seat];
             match (process.phase, entry.state) {
-                (Phase::Waiting, state) if state != State::Waiting => self.ask(process, now_ms, false),
+                (JobPhase::Waiting, state) if state != State::Waiting => self.ask(process, now_ms, false),
                 (_, State::Granted) if self.now.since(entry.since) > GRANT_LAPSES => {
                     self.step(Event::FellSilent(process.seat));
                 }
@@ -259,7 +262,7 @@ impl Throttle {
 
     fn measure(&mut self, processes: &[Process]) {
         let (holders, mut has_measured) = (self.seats.holders().count(), false);
-        for process in processes.iter().filter(|process| process.phase == Phase::Running) {
+        for process in processes.iter().filter(|process| process.phase == JobPhase::Running) {
             let entry = &self.seats[process.seat];
             let since = Duration::from_millis((entry.age_ms(self.now) - entry.measured_at_ms).into());
             if measure_every(entry, self.rules(), holders).is_some_and(|every| since >= every) {
@@ -302,11 +305,13 @@ impl Throttle {
                 self.step(Event::TookUp { seat, overhead_ms: 0 });
                 process.start(now_ms);
             }
-            Decision::Wait(_) if process.job.fault == Some(Fault::Stopped) => process.phase = Phase::Stopped,
-            Decision::Wait(_) => process.phase = Phase::Waiting,
+            Decision::Wait(_) if process.job.fault == Some(Mishap::Stopped) => {
+                process.phase = JobPhase::Stopped
+            }
+            Decision::Wait(_) => process.phase = JobPhase::Waiting,
             Decision::Refuse(_) => {
                 self.step(Event::Left(seat));
-                process.phase = Phase::Failed;
+                process.phase = JobPhase::Failed;
             }
         }
     }

@@ -6,7 +6,7 @@ use fastrand::Rng;
 pub const BUSY_MS: u32 = 6000;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Fault {
+pub enum Mishap {
     /// Its process is killed this long after it arrives.
     Killed(u32),
     /// Its process is stopped as soon as it has had to wait.
@@ -27,7 +27,7 @@ pub struct Job {
     pub pace: f64,
     /// Reached after [`Job::GROWS_FOR_MS`] of work.
     pub memory: u64,
-    pub fault: Option<Fault>,
+    pub fault: Option<Mishap>,
 }
 
 impl Job {
@@ -90,8 +90,8 @@ fn flood(random: &mut Rng, cpus: u32, number: u32) -> Vec<Job> {
         client: if has_many_clients { 1000 * number + runner } else { number },
         repo: if has_many_repos { 1000 * number + runner % 20 } else { number },
         fault: match random.u32(..20) {
-            0 => Some(Fault::Killed(random.u32(..2000))),
-            1 => Some(Fault::Stopped),
+            0 => Some(Mishap::Killed(random.u32(..2000))),
+            1 => Some(Mishap::Stopped),
             _ => None,
         },
         ..usual

@@ -1,8 +1,8 @@
 //! What the cache saves for the jobs of real CI systems, each on a new commit.
 
 use anyhow::Result;
-use git_throttle::load::ci_jobs::{self, Spent};
-use git_throttle::load::fleet::{Job, Site};
+use git_throttle::load::ci_jobs::{self, ServerCost};
+use git_throttle::load::fleet::{CiJob, Site};
 use git_throttle::load::{git, sample};
 use strum::VariantArray;
 
@@ -20,8 +20,8 @@ const PLAIN_EVERY: usize = 4;
 /// For one commit. Plain git is left out for most.
 #[derive(Clone, Copy)]
 struct Run {
-    plain: Option<Spent>,
-    cached: Spent,
+    plain: Option<ServerCost>,
+    cached: ServerCost,
 }
 
 /// The mean CPU seconds with plain git and with the cache.
@@ -59,7 +59,7 @@ pub fn all(bench: &Bench) -> Result<()> {
     };
     let side = |title: &'static str, name: &str| {
         let site = Site::new(&bench.rig, name, &source, bench.options.commits, false)?;
-        let none = vec![Vec::new(); Job::VARIANTS.len()];
+        let none = vec![Vec::new(); CiJob::VARIANTS.len()];
         anyhow::Ok(Side { title, site, cached: cold(bench)?, fresh: none.clone(), kept: none })
     };
     let mut sides = [side("with bitmaps", "tended.git")?, side("with no bitmaps", "untended.git")?];
@@ -69,7 +69,7 @@ pub fn all(bench: &Bench) -> Result<()> {
     for (number, commit) in sides[0].site.commits.clone().iter().enumerate() {
         eprintln!("commit {}", number + 1);
         sides.iter().try_for_each(|side| side.site.move_to(commit))?;
-        for (index, &job) in Job::VARIANTS.iter().enumerate() {
+        for (index, &job) in CiJob::VARIANTS.iter().enumerate() {
             for is_kept in [false, true] {
                 let jobs = [sides[0].site.record(job, commit, is_kept)?];
                 // A kept workspace is a fresh one the first time.
@@ -106,7 +106,7 @@ fn print(side: &Side, targets: [f64; 6]) {
     ];
     report::table(&format!("A fleet on a repository {}", side.title), &columns);
     let (cold, warm): (Vec<&[Run]>, Vec<&[Run]>) = side.fresh.iter().map(|runs| runs.split_at(COLD)).unzip();
-    for (index, job) in Job::VARIANTS.iter().enumerate() {
+    for (index, job) in CiJob::VARIANTS.iter().enumerate() {
         let [plain, cached] = cpu(warm[index]).map(|seconds| format!("{:.0}", seconds * 1e3));
         let [kept_plain, kept] = cpu(&side.kept[index]).map(|seconds| format!("{:.1}", seconds * 1e3));
         let [warm, cold] = [&warm, &cold].map(|runs| format!("{:.1}", gain(&runs[index..=index])));
@@ -114,7 +114,7 @@ fn print(side: &Side, targets: [f64; 6]) {
         report::row([<&str>::from(job).into(), plain, cached, warm, cold, bytes, kept_plain, kept]);
     }
     println!();
-    for ((job, runs), least) in Job::VARIANTS.iter().zip(&warm).zip(targets) {
+    for ((job, runs), least) in CiJob::VARIANTS.iter().zip(&warm).zip(targets) {
         target(&format!("{}: times less CPU", <&str>::from(job)), gain(&[runs]), least..=f64::INFINITY);
     }
     target("the mixed fleet, warm", gain(&warm), 6.0..=f64::INFINITY);

@@ -5,7 +5,7 @@ use std::io::{BufWriter, Write};
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
-use git_throttle::history::{End, Record, Sort};
+use git_throttle::history::{End, Record, RecordKind};
 use git_throttle::sys::clock::unix_ms;
 use git_throttle::sys::folder::Folder;
 
@@ -46,7 +46,7 @@ fn read(bench: &Bench, count: u32) -> Result<(f64, f64)> {
             client: client.into(),
             class: "default".into(),
             repo: format!("/srv/git/team/project-{}.git", random.u32(..2000)).into(),
-            kind: Sort::from_repr(random.u8(..6)).unwrap_or_default(),
+            kind: RecordKind::from_repr(random.u8(..6)).unwrap_or_default(),
             end: End::Done,
             wait: f64::from(random.u32(..1_000_000)) / 1e6,
             duration: Some(f64::from(random.u32(..9000)) / 1e3),

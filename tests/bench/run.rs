@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use git_throttle::config::Places;
 use git_throttle::control::snapshot::Observer;
-use git_throttle::load::{Access, Herd, Tally};
+use git_throttle::load::{Access, Herd, HerdResult};
 use git_throttle::pool::Setup;
 use git_throttle::sys::process::in_own_session;
 
@@ -68,7 +68,7 @@ pub struct Point {
 }
 
 pub struct Run {
-    pub waves: Vec<Tally>,
+    pub waves: Vec<HerdResult>,
     /// For each probe, its times in seconds.
     pub probes: Vec<Vec<f64>>,
     pub trace: Vec<Point>,
@@ -163,14 +163,14 @@ impl<'a> Server<'a> {
             let over = &over;
             let prober = scope.spawn(move || self.probe(probes, pause, |_| over.load(Ordering::Relaxed)));
             let (mut trace, started) = (Vec::new(), Instant::now());
-            let waves: Result<Vec<Tally>> =
+            let waves: Result<Vec<HerdResult>> =
                 waves.iter().map(|wave| self.wave(wave, started, &mut trace)).collect();
             over.store(true, Ordering::Relaxed);
             Ok(Run { waves: waves?, probes: prober.join().expect("the prober panicked"), trace })
         })
     }
 
-    fn wave(&self, wave: &Wave, run_started: Instant, trace: &mut Vec<Point>) -> Result<Tally> {
+    fn wave(&self, wave: &Wave, run_started: Instant, trace: &mut Vec<Point>) -> Result<HerdResult> {
         let clients = self.bench.options.clients;
         let (mut herd, started, setup) = (Herd::default(), Instant::now(), self.setup());
         for _ in 0..clients {
@@ -202,8 +202,8 @@ impl<'a> Server<'a> {
 
 impl Run {
     /// All waves as one.
-    pub fn total(&self) -> Tally {
-        let mut total = Tally::default();
+    pub fn total(&self) -> HerdResult {
+        let mut total = HerdResult::default();
         for wave in &self.waves {
             total.seconds.extend(&wave.seconds);
             total.failed += wave.failed;

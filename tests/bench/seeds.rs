@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use git_throttle::load::ci_jobs::{self, Connections, Spent, at_depth_1, last_commits, request};
+use git_throttle::load::ci_jobs::{self, Connections, ServerCost, at_depth_1, last_commits, request};
 use git_throttle::load::git;
 use git_throttle::load::sample::{self, Style};
 
@@ -61,20 +61,21 @@ impl<'a> Site<'a> {
     }
 }
 
-fn serve(server: &Server, repo: &Path, requests: &[Connections]) -> Result<Spent> {
+fn serve(server: &Server, repo: &Path, requests: &[Connections]) -> Result<ServerCost> {
     ci_jobs::serve(&server.access(), repo, requests, &false.into())
 }
 
 /// Plain git, and then `cached`.
-fn both(bench: &Bench, cached: &Server, repo: &Path, requests: &[Connections]) -> Result<[Spent; 2]> {
+fn both(bench: &Bench, cached: &Server, repo: &Path, requests: &[Connections]) -> Result<[ServerCost; 2]> {
     let plain = Server::new(bench, &Contender::plain())?;
     Ok([serve(&plain, repo, requests)?, serve(cached, repo, requests)?])
 }
 
 /// Prints a row, and returns the two ratios in it.
-fn row(name: &str, runs: &[[Spent; 2]]) -> (f64, f64) {
-    let sum =
-        |figure: fn(&Spent) -> f64| [0, 1].map(|side| runs.iter().map(|run| figure(&run[side])).sum::<f64>());
+fn row(name: &str, runs: &[[ServerCost; 2]]) -> (f64, f64) {
+    let sum = |figure: fn(&ServerCost) -> f64| {
+        [0, 1].map(|side| runs.iter().map(|run| figure(&run[side])).sum::<f64>())
+    };
     let (cpu, bytes) = (sum(|spent| spent.cpu_seconds), sum(|spent| spent.bytes as f64));
     let (gain, size) = (cpu[0] / cpu[1], bytes[1] / bytes[0]);
     report::row([

@@ -25,8 +25,8 @@ fn is_over(finished: Finished, what: &str) -> String {
     finished.err.split_once(&line).unwrap().1.lines().next().unwrap().trim().to_owned()
 }
 
-fn account(sandbox: &Sandbox) -> Value {
-    sandbox.json("status")["budgets"][0]["accounts"][0].take()
+fn balance(sandbox: &Sandbox) -> Value {
+    sandbox.json("status")["budgets"][0]["balances"][0].take()
 }
 
 #[test]
@@ -78,7 +78,7 @@ fn running_work_finishes_over_its_budget_and_the_next_is_refused() {
     sandbox.sh(&format!("git config --global uploadpack.packObjectsHook {}", hook.display())).ok();
     clone_as(&sandbox, "alice").ok();
     let used = records(&sandbox)[0]["cpu"].as_f64().unwrap();
-    let left = account(&sandbox)["left"]["cpu"].as_f64().unwrap();
+    let left = balance(&sandbox)["left"]["cpu"].as_f64().unwrap();
     assert!(used > 0.05 && (left - (0.05 - used)).abs() < 0.01, "{used} {left}");
     is_over(clone_as(&sandbox, "alice").finish(), "server time");
 }
@@ -87,7 +87,7 @@ fn running_work_finishes_over_its_budget_and_the_next_is_refused() {
 fn a_budget_is_charged_with_no_history_and_for_commands() {
     let sandbox = budgeted("history.enabled = false", "budget.bytes = '1MB/d'\nbudget.cpu = '50ms/d'");
     clone_as(&sandbox, "alice").ok();
-    until("it is charged", || account(&sandbox)["left"]["bytes"].as_f64() < Some(-1e6));
+    until("it is charged", || balance(&sandbox)["left"]["bytes"].as_f64() < Some(-1e6));
     let burn = || sandbox.throttle(&["run", "--", "sh", "-c", BURN]).env("REMOTE_USER", "bob").finish();
     until("its commands are refused", || burn().code != 0);
     is_over(burn(), "server time");
@@ -229,7 +229,7 @@ fn a_bad_budget_is_named_with_its_line_and_a_suggestion_and_stops_nothing() {
 }
 
 #[test]
-fn a_damaged_file_of_accounts_stops_no_clone() {
+fn a_damaged_file_of_balances_stops_no_clone() {
     let sandbox = budgeted("", "budget.clones = '9/h'\nbudget.cpu = '1h/h'");
     clone_as(&sandbox, "alice").ok();
     for damage in ["head -c 4000000 /dev/urandom >", "truncate -s 100", "rm state/budgets.v1; mkdir"] {

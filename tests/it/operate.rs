@@ -130,7 +130,7 @@ fn haproxy_moves_traffic_away_from_a_full_and_from_a_paused_server() {
             GIT_THROTTLE_STATE_DIR=/run/pool$n socat TCP-LISTEN:$port,bind=127.0.0.$n,fork,reuseaddr "EXEC:$agent" &
             socat TCP-LISTEN:22,bind=127.0.0.$n,fork,reuseaddr "EXEC:echo $n" &
         done
-        printf '%s\n' global ' stats socket /run/admin' defaults ' timeout connect 5s' ' timeout client 5s' \
+        printf '%s\n' global ' stats socket /run/admin level admin' defaults ' timeout connect 5s' ' timeout client 5s' \
             'frontend in' ' bind 127.0.0.1:2222' ' default_backend git' > /etc/haproxy/test.cfg
         sed 's/git\([12]\).example.com/127.0.0.\1/' haproxy.cfg >> /etc/haproxy/test.cfg
         exec haproxy -f /etc/haproxy/test.cfg"#;
@@ -149,6 +149,16 @@ fn haproxy_moves_traffic_away_from_a_full_and_from_a_paused_server() {
     share_of_first("the paused one gets none", 20..=20);
     guest.sh("git-throttle --state-dir /run/pool2 resume").ok();
     share_of_first("both get traffic again", 8..=12);
+
+    let order = |line: &str| guest.sh(&format!("echo '{line}' | socat - /run/admin")).ok();
+    let server =
+        order("show servers state git").lines().nth(2).unwrap().split(' ').nth(3).unwrap().to_owned();
+    order(&format!("set server git/{server} state drain"));
+    let _holder = guest.sh("exec git-throttle --state-dir /run/pool1 run -- cat").start();
+    until("it has heard from the agent again", || {
+        !order(&format!("get weight git/{server}")).starts_with("100 ")
+    });
+    has(&order("show stat"), "DRAIN");
 }
 
 #[test]
@@ -179,7 +189,8 @@ fn haproxy_sends_one_repository_to_one_server_while_that_has_room() {
 
 #[test]
 fn storm_compares_real_clones_and_a_small_fetch_in_a_scratch_pool() {
-    let sandbox = Sandbox::new(&fixed(1)).with_big_repo().with_gate();
+    // A fetch that waits for its pack is connected to a real git all the same.
+    let sandbox = Sandbox::new(&format!("fetch_ticket = 'pack'\n{}", fixed(1))).with_big_repo().with_gate();
     sandbox.script("only-big", "case $PWD in */repo.git) exec $HOME/gate \"$@\"; esac; exec \"$@\"");
     sandbox.sh("git config --global uploadpack.packObjectsHook $HOME/only-big").ok();
     let mut storm = sandbox
@@ -187,11 +198,13 @@ fn storm_compares_real_clones_and_a_small_fetch_in_a_scratch_pool() {
         .env("GATE", "g")
         .env("TMPDIR", sandbox.root())
         .start();
-    until("it shows progress", || storm.err().contains("3 being served"));
+    until("it shows progress", || storm.err().contains("3 packs being built"));
     sandbox.open_gate("g");
     let table = storm.wait().ok();
     let peak = |row: &str| {
-        table.lines().find_map(|line| line.strip_prefix(row)?.split_whitespace().nth(4)?.parse::<u32>().ok())
+        table.lines().find_map(|line| {
+            line.strip_prefix(row)?.split_once("(most ")?.1.split(')').next()?.parse::<u32>().ok()
+        })
     };
     assert!(peak("plain git") == Some(3) && peak("throttled").is_some_and(|peak| peak <= 1), "{table}");
     assert_eq!(sandbox.packs_built(), 6);

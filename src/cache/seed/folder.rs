@@ -31,15 +31,15 @@ pub struct Manifest {
     /// The CRC-32 of each file in `pack/`.
     pub checksums: BTreeMap<String, u32>,
     pub objects: u64,
-    pub cost: Cost,
+    pub cost: BuildCost,
     /// The largest pack of the object store when it was made. After a full repack, git's own packs may be much smaller.
     pub stored_as: Option<String>,
-    pub history: Option<History>,
+    pub history: Option<Reach>,
 }
 
 /// In milliseconds of CPU time.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Cost {
+pub struct BuildCost {
     pub to_make: u64,
     /// What it took to make the first of its line, which had no parent to copy from.
     pub from_scratch: u64,
@@ -47,7 +47,7 @@ pub struct Cost {
 
 /// What a seed with a whole history has: all that `tips` lead to, and nothing else.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
-pub struct History {
+pub struct Reach {
     pub tips: Vec<String>,
     /// How many of the main branch's newest commits it leaves out, and how many objects of its request in all.
     pub margin: u32,

@@ -24,9 +24,9 @@ const LEAST_POINTED_TO: u64 = 8 << 10;
 
 /// The seed is not as it was written.
 #[derive(Debug)]
-pub struct Damaged;
+pub struct DamagedSeed;
 
-impl std::fmt::Display for Damaged {
+impl std::fmt::Display for DamagedSeed {
     fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
         out.write_str("the seed is damaged")
     }
@@ -57,7 +57,7 @@ impl Join {
 
     /// Where the seed's last object ends.
     fn end(&self) -> Result<u64> {
-        self.pack.metadata()?.len().checked_sub(self.hash.bytes() as u64).context(Damaged)
+        self.pack.metadata()?.len().checked_sub(self.hash.bytes() as u64).context(DamagedSeed)
     }
 
     /// For a request that wants all of `seed`, and the `remainder`.
@@ -84,7 +84,7 @@ impl Join {
         for &position in positions.iter().flatten() {
             is_wanted[position] = true;
         }
-        let new_offsets = join.choose_objects(index, &is_wanted).context(Damaged)?;
+        let new_offsets = join.choose_objects(index, &is_wanted).context(DamagedSeed)?;
         for (object, position) in wanted.objects.iter().zip(positions) {
             if position.is_none_or(|position| new_offsets[position].is_none()) {
                 join.remainder.objects.push(object.clone());
@@ -111,9 +111,9 @@ impl Join {
             read_to = offset + (u64::MAX - start.limit());
             let (new_offset, mut data) = (self.copied_bytes, offset..end);
             if let Some(head) = head {
-                let base_offset = offset.checked_sub(head.distance).context(Damaged)?;
+                let base_offset = offset.checked_sub(head.distance).context(DamagedSeed)?;
                 let found = in_order.binary_search_by_key(&base_offset, |&(offset, _)| offset);
-                let base = in_order[found.ok().context(Damaged)?].1;
+                let base = in_order[found.ok().context(DamagedSeed)?].1;
                 if !is_wanted[base] {
                     continue;
                 }
@@ -125,7 +125,7 @@ impl Join {
                     data.start += head.length;
                 }
             }
-            ensure!(data.start < data.end, Damaged);
+            ensure!(data.start < data.end, DamagedSeed);
             self.copy(data);
             self.copied_objects += 1;
             new_offsets[position] = Some(new_offset);
@@ -150,7 +150,7 @@ impl Join {
         if !self.write_remainder(runner, &mut writer)? {
             return Ok(false);
         }
-        let mut source = Source::new(&self.pack);
+        let mut source = SeedReader::new(&self.pack);
         for piece in &self.pieces {
             match piece {
                 Piece::Head(head) => writer.data(head)?,
@@ -161,7 +161,7 @@ impl Join {
             }
         }
         source.read_to(self.pack.metadata()?.len(), |_, _| Ok(()))?;
-        ensure!(source.checksum.finalize() == checksum, Damaged);
+        ensure!(source.checksum.finalize() == checksum, DamagedSeed);
         writer.finish()?;
         Ok(true)
     }
@@ -199,7 +199,7 @@ impl Join {
 }
 
 /// Reads a seed's pack once from start to end, so that its checksum is that of the very bytes that were copied.
-struct Source<'a> {
+struct SeedReader<'a> {
     pack: &'a File,
     checksum: crc32fast::Hasher,
     buffer: Vec<u8>,
@@ -208,7 +208,7 @@ struct Source<'a> {
     offset: u64,
 }
 
-impl<'a> Source<'a> {
+impl<'a> SeedReader<'a> {
     fn new(pack: &'a File) -> Self {
         Self {
             pack,
@@ -223,7 +223,7 @@ impl<'a> Source<'a> {
         while self.offset < end {
             if self.offset == self.buffered.end {
                 let length = self.pack.read_at(&mut self.buffer, self.offset)?;
-                ensure!(length > 0, Damaged);
+                ensure!(length > 0, DamagedSeed);
                 self.checksum.update(&self.buffer[..length]);
                 self.buffered = self.offset..self.offset + length as u64;
             }

@@ -13,7 +13,7 @@ use std::process::Command;
 use anyhow::{Context, Result};
 use fs2::FileExt;
 
-use super::folder::{self, Cost, History, MANIFEST, MISSED, Manifest, Seed, VERSION};
+use super::folder::{self, BuildCost, MANIFEST, MISSED, Manifest, Reach, Seed, VERSION};
 use super::wanted::git;
 use crate::cache::key::Key;
 use crate::cache::part;
@@ -102,7 +102,7 @@ impl<'a> Draft<'a> {
     }
 
     /// Gives it the `name` of a slot, in place of whatever is there.
-    pub fn publish(self, name: &str, hash: Hash, cost: Cost, history: Option<History>) -> Result<()> {
+    pub fn publish(self, name: &str, hash: Hash, cost: BuildCost, history: Option<Reach>) -> Result<()> {
         let mode = self.path.metadata()?.mode() & 0o7777;
         let (mut checksums, mut objects) = (BTreeMap::new(), None);
         for file in fs::read_dir(self.path.join("pack"))? {

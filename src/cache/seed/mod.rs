@@ -13,9 +13,9 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 
-use self::folder::{Cost, History, Seed};
+use self::folder::{BuildCost, Reach, Seed};
 pub use self::folder::{ENDING, is_fresh, open_file};
-use self::join::{Damaged, Join};
+use self::join::{DamagedSeed, Join};
 use self::making::Draft;
 use self::wanted::{Listing, Wanted, lines};
 use super::flight::{Flight, Lead, Role};
@@ -104,7 +104,7 @@ impl Seeds<'_> {
 }
 
 /// Waits for a flight that the process with this id leads.
-pub type Wait<'w> = &'w mut dyn FnMut(&mut Runner, &Flight, u32);
+pub type AwaitFlight<'w> = &'w mut dyn FnMut(&mut Runner, &Flight, u32);
 
 /// One builder's use of the seeds.
 pub struct Seeding<'a> {
@@ -129,7 +129,12 @@ impl<'a> Seeding<'a> {
 
     /// Writes the pack into the empty `part`, and says whether an earlier seed has helped. `None` if git must build it
     /// from scratch after all.
-    pub fn build(&mut self, runner: &mut Runner, part: &mut Part, wait: Wait) -> Result<Option<CacheResult>> {
+    pub fn build(
+        &mut self,
+        runner: &mut Runner,
+        part: &mut Part,
+        wait: AwaitFlight,
+    ) -> Result<Option<CacheResult>> {
         let mut waits = 0;
         loop {
             let seen = self.seeds.all();
@@ -144,13 +149,13 @@ impl<'a> Seeding<'a> {
                 parent = Some(join.seed);
             }
             let (name, _lead) = match self.take_slot(runner, waits < MOST_WAITS)? {
-                Slot::Ours(name, lead) => (name, lead),
-                Slot::Awaited(flight, leader) => {
+                Vacancy::Ours(name, lead) => (name, lead),
+                Vacancy::Awaited(flight, leader) => {
                     wait(runner, &flight, leader);
                     waits += 1;
                     continue;
                 }
-                Slot::NoneFree => return Ok(None),
+                Vacancy::NoneFree => return Ok(None),
             };
             let is_another_newest = self
                 .seeds
@@ -166,7 +171,7 @@ impl<'a> Seeding<'a> {
             }
             let own = Seed::open(&self.seeds.store.folder, name.clone());
             let Some(join) = self.plan(runner, own.into_iter().collect())? else { return Ok(None) };
-            let Cost { to_make, from_scratch } = join.seed.manifest.cost;
+            let BuildCost { to_make, from_scratch } = join.seed.manifest.cost;
             let result = if to_make * 2 <= from_scratch { CacheResult::Seeded } else { CacheResult::Miss };
             return Ok(self.write(runner, part, &join)?.then_some(result));
         }
@@ -229,7 +234,7 @@ impl<'a> Seeding<'a> {
     /// If it returns false, `part` is empty again.
     fn write(&self, runner: &mut Runner, part: &mut Part, join: &Join) -> Result<bool> {
         let is_written = match join.write(runner, part) {
-            Err(error) if error.is::<Damaged>() => {
+            Err(error) if error.is::<DamagedSeed>() => {
                 join.seed.discard(&self.seeds.store.folder);
                 false
             }
@@ -264,7 +269,7 @@ impl<'a> Seeding<'a> {
         {
             return Ok(());
         }
-        if let Slot::Ours(name, _lead) = self.take_slot(runner, true)? {
+        if let Vacancy::Ours(name, _lead) = self.take_slot(runner, true)? {
             self.make(runner, part, &name, Some(worn))?;
         }
         Ok(())
@@ -286,24 +291,24 @@ impl<'a> Seeding<'a> {
     }
 
     /// Takes an empty slot, or else the longest unused.
-    fn take_slot(&self, runner: &mut Runner, may_wait: bool) -> Result<Slot<'a>> {
+    fn take_slot(&self, runner: &mut Runner, may_wait: bool) -> Result<Vacancy<'a>> {
         let cache = &self.seeds.store.folder;
         let mut names: Vec<String> = (0..SLOTS).map(|slot| self.seeds.name(slot)).collect();
         names.sort_by_cached_key(|name| folder::last_used(&cache.path().join(name)));
         for name in names {
             match Flight::elect(cache, &name, &self.landmarks().join(" "))? {
-                Role::Leader(lead) => return Ok(Slot::Ours(name, lead)),
+                Role::Leader(lead) => return Ok(Vacancy::Ours(name, lead)),
                 Role::Follower(flight) => match flight.leader().filter(|_| may_wait) {
                     Some(leader)
                         if self.would_use(runner, &leader.subject.split(' ').collect::<Vec<_>>()) =>
                     {
-                        return Ok(Slot::Awaited(flight, leader.pid));
+                        return Ok(Vacancy::Awaited(flight, leader.pid));
                     }
                     _ => {}
                 },
             }
         }
-        Ok(Slot::NoneFree)
+        Ok(Vacancy::NoneFree)
     }
 
     /// Returns false if it has proved not to be worth keeping.
@@ -320,7 +325,7 @@ impl<'a> Seeding<'a> {
             self.seeds.note_cost(cost);
         }
         let to_make = cost.as_millis() as u64;
-        let cost = Cost {
+        let cost = BuildCost {
             to_make,
             from_scratch: parent.map_or(to_make, |parent| parent.manifest.cost.from_scratch),
         };
@@ -333,7 +338,7 @@ impl<'a> Seeding<'a> {
         Ok(true)
     }
 
-    fn fill(&self, runner: &mut Runner, parent: Option<&Seed>) -> Result<(Draft<'a>, Option<History>)> {
+    fn fill(&self, runner: &mut Runner, parent: Option<&Seed>) -> Result<(Draft<'a>, Option<Reach>)> {
         let mut draft = Draft::begin(self.seeds.store, self.seeds.key)?;
         if let Some(listing) = &self.listing {
             let parent = parent.filter(|parent| parent.is_intact(&self.seeds.store.folder));
@@ -353,11 +358,11 @@ impl<'a> Seeding<'a> {
         }
         let left_out = self.wanted.after(runner, &tips)?.objects.len() as u64;
         let maker = repository_prefix(&self.recipe.folder);
-        Ok((draft, Some(History { tips, margin: self.margin, left_out, maker })))
+        Ok((draft, Some(Reach { tips, margin: self.margin, left_out, maker })))
     }
 }
 
-enum Slot<'a> {
+enum Vacancy<'a> {
     /// The right to fill the slot of this name, while others wait for it.
     Ours(String, Lead<'a>),
     /// The process with this id is making a seed that would be of use.

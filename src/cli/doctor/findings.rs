@@ -6,7 +6,7 @@ use crate::text::printable;
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Level {
+pub enum Severity {
     Ok,
     /// Worth knowing, and right on some servers.
     Note,
@@ -14,8 +14,8 @@ pub enum Level {
 }
 
 #[derive(Serialize, Deserialize)]
-pub struct Finding {
-    pub level: Level,
+pub struct Diagnosis {
+    pub level: Severity,
     pub topic: String,
     pub text: String,
     pub fix: Option<String>,
@@ -24,25 +24,25 @@ pub struct Finding {
 #[derive(Default)]
 pub struct Findings {
     topic: &'static str,
-    pub all: Vec<Finding>,
+    pub all: Vec<Diagnosis>,
 }
 
 impl Findings {
-    pub fn add(&mut self, level: Level, text: String, fix: Option<&str>) {
+    pub fn add(&mut self, level: Severity, text: String, fix: Option<&str>) {
         let (text, fix) = (printable(text.as_bytes()), fix.map(|fix| printable(fix.as_bytes())));
-        self.all.push(Finding { level, topic: self.topic.into(), text, fix });
+        self.all.push(Diagnosis { level, topic: self.topic.into(), text, fix });
     }
 
     pub fn ok(&mut self, text: String) {
-        self.add(Level::Ok, text, None);
+        self.add(Severity::Ok, text, None);
     }
 
     pub fn note(&mut self, text: String, fix: &str) {
-        self.add(Level::Note, text, Some(fix));
+        self.add(Severity::Note, text, Some(fix));
     }
 
     pub fn problem(&mut self, text: String, fix: &str) {
-        self.add(Level::Problem, text, Some(fix));
+        self.add(Severity::Problem, text, Some(fix));
     }
 
     pub fn about(&mut self, topic: &'static str) -> &mut Self {

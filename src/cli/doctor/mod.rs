@@ -19,10 +19,10 @@ use super::view::wrap;
 use crate::control::snapshot::Observer;
 use crate::host::accounts::Accounts;
 use crate::host::running;
-use crate::host::servers::Sort;
+use crate::host::servers::Software;
 use crate::policy::operation::Way;
 use crate::pool::Setup;
-use findings::{Finding, Findings, Level};
+use findings::{Diagnosis, Findings, Severity};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -79,11 +79,11 @@ pub fn run(arguments: &Arguments, setup: &Setup, out: &mut impl Write) -> Result
             &snapshot,
             found().any(|server| server.sort.is_login() && server.leads_to_us),
         );
-        let has_nginx = found().any(|server| server.sort == Sort::Nginx && server.leads_to_us);
+        let has_nginx = found().any(|server| server.sort == Software::Nginx && server.leads_to_us);
         operation::cgi_workers(findings.about("workers"), &snapshot, setup, has_nginx);
     }
 
-    let problems = findings.all.iter().filter(|finding| finding.level == Level::Problem).count();
+    let problems = findings.all.iter().filter(|finding| finding.level == Severity::Problem).count();
     if arguments.json {
         let (state_dir, config) =
             (setup.state_dir.to_string_lossy(), setup.config.path().map(|path| path.to_string_lossy()));
@@ -95,7 +95,7 @@ pub fn run(arguments: &Arguments, setup: &Setup, out: &mut impl Write) -> Result
     Ok(if problems == 0 { 0 } else { FAILED })
 }
 
-fn print_text(findings: &[Finding], problems: usize, out: &mut impl Write) -> Result<()> {
+fn print_text(findings: &[Diagnosis], problems: usize, out: &mut impl Write) -> Result<()> {
     const INDENT: &str = "                  ";
     for finding in findings {
         let level = ["ok", "note", "PROBLEM"][finding.level as usize];

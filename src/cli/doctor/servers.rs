@@ -7,7 +7,7 @@ use crate::control::snapshot::Snapshot;
 use crate::enable::{Proof, prove};
 use crate::host::accounts::Accounts;
 use crate::host::keys::Keys;
-use crate::host::servers::{self, Server, Sort};
+use crate::host::servers::{self, Server, Software};
 use crate::host::sshd::SshdConfig;
 use crate::host::{process, programs, systemd};
 use crate::shim::folder;
@@ -26,8 +26,8 @@ pub struct Tried {
 impl Tried {
     fn serves(&self, way: &str) -> bool {
         match self.server.sort {
-            Sort::Ssh => way == "ssh" || way == "force-command",
-            Sort::Nginx | Sort::Apache => way == "http",
+            Software::Ssh => way == "ssh" || way == "force-command",
+            Software::Nginx | Software::Apache => way == "http",
             sort => way == sort.name(),
         }
     }

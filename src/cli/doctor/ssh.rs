@@ -5,7 +5,7 @@ use crate::control::snapshot::Snapshot;
 use crate::git::executable::{Program, inspect};
 use crate::host::accounts::Accounts;
 use crate::host::keys::Keys;
-use crate::host::sshd::{ENOUGH_STARTUPS, Settings, SshdConfig};
+use crate::host::sshd::{ENOUGH_STARTUPS, SshdConfig, SshdSettings};
 
 pub fn accounts(findings: &mut Findings) {
     let sshd = SshdConfig::read();
@@ -40,7 +40,7 @@ pub fn startups(findings: &mut Findings, snapshot: &Snapshot, has_logins: bool) 
         return;
     }
     let fix = "run `git-throttle enable` for that server, or apply shims/sshd-startups.conf";
-    match Settings::ask("root").ok().and_then(|settings| settings.max_startups()) {
+    match SshdSettings::ask("root").ok().and_then(|settings| settings.max_startups()) {
         Some(count) if count < ENOUGH_STARTUPS => {
             let text =
                 format!("MaxStartups is {count}, so sshd drops clients of a storm before they can queue");

@@ -6,7 +6,7 @@ use std::path::{Path, absolute};
 use anyhow::{Result, ensure};
 use serde::Deserialize;
 
-use super::findings::{Finding, Findings, Level};
+use super::findings::{Diagnosis, Findings, Severity};
 use super::installation::can_write;
 use crate::host::accounts::Accounts;
 use crate::host::tools::{run_as, run_like, streams_of};
@@ -61,15 +61,15 @@ fn logout_clears_shared_memory() -> bool {
 }
 
 #[derive(Deserialize)]
-struct Report {
+struct AccountsReport {
     state_dir: String,
     config: Option<String>,
-    findings: Vec<Finding>,
+    findings: Vec<Diagnosis>,
 }
 
 /// Runs `doctor` as `account`, with only the places that we were given. With a `service` of that account, it has the groups
 /// and the sandbox of that process.
-fn ask(setup: &Setup, account: &str, service: Option<u32>) -> Result<Report> {
+fn ask(setup: &Setup, account: &str, service: Option<u32>) -> Result<AccountsReport> {
     ensure!(nix::unistd::geteuid().is_root(), "only root can act as another account");
     let uid = Accounts::read().named(account).map(|account| account.uid);
     let mut command = match service.zip(uid) {
@@ -91,10 +91,14 @@ pub fn as_account(findings: &mut Findings, setup: &Setup, account: &str, service
     };
     let before = findings.all.len();
     for finding in report.findings {
-        if finding.level == Level::Problem
+        if finding.level == Severity::Problem
             && ["git", "config", "state", "signals"].contains(&finding.topic.as_str())
         {
-            findings.add(Level::Problem, format!("as {account}: {}", finding.text), finding.fix.as_deref());
+            findings.add(
+                Severity::Problem,
+                format!("as {account}: {}", finding.text),
+                finding.fix.as_deref(),
+            );
         }
     }
     let ours = |path: &Path| absolute(path).unwrap_or_default().to_string_lossy().into_owned();

@@ -5,25 +5,25 @@ use anyhow::{Context, Result};
 use crate::cli::view::Group;
 use crate::control::blocking;
 use crate::control::cancel::cancel;
-use crate::pool::blocks::{Sort, Target};
+use crate::pool::blocks::{Target, TargetKind};
 use crate::pool::ending::Fate;
 use crate::pool::{Connection, Setup};
 
 /// It keeps its own copy of the row, since the rows move while the operator reads the question.
-pub enum Action {
+pub enum Order {
     Cancel { client: String, ids: Vec<String> },
-    Block(Sort, String),
+    Block(TargetKind, String),
 }
 
-impl Action {
+impl Order {
     pub fn for_key(key: char, row: &Group) -> Option<Self> {
         match key {
             'c' => Some(Self::Cancel {
                 client: row.client.into(),
                 ids: row.ids.iter().map(|&id| id.into()).collect(),
             }),
-            'b' => Some(Self::Block(Sort::Client, row.client.into())),
-            'r' if !row.repo.is_empty() => Some(Self::Block(Sort::Repo, row.repo.into())),
+            'b' => Some(Self::Block(TargetKind::Client, row.client.into())),
+            'r' if !row.repo.is_empty() => Some(Self::Block(TargetKind::Repo, row.repo.into())),
             _ => None,
         }
     }

@@ -20,7 +20,7 @@ use crate::control::snapshot::{Observer, Snapshot};
 use crate::pool::Setup;
 use crate::sys::fd;
 use crate::text;
-use action::Action;
+use action::Order;
 
 const REFRESH: Duration = Duration::from_secs(1);
 const KEPT: usize = 400;
@@ -28,7 +28,7 @@ const CHARTS: [(&str, Color); 4] =
     [("limit", Color::Blue), ("running", Color::Green), ("queued", Color::Yellow), ("cpu %", Color::Magenta)];
 
 #[derive(Default)]
-struct History {
+struct Trend {
     /// The newest first, one value for each of [`CHARTS`].
     points: VecDeque<[u64; 4]>,
     last_change: Option<(Instant, String)>,
@@ -36,12 +36,12 @@ struct History {
 
 #[derive(Default)]
 struct Screen {
-    histories: BTreeMap<&'static str, History>,
+    histories: BTreeMap<&'static str, Trend>,
     /// Which pool the charts show.
     chosen: usize,
     /// The client, repository and class of the selected row.
     selected: Option<[String; 3]>,
-    asking: Option<Action>,
+    asking: Option<Order>,
     /// What came of the last action.
     result: Option<String>,
 }
@@ -128,7 +128,7 @@ impl Screen {
             }
             (None, KeyCode::Char(key)) => {
                 self.selected = select(position.unwrap_or(0));
-                self.asking = rows.get(position.unwrap_or(0)).and_then(|row| Action::for_key(key, row));
+                self.asking = rows.get(position.unwrap_or(0)).and_then(|row| Order::for_key(key, row));
             }
             _ => {}
         }
@@ -206,7 +206,7 @@ fn pool_table(snapshot: &Snapshot) -> Table<'static> {
         .header(Row::new(["POOL", "STRATEGY", "LIMIT", "RUN", "QUEUE", "REFUSED", "WHY"]).bold())
 }
 
-fn draw_history(frame: &mut Frame, area: Rect, name: &str, history: &History) {
+fn draw_history(frame: &mut Frame, area: Rect, name: &str, history: &Trend) {
     let [caption, charts, _] = Layout::vertical([1, 6, 1].map(Constraint::Length)).areas(area);
     let change = history.last_change.as_ref().map_or(
         "the limit has not changed while watched".into(),

@@ -7,7 +7,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::backoff::{Event, Thresholds};
+use super::backoff::{BackoffEvent, Thresholds};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Settings {
@@ -26,10 +26,10 @@ pub struct State {
 
 impl State {
     /// The limit after `rounds` intervals, and why. Several pass at once when no process was alive.
-    pub fn round(&mut self, limit: u32, rounds: f64, events: &[Event]) -> (u32, String) {
+    pub fn round(&mut self, limit: u32, rounds: f64, events: &[BackoffEvent]) -> (u32, String) {
         if !events.is_empty() {
             self.credit = 0.0;
-            let causes: Vec<String> = events.iter().map(Event::to_string).collect();
+            let causes: Vec<String> = events.iter().map(BackoffEvent::to_string).collect();
             return (limit / 2, format!("backoff: {}", causes.join(", ")));
         }
         let earned = (self.credit + rounds + 1e-9).floor().max(1.0);

@@ -32,12 +32,12 @@ pub struct Thresholds {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Event {
+pub struct BackoffEvent {
     pub signal: Signal,
     share: f64,
 }
 
-impl fmt::Display for Event {
+impl fmt::Display for BackoffEvent {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         let share = percent(self.share);
         match self.signal {
@@ -53,7 +53,7 @@ impl fmt::Display for Event {
 }
 
 impl Thresholds {
-    pub fn events(&self, round: &Sample) -> Vec<Event> {
+    pub fn events(&self, round: &Sample) -> Vec<BackoffEvent> {
         let killed = round.oom_kills.filter(|&kills| kills > 0).map(|_| 1.0);
         // A busy CPU with nobody waiting for it is healthy. Only without PSI can we not tell.
         let saturation = round.cpu.filter(|_| round.cpu_pressure.is_none());
@@ -69,7 +69,7 @@ impl Thresholds {
         ]
         .into_iter()
         .filter_map(|(signal, share, threshold)| {
-            (share? >= threshold?).then_some(Event { signal, share: share? })
+            (share? >= threshold?).then_some(BackoffEvent { signal, share: share? })
         })
         .collect()
     }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use bytemuck::{Pod, Zeroable};
 
-use super::backoff::Event;
+use super::backoff::BackoffEvent;
 use super::sample::{Round, Sample};
 use super::{adaptive, aimd};
 use crate::policy::rules::{Rules, Strategy};
@@ -67,7 +67,7 @@ impl Controller {
     }
 
     /// Takes in one sample, and returns the backoff events that it set off.
-    pub fn observe(&mut self, rules: &Rules, sample: &Sample) -> Vec<Event> {
+    pub fn observe(&mut self, rules: &Rules, sample: &Sample) -> Vec<BackoffEvent> {
         self.conform(&rules.strategy);
         let interval = rules.interval.as_secs_f64();
         let seconds = sample.seconds.unwrap_or(interval);

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail};
 
-use super::table::Table;
+use super::table::TableFile;
 use super::tickets::Tickets;
 use super::wake::Waker;
 use crate::host::process::upload_pack_above;
@@ -16,7 +16,7 @@ const MOST_RESTARTS: u32 = 8;
 
 pub struct Files {
     pub folder: Folder,
-    pub table: Table,
+    pub table: TableFile,
     pub tickets: Tickets,
 }
 
@@ -46,7 +46,7 @@ pub fn is_alive(entry: &Entry, tickets: &Tickets, folder: &Folder) -> io::Result
 
 impl Files {
     pub fn open(folder: Folder) -> Result<Self> {
-        let table = Table::open(&folder).with_context(|| unusable(folder.path()))?;
+        let table = TableFile::open(&folder).with_context(|| unusable(folder.path()))?;
         let tickets = Tickets::open(&folder).with_context(|| unusable(folder.path()))?;
         Ok(Self { folder, table, tickets })
     }
@@ -54,7 +54,7 @@ impl Files {
     /// Opens whatever has taken the place of a file that was deleted.
     pub fn reopen(&mut self) -> Result<()> {
         self.folder = Folder::open_or_make(self.folder.path())?;
-        self.table = Table::open(&self.folder)?;
+        self.table = TableFile::open(&self.folder)?;
         Ok(self.tickets.reopen(&self.folder)?)
     }
 

@@ -8,7 +8,7 @@ use serde::Serialize;
 use strum::EnumCount;
 
 use crate::config::{Machine, Plan};
-use crate::host::Counters;
+use crate::host::KernelCounters;
 use crate::policy::operation::{Operation, Way};
 use crate::policy::pool::Pool;
 use crate::policy::table::Shared;
@@ -53,8 +53,8 @@ pub struct Header {
     pub machine: Machine,
     pub programs_counted: Moment,
     /// The kernel's counters at the last sample, and at the last reading of the load.
-    pub sampled: Counters,
-    pub load_counters: Counters,
+    pub sampled: KernelCounters,
+    pub load_counters: KernelCounters,
     /// From the last sample; negative if unknown.
     pub cpu: f64,
     pub memory: f64,

@@ -1,6 +1,6 @@
 //! The files of the state folder, and their formats.
 
-pub mod accounts;
+pub mod balances;
 pub mod files;
 pub mod header;
 pub mod labels;

@@ -6,7 +6,7 @@ use bytemuck::{Pod, Zeroable};
 use serde::{Deserialize, Serialize};
 use strum::{FromRepr, IntoStaticStr};
 
-use crate::history::{End, Sort};
+use crate::history::{End, RecordKind};
 use crate::policy::buckets::WaitReason;
 use crate::policy::machine::Decision;
 use crate::policy::operation::{CGI_SERVICE, Kind, Operation};
@@ -37,7 +37,7 @@ pub struct Notes {
     pub overhead_micros: u32,
     /// How long it ran, if a meter has watched it to its end.
     pub metered_micros: u32,
-    /// A [`Sort`], an [`End`], a [`Would`] and a [`WaitReason`].
+    /// A [`RecordKind`], an [`End`], a [`Would`] and a [`WaitReason`].
     pub sort: u8,
     pub end: u8,
     pub would: u8,
@@ -57,14 +57,14 @@ pub struct Notes {
 impl Notes {
     pub fn of(operation: &Operation) -> Self {
         let sort = match operation.kind {
-            Kind::Listing | Kind::PushListing | Kind::Fetch => Sort::Listing,
-            Kind::WholeFetch => Sort::Fetch,
-            Kind::Push => Sort::Push,
-            Kind::Archive if operation.service.ends_with("archive") => Sort::Archive,
-            Kind::Walk => Sort::Page,
-            Kind::Archive if operation.service == CGI_SERVICE => Sort::Page,
-            Kind::Gc => Sort::Gc,
-            Kind::Archive | Kind::Command => Sort::Command,
+            Kind::Listing | Kind::PushListing | Kind::Fetch => RecordKind::Listing,
+            Kind::WholeFetch => RecordKind::Fetch,
+            Kind::Push => RecordKind::Push,
+            Kind::Archive if operation.service.ends_with("archive") => RecordKind::Archive,
+            Kind::Walk => RecordKind::Page,
+            Kind::Archive if operation.service == CGI_SERVICE => RecordKind::Page,
+            Kind::Gc => RecordKind::Gc,
+            Kind::Archive | Kind::Command => RecordKind::Command,
         };
         Self {
             arrived_ms: unix_ms(),

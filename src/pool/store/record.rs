@@ -9,7 +9,7 @@ use crate::policy::entry::Entry;
 /// crosses a page.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-pub struct Record {
+pub struct Cell {
     bytes: [u8; 124],
     checksum: u32,
 }
@@ -18,7 +18,7 @@ pub struct Record {
 #[derive(Debug, PartialEq)]
 pub struct Damaged;
 
-impl Record {
+impl Cell {
     pub fn encode(entry: Option<&Entry>) -> Self {
         let mut bytes = [0; _];
         if let Some(entry) = entry {
@@ -60,17 +60,17 @@ mod tests {
     #[test]
     fn an_entry_comes_back_as_it_was_stored() {
         for stored in [None, Some(entry())] {
-            assert_eq!(Record::encode(stored.as_ref()).decode(), Ok(stored));
+            assert_eq!(Cell::encode(stored.as_ref()).decode(), Ok(stored));
         }
     }
 
     #[test]
     fn zeros_a_flipped_bit_and_an_unknown_value_are_damage() {
-        let sound = Record::encode(Some(&entry()));
+        let sound = Cell::encode(Some(&entry()));
         let mut flipped = sound;
         flipped.bytes[std::mem::offset_of!(Entry, state)] ^= 16;
-        let unknown = Record { checksum: crc32fast::hash(&flipped.bytes), ..flipped };
-        for record in [Record::zeroed(), flipped, unknown] {
+        let unknown = Cell { checksum: crc32fast::hash(&flipped.bytes), ..flipped };
+        for record in [Cell::zeroed(), flipped, unknown] {
             assert_eq!(record.decode(), Err(Damaged));
         }
     }

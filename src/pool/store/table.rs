@@ -12,7 +12,7 @@ use bytemuck::{Zeroable, bytes_of, bytes_of_mut, cast_slice, cast_slice_mut};
 use nix::fcntl::OFlag;
 
 use super::header::Header;
-use super::record::{Damaged, Record};
+use super::record::{Cell, Damaged};
 use crate::host::priority::is_lowered;
 use crate::policy::entry::Entry;
 use crate::policy::order::Flows;
@@ -41,15 +41,15 @@ const PATIENCE_WITH_THE_LOWERED: Duration = Duration::from_millis(10);
 const LONGEST_WAIT: Duration = Duration::from_secs(15);
 
 fn offset_of_seat(seat: usize) -> u64 {
-    (SEATS_START + seat * size_of::<Record>()) as u64
+    (SEATS_START + seat * size_of::<Cell>()) as u64
 }
 
 /// Goes through `count` records, starting with those that have been read already.
 fn for_each_record(
     file: &File,
-    mut records: Vec<Record>,
+    mut records: Vec<Cell>,
     count: usize,
-    mut see: impl FnMut(&Record),
+    mut see: impl FnMut(&Cell),
 ) -> io::Result<()> {
     let mut seen = 0;
     loop {
@@ -58,14 +58,14 @@ fn for_each_record(
         if seen == count {
             return Ok(());
         }
-        records.resize((count - seen).min(RECORDS_AT_ONCE), Record::zeroed());
+        records.resize((count - seen).min(RECORDS_AT_ONCE), Cell::zeroed());
         let length = file.read_at(cast_slice_mut(&mut records), offset_of_seat(seen))?;
-        records[length / size_of::<Record>()..].fill(Record::zeroed());
+        records[length / size_of::<Cell>()..].fill(Cell::zeroed());
     }
 }
 
 /// The file, and this process's copy of what it held when last read.
-pub struct Table {
+pub struct TableFile {
     file: File,
     /// Boxed: moving it about on the stack would touch several more pages.
     pub header: Box<Header>,
@@ -77,7 +77,7 @@ pub struct Table {
     pub is_lowered: bool,
 }
 
-impl Table {
+impl TableFile {
     pub fn open(folder: &Folder) -> io::Result<Self> {
         Ok(Self {
             file: folder.shared_file(NAME)?,
@@ -139,8 +139,8 @@ impl Table {
     }
 
     /// Reads the header, and returns the first records.
-    fn read_start(&mut self) -> io::Result<Vec<Record>> {
-        let mut records = vec![Record::zeroed(); FIRST_RECORDS];
+    fn read_start(&mut self) -> io::Result<Vec<Cell>> {
+        let mut records = vec![Cell::zeroed(); FIRST_RECORDS];
         let mut first_gap = [0; FLOWS_START - size_of::<Header>()];
         let mut second_gap = [0; SEATS_START - FLOWS_START - size_of::<Flows>()];
         let (header, flows) = (bytes_of_mut(&mut *self.header), bytes_of_mut(&mut *self.flows));
@@ -175,7 +175,7 @@ impl Table {
         if self.header.needs_repair != 0 || seat >= self.header.seats as usize {
             return Ok(None);
         }
-        let mut record = Record::zeroed();
+        let mut record = Cell::zeroed();
         self.file.read_at(bytes_of_mut(&mut record), offset_of_seat(seat))?;
         Ok(record.decode().unwrap_or(None))
     }
@@ -211,7 +211,7 @@ impl Table {
     }
 
     pub fn write_seat(&self, seat: usize, entry: Option<&Entry>) -> io::Result<()> {
-        self.file.write_all_at(bytes_of(&Record::encode(entry)), offset_of_seat(seat))
+        self.file.write_all_at(bytes_of(&Cell::encode(entry)), offset_of_seat(seat))
     }
 
     pub fn write_header(&mut self) -> io::Result<()> {
@@ -226,8 +226,8 @@ impl Table {
         self.read()?;
         self.header.needs_repair = 1;
         self.header.seal();
-        let records: Vec<Record> =
-            (0..self.seats.count()).map(|seat| Record::encode(self.seats.get(seat))).collect();
+        let records: Vec<Cell> =
+            (0..self.seats.count()).map(|seat| Cell::encode(self.seats.get(seat))).collect();
         let name = format!("{NAME}.{}.{}", std::process::id(), Moment::now().0);
         let copy = folder.file(&name, OFlag::O_WRONLY | OFlag::O_CREAT | OFlag::O_EXCL)?;
         let replaced = (copy.write_all_at(bytes_of(&*self.header), 0))

@@ -1,7 +1,7 @@
-//! The account of each client and class that has a budget. The file has a fixed size, and is opened only for those.
+//! The balance of each client and class that has a budget. The file has a fixed size, and is opened only for those.
 //!
 //! Clients that are known only by an address have half of it, so that no number of them can push a named client out. In
-//! each half the smallest debt makes way, and an account that is used up never does.
+//! each half the smallest debt makes way, and a balance that is used up never does.
 
 use std::fs::File;
 use std::io;
@@ -12,7 +12,7 @@ use bytemuck::{Pod, Zeroable};
 use nix::fcntl::OFlag;
 
 use crate::config::LONGEST_NAME;
-use crate::policy::budget::{Account, Amounts, Budget, Per};
+use crate::policy::budget::{Amounts, Balance, Budget, Per};
 use crate::policy::pattern::Requester;
 use crate::sys::clock::Moment;
 use crate::sys::folder::Folder;
@@ -27,18 +27,18 @@ const LOCK_PATIENCE: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-pub struct Slot {
+pub struct StoredBalance {
     key: u64,
-    pub account: Account,
+    pub balance: Balance,
     /// When all of it will have been earned back, and until when it lets no clone in.
     full_at: Moment,
     used_up_until: Moment,
     class: [u8; LONGEST_NAME],
-    /// Empty for the account of a whole class.
+    /// Empty for the balance of a whole class.
     client: [u8; 128],
 }
 
-impl Slot {
+impl StoredBalance {
     pub fn class(&self) -> String {
         unpadded(&self.class)
     }
@@ -48,15 +48,15 @@ impl Slot {
     }
 }
 
-/// Whose account it is.
+/// Whose balance it is.
 #[derive(Clone)]
-pub struct Owner {
+pub struct Payer {
     class: String,
     client: String,
     is_anonymous: bool,
 }
 
-impl Owner {
+impl Payer {
     pub fn of(class: &str, budget: &Budget, requester: &Requester) -> Self {
         let is_own = budget.per == Per::Client;
         let client = if is_own { requester.client.clone() } else { String::new() };
@@ -70,67 +70,70 @@ impl Owner {
     fn offset(&self) -> u64 {
         let set = u64::from(self.is_anonymous) * SETS
             + u64::from(crc32fast::hash(&self.key().to_le_bytes())) % SETS;
-        set * size_of::<[Slot; WAYS]>() as u64
+        set * size_of::<[StoredBalance; WAYS]>() as u64
     }
 }
 
 /// Locked until it is dropped.
-pub struct Accounts(File);
+pub struct Balances(File);
 
-impl Accounts {
+impl Balances {
     pub fn open(folder: &Folder) -> io::Result<Self> {
         let file = folder.shared_file(NAME)?;
         flock_within(&file, LOCK_PATIENCE)?;
         Ok(Self(file))
     }
 
-    fn set(&self, owner: &Owner) -> io::Result<[Slot; WAYS]> {
-        let mut set = [Slot::zeroed(); WAYS];
+    fn set(&self, owner: &Payer) -> io::Result<[StoredBalance; WAYS]> {
+        let mut set = [StoredBalance::zeroed(); WAYS];
         self.0.read_at(bytemuck::bytes_of_mut(&mut set), owner.offset())?;
         Ok(set)
     }
 
-    pub fn get(&self, owner: &Owner) -> io::Result<Account> {
+    pub fn get(&self, owner: &Payer) -> io::Result<Balance> {
         let found = self.set(owner)?.into_iter().find(|slot| slot.key == owner.key());
-        Ok(found.map_or(Account::zeroed(), |slot| slot.account))
+        Ok(found.map_or(Balance::zeroed(), |slot| slot.balance))
     }
 
-    pub fn charge(&self, owner: &Owner, budget: &Budget, amounts: Amounts, now: Moment) -> io::Result<()> {
+    pub fn charge(&self, owner: &Payer, budget: &Budget, amounts: Amounts, now: Moment) -> io::Result<()> {
         let (set, key) = (self.set(owner)?, owner.key());
         let candidates =
             set.iter().enumerate().filter(|(_, slot)| slot.key == key || slot.used_up_until <= now);
         let Some((way, old)) = candidates.min_by_key(|(_, slot)| (slot.key != key, slot.full_at)) else {
             return Ok(());
         };
-        let mut account = if old.key == key { old.account } else { Account::zeroed() };
-        budget.charge(&mut account, amounts, now);
-        let slot = Slot {
+        let mut balance = if old.key == key { old.balance } else { Balance::zeroed() };
+        budget.charge(&mut balance, amounts, now);
+        let slot = StoredBalance {
             key,
-            account,
-            full_at: now.after(budget.time_to_fill(&account, now)),
+            balance,
+            full_at: now.after(budget.time_to_fill(&balance, now)),
             used_up_until: budget
-                .overdraft(&account, true, now)
+                .overdraft(&balance, true, now)
                 .map_or(Moment::NEVER, |overdraft| now.after(overdraft.wait)),
             class: padded(owner.class.as_bytes()),
             client: padded(owner.client.as_bytes()),
         };
-        self.0.write_all_at(bytemuck::bytes_of(&slot), owner.offset() + (way * size_of::<Slot>()) as u64)
+        self.0.write_all_at(
+            bytemuck::bytes_of(&slot),
+            owner.offset() + (way * size_of::<StoredBalance>()) as u64,
+        )
     }
 
-    fn slots(file: &File) -> Vec<Slot> {
-        let mut slots = vec![Slot::zeroed(); 2 * SETS as usize * WAYS];
+    fn slots(file: &File) -> Vec<StoredBalance> {
+        let mut slots = vec![StoredBalance::zeroed(); 2 * SETS as usize * WAYS];
         let _ = file.read_at(bytemuck::cast_slice_mut(&mut slots), 0);
         slots
     }
 
     /// Those that are not full.
-    pub fn read_all(folder: &Folder, now: Moment) -> Vec<Slot> {
+    pub fn read_all(folder: &Folder, now: Moment) -> Vec<StoredBalance> {
         let mut slots = folder.file(NAME, OFlag::O_RDONLY).map(|file| Self::slots(&file)).unwrap_or_default();
         slots.retain(|slot| slot.full_at > now);
         slots
     }
 
-    /// Returns how many accounts it has erased.
+    /// Returns how many balances it has erased.
     pub fn erase(folder: &Folder, is_theirs: impl Fn(&str) -> bool) -> io::Result<usize> {
         if folder.stat(NAME).is_err() {
             return Ok(0);
@@ -138,7 +141,10 @@ impl Accounts {
         let (Self(file), mut erased) = (Self::open(folder)?, 0);
         for (index, slot) in Self::slots(&file).iter().enumerate() {
             if slot.client[0] != 0 && is_theirs(&slot.client()) {
-                file.write_all_at(bytemuck::bytes_of(&Slot::zeroed()), (index * size_of::<Slot>()) as u64)?;
+                file.write_all_at(
+                    bytemuck::bytes_of(&StoredBalance::zeroed()),
+                    (index * size_of::<StoredBalance>()) as u64,
+                )?;
                 erased += 1;
             }
         }
@@ -155,20 +161,20 @@ mod tests {
     fn a_million_addresses_take_bounded_room_and_wash_out_no_known_debt() {
         let scratch = tempfile::tempdir().unwrap();
         let folder = Folder::open_or_make(scratch.path()).unwrap();
-        let (accounts, now) = (Accounts::open(&folder).unwrap(), Moment(1));
+        let (balances, now) = (Balances::open(&folder).unwrap(), Moment(1));
         let clones = Some(Rate { amount: 5.0, period: Duration::from_secs(3600), written: String::new() });
         let budget = Budget { cpu: None, clones, bytes: None, per: Per::Client };
         let owner =
-            |client: &str, is_anonymous| Owner { class: "all".into(), client: client.into(), is_anonymous };
+            |client: &str, is_anonymous| Payer { class: "all".into(), client: client.into(), is_anonymous };
         let known = [(owner("alice", false), 1.0), (owner("192.0.2.1", true), 5.0)];
         for (owner, clones) in &known {
-            accounts.charge(owner, &budget, [0.0, *clones, 0.0], now).unwrap();
+            balances.charge(owner, &budget, [0.0, *clones, 0.0], now).unwrap();
         }
         for number in 0..1_000_000 {
             let clones = if number % 2 == 0 { 1.0 } else { 9.0 };
-            accounts.charge(&owner(&number.to_string(), true), &budget, [0.0, clones, 0.0], now).unwrap();
+            balances.charge(&owner(&number.to_string(), true), &budget, [0.0, clones, 0.0], now).unwrap();
         }
-        let left = known.map(|(owner, _)| budget.left(&accounts.get(&owner).unwrap(), now).next().unwrap().1);
+        let left = known.map(|(owner, _)| budget.left(&balances.get(&owner).unwrap(), now).next().unwrap().1);
         assert_eq!(left, [4.0, 0.0]);
         assert!(folder.stat(NAME).unwrap().st_size < 4 << 20);
     }
