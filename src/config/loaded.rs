@@ -36,6 +36,12 @@ impl Config {
         )
     }
 
+    /// The same, for a TOML file.
+    pub fn of_toml(bytes: &[u8]) -> Self {
+        let document = super::toml::parse(&decode::text(bytes));
+        Self::new(Source::Search { user_folder: None }, file::ConfigFiles::default(), document)
+    }
+
     fn new(source: Source, found: file::ConfigFiles, mut document: Document) -> Self {
         let mut reader = Reader::new(&document);
         let general = General::read(&mut reader);

@@ -1,5 +1,8 @@
 //! How the executable starts, and how one copy of it recognises another.
 
+use std::ffi::{CStr, OsStr, OsString, c_char, c_int};
+use std::os::unix::ffi::OsStrExt;
+
 /// Stands in the first page of every git-throttle executable, whatever its version or file name.
 pub const MARK: [u8; 16] = *b"git-throttle\0shm";
 
@@ -18,6 +21,17 @@ impl Note {
         Self { name_size: 4, description_size: 16, kind: 0x6774, name: *b"GTH\0", description: MARK };
 }
 
+/// Without Rust's start-up code, `std::env::args` works only with glibc.
+///
+/// # Safety
+///
+/// `count` and `words` must be what the C `main` was given.
+pub unsafe fn arguments(count: c_int, words: *const *const c_char) -> Vec<OsString> {
+    // SAFETY: there are `count` pointers, each to a string that ends in a null.
+    let word = |index: usize| unsafe { CStr::from_ptr(*words.add(index)) };
+    (0..count as usize).map(|index| OsStr::from_bytes(word(index).to_bytes()).to_owned()).collect()
+}
+
 /// Defines the C `main` of a `#![no_main]` binary.
 ///
 /// Rust's own start-up ignores SIGPIPE and reopens closed standard streams. Git would inherit both.
@@ -31,9 +45,14 @@ macro_rules! entry_point {
 
         #[allow(unsafe_code)]
         #[unsafe(no_mangle)]
-        extern "C" fn main() -> ::std::ffi::c_int {
+        unsafe extern "C" fn main(
+            count: ::std::ffi::c_int,
+            words: *const *const ::std::ffi::c_char,
+        ) -> ::std::ffi::c_int {
             ::std::hint::black_box(&NOTE);
-            ::std::ffi::c_int::from($main())
+            // SAFETY: these are the arguments of the C `main`.
+            let argv = unsafe { $crate::sys::entry::arguments(count, words) };
+            ::std::ffi::c_int::from($main(argv))
         }
     };
 }

@@ -30,13 +30,14 @@ pub fn set_time_slice(thread: u32, length: Duration) {
     unsafe { libc::syscall(libc::SYS_sched_setattr, thread, &attributes, 0) };
 }
 
+/// This and [`schedule_as_idle`] ask the kernel directly, since musl's functions of these names always fail.
 pub fn is_idle(thread: u32) -> bool {
     // SAFETY: it has no preconditions.
-    unsafe { libc::sched_getscheduler(thread as libc::pid_t) == libc::SCHED_IDLE }
+    unsafe { libc::syscall(libc::SYS_sched_getscheduler, thread) == libc::c_long::from(libc::SCHED_IDLE) }
 }
 
 pub fn schedule_as_idle(thread: u32) {
-    let parameters = libc::sched_param { sched_priority: 0 };
-    // SAFETY: the parameters outlive the call, which only reads them.
-    unsafe { libc::sched_setscheduler(thread as libc::pid_t, libc::SCHED_IDLE, &parameters) };
+    let priority: libc::c_int = 0;
+    // SAFETY: the kernel's `sched_param` is this one integer, which outlives the call.
+    unsafe { libc::syscall(libc::SYS_sched_setscheduler, thread, libc::SCHED_IDLE, &priority) };
 }

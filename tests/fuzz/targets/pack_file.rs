@@ -1,0 +1,20 @@
+#![no_main]
+
+use git_throttle::git::pack_file::{Base, DeltaHead, Hash, Index};
+
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    if let Ok(Some(head)) = DeltaHead::read(&mut &bytes[..]) {
+        assert_eq!(head.with_base(Base::Back(head.distance)), bytes[..head.length as usize]);
+    }
+    // With a good start and a small count, so that the tables behind it are reached.
+    let count = u32::from(bytes.first().copied().unwrap_or(0) % 8);
+    let start = [&b"\xfftOc\0\0\0\x02"[..], &count.to_be_bytes().repeat(256)].concat();
+    for file in [bytes.to_vec(), [&start, bytes].concat()] {
+        let Ok(index) = Index::parse(file, Hash::Sha1) else { continue };
+        for position in 0..index.count() {
+            let _ = index.offset(position);
+            let id = index.id(position);
+            assert!(index.position(id).is_none_or(|found| index.id(found) == id));
+        }
+    }
+});
