@@ -8,7 +8,7 @@ usage: ./install.sh [--prefix DIR] [--shared GROUP] [--binary FILE] [--uninstall
 
   --prefix DIR     binary in DIR/bin, shims in DIR/libexec/git-throttle (default /usr/local)
   --shared GROUP   one pool, in /run/git-throttle, for all accounts in GROUP (needs root)
-  --binary FILE    install this executable instead of building one
+  --binary FILE    install this executable [default: the tarball's own, or else one built with cargo]
   --uninstall      remove what was installed under DIR; config files and the history stay.
                    It undoes `enable`, removes the cached packs, and stops if a server still needs it.
                    With --shared, its tmpfiles.d entry goes too
@@ -88,9 +88,10 @@ each_file() {
     "$1" contrib/completions/git-throttle.zsh zsh/site-functions/_git-throttle
     "$1" contrib/completions/git-throttle.fish fish/vendor_completions.d/git-throttle.fish
     "$1" CHANGELOG.md git-throttle/CHANGELOG.md
+    "$1" SECURITY.md git-throttle/SECURITY.md
     for path in "$source"/shims/* "$source"/contrib/*.* "$source"/contrib/haproxy/* "$source"/contrib/prometheus/* \
         "$source"/contrib/container/* "$source"/docs/*; do
-        case $path in *.test.yml) continue ;; esac
+        case $path in *.test.yml | */release.sh) continue ;; esac
         name=${path#"$source"/}
         "$1" "$name" "git-throttle/${name#contrib/}"
     done
@@ -131,9 +132,11 @@ if [ -n "$group" ] && [ -z "$destdir" ]; then
     [ ! -L "$state" ] || die "$state is a symlink; remove it first"
 fi
 
-if [ -z "$binary" ]; then
+if [ -z "$binary" ] && [ -f "$source/git-throttle" ]; then
+    binary=$source/git-throttle
+elif [ -z "$binary" ]; then
     command -v cargo >/dev/null ||
-        die "cargo is not on PATH; build with 'cargo build --release', then pass --binary target/*/release/git-throttle"
+        die "cargo is not on PATH; use a release's tarball, or build with 'cargo build --release', then pass --binary target/*/release/git-throttle"
     scratch=$(mktemp -d)
     trap 'rm -rf "$scratch"' EXIT
     # From the source folder, whose .cargo/config.toml makes the build static.

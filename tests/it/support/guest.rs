@@ -11,7 +11,7 @@ const BOOT: &str = r#"
 mount -t tmpfs guest /mnt
 mkdir /mnt/project
 cp -a /etc /mnt/etc
-cp -a "$1/install.sh" "$1/CHANGELOG.md" "$1/shims" "$1/man" "$1/contrib" "$1/docs" /mnt/project
+cp -a "$1/install.sh" "$1"/*.md "$1/shims" "$1/man" "$1/contrib" "$1/docs" /mnt/project
 cp "$2" /mnt/binary
 [ -z "$3" ] || cp "$3" /mnt
 mkdir -p /mnt/tools "$1/target/tools"
