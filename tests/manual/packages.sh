@@ -14,7 +14,7 @@ cd "$scratch"
 
 tar -xf "$files"/*-"$(uname -m)"-linux.tar.gz
 # With no compiler on PATH.
-PATH=/usr/bin:/bin ./git-throttle-*/install.sh --prefix "$scratch/tarball"
+PATH=/usr/bin:/bin sh ./git-throttle-*/install.sh --prefix "$scratch/tarball"
 shell/local.sh "$scratch/tarball/bin/git-throttle"
 
 cat >in-namespace <<'END'
