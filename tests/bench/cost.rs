@@ -21,13 +21,16 @@ const SEM_EVERY: usize = 100;
 const AT_REST: Duration = Duration::from_secs(30);
 const ONE_TICKET: &str = "[hosting]\nstrategy = 'fixed'\nfixed.limit = 1\nqueue.max = 4000";
 
-pub fn all(bench: &Bench) -> Result<()> {
+fn has_sem() -> bool {
     let has_sem = Command::new("sem").arg("--version").output().is_ok();
     if !has_sem {
         eprintln!("GNU sem is missing (Debian: parallel), so it is left out");
     }
-    uncontended(bench, has_sem)?;
-    handover(bench, has_sem)?;
+    has_sem
+}
+
+pub fn queue(bench: &Bench) -> Result<()> {
+    handover(bench, has_sem())?;
     long_queue(bench)
 }
 
@@ -103,7 +106,7 @@ pub fn race(
     Ok(medians.iter().map(|time| time / medians[0]).collect())
 }
 
-fn uncontended(bench: &Bench, has_sem: bool) -> Result<()> {
+pub fn uncontended(bench: &Bench) -> Result<()> {
     let tiny = bench.rig.path("tiny.git");
     sample::make(&bench.rig.git, &tiny, 6)?;
     let plain = Server::new(bench, &Contender::plain())?;
@@ -125,7 +128,9 @@ fn uncontended(bench: &Bench, has_sem: bool) -> Result<()> {
         ("`flock -F`", around_git(with_flock(bench, &plain))?),
         ("an empty static wrapper", around_git(plain.command(empty_wrapper(bench)?))?),
     ]);
-    commands.extend(has_sem.then_some((SEM, around_git(with_sem(bench, &plain))?)));
+    if has_sem() {
+        commands.push((SEM, around_git(with_sem(bench, &plain))?));
+    }
     commands.iter_mut().for_each(|(_, command)| _ = command.arg("--advertise-refs").arg(&tiny));
     let ratios = race("One uncontended ref advertisement", commands, ROUNDS, Path::new("/dev/null"))?;
     target("shim, to flock -F", ratios[1] / ratios[3], 0.0..=1.05);

@@ -32,6 +32,8 @@ const COMMITS: u32 = 17_500;
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Part {
+    /// Every other part
+    All,
     Small,
     Hog,
     Heavy,
@@ -46,14 +48,15 @@ enum Part {
     Classes,
     History,
     Cost,
+    Queue,
 }
 
 #[derive(Parser)]
 pub struct Options {
-    /// What to measure [default: everything]
+    /// What to measure [default: the README's figures, with one run each]
     parts: Vec<Part>,
-    /// The kind of host to imitate. All but the first need root
-    #[arg(long, default_value = "autogroups")]
+    /// The kind of host to imitate. All but the first need root [default: one-group for root]
+    #[arg(long, default_value = if nix::unistd::geteuid().is_root() { "one-group" } else { "autogroups" }, hide_default_value = true)]
     host: host::Host,
     /// A repository of your own, which is only read
     #[arg(long)]
@@ -80,6 +83,20 @@ pub struct Options {
 }
 
 impl Options {
+    /// With no part named, they are narrowed to what the README shows.
+    fn read() -> Self {
+        let mut options = Self::parse();
+        if options.parts.contains(&Part::All) {
+            options.parts = Part::value_variants().to_vec();
+        } else if options.parts.is_empty() {
+            options.parts = vec![Part::Small, Part::Heavy, Part::Slow, Part::Hog, Part::Cache, Part::Cost, Part::Fleet, Part::Forge];
+            options.repeats = 1;
+            options.storms = vec!["shallow fetches".into()];
+            options.only = ["plain git", "default", "git-throttle"].map(String::from).into();
+        }
+        options
+    }
+
     fn wants(&self, contender: &str) -> bool {
         self.only.is_empty() || self.only.iter().any(|name| name == contender)
     }
@@ -95,7 +112,7 @@ pub struct Bench {
 }
 
 fn main() -> Result<()> {
-    let options = Options::parse();
+    let options = Options::read();
     // A copy, as every installer makes: the linker's own output lies in the page cache in smaller pieces.
     let installed = tempfile::tempdir()?;
     fs::copy(BINARY, installed.path().join("git-throttle"))?;
@@ -138,9 +155,9 @@ fn main() -> Result<()> {
 
     let (plain, bitmaps) = (client::Repo::at(&rig, plain)?, client::Repo::at(&rig, bitmaps)?);
     let bench = Bench { options, binary: installed.path().join("git-throttle"), rig, cpus, plain, bitmaps };
-    let all = Part::value_variants();
-    for part in if bench.options.parts.is_empty() { all } else { &bench.options.parts } {
+    for part in &bench.options.parts {
         match part {
+            Part::All => Ok(()),
             Part::Small => small::all(&bench),
             Part::Hog => hog::clone_beside_it(&bench),
             Part::Heavy => workloads::heavy(&bench),
@@ -154,7 +171,8 @@ fn main() -> Result<()> {
             Part::Overhead => seeds::overhead(&bench),
             Part::Classes => classes::all(&bench),
             Part::History => history::reading(&bench),
-            Part::Cost => cost::all(&bench),
+            Part::Cost => cost::uncontended(&bench),
+            Part::Queue => cost::queue(&bench),
         }?;
     }
     Ok(())

@@ -1,6 +1,9 @@
 //! The manual, the samples and the completions match the program.
 
+use std::collections::BTreeMap;
+
 use clap::CommandFactory;
+use git_throttle::config::Config;
 
 use crate::support::*;
 
@@ -42,15 +45,131 @@ fn the_command_page_has_every_command_and_flag_and_no_others() {
     }
 }
 
-#[test]
-fn the_config_page_has_every_key() {
-    let text = page("man/git-throttle.5");
-    for key in Sandbox::new("").json("config")["settings"].as_object().unwrap().keys() {
-        let tables =
-            ["hosting.", "refs.", "backoff.", "history.", "pack_objects_limiting.", "pack_objects_cache."];
-        let name = tables.iter().find_map(|table| key.strip_prefix(table)).unwrap_or(key);
-        has(&text, &format!("\\fB{name}\\fR"));
+/// A key as a page shows it, with the name of its table in front.
+struct Shown {
+    key: String,
+    value: String,
+    is_an_example: bool,
+}
+
+fn keys_of_the_man_page() -> Vec<Shown> {
+    let (mut table, mut shown) = (String::new(), Vec::new());
+    for line in page("man/git-throttle.5").lines() {
+        if let Some(name) = line.strip_prefix(".SH [") {
+            table = format!("{}.", name.trim_matches(['[', ']']));
+        } else if let Some((key, value)) = line.strip_prefix("\\fB").and_then(|rest| rest.split_once("\\fR = ")) {
+            let example = value.strip_prefix("\\fI").and_then(|rest| rest.strip_suffix("\\fR"));
+            let value = example.unwrap_or(value).into();
+            shown.push(Shown { key: format!("{table}{key}"), value, is_an_example: example.is_some() });
+        }
     }
+    shown
+}
+
+fn keys_of_the_shipped_file() -> Vec<Shown> {
+    let (mut table, mut shown) = (String::new(), Vec::new());
+    for line in read(project("contrib/config.toml")).lines().filter_map(|line| line.strip_prefix('#')) {
+        if let Some(name) = line.strip_prefix('[') {
+            table = name.replace(']', ".");
+        } else if let Some((key, value)) = line.split_once(" = ") {
+            let key = format!("{table}{}", key.trim());
+            shown.push(Shown { key, value: value.into(), is_an_example: line.starts_with(' ') });
+        }
+    }
+    shown
+}
+
+fn as_toml<'a>(keys: impl Iterator<Item = &'a Shown>) -> String {
+    keys.map(|shown| format!("{} = {}\n", shown.key, shown.value)).collect()
+}
+
+#[test]
+fn the_config_page_and_the_shipped_file_have_every_key_with_its_default_and_no_others() {
+    let sandbox = Sandbox::new("");
+    let values = |text: &str| {
+        sandbox.configure(text);
+        let settings = sandbox.json("config")["settings"].take();
+        let all = settings.as_object().unwrap().iter();
+        all.map(|(key, setting)| (key.clone(), setting["value"].clone())).collect::<BTreeMap<_, _>>()
+    };
+    let defaults = values("[pack_objects_limiting]");
+    for mut keys in [keys_of_the_man_page(), keys_of_the_shipped_file()] {
+        keys.retain(|shown| !shown.key.starts_with("class."));
+        assert_eq!(values(&as_toml(keys.iter().filter(|shown| !shown.is_an_example))), defaults);
+        // This fails on a key that the program does not know.
+        values(&as_toml(keys.iter()));
+        for key in defaults.keys() {
+            // The other pools' tables refer to that of `hosting`.
+            let in_hosting = key.replace("refs.", "hosting.").replace("pack_objects_limiting.", "hosting.");
+            assert!(keys.iter().any(|shown| shown.key == *key || shown.key == in_hosting), "{key} is missing");
+        }
+    }
+}
+
+#[test]
+fn the_config_page_has_every_key_of_a_class() {
+    let keys = keys_of_the_man_page();
+    let lines = as_toml(keys.iter().filter(|shown| shown.key.starts_with("class.")));
+    let config = Config::of_toml(format!("[[class]]\n{}", lines.replace("class.", "")).as_bytes());
+    let rule = serde_json::to_string(&config.classes(None).rules[0]).unwrap();
+    lacks(&rule, "null");
+    lacks(&rule, "[]");
+}
+
+/// The commands of a page, as they stand.
+fn commands_of(page: &str) -> String {
+    let text = read(project(&format!("docs/{page}.md")));
+    let blocks: String = text.split("```sh\n").skip(1).map(|rest| rest.split("```").next().unwrap()).collect();
+    assert!(!blocks.is_empty());
+    blocks
+}
+
+#[test]
+fn the_commands_of_the_task_pages_work_as_pasted() {
+    needs!("root", "sshd", "ip");
+    let guest = Guest::new("");
+    crate::hosts::enable::unshared(&guest);
+    let release = format!(
+        "name=git-throttle-{}-$(uname -m)-linux; cp -r /mnt/project $name; cp /mnt/binary $name/git-throttle
+        tar -c $name | gzip -1 > $name.tar.gz; sha256sum $name.tar.gz > SHA256SUMS; rm -r $name
+        /mnt/project/install.sh --uninstall
+        runuser -u git -- git clone -q --bare /srv/git/repo.git /srv/git/team/app.git",
+        env!("CARGO_PKG_VERSION")
+    );
+    let _sshd = crate::hosts::ssh::sshd(&guest, &release);
+    // The reader is root already, and agrees to every question.
+    let sudo = r#"sudo() { if [ "$1" = -u ]; then shift; runuser -u "$1" -- sh -c 'shift; exec "$@"' sh "$@"; else "$@"; fi; }"#;
+    guest.sh("cat > /usr/local/bin/sudo; chmod 755 /usr/local/bin/sudo").fed(format!("#!/bin/sh\n{sudo}\nsudo \"$@\"\n")).ok();
+    let follow = |page: &str| guest.sh(&commands_of(page)).fed("y\n").ok();
+    let clone = |name: &str| guest.sh(&format!("git clone -q git@127.0.0.1:/srv/git/team/app.git {name}")).ok();
+    let job_of = |client: &str| guest.sh(&format!("REMOTE_USER={client} exec git-throttle run -- sh -c 'echo in; exec cat'"));
+
+    has(&follow("installing"), env!("CARGO_PKG_VERSION"));
+    let said = follow("first-week");
+    has(&said, "Protected: ");
+    has(&said, "class ci: ");
+    assert_eq!(guest.status()["mode"], "enforce");
+
+    let mut flood = job_of("ci-7").start();
+    flood.await_in();
+    follow("incident");
+    assert_ne!(flood.wait().code, 0);
+    assert_eq!(guest.status()["blocks"].as_array().unwrap().len(), 2);
+
+    follow("backup");
+    has(&guest.sh("tar -tf /var/tmp/git-backup.tar.gz").ok(), "git/team/app.git/HEAD");
+
+    clone("cached");
+    let cached = || guest.sh("find /var/cache/git-throttle -name '*.pack'").ok();
+    until("the pack is stored", || !cached().is_empty());
+    follow("purging-a-secret");
+    assert_eq!(cached(), "");
+
+    job_of("alice").ok();
+    has(&follow("erasing-a-person"), "erased 1 records");
+
+    follow("upgrading");
+    clone("upgraded");
 }
 
 #[test]
@@ -63,22 +182,8 @@ fn the_pages_are_well_formed() {
 }
 
 #[test]
-fn every_sample_config_is_valid_and_the_commented_one_shows_the_defaults() {
+fn every_sample_config_is_valid() {
     let sandbox = Sandbox::new("");
-    let values = |text: &str| {
-        sandbox.configure(text);
-        let settings = sandbox.json("config")["settings"].take();
-        settings.as_object().unwrap().values().map(|setting| setting["value"].clone()).collect::<Vec<_>>()
-    };
-    let commented = read(project("contrib/config.toml"));
-    let uncommented: String = commented
-        .lines()
-        .map(|line| {
-            format!("{}\n", line.strip_prefix('#').filter(|rest| !rest.starts_with(' ')).unwrap_or(line))
-        })
-        .collect();
-    assert_eq!(values(&uncommented), values(""));
-
     let pages = std::fs::read_dir(project("docs"))
         .unwrap()
         .map(|entry| entry.unwrap().path())
@@ -89,8 +194,24 @@ fn every_sample_config_is_valid_and_the_commented_one_shows_the_defaults() {
         .iter()
         .flat_map(|page| page.split("```toml\n").skip(1))
         .map(|rest| rest.split("```").next().unwrap().to_owned());
-    for sample in blocks.chain(["contrib/busy-ci.toml", "shims/http.toml"].map(|name| read(project(name)))) {
-        values(&sample);
+    let files = ["contrib/busy-ci.toml", "contrib/public-host.toml", "shims/http.toml"];
+    for sample in blocks.chain(files.map(|name| read(project(name)))) {
+        sandbox.configure(&sample);
+        assert_eq!(sandbox.throttle(&["config"]).finish().err, "", "{sample}");
+    }
+}
+
+#[test]
+fn every_link_in_the_manual_leads_to_a_file_and_a_heading() {
+    let pages = ["*.md", "docs/*.md"].map(|pattern| glob::glob(project(pattern).to_str().unwrap()).unwrap());
+    for page in pages.into_iter().flatten().map(Result::unwrap) {
+        for link in read(&page).split("](").skip(1).map(|rest| rest.split(')').next().unwrap()) {
+            let (name, anchor) = link.split_once('#').unwrap_or((link, ""));
+            let target = if name.is_empty() { page.clone() } else { page.with_file_name(name) };
+            let slug = |heading: &str| heading.to_lowercase().replace([',', ':', '\'', '?', '`'], "").replace(' ', "-");
+            let is_there = |line: &str| line.starts_with('#') && slug(line.trim_start_matches(['#', ' '])) == anchor;
+            assert!(target.exists() && (anchor.is_empty() || read(&target).lines().any(is_there)), "{page:?}: {link}");
+        }
     }
 }
 
