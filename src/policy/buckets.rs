@@ -14,7 +14,8 @@ use super::seats::Seats;
 use super::table::Shared;
 use crate::sys::clock::Moment;
 
-/// Each transaction reads every entry, so even idle ones are bounded. Only the client who has them then waits.
+/// Each transaction reads every entry, so even idle holders are capped. The cap is for each client, so that
+/// only the client who has them waits.
 const MOST_IDLE: u32 = 4096;
 
 /// The names are those that `status` and `top` show. The numbers are stored in the labels.
@@ -34,7 +35,7 @@ pub enum WaitReason {
     Cpu,
     /// Nothing is in its way but those ahead of it.
     Turn,
-    /// Another is building what it wants.
+    /// Another process is building the pack or the seed that the waiter wants.
     Pack,
 }
 
@@ -55,12 +56,12 @@ enum Bucket {
     Level(Level),
     Ahead(Level, Priority),
     ClientInLevel(u32, Level),
-    // In each of these, it counts as one.
+    // In each of these, a holder counts as one.
     Client(Lane, u32),
     Repo(Lane, u32),
     Class(Lane, u8),
     IdleOfClient(u32),
-    /// Those that have much memory, or are about to.
+    /// Holders that have much memory, or are about to.
     Large,
     BusySmall,
 }
@@ -89,7 +90,9 @@ impl<'a> Buckets<'a> {
             spare_bytes: shared.load.available(),
             has_a_push: seats.holders().any(|(_, holder)| holder.kind == Kind::Push),
         };
-        seats.counted().for_each(|holder| buckets.add(shared, holder));
+        for holder in seats.counted() {
+            buckets.add(shared, holder);
+        }
         buckets
     }
 
@@ -99,7 +102,7 @@ impl<'a> Buckets<'a> {
 
     pub fn cost<'s>(&self, shared: &'s Shared, entry: &Entry) -> Option<&'s Cost> {
         let is_judged = !entry.is(Flags::UNPREDICTABLE) || entry.own_size_ms() >= SMALL_MS;
-        shared.costs.get(entry.cost_key, self.now).filter(|_| is_judged)
+        if is_judged { shared.costs.get(entry.cost_key, self.now) } else { None }
     }
 
     /// The CPU time that it is expected to need. Where every ticket counts alike, so does every size.
@@ -123,7 +126,8 @@ impl<'a> Buckets<'a> {
     }
 
     pub fn add(&mut self, shared: &Shared, holder: &Entry) {
-        let (lane, level, is_idle) = (self.lane(holder), self.level(shared, holder), holder.is_idle());
+        let level = self.level(shared, holder);
+        let is_idle = holder.is_idle();
         if !is_idle {
             let yet_to_grow = self.expected_memory(shared, holder, level).saturating_sub(holder.memory());
             self.spare_bytes = self.spare_bytes.saturating_sub(yet_to_grow);
@@ -132,8 +136,11 @@ impl<'a> Buckets<'a> {
         if holder.pool != self.pool {
             return;
         }
-        let (demand, one) = (u32::from(holder.demand), u32::from(WHOLE));
-        let (is_heavy, is_capped) = (level.is_heavy(), !holder.is_dormant());
+        let lane = self.lane(holder);
+        let demand = u32::from(holder.demand);
+        let one = u32::from(WHOLE);
+        let is_heavy = level.is_heavy();
+        let is_capped = !holder.is_dormant();
         let shares = [
             (Bucket::All, demand, true),
             (Bucket::Heavy, demand, is_heavy),
@@ -149,8 +156,10 @@ impl<'a> Buckets<'a> {
             (Bucket::Large, one, is_heavy && (!is_idle || holder.memory() > SMALL_MEMORY)),
             (Bucket::BusySmall, one, !is_heavy && !is_idle),
         ];
-        for (bucket, share, _) in shares.into_iter().filter(|&(_, share, applies)| applies && share > 0) {
-            *self.used.entry(bucket).or_default() += share;
+        for (bucket, share, applies) in shares {
+            if applies && share > 0 {
+                *self.used.entry(bucket).or_default() += share;
+            }
         }
     }
 
@@ -173,7 +182,7 @@ impl<'a> Buckets<'a> {
         self.is_full(Bucket::All, self.rules.by_use.map(|terms| terms.level_room))
     }
 
-    /// Whether the client of `entry` has nothing running at its level, in a pool that has extra room for such.
+    /// Whether the client of `entry` has nothing running at its level, in a pool that has extra room for newcomers.
     pub fn is_newcomer(&self, shared: &Shared, entry: &Entry) -> bool {
         self.rules.by_use.is_some()
             && self.count(Bucket::ClientInLevel(entry.client, self.level(shared, entry))) == 0
@@ -190,9 +199,10 @@ impl<'a> Buckets<'a> {
         if entry.is(Flags::EXEMPT) {
             return None;
         }
-        let (lane, limit) = (self.lane(entry), shared.pools[self.pool].controller.limit());
-        let [class_max, client_max] = [entry.class.max, entry.class.client_max]
-            .map(|max| Some(max.into()).filter(|&max| max > 0 && self.pool.rank() >= Pool::Hosting.rank()));
+        let lane = self.lane(entry);
+        let limit = shared.pools[self.pool].controller.limit();
+        let is_heavy_pool = self.pool.rank() >= Pool::Hosting.rank();
+        let class_cap = |max: u16| (max > 0 && is_heavy_pool).then_some(u32::from(max));
         let caps = [
             (WaitReason::ClientCap, Bucket::Client(lane, entry.client), self.rules.per_client),
             (
@@ -200,8 +210,8 @@ impl<'a> Buckets<'a> {
                 Bucket::Repo(lane, entry.repo.map_or(0, u32::from)),
                 entry.repo.and(self.rules.per_repo),
             ),
-            (WaitReason::ClientCap, Bucket::Client(lane, entry.client), client_max),
-            (WaitReason::ClassCap, Bucket::Class(lane, entry.class.number), class_max),
+            (WaitReason::ClientCap, Bucket::Client(lane, entry.client), class_cap(entry.class.client_max)),
+            (WaitReason::ClassCap, Bucket::Class(lane, entry.class.number), class_cap(entry.class.max)),
             match self.rules.by_use {
                 Some(_) => (WaitReason::Limit, Bucket::IdleOfClient(entry.client), Some(MOST_IDLE)),
                 None => (WaitReason::Limit, Bucket::All, Some(limit)),
@@ -215,35 +225,38 @@ impl<'a> Buckets<'a> {
         for_cpu.or_else(|| self.lacks_memory(shared, entry, level).then_some(WaitReason::Memory))
     }
 
-    /// A push's hook may read from this server over a new connection, which nothing tells from a stranger's.
+    /// A push's hook may read from this server over a new connection, which looks like any stranger's. So reads
+    /// pass while a push runs.
     fn passes_a_pause(&self, shared: &Shared, entry: &Entry) -> bool {
-        entry.is(Flags::CONTINUES)
-            || if entry.is(Flags::WRITES) {
-                entry.is(Flags::EXEMPT) && shared.pause.is_sealed == 0
-            } else {
-                entry.is(Flags::EXEMPT) || self.has_a_push || shared.pause.awaits_jobs != 0
-            }
+        if entry.is(Flags::CONTINUES) {
+            true
+        } else if entry.is(Flags::WRITES) {
+            entry.is(Flags::EXEMPT) && shared.pause.is_sealed == 0
+        } else {
+            entry.is(Flags::EXEMPT) || self.has_a_push || shared.pause.awaits_jobs != 0
+        }
     }
 
     fn lack_of_cpu(&self, terms: &ByUse, limit: u32, entry: &Entry, level: Level) -> Option<WaitReason> {
-        let (lane, is_ahead) = (self.lane(entry), entry.is(Flags::AHEAD));
+        let lane = self.lane(entry);
+        let is_ahead = entry.is(Flags::AHEAD);
         let lowest_room = terms.lowest_room.unwrap_or(limit);
-        let (own_room, reserve) = match is_ahead {
-            true => (Bucket::Ahead(level, entry.class.priority), entry.class.priority as u32),
-            false => (Bucket::Level(level), 0),
-        };
-        let is_over_the_maximum = match level.is_heavy() {
-            true if self.count(Bucket::HeavyInLane(lane)) == 0 => return None,
-            true => self.count(Bucket::Heavy) >= terms.heavy_room.saturating_add(reserve),
-            // A push that proves heavy cannot be sent back to the queue, so those must not pile up without end.
-            false => {
-                !is_ahead && self.count(Bucket::Lane(lane)) >= terms.heavy_room.saturating_add(lowest_room)
-            }
+        let own_bucket =
+            if is_ahead { Bucket::Ahead(level, entry.class.priority) } else { Bucket::Level(level) };
+        let reserve = if is_ahead { entry.class.priority as u32 } else { 0 };
+        if level.is_heavy() && self.count(Bucket::HeavyInLane(lane)) == 0 {
+            return None;
+        }
+        let is_over_the_maximum = if level.is_heavy() {
+            self.count(Bucket::Heavy) >= terms.heavy_room.saturating_add(reserve)
+        } else {
+            // A push that proves heavy cannot be sent back to the queue, so small work must not pile up without end.
+            !is_ahead && self.count(Bucket::Lane(lane)) >= terms.heavy_room.saturating_add(lowest_room)
         };
         let room = if level == Level::LOWEST { lowest_room } else { terms.level_room.min(limit) };
         if is_over_the_maximum {
             Some(WaitReason::Limit)
-        } else if self.count(own_room) < room {
+        } else if self.count(own_bucket) < room {
             None
         } else if self.count(Bucket::All) >= limit {
             Some(WaitReason::Limit)
@@ -252,7 +265,7 @@ impl<'a> Buckets<'a> {
         }
     }
 
-    /// One operation of each sort can always run, or a server that is short of memory would serve nobody.
+    /// One heavy and one small operation can always run, or a server that is short of memory would serve nobody.
     fn lacks_memory(&self, shared: &Shared, entry: &Entry, level: Level) -> bool {
         self.count(if level.is_heavy() { Bucket::Large } else { Bucket::BusySmall }) > 0
             && self.spare_bytes < self.expected_memory(shared, entry, level).saturating_sub(entry.memory())

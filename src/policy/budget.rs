@@ -84,13 +84,13 @@ impl Budget {
         used
     }
 
-    /// Negative for a debt.
+    /// What is left of each resource. A debt is negative.
     pub fn left(&self, balance: &Balance, now: Moment) -> impl Iterator<Item = (Resource, f64)> {
         let used = self.used(balance, now);
         self.rates().map(move |(resource, rate)| (resource, rate.amount - used[resource as usize]))
     }
 
-    /// A negative amount gives back.
+    /// A negative amount is a refund.
     pub fn charge(&self, balance: &mut Balance, amounts: Amounts, now: Moment) {
         let used = self.used(balance, now);
         balance.used = std::array::from_fn(|index| (used[index] + amounts[index]).max(0.0));
@@ -106,35 +106,37 @@ impl Budget {
             .unwrap_or_default()
     }
 
-    /// `None` if work may begin. A clone needs a whole token. CPU time and bytes are known only afterwards, so any that is
-    /// left will do.
+    /// `None` if work may begin. A clone needs a whole token. CPU time and bytes are known only afterwards, so any
+    /// amount that is left of them will do.
     pub fn overdraft(&self, balance: &Balance, is_a_clone: bool, now: Moment) -> Option<Overdraft> {
-        let overdrafts =
-            self.left(balance, now).zip(self.rates()).filter_map(|((resource, left), (_, rate))| {
-                let enough = match resource {
-                    Resource::Clones if is_a_clone && left < 1.0 => 1.0,
-                    // One fetch is several requests, and the client should be able to make them all when it comes back.
-                    Resource::Cpu if left <= 0.0 => SMALL_CPU.as_secs_f64().min(rate.amount),
-                    Resource::Bytes if left <= 0.0 => 1.0,
-                    _ => return None,
-                };
-                Some(Overdraft { resource, wait: rate.time_to_earn(enough - left) })
-            });
+        let used = self.used(balance, now);
+        let overdrafts = self.rates().filter_map(|(resource, rate)| {
+            let left = rate.amount - used[resource as usize];
+            let enough = match resource {
+                Resource::Clones if is_a_clone && left < 1.0 => 1.0,
+                // One fetch is several requests, and the client should be able to make them all when it comes back.
+                Resource::Cpu if left <= 0.0 => SMALL_CPU.as_secs_f64().min(rate.amount),
+                Resource::Bytes if left <= 0.0 => 1.0,
+                _ => return None,
+            };
+            Some(Overdraft { resource, wait: rate.time_to_earn(enough - left) })
+        });
         overdrafts.max_by_key(|overdraft| overdraft.wait)
     }
 
-    /// The CPU time of the work that shares this budget with `own`, and has yet to be charged to it. It is what that
-    /// work's flows have been charged.
+    /// The CPU time of other work that shares this budget with `own`, and that the balance does not show yet. Each
+    /// entry counts for what its flows have been charged.
     pub fn in_flight(&self, seats: &Seats, own: &Entry) -> Amounts {
-        let shares_it = |entry: &&Entry| {
+        let shares_budget = |entry: &&Entry| {
             entry.id != own.id
                 && entry.class.number == own.class.number
                 && (self.per == Per::Class || entry.client == own.client)
                 && (entry.counts() || matches!(entry.state, State::Stalled | State::Ended))
                 && !entry.flags.intersects(Flags::SETTLED | Flags::WOULD_WAIT)
         };
-        let entries = seats.iter().map(|(_, entry)| entry).filter(shares_it);
-        [entries.map(|entry| f64::from(entry.charged_ms) / 1e3).sum(), 0.0, 0.0]
+        let entries = seats.iter().map(|(_, entry)| entry).filter(shares_budget);
+        let cpu_seconds = entries.map(|entry| f64::from(entry.charged_ms) / 1e3).sum();
+        [cpu_seconds, 0.0, 0.0]
     }
 }
 
@@ -150,7 +152,9 @@ mod tests {
     fn the_time_to_wait_is_the_time_after_which_work_is_let_in() {
         let budget = Budget { cpu: hourly(60.0), clones: hourly(4.0), bytes: hourly(1e6), per: Per::Client };
         let mut random = fastrand::Rng::with_seed(0);
-        let (mut balance, mut now, mut refused) = (Balance::zeroed(), Moment(1), 0);
+        let mut balance = Balance::zeroed();
+        let mut now = Moment(1);
+        let mut refused = 0;
         for _ in 0..1000 {
             let is_a_clone = random.bool();
             if let Some(Overdraft { wait, .. }) = budget.overdraft(&balance, is_a_clone, now) {
@@ -174,7 +178,8 @@ mod tests {
     #[test]
     fn a_bucket_holds_one_periods_worth_however_long_it_has_been_idle() {
         let budget = Budget { cpu: None, clones: hourly(4.0), bytes: None, per: Per::Client };
-        let (mut balance, now) = (Balance::zeroed(), Moment(1).after(Duration::from_secs(1 << 20)));
+        let mut balance = Balance::zeroed();
+        let now = Moment(1).after(Duration::from_secs(1 << 20));
         budget.charge(&mut balance, [0.0, 1.0, 0.0], Moment(1));
         let mut clones = 0;
         while budget.overdraft(&balance, true, now).is_none() {

@@ -95,16 +95,16 @@ pub struct Entry {
     pub flags: Flags,
     pub client: u32,
     pub repo: Option<NonZeroU32>,
-    /// As the process knew itself. It is a hint: only a lock proves life.
+    /// The process id in the process's own namespace. It is a hint: only a lock proves life.
     pub pid: u32,
-    /// A digest of what its processes have done, and how long after `since` that last changed.
+    /// A digest of what its processes have done, and how long after `since` the digest last changed.
     pub activity: u32,
     pub active_at_ms: u32,
     /// Names its repository and its kind of request; 0 if nothing is to be remembered of it.
     pub cost_key: u32,
     /// The CPU time that its processes had used when it was admitted. That was our work, and is not charged.
     pub overhead_ms: u32,
-    /// What it is known to need, from an earlier attempt or from what it is.
+    /// The CPU time that it is known to need, from an earlier attempt or from its kind.
     pub least_ms: u32,
     /// Its CPU time when it was last measured, how long after `since` that was, and its most memory.
     pub cpu_ms: u32,
@@ -115,7 +115,7 @@ pub struct Entry {
     pub class: Class,
     /// The share of one CPU that it wants now. It is [`WHOLE`] until it has been measured.
     pub demand: u8,
-    /// What its work is to run at.
+    /// The niceness at which its work is to run.
     pub niceness: u8,
     /// How many tickets have gone to others while it was the oldest that could have had them.
     pub passes: u8,
@@ -197,7 +197,7 @@ impl Entry {
         self.cpu_ms.max(self.least_ms).max(if self.memory() > SMALL_MEMORY { SMALL_MS } else { 0 })
     }
 
-    /// This wraps after 49 days, and differences stay right.
+    /// The age wraps after 49 days, but the wrapping difference of two ages stays right.
     pub fn age_ms(&self, now: Moment) -> u32 {
         now.since(self.since).as_millis() as u32
     }

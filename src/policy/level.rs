@@ -46,12 +46,13 @@ pub struct Cost {
     seen_at_second: u32,
     pub cpu_ms: u32,
     memory_mib: u16,
-    /// Not 0 once one has been watched to its end, so that the figures are no longer lower bounds.
+    /// Not 0 once a request has been watched to its end, so that the figures are no longer lower bounds.
     is_settled: u16,
 }
 
 impl Cost {
-    /// What to keep free for one more, given the operator's `estimate`. Peaks fall between looks, so it has a margin.
+    /// The memory to keep free for one more request, given the operator's `estimate`. It has a margin, because
+    /// peaks fall between looks.
     pub fn memory(&self, estimate: u64) -> u64 {
         let seen = u64::from(self.memory_mib) << 20;
         if self.is_settled() { (seen + seen / 2).max(SMALL_MEMORY) } else { seen.max(estimate) }
@@ -77,15 +78,15 @@ pub struct Costs([[Cost; WAYS]; SETS]);
 
 impl Costs {
     pub fn get(&self, key: u32, now: Moment) -> Option<&Cost> {
-        let is_it = |cost: &&Cost| key != 0 && cost.key == key && cost.age(now) < REMEMBERED_SECONDS;
-        self.0[key as usize % SETS].iter().find(is_it)
+        let is_current = |cost: &&Cost| key != 0 && cost.key == key && cost.age(now) < REMEMBERED_SECONDS;
+        self.0[key as usize % SETS].iter().find(is_current)
     }
 
     fn change(&mut self, key: u32, now: Moment, change: impl FnOnce(&mut Cost)) {
         let known = self.get(key, now).copied();
         let mut cost = Cost { key, seen_at_second: second(now), ..known.unwrap_or(Cost::zeroed()) };
         change(&mut cost);
-        // Requests of the lowest level are most of all, and need no remembering.
+        // Most requests are of the lowest level, and need no remembering.
         if key == 0 || known.is_none() && Level::of(cost.cpu_ms) == Level::LOWEST {
             return;
         }
@@ -95,7 +96,7 @@ impl Costs {
         }
     }
 
-    /// One of this kind has just grown into another level, and is still running.
+    /// A request of this kind has just grown into another level, and is still running.
     pub fn note_growth(&mut self, key: u32, cpu_ms: u32, now: Moment) {
         self.change(key, now, |cost| {
             if Level::of(cpu_ms) > Level::of(cost.cpu_ms) {
@@ -111,8 +112,8 @@ impl Costs {
         });
     }
 
-    /// One of this kind has ended, with a CPU time in `range`. The last one counts, so no outlier does for long. Its
-    /// memory is known only if it was watched for most of that time.
+    /// A request of this kind has ended, with a CPU time in `range`. The latest request sets the cost, so no outlier
+    /// counts for long. Its memory is known only if it was watched for most of its time.
     pub fn note_end(&mut self, key: u32, range: [u32; 2], memory_mib: Option<u32>, now: Moment) {
         self.change(key, now, |cost| {
             cost.cpu_ms = cost.cpu_ms.min(range[1]).max(range[0]);

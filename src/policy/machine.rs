@@ -21,7 +21,7 @@ use crate::sys::clock::Moment;
 /// A waiter that has not taken up its grant in this time is stopped, and is passed over.
 pub const GRANT_LAPSES: Duration = Duration::from_secs(1);
 const MOST_GRACE_MS: u32 = 1000;
-/// In `active_at_ms` of an ended entry, which otherwise has how long it ran.
+/// An ended entry keeps its running time in `active_at_ms`, or this value if the time is unknown.
 pub const UNTIMED: u32 = u32::MAX;
 
 /// What a holder and its descendants have used and done.
@@ -35,10 +35,10 @@ pub struct Measurement {
     pub activity: u32,
 }
 
-/// Each is about the entry in a seat, unless it has none.
+/// An event that names a seat is about the entry in that seat.
 #[derive(Clone, Copy, Debug)]
 pub enum Event {
-    /// A waiter takes a seat, or a holder that only the kernel knew of.
+    /// A seat is taken by a new waiter, or by a holder that only the kernel knew of.
     Arrived(Entry),
     /// What the config and the blocks say of a waiter now.
     Classified {
@@ -56,7 +56,7 @@ pub enum Event {
         is_new: bool,
         may_wait: bool,
     },
-    /// It has taken its ticket's lock, having used `overhead_ms` of CPU time to get it.
+    /// A waiter has taken its ticket's lock, having used `overhead_ms` of CPU time to get it.
     TookUp {
         seat: usize,
         overhead_ms: u32,
@@ -67,7 +67,8 @@ pub enum Event {
     FellSilent(usize),
     /// The operator puts a waiter out of the queue.
     Dismissed(usize, RefuseReason),
-    /// `None` if it cannot be seen. `may_be_ended` says whether whoever looked could do that.
+    /// `measurement` is `None` if the holder cannot be seen. `may_be_ended` says whether the process that
+    /// looked is allowed to end the holder.
     Measured {
         seat: usize,
         measurement: Option<Measurement>,
@@ -75,21 +76,21 @@ pub enum Event {
     },
     /// All the holders that were due have just been measured.
     Reviewed,
-    /// The kernel has refused an [`Action::Renice`], so it still has this niceness.
+    /// The kernel has refused an [`Action::Renice`], so the holder still has this niceness.
     NotReniced(usize, u8),
     /// A pack on trial has reached the end of its level.
     Outgrew {
         seat: usize,
         cpu_ms: u32,
     },
-    /// It has done all its work, and its processes have used this much.
+    /// A holder has done all its work, and its processes have used this much.
     Finished {
         seat: usize,
         cpu_ms: u32,
     },
-    /// Its process has gone.
+    /// An entry's process has gone.
     Died(usize),
-    /// Its seat is free.
+    /// An entry gives up its seat.
     Left(usize),
     Sampled(Sample),
     /// Grants whatever the other events have made possible.
@@ -106,7 +107,8 @@ pub enum Decision {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Action {
     Wake(usize),
-    /// For whoever asked, or outgrew its level: to wait then means to give the ticket back and start again.
+    /// The answer to [`Event::Asked`] or [`Event::Outgrew`]. A pack that has outgrown its level and is told to
+    /// wait must give its ticket back and start again.
     Answer(Decision),
     /// What keeps whoever asked from being let in at once.
     HeldUp(WaitReason),
@@ -119,7 +121,7 @@ pub enum Action {
 }
 
 impl Decision {
-    /// As the log has it.
+    /// The decision in the words of the log.
     pub fn describe(self) -> String {
         match self {
             Self::Admit => "admit".into(),
@@ -130,12 +132,12 @@ impl Decision {
 }
 
 pub fn step(table: Table, policy: &Policy, event: Event, now: Moment) -> Vec<Action> {
-    let mut machine = Stepper { table, policy, now, actions: Vec::new() };
-    machine.take(event);
+    let mut stepper = Stepper { table, policy, now, actions: Vec::new() };
+    stepper.take(event);
     if !policy.is_enforcing {
-        machine.only_observe(event);
+        stepper.only_observe(event);
     }
-    machine.actions
+    stepper.actions
 }
 
 /// What [`Event::TookUp`] makes of an entry. It changes nothing for anybody else.
@@ -143,8 +145,9 @@ pub fn taken_up(entry: Entry, overhead_ms: u32) -> Entry {
     Entry { state: State::Running, overhead_ms, ..entry }
 }
 
-/// How long after it was last measured a holder is to be again; `None` if nothing depends on that. The young are
-/// measured soon, and those that have long been quiet seldom, the more so if there are many `holders`.
+/// The time from one measurement of a holder to the next; `None` if no rule needs it measured. Young holders
+/// are measured soon. Those that have long been quiet are measured seldom, the more so if there are many
+/// `holders`.
 pub fn measure_every(entry: &Entry, rules: &Rules, holders: usize) -> Option<Duration> {
     let for_use =
         rules.by_use.map(|_| Duration::from_millis((entry.measured_at_ms / 2).clamp(20, 200).into()));
@@ -183,7 +186,7 @@ impl<'a> Stepper<'a> {
                 seats.replace(seat, Some(taken_up(seats[seat], overhead_ms)))
             }
             Event::Yielded(seat) => {
-                self.learn_from_its_end(seat);
+                self.learn_from_connection(seat);
                 self.table.seats.set_state(seat, State::Yielded);
             }
             Event::FellSilent(seat) => self.tell(seat, State::Unresponsive),
@@ -219,26 +222,23 @@ impl<'a> Stepper<'a> {
         if matches!(decision, Decision::Admit | Decision::Refuse(RefuseReason::Cancelled)) {
             return self.actions.push(Action::Answer(decision));
         }
-        let queue = self
-            .table
-            .seats
-            .counted()
-            .filter(|other| other.pool == entry.pool && other.is(Flags::WOULD_WAIT));
-        let is_full =
-            self.policy.rules(entry.pool).is_some_and(|rules| queue.count() >= rules.queue_max as usize);
+        let would_be_queued = |other: &&Entry| other.pool == entry.pool && other.is(Flags::WOULD_WAIT);
+        let queued = self.table.seats.counted().filter(would_be_queued).count();
+        let is_full = self.policy.rules(entry.pool).is_some_and(|rules| queued >= rules.queue_max as usize);
         let counters = &mut self.table.shared.pools[entry.pool].interventions;
-        let (count, would) = match decision {
-            Decision::Wait(_) if is_full => {
-                (&mut counters.would_refuse, Decision::Refuse(RefuseReason::QueueFull))
-            }
-            Decision::Wait(_) => (&mut counters.would_wait, decision),
-            _ => (&mut counters.would_refuse, decision),
+        let would = match decision {
+            Decision::Wait(_) if is_full => Decision::Refuse(RefuseReason::QueueFull),
+            _ => decision,
         };
-        *count += 1;
+        match would {
+            Decision::Wait(_) => counters.would_wait += 1,
+            _ => counters.would_refuse += 1,
+        }
         self.table.seats.update(seat, |entry| {
             entry.flags |= Flags::WOULD_WAIT;
             if !entry.holds_lock() {
-                (entry.state, entry.since) = (State::Granted, self.now);
+                entry.state = State::Granted;
+                entry.since = self.now;
             }
         });
         self.actions.extend([Action::Spared(would), Action::Answer(Decision::Admit)]);
@@ -258,14 +258,15 @@ impl<'a> Stepper<'a> {
         self.table.flows.turn(entry, buckets.size_ms(self.table.shared, entry))
     }
 
-    /// Those that wait for nothing but room, at most `spread` levels from that of `entry`.
+    /// The other waiters that lack nothing but room, and whose level is within `spread` of the level of `entry`.
     fn rivals<'s>(
         &'s self,
         buckets: &'s Buckets,
         entry: &'s Entry,
         spread: u8,
     ) -> impl Iterator<Item = &'s Entry> {
-        let (shared, level) = (&*self.table.shared, buckets.level(self.table.shared, entry));
+        let shared = &*self.table.shared;
+        let level = buckets.level(shared, entry);
         let is_rival = move |other: &&Entry| {
             other.id != entry.id
                 && buckets.level(shared, other).0.abs_diff(level.0) <= spread
@@ -290,7 +291,8 @@ impl<'a> Stepper<'a> {
     /// The waiter with room whose turn is first. One that lacks only memory keeps its place against other heavy work.
     fn next(&mut self, pool: Pool, buckets: &Buckets) -> Option<usize> {
         let (shared, seats) = (&*self.table.shared, &*self.table.seats);
-        let (mut ready, mut first_short_of_memory) = (Vec::new(), None::<Turn>);
+        let mut ready = Vec::new();
+        let mut first_short_of_memory: Option<Turn> = None;
         for (seat, entry) in seats.queue(pool).filter(|(_, entry)| entry.state == State::Waiting) {
             match buckets.obstacle(shared, entry) {
                 None => ready.push((self.turn(buckets, entry), seat)),
@@ -307,19 +309,26 @@ impl<'a> Stepper<'a> {
             ready.retain(|&(turn, seat)| turn < first || may_pass(&seats[seat]));
         }
         let &(_, chosen) = ready.iter().min()?;
+        self.count_passes(&ready, chosen);
+        Some(chosen)
+    }
+
+    /// Counts a pass for the oldest `ready` waiter of each priority up to that of `chosen`, so that none starves.
+    fn count_passes(&mut self, ready: &[(Turn, usize)], chosen: usize) {
+        let seats = &*self.table.seats;
         let mut oldest: [Option<usize>; Priority::COUNT] = Default::default();
-        for &(_, seat) in
-            ready.iter().filter(|&&(_, seat)| seats[seat].class.priority <= seats[chosen].class.priority)
-        {
-            let slot = &mut oldest[seats[seat].class.priority as usize];
-            if slot.is_none_or(|older| seats[seat].id < seats[older].id) {
+        for &(_, seat) in ready {
+            let priority = seats[seat].class.priority;
+            let slot = &mut oldest[priority as usize];
+            if priority <= seats[chosen].class.priority
+                && slot.is_none_or(|older| seats[seat].id < seats[older].id)
+            {
                 *slot = Some(seat);
             }
         }
         for passed in oldest.into_iter().flatten().filter(|&seat| seat != chosen) {
             self.table.seats.update(passed, |entry| entry.passes = entry.passes.saturating_add(1));
         }
-        Some(chosen)
     }
 
     fn grant(&mut self, buckets: &mut Buckets, seat: usize) {
@@ -330,9 +339,8 @@ impl<'a> Stepper<'a> {
         let is_a_pack = matches!(entry.stage, Stage::BuildPack | Stage::BuildCached);
         let is_in_doubt =
             is_a_pack && (!is_size_known || entry.is(Flags::UNPREDICTABLE)) && !entry.is(Flags::EXEMPT);
-        entry
-            .flags
-            .set(Flags::LENT, buckets.is_contended() && size_ms < SMALL_MS && entry.pool == Pool::Hosting);
+        let is_lent = buckets.is_contended() && size_ms < SMALL_MS && entry.pool == Pool::Hosting;
+        entry.flags.set(Flags::LENT, is_lent);
         entry.flags.set(Flags::ON_TRIAL, buckets.is_contended() && is_in_doubt);
         entry.niceness = self.niceness(buckets, &entry);
         buckets.add(shared, &entry);
@@ -355,9 +363,10 @@ impl<'a> Stepper<'a> {
     /// Each level has as much room again for a newcomer whose turn is first. So two long clones keep nobody else
     /// waiting, and a person does not wait for a flood.
     fn with_extra_room(&self, buckets: &Buckets, entry: &Entry) -> Option<Entry> {
-        let (shared, ahead) = (&*self.table.shared, Entry { flags: entry.flags | Flags::AHEAD, ..*entry });
+        let shared = &*self.table.shared;
+        let ahead = Entry { flags: entry.flags | Flags::AHEAD, ..*entry };
         let is_first = || {
-            // A waiter that is overdue is owed the next regular ticket, and this is none.
+            // A waiter that is overdue is owed the next regular ticket, but has no claim to the extra room.
             let turn = |entry: &Entry| self.turn(buckets, &Entry { passes: 0, ..*entry });
             self.rivals(buckets, entry, 0).all(|rival| turn(entry) < turn(rival))
         };
@@ -379,7 +388,7 @@ impl<'a> Stepper<'a> {
             let entry = self.table.seats[seat];
             reason = buckets.obstacle(self.table.shared, &entry).unwrap_or(reason);
             has_timed_out = waited >= rules.timeout;
-            if let Some(ahead) = is_new.then(|| self.with_extra_room(&buckets, &entry)).flatten() {
+            if is_new && let Some(ahead) = self.with_extra_room(&buckets, &entry) {
                 self.table.seats.replace(seat, Some(ahead));
                 self.grant(&mut buckets, seat);
             } else if is_new && may_wait && !has_timed_out {
@@ -419,21 +428,22 @@ impl<'a> Stepper<'a> {
         let mut entry = self.table.seats[seat];
         let Some(rules) = self.policy.rules(entry.pool) else { return };
         let age_ms = entry.age_ms(self.now);
-        let elapsed_ms = age_ms.wrapping_sub(std::mem::replace(&mut entry.measured_at_ms, age_ms)).max(1);
-        // A connection that has yielded since the look was measured together with its pack.
-        let Some(seen) = measurement.filter(|_| matches!(entry.state, State::Running | State::Stalled))
-        else {
+        let elapsed_ms = age_ms.wrapping_sub(entry.measured_at_ms).max(1);
+        entry.measured_at_ms = age_ms;
+        // A connection that has yielded since the look was measured together with its pack, so its figures are void.
+        let (Some(seen), State::Running | State::Stalled) = (measurement, entry.state) else {
             return self.table.seats.replace(seat, Some(entry));
         };
         if entry.activity != seen.activity {
-            (entry.activity, entry.active_at_ms) = (seen.activity, age_ms);
+            entry.activity = seen.activity;
+            entry.active_at_ms = age_ms;
             entry.flags.remove(Flags::TERMINATING);
         }
         if rules.by_use.is_some() {
             let before_ms = entry.cpu_ms;
             self.note_cpu(&mut entry, seen.cpu_ms);
             let used = u64::from(entry.cpu_ms - before_ms) * u64::from(WHOLE) / u64::from(elapsed_ms);
-            // A client needs a moment to start sending. Without it, a whole flood of pushes would get in as sleepers.
+            // A client needs a moment to start sending. Without this grace, a flood of pushes would get in as sleepers.
             let expected_ms =
                 self.table.shared.costs.get(entry.cost_key, self.now).map_or(0, |cost| cost.cpu_ms);
             let is_about_to_work = entry.kind == Kind::Push
@@ -445,10 +455,10 @@ impl<'a> Stepper<'a> {
                 entry.memory_mib = (seen.memory >> 20) as u32;
                 self.table.shared.costs.note_memory(entry.cost_key, entry.memory_mib, self.now);
             }
-            let is_made_way_for = |other: &Entry| !other.is_idle() && other.niceness < entry.niceness;
+            let has_precedence = |other: &Entry| !other.is_idle() && other.niceness < entry.niceness;
             if seen.is_runnable
                 && niceness::is_starved(&entry)
-                && !self.table.seats.counted().any(is_made_way_for)
+                && !self.table.seats.counted().any(has_precedence)
             {
                 self.table.shared.starved = self.now;
             }
@@ -464,7 +474,10 @@ impl<'a> Stepper<'a> {
                 .then_some(seat)
         };
         let seats: Vec<usize> = self.table.seats.holders().filter_map(was_measured).collect();
-        let Some(buckets) = seats.first().and_then(|_| self.buckets(pool)) else { return };
+        if seats.is_empty() {
+            return;
+        }
+        let Some(buckets) = self.buckets(pool) else { return };
         for seat in seats {
             let entry = self.table.seats[seat];
             let niceness = self.niceness(&buckets, &entry);
@@ -482,7 +495,8 @@ impl<'a> Stepper<'a> {
 
     fn review_stall(&mut self, entry: &mut Entry, rules: &Rules, may_be_ended: bool) {
         let is_past = |time: Option<Duration>| time.is_some_and(|time| entry.quiet_for() >= time);
-        let (is_stalled, is_overdue) = (is_past(rules.stall.after), is_past(rules.stall.kill_after));
+        let is_stalled = is_past(rules.stall.after);
+        let is_overdue = is_past(rules.stall.kill_after);
         let is_set_aside =
             |(_, other): &(usize, &Entry)| other.pool == entry.pool && other.state == State::Stalled;
         if !is_stalled {
@@ -496,7 +510,8 @@ impl<'a> Stepper<'a> {
         }
     }
 
-    /// It goes on if it would be let in at its new level. It has sent nothing, so otherwise it can start again.
+    /// A pack on trial goes on if it would be let in at its new level. Otherwise it can start again, since it has
+    /// sent nothing yet.
     fn outgrow(&mut self, seat: usize, cpu_ms: u32) {
         let mut entry = self.table.seats[seat];
         entry.least_ms = entry.least_ms.max(cpu_ms);
@@ -532,8 +547,9 @@ impl<'a> Stepper<'a> {
         self.table.seats.replace(seat, Some(entry));
     }
 
-    /// Nothing of ours sees the end of most connections. Each needed what was measured, and at most all its time.
-    fn learn_from_its_end(&mut self, seat: usize) {
+    /// Nothing of ours sees the end of most connections, so their cost is known only as a range. A connection
+    /// needed at least the CPU time that was measured, and at most all the time for which it ran.
+    fn learn_from_connection(&mut self, seat: usize) {
         let entry = self.table.seats[seat];
         if entry.stage == Stage::Connect
             && matches!(entry.state, State::Running | State::Stalled)
@@ -541,48 +557,39 @@ impl<'a> Stepper<'a> {
         {
             let age_ms = entry.age_ms(self.now);
             let was_watched = entry.measured_at_ms.saturating_mul(2) >= age_ms;
-            let range = [
-                entry.cpu_ms,
-                if was_watched {
-                    entry.cpu_ms.saturating_add(age_ms.wrapping_sub(entry.measured_at_ms))
-                } else {
-                    age_ms
-                },
-            ];
-            self.table.shared.costs.note_end(
-                entry.cost_key,
-                range,
-                was_watched.then_some(entry.memory_mib),
-                self.now,
-            );
+            let unseen_ms = age_ms.wrapping_sub(entry.measured_at_ms);
+            let most_ms = if was_watched { entry.cpu_ms.saturating_add(unseen_ms) } else { age_ms };
+            let memory_mib = was_watched.then_some(entry.memory_mib);
+            self.table.shared.costs.note_end(entry.cost_key, [entry.cpu_ms, most_ms], memory_mib, self.now);
         }
     }
 
     /// An operation's first entry stays, as `Ended`, until it has been recorded.
     fn bury(&mut self, seat: usize) {
-        self.learn_from_its_end(seat);
+        self.learn_from_connection(seat);
         let entry = self.table.seats[seat];
         let pool = &mut self.table.shared.pools[entry.pool];
-        pool.counters.departed +=
-            u64::from(!entry.holds_lock() && !entry.is_dismissed() && entry.stage != Stage::Follow);
+        if !entry.holds_lock() && !entry.is_dismissed() && entry.stage != Stage::Follow {
+            pool.counters.departed += 1;
+        }
         // While anybody waits, the watcher hears a holder end at once.
         let is_timed = entry.state == State::Running && pool.queued > 0 && !entry.is_dormant();
         let active_at_ms = if is_timed { entry.age_ms(self.now) } else { UNTIMED };
         let ended = Entry { state: State::Ended, active_at_ms, ..entry };
-        self.table.seats.replace(seat, Some(ended).filter(|_| entry.stage == Stage::Connect));
+        self.table.seats.replace(seat, (entry.stage == Stage::Connect).then_some(ended));
     }
 
-    fn resize(&mut self, machine: Sample) {
+    fn resize(&mut self, of_machine: Sample) {
         for pool in Pool::all() {
             let Some((rules, buckets)) = self.policy.rules(pool).zip(self.buckets(pool)) else { continue };
             let sample = Sample {
                 running: Some(buckets.in_use()),
                 queued: Some(self.table.seats.queued(pool)),
-                ..machine
+                ..of_machine
             };
             let state = &mut self.table.shared.pools[pool];
-            for event in state.controller.observe(rules, &sample) {
-                state.counters.backoffs[event.signal as usize] += 1;
+            for backoff in state.controller.observe(rules, &sample) {
+                state.counters.backoffs[backoff.signal as usize] += 1;
             }
             self.actions.push(Action::Resized(pool, sample, state.controller.limit()));
         }

@@ -7,7 +7,8 @@ use super::entry::{Entry, Flags};
 use super::level::Level;
 use super::operation::Kind;
 
-/// Its weight is two fifths of the normal one. At any less, a busy neighbour can slow a clone more than threefold.
+/// The weight of this niceness is two fifths of the normal one. At any less, a busy neighbour can slow a clone
+/// more than threefold.
 const MOST_FOR_SIZE: u8 = 4;
 /// For a flood, and for a class of low priority. Its weight is 4%.
 pub const MAKING_WAY: u8 = 15;
@@ -15,14 +16,17 @@ pub const MAKING_WAY: u8 = 15;
 pub const STARVED_FOR: Duration = Duration::from_secs(30);
 const GRACE_MS: u32 = 3000;
 
-/// `is_in_a_flood` says whether it is part of what the waiters of its level are waiting for.
+/// `is_in_a_flood` says whether `entry` is part of what the waiters of its level are waiting for.
 pub fn of(entry: &Entry, level: Level, is_in_a_flood: bool) -> u8 {
-    match level {
-        // What an operator runs under a ticket keeps the priority that it was given.
-        _ if entry.kind == Kind::Command || level == Level::LOWEST => 0,
-        _ if is_in_a_flood || level.is_heavy() && entry.class.priority == Priority::Low => MAKING_WAY,
-        _ if level.is_heavy() => (level.0 + 1).min(MOST_FOR_SIZE),
-        _ => 0,
+    // What an operator runs under a ticket keeps the priority that it was given.
+    if entry.kind == Kind::Command || level == Level::LOWEST {
+        0
+    } else if is_in_a_flood || level.is_heavy() && entry.class.priority == Priority::Low {
+        MAKING_WAY
+    } else if level.is_heavy() {
+        (level.0 + 1).min(MOST_FOR_SIZE)
+    } else {
+        0
     }
 }
 
@@ -33,6 +37,7 @@ pub fn is_starved(entry: &Entry) -> bool {
         && entry.measured_at_ms > GRACE_MS.saturating_add(entry.cpu_ms.saturating_mul(10))
 }
 
+/// Whether `holder` belongs to the flood that keeps `waiter` waiting.
 pub fn is_part_of(holder: &Entry, waiter: &Entry) -> bool {
     let is_alike = holder.is(Flags::WAITED) || holder.client == waiter.client || holder.repo == waiter.repo;
     is_alike && !holder.is(Flags::AHEAD) && holder.class.priority <= waiter.class.priority

@@ -25,13 +25,13 @@ pub struct Operation {
     pub way: Way,
     /// Empty if the client is known only as the Unix user `uid`.
     pub client: Vec<u8>,
-    /// Whether that is no checked name.
+    /// Whether `client` is not a checked name.
     pub is_anonymous: bool,
     pub uid: u32,
     pub address: Option<IpAddr>,
     /// Empty unless it came over HTTP.
     pub agent: Vec<u8>,
-    /// A digest of that and of the address that a proxy says it came from; 0 if there is neither.
+    /// A digest of `agent` and of the address that a proxy says the request came from; 0 if there is neither.
     pub via: u32,
     pub is_cgi: bool,
     /// Empty if there is none.
@@ -57,12 +57,12 @@ pub enum Kind {
     Listing = 0,
     /// A fetch that calls us back when it builds a pack.
     Fetch = 1,
-    /// A fetch that does not, or the download of a pack file.
+    /// A fetch that does not call us back, or the download of a pack file.
     WholeFetch = 2,
     Push = 3,
     /// An archive, or one of `throttle_commands`.
     Archive = 4,
-    /// It outlives the push that started it, and so cannot ride on that push's ticket.
+    /// A gc outlives the push that started it, and so cannot ride on that push's ticket.
     Gc = 5,
     Command = 6,
     /// The request for refs that comes before a push.
@@ -83,7 +83,7 @@ pub enum Stage {
     /// Building a pack into the cache, in a process that may outlive the client.
     BuildCached = 2,
     SendCached = 3,
-    /// Waiting for a pack or a seed that another is building. It never gets a ticket.
+    /// Waiting for a pack or a seed that another process is building. It never gets a ticket.
     Follow = 4,
 }
 
@@ -189,7 +189,7 @@ impl Operation {
     }
 
     pub fn repo_key(&self) -> Option<NonZeroU32> {
-        NonZeroU32::new(short_key(&self.repo)).filter(|_| !self.repo.is_empty())
+        if self.repo.is_empty() { None } else { NonZeroU32::new(short_key(&self.repo)) }
     }
 }
 

@@ -27,7 +27,7 @@ struct Flow {
     cpu_ms: u32,
 }
 
-/// If there are too many, those that have used least are forgotten. So no number of newcomers washes out a debt.
+/// If there are too many flows, those that have used least are forgotten. So no number of newcomers washes out a debt.
 #[derive(Clone, Copy, Debug, PartialEq, Pod, Zeroable)]
 #[repr(C)]
 pub struct Flows {
@@ -44,7 +44,7 @@ pub struct Turn {
     id: u64,
 }
 
-/// A client and a repository may have the same name.
+/// A repository's key is inverted, because a client and a repository may have the same name.
 fn keys(entry: &Entry) -> impl Iterator<Item = u32> {
     [Some(entry.client), entry.repo.map(|repo| !repo.get())].into_iter().flatten()
 }
@@ -70,7 +70,8 @@ impl Flows {
     pub fn expected_order<'a>(&self, waiters: impl Iterator<Item = (&'a Entry, u32)>) -> Vec<u64> {
         let mut waiters: Vec<_> = waiters.collect();
         waiters.sort_by_key(|(entry, _)| entry.id);
-        let (mut owed, mut turns) = (BTreeMap::<u32, u32>::new(), Vec::new());
+        let mut owed = BTreeMap::<u32, u32>::new();
+        let mut turns = Vec::new();
         for (entry, size_ms) in waiters {
             let mut total_ms = size_ms;
             for key in keys(entry) {
@@ -101,8 +102,11 @@ impl Flows {
             }
         }
         let more = cpu_ms.saturating_sub(entry.charged_ms);
+        if more == 0 {
+            return;
+        }
         entry.charged_ms += more;
-        for key in keys(entry).filter(|_| more > 0) {
+        for key in keys(entry) {
             let set = self.sets[key as usize % SETS].iter_mut();
             let Some(flow) = set.min_by_key(|flow| (flow.key != key, flow.cpu_ms)) else { continue };
             let before = if flow.key == key { flow.cpu_ms } else { 0 };

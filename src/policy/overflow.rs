@@ -9,9 +9,11 @@ use super::operation::{Kind, Stage};
 use super::rules::Rules;
 use super::seats::Seats;
 
-/// If `arrival` has made its lane's queue too long, the seat that must go: of the lowest priority, the youngest of those
-/// whose client and repository have most waiters between them. So a flood gets only the flooder refused. A forge's walk
-/// goes before any other, since it then runs with no ticket.
+/// The seat that must go, if `arrival` has made its lane's queue too long.
+///
+/// A forge's walk goes before any other waiter, since it then runs with no ticket. Next goes the lowest priority, and
+/// within that the youngest of the waiters whose client and repository have most waiters between them. So a flood gets
+/// only the flooder refused.
 pub fn victim(seats: &Seats, rules: &Rules, buckets: &Buckets, arrival: &Entry) -> Option<usize> {
     let lane = buckets.lane(arrival);
     let is_alike = |entry: &Entry| {
@@ -23,12 +25,11 @@ pub fn victim(seats: &Seats, rules: &Rules, buckets: &Buckets, arrival: &Entry) 
     let is_full =
         seats.queued(arrival.pool) > rules.queue_max && waiters().count() > rules.queue_max as usize;
     // Fetches may occupy three quarters of a web server's workers, and pushes an eighth. The rest are for small work.
-    let is_short_of_workers = rules.http_workers.filter(|_| arrival.is(Flags::CGI)).is_some_and(|workers| {
-        let occupied = seats
-            .iter()
-            .filter(|(_, entry)| is_alike(entry) && entry.is(Flags::CGI) && !entry.is_dismissed());
-        occupied.count() as u32 > workers / 8 * if lane == Lane::Pushes { 1 } else { 6 }
-    });
+    let eighths = if lane == Lane::Pushes { 1 } else { 6 };
+    let occupies_a_worker = |entry: &Entry| is_alike(entry) && entry.is(Flags::CGI) && !entry.is_dismissed();
+    let occupied = || seats.iter().filter(|(_, entry)| occupies_a_worker(entry)).count() as u32;
+    let is_short_of_workers = arrival.is(Flags::CGI)
+        && rules.http_workers.is_some_and(|workers| occupied() > workers / 8 * eighths);
     if !is_full && !is_short_of_workers {
         return None;
     }

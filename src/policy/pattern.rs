@@ -23,7 +23,7 @@ impl fmt::Display for Requester {
     }
 }
 
-/// For a client that goes by its address, or by its IPv6 network.
+/// The address of a client that goes by its address, or by its IPv6 network.
 pub fn address_of(client: &str) -> Option<IpAddr> {
     client.trim_end_matches("/64").parse().ok()
 }
@@ -42,11 +42,13 @@ impl Requester {
 
     /// A range also matches a named client's address.
     pub fn is_client(&self, pattern: &str) -> bool {
-        pattern == self.client
-            || range(pattern).map_or_else(
-                || matches(pattern, &self.client),
-                |range| self.address.is_some_and(|address| range.contains(&address)),
-            )
+        if pattern == self.client {
+            return true;
+        }
+        match range(pattern) {
+            Some(range) => self.address.is_some_and(|address| range.contains(&address)),
+            None => matches(pattern, &self.client),
+        }
     }
 
     /// A pattern that does not start at the root names the end of the path. `.git` may be left out.
@@ -84,8 +86,10 @@ pub fn matches(pattern: &str, text: &str) -> bool {
 
 /// Why `pattern` is no glob, and what to write.
 pub fn check(pattern: &str) -> Result<(), (&'static str, &'static str)> {
+    if pattern.is_empty() {
+        return Err(("the pattern is empty", "write a name, or * for all"));
+    }
     match glob::Pattern::new(pattern) {
-        _ if pattern.is_empty() => Err(("the pattern is empty", "write a name, or * for all")),
         Ok(_) => Ok(()),
         Err(_) => Err(("not a valid pattern", "use *, ? and [a-z]; write [*] for the character itself")),
     }

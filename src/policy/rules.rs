@@ -108,7 +108,7 @@ impl Rules {
 #[derive(Clone, Debug, Default)]
 pub struct Policy {
     pub pools: PerPool<Option<Rules>>,
-    /// If not, every decision is made and counted, and none is acted on.
+    /// If false, every decision is made and counted, and none is acted on.
     pub is_enforcing: bool,
 }
 

@@ -27,7 +27,7 @@ impl Index<usize> for Seats {
 }
 
 impl Seats {
-    /// Empties it for another reading of the table, and keeps its memory.
+    /// Drops all seats before another reading of the table, and keeps their memory.
     pub fn clear(&mut self, capacity: usize) {
         self.entries.clear();
         self.entries.reserve(capacity);
@@ -36,7 +36,7 @@ impl Seats {
         self.changed.clear();
     }
 
-    /// Appends a seat as it stands in the table, which is no change.
+    /// Appends a seat as it stands in the table. That does not count as a change.
     pub fn load(&mut self, entry: Option<Entry>) {
         self.tally(self.count(), entry.as_ref());
         self.entries.push(entry);
@@ -83,8 +83,9 @@ impl Seats {
     }
 
     pub fn find(&self, id: u64) -> Option<usize> {
-        let has_it = |&seat: &usize| matches!(self.entries.get(seat), Some(Some(entry)) if entry.id == id);
-        let seat = std::iter::once(self.last_found.get()).chain(0..self.count()).find(has_it)?;
+        let has_the_id =
+            |&seat: &usize| matches!(self.entries.get(seat), Some(Some(entry)) if entry.id == id);
+        let seat = std::iter::once(self.last_found.get()).chain(0..self.count()).find(has_the_id)?;
         self.last_found.set(seat);
         Some(seat)
     }

@@ -39,7 +39,7 @@ pub struct Shared {
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 pub struct PauseInForce {
-    /// [`Moment::NEVER`] if there is none.
+    /// [`Moment::NEVER`] if there is no pause.
     pub since: Moment,
     /// 0 if its end is not known.
     pub micros: u64,
@@ -98,8 +98,10 @@ pub enum RefuseReason {
 impl PauseInForce {
     /// What is left of a pause that is in force; `Duration::MAX` if its end is not known.
     pub fn remaining(&self, now: Moment) -> Option<Duration> {
+        if self.since == Moment::NEVER {
+            return None;
+        }
         match self.micros {
-            _ if self.since == Moment::NEVER => None,
             0 => Some(Duration::MAX),
             micros => Duration::from_micros(micros).checked_sub(now.since(self.since)),
         }

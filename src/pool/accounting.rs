@@ -28,7 +28,7 @@ use crate::sys::folder::Folder;
 pub struct Spent {
     pub duration: Option<Duration>,
     pub cpu: Option<Duration>,
-    /// What the scheduler took it to need, for an operation whose end was not seen.
+    /// The CPU time that the scheduler expected of an operation whose end was not seen.
     pub expected_cpu: Duration,
     pub memory: Option<u64>,
     pub bytes: Option<u64>,
@@ -50,8 +50,9 @@ fn seconds(time: Duration) -> f64 {
 
 impl Finished {
     fn record(&self, accounts: &Accounts) -> Record<'static> {
-        let (notes, spent, requester) = (&self.label.notes, &self.spent, self.label.requester(accounts));
-        // A pack stage that comes too late for the operation's record adds one with all that it has used.
+        let Self { label: Label { notes, .. }, spent } = self;
+        let requester = self.label.requester(accounts);
+        // A pack stage that comes too late for the operation's record adds an extra record with all that it has used.
         let seen = |figure: u64| Some(figure).filter(|&figure| figure > 0 && notes.has_pack_stage == 0);
         let seen_cpu = seen(notes.cpu_micros).map(Duration::from_micros);
         Record {
@@ -96,7 +97,9 @@ pub fn publish(setup: &Setup, state: &Folder, finished: &[Finished]) {
     for record in &records {
         setup.log().record("operation", || json!({ "record": record }));
     }
-    if let Some(Err(error)) = setup.config.general.history.enabled.then(|| setup.history().append(&records)) {
+    if setup.config.general.history.enabled
+        && let Err(error) = setup.history().append(&records)
+    {
         setup.log().fault(Topic::Log, &format!("no history is kept: {error:#}"));
     }
 }
@@ -110,8 +113,8 @@ pub fn record_ended(connection: &mut Connection, alive: &HashSet<u64>) -> Result
     })
 }
 
-/// Notes that the processes of the push `id` have used `cpu`. If that `is_all`, records it. Returns the niceness that
-/// its work is to have.
+/// Notes that the processes of the push `id` have used `cpu`. If that `is_all`, records the push. Returns the niceness
+/// that its work is to have.
 pub fn note_cpu(connection: &mut Connection, id: u64, cpu: Duration, is_all: bool) -> Result<u8> {
     connection.transact(|transaction| {
         let label = transaction.note(id, |notes| {
@@ -126,10 +129,9 @@ pub fn note_cpu(connection: &mut Connection, id: u64, cpu: Duration, is_all: boo
             transaction.deferred.finished.push(Finished { label, spent });
         }
         let is_enforcing = transaction.plan.is_some_and(|plan| plan.policy.is_enforcing);
-        Ok(transaction
-            .seats
-            .find(id)
-            .filter(|_| is_enforcing)
-            .map_or(0, |seat| transaction.seats[seat].niceness))
+        match transaction.seats.find(id) {
+            Some(seat) if is_enforcing => Ok(transaction.seats[seat].niceness),
+            _ => Ok(0),
+        }
     })
 }

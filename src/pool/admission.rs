@@ -1,4 +1,4 @@
-//! Getting a stage of an operation its tickets, with `on_error` behind that and the log beside it.
+//! Getting the tickets for each stage of an operation. Decisions are logged here, and `on_error` is applied to faults.
 
 use std::time::{Duration, Instant};
 
@@ -52,14 +52,14 @@ impl Verdict {
     /// What `on_error` makes of a fault of ours, which is logged.
     pub fn after_error(setup: &Setup, error: &anyhow::Error) -> Self {
         let general = &setup.config.general;
-        let (verdict, action) =
-            match if general.mode == Mode::Enforce { general.on_error } else { OnError::Allow } {
-                OnError::Allow => {
-                    Ledger::of(&setup.state_dir).count_let_through();
-                    (Self::Go, "running unthrottled")
-                }
-                OnError::Refuse => (Self::Refuse(UNAVAILABLE.into()), "refusing"),
-            };
+        let on_error = if general.mode == Mode::Enforce { general.on_error } else { OnError::Allow };
+        let (verdict, action) = match on_error {
+            OnError::Allow => {
+                Ledger::of(&setup.state_dir).count_let_through();
+                (Self::Go, "running unthrottled")
+            }
+            OnError::Refuse => (Self::Refuse(UNAVAILABLE.into()), "refusing"),
+        };
         setup.log().fault(Topic::Pool, &format!("{action}: {error:#}"));
         verdict
     }
@@ -83,7 +83,7 @@ pub struct Admission<'a> {
     is_outermost: bool,
     class: String,
     notes: Notes,
-    /// The id of the operation's first entry, if an earlier process made that.
+    /// The id of the operation's first entry, if an earlier process made that entry.
     first_entry: Option<u64>,
     /// What its record is to say, beyond the notes.
     pub spent: Spent,
@@ -118,8 +118,10 @@ impl<'a> Admission<'a> {
     /// For a forked process, which must not use its parent's files: a descriptor's copy shares its `flock`.
     pub fn for_child(&self) -> Self {
         let mut child = Self::new(self.setup, self.operation.clone());
-        (child.is_unpredictable, child.notes.sort) = (self.is_unpredictable, self.notes.sort);
-        (child.least_ms, child.waited_before) = (self.least_ms, self.waited());
+        child.is_unpredictable = self.is_unpredictable;
+        child.notes.sort = self.notes.sort;
+        child.least_ms = self.least_ms;
+        child.waited_before = self.waited();
         child.spent =
             Spent { request: self.spent.request, form: self.spent.form, is_extra: true, ..child.spent };
         child
@@ -134,11 +136,15 @@ impl<'a> Admission<'a> {
         self.tickets.first().map(|ticket| ticket.id)
     }
 
-    /// Makes this the pack stage of the operation whose `first_entry` that is, and says what `sort` of fetch it is.
-    pub fn continue_from(&mut self, first_entry: Option<u64>, sort: RecordKind) {
-        (self.first_entry, self.notes.sort) = (first_entry, sort as u8);
+    /// Makes this the pack stage of the operation that began with `first_entry`, and notes the `kind` of fetch.
+    pub fn continue_from(&mut self, first_entry: Option<u64>, kind: RecordKind) {
+        self.first_entry = first_entry;
+        self.notes.sort = kind as u8;
         let Some(id) = first_entry else { return };
-        let note = |notes: &mut Notes| (notes.sort, notes.has_pack_stage) = (sort as u8, 1);
+        let note = |notes: &mut Notes| {
+            notes.sort = kind as u8;
+            notes.has_pack_stage = 1;
+        };
         if let Some(label) = self.update(|transaction| Ok(transaction.note(id, note))).flatten() {
             self.class = label.class();
             self.notes.has_budget = label.notes.has_budget;
@@ -147,20 +153,23 @@ impl<'a> Admission<'a> {
         }
     }
 
-    /// Checks the budget as a pack stage begins, and counts a clone. Only now is it known to be one.
-    pub fn draw(&mut self, sort: RecordKind) -> Verdict {
+    /// Checks the budget as a pack stage begins, and counts a clone. Only now is a fetch known to be a clone.
+    pub fn draw(&mut self, kind: RecordKind) -> Verdict {
         let may_have_budget = if self.first_entry.is_some() {
             self.notes.has_budget != 0
         } else {
             self.setup.config.has_budgets()
         };
+        if !may_have_budget {
+            return Verdict::Go;
+        }
         let operation = self.operation.clone();
-        let standing = may_have_budget.then(|| Some(self.connection().ok()?.identify(&operation))).flatten();
-        let Some(Standing { membership, allowance: Some(allowance), .. }) = standing else {
+        let Ok(connection) = self.connection() else { return Verdict::Go };
+        let Standing { membership, allowance: Some(allowance), .. } = connection.identify(&operation) else {
             return Verdict::Go;
         };
-        let (is_a_clone, is_enforcing) =
-            (matches!(sort, RecordKind::Clone | RecordKind::ShallowClone), self.is_enforcing());
+        let is_a_clone = matches!(kind, RecordKind::Clone | RecordKind::ShallowClone);
+        let is_enforcing = self.is_enforcing();
         let own = Entry::new(self.first_entry.unwrap_or(0), Pool::Hosting, State::Waiting, Moment::now());
         let own = Entry { class: membership.class, client: operation.client_key(), ..own };
         self.class = membership.name;
@@ -168,18 +177,21 @@ impl<'a> Admission<'a> {
         let drawn = self.update(|transaction| {
             let overdraft = allowance.draw(transaction, &own, is_a_clone)?;
             let counters = &mut transaction.header.shared.pools[Pool::Hosting].interventions;
-            *if is_enforcing { &mut counters.over_budget } else { &mut counters.would_refuse } +=
-                u64::from(overdraft.is_some());
+            match overdraft {
+                Some(_) if is_enforcing => counters.over_budget += 1,
+                Some(_) => counters.would_refuse += 1,
+                None => {}
+            }
             Ok(overdraft)
         });
-        match drawn {
-            Some(Some(overdraft)) if is_enforcing => {
+        let Some(overdraft) = drawn else { return Verdict::Go };
+        match overdraft {
+            Some(overdraft) if is_enforcing => {
                 self.note_end(End::OverBudget);
                 return Verdict::Refuse(Refusal::from(overdraft).to_string());
             }
-            Some(Some(_)) => self.notes.note_would(Would::Refuse),
-            Some(None) => self.notes.has_drawn_a_clone = is_a_clone.into(),
-            None => {}
+            Some(_) => self.notes.note_would(Would::Refuse),
+            None => self.notes.has_drawn_a_clone = is_a_clone.into(),
         }
         Verdict::Go
     }
@@ -199,7 +211,8 @@ impl<'a> Admission<'a> {
         self.notes.continue_from(&wait);
     }
 
-    /// How it has waited so far, and whether it was refused. That is then no longer for this process to record.
+    /// Hands over the notes on how the operation has waited so far, and on whether it was refused. This process
+    /// then no longer records them.
     pub fn take_wait(&mut self) -> Notes {
         let mut fresh = Notes::of(&self.operation);
         fresh.sort = self.notes.sort;
@@ -213,9 +226,10 @@ impl<'a> Admission<'a> {
     pub fn finish(&mut self) {
         let overhead = self.overhead_before + Duration::from_micros(self.notes.overhead_micros.into());
         let spent = Spent { cpu: self.spent.cpu.map(|cpu| cpu.saturating_sub(overhead)), ..self.spent };
-        let whole_ms =
-            self.spent.cpu.filter(|_| self.notes.end == End::Done as u8).map(|cpu| cpu.as_millis() as u32);
-        let (ticket, is_continued) = (self.entry(), self.first_entry.is_some());
+        let is_done = self.notes.end == End::Done as u8;
+        let whole_ms = self.spent.cpu.map(|cpu| cpu.as_millis() as u32);
+        let ticket = self.entry();
+        let is_continued = self.first_entry.is_some();
         let entry = self.first_entry.or(ticket);
         let own = Label::new(&self.operation, &self.class, self.notes);
         let was_spared_a_trial =
@@ -224,21 +238,21 @@ impl<'a> Admission<'a> {
             spent.cpu.map(|cpu| cpu.as_millis() as u32).filter(|&ms| ms >= SMALL_MS && was_spared_a_trial);
         self.update(|transaction| {
             let mut label = own;
-            if let Some((id, cpu_ms)) = ticket.zip(heavy_ms).filter(|_| is_continued) {
+            if is_continued && let Some((id, cpu_ms)) = ticket.zip(heavy_ms) {
                 for action in transaction.step_on(id, |seat| Event::Outgrew { seat, cpu_ms })? {
                     if let Action::Spared(would) = action {
                         label.notes.note_spared(would);
                     }
                 }
             }
-            if let Some((id, cpu_ms)) = ticket.zip(whole_ms) {
+            if is_done && let Some((id, cpu_ms)) = ticket.zip(whole_ms) {
                 transaction.step_on(id, |seat| Event::Finished { seat, cpu_ms })?;
             }
             let first = entry.and_then(|id| transaction.note(id, |notes| notes.is_recorded = 1));
-            if let Some(first) = first.filter(|_| is_continued) {
+            if is_continued && let Some(first) = first {
                 label.notes.continue_from(&first.notes);
             }
-            // If its first entry has gone, it was recorded then.
+            // If the first entry has gone, the operation was recorded when it went.
             let is_extra = spent.is_extra || is_continued && first.is_none();
             let spent = Spent { duration: Some(label.notes.age()), is_extra, ..spent };
             transaction.deferred.finished.push(Finished { label, spent });
@@ -265,11 +279,11 @@ impl<'a> Admission<'a> {
         self.general().mode == Mode::Enforce
     }
 
-    /// What the pack that it has been admitted for is held to.
+    /// The ceilings and the priority for the pack that has been admitted.
     pub fn terms(&self) -> Terms {
-        let (general, ticket) = (self.general(), self.tickets.first());
+        let ticket = self.tickets.first();
         Terms {
-            ceilings: general.ceilings,
+            ceilings: self.general().ceilings,
             is_enforcing: self.is_enforcing(),
             niceness: ticket.map_or(0, |ticket| ticket.niceness),
             added_niceness: ticket.map_or(0, |ticket| self.added_niceness(ticket)),
@@ -277,7 +291,7 @@ impl<'a> Admission<'a> {
         }
     }
 
-    /// The `nice` key. A fetch's light ticket and small work are meant to be quick.
+    /// What the `nice` key adds. It spares a fetch's light ticket and small work, which are meant to be quick.
     fn added_niceness(&self, ticket: &Entry) -> u8 {
         let applies = self.is_enforcing() && self.is_outermost && !ticket.yields() && !ticket.is(Flags::LENT);
         if applies { self.general().nice as u8 } else { 0 }
@@ -292,7 +306,7 @@ impl<'a> Admission<'a> {
         self.enter_with(stage, peer, !probe::is_one())
     }
 
-    /// The same, but it leaves unless it gets them at once.
+    /// Like [`Admission::enter`], but leaves unless the tickets can be had at once.
     pub fn try_enter(&mut self, stage: Stage) -> Verdict {
         self.enter_with(stage, &mut NoPeer, false)
     }
@@ -306,7 +320,7 @@ impl<'a> Admission<'a> {
             Err(_) => self.setup.config.general.charging(false),
         };
         if stage == Stage::Connect {
-            // Its kind is only now settled.
+            // The operation's kind is only now settled.
             self.notes = Notes::of(&self.operation);
         }
         let operation = self.operation.clone();
@@ -358,7 +372,8 @@ impl<'a> Admission<'a> {
     /// [`Admission::release`] its tickets and enter again.
     pub fn outgrow(&mut self, cpu: Duration) -> bool {
         self.least_ms = self.least_ms.max(cpu.as_millis() as u32);
-        let (Some(id), cpu_ms) = (self.entry(), self.least_ms) else { return true };
+        let Some(id) = self.entry() else { return true };
+        let cpu_ms = self.least_ms;
         let answer = self.update(|transaction| {
             let actions = transaction.step_on(id, |seat| Event::Outgrew { seat, cpu_ms })?;
             let must_wait = actions.iter().any(|action| matches!(action, Action::Answer(Decision::Wait(_))));
@@ -437,8 +452,9 @@ impl<'a> Admission<'a> {
         {
             self.lower_self(ticket, is_by_use);
         }
-        (self.class, self.spared, self.notes) =
-            (waiter.standing.membership.name, waiter.spared, waiter.notes);
+        self.class = waiter.standing.membership.name;
+        self.spared = waiter.spared;
+        self.notes = waiter.notes;
         Ok(outcome)
     }
 
@@ -468,9 +484,9 @@ impl<'a> Admission<'a> {
     /// Returns the present stage's tickets before this process ends.
     pub fn release(&mut self) {
         for ticket in std::mem::take(&mut self.tickets) {
-            self.connection
-                .iter()
-                .for_each(|connection| connection.files.tickets.give_back(ticket.pool, ticket.id));
+            if let Some(connection) = &self.connection {
+                connection.files.tickets.give_back(ticket.pool, ticket.id);
+            }
             self.update(|transaction| transaction.reap_all(|entry| entry.id == ticket.id));
         }
     }
@@ -514,7 +530,7 @@ impl<'a> Admission<'a> {
                 "would": self.spared.map(Decision::describe),
             })
         });
-        if let (false, Ok(Outcome::Refused(refusal))) = (recorded, outcome) {
+        if !recorded && let Ok(Outcome::Refused(refusal)) = outcome {
             let message = format!(
                 "refused {service} of {} for {} in {}: {refusal}",
                 printable(repo),

@@ -15,7 +15,7 @@ use crate::policy::pool::Pool;
 pub struct Ancestry {
     /// This process first. Empty if nobody holds a ticket.
     pids: Vec<u32>,
-    /// Whether the line could be followed to its top.
+    /// Whether the line of ancestors could be followed to its top.
     is_complete: bool,
     inherited: Vec<u32>,
 }
@@ -53,10 +53,11 @@ impl Ancestry {
             // The entry's pid may have been reused, so only the kernel's word on the lock counts. Where `/proc`
             // or a PID namespace hides our ancestors, having the holder's descriptor shows descent instead.
             let Some(lock) = transaction.tickets.holder(entry.pool, entry.id)? else { continue };
-            if !lock
-                .pid
-                .map_or(is_inherited, |pid| self.pids.contains(&pid) || is_inherited && !self.is_complete)
-            {
+            let is_an_ancestor = match lock.pid {
+                Some(pid) => self.pids.contains(&pid) || is_inherited && !self.is_complete,
+                None => is_inherited,
+            };
+            if !is_an_ancestor {
                 continue;
             }
             if lock.pid == self.pids.first().copied() {

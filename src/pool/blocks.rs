@@ -76,10 +76,10 @@ impl<'a> Block<'a> {
 
     fn parse(line: &'a str) -> Option<Self> {
         let (ends_ms, rest) = line.split_once(' ')?;
-        let (sort, rest) = rest.split_once(' ')?;
+        let (kind, rest) = rest.split_once(' ')?;
         let (pattern, reason) = rest.split_once('\t').unwrap_or((rest, ""));
         Some(Self {
-            target: Target { sort: sort.parse().ok()?, pattern },
+            target: Target { sort: kind.parse().ok()?, pattern },
             reason,
             ends_ms: ends_ms.parse().ok()?,
         })
@@ -98,7 +98,7 @@ impl Blocks {
         Self::of(&orders.read(&FILE).unwrap_or_default())
     }
 
-    /// For a client, whose connection has put them back into a new state folder.
+    /// Reads only the state folder. If that is new, a client's connection has already put the blocks back into it.
     pub(super) fn in_state(folder: &Folder) -> Self {
         Self::of(&folder.read(FILE.name))
     }
@@ -107,7 +107,7 @@ impl Blocks {
         self.0.is_empty()
     }
 
-    /// Those in force.
+    /// The blocks in force.
     pub fn iter(&self) -> impl Iterator<Item = Block<'_>> {
         let now = unix_ms();
         let lines = self.0.lines();

@@ -17,52 +17,60 @@ use crate::sys::folder::Folder;
 #[derive(Clone)]
 pub struct Allowance {
     pub budget: Budget,
-    pub owner: Payer,
+    pub payer: Payer,
 }
 
 impl Allowance {
-    /// `None` if the work of `own` may begin. If it `is_a_clone`, that is counted in the same step.
+    /// `None` if the work of `own` may begin. If it `is_a_clone`, the clone is charged in the same step.
     pub fn draw(
         &self,
         transaction: &Transaction,
         own: &Entry,
         is_a_clone: bool,
     ) -> io::Result<Option<Overdraft>> {
-        let (balances, now) = (Balances::open(transaction.folder)?, transaction.now);
-        let mut balance = balances.get(&self.owner)?;
+        let now = transaction.now;
+        let balances = Balances::open(transaction.folder)?;
+        // Work in flight is charged only to this copy. The stored balance is charged when that work is recorded.
+        let mut balance = balances.get(&self.payer)?;
         self.budget.charge(&mut balance, self.budget.in_flight(transaction.seats, own), now);
         let overdraft = self.budget.overdraft(&balance, is_a_clone, now);
         if is_a_clone && overdraft.is_none() {
-            balances.charge(&self.owner, &self.budget, [0.0, 1.0, 0.0], now)?;
+            balances.charge(&self.payer, &self.budget, [0.0, 1.0, 0.0], now)?;
         }
         Ok(overdraft)
     }
 }
 
-/// Charges what each operation has used. One that was refused gets its clone back.
+/// Charges what each operation has used. An operation that was refused gets its clone back.
 pub fn settle(setup: &Setup, state: &Folder, finished: &[Finished], records: &[Record]) -> io::Result<()> {
     if finished.iter().all(|one| one.label.notes.has_budget == 0) {
         return Ok(());
     }
-    let (classes, users) = (setup.config.classes(Some(state)), Accounts::read());
+    let classes = setup.config.classes(Some(state));
+    let accounts = Accounts::read();
     let balances = Balances::open(state)?;
     for (Finished { label, spent }, record) in finished.iter().zip(records) {
-        let rule = classes.rules.iter().find(|rule| label.notes.has_budget != 0 && rule.name == record.class);
+        if label.notes.has_budget == 0 {
+            continue;
+        }
+        let rule = classes.rules.iter().find(|rule| rule.name == record.class);
         let Some(budget) = rule.and_then(|rule| rule.budget.as_ref()) else { continue };
         let cpu = match record.cpu {
             Some(cpu) if !record.at_least => cpu,
             seen => seen.unwrap_or(0.0).max(spent.expected_cpu.as_secs_f64()),
         };
         let was_refused = record.was_refused() || record.would.as_deref() == Some("refuse");
-        let amounts = match was_refused {
-            true => [0.0, -f64::from(label.notes.has_drawn_a_clone), 0.0],
-            false if record.end == End::Left && record.cpu.is_none() && spent.expected_cpu.is_zero() => {
-                continue;
-            }
-            false => [cpu, 0.0, record.bytes.unwrap_or(0) as f64],
+        let left_without_running =
+            record.end == End::Left && record.cpu.is_none() && spent.expected_cpu.is_zero();
+        let amounts = if was_refused {
+            [0.0, -f64::from(label.notes.has_drawn_a_clone), 0.0]
+        } else if left_without_running {
+            continue;
+        } else {
+            [cpu, 0.0, record.bytes.unwrap_or(0) as f64]
         };
-        let owner = Payer::of(&record.class, budget, &label.requester(&users));
-        balances.charge(&owner, budget, amounts, Moment::now())?;
+        let payer = Payer::of(&record.class, budget, &label.requester(&accounts));
+        balances.charge(&payer, budget, amounts, Moment::now())?;
     }
     Ok(())
 }

@@ -17,7 +17,7 @@ use super::store::balances::Payer;
 use super::store::files::Files;
 use super::store::header::Header;
 use super::store::takeover::OldTable;
-use super::store::wake::{self, WakeFifo, Waker};
+use super::store::wake::{self, WakeFifo};
 use super::store::writers;
 use crate::config::{Machine, Plan};
 use crate::host::accounts::Accounts;
@@ -54,7 +54,11 @@ impl CachedPlan {
             // The table is new, and the first sample is not in yet.
             header.machine = self.0.as_ref().map_or_else(|| setup.machine(), |(machine, _)| *machine);
         }
-        self.0.take_if(|(machine, _)| bytemuck::bytes_of(machine) != bytemuck::bytes_of(&header.machine));
+        if let Some((machine, _)) = &self.0
+            && bytemuck::bytes_of(machine) != bytemuck::bytes_of(&header.machine)
+        {
+            self.0 = None;
+        }
         &self.0.get_or_insert_with(|| (header.machine, setup.config.plan(&header.machine))).1
     }
 }
@@ -104,8 +108,8 @@ impl Connection {
     pub(super) fn restore_orders(&self) {
         let orders = self.orders();
         let inherited = OldTable::open(self.folder()).and_then(|old| old.pause());
-        if let Some((since, length, boot)) =
-            inherited.filter(|_| self.folder().stat(pauses::FILE.name).is_err())
+        if let Some((since, length, boot)) = inherited
+            && self.folder().stat(pauses::FILE.name).is_err()
         {
             let pause = Pause { boot, since: since.0, length, phase: Phase::Begun, owner: None };
             let _ = Pauses::change(orders, |pauses| *pauses = vec![pause]);
@@ -119,7 +123,7 @@ impl Connection {
         }
     }
 
-    /// Opens whatever has taken the place of a state folder that was deleted. Returns whether it was.
+    /// Opens whatever has taken the place of a state folder that was deleted. Returns whether the folder was deleted.
     pub(crate) fn follow_the_folder(&mut self) -> Result<bool> {
         let has_gone = self.files.tickets.is_unlinked();
         if has_gone || self.files.table.is_unlinked() {
@@ -138,8 +142,8 @@ impl Connection {
         })
     }
 
-    /// For a git command that may write, and takes no ticket: has a pause wait for it. Returns false if one has been sealed
-    /// already, so that the command must wait.
+    /// Makes any pause wait for this process, a git command that may write and takes no ticket. Returns false if a pause
+    /// has been sealed already, so that the command must wait.
     pub fn count_as_writer(&self) -> Result<bool> {
         if writers::is_inherited(self.folder()) {
             return Ok(true);
@@ -174,15 +178,16 @@ impl Connection {
     pub(crate) fn refresh_config(&mut self) -> bool {
         let edited = self.setup.refresh();
         if edited {
-            (self.plan, self.edits) = (CachedPlan::default(), self.edits + 1);
+            self.plan = CachedPlan::default();
+            self.edits += 1;
         }
         edited
     }
 
     /// A fault in the config is logged.
     pub(super) fn identify(&mut self, operation: &Operation) -> Standing {
-        let (classes, blocks) =
-            (self.setup.config.classes(Some(&self.files.folder)), Blocks::in_state(&self.files.folder));
+        let classes = self.setup.config.classes(Some(&self.files.folder));
+        let blocks = Blocks::in_state(&self.files.folder);
         let plan = self.plan.get(&self.setup, &mut self.files.table.header);
         if let Some(fault) = plan.faults.iter().chain(&classes.faults).next() {
             let message =
@@ -196,13 +201,16 @@ impl Connection {
         let membership = classes.of(&requester, plan.cpus);
         let may_be_barred = !operation.exempt && operation.kind != Kind::Walk;
         // A gc is the server's own work.
-        let budget = membership.budget.clone().filter(|_| may_be_barred && operation.kind != Kind::Gc);
-        Standing {
-            blocked_for: blocks.against(&requester).filter(|_| may_be_barred),
-            allowance: budget
-                .map(|budget| Allowance { owner: Payer::of(&membership.name, &budget, &requester), budget }),
-            membership,
-        }
+        let is_charged = may_be_barred && operation.kind != Kind::Gc;
+        let allowance = match &membership.budget {
+            Some(budget) if is_charged => Some(Allowance {
+                payer: Payer::of(&membership.name, budget, &requester),
+                budget: budget.clone(),
+            }),
+            _ => None,
+        };
+        let blocked_for = if may_be_barred { blocks.against(&requester) } else { None };
+        Standing { membership, blocked_for, allowance }
     }
 
     /// Runs `work` on the whole table, then grants whatever that has made possible.
@@ -237,8 +245,14 @@ fn run<T>(
         let mut transaction = Transaction::begin(files, plan, &mut deferred)?;
         let result = work(&mut transaction)?;
         transaction.finish()?;
-        files.table.write().map(|()| result)
+        files.table.write()?;
+        Ok(result)
     });
-    deferred.wakers.into_iter().for_each(Waker::wake);
-    result.inspect(|_| publish(setup, &files.folder, &deferred.finished))
+    for waker in deferred.wakers {
+        waker.wake();
+    }
+    if result.is_ok() {
+        publish(setup, &files.folder, &deferred.finished);
+    }
+    result
 }

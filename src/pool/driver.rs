@@ -1,5 +1,5 @@
-//! The driver of the state machine. Under the table's lock, it tells the machine what the kernel knows, such as who has
-//! died, and does what the machine says, such as waking those who have been granted a ticket.
+//! The driver of the state machine. Under the table's lock, it turns what the kernel knows into events, such as who has
+//! died, and carries out the actions that follow, such as waking those who have been granted a ticket.
 
 use std::collections::BTreeSet;
 use std::io;
@@ -37,7 +37,7 @@ const MOST_DEFERRED: usize = 16;
 /// Ended entries are recorded once there are this many, or the first is this old.
 const RECORDED_AT_ONCE: u64 = 12;
 const RECORDED_WITHIN: Duration = Duration::from_secs(2);
-/// For an operator's command. With no pool on, the machine decides nothing.
+/// For an operator's command. With no pool on, the state machine decides nothing.
 static NO_POLICY: LazyLock<Policy> = LazyLock::new(Policy::default);
 
 /// What is left to do once the lock is free.
@@ -66,7 +66,7 @@ pub struct Transaction<'a> {
 }
 
 impl<'a> Transaction<'a> {
-    /// On a table that is locked and has just been read.
+    /// The table must be locked, and must just have been read.
     pub fn begin(
         files: &'a mut Files,
         plan: Option<&'a Plan>,
@@ -97,7 +97,7 @@ impl<'a> Transaction<'a> {
         Ok(transaction)
     }
 
-    /// Gives the machine an event, wakes whom it says, and returns its other actions.
+    /// Gives the state machine an event, wakes the waiters that it names, and returns its other actions.
     pub fn step(&mut self, event: Event) -> io::Result<Vec<Action>> {
         let table = Table { shared: &mut self.header.shared, flows: self.flows, seats: self.seats };
         let mut actions =
@@ -115,7 +115,7 @@ impl<'a> Transaction<'a> {
         Ok(actions)
     }
 
-    /// The same, for an event about the entry `id`, if that is still there.
+    /// Like [`Transaction::step`], for an event about the entry `id`. Does nothing if that entry has ended or gone.
     pub fn step_on(&mut self, id: u64, event: impl FnOnce(usize) -> Event) -> io::Result<Vec<Action>> {
         let seat = self.seats.find(id).filter(|&seat| self.seats[seat].state != State::Ended);
         seat.map_or(Ok(Vec::new()), |seat| self.step(event(seat)))
@@ -144,20 +144,23 @@ impl<'a> Transaction<'a> {
         // After an operator's command, the granting is left to the watcher.
         let mut has_news = self.plan.is_none() || self.has_granted;
         for pool in Pool::all() {
-            let (state, queued) = (&mut self.header.shared.pools[pool], self.seats.queued(pool));
+            let state = &mut self.header.shared.pools[pool];
+            let queued = self.seats.queued(pool);
             has_news |= queued > 0 && state.queued == 0;
             state.queued = queued.into();
         }
         if let Some(old_table) = self.old_table.take() {
             self.header.needs_repair = old_table.hand_on(self.folder, self.header).into();
         }
-        match self.watchers_seat() {
-            Some(seat) if !has_news || self.wake(seat)? => Ok(()),
-            _ => self.appoint_watcher(),
-        }
+        let has_watcher = match self.watchers_seat() {
+            Some(seat) if has_news => self.wake(seat)?,
+            Some(_) => true,
+            None => false,
+        };
+        if has_watcher { Ok(()) } else { self.appoint_watcher() }
     }
 
-    /// Returns its seat. It fails if the table cannot take another, which ends the transaction with nothing written.
+    /// Returns the entry's seat. Fails if the table is full, which ends the transaction with nothing written.
     pub fn add(&mut self, entry: Entry) -> io::Result<usize> {
         self.header.last_id = self.header.last_id.max(entry.id);
         self.step_on(entry.id, Event::Left)?;
@@ -177,7 +180,10 @@ impl<'a> Transaction<'a> {
             match Waker::open(self.folder, entry.id)? {
                 Some(waker) if self.deferred.wakers.len() < MOST_DEFERRED => self.deferred.wakers.push(waker),
                 Some(waker) => waker.wake(),
-                None => return self.remove_dead(seat).map(|()| false),
+                None => {
+                    self.remove_dead(seat)?;
+                    return Ok(false);
+                }
             }
         }
         Ok(true)
@@ -276,7 +282,8 @@ impl<'a> Transaction<'a> {
         };
         while let Some(seat) = youngest(self.seats) {
             if self.wake(seat)? {
-                (self.header.watcher, self.header.heartbeat) = (self.seats[seat].id, self.now);
+                self.header.watcher = self.seats[seat].id;
+                self.header.heartbeat = self.now;
                 break;
             }
         }

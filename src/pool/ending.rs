@@ -16,7 +16,7 @@ use crate::policy::operation::{Kind, Stage};
 use crate::sys::process::may_signal;
 use crate::sys::signal::DeferredSignals;
 
-/// Each takes a thread and a few descriptors.
+/// The most operations to end at once. Each takes a thread and a few descriptors.
 pub const AT_ONCE: usize = 64;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -73,7 +73,7 @@ pub fn end(connection: &mut Connection, holders: &[Entry], cause: Cause) -> Resu
     }))
 }
 
-/// The error is its fate if it is not to be ended.
+/// If the operation is not to be ended, the error is its fate.
 fn hold(tickets: &Tickets, entry: &Entry, cause: Cause) -> Result<Doomed, Option<Fate>> {
     // Only the kernel's word on the lock proves who the holder is.
     let lock = || tickets.holder(entry.pool, entry.id).ok()?;
@@ -84,13 +84,16 @@ fn hold(tickets: &Tickets, entry: &Entry, cause: Cause) -> Result<Doomed, Option
         || lock()?.pid.and_then(|pid| if is_its_own_root { Some(pid) } else { upload_pack_above(pid) });
     let Some(root) = Pinned::find(root).filter(|root| may_signal(root.pid)) else {
         let is_for_others = entry.stage == Stage::BuildCached && root().is_none();
-        return Err(lock().filter(|_| !is_for_others).map(|_| Fate::OutOfReach));
+        let is_out_of_reach = lock().is_some() && !is_for_others;
+        return Err(is_out_of_reach.then_some(Fate::OutOfReach));
     };
     // A push that `run` has started, or that was found in a rebuilt table, is a push all the same.
-    let kind = match entry.kind {
-        _ if is_receive_pack(root.pid) && entry.is(Flags::WRITES) => Kind::Push,
-        _ if is_a_stalled_builder => Kind::Command,
-        kind => kind,
+    let kind = if is_receive_pack(root.pid) && entry.is(Flags::WRITES) {
+        Kind::Push
+    } else if is_a_stalled_builder {
+        Kind::Command
+    } else {
+        entry.kind
     };
     Doomed::hold(root, kind).ok_or(Some(Fate::LeftToFinish))
 }

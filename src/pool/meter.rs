@@ -1,7 +1,8 @@
 //! Measuring a sample of the operations whose end nothing of ours sees, such as polls.
 //!
 //! The kernel forgets a process's CPU time as soon as its parent has waited for it. So a meter, which is no relation of
-//! git's, looks at it ever less often until it has gone. Only a few operations get one, so that the rest cost nothing more.
+//! git's, reads that time ever less often until the process has gone. Only a few operations get a meter, so that
+//! the rest cost nothing more.
 
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
@@ -28,7 +29,7 @@ pub fn take_turn(header: &mut Header, id: u64, now: Moment) -> bool {
     let owed = header.meters_earned.left(now);
     // The first request after a gap is often a client's cheapest, so chance has a say once meters are scarce.
     let most_owed = ONE_EVERY * if id.is_multiple_of(2) { MOST_SAVED - 1 } else { MOST_SAVED - 2 };
-    // In a container with no init, nobody waits for an orphan.
+    // In a container with no init, nobody waits for an orphan, so every meter would stay behind as a zombie.
     if owed > most_owed || header.last_meter != 0 && is_zombie(header.last_meter as u32) {
         return false;
     }
@@ -36,17 +37,22 @@ pub fn take_turn(header: &mut Header, id: u64, now: Moment) -> bool {
     true
 }
 
-/// For this process, which has the entry `id` and is about to become git.
+/// Starts a meter for this process, which has the entry `id` and is about to become git.
 pub fn start(setup: &Setup, id: u64) {
     let pid = std::process::id();
     let _ = detach(|| _ = measure(setup, id, pid));
 }
 
 fn measure(setup: &Setup, id: u64, pid: u32) -> Result<()> {
-    let (ended, started) = (pidfd(pid), Instant::now());
-    let (mut cpu_seconds, mut has_ended) = (0.0_f64, ended.is_err());
-    while let Some(ended) = ended.as_ref().ok().filter(|_| !has_ended && started.elapsed() < LONGEST) {
-        has_ended = fd::readable(ended.as_fd(), (started.elapsed() / 16).max(LEAST_GAP));
+    let process = pidfd(pid);
+    let started = Instant::now();
+    let mut cpu_seconds = 0.0_f64;
+    let mut has_ended = process.is_err();
+    while let Ok(process) = &process
+        && !has_ended
+        && started.elapsed() < LONGEST
+    {
+        has_ended = fd::readable(process.as_fd(), (started.elapsed() / 16).max(LEAST_GAP));
         cpu_seconds = cpu_seconds.max(usage(pid).map_or(0.0, |usage| usage.cpu_seconds));
     }
     let Some(mut connection) = Connection::open_if_there(setup)? else { return Ok(()) };

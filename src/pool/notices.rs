@@ -1,6 +1,6 @@
 //! Telling a waiter's peer how things stand.
 //!
-//! Those who arrive together are told together. So this takes no lock, and the queue keeps moving meanwhile.
+//! Waiters that arrive together are told together. So a notice takes no lock, and the queue keeps moving meanwhile.
 
 use std::time::{Duration, Instant};
 
@@ -30,9 +30,13 @@ impl Notices {
         if now < self.next {
             return true;
         }
-        let progress = progress(connection, waiter, now - self.arrived);
-        self.next = now + progress.map_or(FIRST_AFTER, time_until_next);
-        progress.inspect(|progress| peer.tell(progress)).is_some()
+        let Some(progress) = progress(connection, waiter, now - self.arrived) else {
+            self.next = now + FIRST_AFTER;
+            return false;
+        };
+        self.next = now + time_until_next(progress);
+        peer.tell(&progress);
+        true
     }
 }
 

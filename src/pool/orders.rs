@@ -30,7 +30,7 @@ pub struct Order {
 #[derive(Clone, Copy)]
 pub struct Orders<'a> {
     pub setup: &'a Setup,
-    /// `None` if it has not been made.
+    /// `None` if the state folder has not been made.
     pub state: Option<&'a Folder>,
 }
 
@@ -105,7 +105,10 @@ impl Orders<'_> {
         let is_missing = self.setup.state_dir == Path::new(SYSTEM_STATE_DIR)
             && self.setup.config.general.history.dir.is_none()
             && !Path::new(SYSTEM_HISTORY).exists();
-        if let Some(group) = self.group().filter(|_| is_missing && nix::unistd::geteuid().is_root()) {
+        if let Some(group) = self.group()
+            && is_missing
+            && nix::unistd::geteuid().is_root()
+        {
             let folder = Folder::open_or_make(Path::new(SYSTEM_HISTORY))?.file(".", OFlag::O_DIRECTORY)?;
             fchown(&folder, None, Some(group))?;
             folder.set_permissions(Permissions::from_mode(0o2770))?;

@@ -25,7 +25,7 @@ pub enum Outcome {
 #[derive(Clone, Copy, Debug)]
 pub struct Refusal {
     pub reason: RefuseReason,
-    /// What it is over its budget for.
+    /// The resource whose budget is used up, if that is the reason.
     pub resource: Option<Resource>,
     pub paused: bool,
     pub waited: Duration,
@@ -45,7 +45,7 @@ impl From<Overdraft> for Refusal {
     }
 }
 
-/// To a time that the client's line can say, so that a client that waits for that long is let in.
+/// Rounds up to a time that the client's line can say exactly. A client that waits for that long is then let in.
 pub fn rounded_up(time: Duration) -> Duration {
     match time.as_secs().checked_add(1) {
         Some(seconds @ ..3600) => Duration::from_secs(seconds),
@@ -75,9 +75,11 @@ impl fmt::Display for Refusal {
                 );
             }
             RefuseReason::Blocked => {
-                let end = (self.retry_after != Duration::MAX)
-                    .then(|| format!("; retry in {}", text::duration(self.retry_after)));
-                return write!(out, "blocked by the server's operator{}", end.unwrap_or_default());
+                out.write_str("blocked by the server's operator")?;
+                if self.retry_after != Duration::MAX {
+                    write!(out, "; retry in {}", text::duration(self.retry_after))?;
+                }
+                return Ok(());
             }
         };
         write!(out, "the server is busy ({pause}{why}); retry in {}", text::duration(self.retry_after))

@@ -36,7 +36,7 @@ pub enum Phase {
     AwaitingJobs,
     /// All that may write has ended, so even exempt work of that kind must now wait.
     Sealed,
-    /// The same, but the command of another pause has been let write.
+    /// Sealed, but the command of another pause has been allowed to write.
     Overrun,
 }
 
@@ -80,7 +80,7 @@ impl Pause {
     }
 }
 
-/// Those in force.
+/// The pauses in force.
 pub struct Pauses(pub Vec<Pause>);
 
 impl Pauses {
@@ -117,14 +117,11 @@ impl Pauses {
         let Some(since) = self.0.iter().map(|pause| pause.since).min() else { return Zeroable::zeroed() };
         let end = |pause: &Pause| Some(pause.since + pause.length?.as_micros() as u64);
         let ends: Option<Vec<u64>> = self.0.iter().map(end).collect();
+        let is_sealed = self.0.iter().any(|pause| matches!(pause.phase, Phase::Sealed | Phase::Overrun));
         table::PauseInForce {
             since: Moment(since),
             micros: ends.and_then(|ends| ends.into_iter().max()).map_or(0, |last| (last - since).max(1)),
-            is_sealed: self
-                .0
-                .iter()
-                .any(|pause| matches!(pause.phase, Phase::Sealed | Phase::Overrun))
-                .into(),
+            is_sealed: is_sealed.into(),
             awaits_jobs: self.0.iter().any(|pause| pause.phase == Phase::AwaitingJobs).into(),
         }
     }
@@ -134,7 +131,7 @@ impl Pauses {
     }
 
     /// Whether this process is part of a command that a pause has been made for. If so and it `writes`, the pauses of
-    /// other commands learn of it.
+    /// other commands are marked as overrun.
     pub(super) fn let_us_pass(&self, orders: Orders, writes: bool) -> bool {
         let is_ours = |owner: Owner| {
             process::ancestors().0.contains(&owner.pid) && process::started(owner.pid) == owner.started

@@ -7,7 +7,7 @@ use crate::log::say;
 use crate::sys::fd::PollFd;
 
 pub trait Peer {
-    /// The descriptors on which it would show that the peer has left.
+    /// The descriptors that have an event when the peer leaves.
     fn poll_fds(&self) -> Vec<PollFd<'_>>;
 
     /// Called when there is an event on one of [`Peer::poll_fds`], with a flag for each.

@@ -75,7 +75,7 @@ impl Setup {
         private_owner(&self.state_dir).is_some()
     }
 
-    /// Each pool has its own. It is not in a home folder, on which sshd and a web server would not agree.
+    /// Each pool has its own history. It is not in a home folder, on which sshd and a web server would not agree.
     pub fn history(&self) -> History<'_> {
         let settings = &self.config.general.history;
         let path = settings.dir.clone().unwrap_or_else(|| {
@@ -140,14 +140,14 @@ impl Setup {
     /// Root may mean any account's pool. To answer from its own would pass a busy server off as idle.
     pub fn ensure_reaches_git(&self) -> Result<()> {
         self.ensure_has_paths()?;
-        match self.other_pools().first().filter(|_| geteuid().is_root()) {
-            Some((account, folder)) => bail!(
+        match self.other_pools().first() {
+            Some((account, folder)) if geteuid().is_root() => bail!(
                 "{} is another account's pool, which root's commands do not reach; run this with `sudo -u {account}`, \
                  or share one pool with `install.sh --shared GROUP`; for root's own, pass --state-dir {}",
                 folder.display(),
                 self.state_dir.display()
             ),
-            None => Ok(()),
+            _ => Ok(()),
         }
     }
 

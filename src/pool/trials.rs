@@ -30,7 +30,7 @@ impl Pack<'_> {
         Trial::start(self.pack_objects, self.request, Supervisor::new(admission.terms()), stderr)
     }
 
-    /// Waits for its tickets. If it is let in on trial, also returns the pack, once that is past being sent back.
+    /// Waits for its tickets. If it is let in on trial, also returns the pack, once it can no longer be sent back.
     pub fn enter(self, admission: &mut Admission, peer: &mut dyn Peer) -> (Verdict, Option<Trial>) {
         loop {
             let verdict = admission.enter(Stage::BuildPack, peer);
@@ -51,12 +51,12 @@ impl Pack<'_> {
         }
     }
 
-    /// `None` if it must start again.
+    /// `None` if the pack must start again.
     fn build_level_by_level(self, admission: &mut Admission) -> io::Result<Option<Trial>> {
         let mut trial = self.start(admission, Stdio::inherit())?;
         loop {
-            let budget = Level::of(admission.least().as_millis() as u32).end().max(SMALL_CPU);
-            let TrialStep::Unfinished(cpu) = trial.run_until(budget, Duration::MAX)? else {
+            let cpu_limit = Level::of(admission.least().as_millis() as u32).end().max(SMALL_CPU);
+            let TrialStep::Unfinished(cpu) = trial.run_until(cpu_limit, Duration::MAX)? else {
                 return Ok(Some(trial));
             };
             if !admission.outgrow(cpu) {
@@ -66,8 +66,8 @@ impl Pack<'_> {
         }
     }
 
-    /// Waits for its tickets, for a pack that must come through the operator's hook or go into the cache. That cannot be
-    /// ended and run again, so a trial only finds out whether it is small.
+    /// Waits for its tickets, for a pack that must come through the operator's hook or go into the cache. Such a pack
+    /// cannot be ended and run again, so a trial only finds out whether it is small.
     pub fn enter_after_measuring(
         self,
         admission: &mut Admission,
@@ -78,9 +78,11 @@ impl Pack<'_> {
         if !matches!(verdict, Verdict::Go) || !admission.is_on_trial() || admission.is_taken_for_heavy() {
             return verdict;
         }
-        let progress =
+        let step =
             self.start(admission, Stdio::null()).and_then(|mut trial| trial.run_until(SMALL_CPU, PATIENCE));
-        if matches!(progress, Ok(TrialStep::Unfinished(cpu)) if !admission.outgrow(cpu)) {
+        if let Ok(TrialStep::Unfinished(cpu)) = step
+            && !admission.outgrow(cpu)
+        {
             admission.release();
             return admission.enter(stage, peer);
         }

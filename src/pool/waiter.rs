@@ -53,14 +53,14 @@ pub struct Request<'a> {
     pub stage: Stage,
     pub charging: Charging,
     pub flags: Flags,
-    /// If not, it leaves unless it gets a ticket at once.
+    /// If false, the waiter leaves unless it gets a ticket at once.
     pub may_wait: bool,
-    /// Whether there is a history for it to go into.
+    /// Whether there is a history for the operation to go into.
     pub is_recorded: bool,
     /// The CPU time that it is known to need.
     pub least_ms: u32,
     pub arrived: Instant,
-    /// How long its operation had waited before. The time-out is for all of it.
+    /// How long its operation had waited before. The time-out is for the whole wait.
     pub waited_before: Duration,
 }
 
@@ -92,7 +92,7 @@ pub struct Waiter<'a> {
     request: &'a Request<'a>,
     ancestry: &'a Ancestry,
     phase: WaitPhase,
-    /// The pool that it asks of, and what was held above it, once it has looked.
+    /// The pool that it asks, and the tickets that its ancestors hold. Its first visit settles both.
     pub pool: Pool,
     pub held: AncestorsTickets,
     /// Whether it is part of work that a pause does not hold up.
@@ -117,7 +117,7 @@ pub struct Waiter<'a> {
 }
 
 impl<'a> Waiter<'a> {
-    /// `pool` is the one that it will ask of, unless an ancestor holds a ticket.
+    /// `pool` is the pool that the waiter will ask, unless an ancestor holds a ticket.
     pub fn new(request: &'a Request<'a>, ancestry: &'a Ancestry, pool: Pool, notes: Notes) -> Self {
         Self {
             request,
@@ -151,7 +151,8 @@ impl<'a> Waiter<'a> {
         let mut edits = None;
         self.is_lowered = connection.files.table.is_lowered;
         loop {
-            if edits.replace(connection.edits) != Some(connection.edits) {
+            if edits != Some(connection.edits) {
+                edits = Some(connection.edits);
                 self.standing = connection.identify(self.request.operation);
                 self.notes.has_budget = self.standing.allowance.is_some().into();
             }
@@ -186,8 +187,9 @@ impl<'a> Waiter<'a> {
         transaction.own_id = self.id;
         match self.phase {
             WaitPhase::Leaving => {
-                transaction.header.shared.pools[self.pool].counters.departed +=
-                    u64::from(stage != Stage::Follow);
+                if stage != Stage::Follow {
+                    transaction.header.shared.pools[self.pool].counters.departed += 1;
+                }
                 return self.leave(transaction, Outcome::Left);
             }
             WaitPhase::Holding => {
@@ -201,7 +203,8 @@ impl<'a> Waiter<'a> {
             !transaction.seats[seat].holds_lock() && transaction.seats[seat].state != State::Ended
         };
         let kept = transaction.seats.find(self.id).filter(is_a_waiter);
-        if kept.is_none() {
+        let is_new = kept.is_none();
+        if is_new {
             if let Some(stale) = transaction.seats.find(self.id) {
                 transaction.step(Event::Left(stale))?;
             }
@@ -214,20 +217,24 @@ impl<'a> Waiter<'a> {
         let Some(rules) = transaction.plan.and_then(|plan| plan.policy.rules(self.pool)) else {
             return self.leave(transaction, Outcome::Covered);
         };
-        let seat = kept.map_or_else(|| self.join(transaction), Ok)?;
+        let seat = match kept {
+            Some(seat) => seat,
+            None => self.join(transaction)?,
+        };
         let Membership { class, exempt, .. } = self.standing.membership;
-        let is_relabelled = kept.is_none() || class != transaction.seats[seat].class;
-        let (is_exempt, is_blocked) = (exempt || operation.exempt, self.standing.blocked_for.is_some());
+        let is_relabelled = is_new || class != transaction.seats[seat].class;
+        let is_exempt = exempt || operation.exempt;
+        let is_blocked = self.standing.blocked_for.is_some();
         transaction.step(Event::Classified { seat, class, is_exempt, is_blocked })?;
         let overdraft = self.overdraft(transaction, seat)?;
         if overdraft.is_some() {
             transaction.step(Event::Overdrew(seat))?;
         }
-        self.clear_the_dead(transaction, rules, seat, kept.is_none())?;
+        self.clear_the_dead(transaction, rules, seat, is_new)?;
 
         let waited = self.request.waited();
         let mut decision = Decision::Admit;
-        for action in transaction.step(Event::Asked { seat, waited, is_new: kept.is_none(), may_wait })? {
+        for action in transaction.step(Event::Asked { seat, waited, is_new, may_wait })? {
             match action {
                 Action::Answer(answer) => decision = answer,
                 Action::Spared(would) => self.spared = Some(would),
@@ -285,22 +292,24 @@ impl<'a> Waiter<'a> {
         }
     }
 
-    /// Others may have used its budget up while it waited. Work that has begun to run is let finish.
+    /// Other work may have used the budget up during the wait. Work that has begun to run may finish.
     fn overdraft(&self, transaction: &Transaction, seat: usize) -> io::Result<Option<Overdraft>> {
         let is_yet_to_run = match self.request.stage {
             Stage::Connect => true,
             Stage::BuildPack | Stage::BuildCached => self.request.least_ms == 0,
             Stage::SendCached | Stage::Follow => false,
         };
-        let allowance = self.standing.allowance.as_ref().filter(|_| is_yet_to_run);
-        allowance.map_or(Ok(None), |allowance| allowance.draw(transaction, &transaction.seats[seat], false))
+        match &self.standing.allowance {
+            Some(allowance) if is_yet_to_run => allowance.draw(transaction, &transaction.seats[seat], false),
+            _ => Ok(None),
+        }
     }
 
     fn join(&mut self, transaction: &mut Transaction) -> io::Result<usize> {
         let Request { operation, stage, mut flags, least_ms, .. } = *self.request;
         transaction.reap_some()?;
         if transaction.header.shared.pause.since != Moment::NEVER {
-            // Reads pass while a push runs, so one that has ended must not seem to.
+            // Reads pass while a push runs, so a push that has ended must not seem to be running.
             transaction.reap_all(|entry| entry.is_push() && entry.holds_lock())?;
         }
         if self.id == 0 {
@@ -330,7 +339,7 @@ impl<'a> Waiter<'a> {
         Label::new(self.request.operation, &self.standing.membership.name, notes).write(folder, seat, entry);
     }
 
-    /// Before an entry is refused or left to wait unwatched, makes sure that it is not the dead who are in its way.
+    /// Before an entry is refused or left to wait unwatched, makes sure that no dead entries are in its way.
     fn clear_the_dead(
         &mut self,
         transaction: &mut Transaction,
@@ -366,15 +375,19 @@ impl<'a> Waiter<'a> {
         }
         connection.files.locked(|files| {
             let WaitPhase::Queued { seat } = self.phase else { return Ok(None) };
-            // Whether it is to be lowered and tried depends on the mode, which only a whole visit looks at.
-            let own = files.table.read_seat(seat)?.filter(|_| files.table.header.is_unenforced == 0);
+            let own = files.table.read_seat(seat)?;
+            // Whether the work is to be lowered and put on trial depends on the mode, which only a whole visit looks at.
+            if files.table.header.is_unenforced != 0 {
+                return Ok(None);
+            }
             let Some(entry) = own.filter(|entry| (entry.id, entry.state) == (self.id, State::Granted)) else {
                 return Ok(None);
             };
             let running =
                 self.take_ticket(&files.folder, &mut files.tickets, &mut files.table.header, seat, entry)?;
             files.table.write_seat(seat, Some(&running))?;
-            files.table.write_header().map(|()| Some(Outcome::Admitted(running)))
+            files.table.write_header()?;
+            Ok(Some(Outcome::Admitted(running)))
         })
     }
 
@@ -396,7 +409,7 @@ impl<'a> Waiter<'a> {
         if !entry.is(Flags::CONTINUES) {
             header.ways[self.request.operation.way as usize].note(self.request.operation);
         }
-        // The end of any other is seen by a later stage, or by its supervisor.
+        // The end of any other work is seen by a later stage, or by its supervisor.
         let ends_unseen =
             entry.stage == Stage::Connect && !matches!(entry.kind, Kind::Push | Kind::Gc | Kind::Command);
         self.is_metered =
@@ -428,14 +441,16 @@ impl<'a> Waiter<'a> {
             let until_due = deadline.min(self.notices.next).saturating_duration_since(Instant::now());
             let timeout = until_due.min(until_check).min(peer.keep_alive());
             let mut fds = peer.poll_fds();
-            let peers = fds.len();
+            let peer_count = fds.len();
             fds.push(fd::for_input(fifo));
             fds.extend(self.watcher.iter().flat_map(Watcher::poll_fds));
             let events = fd::wait(fds, timeout);
-            let (peers, ours) = events.split_at(peers);
-            self.watcher.iter_mut().for_each(|watcher| watcher.note_events(&ours[1..]));
-            let has_heard_from_peer = peers.contains(&true);
-            if has_heard_from_peer && peer.has_left(peers) || peer.has_given_up() {
+            let (from_peer, ours) = events.split_at(peer_count);
+            if let Some(watcher) = &mut self.watcher {
+                watcher.note_events(&ours[1..]);
+            }
+            let has_heard_from_peer = from_peer.contains(&true);
+            if has_heard_from_peer && peer.has_left(from_peer) || peer.has_given_up() {
                 self.phase = WaitPhase::Leaving;
                 return;
             }
@@ -447,16 +462,17 @@ impl<'a> Waiter<'a> {
     }
 }
 
-/// A pack that goes through `upload-pack` is measured together with that.
+/// A pack that goes through `upload-pack` is measured together with that process.
 fn relay_cpu(stage: Stage) -> Duration {
-    stage.is_relayed().then(|| cpu_time(parent_id())).flatten().unwrap_or_default()
+    if stage.is_relayed() { cpu_time(parent_id()).unwrap_or_default() } else { Duration::ZERO }
 }
 
 /// Counts a refusal, and works out when the client should come back.
 fn refuse(transaction: &mut Transaction, entry: &Entry, reason: RefuseReason, waited: Duration) -> Refusal {
     *transaction.header.shared.pools[entry.pool].refused(reason) += 1;
     let now = transaction.now;
-    let pause = transaction.header.shared.pause.remaining(now).filter(|_| !entry.is(Flags::CONTINUES));
+    let pause =
+        if entry.is(Flags::CONTINUES) { None } else { transaction.header.shared.pause.remaining(now) };
     let backlog = match pause {
         Some(Duration::MAX) => Duration::from_secs(60),
         Some(left) => left,
@@ -475,7 +491,8 @@ fn refuse(transaction: &mut Transaction, entry: &Entry, reason: RefuseReason, wa
 /// Every waiter checks the queue's health now and then: together about 50 times a second at most. Each has its own
 /// moment in the round, so that those who arrived together do not all sleep together.
 fn time_until_check(id: u64, header: &Header) -> Duration {
-    let round = (Pool::all().map(|pool| header.shared.pools[pool].queued).sum::<u64>() * 20_000).max(400_000);
+    let waiters: u64 = Pool::all().map(|pool| header.shared.pools[pool].queued).sum();
+    let round = (waiters * 20_000).max(400_000);
     let moment = fingerprint(&id.to_ne_bytes()) % round;
     Duration::from_micros(round - (Moment::now().0 + moment) % round)
 }

@@ -82,13 +82,15 @@ impl State {
     fn rise(&mut self, limit: u32, target: f64, cpu: f64) -> u32 {
         let proportional = scaled(limit, (target / cpu).min(2.0));
         if proportional > limit {
-            (self.tried_at, self.undone) = (0.0, 0);
+            self.tried_at = 0.0;
+            self.undone = 0;
             return proportional;
         }
         if self.undone != 0 && self.tried_at > 0.0 && cpu > self.tried_at - RETRY_DROP {
             return limit;
         }
-        (self.tried_at, self.undone) = (cpu, 0);
+        self.tried_at = cpu;
+        self.undone = 0;
         limit.saturating_add(1)
     }
 }

@@ -55,8 +55,9 @@ impl fmt::Display for BackoffEvent {
 impl Thresholds {
     pub fn events(&self, round: &Sample) -> Vec<BackoffEvent> {
         let killed = round.oom_kills.filter(|&kills| kills > 0).map(|_| 1.0);
-        // A busy CPU with nobody waiting for it is healthy. Only without PSI can we not tell.
-        let saturation = round.cpu.filter(|_| round.cpu_pressure.is_none());
+        // A busy CPU with nobody waiting for it is healthy. CPU use counts only where there is no PSI to
+        // show whether anybody waits.
+        let saturation = if round.cpu_pressure.is_none() { round.cpu } else { None };
         [
             (Signal::Memory, round.memory, self.memory),
             (Signal::OomKill, killed, self.oom_kill.then_some(1.0)),

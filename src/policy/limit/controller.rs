@@ -88,10 +88,15 @@ impl Controller {
             }),
             (Strategy::Adaptive(settings), None) => {
                 let held_by_limit = sample.queued > Some(0) && sample.running >= Some(self.limit);
-                let cpu = sample.cpu.filter(|_| held_by_limit);
-                // What was measured under the old limit says nothing of the new one.
-                cpu.and_then(|cpu| adaptive::early_rise(settings, self.limit, cpu))
-                    .inspect(|_| self.round = Round::zeroed())
+                let rise = match sample.cpu {
+                    Some(cpu) if held_by_limit => adaptive::early_rise(settings, self.limit, cpu),
+                    _ => None,
+                };
+                if rise.is_some() {
+                    // What was measured under the old limit says nothing of the new one.
+                    self.round = Round::zeroed();
+                }
+                rise
             }
             (Strategy::Aimd(settings), Some(round)) => {
                 events = settings.thresholds.events(&round);

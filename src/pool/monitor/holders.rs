@@ -1,5 +1,5 @@
-//! Measuring the holders, and carrying out what the machine makes of that: a new niceness, or the end of one that has
-//! stalled for too long.
+//! Measuring the holders, and carrying out what the state machine decides: a new niceness, or the end of a holder that
+//! has stalled for too long.
 
 use std::io;
 use std::time::{Duration, Instant};
@@ -22,13 +22,13 @@ use crate::pool::store::header::Header;
 use crate::sys::clock::Moment;
 use crate::sys::process::{detach, may_signal};
 
-/// Those that are due this soon are measured along with the rest.
+/// Holders that are due this soon are measured along with the rest.
 const SLACK: Duration = Duration::from_millis(5);
 
 /// One look at one holder.
 struct Look {
     id: u64,
-    /// `None` if it is dead or out of sight.
+    /// `None` if the holder is dead or out of sight.
     measurement: Option<Measurement>,
     may_be_ended: bool,
 }
@@ -46,22 +46,26 @@ pub fn is_due(header: &Header, now: Moment) -> bool {
     header.next_look != Moment::NEVER && header.next_look.is_reached(now)
 }
 
-/// Takes about `budget`, and leaves the rest for another time.
-pub fn check(connection: &mut Connection, budget: Duration) -> Result<()> {
-    let looks = look(connection, budget)?;
+/// Takes about `time_limit`, and leaves the rest for another time.
+pub fn check(connection: &mut Connection, time_limit: Duration) -> Result<()> {
+    let looks = look(connection, time_limit)?;
     let actions = connection.transact(|transaction| {
-        let actions = looks.iter().map(|look| report(transaction, look));
-        let actions = actions.collect::<io::Result<Vec<_>>>()?.concat();
+        let mut actions = Vec::new();
+        for look in &looks {
+            actions.extend(report(transaction, look)?);
+        }
         if transaction.watchers_seat().is_some()
             && !is_watched(transaction.header, transaction.folder, transaction.now)
         {
             // A flood whose waiters have all gone is over.
             transaction.reap_all(Entry::is_queued)?;
         }
-        Ok([actions, transaction.step(Event::Reviewed)?].concat())
+        actions.extend(transaction.step(Event::Reviewed)?);
+        Ok(actions)
     })?;
-    let (least, mut overdue, mut refused) =
-        (connection.setup.config.general.nice as u8, Vec::new(), Vec::new());
+    let least = connection.setup.config.general.nice as u8;
+    let mut overdue = Vec::new();
+    let mut refused = Vec::new();
     for action in actions {
         match action {
             Action::End(entry) => overdue.push(entry),
@@ -84,16 +88,18 @@ pub fn check(connection: &mut Connection, budget: Duration) -> Result<()> {
         return Ok(());
     }
     connection.transact(|transaction| {
-        refused.iter().try_for_each(|&(id, before)| {
-            transaction.step_on(id, |seat| Event::NotReniced(seat, before)).map(drop)
-        })
+        for &(id, before) in &refused {
+            transaction.step_on(id, |seat| Event::NotReniced(seat, before))?;
+        }
+        Ok(())
     })
 }
 
-fn look(connection: &mut Connection, budget: Duration) -> Result<Vec<Look>> {
+fn look(connection: &mut Connection, time_limit: Duration) -> Result<Vec<Look>> {
     connection.files.table.peek()?;
     let (plan, files) = connection.view();
-    let (soon, started) = (Moment::now().after(SLACK), Instant::now());
+    let soon = Moment::now().after(SLACK);
+    let started = Instant::now();
     let mut due: Vec<_> =
         by_urgency(&files.table.seats, &plan.policy).filter(|(due, _)| due.is_reached(soon)).collect();
     // Those that count for most come first.
@@ -107,7 +113,7 @@ fn look(connection: &mut Connection, budget: Duration) -> Result<Vec<Look>> {
             may_be_ended: root.is_some_and(may_signal),
         }
     };
-    Ok(due.into_iter().take_while(|_| started.elapsed() < budget).map(look).collect())
+    Ok(due.into_iter().take_while(|_| started.elapsed() < time_limit).map(look).collect())
 }
 
 fn report(
@@ -130,11 +136,12 @@ fn report(
     transaction.step_on(id, |seat| Event::Measured { seat, measurement, may_be_ended })
 }
 
-/// That can take seconds, for which neither a client nor the queue can wait.
+/// Ending can take seconds, for which neither a client nor the queue can wait. So a detached process does it.
 fn end(connection: &Connection, overdue: &[Entry]) {
     let setup = &connection.setup;
     let work = || {
-        let (mut connection, mut fates) = (Connection::open(setup)?, Vec::new());
+        let mut connection = Connection::open(setup)?;
+        let mut fates = Vec::new();
         for batch in overdue.chunks(ending::AT_ONCE) {
             fates.extend(ending::end(&mut connection, batch, Cause::Stalled)?);
         }

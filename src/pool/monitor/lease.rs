@@ -41,7 +41,7 @@ pub fn take(folder: &Folder, now: Moment, config: &Config) -> io::Result<Option<
         if stamp(&file).is_some_and(|stamp| now.since(stamp.taken) < LAPSES) {
             break;
         }
-        // If its holder was only slow, two take a reading, and the table accepts the first.
+        // If the lease's holder was only slow, two processes take a reading, and the table accepts the first.
         folder.remove(NAME);
     }
     Ok(None)

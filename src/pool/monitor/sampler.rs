@@ -22,12 +22,12 @@ use crate::sys::clock::Moment;
 
 const PROGRAMS_COUNTED_EVERY: Duration = Duration::from_secs(60);
 /// How long checking the holders may take. Those that do not fit are checked another time.
-const BUDGET: Duration = Duration::from_millis(10);
-const ARRIVALS_BUDGET: Duration = Duration::from_micros(500);
+const TIME_LIMIT: Duration = Duration::from_millis(10);
+const ARRIVALS_TIME_LIMIT: Duration = Duration::from_micros(500);
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Caller {
-    /// A client waits for it. `entering` is a pool that it is about to share with others.
+    /// A new request, whose client waits meanwhile. `entering` is a pool that it is about to share with others.
     Arrival {
         entering: Option<Pool>,
     },
@@ -76,9 +76,9 @@ pub fn run_due_checks(connection: &mut Connection, caller: Caller) -> Result<()>
     if reading_is_due {
         read_machine(connection, caller, now)?;
     }
-    let budget = if matches!(caller, Caller::Arrival { .. }) { ARRIVALS_BUDGET } else { BUDGET };
+    let time_limit = if matches!(caller, Caller::Arrival { .. }) { ARRIVALS_TIME_LIMIT } else { TIME_LIMIT };
     if holders_are_due {
-        holders::check(connection, budget)?;
+        holders::check(connection, time_limit)?;
     }
     Ok(())
 }
@@ -94,35 +94,41 @@ fn read_machine(connection: &mut Connection, caller: Caller, now: Moment) -> Res
     }
     let reading = setup.host().read();
     let seen = Machine::of(&reading, 0);
-    // An operator's command may be confined to other CPUs or memory than git. With a cgroup named, all look at the
-    // same one, and a difference is a real change.
+    // An operator's command may be confined to other CPUs or memory than git. With a cgroup named, all processes
+    // look at the same cgroup, and a difference is a real change.
     let sees_another_machine = setup.config.general.cgroup.is_none()
         && reading.boot == header.boot
         && (seen.cpus, seen.memory) != (header.machine.cpus, header.machine.memory);
     if caller == Caller::Operator && sees_another_machine {
         return Ok(());
     }
-    for action in connection.transact(|transaction| record(transaction, &reading, search_engines))? {
+    for action in connection.transact(|transaction| store_reading(transaction, &reading, search_engines))? {
         let Action::Resized(pool, sample, limit) = action else { continue };
         connection.setup.log().record("sample", || {
             let mut line = serde_json::json!(sample);
-            (line["pool"], line["limit"]) = (pool.name().into(), limit.into());
+            line["pool"] = pool.name().into();
+            line["limit"] = limit.into();
             line
         });
     }
     Ok(())
 }
 
-/// Stores a reading. If a sample is due, returns the one that each pool was given, and the limit that came of it.
-fn record(
+/// Stores a reading. If a sample is due, returns the sample that each pool was given, and the pool's new limit.
+fn store_reading(
     transaction: &mut Transaction,
     reading: &Reading,
     search_engines: Option<u64>,
 ) -> io::Result<Vec<Action>> {
-    let (header, now, at) = (&mut *transaction.header, transaction.now, reading.counters.at);
+    let header = &mut *transaction.header;
+    let now = transaction.now;
+    let at = reading.counters.at;
     let is_outdated =
         now.since(at) > lease::LAPSES || at < header.load_counters.at && header.load_counters.at <= now;
-    let Some(plan) = transaction.plan.filter(|_| !is_outdated) else { return Ok(Vec::new()) };
+    if is_outdated {
+        return Ok(Vec::new());
+    }
+    let Some(plan) = transaction.plan else { return Ok(Vec::new()) };
     header.note_boot(reading.boot);
     header.conform(plan);
     if search_engines.is_some() {
@@ -141,7 +147,8 @@ fn record(
     }
     let earlier = std::mem::replace(&mut header.sampled, reading.counters);
     let sample = reading.since(&earlier);
-    (header.cpu, header.memory) = (sample.cpu.unwrap_or(-1.0), sample.memory.unwrap_or(-1.0));
+    header.cpu = sample.cpu.unwrap_or(-1.0);
+    header.memory = sample.memory.unwrap_or(-1.0);
     if earlier.at == Moment::NEVER || earlier.at >= at {
         return Ok(Vec::new());
     }

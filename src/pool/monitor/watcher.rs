@@ -84,9 +84,11 @@ impl Watcher {
                 return Ok(None);
             }
         }
-        (transaction.header.watcher, transaction.header.heartbeat) = (transaction.own_id, transaction.now);
+        transaction.header.watcher = transaction.own_id;
+        transaction.header.heartbeat = transaction.now;
         let mut watcher = known.unwrap_or_default();
-        watcher.follow_holders(transaction).map(|()| Some(watcher))
+        watcher.follow_holders(transaction)?;
+        Ok(Some(watcher))
     }
 
     /// Gets a pidfd for each holder that somebody is waiting behind.
@@ -100,7 +102,7 @@ impl Watcher {
             .filter(|entry| transaction.seats.queued(entry.pool) > 0 && !entry.is_dormant())
         {
             let holder = match known.remove(&entry.id) {
-                // Its entry lives on after the process ended, so the pidfd was somebody else's.
+                // The entry lives on after the followed process has ended, so the pidfd was somebody else's.
                 Some(holder) if holder.ended => Holder::WITHOUT_PIDFD,
                 Some(holder) if holder.confirmed || !entry.holds_lock() => holder,
                 _ if self.holders.len() as u64 >= room => Holder::WITHOUT_PIDFD,
@@ -143,8 +145,8 @@ impl Watcher {
     /// that has no pidfd or is to be measured.
     pub fn next_tick(&mut self, period: Duration, next_look: Moment) -> Instant {
         let now = Instant::now();
-        let next_tick =
-            *self.next_tick.insert(self.next_tick.filter(|&time| time > now).unwrap_or(now + period));
+        let next_tick = self.next_tick.filter(|&time| time > now).unwrap_or(now + period);
+        self.next_tick = Some(next_tick);
         let next_tick = match next_look {
             Moment::NEVER => next_tick,
             due => next_tick.min(now + due.left(Moment::now()).max(POLL_EVERY)),

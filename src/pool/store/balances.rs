@@ -1,7 +1,8 @@
-//! The balance of each client and class that has a budget. The file has a fixed size, and is opened only for those.
+//! The balance of each client and class that has a budget. The file has a fixed size, and is opened only for work
+//! that has a budget.
 //!
-//! Clients that are known only by an address have half of it, so that no number of them can push a named client out. In
-//! each half the smallest debt makes way, and a balance that is used up never does.
+//! Clients that are known only by an address have half of the file, so that no number of them can push a named client
+//! out. In each half, the smallest debt makes way for a new balance. A balance that is used up never makes way.
 
 use std::fs::File;
 use std::io;
@@ -22,7 +23,7 @@ use crate::text::{fingerprint, padded, unpadded};
 const NAME: &str = "budgets.v1";
 const SETS: u64 = 1024;
 const WAYS: usize = 8;
-/// It is held for microseconds, unless its holder has been stopped.
+/// The lock is held for microseconds, unless its holder has been stopped.
 const LOCK_PATIENCE: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -30,8 +31,9 @@ const LOCK_PATIENCE: Duration = Duration::from_secs(1);
 pub struct StoredBalance {
     key: u64,
     pub balance: Balance,
-    /// When all of it will have been earned back, and until when it lets no clone in.
+    /// When all that was used will have been earned back.
     full_at: Moment,
+    /// Until when the balance lets no clone in.
     used_up_until: Moment,
     class: [u8; LONGEST_NAME],
     /// Empty for the balance of a whole class.
@@ -74,7 +76,7 @@ impl Payer {
     }
 }
 
-/// Locked until it is dropped.
+/// The file of balances, locked until this is dropped.
 pub struct Balances(File);
 
 impl Balances {
@@ -84,53 +86,56 @@ impl Balances {
         Ok(Self(file))
     }
 
-    fn set(&self, owner: &Payer) -> io::Result<[StoredBalance; WAYS]> {
+    fn read_set(&self, payer: &Payer) -> io::Result<[StoredBalance; WAYS]> {
         let mut set = [StoredBalance::zeroed(); WAYS];
-        self.0.read_at(bytemuck::bytes_of_mut(&mut set), owner.offset())?;
+        self.0.read_at(bytemuck::bytes_of_mut(&mut set), payer.offset())?;
         Ok(set)
     }
 
-    pub fn get(&self, owner: &Payer) -> io::Result<Balance> {
-        let found = self.set(owner)?.into_iter().find(|slot| slot.key == owner.key());
-        Ok(found.map_or(Balance::zeroed(), |slot| slot.balance))
+    pub fn get(&self, payer: &Payer) -> io::Result<Balance> {
+        let found = self.read_set(payer)?.into_iter().find(|stored| stored.key == payer.key());
+        Ok(found.map_or(Balance::zeroed(), |stored| stored.balance))
     }
 
-    pub fn charge(&self, owner: &Payer, budget: &Budget, amounts: Amounts, now: Moment) -> io::Result<()> {
-        let (set, key) = (self.set(owner)?, owner.key());
+    pub fn charge(&self, payer: &Payer, budget: &Budget, amounts: Amounts, now: Moment) -> io::Result<()> {
+        let set = self.read_set(payer)?;
+        let key = payer.key();
         let candidates =
-            set.iter().enumerate().filter(|(_, slot)| slot.key == key || slot.used_up_until <= now);
-        let Some((way, old)) = candidates.min_by_key(|(_, slot)| (slot.key != key, slot.full_at)) else {
+            set.iter().enumerate().filter(|(_, stored)| stored.key == key || stored.used_up_until <= now);
+        let Some((way, old)) = candidates.min_by_key(|(_, stored)| (stored.key != key, stored.full_at))
+        else {
             return Ok(());
         };
         let mut balance = if old.key == key { old.balance } else { Balance::zeroed() };
         budget.charge(&mut balance, amounts, now);
-        let slot = StoredBalance {
+        let stored = StoredBalance {
             key,
             balance,
             full_at: now.after(budget.time_to_fill(&balance, now)),
             used_up_until: budget
                 .overdraft(&balance, true, now)
                 .map_or(Moment::NEVER, |overdraft| now.after(overdraft.wait)),
-            class: padded(owner.class.as_bytes()),
-            client: padded(owner.client.as_bytes()),
+            class: padded(payer.class.as_bytes()),
+            client: padded(payer.client.as_bytes()),
         };
         self.0.write_all_at(
-            bytemuck::bytes_of(&slot),
-            owner.offset() + (way * size_of::<StoredBalance>()) as u64,
+            bytemuck::bytes_of(&stored),
+            payer.offset() + (way * size_of::<StoredBalance>()) as u64,
         )
     }
 
-    fn slots(file: &File) -> Vec<StoredBalance> {
-        let mut slots = vec![StoredBalance::zeroed(); 2 * SETS as usize * WAYS];
-        let _ = file.read_at(bytemuck::cast_slice_mut(&mut slots), 0);
-        slots
+    fn read_file(file: &File) -> Vec<StoredBalance> {
+        let mut balances = vec![StoredBalance::zeroed(); 2 * SETS as usize * WAYS];
+        let _ = file.read_at(bytemuck::cast_slice_mut(&mut balances), 0);
+        balances
     }
 
-    /// Those that are not full.
+    /// The balances that are not full.
     pub fn read_all(folder: &Folder, now: Moment) -> Vec<StoredBalance> {
-        let mut slots = folder.file(NAME, OFlag::O_RDONLY).map(|file| Self::slots(&file)).unwrap_or_default();
-        slots.retain(|slot| slot.full_at > now);
-        slots
+        let mut balances =
+            folder.file(NAME, OFlag::O_RDONLY).map(|file| Self::read_file(&file)).unwrap_or_default();
+        balances.retain(|stored| stored.full_at > now);
+        balances
     }
 
     /// Returns how many balances it has erased.
@@ -138,9 +143,10 @@ impl Balances {
         if folder.stat(NAME).is_err() {
             return Ok(0);
         }
-        let (Self(file), mut erased) = (Self::open(folder)?, 0);
-        for (index, slot) in Self::slots(&file).iter().enumerate() {
-            if slot.client[0] != 0 && is_theirs(&slot.client()) {
+        let Self(file) = Self::open(folder)?;
+        let mut erased = 0;
+        for (index, stored) in Self::read_file(&file).iter().enumerate() {
+            if stored.client[0] != 0 && is_theirs(&stored.client()) {
                 file.write_all_at(
                     bytemuck::bytes_of(&StoredBalance::zeroed()),
                     (index * size_of::<StoredBalance>()) as u64,
@@ -161,20 +167,21 @@ mod tests {
     fn a_million_addresses_take_bounded_room_and_wash_out_no_known_debt() {
         let scratch = tempfile::tempdir().unwrap();
         let folder = Folder::open_or_make(scratch.path()).unwrap();
-        let (balances, now) = (Balances::open(&folder).unwrap(), Moment(1));
+        let balances = Balances::open(&folder).unwrap();
+        let now = Moment(1);
         let clones = Some(Rate { amount: 5.0, period: Duration::from_secs(3600), written: String::new() });
         let budget = Budget { cpu: None, clones, bytes: None, per: Per::Client };
-        let owner =
+        let payer =
             |client: &str, is_anonymous| Payer { class: "all".into(), client: client.into(), is_anonymous };
-        let known = [(owner("alice", false), 1.0), (owner("192.0.2.1", true), 5.0)];
-        for (owner, clones) in &known {
-            balances.charge(owner, &budget, [0.0, *clones, 0.0], now).unwrap();
+        let known = [(payer("alice", false), 1.0), (payer("192.0.2.1", true), 5.0)];
+        for (payer, clones) in &known {
+            balances.charge(payer, &budget, [0.0, *clones, 0.0], now).unwrap();
         }
         for number in 0..1_000_000 {
             let clones = if number % 2 == 0 { 1.0 } else { 9.0 };
-            balances.charge(&owner(&number.to_string(), true), &budget, [0.0, clones, 0.0], now).unwrap();
+            balances.charge(&payer(&number.to_string(), true), &budget, [0.0, clones, 0.0], now).unwrap();
         }
-        let left = known.map(|(owner, _)| budget.left(&balances.get(&owner).unwrap(), now).next().unwrap().1);
+        let left = known.map(|(payer, _)| budget.left(&balances.get(&payer).unwrap(), now).next().unwrap().1);
         assert_eq!(left, [4.0, 0.0]);
         assert!(folder.stat(NAME).unwrap().st_size < 4 << 20);
     }

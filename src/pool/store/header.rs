@@ -1,6 +1,6 @@
 //! The start of the table: all that the pools share apart from their entries.
 //!
-//! Any change here or to a record needs a new [`VERSION`], and new names for the table, the labels and the wake
+//! Any change here or to a cell needs a new [`VERSION`], and new names for the table, the labels and the wake
 //! FIFOs. Two versions then keep separate tables during an upgrade, rather than repairing each other's.
 
 use bytemuck::{Pod, Zeroable};
@@ -44,7 +44,7 @@ pub struct Header {
     pub first_ended: Moment,
     /// Not 0 if the last client had a mode in which nothing is held back.
     pub is_unenforced: u32,
-    /// Not 0 if a holder could not be reniced. An arrival may be of its account, which the watcher need not be.
+    /// Not 0 if a holder could not be reniced. An arrival may be of the holder's account when the watcher is not.
     pub owes_renice: u32,
     /// When the meters that have been used will have been earned back, and the process id of the last.
     pub meters_earned: Moment,
@@ -104,7 +104,7 @@ pub struct CacheCounters {
 #[repr(C)]
 pub struct SeedCounters {
     pub made: u64,
-    /// Packs that were built from one.
+    /// Packs that were built from a seed.
     pub used: u64,
 }
 
@@ -137,9 +137,18 @@ impl Header {
 
     /// A state folder on disk outlives a reboot, but its times and the kernel's counters do not.
     pub fn note_boot(&mut self, boot: u64) {
-        if boot != 0 && ![0, boot].contains(&std::mem::replace(&mut self.boot, boot)) {
-            (self.sampled, self.load_counters, self.shared.costs) = Zeroable::zeroed();
-            Pool::all().for_each(|pool| self.shared.pools[pool].controller = Zeroable::zeroed());
+        if boot == 0 {
+            return;
+        }
+        let has_rebooted = self.boot != 0 && self.boot != boot;
+        self.boot = boot;
+        if has_rebooted {
+            self.sampled = Zeroable::zeroed();
+            self.load_counters = Zeroable::zeroed();
+            self.shared.costs = Zeroable::zeroed();
+            for pool in Pool::all() {
+                self.shared.pools[pool].controller = Zeroable::zeroed();
+            }
         }
     }
 }
@@ -147,11 +156,12 @@ impl Header {
 impl CacheCounters {
     /// Counts a pack that was sent whole, and whether it `was_built` for that very request.
     pub fn count_pack(&mut self, was_built: bool, bytes: u64) {
-        let (lookups, total) = if was_built {
-            (&mut self.misses, &mut self.bytes_built)
+        if was_built {
+            self.misses += 1;
+            self.bytes_built += bytes;
         } else {
-            (&mut self.hits, &mut self.bytes_saved)
-        };
-        (*lookups, *total) = (*lookups + 1, *total + bytes);
+            self.hits += 1;
+            self.bytes_saved += bytes;
+        }
     }
 }

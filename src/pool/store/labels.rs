@@ -36,6 +36,10 @@ pub struct Label {
     agent: [u8; 256],
 }
 
+fn offset_of_seat(seat: usize) -> u64 {
+    (seat * size_of::<Label>()) as u64
+}
+
 impl Label {
     pub fn new(operation: &Operation, class: &str, notes: Notes) -> Self {
         Self {
@@ -56,22 +60,20 @@ impl Label {
     }
 
     pub fn write(self, folder: &Folder, seat: usize, entry: &Entry) {
-        let (label, offset) = (Self { entry: entry.id, ..self }, (seat * size_of::<Self>()) as u64);
+        let label = Self { entry: entry.id, ..self };
+        let offset = offset_of_seat(seat);
         let _ =
             folder.shared_file(LABELS).and_then(|file| file.write_all_at(bytemuck::bytes_of(&label), offset));
     }
 
     pub fn read(folder: &Folder, seat: usize, entry: &Entry) -> Option<Self> {
-        let (mut label, offset) = (Self::zeroed(), (seat * size_of::<Self>()) as u64);
-        folder
-            .file(LABELS, OFlag::O_RDONLY)
-            .ok()?
-            .read_exact_at(bytemuck::bytes_of_mut(&mut label), offset)
-            .ok()?;
+        let file = folder.file(LABELS, OFlag::O_RDONLY).ok()?;
+        let mut label = Self::zeroed();
+        file.read_exact_at(bytemuck::bytes_of_mut(&mut label), offset_of_seat(seat)).ok()?;
         label.is_of(entry).then_some(label)
     }
 
-    /// Returns it as it has become.
+    /// Returns the label as it is after the change.
     pub fn update(
         folder: &Folder,
         seat: usize,
@@ -96,7 +98,7 @@ impl Label {
         labels
     }
 
-    /// Also those that are left over from entries of the past.
+    /// Every label in the file, including those that are left over from entries of the past.
     pub fn read_file(folder: &Folder) -> Vec<Self> {
         Self::read_all(
             folder,
@@ -105,9 +107,7 @@ impl Label {
     }
 
     pub fn erase(folder: &Folder, seat: usize) -> std::io::Result<()> {
-        folder
-            .shared_file(LABELS)?
-            .write_all_at(bytemuck::bytes_of(&Self::zeroed()), (seat * size_of::<Self>()) as u64)
+        folder.shared_file(LABELS)?.write_all_at(bytemuck::bytes_of(&Self::zeroed()), offset_of_seat(seat))
     }
 
     pub fn is_of(&self, entry: &Entry) -> bool {

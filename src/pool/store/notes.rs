@@ -13,7 +13,7 @@ use crate::policy::operation::{CGI_SERVICE, Kind, Operation};
 use crate::policy::table::RefuseReason;
 use crate::sys::clock::unix_ms;
 
-/// What enforcing would have done. A later one outranks an earlier.
+/// What enforcing would have done. A higher number outranks a lower one.
 #[derive(Clone, Copy, PartialEq, FromRepr, IntoStaticStr)]
 #[strum(serialize_all = "lowercase")]
 #[repr(u8)]
@@ -37,10 +37,13 @@ pub struct Notes {
     pub overhead_micros: u32,
     /// How long it ran, if a meter has watched it to its end.
     pub metered_micros: u32,
-    /// A [`RecordKind`], an [`End`], a [`Would`] and a [`WaitReason`].
+    /// A [`RecordKind`].
     pub sort: u8,
+    /// An [`End`].
     pub end: u8,
+    /// A [`Would`].
     pub would: u8,
+    /// A [`WaitReason`].
     pub waited_for: u8,
     /// One more than the percentage of the CPUs in use when it was first held up.
     pub load: u8,
@@ -48,15 +51,16 @@ pub struct Notes {
     pub has_pack_stage: u8,
     pub is_recorded: u8,
     pub is_anonymous: u8,
-    /// Not 0 if its class has a budget, and if that has been charged for a clone.
+    /// Not 0 if the operation's class has a budget.
     pub has_budget: u8,
+    /// Not 0 if that budget has been charged for a clone.
     pub has_drawn_a_clone: u8,
     reserved: [u8; 2],
 }
 
 impl Notes {
     pub fn of(operation: &Operation) -> Self {
-        let sort = match operation.kind {
+        let kind = match operation.kind {
             Kind::Listing | Kind::PushListing | Kind::Fetch => RecordKind::Listing,
             Kind::WholeFetch => RecordKind::Fetch,
             Kind::Push => RecordKind::Push,
@@ -68,7 +72,7 @@ impl Notes {
         };
         Self {
             arrived_ms: unix_ms(),
-            sort: sort as u8,
+            sort: kind as u8,
             via: operation.via,
             is_anonymous: operation.is_anonymous.into(),
             ..Self::zeroed()
@@ -86,8 +90,8 @@ impl Notes {
     /// `load` is the share of the CPUs in use.
     pub fn note_hold_up(&mut self, reason: WaitReason, load: Option<f64>) {
         if self.waited_for == 0 {
-            (self.waited_for, self.load) =
-                (reason as u8, load.map_or(0, |share| 1 + (share.min(1.0) * 100.0) as u8));
+            self.waited_for = reason as u8;
+            self.load = load.map_or(0, |share| 1 + (share.min(1.0) * 100.0) as u8);
         }
     }
 
@@ -108,10 +112,12 @@ impl Notes {
 
     /// Takes in the notes of the operation's first stage.
     pub fn continue_from(&mut self, first: &Self) {
-        (self.arrived_ms, self.would) = (first.arrived_ms, self.would.max(first.would));
+        self.arrived_ms = first.arrived_ms;
+        self.would = self.would.max(first.would);
         self.waited_micros += first.waited_micros;
         if first.waited_for != 0 {
-            (self.waited_for, self.load) = (first.waited_for, first.load);
+            self.waited_for = first.waited_for;
+            self.load = first.load;
         }
         if first.end != End::Unknown as u8 && self.end != End::Done as u8 {
             self.end = first.end;

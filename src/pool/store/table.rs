@@ -11,8 +11,8 @@ use std::time::{Duration, Instant};
 use bytemuck::{Zeroable, bytes_of, bytes_of_mut, cast_slice, cast_slice_mut};
 use nix::fcntl::OFlag;
 
+use super::cell::{Cell, Damaged};
 use super::header::Header;
-use super::record::{Cell, Damaged};
 use crate::host::priority::is_lowered;
 use crate::policy::entry::Entry;
 use crate::policy::order::Flows;
@@ -25,11 +25,11 @@ const NAME: &str = "table.v3";
 const FLOWS_START: usize = 4096;
 const SEATS_START: usize = 8192;
 // The kernel writes within one page whole or not at all, even for a process that is being killed.
-// So the header has the first page, the flows have the second, and no record crosses a page.
+// So the header has the first page, the flows have the second, and no cell crosses a page.
 const _: () = assert!(size_of::<Header>() <= FLOWS_START && size_of::<Flows>() <= SEATS_START - FLOWS_START);
-/// How many records come with the header in one read, and how many in each further read.
-const FIRST_RECORDS: usize = 16;
-const RECORDS_AT_ONCE: usize = 256;
+/// How many cells come with the header in one read, and how many in each further read.
+const FIRST_CELLS: usize = 16;
+const CELLS_AT_ONCE: usize = 256;
 
 /// A transaction takes microseconds. If there is no commit for this long, the lock's holder is stuck.
 const PATIENCE: Duration = Duration::from_secs(1);
@@ -44,23 +44,23 @@ fn offset_of_seat(seat: usize) -> u64 {
     (SEATS_START + seat * size_of::<Cell>()) as u64
 }
 
-/// Goes through `count` records, starting with those that have been read already.
-fn for_each_record(
+/// Goes through `count` cells, starting with those that have been read already.
+fn for_each_cell(
     file: &File,
-    mut records: Vec<Cell>,
+    mut cells: Vec<Cell>,
     count: usize,
     mut see: impl FnMut(&Cell),
 ) -> io::Result<()> {
     let mut seen = 0;
     loop {
-        records.iter().for_each(&mut see);
-        seen += records.len();
+        cells.iter().for_each(&mut see);
+        seen += cells.len();
         if seen == count {
             return Ok(());
         }
-        records.resize((count - seen).min(RECORDS_AT_ONCE), Cell::zeroed());
-        let length = file.read_at(cast_slice_mut(&mut records), offset_of_seat(seen))?;
-        records[length / size_of::<Cell>()..].fill(Cell::zeroed());
+        cells.resize((count - seen).min(CELLS_AT_ONCE), Cell::zeroed());
+        let length = file.read_at(cast_slice_mut(&mut cells), offset_of_seat(seen))?;
+        cells[length / size_of::<Cell>()..].fill(Cell::zeroed());
     }
 }
 
@@ -69,7 +69,7 @@ pub struct TableFile {
     file: File,
     /// Boxed: moving it about on the stack would touch several more pages.
     pub header: Box<Header>,
-    /// They have no checksum: any value is harmless, and fades.
+    /// The flows have no checksum: any value is harmless, and fades.
     pub flows: Box<Flows>,
     stored_flows: Box<Flows>,
     pub seats: Seats,
@@ -96,10 +96,12 @@ impl TableFile {
     /// Returns false if the lock's holder is stuck.
     pub fn lock(&mut self) -> io::Result<bool> {
         let started = Instant::now();
-        let (mut commits, mut moved) = (None, started);
+        let mut commits = None;
+        let mut moved = started;
         while !lock::flock_within(&self.file, started.elapsed().clamp(PATIENCE_WITH_THE_LOWERED, PATIENCE))? {
             self.read_header()?;
-            if commits.replace(self.header.commits) != Some(self.header.commits) {
+            if commits != Some(self.header.commits) {
+                commits = Some(self.header.commits);
                 moved = Instant::now();
             } else if moved.elapsed() >= PATIENCE
                 || lock::find(&self.file, 0, 0)?.is_some()
@@ -138,28 +140,29 @@ impl TableFile {
         }
     }
 
-    /// Reads the header, and returns the first records.
+    /// Reads the header, and returns the first cells.
     fn read_start(&mut self) -> io::Result<Vec<Cell>> {
-        let mut records = vec![Cell::zeroed(); FIRST_RECORDS];
+        let mut cells = vec![Cell::zeroed(); FIRST_CELLS];
         let mut first_gap = [0; FLOWS_START - size_of::<Header>()];
         let mut second_gap = [0; SEATS_START - FLOWS_START - size_of::<Flows>()];
         let (header, flows) = (bytes_of_mut(&mut *self.header), bytes_of_mut(&mut *self.flows));
-        let parts = [header, &mut first_gap, flows, &mut second_gap, cast_slice_mut(&mut records)];
+        let parts = [header, &mut first_gap, flows, &mut second_gap, cast_slice_mut(&mut cells)];
         let length = nix::sys::uio::preadv(&self.file, &mut parts.map(IoSliceMut::new), 0)?;
         self.check_header(length);
         *self.stored_flows = *self.flows;
         if self.header.commits == 0 {
             *self.flows = Flows::zeroed();
         }
-        records.truncate(self.header.seats as usize);
-        Ok(records)
+        cells.truncate(self.header.seats as usize);
+        Ok(cells)
     }
 
-    /// Reads everything. A damaged record comes out as an empty seat, and the table then needs repair.
+    /// Reads everything. A damaged cell comes out as an empty seat, and the table then needs repair.
     pub fn read(&mut self) -> io::Result<()> {
-        let (first, count) = (self.read_start()?, self.header.seats as usize);
+        let first = self.read_start()?;
+        let count = self.header.seats as usize;
         self.seats.clear(count);
-        for_each_record(&self.file, first, count, |record| match record.decode() {
+        for_each_cell(&self.file, first, count, |cell| match cell.decode() {
             Ok(entry) => self.seats.load(entry),
             Err(Damaged) => {
                 self.seats.load(None);
@@ -169,15 +172,15 @@ impl TableFile {
         })
     }
 
-    /// Reads the header and one seat, and leaves [`Table::seats`] as it was. `None` if either is in doubt.
+    /// Reads the header and one seat, and leaves [`TableFile::seats`] as it was. `None` if either is in doubt.
     pub fn read_seat(&mut self, seat: usize) -> io::Result<Option<Entry>> {
         self.read_header()?;
         if self.header.needs_repair != 0 || seat >= self.header.seats as usize {
             return Ok(None);
         }
-        let mut record = Cell::zeroed();
-        self.file.read_at(bytes_of_mut(&mut record), offset_of_seat(seat))?;
-        Ok(record.decode().unwrap_or(None))
+        let mut cell = Cell::zeroed();
+        self.file.read_at(bytes_of_mut(&mut cell), offset_of_seat(seat))?;
+        Ok(cell.decode().unwrap_or(None))
     }
 
     /// Reads everything without the lock, trying again if a write got in the way.
@@ -191,7 +194,7 @@ impl TableFile {
         Ok(())
     }
 
-    /// Writes the seats that have changed, then the header. Each record stands alone, and tickets are freed
+    /// Writes the seats that have changed, then the header. Each cell stands alone, and tickets are freed
     /// before they are granted, so a writer that is killed half way leaves a table that makes sense.
     pub fn write(&mut self) -> io::Result<()> {
         self.seats.trim();
@@ -226,13 +229,13 @@ impl TableFile {
         self.read()?;
         self.header.needs_repair = 1;
         self.header.seal();
-        let records: Vec<Cell> =
+        let cells: Vec<Cell> =
             (0..self.seats.count()).map(|seat| Cell::encode(self.seats.get(seat))).collect();
         let name = format!("{NAME}.{}.{}", std::process::id(), Moment::now().0);
         let copy = folder.file(&name, OFlag::O_WRONLY | OFlag::O_CREAT | OFlag::O_EXCL)?;
         let replaced = (copy.write_all_at(bytes_of(&*self.header), 0))
             .and_then(|()| copy.write_all_at(bytes_of(&*self.flows), FLOWS_START as u64))
-            .and_then(|()| copy.write_all_at(cast_slice(&records), SEATS_START as u64))
+            .and_then(|()| copy.write_all_at(cast_slice(&cells), SEATS_START as u64))
             .and_then(|()| if folder.holds(NAME, &self.file) { folder.rename(&name, NAME) } else { Ok(()) });
         folder.remove(&name);
         replaced

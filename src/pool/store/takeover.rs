@@ -44,7 +44,7 @@ struct OldHeader {
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-struct OldRecord {
+struct OldCell {
     id: u64,
     unused: [u8; 48],
     pool_and_state: u8,
@@ -94,21 +94,21 @@ impl OldTable {
 
     /// Adds what a ticket's lock does not say: what kind of work holds it, and whether it has been given up.
     pub fn describe(&self, holders: &mut [Entry]) {
-        let mut records = vec![OldRecord::zeroed(); self.header.seats as usize];
-        let _ = self.file.read_at(bytemuck::cast_slice_mut(&mut records), SEATS_START);
+        let mut cells = vec![OldCell::zeroed(); self.header.seats as usize];
+        let _ = self.file.read_at(bytemuck::cast_slice_mut(&mut cells), SEATS_START);
         for entry in holders {
-            let Some(record) = records.iter().find(|record| record.id == entry.id) else { continue };
-            entry.kind = Kind::from_repr(record.kind_and_stage >> 4).unwrap_or(entry.kind);
-            entry.stage = Stage::from_repr(record.kind_and_stage & 15).unwrap_or(entry.stage);
+            let Some(cell) = cells.iter().find(|cell| cell.id == entry.id) else { continue };
+            entry.kind = Kind::from_repr(cell.kind_and_stage >> 4).unwrap_or(entry.kind);
+            entry.stage = Stage::from_repr(cell.kind_and_stage & 15).unwrap_or(entry.stage);
             entry.flags.set(Flags::WRITES, entry.kind.may_write());
-            if record.pool_and_state & 15 == YIELDED {
+            if cell.pool_and_state & 15 == YIELDED {
                 entry.state = State::Yielded;
             }
         }
     }
 
-    /// Has its waiters obey our pause and look for our holders or, if there are none, removes its files. Returns whether
-    /// there are any.
+    /// Has the old table's waiters obey our pause and look for our holders. If it has no waiters, removes the old files
+    /// instead. Returns whether it has waiters.
     pub fn hand_on(mut self, folder: &Folder, header: &Header) -> bool {
         let names = folder.names().unwrap_or_default();
         let is_alive = |name: &String| {

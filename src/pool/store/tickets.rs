@@ -80,9 +80,10 @@ impl Tickets {
         while let Some((start, end)) = ranges.pop() {
             let held = if start < end { lock::find(&*self.0, start, end - start)? } else { None };
             if let Some(held) = held.filter(|held| held.length > 0) {
-                let (pool, id) =
-                    (Pool::from_repr((held.offset >> ID_BITS) as u8), held.offset & ((1 << ID_BITS) - 1));
-                tickets.extend(pool.map(|pool| (pool, id, held.pid)));
+                if let Some(pool) = Pool::from_repr((held.offset >> ID_BITS) as u8) {
+                    let id = held.offset & ((1 << ID_BITS) - 1);
+                    tickets.push((pool, id, held.pid));
+                }
                 ranges.extend([(start, held.offset), (held.offset + held.length, end)]);
             }
         }

@@ -1,7 +1,7 @@
 //! Who may be changing a repository: every process that has a descriptor of the file `writers`, with a shared lock.
 //!
-//! Unlike a ticket, that is inherited. So it also shows the jobs that a push's hook has left in the background. A daemon
-//! closes its descriptors, and is not counted.
+//! Unlike a ticket, that lock is inherited. So it also shows the jobs that a push's hook has left in the background.
+//! A daemon closes its descriptors, and is not counted.
 
 use std::fs;
 use std::io;
@@ -37,14 +37,14 @@ pub fn any(folder: &Folder) -> io::Result<bool> {
     Ok(lock::find(folder.shared_file(NAME)?, 0, 0)?.is_some())
 }
 
-/// Those that this process can see.
+/// The writers that this process can see.
 pub fn processes(folder: &Folder) -> Vec<u32> {
     let Ok(file) = folder.stat(NAME) else { return Vec::new() };
-    let has_it = |pid: &u32| {
+    let has_it_open = |pid: &u32| {
         (fd::FIRST_INHERITED..fd::FIRST_INHERITED + fd::MOST_INHERITED).any(|number| {
             fs::metadata(format!("/proc/{pid}/fd/{number}"))
                 .is_ok_and(|open| (open.dev(), open.ino()) == (file.st_dev, file.st_ino))
         })
     };
-    process::all().into_iter().filter(has_it).collect()
+    process::all().into_iter().filter(has_it_open).collect()
 }

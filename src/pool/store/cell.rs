@@ -5,7 +5,7 @@ use bytemuck::{Pod, Zeroable, bytes_of};
 
 use crate::policy::entry::Entry;
 
-/// The entry's own bytes, and then zeros. An empty seat has only zeros. Its size is a power of two, so that no record
+/// The entry's own bytes, and then zeros. An empty seat has only zeros. Its size is a power of two, so that no cell
 /// crosses a page.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -14,7 +14,7 @@ pub struct Cell {
     checksum: u32,
 }
 
-/// A record that fails its checksum, or has a value that this version does not know.
+/// A cell that fails its checksum, or has a value that this version does not know.
 #[derive(Debug, PartialEq)]
 pub struct Damaged;
 
@@ -70,8 +70,8 @@ mod tests {
         let mut flipped = sound;
         flipped.bytes[std::mem::offset_of!(Entry, state)] ^= 16;
         let unknown = Cell { checksum: crc32fast::hash(&flipped.bytes), ..flipped };
-        for record in [Cell::zeroed(), flipped, unknown] {
-            assert_eq!(record.decode(), Err(Damaged));
+        for cell in [Cell::zeroed(), flipped, unknown] {
+            assert_eq!(cell.decode(), Err(Damaged));
         }
     }
 }
