@@ -1,7 +1,7 @@
 //! Keeping the cache within its size and age.
 //!
-//! A running total of its size is kept in a file. The folder is listed only once that is too high, or now and then to
-//! find what has expired, so the number of entries does not slow a miss.
+//! A running total of its size is kept in a file. The folder is listed only once the total is too high, or now and then
+//! to find what has expired, so the number of entries does not slow a miss.
 
 use std::collections::BTreeSet;
 use std::io;
@@ -19,11 +19,11 @@ use crate::sys::folder::{BLOCK, Folder};
 use crate::sys::lock::{flock_within, is_flocked};
 
 const TOTAL: &str = "size";
-/// Its time is that of the last sweep.
+/// This file was last changed at the last sweep.
 const SWEPT: &str = "swept";
 const SWEEP_EVERY: Duration = Duration::from_secs(60);
 const LOCK_PATIENCE: Duration = Duration::from_secs(2);
-/// What is made is locked a moment later.
+/// A new part is locked within this time of being created.
 const LOCKED_WITHIN: Duration = Duration::from_secs(1);
 
 pub struct Bounds<'a> {
@@ -40,24 +40,26 @@ impl Bounds<'_> {
     /// Changes the running total, and returns the new one. Without the lock, the worst is a total that is wrong until
     /// the next sweep.
     fn update_total(&self, change: impl FnOnce(u64) -> u64) -> io::Result<u64> {
-        let (file, mut bytes) = (self.folder.shared_file(TOTAL)?, [0; 8]);
+        let file = self.folder.shared_file(TOTAL)?;
+        let mut bytes = [0; 8];
         flock_within(&file, LOCK_PATIENCE)?;
         file.read_at(&mut bytes, 0)?;
         let total = change(u64::from_le_bytes(bytes));
-        file.write_all_at(&total.to_le_bytes(), 0).map(|()| total)
+        file.write_all_at(&total.to_le_bytes(), 0)?;
+        Ok(total)
     }
 
     /// Counts `bytes` that are about to be written, and makes room for them. It fails if there is none to be had.
     pub(super) fn reserve(&self, bytes: u64) -> Result<()> {
-        if bytes == 0 || self.lack(bytes)?.is_none() {
+        if bytes == 0 || self.try_count(bytes)?.is_none() {
             return Ok(());
         }
         self.sweep(bytes)?;
-        self.lack(bytes)?.map_or(Ok(()), |bound| Err(anyhow!("{bound} leaves no room")))
+        self.try_count(bytes)?.map_or(Ok(()), |bound| Err(anyhow!("{bound} leaves no room")))
     }
 
-    /// Counts `bytes` if they fit, and otherwise names the key that is in their way.
-    fn lack(&self, bytes: u64) -> io::Result<Option<&'static str>> {
+    /// Counts `bytes` if they fit, and otherwise names the config key that is in their way.
+    fn try_count(&self, bytes: u64) -> io::Result<Option<&'static str>> {
         if self.spare_disk()? < bytes.into() {
             return Ok(Some("min_free"));
         }
@@ -84,28 +86,32 @@ impl Bounds<'_> {
         let _ = lock.write_all_at(b"\n", 0);
         let before = self.update_total(|total| total).unwrap_or(0);
         let mut items = contents::list(self.folder)?;
-        items
-            .extract_if(.., |item| self.has_expired(item))
-            .for_each(|item| self.folder.remove_tree(&item.name));
-        let paths: Vec<Item> = items.extract_if(.., |item| item.role == FileKind::Path).collect();
+        for expired in items.extract_if(.., |item| self.has_expired(item)) {
+            self.folder.remove_tree(&expired.name);
+        }
+        let paths: Vec<Item> = items.extract_if(.., |item| item.kind == FileKind::Path).collect();
         let prefixes: BTreeSet<String> = items.iter().map(|item| item.prefix().to_owned()).collect();
         let (paths, unused): (Vec<Item>, Vec<Item>) =
             paths.into_iter().partition(|path| prefixes.contains(path.prefix()));
-        unused.iter().for_each(|path| self.folder.remove(&path.name));
+        for path in &unused {
+            self.folder.remove(&path.name);
+        }
         let in_the_making: u64 =
-            items.extract_if(.., |item| item.role == FileKind::Part).map(|item| item.bytes).sum();
+            items.extract_if(.., |item| item.kind == FileKind::Part).map(|item| item.bytes).sum();
         items.sort_by_key(|item| std::cmp::Reverse(item.modified));
 
         let tally = self.folder.stat(tally::NAME).map_or(0, |status| status.st_blocks as u64 * 512);
-        let own =
+        let unremovable =
             self.folder.metadata()?.blocks() * 512 + (2 + paths.len() as u64) * BLOCK + tally + in_the_making;
-        let mut used = own + items.iter().map(|item| item.bytes).sum::<u64>();
+        let mut used = unremovable + items.iter().map(|item| item.bytes).sum::<u64>();
         let on_the_disk = i128::from(used) + self.spare_disk()?;
         let room = (on_the_disk.clamp(0, self.settings.max_size.into()) as u64).saturating_sub(wanted);
         if used > room {
-            used = own;
+            used = unremovable;
             for item in &items {
-                if used + item.bytes <= if used == own { room } else { room - room / 10 } {
+                // The first item that is kept may take all of the room.
+                let most = if used == unremovable { room } else { room - room / 10 };
+                if used + item.bytes <= most {
                     used += item.bytes;
                 } else {
                     self.folder.remove_tree(&item.name);
@@ -117,13 +123,14 @@ impl Bounds<'_> {
 
     fn has_expired(&self, item: &Item) -> bool {
         let is_locked = || self.folder.file(&item.name, OFlag::O_RDONLY).is_ok_and(|file| is_flocked(&file));
-        match item.role {
+        match item.kind {
             FileKind::Path => false,
             FileKind::Entry | FileKind::Mark => file_age(item.modified) >= self.settings.max_age,
             FileKind::Seed => !seed::is_fresh(&self.folder.path().join(&item.name), self.settings),
             FileKind::Part => {
                 let is_flight = item.name.ends_with(flight::ENDING);
-                file_age(item.modified) >= if is_flight { SWEEP_EVERY } else { LOCKED_WITHIN } && !is_locked()
+                let grace = if is_flight { SWEEP_EVERY } else { LOCKED_WITHIN };
+                file_age(item.modified) >= grace && !is_locked()
             }
         }
     }

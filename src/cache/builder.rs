@@ -28,7 +28,7 @@ pub struct Builder<'a> {
     pub store: &'a Store<'a>,
     pub recipe: &'a Recipe<'a>,
     pub key: &'a Key,
-    /// `None` if none would be of use.
+    /// `None` if no seed would be of use.
     pub seeds: Option<Seeds<'a>>,
     /// Whether a pack that git builds from scratch is likely to be asked for again.
     pub is_worth_keeping: bool,
@@ -54,7 +54,8 @@ impl Peer for Queued<'_> {
     }
 }
 
-/// The client of a builder that waits for a seed. Others may want its pack, so it stays even if that one leaves.
+/// The client of a builder that waits for a seed. Others may want the pack, so the builder stays even if this client
+/// leaves.
 struct Listener {
     is_quiet: bool,
 }
@@ -123,8 +124,10 @@ impl<'a> Builder<'a> {
         let packs = PackStamp::now();
         runner.admission.spent.cache = Some(CacheResult::Miss);
         let is_noted = self.note_paths().is_ok();
-        let seeding =
-            self.seeds.filter(|_| is_noted).and_then(|seeds| self.build_from_a_seed(seeds, runner, part));
+        let seeding = match self.seeds {
+            Some(seeds) if is_noted => self.build_from_a_seed(seeds, runner, part),
+            _ => None,
+        };
         if seeding.is_none() && !self.build_from_scratch(runner, part)? {
             return Ok(());
         }
@@ -135,7 +138,7 @@ impl<'a> Builder<'a> {
             part.publish(packs);
         }
         runner.serve();
-        // `upload-pack` waits to see this closed. What follows delays no client.
+        // `upload-pack` waits to see stderr closed. What follows delays no client.
         fd::let_go(&[fd::STDERR]);
         if let Some(seeding) = seeding {
             runner.start_afresh();
@@ -148,9 +151,11 @@ impl<'a> Builder<'a> {
     fn note_paths(&self) -> Result<()> {
         let folder = &self.recipe.folder;
         contents::note_path(self.store, folder, folder)?;
-        if let Some(store) = self.seeds.and_then(|_| repository::object_store()) {
-            contents::note_path(self.store, &store, &store)?;
-            contents::note_path(self.store, &store, folder)?;
+        if self.seeds.is_some()
+            && let Some(object_store) = repository::object_store()
+        {
+            contents::note_path(self.store, &object_store, &object_store)?;
+            contents::note_path(self.store, &object_store, folder)?;
         }
         Ok(())
     }
@@ -209,12 +214,10 @@ impl<'a> Builder<'a> {
             }
             return Err(cause);
         }
-        match self.seeds {
-            _ if !is_whole => {
-                runner.tell(&runner.supervisor.breach.clone().map_or(Message::Failed, Message::Refused))
-            }
-            Some(seeds) => seeds.note_cost(children_cpu() - cpu_before),
-            None => {}
+        if !is_whole {
+            runner.tell(&runner.supervisor.breach.clone().map_or(Message::Failed, Message::Refused));
+        } else if let Some(seeds) = self.seeds {
+            seeds.note_cost(children_cpu() - cpu_before);
         }
         Ok(is_whole)
     }

@@ -17,7 +17,8 @@ use crate::sys::clock::modified;
 use crate::sys::folder::{BLOCK, Folder, on_disk};
 use crate::text::printable;
 
-/// After one prefix or two, the name of a file that has the path of a repository for which the first stands.
+/// The end of a file's name, after one prefix or two. The file holds the path of a repository whose objects may be
+/// stored under the first prefix.
 const PATH_FILE: &str = "path";
 
 /// The complete entries and the seeds, and what they take on disk.
@@ -35,7 +36,7 @@ pub(super) enum FileKind {
     Seed,
     /// Says something about a key.
     Mark,
-    /// Of use only while it is locked.
+    /// Something in the making, which is of use only while it is locked.
     Part,
     /// Says which repository a prefix stands for.
     Path,
@@ -43,9 +44,9 @@ pub(super) enum FileKind {
 
 pub(super) struct Item {
     pub name: String,
-    pub role: FileKind,
+    pub kind: FileKind,
     pub bytes: u64,
-    /// When it was made; for a seed, when it was last used.
+    /// When the file was made; for a seed, when it was last used.
     pub modified: SystemTime,
 }
 
@@ -53,7 +54,7 @@ pub enum Selection<'a> {
     All,
     /// One repository, by its git folder.
     Repository(&'a Path),
-    /// Those that match a pattern, and any whose path is not known.
+    /// The repositories that match a pattern, and any whose path is not known.
     Matching(&'a str),
 }
 
@@ -66,8 +67,8 @@ impl Item {
 impl DiskUsage {
     pub(super) fn of(items: &[Item]) -> Self {
         let mut usage = Self::default();
-        for &Item { role, bytes, .. } in items {
-            match role {
+        for &Item { kind, bytes, .. } in items {
+            match kind {
                 FileKind::Entry => usage += Self { entries: 1, bytes, ..Self::default() },
                 FileKind::Seed => usage += Self { seeds: 1, seed_bytes: bytes, ..Self::default() },
                 FileKind::Mark | FileKind::Part | FileKind::Path => {}
@@ -87,14 +88,17 @@ impl AddAssign for DiskUsage {
 }
 
 /// The folder may be the operator's, with other files in it.
-fn role(name: &str) -> Option<FileKind> {
+fn kind_of(name: &str) -> Option<FileKind> {
     if let Some(prefixes) = name.strip_suffix(PATH_FILE).and_then(|prefixes| prefixes.strip_suffix('-')) {
         let is_a_prefix =
             |prefix: &str| prefix.len() == 16 && prefix.bytes().all(|byte| byte.is_ascii_hexdigit());
         return prefixes.split('-').all(is_a_prefix).then_some(FileKind::Path);
     }
     let (key, rest) = name.split_once('.')?;
-    match rest.rsplit('.').next().filter(|_| is_key(key))? {
+    if !is_key(key) {
+        return None;
+    }
+    match rest.rsplit('.').next()? {
         "pack" => Some(FileKind::Entry),
         seed::ENDING => Some(FileKind::Seed),
         "seen" | "big" => Some(FileKind::Mark),
@@ -105,13 +109,14 @@ fn role(name: &str) -> Option<FileKind> {
 
 pub(super) fn list(folder: &Folder) -> io::Result<Vec<Item>> {
     let item = |name: String| {
-        let (role, status) = (role(&name)?, folder.stat(&name).ok()?);
-        let bytes = if matches!(role, FileKind::Seed | FileKind::Part) {
+        let kind = kind_of(&name)?;
+        let status = folder.stat(&name).ok()?;
+        let bytes = if matches!(kind, FileKind::Seed | FileKind::Part) {
             folder.size_of_tree(&name)
         } else {
             on_disk(&status)
         };
-        Some(Item { name, role, bytes, modified: modified(&status) })
+        Some(Item { name, kind, bytes, modified: modified(&status) })
     };
     Ok(folder.names()?.into_iter().filter_map(item).collect())
 }
@@ -132,10 +137,10 @@ pub(super) fn note_path(store: &Store, owner: &Path, git_folder: &Path) -> anyho
 pub(super) fn remove(folder: &Folder, selection: &Selection) -> io::Result<(DiskUsage, bool)> {
     let mut items = list(folder)?;
     let mut paths: BTreeMap<String, Vec<Vec<u8>>> = BTreeMap::new();
-    for note in items.iter().filter(|item| item.role == FileKind::Path) {
+    for note in items.iter().filter(|item| item.kind == FileKind::Path) {
         paths.entry(note.prefix().to_owned()).or_default().push(folder.read(&note.name));
     }
-    // `None` if that cannot be told.
+    // This gives `None` for an item whose repository is not known.
     let is_asked_for =
         |item: &Item| {
             let paths = paths.get(item.prefix());
@@ -153,13 +158,15 @@ pub(super) fn remove(folder: &Folder, selection: &Selection) -> io::Result<(Disk
     let has_matched = items.iter().any(|item| is_asked_for(item) == Some(true));
     items.retain(|item| is_asked_for(item) != Some(false));
     // Parts go first, and a second listing finds any that was given its final name meanwhile.
-    items.sort_by_key(|item| item.role != FileKind::Part);
-    items.iter().for_each(|item| folder.remove_tree(&item.name));
+    items.sort_by_key(|item| item.kind != FileKind::Part);
+    for item in &items {
+        folder.remove_tree(&item.name);
+    }
     let was_in_the_making = |late: &Item| {
         let key = |item: &Item| item.name.split('.').next().map(str::to_owned);
-        items.iter().any(|item| item.role == FileKind::Part && key(item) == key(late))
+        items.iter().any(|item| item.kind == FileKind::Part && key(item) == key(late))
     };
-    for late in list(folder)?.iter().filter(|late| matches!(late.role, FileKind::Entry | FileKind::Seed)) {
+    for late in list(folder)?.iter().filter(|late| matches!(late.kind, FileKind::Entry | FileKind::Seed)) {
         if was_in_the_making(late) {
             folder.remove_tree(&late.name);
         }
@@ -167,9 +174,9 @@ pub(super) fn remove(folder: &Folder, selection: &Selection) -> io::Result<(Disk
     let is_left = |item: &&Item| {
         folder
             .stat(&item.name)
-            .is_ok_and(|status| modified(&status) <= item.modified || item.role == FileKind::Seed)
+            .is_ok_and(|status| modified(&status) <= item.modified || item.kind == FileKind::Seed)
     };
-    match items.iter().filter(|item| item.role != FileKind::Path).filter(is_left).count() {
+    match items.iter().filter(|item| item.kind != FileKind::Path).filter(is_left).count() {
         0 => Ok((DiskUsage::of(&items), has_matched)),
         left => Err(io::Error::other(format!("{left} files could not be removed"))),
     }

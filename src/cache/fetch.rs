@@ -97,11 +97,11 @@ impl From<Verdict> for Ending {
 pub struct Fetch<'a, 'b> {
     pub admission: &'a mut Admission<'b>,
     pub fetcher: Fetcher,
-    /// The bare command, and what would build the pack without the cache: that, or a hook around it.
+    /// The bare command, and what would build the pack without the cache: the same command, or a hook around it.
     pub pack_objects: &'a Launch,
     pub launch: &'a Launch,
     pub request: &'a PackRequest,
-    pub sort: RecordKind,
+    pub kind: RecordKind,
 }
 
 enum Supply {
@@ -131,7 +131,7 @@ impl Fetch<'_, '_> {
         let times =
             tally.count(Counter::Requests(self.admission.spent.request.unwrap_or(0)), settings.max_age);
         let is_allowed = times > settings.min_occurrences;
-        let is_worth_keeping = is_allowed && tally.is_likely_to_pay(times, Counter::UnpaidPacks(self.sort));
+        let is_worth_keeping = is_allowed && tally.is_likely_to_pay(times, Counter::UnpaidPacks(self.kind));
         let may_be_seeded = is_allowed && self.request.shape.can_be_seeded(&self.pack_objects.argv);
         if !is_worth_keeping && !may_be_seeded {
             let _ = store.bounds().sweep_if_due();
@@ -139,11 +139,9 @@ impl Fetch<'_, '_> {
         }
 
         let recipe = Recipe::new(self.pack_objects, self.launch, self.request, &setup.state_dir).map_err(log);
-        let Some((recipe, key)) = recipe.as_ref().ok().and_then(|recipe| Some((recipe, recipe.key()?)))
-        else {
-            return self.bypass(without_cache);
-        };
-        let seed_key = recipe.seed_key(self.sort);
+        let Ok(recipe) = &recipe else { return self.bypass(without_cache) };
+        let Some(key) = recipe.key() else { return self.bypass(without_cache) };
+        let seed_key = recipe.seed_key(self.kind);
         let seeds = seed_key.as_ref().zip(settings.seed_max_age).map(|(key, max_age)| Seeds {
             store,
             tally,
@@ -183,18 +181,20 @@ impl Fetch<'_, '_> {
         // The connection's light ticket has covered the work so far. It is given up now, since what follows may be long.
         self.admission.begin_pack_stage()?;
         for _ in 0..ATTEMPTS {
-            let mut reader = match self.find_source(builder)? {
+            let mut reader = match self.find_supply(builder)? {
                 Supply::Entry(reader) => reader,
                 Supply::Lost => continue,
                 Supply::Over(ending) => return Ok(Some(ending)),
                 Supply::Bypass => break,
             };
-            let (result, sent) = (self.send(store, &mut reader), reader.sent);
+            let result = self.send(store, &mut reader);
+            let sent = reader.sent;
             for &wait in reader.builder.iter().flat_map(|builder| &builder.waits) {
                 self.admission.note_wait(wait);
             }
             let cache = reader.builder.as_ref().map_or(CacheResult::Hit, |builder| builder.result);
-            (self.admission.spent.cache, self.admission.spent.bytes) = (Some(cache), Some(sent.bytes));
+            self.admission.spent.cache = Some(cache);
+            self.admission.spent.bytes = Some(sent.bytes);
             return Ok(Some(match result {
                 Ok(()) => {
                     self.admission
@@ -222,7 +222,7 @@ impl Fetch<'_, '_> {
         Ok(None)
     }
 
-    fn find_source(&mut self, builder: Builder) -> Result<Supply> {
+    fn find_supply(&mut self, builder: Builder) -> Result<Supply> {
         let Builder { store, key, .. } = builder;
         if let Some(file) = store.find(key) {
             return Ok(Supply::Entry(PackReader::new(key, file, None)));
@@ -248,9 +248,11 @@ impl Fetch<'_, '_> {
         let (ours, theirs) = io::pipe()?;
         let file = store.folder.file(&part.name, OFlag::O_RDONLY)?;
         let (pipe, pid) = fork_session(ours, || {
-            // It keeps stderr, on which the client hears of the queue and of git's progress.
+            // The builder keeps stderr, on which the client hears of the queue and of git's progress.
             fd::let_go(&[STDIN, STDOUT]);
-            self.fetcher.connection.into_iter().for_each(fd::close_inherited);
+            if let Some(connection) = self.fetcher.connection {
+                fd::close_inherited(connection);
+            }
             builder.run(self.admission.for_child(), flight, part, theirs);
         })?;
         Ok(Supply::Entry(PackReader::new(key, file, Some(OwnBuilder::new(pipe, pid)?))))
@@ -259,13 +261,19 @@ impl Fetch<'_, '_> {
     /// Waits for the pack's first bytes, then sends it under a reader's ticket.
     fn send(&mut self, store: &Store, reader: &mut PackReader) -> Result<(), Interruption> {
         let mut fetcher = self.fetcher;
-        reader.builder.iter_mut().try_for_each(|builder| builder.listen(&fetcher.poll_fds()))?;
+        if let Some(builder) = &mut reader.builder {
+            builder.listen(&fetcher.poll_fds())?;
+        }
         match self.admission.enter(Stage::SendCached, &mut fetcher) {
             Verdict::Go => {}
             Verdict::Refuse(reason) => return Err(Interruption::Refused(reason)),
             Verdict::Left => return Err(Interruption::ClientLeft),
         }
-        reader.copy_to(&store.folder, STDOUT, &fetcher.poll_fds()).inspect_err(|_| self.admission.release())
+        let copied = reader.copy_to(&store.folder, STDOUT, &fetcher.poll_fds());
+        if copied.is_err() {
+            self.admission.release();
+        }
+        copied
     }
 
     /// Building a pack again mostly gives the same bytes, so the fetch can go on where it was.

@@ -1,8 +1,8 @@
 //! Single flight: of all the processes that want one thing made, one leads and the others wait.
 //!
 //! They meet at a FIFO. The leader locks it, holds it open for writing, and writes who it is. The others hold it open
-//! for reading, and never take that out. So the kernel tells all of them when the work begins and when it ends, and
-//! tells the leader when they have all left. The leader needs one descriptor, however many wait.
+//! for reading, and only peek at what the leader wrote. So the kernel tells all of them when the work begins and when
+//! it ends, and tells the leader when they have all left. The leader needs one descriptor, however many wait.
 
 use std::fs::File;
 use std::io::{self, ErrorKind, Write};
@@ -24,7 +24,7 @@ const ATTEMPTS: u32 = 3;
 #[derive(Serialize, Deserialize)]
 pub struct Leader {
     pub pid: u32,
-    /// Whatever the others need to know of its work.
+    /// Whatever the others need to know of the leader's work.
     pub subject: String,
 }
 
@@ -47,12 +47,13 @@ impl<'a> Flight<'a> {
     pub fn join(folder: &'a Folder, stem: &str) -> io::Result<Self> {
         let name = [stem, ".", ENDING].concat();
         for _ in 0..ATTEMPTS {
-            folder.make_fifo(&name).or_else(|error| match error.kind() {
-                ErrorKind::AlreadyExists => Ok(()),
-                _ => Err(error),
-            })?;
+            if let Err(error) = folder.make_fifo(&name)
+                && error.kind() != ErrorKind::AlreadyExists
+            {
+                return Err(error);
+            }
             match folder.file(&name, OFlag::O_RDONLY) {
-                // Its leader was killed.
+                // The FIFO was left by a leader that was killed.
                 Ok(fifo) if fd::readable(fifo.as_fd(), Duration::ZERO) && !is_flocked(&fifo) => {
                     folder.remove_if_same(&name, &fifo)
                 }
@@ -67,9 +68,7 @@ impl<'a> Flight<'a> {
     /// Leads the flight, unless another process does.
     pub fn elect(folder: &'a Folder, stem: &str, subject: &str) -> io::Result<Role<'a>> {
         let flight = Self::join(folder, stem)?;
-        let Some(mut fifo) = (folder.file(&flight.name, OFlag::O_WRONLY).ok())
-            .filter(|fifo| folder.holds(&flight.name, &flight.fifo) && fifo.try_lock_exclusive().is_ok())
-        else {
+        let Some(mut fifo) = flight.try_lock() else {
             // The winner may not yet have said who it is.
             fd::readable(flight.fifo.as_fd(), LOOK_EVERY);
             return Ok(Role::Follower(flight));
@@ -77,6 +76,13 @@ impl<'a> Flight<'a> {
         let leader = Leader { pid: std::process::id(), subject: subject.to_owned() };
         fifo.write_all(&postcard::to_stdvec(&leader).map_err(io::Error::other)?)?;
         Ok(Role::Leader(Lead(Self { fifo, ..flight })))
+    }
+
+    /// Opens the FIFO for writing and locks it. `None` if another process has the lock, or the FIFO has been replaced.
+    fn try_lock(&self) -> Option<File> {
+        let fifo = self.folder.file(&self.name, OFlag::O_WRONLY).ok()?;
+        let is_locked = self.folder.holds(&self.name, &self.fifo) && fifo.try_lock_exclusive().is_ok();
+        is_locked.then_some(fifo)
     }
 
     /// `None` if the work has not begun.

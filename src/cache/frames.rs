@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 
 const HEAD: usize = 8;
 pub const MOST_DATA: usize = 128 * 1024;
-/// In a frame's length.
+/// This bit of a frame's length marks a pointer.
 const IS_POINTER: u32 = 1 << 31;
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -47,7 +47,7 @@ pub fn encode(checksum: &mut u32, data: &[u8]) -> Vec<u8> {
     [&(data.len() as u32).to_le_bytes(), &checksum.to_le_bytes(), data].concat()
 }
 
-/// `data` is what it points to.
+/// `data` is what `pointer` points to.
 pub fn encode_pointer(checksum: &mut u32, pointer: &Pointer, data: &[u8]) -> Vec<u8> {
     *checksum = extend_checksum(*checksum, data);
     let pointer = postcard::to_stdvec(pointer).unwrap_or_default();
@@ -67,15 +67,15 @@ pub fn locate(entry: &File, offset: u64) -> Option<Located> {
     let mut head = [[0; 4]; 2];
     entry.read_exact_at(head.as_flattened_mut(), offset).ok()?;
     let [word, checksum] = head.map(u32::from_le_bytes);
-    let length = Some(word & !IS_POINTER).filter(|&length| length as usize <= MOST_DATA)?;
+    let length = word & !IS_POINTER;
+    if length as usize > MOST_DATA {
+        return None;
+    }
     let start = offset + HEAD as u64;
     let body = start..start + u64::from(length);
     if word & IS_POINTER == 0 {
-        return (entry.metadata().ok()?.len() >= body.end).then_some(Located {
-            body,
-            pointer: None,
-            checksum,
-        });
+        let is_whole = entry.metadata().ok()?.len() >= body.end;
+        return is_whole.then_some(Located { body, pointer: None, checksum });
     }
     let mut pointer = vec![0; length as usize];
     entry.read_exact_at(&mut pointer, start).ok()?;
@@ -94,7 +94,7 @@ pub enum Frame<'a> {
 pub struct Decoder {
     buffer: Vec<u8>,
     filled: usize,
-    /// Of the data that has been handed out.
+    /// The checksum of the data that has been handed out.
     pub checksum: u32,
 }
 

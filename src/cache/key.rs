@@ -30,7 +30,7 @@ const PLACE_VARIABLES: [&str; 6] = [
     "GIT_QUARANTINE_PATH",
 ];
 const PLACE_FILES: [&str; 3] = ["config", "objects/info/alternates", "commondir"];
-/// Those that change which parents a commit has.
+/// The variables and the files that change which parents a commit has.
 const GRAFT_VARIABLES: [&str; 2] = ["GIT_SHALLOW_FILE", "GIT_GRAFT_FILE"];
 const GRAFT_FILES: [&str; 2] = ["shallow", "info/grafts"];
 
@@ -72,7 +72,7 @@ fn depends_on_more(argument: &[u8]) -> bool {
     argument.starts_with(b"--uri-protocol") || argument.strip_prefix(b"--filter=").is_some_and(is_sparse)
 }
 
-/// With its length, so that no two lists of parts give the same bytes.
+/// Adds `part` with its length, so that no two lists of parts give the same bytes.
 fn add(digest: &mut Sha256, part: impl AsRef<[u8]>) {
     digest.update(part.as_ref().len().to_le_bytes());
     digest.update(part);
@@ -89,7 +89,7 @@ fn identity(path: &Path) -> String {
 
 /// All that goes into a pack of the repository in the current folder.
 pub struct Recipe<'a> {
-    /// The bare command, and what builds the pack: that, or a hook around it.
+    /// The bare command, and what builds the pack: the same command, or a hook around it.
     pub pack_objects: &'a Launch,
     pub launch: &'a Launch,
     pub request: &'a PackRequest,
@@ -150,7 +150,7 @@ impl<'a> Recipe<'a> {
 
     /// The key of the seeds for requests of this kind, which the forks of one object store share. `None` if only git can
     /// build the pack. An operator's hook must see the real request, and may change what is sent.
-    pub fn seed_key(&self, sort: RecordKind) -> Option<Key> {
+    pub fn seed_key(&self, kind: RecordKind) -> Option<Key> {
         let shape = self.request.shape;
         if self.has_hook()
             || !shape.can_be_seeded(&self.pack_objects.argv)
@@ -161,7 +161,7 @@ impl<'a> Recipe<'a> {
         let store = repository::object_store()?;
         let mut digest = self.digest_of_graph(&store);
         let depth = (self.has("--shallow-file"), self.request.is_at_depth_1());
-        add(&mut digest, format!("seed {sort:?} {depth:?} {:?} {}", self.filter(), shape.wants.ilog(16)));
+        add(&mut digest, format!("seed {kind:?} {depth:?} {:?} {}", self.filter(), shape.wants.ilog(16)));
         Some(Key::new(&store, digest))
     }
 

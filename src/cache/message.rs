@@ -10,11 +10,11 @@ const LONGEST_TEXT: usize = 512;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Message {
-    /// Its time in the queue is over.
+    /// The builder's time in the queue is over.
     Waited(Notes),
     /// The pack has been built from a seed.
     Seeded,
-    /// It got no ticket, or met a ceiling. This is the line for the client.
+    /// The builder got no ticket, or met a ceiling. This is the line for the client.
     Refused(String),
     /// Another builder has begun the same pack.
     Overtaken,

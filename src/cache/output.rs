@@ -1,5 +1,5 @@
-//! Where a builder puts a pack that git builds from scratch: into a file at full speed or, once that can take no more,
-//! straight to the fetch that started it.
+//! Where a builder puts a pack that git builds from scratch: into a file at full speed or, once the file can take no
+//! more, straight to the fetch that started it.
 
 use std::io::Read;
 use std::process::{Child, Stdio};
@@ -50,22 +50,26 @@ impl Output<'_, '_, '_, '_> {
     /// Returns false if `child` has had to be ended.
     fn pump(&mut self, child: &mut Child, trailer: &mut Option<TrailerCheck>) -> Result<bool> {
         let mut pack = child.stdout.take().context("no pipe")?;
-        let mut notes = child.stderr.take();
+        let mut stderr = child.stderr.take();
         frames::widen(&pack);
         let mut buffer = vec![0; MOST_DATA];
-        let (mut filled, mut flushed, mut is_open) = (0, Instant::now(), true);
-        while is_open || notes.is_some() {
-            let fds = [is_open.then(|| fd::for_input(&pack)), notes.as_ref().map(fd::for_input)];
+        let mut filled = 0;
+        let mut flushed = Instant::now();
+        let mut is_open = true;
+        while is_open || stderr.is_some() {
+            let fds = [is_open.then(|| fd::for_input(&pack)), stderr.as_ref().map(fd::for_input)];
             let timeout = if filled > 0 { GATHER } else { Duration::MAX };
             let Some(events) = self.runner.wait(child.id(), fds.into_iter().flatten().collect(), timeout)
             else {
                 return Ok(false);
             };
-            if let Some(pipe) = notes.as_mut().filter(|_| events[usize::from(is_open)]) {
-                let mut note = [0; 1024];
-                match pipe.read(&mut note)? {
-                    0 => notes = None,
-                    length => fd::write_if_room(fd::STDERR, &note[..length]),
+            if let Some(pipe) = &mut stderr
+                && events[usize::from(is_open)]
+            {
+                let mut text = [0; 1024];
+                match pipe.read(&mut text)? {
+                    0 => stderr = None,
+                    length => fd::write_if_room(fd::STDERR, &text[..length]),
                 }
             }
             if is_open && events[0] {

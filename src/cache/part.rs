@@ -19,7 +19,7 @@ pub fn name_for(key: &Key) -> String {
     key.file(&format!("{:x}-{:x}.part", std::process::id(), Moment::now().0))
 }
 
-/// It is locked for as long as its builder lives.
+/// A part is locked for as long as its builder lives.
 pub struct Part<'a> {
     store: &'a Store<'a>,
     pub name: String,
@@ -59,7 +59,7 @@ impl<'a> Part<'a> {
         self.store(&frame)
     }
 
-    /// `data` is what it points to.
+    /// `data` is what `pointer` points to.
     pub fn add_pointer(&mut self, pointer: &Pointer, data: &[u8]) -> Result<()> {
         let frame = frames::encode_pointer(&mut self.checksum, pointer, data);
         self.store(&frame)
@@ -71,8 +71,8 @@ impl<'a> Part<'a> {
         self.file.set_len(0)
     }
 
-    /// Makes it an entry, unless it has been cleared meanwhile. It holds for as long as `packs` does. There is no fsync: an
-    /// entry that a crash has torn fails its checksums.
+    /// Makes the part an entry, unless `cache clear` has removed it meanwhile. The entry holds for as long as `packs`
+    /// does. There is no fsync: an entry that a crash has torn fails its checksums.
     pub fn publish(&mut self, packs: PackStamp) {
         if self.store(bytemuck::bytes_of(&packs)).is_ok() {
             let _ = self.store.folder.rename(&self.name, &self.key.file("pack"));

@@ -18,7 +18,7 @@ use crate::sys::trust::Place;
 #[derive(Default)]
 pub struct Caches {
     pub folders: Vec<Folder>,
-    /// Each that may hold packs but cannot be entered, and why.
+    /// Each folder that may hold packs but cannot be entered, and why.
     pub out_of_reach: Vec<String>,
 }
 
@@ -26,17 +26,20 @@ pub struct Cleared {
     pub removed: DiskUsage,
     /// Whether anything that was found is known to be of a repository that was asked for.
     pub has_matched: bool,
-    /// Each folder that still holds some of it, or may.
+    /// Each folder that still holds some of what was to be cleared, or may.
     pub left: Vec<String>,
 }
 
 impl Caches {
-    /// Unless the config `is_named` and has a folder of its own, that includes those of the other configs here.
+    /// Finds the cache folders. Unless the config `is_named` and has a folder of its own, they include the folders of
+    /// the other configs on this host.
     pub fn find(settings: &CacheSettings, is_named: bool) -> Self {
         let mut caches = Self::default();
         caches.add_configured(settings);
         if !is_named || settings.dir.is_none() {
-            var_tmp::accounts_folders(DEFAULT_NAME, "").into_iter().for_each(|folder| caches.add(folder));
+            for folder in var_tmp::accounts_folders(DEFAULT_NAME, "") {
+                caches.add(folder);
+            }
         }
         if !is_named && nix::unistd::geteuid().is_root() {
             for account in Accounts::read().iter() {
@@ -88,11 +91,13 @@ impl Caches {
     }
 
     fn add_with_those_inside(&mut self, folder: Folder) {
-        folder.accounts_folders("", "").into_iter().for_each(|own| self.add(own));
+        for own in folder.accounts_folders("", "") {
+            self.add(own);
+        }
         self.add(folder);
     }
 
-    /// Both layouts, since `shared` may have been changed.
+    /// Looks for both layouts, since `shared` may have been changed.
     fn add_configured(&mut self, settings: &CacheSettings) {
         let Some(dir) = &settings.dir else { return };
         match Place::behind(dir).and_then(|place| place.open(OFlag::O_DIRECTORY, 0)) {
@@ -104,22 +109,18 @@ impl Caches {
                 _ => self.out_of_reach.push(format!("{}: {error}", dir.display())),
             },
         }
-        var_tmp::as_services_see(dir).into_iter().for_each(|folder| self.add_with_those_inside(folder));
+        for folder in var_tmp::as_services_see(dir) {
+            self.add_with_those_inside(folder);
+        }
     }
 
-    /// Those of other accounts, which only root can clear.
+    /// The cache folders of other accounts, which only root can clear.
     pub fn of_others(&self, settings: &CacheSettings) -> Vec<PathBuf> {
-        let patterns = [
-            Some(format!("{}/{DEFAULT_NAME}*", var_tmp::PATH)).filter(|_| settings.dir.is_none()),
-            (settings.dir.as_deref())
-                .map(|dir| format!("{}/[0-9]*", glob::Pattern::escape(&dir.to_string_lossy()))),
-        ];
-        let paths = patterns
-            .into_iter()
-            .flatten()
-            .filter_map(|pattern| glob::glob(&pattern).ok())
-            .flatten()
-            .flatten();
+        let pattern = match &settings.dir {
+            None => format!("{}/{DEFAULT_NAME}*", var_tmp::PATH),
+            Some(dir) => format!("{}/[0-9]*", glob::Pattern::escape(&dir.to_string_lossy())),
+        };
+        let Ok(paths) = glob::glob(&pattern) else { return Vec::new() };
         let is_anothers = |path: &PathBuf| {
             path.symlink_metadata().is_ok_and(|status| {
                 status.is_dir()
@@ -127,7 +128,7 @@ impl Caches {
                     && self.folders.iter().all(|known| known.identity() != Some((status.dev(), status.ino())))
             })
         };
-        paths.filter(is_anothers).collect()
+        paths.flatten().filter(is_anothers).collect()
     }
 
     pub fn usage(&self) -> Vec<(&Path, DiskUsage)> {

@@ -26,7 +26,7 @@ use crate::sys::process::{Launch, send};
 #[derive(Debug)]
 pub enum Interruption {
     ClientLeft,
-    /// It or its builder got no ticket, or the pack met a ceiling. This is the line for the client.
+    /// The fetch or its builder got no ticket, or the pack met a ceiling. This is the line for the client.
     Refused(String),
     /// Another builder has begun the same pack.
     Overtaken,
@@ -50,14 +50,14 @@ pub struct OwnBuilder {
     pipe: BufReader<PipeReader>,
     detector: HangDetector,
     is_spilling: bool,
-    /// How it has waited, for a ticket and for a seed.
+    /// How the builder has waited, for a ticket and for a seed.
     pub waits: Vec<Notes>,
     pub result: CacheResult,
 }
 
 pub struct PackReader {
     pub file: File,
-    /// The pack that its frames point into.
+    /// The seed's pack, which the entry's frames point into.
     seed: Option<File>,
     pub builder: Option<OwnBuilder>,
     pub sent: Sent,
@@ -87,7 +87,7 @@ impl OwnBuilder {
             if events[1..].contains(&true) {
                 return Err(Interruption::ClientLeft);
             }
-            // It has our stderr, which `upload-pack` waits to see closed.
+            // A stopped builder is killed, because it has our stderr, which `upload-pack` waits to see closed.
             if !events[0] && self.detector.stays_stopped() {
                 send(self.detector.pid, Signal::SIGKILL);
             }
@@ -106,7 +106,8 @@ impl OwnBuilder {
             match decoder.next(&mut self.pipe) {
                 Frame::Data(data) => {
                     Raw(output).write_all(data).map_err(|_| Interruption::ClientLeft)?;
-                    (sent.bytes, sent.checksum) = (sent.bytes + data.len() as u64, decoder.checksum);
+                    sent.bytes += data.len() as u64;
+                    sent.checksum = decoder.checksum;
                 }
                 Frame::End => return Ok(()),
                 Frame::Damaged => return Err(Interruption::Broken),
@@ -141,7 +142,7 @@ impl PackReader {
     }
 
     /// Where the bytes of `frame` lie. A frame that only names a seed has none.
-    fn source(&mut self, cache: &Folder, frame: &Located) -> Result<Option<(&File, Range<u64>)>> {
+    fn place_of(&mut self, cache: &Folder, frame: &Located) -> Result<Option<(&File, Range<u64>)>> {
         Ok(match &frame.pointer {
             None => Some((&self.file, frame.body.clone())),
             Some(Pointer::Range(range)) => {
@@ -157,11 +158,13 @@ impl PackReader {
     }
 
     fn check(&mut self, cache: &Folder) -> Result<()> {
-        let (mut offset, mut checksum, mut buffer) = (0, self.sent.salt, vec![0; MOST_DATA]);
+        let mut offset = 0;
+        let mut checksum = self.sent.salt;
+        let mut buffer = vec![0; MOST_DATA];
         loop {
             let frame = frames::locate(&self.file, offset).context("the entry is cut short")?;
             offset = frame.body.end;
-            let Some((file, range)) = self.source(cache, &frame)? else { continue };
+            let Some((file, range)) = self.place_of(cache, &frame)? else { continue };
             let data = buffer
                 .get_mut(..range.end.wrapping_sub(range.start) as usize)
                 .context("a frame is too long")?;
@@ -197,7 +200,7 @@ impl PackReader {
                 continue;
             };
             offset = frame.body.end;
-            let Some((file, range)) = self.source(cache, &frame).map_err(|_| Interruption::Broken)? else {
+            let Some((file, range)) = self.place_of(cache, &frame).map_err(|_| Interruption::Broken)? else {
                 continue;
             };
             if range.is_empty() {
@@ -215,7 +218,8 @@ impl Sent {
     pub fn resume(&self, launch: &Launch, request: &PackRequest, output: BorrowedFd<'static>) -> Result<()> {
         let mut child = launch.child().stdin(request.as_input()?).stdout(Stdio::piped()).spawn()?;
         let mut pack = child.stdout.take().context("no pipe")?;
-        let (mut start, mut checksum) = ((&mut pack).take(self.bytes), self.salt);
+        let mut start = (&mut pack).take(self.bytes);
+        let mut checksum = self.salt;
         let mut buffer = vec![0; MOST_DATA];
         while let length @ 1.. = start.read(&mut buffer)? {
             checksum = extend_checksum(checksum, &buffer[..length]);

@@ -28,7 +28,7 @@ pub struct Runner<'a, 'b> {
     reader: Option<PipeWriter>,
     /// `None` once nobody else can have the pack.
     pub lead: Option<Lead<'a>>,
-    /// Since when nobody has been waiting for it, and how long that may last.
+    /// Since when nobody has been waiting for the pack, and how long that may last.
     deserted: Option<Instant>,
     patience: Duration,
     /// Whether the pack has been served, so that what is left is for later fetches.
@@ -68,7 +68,9 @@ impl<'a, 'b> Runner<'a, 'b> {
 
     /// Waits for the reader to take `bytes`.
     pub fn send(&mut self, bytes: &[u8]) {
-        if self.reader.as_mut().is_some_and(|reader| reader.write_all(bytes).is_err()) {
+        if let Some(reader) = &mut self.reader
+            && reader.write_all(bytes).is_err()
+        {
             self.reader = None;
         }
     }
@@ -122,10 +124,11 @@ impl<'a, 'b> Runner<'a, 'b> {
             interrupt::own_child(child);
             return None;
         }
-        (!self.supervisor.enforce(child)).then_some(events)
+        if self.supervisor.enforce(child) { None } else { Some(events) }
     }
 
-    /// Runs `command` with `input`, and gives `take` the child's id and what it prints. That is nothing, now and then.
+    /// Runs `command` with `input`, and gives `take` the child's id and what it prints. While the child prints nothing,
+    /// `take` is called now and then with no bytes.
     pub fn read(
         &mut self,
         mut command: Command,

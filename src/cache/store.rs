@@ -84,7 +84,7 @@ impl<'a> Store<'a> {
         self.folder.remove_if_same(&key.file("pack"), entry);
     }
 
-    /// Whether its pack has lately found no room.
+    /// Whether the pack or the seed for `key` has lately found no room.
     pub(super) fn is_too_large(&self, key: &Key) -> bool {
         self.open_fresh(&key.file("big")).is_some()
     }

@@ -1,7 +1,7 @@
 //! What has been asked of the cache lately, and so what is likely to be worth storing.
 //!
-//! It is a table of counters, each found by a digest of its name. There is no lock, and a counter may push another out.
-//! Either only loses a count.
+//! The tally is a table of counters, each found by a digest of its name. There is no lock, and a counter may push
+//! another out. The worst that comes of either is a lost count.
 
 use std::fs::File;
 use std::io;
@@ -30,7 +30,7 @@ pub enum Counter<'a> {
     Unseeded(&'a Key),
     /// 1 if the last pack of that kind that git built from scratch was small.
     Small(&'a Key),
-    /// How many packs of one sort, and how many seeds, were stored at first sight since one was asked for again.
+    /// How many packs of one kind, and how many seeds, were stored at first sight since one was asked for again.
     UnpaidPacks(RecordKind),
     UnpaidSeeds,
 }
@@ -50,7 +50,7 @@ impl Counter<'_> {
             Self::RequestsOfKind(key) => (1, key.salt),
             Self::Unseeded(key) => (2, key.salt),
             Self::Small(key) => (3, key.salt),
-            Self::UnpaidPacks(sort) => (4, sort as u32),
+            Self::UnpaidPacks(kind) => (4, kind as u32),
             Self::UnpaidSeeds => (5, 0),
         };
         crc32fast::hash(bytemuck::bytes_of(&[number, subject]))

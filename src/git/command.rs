@@ -52,7 +52,7 @@ const READERS: [&str; 48] = [
     "shell",
 ];
 
-/// `words` are its arguments from the subcommand on.
+/// `words` are git's arguments from the subcommand on.
 pub fn may_write(words: &[&[u8]]) -> bool {
     let Some((name, arguments)) = words.split_first() else { return false };
     let has = |starts: &[&str]| {

@@ -61,14 +61,17 @@ fn may_mention(words: &[&str], git: &RealGit, options: &[OsString], state_dir: &
             .any(|file| fs::read(file).map_or_else(|error| error.kind() != NotFound, |text| mentions(&text)))
 }
 
-/// Where `git` has its system config file. It is asked once, and the answer is kept as a link in `state_dir`.
+/// Where `git` has its system config file. Git is asked once, and the answer is kept as a link in `state_dir`.
 fn known_system_file(git: &RealGit, state_dir: &Path) -> Option<PathBuf> {
     // A wrapper script may choose any config.
-    let status = git.path.metadata().ok().filter(|_| !git.is_script)?;
+    if git.is_script {
+        return None;
+    }
+    let status = git.path.metadata().ok()?;
     let uid = nix::unistd::geteuid().as_raw();
     let identity = [status.dev(), status.ino(), status.ctime() as u64, uid.into()];
     let link = state_dir.join(format!("gitconfig.{:016x}", fingerprint(bytemuck::bytes_of(&identity))));
-    // In a shared folder, another account could have made it.
+    // In a shared folder, another account could have made the link.
     if link.symlink_metadata().is_ok_and(|link| link.uid() == uid) {
         return link.read_link().ok();
     }
@@ -77,7 +80,7 @@ fn known_system_file(git: &RealGit, state_dir: &Path) -> Option<PathBuf> {
     Some(path)
 }
 
-/// That is fixed when git is built, and it tells only an editor.
+/// The system file's path is fixed when git is built, and git tells it only to an editor.
 fn system_file(git: &RealGit) -> Option<PathBuf> {
     let mut command = git.launch(["git", "config", "--system", "--edit"].map(OsString::from).into()).child();
     let output = command
@@ -86,8 +89,8 @@ fn system_file(git: &RealGit) -> Option<PathBuf> {
         .env_remove("GIT_CONFIG_SYSTEM")
         .output()
         .ok()?;
-    Some(PathBuf::from(OsString::from_vec(output.stdout)))
-        .filter(|path| output.status.success() && path.is_absolute())
+    let path = PathBuf::from(OsString::from_vec(output.stdout));
+    (output.status.success() && path.is_absolute()).then_some(path)
 }
 
 /// The settings that git trusts: system, global and command line, never a repository's own.
@@ -100,7 +103,10 @@ impl TrustedConfig {
         let mut options = options.iter();
         while let Some(option) = options.next() {
             match option.as_bytes() {
-                b"-c" | b"--config-env" => argv.extend([option].into_iter().chain(options.next()).cloned()),
+                b"-c" | b"--config-env" => {
+                    argv.push(option.clone());
+                    argv.extend(options.next().cloned());
+                }
                 word if word.starts_with(b"--config-env=") => argv.push(option.clone()),
                 _ => {}
             }

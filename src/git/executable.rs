@@ -94,8 +94,8 @@ impl RealGit {
         choices.find(|git| ensure_only_root_can_change(&git.path).is_ok())
     }
 
-    /// The git that the variable names, else the one that the config file names, else the one on PATH.
-    /// A variable that names nothing is an error; a config file that does must not stop git.
+    /// The git that the variable names, else the one that the config file names, else the one on PATH. A variable that
+    /// names nothing is an error; a config file that names nothing must not stop git.
     pub fn find(variable: Option<&Path>, configured: Option<&Path>) -> Option<Self> {
         if let Some(path) = variable.filter(|path| *path != "git") {
             match Self::at(path) {
@@ -108,11 +108,14 @@ impl RealGit {
 
     /// Git with `argv`, which starts with the name to call it by.
     pub fn launch(&self, argv: Vec<OsString>) -> Launch {
-        let wrapper = self.is_script.then(|| (WRAPPERS, Some((wrappers_passed() + 1).to_string().into())));
-        Launch { program: self.path.clone(), argv, env: wrapper.into_iter().collect() }
+        let mut launch = Launch { program: self.path.clone(), argv, env: Vec::new() };
+        if self.is_script {
+            launch.env.push((WRAPPERS, Some((wrappers_passed() + 1).to_string().into())));
+        }
+        launch
     }
 
-    /// What it says of its version, and the first two numbers in that.
+    /// What git says of its version, and the first two numbers in that text.
     pub fn version(&self) -> (String, Option<(u32, u32)>) {
         let output = self.launch(vec!["git".into(), "--version".into()]).child().output();
         let said = output

@@ -80,10 +80,11 @@ impl Doomed {
         let root = &self.root;
         match &self.how {
             How::Fetch => {
-                // What is below the pack stage is left to that: a builder stops by itself, unless others want its pack.
+                // The pack stage is left to end its own children: a builder stops by itself, unless others want its
+                // pack.
                 let children = root.descendants(Pinned::is_ours);
                 let relayed = children.first().and_then(|child| child.pipe(2));
-                let connection = root.pipe(1).filter(|_| relayed.is_some());
+                let connection = if relayed.is_some() { root.pipe(1) } else { None };
                 tell(relayed.or_else(|| root.pipe(2)), line);
                 end_fetch(root, &children, connection.map(OwnedFd::from), line);
             }
@@ -95,7 +96,7 @@ impl Doomed {
             How::FailingStep(Stopped(step)) => {
                 write_line(step.pipe(2).or_else(|| root.pipe(2)), line);
                 end(step, Signal::SIGKILL, &step.descendants(|_| false));
-                // It may still be waiting for its client.
+                // `receive-pack` may still be waiting for its client.
                 if !within_patience(|| root.has_ended()) {
                     end(root, Signal::SIGTERM, &root.descendants(|_| false));
                 }
@@ -108,13 +109,13 @@ impl Doomed {
     }
 }
 
-/// For a pack stage, which `upload_pack` has started. `connection` is a copy of that one's output.
+/// For a pack stage, which `upload_pack` has started. `connection` is a copy of the output of `upload_pack`.
 pub fn own_fetch(upload_pack: &Pinned, connection: Option<OwnedFd>, line: &str) {
     tell(fd::STDERR.try_clone_to_owned().ok().map(File::from), line);
     end_fetch(upload_pack, &[], connection.or_else(|| upload_pack.pipe(1).map(OwnedFd::from)), line);
 }
 
-/// Ends `child` and all that it has started. It must not have been waited for.
+/// Ends `child` and all that it has started. The child must not have been waited for yet.
 pub fn own_child(child: u32) {
     if let Some(child) = Pinned::find(|| Some(child)) {
         end(&child, Signal::SIGTERM, &child.descendants(|_| false));
@@ -161,11 +162,17 @@ fn tell(stderr: Option<File>, line: &str) {
 /// Git removes its locks and temporary files on SIGTERM. Whatever is still there after that is killed.
 fn end(first: &Pinned, signal: Signal, others: &[Pinned]) {
     first.send(signal);
-    others.iter().for_each(|other| other.send(Signal::SIGTERM));
+    for other in others {
+        other.send(Signal::SIGTERM);
+    }
     let all = || others.iter().chain([first]);
-    all().for_each(|process| process.send(Signal::SIGCONT));
+    for process in all() {
+        process.send(Signal::SIGCONT);
+    }
     if !within_patience(|| all().all(Pinned::has_ended)) {
-        all().for_each(|process| process.send(Signal::SIGKILL));
+        for process in all() {
+            process.send(Signal::SIGKILL);
+        }
     }
 }
 
@@ -176,7 +183,7 @@ fn end_fetch(upload_pack: &Pinned, children: &[Pinned], connection: Option<Owned
         upload_pack.send(Signal::SIGSTOP);
         fd::write_if_room(connection.as_fd(), on_band(Band::Error, &format!("{line}\n")).as_bytes());
     }
-    // Of SIGPIPE, git's own servers make no report.
+    // Git's own servers do not report a child that dies of SIGPIPE.
     end(upload_pack, Signal::SIGPIPE, children);
 }
 
@@ -200,7 +207,7 @@ fn is_a_check(push: &Pinned, child: &Pinned) -> bool {
 
 fn hold_a_check(push: &Pinned) -> Option<How> {
     let step = push.children().into_iter().find(|child| is_a_check(push, child))?;
-    // Stopped, it cannot succeed while the client is being told that it will not.
+    // Once stopped, the step cannot succeed while the client is being told that it will not.
     Stopped::new(step).map(How::FailingStep)
 }
 

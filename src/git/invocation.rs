@@ -18,7 +18,7 @@ const WITH_VALUE: [&str; 9] = [
     "--attr-source",
     "--super-prefix",
 ];
-/// Those after which git prints something, and runs no service.
+/// The global options after which git prints something, and runs no service.
 const FINAL: [&str; 8] =
     ["-h", "--help", "-v", "--version", "--exec-path", "--html-path", "--man-path", "--info-path"];
 
@@ -70,12 +70,15 @@ pub fn program_name(argv0: &OsStr) -> &[u8] {
 
 /// Where the global options of `git` end, and where its `-C` options lead.
 pub fn skip_global_options(argv: &[OsString]) -> (usize, PathBuf) {
-    let (mut index, mut directory) = (1, PathBuf::new());
+    let mut index = 1;
+    let mut directory = PathBuf::new();
     while let Some(option) = argv.get(index).filter(|word| word.as_bytes().starts_with(b"-")) {
         if FINAL.iter().any(|last| option == last) || option.as_bytes().starts_with(b"--list-cmds=") {
             break;
         }
-        if let Some(path) = argv.get(index + 1).filter(|_| option == "-C") {
+        if option == "-C"
+            && let Some(path) = argv.get(index + 1)
+        {
             directory.push(path);
         }
         index += if WITH_VALUE.iter().any(|known| option == known) { 2 } else { 1 };

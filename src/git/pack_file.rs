@@ -47,7 +47,7 @@ pub fn header(count: u32) -> Vec<u8> {
 
 /// Where a delta finds its base.
 pub enum Base<'a> {
-    /// This many bytes before it.
+    /// This many bytes before the delta.
     Back(u64),
     Id(&'a [u8]),
 }

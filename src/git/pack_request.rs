@@ -29,7 +29,7 @@ const USUAL_ARGUMENTS: [&str; 10] = [
 ];
 
 pub struct PackRequest {
-    /// In memory, and also our standard input from now on.
+    /// A copy of the request in memory, which is also our standard input from now on.
     copy: File,
     pub length: usize,
     pub shape: Shape,
@@ -88,7 +88,8 @@ impl Shape {
     }
 
     fn of(request: &[u8]) -> Self {
-        let (mut shape, mut is_negated) = (Self::default(), false);
+        let mut shape = Self::default();
+        let mut is_negated = false;
         for line in request.split(|&byte| byte == b'\n').filter(|line| !line.is_empty()) {
             match line {
                 b"--not" => is_negated = true,
@@ -112,24 +113,27 @@ impl PackRequest {
         let mut request = Vec::new();
         Raw(STDIN).read_to_end(&mut request)?;
         if let Err(error) = copy.write_all_at(&request, 0) {
-            // As under `ulimit -f`.
+            // The write can fail, as under `ulimit -f`. The next program must still get the request.
             return feed_stdin(&request[..]).and(Err(error));
         }
         nix::unistd::dup2_stdin(&copy)?;
         Ok(Self { copy, length: request.len(), shape: Shape::of(&request) })
     }
 
-    /// Leaves the position alone, which forked processes share.
+    /// Leaves the file's position alone, because forked processes share it.
     fn bytes(&self) -> io::Result<Vec<u8>> {
         let mut bytes = vec![0; self.length];
-        self.copy.read_exact_at(&mut bytes, 0).map(|()| bytes)
+        self.copy.read_exact_at(&mut bytes, 0)?;
+        Ok(bytes)
     }
 
-    /// The request with each part in order, since transports differ in that.
+    /// The request with the lines of each part sorted, since transports send them in different orders.
     pub fn normalised(&self) -> io::Result<Vec<u8>> {
         let bytes = self.bytes()?;
         let mut lines: Vec<&[u8]> = bytes.split(|&byte| byte == b'\n').collect();
-        lines.split_mut(|line| line.is_empty() || *line == b"--not").for_each(<[_]>::sort_unstable);
+        for part in lines.split_mut(|line| line.is_empty() || *line == b"--not") {
+            part.sort_unstable();
+        }
         lines.dedup_by(|a, b| a == b && *a != b"--not");
         Ok(lines.join(&b'\n'))
     }
@@ -145,7 +149,7 @@ impl PackRequest {
         Ok((wants, shallows))
     }
 
-    /// Whether the history is cut off right at the first object that it wants.
+    /// Whether the history is cut off right at the first object that the request wants.
     pub fn is_at_depth_1(&self) -> bool {
         self.shape.shallows > 0
             && self
@@ -153,8 +157,8 @@ impl PackRequest {
                 .is_ok_and(|(wants, shallows)| wants.first().is_some_and(|want| shallows.contains(want)))
     }
 
-    /// What sort of fetch it is, given the `arguments` of `pack-objects`.
-    pub fn sort(&self, arguments: &[OsString]) -> RecordKind {
+    /// What kind of fetch this is, given the `arguments` of `pack-objects`.
+    pub fn kind(&self, arguments: &[OsString]) -> RecordKind {
         match self.shape {
             Shape { haves: 1.., .. } => RecordKind::Fetch,
             _ if filter(arguments) == Some("blob:none")
@@ -184,7 +188,7 @@ impl PackRequest {
         Some(fingerprint(&[repo, form, &self.normalised().ok()?].concat()) as u32)
     }
 
-    /// As the input of a child.
+    /// A copy of the request, to be the input of a child.
     pub fn as_input(&self) -> io::Result<File> {
         fd::file_with(&self.bytes()?)
     }

@@ -5,16 +5,19 @@
 pub fn packets(mut bytes: &[u8]) -> impl Iterator<Item = Option<&[u8]>> {
     let mut ended = false;
     std::iter::from_fn(move || {
-        if std::mem::replace(&mut ended, true) {
+        if ended {
             return None;
         }
+        // Only a whole packet lets the iteration go on.
+        ended = true;
         let Some(digits) = bytes.get(..4) else { return Some(None) };
         let length = digits
             .iter()
             .try_fold(0, |sum, &digit| Some(sum * 16 + char::from(digit).to_digit(16)? as usize));
         let length = length.filter(|&length| length >= 4)?;
         let Some((packet, rest)) = bytes.split_at_checked(length) else { return Some(None) };
-        (bytes, ended) = (rest, false);
+        bytes = rest;
+        ended = false;
         Some(Some(&packet[4..]))
     })
 }

@@ -39,7 +39,10 @@ fn git_folder(candidate: PathBuf) -> Option<PathBuf> {
         return candidate.join("HEAD").symlink_metadata().is_ok().then_some(candidate);
     }
     // A work tree may have a file that points to its git folder.
-    let pointer = fs::read((status.is_file() && status.len() < 4096).then_some(&candidate)?).ok()?;
+    if !status.is_file() || status.len() >= 4096 {
+        return None;
+    }
+    let pointer = fs::read(&candidate).ok()?;
     Some(candidate.parent()?.join(OsStr::from_bytes(pointer.strip_prefix(b"gitdir: ")?.trim_ascii_end())))
 }
 
@@ -62,7 +65,9 @@ fn object_folders() -> Vec<PathBuf> {
     let named = env::var_os(ALTERNATES);
     let mut folders: Vec<PathBuf> = named.iter().flat_map(env::split_paths).chain([own.into()]).collect();
     let mut next = 0;
-    while let Some(folder) = folders.get(next).filter(|_| next < MOST_STORES).cloned() {
+    while next < MOST_STORES
+        && let Some(folder) = folders.get(next).cloned()
+    {
         let list = fs::read(folder.join("info/alternates")).unwrap_or_default();
         let lines =
             list.split(|&byte| byte == b'\n').filter(|line| !line.is_empty() && !line.starts_with(b"#"));
@@ -111,7 +116,8 @@ impl PackStamp {
     }
 }
 
-/// The repository from which the one in the current folder borrows its objects in the end, or else that one itself.
+/// The repository from which the one in the current folder borrows its objects in the end, or else the current one
+/// itself.
 pub fn object_store() -> Option<PathBuf> {
     Some(fs::canonicalize(object_folders().pop()?).ok()?.parent()?.to_owned())
 }
@@ -134,7 +140,8 @@ fn common_folder() -> PathBuf {
 
 /// The commit at HEAD, if the refs are in files.
 pub fn head() -> Option<String> {
-    let (head, common) = (fs::read_to_string("HEAD").ok()?, common_folder());
+    let head = fs::read_to_string("HEAD").ok()?;
+    let common = common_folder();
     let Some(name) = head.trim_end().strip_prefix("ref: ") else { return Some(head.trim_end().to_owned()) };
     fs::read_to_string(common.join(name)).map(|id| id.trim_end().to_owned()).ok().or_else(|| {
         let mut lines =
@@ -168,7 +175,7 @@ pub fn tags_version() -> Option<String> {
             let entries = fs::read_dir(path).ok()?.flatten();
             paths.extend(
                 entries
-                    .filter(|entry| entry.file_type().is_ok_and(|sort| sort.is_dir()))
+                    .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()))
                     .map(|entry| entry.path()),
             );
         }

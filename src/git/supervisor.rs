@@ -22,7 +22,8 @@ const MEASURE_EVERY: Duration = Duration::from_millis(20);
 /// For a kernel with no pidfd.
 const POLL_EVERY: Duration = Duration::from_millis(5);
 
-/// `upload-pack` ends its hook with the signal that ends it. From the first look at this on, that is passed to the child.
+/// `upload-pack` ends its hook with the signal that ends it. The first use of this flag installs a handler, and from
+/// then on the signal is passed to the child.
 static IS_TOLD_TO_END: LazyLock<Arc<AtomicBool>> = LazyLock::new(|| {
     let flag = Arc::new(AtomicBool::new(false));
     let _ = signal_hook::flag::register(libc::SIGTERM, Arc::clone(&flag));
@@ -33,9 +34,9 @@ static IS_TOLD_TO_END: LazyLock<Arc<AtomicBool>> = LazyLock::new(|| {
 #[derive(Clone, Copy, Default)]
 pub struct Terms {
     pub ceilings: Ceilings,
-    /// If not, a ceiling is only noted.
+    /// If this is false, a ceiling is only noted.
     pub is_enforcing: bool,
-    /// That for its size, and that of the `nice` key.
+    /// The niceness for the pack's size, and what the `nice` key adds.
     pub niceness: u8,
     pub added_niceness: u8,
     pub may_be_lowered: bool,

@@ -30,9 +30,9 @@ pub struct Trial {
 #[derive(Clone, Copy, PartialEq)]
 pub enum TrialStep {
     Whole,
-    /// No more of it can be held back.
+    /// No more of the pack can be held back.
     Flowing,
-    /// It has used this much CPU time, and has not got that far.
+    /// Git has used this much CPU time, and the pack is neither whole nor flowing.
     Unfinished(Duration),
 }
 
@@ -54,9 +54,10 @@ impl Trial {
         self.child.id()
     }
 
-    /// Lets it run until it has used `budget` in all. After `patience`, it is waited for only while it wants a CPU.
+    /// Lets git run until it has used `budget` in all. After `patience`, it is waited for only while it wants a CPU.
     pub fn run_until(&mut self, budget: Duration, patience: Duration) -> io::Result<TrialStep> {
-        let (clock, started) = (clock_getcpuclockid(Pid::from_raw(self.id() as i32))?, Instant::now());
+        let clock = clock_getcpuclockid(Pid::from_raw(self.id() as i32))?;
+        let started = Instant::now();
         let mut buffer = vec![0; CHUNK];
         while self.held_back.len() < MOST_HELD_BACK {
             let used = Duration::from(clock.now()?);
@@ -65,7 +66,7 @@ impl Trial {
             if used >= budget || started.elapsed() >= patience && !wants_a_cpu() {
                 return Ok(TrialStep::Unfinished(used));
             }
-            // Its threads can use the time up faster than the clock runs.
+            // Git's threads can use the time up faster than the clock runs.
             let timeout =
                 ((budget - used) / 2).max(Duration::from_millis(5)).min(self.supervisor.until_next_look());
             let events = fd::wait(vec![fd::for_input(&self.output), fd::for_hang_up(&STDOUT)], timeout);
@@ -82,7 +83,7 @@ impl Trial {
         Ok(TrialStep::Flowing)
     }
 
-    /// Passes all of it on to `upload-pack`. Returns the exit status to end with, and how many bytes were sent.
+    /// Passes the whole pack on to `upload-pack`. Returns the exit status to end with, and how many bytes were sent.
     pub fn send(&mut self) -> (u8, u64) {
         let mut bytes = 0;
         let status = self.relay(&mut bytes).and_then(|()| self.supervisor.wait(&mut self.child));

@@ -1,7 +1,7 @@
 //! Erasing a client from a file of JSON lines: the history, or the log.
 //!
-//! Each of its lines is overwritten with spaces. So nothing is lost that others append meanwhile, and the file keeps its
-//! owner.
+//! Each of the client's lines is overwritten with spaces. So nothing is lost that others append meanwhile, and the file
+//! keeps its owner.
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader};
@@ -9,7 +9,7 @@ use std::os::unix::fs::FileExt;
 
 const FIELD: &[u8] = b"\"client\":";
 
-/// It goes by the text, so that it also finds the name in a line that is damaged.
+/// The clients that `line` names. The line is searched as text, so that a name is found in a damaged line too.
 fn clients(line: &[u8]) -> impl Iterator<Item = String> {
     let starts = line.windows(FIELD.len()).enumerate().filter(|(_, window)| *window == FIELD);
     starts.filter_map(|(at, _)| {
@@ -19,7 +19,8 @@ fn clients(line: &[u8]) -> impl Iterator<Item = String> {
 
 /// Returns how many lines it has erased.
 pub fn erase_lines(file: &File, is_theirs: &dyn Fn(&str) -> bool) -> io::Result<u64> {
-    let (mut offset, mut erased) = (0, 0);
+    let mut offset = 0;
+    let mut erased = 0;
     for line in BufReader::new(file).split(b'\n') {
         let line = line?;
         if clients(&line).any(|client| is_theirs(&client)) {

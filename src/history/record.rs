@@ -24,7 +24,7 @@ pub enum RecordKind {
     Archive,
     Gc,
     Command,
-    /// Of a forge, or of a CGI program.
+    /// A page of a forge, or of a CGI program.
     Page,
 }
 
@@ -33,7 +33,7 @@ pub enum RecordKind {
 #[serde(rename_all = "snake_case")]
 #[repr(u8)]
 pub enum End {
-    /// It became git, and nobody saw how that went.
+    /// The shim became git, and nobody saw how git ended.
     #[default]
     Unknown,
     Done,
@@ -64,11 +64,11 @@ fn is_false(truth: &bool) -> bool {
 /// What is not known is `None`, and is left out of the line. Times are in seconds, and texts are safe to show.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Record<'a> {
-    /// It comes first, so that it marks the start of a record.
+    /// This field comes first, so that it marks the start of a record.
     pub version: u32,
     #[serde(borrow)]
     pub id: Cow<'a, str>,
-    /// When it arrived, in Unix time.
+    /// When the operation arrived, in Unix time.
     pub time: f64,
     #[serde(borrow)]
     pub client: Cow<'a, str>,
@@ -89,10 +89,10 @@ pub struct Record<'a> {
     pub memory: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub bytes: Option<u64>,
-    /// Whether `cpu` is from a look before the end.
+    /// Whether `cpu` was measured before the operation ended.
     #[serde(default, skip_serializing_if = "is_false")]
     pub at_least: bool,
-    /// Whether it only adds to the costs of an operation that has another record.
+    /// Whether this record only adds to the costs of an operation that has another record.
     #[serde(default, skip_serializing_if = "is_false")]
     pub extra: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -104,10 +104,10 @@ pub struct Record<'a> {
     /// For a listing, it is the same for those of one repository and protocol.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub form: Option<u32>,
-    /// A digest of its user agent and of the address that a proxy says it came from.
+    /// A digest of the user agent, and of the address that a proxy says the request came from.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub via: Option<u32>,
-    /// What it was first held up by, or would have been, and the share of the CPUs that was then in use.
+    /// What the operation was first held up by, or would have been, and the share of the CPUs that was then in use.
     #[serde(borrow, skip_serializing_if = "Option::is_none")]
     pub waited_for: Option<Cow<'a, str>>,
     #[serde(skip_serializing_if = "Option::is_none")]

@@ -41,7 +41,7 @@ fn parse(line: &[u8]) -> Option<Record<'_>> {
     serde_json::from_str(str::from_utf8(line).ok()?).ok()
 }
 
-/// A write that was cut short leaves half a record, and the next goes on in the same line.
+/// A write that was cut short leaves half a record, and the next write goes on in the same line.
 fn last_record(line: &[u8]) -> Option<&[u8]> {
     Some(&line[line.windows(RECORD_START.len()).rposition(|window| window == RECORD_START)?..])
 }
@@ -51,7 +51,7 @@ pub fn erase(folder: &Folder, is_theirs: &dyn Fn(&str) -> bool) -> Vec<Result<u6
     let erase_in = |name: &str, changed: SystemTime| {
         let file = folder.file(name, OFlag::O_RDWR)?;
         let lines = erase_lines(&file, is_theirs)?;
-        // Its age decides when it is removed. Only its owner and root may set that.
+        // A file's age decides when it is removed, so its time is put back. Only its owner and root may do that.
         if lines > 0 && file_age(changed) > Duration::from_secs(86400) {
             let _ = file.set_modified(changed);
         }
@@ -87,7 +87,8 @@ impl History<'_> {
             if is_full && folder.holds(&name, &file) {
                 folder.rename(&name, &format!("{today}.{}.jsonl", unix_ms()))?;
             }
-            if is_full || size == lines.len() as u64 { self.prune(&folder) } else { Ok(()) }
+            let is_new = size == lines.len() as u64;
+            if is_full || is_new { self.prune(&folder) } else { Ok(()) }
         };
         write().with_context(|| format!("cannot write to {}", self.path.display()))
     }
@@ -108,10 +109,12 @@ impl History<'_> {
     pub fn read(&self, folder: &Folder, span: Duration, mut visit: impl FnMut(&Record)) -> Result<u64> {
         let span = span.min(self.settings.max_age);
         let earliest = unix_ms() as f64 / 1e3 - span.as_secs_f64();
-        let (mut damaged, mut line) = (0, Vec::new());
-        for (name, ..) in
-            files(folder)?.into_iter().filter(|&(.., changed)| changed.elapsed().unwrap_or_default() <= span)
-        {
+        let mut damaged = 0;
+        let mut line = Vec::new();
+        for (name, _, changed) in files(folder)? {
+            if changed.elapsed().unwrap_or_default() > span {
+                continue;
+            }
             let file = match folder.file(&name, OFlag::O_RDONLY) {
                 Err(error) if error.kind() == io::ErrorKind::NotFound => continue,
                 file => file.with_context(|| format!("cannot read {name}"))?,
@@ -120,10 +123,12 @@ impl History<'_> {
             while (&mut file).take(LONGEST_LINE).read_until(b'\n', &mut line)? > 0 {
                 let whole = parse(&line);
                 // A line that has been erased is blank.
-                damaged += u64::from(whole.is_none() && !line.trim_ascii().is_empty());
-                let record = whole.or_else(|| parse(last_record(&line)?));
-                if let Some(record) =
-                    record.filter(|record| record.version == Record::VERSION && record.time >= earliest)
+                if whole.is_none() && !line.trim_ascii().is_empty() {
+                    damaged += 1;
+                }
+                if let Some(record) = whole.or_else(|| parse(last_record(&line)?))
+                    && record.version == Record::VERSION
+                    && record.time >= earliest
                 {
                     visit(&record);
                 }

@@ -20,7 +20,7 @@ pub struct Total {
     pub class: String,
     pub kind: RecordKind,
     pub operations: u64,
-    /// `None` until one has been measured.
+    /// `None` until an operation has been measured.
     pub cpu_seconds: Option<f64>,
     pub bytes: Option<u64>,
 }
@@ -31,7 +31,8 @@ pub struct Totals(pub Vec<Total>);
 impl Totals {
     /// Returns the file too, which is locked until it is dropped.
     fn open(folder: &Folder, flags: OFlag) -> io::Result<(Self, std::fs::File)> {
-        let (mut file, mut bytes) = (folder.file(NAME, flags)?, Vec::with_capacity(1024));
+        let mut file = folder.file(NAME, flags)?;
+        let mut bytes = Vec::with_capacity(1024);
         // Without the lock, the worst is a count that is short.
         flock_within(&file, LOCK_PATIENCE)?;
         file.read_to_end(&mut bytes)?;
@@ -60,8 +61,12 @@ impl Totals {
                 });
             let total = &mut totals[index];
             total.operations += u64::from(!extra);
-            total.cpu_seconds = total.cpu_seconds.into_iter().chain(*cpu).reduce(|a, b| a + b);
-            total.bytes = total.bytes.into_iter().chain(*bytes).reduce(u64::saturating_add);
+            if let Some(cpu) = *cpu {
+                total.cpu_seconds = Some(total.cpu_seconds.map_or(cpu, |sum| sum + cpu));
+            }
+            if let Some(bytes) = *bytes {
+                total.bytes = Some(total.bytes.unwrap_or(0).saturating_add(bytes));
+            }
         }
         file.write_all_at(&postcard::to_stdvec(&totals).map_err(io::Error::other)?, 0)
     }

@@ -71,14 +71,16 @@ impl<'a> Ledger<'a> {
         let uid = geteuid().as_raw();
         self.folders().find_map(|folder| {
             let file = open(&folder.join(format!("{}{uid}", self.prefix)), true)?;
-            file.metadata()
-                .ok()
-                .filter(|status| status.is_file() && status.uid() == uid && status.nlink() == 1)?;
+            let status = file.metadata().ok()?;
+            if !status.is_file() || status.uid() != uid || status.nlink() != 1 {
+                return None;
+            }
             // Without the lock, the worst is a count that is one short.
             let _ = lock::flock_within(&file, Duration::from_millis(50));
             let mut page = read(&file);
             let result = change(&mut page);
-            file.write_all_at(bytemuck::bytes_of(&page), 0).ok().map(|()| result)
+            file.write_all_at(bytemuck::bytes_of(&page), 0).ok()?;
+            Some(result)
         })
     }
 
@@ -86,7 +88,8 @@ impl<'a> Ledger<'a> {
     pub fn may_log(&self, topic: Topic) -> Option<u64> {
         let quiet = Duration::from_secs(if topic == Topic::Refusal { 5 } else { 60 });
         let decide = |page: &mut Page| {
-            let (now, topic) = (Moment::now(), topic as usize);
+            let now = Moment::now();
+            let topic = topic as usize;
             if now.since(page.logged[topic]) < quiet {
                 page.withheld[topic] = page.withheld[topic].saturating_add(1);
                 return None;

@@ -52,9 +52,10 @@ impl Log<'_> {
         }
     }
 
-    /// Notes that the operator has run `command`, and `what` came of it. None of these is ever left out.
+    /// Notes that the operator has run `command`, and `what` came of it. These lines have no rate limit.
     pub fn command(&self, command: &str, what: &str) {
-        let (who, what) = (Operator::this(), printable(what.as_bytes()));
+        let who = Operator::this();
+        let what = printable(what.as_bytes());
         let fields =
             || json!({ "command": command, "account": who.account, "login": who.login, "message": what });
         if !self.record("command", fields) {

@@ -43,7 +43,9 @@ pub struct Handover {
 impl Handover {
     /// `None` unless git has run this process as the hook that [`install`] set.
     pub fn receive(argv: &[OsString]) -> Option<Self> {
-        argv.get(1).filter(|&word| word == "git" && argv.iter().any(|word| word == "pack-objects"))?;
+        if argv.get(1)? != "git" || !argv.iter().any(|word| word == "pack-objects") {
+            return None;
+        }
         let [operation, operator_hook, client, client_fd] = VARIABLES.map(env::var_os);
         let text = |value: Option<OsString>| value?.into_string().ok();
         Some(Self {
@@ -57,13 +59,13 @@ impl Handover {
     }
 }
 
-/// The file to call back. After an upgrade that is the new one, under the old one's name.
+/// The file to call back. After an upgrade that is the new executable, under the old one's name.
 fn own_executable() -> Option<PathBuf> {
     env::current_exe().ok().filter(|path| path.exists()).or_else(|| absolute(started_as()?).ok())
 }
 
-/// Names our hook in the environment of `launch`, which outranks git's config files. That hides the operator's
-/// own hook, so it is looked up first: if that fails, nothing is changed and git finds it by itself.
+/// Names our hook in the environment of `launch`, which outranks git's config files. That hides the operator's own
+/// hook, so theirs is looked up first. If the look-up fails, nothing is changed and git finds their hook by itself.
 pub fn install(
     launch: &mut Launch,
     call: &Invocation,
@@ -75,10 +77,11 @@ pub fn install(
     let executable = own_executable().context("cannot find this executable")?;
     let options = &call.argv[..call.subcommand];
     let may_have_hook = config::may_name_pack_hook(git, options, &setup.state_dir);
-    let own_hook = if may_have_hook { operator_hook(git, options)? } else { None };
-    // The hook's own stdout leads only to upload-pack. On this copy it can see the client hang up.
+    let hidden_hook = if may_have_hook { operator_hook(git, options)? } else { None };
+    // The hook's own stdout leads only to upload-pack. On this copy of upload-pack's stdout, the hook can see the
+    // client hang up.
     let client_fd = fd::pass_on(fd::STDOUT).ok().map(|copy| copy.to_string().into());
-    let values = [Some(operation.to_string().into()), own_hook, client.map(OsString::from), client_fd];
+    let values = [Some(operation.to_string().into()), hidden_hook, client.map(OsString::from), client_fd];
     launch.env.extend(VARIABLES.into_iter().zip(values));
     launch.env.extend(places_for_descendants(setup));
 
@@ -117,7 +120,7 @@ pub fn operator_hook(git: &RealGit, options: &[OsString]) -> Result<Option<OsStr
     Ok(config.pack_hooks().rfind(|hook| !is_from_a_shim(hook)).and_then(without_ours))
 }
 
-/// Whether an earlier shim has set it, as happens when a wrapper script leads from one shim to another.
+/// Whether an earlier shim has set `hook`, as happens when a wrapper script leads from one shim to another.
 fn is_from_a_shim(hook: &[u8]) -> bool {
     let words = shlex::bytes::split(hook.strip_prefix(b"exec ").unwrap_or(hook)).unwrap_or_default();
     let is_shim = |path: &[u8]| inspect(Path::new(OsStr::from_bytes(path))) == Some(Program::Shim);

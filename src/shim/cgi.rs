@@ -16,7 +16,7 @@ use crate::pool::{Admission, Peer, Refusal, Setup, Verdict};
 use crate::sys::fd::{self, PollFd, Raw, STDOUT};
 use crate::sys::process::Launch;
 
-/// For a block with no end, and for a fault of ours.
+/// The `Retry-After` for a block with no end, and for a fault of ours.
 const RETRY_A_BLOCK: Duration = Duration::from_secs(3600);
 const RETRY_A_FAULT: Duration = Duration::from_secs(60);
 
@@ -24,7 +24,7 @@ pub(super) fn variable(name: &str) -> Vec<u8> {
     env::var_os(name).unwrap_or_default().into_vec()
 }
 
-/// The value of `name` in the query, as it was sent. Gitweb parts its pairs with semicolons.
+/// The value of `name` in the query, as it was sent. Gitweb separates its pairs with semicolons.
 pub(super) fn parameter(name: &str) -> Option<Vec<u8>> {
     let query = variable("QUERY_STRING");
     let mut pairs = query.split(|byte| b"&;".contains(byte));
@@ -40,10 +40,12 @@ pub fn run(command: Vec<OsString>, places: Places) -> u8 {
     under_ticket(&launch, &setup, Operation { form: page, ..operation })
 }
 
-/// As cgit and gitweb name them. Only the program knows where that repository is, so it goes by its name in the URL.
+/// The repository and the page, as cgit and gitweb name them. Only the program knows where the repository is, so here
+/// it goes by its name in the URL.
 fn repository_and_page() -> (PathBuf, Vec<u8>) {
-    let path = parameter("p").filter(|_| variable("PATH_INFO").len() <= 1).or_else(|| parameter("url"));
-    let path = path.unwrap_or_else(|| variable("PATH_INFO"));
+    let path_info = variable("PATH_INFO");
+    let project = if path_info.len() <= 1 { parameter("p") } else { None };
+    let path = project.or_else(|| parameter("url")).unwrap_or(path_info);
     let parts: Vec<&[u8]> = path.split(|&byte| byte == b'/').filter(|part| !part.is_empty()).collect();
     let length =
         parts.iter().position(|part| part.ends_with(b".git")).map_or(1, |last| last + 1).min(parts.len());
@@ -52,7 +54,8 @@ fn repository_and_page() -> (PathBuf, Vec<u8>) {
     } else {
         PathBuf::from("/").join(OsStr::from_bytes(&parts[..length].join(&b'/')))
     };
-    (repo, parameter("a").or(parts.get(length).map(|page| page.to_vec())).unwrap_or_default())
+    let page = parameter("a").or(parts.get(length).map(|page| page.to_vec())).unwrap_or_default();
+    (repo, page)
 }
 
 pub(super) fn under_ticket(launch: &Launch, setup: &Setup, operation: Operation) -> u8 {
@@ -78,13 +81,14 @@ fn reply(reason: &str, refusal: Option<Refusal>) -> String {
         }
         Some(refusal) => (429, refusal.retry_after),
     };
-    let (line, seconds) = (format!("git-throttle: {reason}"), retry_after.as_secs_f64().ceil());
+    let line = format!("git-throttle: {reason}");
+    let seconds = retry_after.as_secs_f64().ceil();
     format!(
         "Status: {status} {line}\r\nRetry-After: {seconds}\r\nContent-Type: text/plain\r\nCache-Control: no-store\r\n\r\n{line}\n"
     )
 }
 
-/// Nothing can be sent to it before the reply's status.
+/// A web client hears no progress, because nothing can be sent to it before the reply's status.
 struct WebClient;
 
 impl Peer for WebClient {

@@ -22,7 +22,7 @@ pub struct Client<'a> {
     call: &'a Invocation<'a>,
     /// Under HTTP and `git daemon`, stderr leads only to the server's log.
     reads_stderr: bool,
-    /// Whether the end of its input would mean that it has gone. A stateless request ends normally.
+    /// Whether the end of our input would mean that the client has gone. A stateless request ends normally.
     input_tells: bool,
     /// For a request that has a body.
     spool: Option<Spool<'a>>,
@@ -43,7 +43,7 @@ impl<'a> Client<'a> {
         }
     }
 
-    /// Leaves its whole request for git to read.
+    /// Leaves the client's whole request for git to read.
     pub fn hand_over(self) -> io::Result<()> {
         self.spool.map_or(Ok(()), Spool::put_back)
     }
@@ -57,7 +57,7 @@ impl<'a> Client<'a> {
         self.call.service == Service::ReceivePack && packets(&self.start).flatten().any(names)
     }
 
-    /// Whether it is a push that has been sent whole, and whose reply may have other bands than data. Some web
+    /// Whether the request is a push that has been sent whole, and whose reply may have other bands than data. Some web
     /// servers stop taking a request once the reply begins.
     fn listens_to_bands(&self) -> bool {
         self.spool.as_ref().is_some_and(Spool::is_complete) && self.has_asked_for("side-band")
@@ -66,8 +66,8 @@ impl<'a> Client<'a> {
     /// Reads once. Returns nothing at the end of the input.
     fn read<'b>(&mut self, buffer: &'b mut [u8]) -> &'b [u8] {
         let length = nix::unistd::read(STDIN, buffer).unwrap_or(0);
-        self.start
-            .extend(buffer[..length].iter().take((2 * LONGEST_PACKET).saturating_sub(self.start.len())));
+        let room = (2 * LONGEST_PACKET).saturating_sub(self.start.len());
+        self.start.extend(buffer[..length].iter().take(room));
         &buffer[..length]
     }
 
@@ -78,11 +78,14 @@ impl<'a> Client<'a> {
         while !complete(&self.start)
             && Instant::now() < deadline
             && fd::readable(STDIN, patience.min(Duration::from_secs(5)))
-            && !self.read(&mut buffer).is_empty()
-        {}
+        {
+            if self.read(&mut buffer).is_empty() {
+                break;
+            }
+        }
     }
 
-    /// Whether it asks only for refs. Its input is looked at, not read.
+    /// Whether the client asks only for refs. This only peeks at the input.
     pub fn asks_little(&self) -> bool {
         if self.call.advertises || !self.call.stateless {
             return self.call.advertises;
@@ -132,14 +135,13 @@ impl<'a> Client<'a> {
 
 impl Peer for Client<'_> {
     fn poll_fds(&self) -> Vec<PollFd<'_>> {
-        let input = match &self.spool {
-            Some(spool) => spool.wants_more().then_some(PollFlags::IN),
-            None => self.input_tells.then_some(PollFlags::RDHUP),
-        };
-        [fd::for_hang_up(&STDOUT)]
-            .into_iter()
-            .chain(input.map(|events| PollFd::new(&STDIN, events)))
-            .collect()
+        let mut fds = vec![fd::for_hang_up(&STDOUT)];
+        match &self.spool {
+            Some(spool) if spool.wants_more() => fds.push(PollFd::new(&STDIN, PollFlags::IN)),
+            None if self.input_tells => fds.push(PollFd::new(&STDIN, PollFlags::RDHUP)),
+            _ => {}
+        }
+        fds
     }
 
     fn has_left(&mut self, events: &[bool]) -> bool {

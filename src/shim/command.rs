@@ -38,8 +38,12 @@ pub fn run_git(launch: &Launch, words: &[&[u8]], places: Places) -> u8 {
     let writes = may_write(words);
     let is_servers_write = writes && (gc::is_under_push() || identity::is_started_by_a_forge());
     let is_of_interest = is_servers_write || Config::mentions(&places.config, &["_commands", name]);
-    let setup = is_of_interest.then(|| Setup::for_shim(places)).flatten().filter(|setup| !setup.is_off());
-    let Some(setup) = &setup else { return become_or_fail(launch) };
+    if !is_of_interest {
+        return become_or_fail(launch);
+    }
+    let Some(setup) = &Setup::for_shim(places).filter(|setup| !setup.is_off()) else {
+        return become_or_fail(launch);
+    };
     let is_listed = setup.config.general.throttle_commands.iter().any(|listed| listed == name);
     if !is_listed && !writes && is_a_walk(setup, name) {
         return walk(launch, setup, name, words);
@@ -48,13 +52,13 @@ pub fn run_git(launch: &Launch, words: &[&[u8]], places: Places) -> u8 {
     if !is_listed && (!is_servers_write || may_run()) {
         return become_or_fail(launch);
     }
-    // One that is not listed waits for nothing but the end of the pause.
+    // A command that is not listed waits for nothing but the end of the pause.
     let operation =
         identity::operation(setup, Kind::Archive, name, Way::Run, None, repository_of(&launch.argv));
     under_ticket(launch, setup, Operation { form: name.into(), writes, exempt: !is_listed, ..operation })
 }
 
-/// One that looks at a push in quarantine is part of that push, which is waiting for it.
+/// A command that looks at a push in quarantine is part of that push, which is waiting for it.
 fn is_a_walk(setup: &Setup, name: &str) -> bool {
     setup.config.general.page_commands.iter().any(|listed| listed == name)
         && std::env::var_os("GIT_QUARANTINE_PATH").is_none()
@@ -84,7 +88,7 @@ fn walk(launch: &Launch, setup: &Setup, name: &str, words: &[&[u8]]) -> u8 {
     become_or_fail(launch)
 }
 
-/// It takes whatever a command says on stderr for a failure, and ends the command if its own client leaves.
+/// A forge takes whatever a command says on stderr for a failure, and ends the command if its own client leaves.
 struct Forge;
 
 impl Peer for Forge {
@@ -99,7 +103,9 @@ fn repository_of(argv: &[OsString]) -> PathBuf {
     let mut named = std::env::var_os("GIT_DIR").unwrap_or_default();
     while let Some(option) = options.next() {
         let folder = if option == b"--git-dir" { options.next() } else { option.strip_prefix(b"--git-dir=") };
-        named = folder.map_or(named, |folder| OsStr::from_bytes(folder).to_owned());
+        if let Some(folder) = folder {
+            named = OsStr::from_bytes(folder).to_owned();
+        }
     }
     repository::find(&std::env::current_dir().unwrap_or_default().join(directory), &named)
 }

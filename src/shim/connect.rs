@@ -28,7 +28,10 @@ pub fn serve(call: &Invocation, places: Places, forced: Option<Forced>) -> u8 {
     let Some(git) = RealGit::find(variable.as_deref(), configured) else { return no_real_git() };
     let mut launch = as_real_git(call, &git, forced.is_some());
     let Some(setup) = setup.as_ref().filter(|setup| !setup.is_off()) else { return become_or_fail(&launch) };
-    if let Some(path) = configured.filter(|&path| variable.is_none() && path != git.path) {
+    if let Some(path) = configured
+        && variable.is_none()
+        && path != git.path
+    {
         setup
             .log()
             .fault(Topic::Config, &format!("git = {} is no real git; using the one on PATH", path.display()));
@@ -53,7 +56,7 @@ pub fn serve(call: &Invocation, places: Places, forced: Option<Forced>) -> u8 {
         // Protocol 2 lists only the refs that are asked for, and none in its first reply.
         operation.form = [call.stateless, call.advertises, speaks_protocol_2()].map(u8::from).into();
         let mut admission = Admission::new(setup, operation);
-        // Only the pack stage sees what a fetch costs. A wrapper script is not run just for that.
+        // Only the pack stage sees what a fetch costs. A wrapper script is not run just to measure a fetch.
         let is_measured =
             setup.config.general.history.enabled && !git.is_script || setup.config.has_budgets();
         // If the pools are unusable, git is left to itself.

@@ -38,15 +38,18 @@ pub fn in_use() -> Option<PathBuf> {
         .find(|folder| is_shim_folder(folder))
 }
 
-/// Makes `launch` start other git programs through `shims`. Git puts its exec folder first on PATH, so that
-/// must be the shim folder, with the `real` one next. An exec folder that the user has chosen is left alone.
+/// Makes `launch` start other git programs through `shims`. Git puts its exec folder first on PATH, so the exec folder
+/// must be the shim folder, with the `real` one next on PATH. An exec folder that the user has chosen is left alone.
 pub fn lead_through(launch: &mut Launch, shims: &Path, real: &Path) -> bool {
-    let chosen =
+    let is_chosen =
         env::var_os(EXEC_PATH).is_some_and(|folder| !folder.is_empty() && folder != shims && folder != real);
+    if is_chosen {
+        return false;
+    }
     let path = search_path();
     let rest = env::split_paths(&path).filter(|folder| folder != shims && folder != real);
     let path = env::join_paths([shims.to_owned(), real.to_owned()].into_iter().chain(rest));
-    let Some(path) = path.ok().filter(|_| !chosen) else { return false };
+    let Ok(path) = path else { return false };
     launch.env.extend([(EXEC_PATH, Some(shims.into())), ("PATH", Some(path))]);
     true
 }

@@ -35,13 +35,16 @@ use crate::text::fingerprint;
 const UNDER_PUSH: &str = "GIT_THROTTLE_PUSH";
 /// Set for everything that a gc starts: the descriptor of a socket to its supervisor.
 const SUPERVISOR: &str = "GIT_THROTTLE_GC_FD";
-/// Not the pusher, whose next push would then wait for this gc under `per_client.max`.
+/// A gc's client is not the pusher, whose next push would then wait for this gc under `per_client.max`.
 const CLIENT: &str = "(gc)";
 
 /// Makes the `receive-pack` that `launch` runs start its gc through the shim, with the same config and pools.
 pub fn intercept(launch: &mut Launch, git: &RealGit, setup: &Setup) {
     // A wrapper script would have to be run to learn its exec folder, and may set another anyway.
-    let Some(real) = Some(git).filter(|git| !git.is_script).and_then(RealGit::exec_path) else { return };
+    if git.is_script {
+        return;
+    }
+    let Some(real) = git.exec_path() else { return };
     let Some(shims) = folder::in_use().filter(|shims| shims.join(folder::LIBRARIES[0]).exists()) else {
         return;
     };
@@ -77,7 +80,8 @@ pub fn is_under_push() -> bool {
     env::var_os(UNDER_PUSH).is_some()
 }
 
-/// If not, the gc is part of the push, and runs under its ticket. Since 2.47, git says which in the arguments.
+/// A gc that may not detach is part of the push, and runs under the push's ticket. Since 2.47, git says in the
+/// arguments whether it may.
 fn may_detach(launch: &Launch, words: &[&[u8]]) -> bool {
     if let Some(choice) = words.iter().rfind(|word| matches!(**word, b"--detach" | b"--no-detach")) {
         return *choice == b"--detach";
@@ -92,7 +96,7 @@ fn supervise(launch: &Launch, places: Places) -> Result<()> {
     keep_children();
     // A gc that detaches itself stays our descendant.
     let _ = nix::sys::prctl::set_child_subreaper(true);
-    // By this name, it is known not to be one of git's workers.
+    // This name tells the supervisor apart from git's workers.
     let _ = nix::sys::prctl::set_name(c"git-throttle");
     let mut socket = start_asking(launch.clone())?;
     let has_work = socket.read(&mut [0])? > 0;
@@ -120,13 +124,14 @@ fn supervise(launch: &Launch, places: Places) -> Result<()> {
     let end = wait_for_all();
     if admission.entry().is_some() {
         admission.note_end(end);
-        (admission.spent.cpu, admission.spent.memory) = (Some(family_cpu()), children_peak_memory());
+        admission.spent.cpu = Some(family_cpu());
+        admission.spent.memory = children_peak_memory();
         admission.finish();
     }
     Ok(())
 }
 
-/// In a session of its own, which can be lowered.
+/// Starts the gc in a session of its own, so that its priority can be lowered.
 fn start(launch: &Launch) -> io::Result<()> {
     let mut command = launch.independent_child();
     in_own_session(&mut command);
@@ -160,7 +165,9 @@ fn queue(admission: &mut Admission) -> Result<bool> {
 fn wait_for_all() -> End {
     let mut end = End::Done;
     while let Ok(status) = wait() {
-        end = if matches!(status, WaitStatus::Exited(_, 0)) { end } else { End::Failed };
+        if !matches!(status, WaitStatus::Exited(_, 0)) {
+            end = End::Failed;
+        }
     }
     end
 }

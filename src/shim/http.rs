@@ -15,7 +15,7 @@ use crate::policy::operation::{Kind, Operation, Way};
 use crate::pool::Setup;
 use crate::sys::process::Launch;
 
-/// These show nothing of a reply with a failing status, but do show a line in git's protocol.
+/// These clients show nothing of a reply with a failing status, but do show a line in git's protocol.
 const AGENTS_DEAF_TO_HTTP: [&str; 2] = ["libgit2", "dulwich"];
 
 /// `launch` starts its services through the shims, and `bare` does not.
@@ -25,19 +25,19 @@ pub fn serve(mut launch: Launch, bare: &Launch, places: Places) -> u8 {
         root => [root, variable("PATH_INFO")].concat(),
     };
     if path.ends_with(b"/git-receive-pack") {
-        // Given a length, git-http-backend spins for ever on a body that is cut short. Without one it lets
-        // receive-pack read the body, which knows where a push ends.
+        // Given a length, git-http-backend spins for ever on a body that is cut short. Without a length it leaves the
+        // body to receive-pack, which knows where a push ends.
         launch.env.push(("CONTENT_LENGTH", None));
     }
-    let service = parameter("service").filter(|_| path.ends_with(b"/info/refs"));
+    let named_service = if path.ends_with(b"/info/refs") { parameter("service") } else { None };
     let agent = String::from_utf8_lossy(&variable("HTTP_USER_AGENT")).to_lowercase();
     let is_deaf = AGENTS_DEAF_TO_HTTP.iter().any(|name| agent.contains(name));
     // No client shows the body of a POST that has failed.
-    if variable("REQUEST_METHOD") == b"POST" || service.is_some() && is_deaf {
+    if variable("REQUEST_METHOD") == b"POST" || named_service.is_some() && is_deaf {
         return become_or_fail(&launch);
     }
     let repo = repository_at(&path);
-    let (kind, service) = match service.map(|name| Service::named(name.strip_prefix(b"git-")?)) {
+    let (kind, service) = match named_service.map(|name| Service::named(name.strip_prefix(b"git-")?)) {
         None if path.ends_with(b".pack") => (Kind::WholeFetch, "dumb-http"),
         None => (Kind::Listing, "dumb-http"),
         Some(Some(Service::ReceivePack)) if repo.is_some() => {
@@ -55,7 +55,7 @@ pub fn serve(mut launch: Launch, bare: &Launch, places: Places) -> u8 {
     cgi::under_ticket(bare, &setup, Operation { form, ..operation })
 }
 
-/// The repository that `file` is in. Its `.git` may have been left out.
+/// The repository that `file` is in. The path may leave out the repository's `.git`.
 fn repository_at(file: &[u8]) -> Option<PathBuf> {
     let folders = Path::new(OsStr::from_bytes(file)).ancestors().skip(1).take(3);
     folders

@@ -50,7 +50,7 @@ pub fn operation(
     }
 }
 
-/// The value of the first of `variables` that is set, or else nothing; and whether that is no name.
+/// The value of the first of `variables` that is set, or else nothing; and whether the client is anonymous.
 fn named_client(variables: &[String]) -> (Vec<u8>, bool) {
     let named =
         variables.iter().find_map(|name| Some((name, var_os(name).filter(|value| !value.is_empty())?)));
@@ -66,7 +66,7 @@ fn named_client(variables: &[String]) -> (Vec<u8>, bool) {
     (address.into(), true)
 }
 
-/// From the first variable that has one: of those that name clients, and then of the usual ones.
+/// The address in the first variable that has one. Those that name clients are tried first, and then the usual ones.
 fn client_address(variables: &[String]) -> Option<IpAddr> {
     variables.iter().map(String::as_str).chain(["REMOTE_ADDR", "SSH_CONNECTION"]).find_map(address_in)
 }
@@ -77,7 +77,10 @@ fn is_meant_for_an_address(variable: &str) -> bool {
 }
 
 fn address_in(variable: &str) -> Option<IpAddr> {
-    let text = is_meant_for_an_address(variable).then(|| var_os(variable))??.into_string().ok()?;
+    if !is_meant_for_an_address(variable) {
+        return None;
+    }
+    let text = var_os(variable)?.into_string().ok()?;
     let bare = text.split(' ').next()?.trim_matches(['[', ']']).split('%').next()?;
     Some(bare.parse::<IpAddr>().ok()?.to_canonical())
 }

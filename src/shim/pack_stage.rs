@@ -31,19 +31,20 @@ pub fn run(handover: Handover, command: Vec<OsString>, places: Places) -> u8 {
     let pack_objects = Launch::of(command.clone());
     let launch = through_hook(handover.operator_hook.clone(), command);
     let Some(setup) = setup.as_ref().filter(|setup| !setup.is_off()) else { return become_or_fail(&launch) };
-    // By this name, its waking up is known not to be work.
+    // This name tells whoever measures the fetch that our waking up is not work.
     let _ = nix::sys::prctl::set_name(c"git-throttle");
 
     let ending = surviving("the pack stage", || {
         let request = PackRequest::take_from_stdin()?;
-        let (client, repo) = (handover.client.as_deref(), std::env::current_dir().unwrap_or_default());
+        let client = handover.client.as_deref();
+        let repo = std::env::current_dir().unwrap_or_default();
         let mut operation = identity::operation(setup, Kind::Fetch, "upload-pack", Way::Hook, client, repo);
         operation.id = handover.operation.unwrap_or(operation.id);
         operation.form = request.shape.form(&pack_objects.argv);
         let mut admission = Admission::new(setup, operation);
         admission.is_unpredictable = request.shape.is_unpredictable(&pack_objects.argv);
-        let sort = request.sort(&pack_objects.argv);
-        admission.continue_from(handover.first_entry, sort);
+        let kind = request.kind(&pack_objects.argv);
+        admission.continue_from(handover.first_entry, kind);
         admission.spent.request = request.digest(&admission.operation.repo, &admission.operation.form);
         if handover.operator_hook.is_none() && request.shape.can_be_seeded(&pack_objects.argv) {
             admission.spent.form = Some(admission.operation.cost_key());
@@ -61,9 +62,9 @@ pub fn run(handover: Handover, command: Vec<OsString>, places: Places) -> u8 {
                 (verdict, None) => verdict.into(),
             }
         };
-        // Work that rides on another operation's ticket is part of that one's cost.
+        // Work that rides on another operation's ticket is part of that operation's cost.
         let is_its_own = handover.first_entry.is_some() || !handover.from_shim;
-        let verdict = if is_its_own { admission.draw(sort) } else { Verdict::Go };
+        let verdict = if is_its_own { admission.draw(kind) } else { Verdict::Go };
         let ending = if !matches!(verdict, Verdict::Go) {
             verdict.into()
         } else if setup.config.general.cache.enabled && admission.is_enforcing() {
@@ -73,7 +74,7 @@ pub fn run(handover: Handover, command: Vec<OsString>, places: Places) -> u8 {
                 pack_objects: &pack_objects,
                 launch: &launch,
                 request: &request,
-                sort,
+                kind,
             }
             .serve(without_cache)
         } else {
@@ -95,7 +96,8 @@ pub fn run(handover: Handover, command: Vec<OsString>, places: Places) -> u8 {
 }
 
 fn build(launch: &Launch, admission: &mut Admission) -> Ending {
-    let (mut supervisor, written) = (Supervisor::new(admission.terms()), bytes_written());
+    let mut supervisor = Supervisor::new(admission.terms());
+    let written = bytes_written();
     let status = supervisor.run(launch);
     admission.spent.bytes = bytes_written().zip(written).map(|(after, before)| after - before);
     Ending::of_breach(&supervisor, admission).unwrap_or(status.map_or(Ending::Build, Ending::Exit))
@@ -127,17 +129,17 @@ fn through_hook(hook: Option<OsString>, command: Vec<OsString>) -> Launch {
     Launch::of(["/bin/sh".into(), "-c".into(), script, hook].into_iter().chain(command).collect())
 }
 
-/// If its hook fails, `upload-pack` tells the client that the repository may be corrupt. So it is
-/// ended first, as soon as it has passed our line on.
+/// If its hook fails, `upload-pack` tells the client that the repository may be corrupt. So `upload-pack` is ended
+/// first, as soon as it has passed our line on.
 fn abort(reason: &str, from_shim: bool, connection: Option<BorrowedFd>) -> u8 {
     let parent = from_shim.then(parent_id);
     let upload_pack = Pinned::find(|| upload_pack_above(std::process::id()).or(parent));
-    match upload_pack.filter(|_| !fd::abandoned(STDOUT)) {
-        Some(upload_pack) => {
+    match upload_pack {
+        Some(upload_pack) if !fd::abandoned(STDOUT) => {
             let connection = connection.and_then(|fd| fd.try_clone_to_owned().ok());
             interrupt::own_fetch(&upload_pack, connection, &format!("git-throttle: {reason}"));
         }
-        None => say(reason),
+        _ => say(reason),
     }
     BUSY
 }

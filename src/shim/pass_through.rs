@@ -67,12 +67,14 @@ pub fn run(name: &[u8], argv: &[OsString]) -> u8 {
 /// command, which tells it from one that the client chose.
 fn our_forced_command(argv: &[OsString]) -> Option<Launch> {
     let [_, flag, command] = argv else { return None };
-    std::env::var_os("SSH_ORIGINAL_COMMAND").filter(|_| flag == "-c")?;
+    if env::var_os("SSH_ORIGINAL_COMMAND").is_none() || flag != "-c" {
+        return None;
+    }
     let words = shlex::split(command.to_str()?)?;
-    let mut rest = &words[1.min(words.len())..];
+    let (program, mut rest) = words.split_first()?;
     while rest.first()?.starts_with("--") {
         rest = rest.get(if rest[0].contains('=') { 1 } else { 2 }..)?;
     }
-    (Path::new(&words[0]).ends_with("git-throttle") && rest[0] == "shell")
+    (Path::new(program).ends_with("git-throttle") && rest[0] == "shell")
         .then(|| Launch::of(words.iter().map(OsString::from).collect()))
 }

@@ -26,7 +26,7 @@ pub struct Spool<'a> {
     folder: PathBuf,
     file: Option<File>,
     length: u64,
-    /// `receive.maxInputSize`, once it has been looked up. Git would read no further, and so nor do we.
+    /// `receive.maxInputSize`, once it has been looked up. Git would read no further, so we stop there too.
     most_bytes: Option<u64>,
     /// What was read but could not be written. Nothing more is read after that.
     unwritten: Vec<u8>,
@@ -54,7 +54,7 @@ impl<'a> Spool<'a> {
         self.is_complete
     }
 
-    /// Adds bytes that were read from standard input; none marks its end.
+    /// Adds bytes that were read from standard input; an empty slice marks its end.
     pub fn add(&mut self, mut bytes: &[u8]) {
         self.is_complete = bytes.is_empty();
         while !bytes.is_empty()
@@ -75,7 +75,9 @@ impl<'a> Spool<'a> {
             return Err(io::ErrorKind::StorageFull.into());
         }
         let file = self.file.take().map_or_else(|| tempfile::tempfile_in(&self.folder), Ok)?;
-        self.file.insert(file).write(bytes).inspect(|&written| self.length += written as u64)
+        let written = self.file.insert(file).write(bytes)?;
+        self.length += written as u64;
+        Ok(written)
     }
 
     /// Makes standard input start from the first byte again.

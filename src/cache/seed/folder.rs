@@ -21,7 +21,7 @@ use crate::sys::folder::Folder;
 
 pub const ENDING: &str = "seed";
 pub const MANIFEST: &str = "manifest.json";
-/// Empty but for its length, which counts the milliseconds of CPU time that packs have spent on what it lacked.
+/// A file with no data. Its length counts the milliseconds of CPU time that packs have spent on what the seed lacked.
 pub const MISSED: &str = "missed";
 pub const VERSION: u32 = 2;
 
@@ -32,7 +32,8 @@ pub struct Manifest {
     pub checksums: BTreeMap<String, u32>,
     pub objects: u64,
     pub cost: BuildCost,
-    /// The largest pack of the object store when it was made. After a full repack, git's own packs may be much smaller.
+    /// The largest pack of the object store when the seed was made. After a full repack, git's own packs may be much
+    /// smaller.
     pub stored_as: Option<String>,
     pub history: Option<Reach>,
 }
@@ -41,7 +42,7 @@ pub struct Manifest {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct BuildCost {
     pub to_make: u64,
-    /// What it took to make the first of its line, which had no parent to copy from.
+    /// The cost of the seed's earliest ancestor, which had no parent to copy from.
     pub from_scratch: u64,
 }
 
@@ -49,10 +50,10 @@ pub struct BuildCost {
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub struct Reach {
     pub tips: Vec<String>,
-    /// How many of the main branch's newest commits it leaves out, and how many objects of its request in all.
+    /// How many of the main branch's newest commits the seed leaves out, and how many of its request's objects in all.
     pub margin: u32,
     pub left_out: u64,
-    /// The prefix of the repository that it was made from.
+    /// The prefix of the repository that the seed was made from.
     pub maker: String,
 }
 
@@ -98,7 +99,7 @@ impl Seed {
         (manifest.version == VERSION).then(|| Self { path: cache.path().join(&name), name, manifest })
     }
 
-    /// The name and the checksum of its file with this `ending`.
+    /// The name and the checksum of the seed's file with this `ending`.
     pub fn file(&self, ending: &str) -> Result<(&str, u32)> {
         let found = self.manifest.checksums.iter().find(|(name, _)| name.ends_with(ending));
         found.map(|(name, &checksum)| (name.as_str(), checksum)).context("the seed is damaged")
@@ -113,14 +114,14 @@ impl Seed {
     }
 
     pub fn is_intact(&self, cache: &Folder) -> bool {
-        self.manifest.checksums.iter().all(|(name, &right)| {
+        self.manifest.checksums.iter().all(|(name, &expected)| {
             open_file(cache, &self.name, name)
-                .is_ok_and(|file| checksum(file).is_ok_and(|found| found == right))
+                .is_ok_and(|file| checksum(file).is_ok_and(|found| found == expected))
         })
     }
 
-    /// Adds to the CPU time that has gone on what it lacks. Returns true, and counts from 0 again, once that is as much as
-    /// making it took. So doing without a new seed never costs more than the new seed would.
+    /// Adds to the CPU time that has gone on what the seed lacks. Returns true, and counts from 0 again, once the total
+    /// is more than the seed took to make. So doing without a new seed never costs more than the new seed would.
     pub fn count_missed(&self, cpu: Duration) -> io::Result<bool> {
         let counter =
             File::options().write(true).custom_flags(libc::O_NOFOLLOW).open(self.path.join(MISSED))?;
@@ -135,7 +136,7 @@ impl Seed {
         let _ = utimensat(AT_FDCWD, &self.path, &now, &now, UtimensatFlags::NoFollowSymlink);
     }
 
-    /// Unless another seed has taken its place.
+    /// Removes the seed, unless another has taken its slot.
     pub fn discard(&self, cache: &Folder) {
         if Self::open(cache, self.name.clone()).is_none_or(|present| present.manifest == self.manifest) {
             let _ = fs::remove_dir_all(&self.path);

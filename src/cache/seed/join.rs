@@ -34,7 +34,7 @@ impl std::fmt::Display for DamagedSeed {
 
 enum Piece {
     Copy(Range<u64>),
-    /// Of a delta whose base has moved.
+    /// The new head of a delta whose base has moved.
     Head(Vec<u8>),
 }
 
@@ -42,7 +42,7 @@ pub struct Join {
     pub seed: Seed,
     pack: File,
     hash: Hash,
-    /// What comes from the seed, in its order.
+    /// What comes from the seed, in the seed's order.
     pieces: Vec<Piece>,
     copied_objects: usize,
     copied_bytes: u64,
@@ -68,8 +68,8 @@ impl Join {
         Ok(join)
     }
 
-    /// For a request that wants these objects. One is copied if the seed has it whole, or as a delta against another that
-    /// is wanted.
+    /// For a request that wants the objects in `wanted`. An object is copied if the seed has it whole, or as a delta
+    /// against another that is wanted.
     pub fn with_some_of(
         cache: &Folder,
         seed: Seed,
@@ -102,14 +102,17 @@ impl Join {
         let mut pack = BufReader::new(self.pack.try_clone()?);
         let mut new_offsets = vec![None; index.count()];
         let mut read_to = pack.seek(SeekFrom::Start(0))?;
-        for (&(offset, position), end) in
-            in_order.iter().zip(ends).filter(|((_, position), _)| is_wanted[*position])
-        {
+        for (&(offset, position), end) in in_order.iter().zip(ends) {
+            if !is_wanted[position] {
+                continue;
+            }
             pack.seek_relative(offset as i64 - read_to as i64)?;
-            let mut start = std::io::Read::take(&mut pack, u64::MAX);
-            let head = DeltaHead::read(&mut start)?;
-            read_to = offset + (u64::MAX - start.limit());
-            let (new_offset, mut data) = (self.copied_bytes, offset..end);
+            // The limit is there only to count the bytes that are read.
+            let mut counted = std::io::Read::take(&mut pack, u64::MAX);
+            let head = DeltaHead::read(&mut counted)?;
+            read_to = offset + (u64::MAX - counted.limit());
+            let new_offset = self.copied_bytes;
+            let mut data = offset..end;
             if let Some(head) = head {
                 let base_offset = offset.checked_sub(head.distance).context(DamagedSeed)?;
                 let found = in_order.binary_search_by_key(&base_offset, |&(offset, _)| offset);
@@ -150,18 +153,18 @@ impl Join {
         if !self.write_remainder(runner, &mut writer)? {
             return Ok(false);
         }
-        let mut source = SeedReader::new(&self.pack);
+        let mut seed_reader = SeedReader::new(&self.pack);
         for piece in &self.pieces {
             match piece {
                 Piece::Head(head) => writer.data(head)?,
                 Piece::Copy(range) => {
-                    source.read_to(range.start, |_, _| Ok(()))?;
-                    source.read_to(range.end, |offset, bytes| writer.seed_bytes(offset, bytes))?;
+                    seed_reader.read_to(range.start, |_, _| Ok(()))?;
+                    seed_reader.read_to(range.end, |offset, bytes| writer.seed_bytes(offset, bytes))?;
                 }
             }
         }
-        source.read_to(self.pack.metadata()?.len(), |_, _| Ok(()))?;
-        ensure!(source.checksum.finalize() == checksum, DamagedSeed);
+        seed_reader.read_to(self.pack.metadata()?.len(), |_, _| Ok(()))?;
+        ensure!(seed_reader.checksum.finalize() == checksum, DamagedSeed);
         writer.finish()?;
         Ok(true)
     }
@@ -177,7 +180,9 @@ impl Join {
             // Among a few unrelated files, the search for deltas costs much and finds little.
             command.arg("--window=0");
         }
-        let (mut header, mut tail, mut bytes) = (Vec::<u8>::new(), Tail::new(self.hash), 0);
+        let mut header = Vec::<u8>::new();
+        let mut tail = Tail::new(self.hash);
+        let mut bytes = 0;
         let read = runner.read(command, &self.remainder.as_input(), |_, output| {
             let passed = tail.pass(output);
             let (start, objects) = passed.split_at(passed.len().min(HEADER_BYTES - header.len()));
@@ -260,7 +265,9 @@ impl Writer<'_, '_> {
     }
 
     fn flush(&mut self) -> Result<()> {
-        self.pending.chunks(MOST_DATA).try_for_each(|chunk| self.part.add_data(chunk))?;
+        for chunk in self.pending.chunks(MOST_DATA) {
+            self.part.add_data(chunk)?;
+        }
         self.pending.clear();
         Ok(())
     }

@@ -1,5 +1,5 @@
-//! Having git write a seed. It writes the index as it goes, and checks each object that it copies. So no seed carries a
-//! repository's damage past the repair.
+//! Having git write a seed. Git writes the index as it goes, and checks each object that it copies. So no seed carries
+//! a repository's damage past the repair.
 
 use std::collections::BTreeMap;
 use std::env;
@@ -23,16 +23,21 @@ use crate::git::pack_file::{Hash, Index};
 use crate::git::repository::{self, ALTERNATES, OBJECT_DIRECTORY};
 use crate::sys::process::{limit_file_size, with_file_size_limit};
 
-/// Room is kept this far ahead of what git has written. It is more than git can write between two looks.
+/// Room is kept this far ahead of what git has written. That is more than git can write between two measurements.
 const AHEAD: u64 = 64 << 20;
-/// Empty but for its length, so that the room is counted by whoever lists the cache.
+/// A file with no data, as long as the room that is kept ahead, so that whoever lists the cache counts that room.
 const ROOM: &str = "room";
 
 /// The folders in which git is to look for objects: `first`, and then the repository's own.
 fn alternates(first: Option<&Path>) -> OsString {
     let quoted = |path: &Path| {
-        let escape = |&byte: &u8| matches!(byte, b'"' | b'\\').then_some(b'\\').into_iter().chain([byte]);
-        let escaped: Vec<u8> = path.as_os_str().as_bytes().iter().flat_map(escape).collect();
+        let mut escaped = Vec::new();
+        for &byte in path.as_os_str().as_bytes() {
+            if matches!(byte, b'"' | b'\\') {
+                escaped.push(b'\\');
+            }
+            escaped.push(byte);
+        }
         OsString::from_vec([b"\"", &escaped[..], b"\""].concat())
     };
     let folders = first.map(quoted).into_iter().chain(["objects".into()]).chain(env::var_os(ALTERNATES));
@@ -45,7 +50,7 @@ pub struct Draft<'a> {
     name: String,
     path: PathBuf,
     _lock: File,
-    /// What it has been measured to take on disk, with the room ahead.
+    /// What the draft has been measured to take on disk, with the room ahead.
     reserved: u64,
 }
 
@@ -63,7 +68,7 @@ impl<'a> Draft<'a> {
         Ok(draft)
     }
 
-    /// Git has this for its own object folder, so that not even a temporary file goes into the repository.
+    /// Git is given the draft as its object folder, so that not even a temporary file goes into the repository.
     fn git(&self, arguments: &[&str]) -> Command {
         let settings = ["core.fsync=none", "pack.packSizeLimit=0", "pack.writeReverseIndex=false"];
         let mut git = git(&[&settings.map(|setting| ["-c", setting]).concat(), arguments].concat());
@@ -82,7 +87,7 @@ impl<'a> Draft<'a> {
         })
     }
 
-    /// Runs `pack-objects` with more `options`. It copies from `parent` what that has compressed already.
+    /// Runs `pack-objects` with more `options`. Git copies from `parent` the objects that are compressed there already.
     pub fn fill(
         &mut self,
         runner: &mut Runner,
@@ -96,15 +101,17 @@ impl<'a> Draft<'a> {
         self.run(runner, command, input)
     }
 
-    /// Fits it to be a parent. Git looks in a multi-pack index first, but otherwise in the pack that it used last.
+    /// Makes the seed fit to be a parent. Git looks in a multi-pack index first, but otherwise in the pack that it used
+    /// last.
     pub fn add_multi_pack_index(&mut self, runner: &mut Runner) -> Result<()> {
         self.run(runner, self.git(&["multi-pack-index", "write"]), b"")
     }
 
-    /// Gives it the `name` of a slot, in place of whatever is there.
-    pub fn publish(self, name: &str, hash: Hash, cost: BuildCost, history: Option<Reach>) -> Result<()> {
+    /// Gives the draft the `name` of a slot, in place of whatever is there.
+    pub fn publish(self, name: &str, hash: Hash, cost: BuildCost, reach: Option<Reach>) -> Result<()> {
         let mode = self.path.metadata()?.mode() & 0o7777;
-        let (mut checksums, mut objects) = (BTreeMap::new(), None);
+        let mut checksums = BTreeMap::new();
+        let mut objects = None;
         for file in fs::read_dir(self.path.join("pack"))? {
             let path = file?.path();
             if path.extension() == Some(OsStr::new("idx")) {
@@ -121,7 +128,7 @@ impl<'a> Draft<'a> {
             objects,
             cost,
             stored_as: repository::largest_pack(),
-            history,
+            history: reach,
         };
         fs::remove_file(self.path.join(ROOM))?;
         for (file, content) in [(MISSED, Vec::new()), (MANIFEST, serde_json::to_vec(&manifest)?)] {

@@ -35,7 +35,7 @@ use crate::sys::process::children_cpu;
 const SLOTS: usize = 4;
 /// Once a seed's history has turned out not to be wanted, the next leaves out this many of the newest commits.
 const FIRST_MARGIN: u32 = 32;
-/// After this many requests in a row that no seed has helped, only some try: in the end, one in so many.
+/// After this many requests in a row that no seed has helped, only some try: in the end, one in `TRIED_EVERY`.
 const MOST_MISSES: u32 = 4;
 const TRIED_EVERY: u32 = 32;
 /// How often a builder waits for another's seed before it makes its own.
@@ -55,11 +55,14 @@ impl Seeds<'_> {
         self.key.file(&format!("{slot}.{ENDING}"))
     }
 
-    /// Those that may be used, the newest first.
+    /// The seeds that may be used, the newest first.
     fn all(&self) -> Vec<Seed> {
         let open = |slot| Seed::open(&self.store.folder, self.name(slot));
         let mut seeds: Vec<Seed> = (0..SLOTS).filter_map(open).collect();
-        let stored_as = seeds.first().and_then(|_| repository::largest_pack());
+        if seeds.is_empty() {
+            return seeds;
+        }
+        let stored_as = repository::largest_pack();
         seeds
             .retain(|seed| is_fresh(&seed.path, self.store.settings) && seed.manifest.stored_as == stored_as);
         seeds.sort_by_cached_key(|seed| Reverse(folder::made_at(&seed.path)));
@@ -79,10 +82,12 @@ impl Seeds<'_> {
             self.note_help(false);
             return false;
         }
-        self.exist()
-            || !self.is_of_a_small_kind()
-                && !self.store.is_too_large(self.key)
-                && self.tally.is_likely_to_pay(times, Counter::UnpaidSeeds)
+        if self.exist() {
+            return true;
+        }
+        !self.is_of_a_small_kind()
+            && !self.store.is_too_large(self.key)
+            && self.tally.is_likely_to_pay(times, Counter::UnpaidSeeds)
     }
 
     pub fn note_help(&self, has_helped: bool) {
@@ -97,7 +102,7 @@ impl Seeds<'_> {
         self.tally.get(Counter::Small(self.key), self.max_age) > 0
     }
 
-    /// Git has built a pack of this kind from scratch.
+    /// Notes what it has cost git to build a pack of this kind from scratch.
     pub fn note_cost(&self, cpu: Duration) {
         self.tally.set(Counter::Small(self.key), (cpu < SMALL_CPU).into());
     }
@@ -112,11 +117,12 @@ pub struct Seeding<'a> {
     recipe: &'a Recipe<'a>,
     hash: Hash,
     wanted: Wanted,
-    /// All that is wanted. A whole history is too long to list, and needs a seed of which it wants everything.
+    /// All that is wanted. `None` for a whole history, which is too long to list, and so needs a seed whose every
+    /// object is wanted.
     listing: Option<Listing>,
     /// The margin for a new seed of a history.
     margin: u32,
-    /// The seed that the pack came from, if that is due to be renewed.
+    /// The seed that the pack came from, if that seed is due to be renewed.
     worn: Option<Seed>,
 }
 
@@ -183,7 +189,11 @@ impl<'a> Seeding<'a> {
 
     fn index(&self, seed: &Seed) -> Option<Index> {
         let cache = &self.seeds.store.folder;
-        seed.index(cache, self.hash).inspect_err(|_| seed.discard(cache)).ok()
+        let index = seed.index(cache, self.hash);
+        if index.is_err() {
+            seed.discard(cache);
+        }
+        index.ok()
     }
 
     fn plan(&mut self, runner: &mut Runner, seeds: Vec<Seed>) -> Result<Option<Join>> {
@@ -198,34 +208,37 @@ impl<'a> Seeding<'a> {
         let cache = &self.seeds.store.folder;
         let compared = seeds.into_iter().filter_map(|seed| {
             let index = self.index(&seed)?;
-            Some((listing.objects.iter().filter(|object| !index.has(&object.id)).count(), seed, index))
+            let lacking = listing.objects.iter().filter(|object| !index.has(&object.id)).count();
+            Some((lacking, seed, index))
         });
         let (lacking, seed, index) = compared.min_by_key(|&(lacking, ..)| lacking)?;
         if lacking * 2 > listing.objects.len() {
             return None;
         }
         let name = seed.name.clone();
-        Join::with_some_of(cache, seed, &index, self.hash, listing)
-            .inspect_err(|_| cache.remove_tree(&name))
-            .ok()
+        let join = Join::with_some_of(cache, seed, &index, self.hash, listing);
+        if join.is_err() {
+            cache.remove_tree(&name);
+        }
+        join.ok()
     }
 
     /// All of the seed must be wanted, or deleted, hidden or another fork's objects would be sent.
     fn plan_with_the_largest(&mut self, runner: &mut Runner, mut seeds: Vec<Seed>) -> Result<Option<Join>> {
         seeds.sort_by_key(|seed| Reverse(seed.manifest.objects));
         for seed in seeds {
-            let Some(history) = &seed.manifest.history else { continue };
-            let is_ours = history.maker == repository_prefix(&self.recipe.folder);
-            if !self.wanted.reaches(runner, &history.tips)
-                || !is_ours && !Wanted::has_all_of(runner, &history.tips)
+            let Some(reach) = &seed.manifest.history else { continue };
+            let is_ours = reach.maker == repository_prefix(&self.recipe.folder);
+            if !self.wanted.reaches(runner, &reach.tips)
+                || !is_ours && !Wanted::has_all_of(runner, &reach.tips)
             {
                 self.margin =
-                    self.margin.max(FIRST_MARGIN).max(history.margin.saturating_mul(4).min(u32::MAX / 4));
+                    self.margin.max(FIRST_MARGIN).max(reach.margin.saturating_mul(4).min(u32::MAX / 4));
                 continue;
             }
             let Some(index) = self.index(&seed) else { continue };
-            self.margin = history.margin;
-            let remainder = self.wanted.beyond(runner, &history.tips, |id| index.has(id))?;
+            self.margin = reach.margin;
+            let remainder = self.wanted.beyond(runner, &reach.tips, |id| index.has(id))?;
             return Ok(Join::with_all_of(&self.seeds.store.folder, seed, self.hash, remainder).ok());
         }
         Ok(None)
@@ -250,7 +263,7 @@ impl<'a> Seeding<'a> {
     fn note_use(&mut self, runner: &mut Runner, Join { seed, remainder, .. }: Join, cpu: Duration) {
         seed.note_use();
         runner.admission.count_cache(|_, seeds| seeds.used += 1);
-        let left_out = seed.manifest.history.as_ref().map_or(0, |history| history.left_out);
+        let left_out = seed.manifest.history.as_ref().map_or(0, |reach| reach.left_out);
         let objects = remainder.objects.len() as u64;
         // A new seed would leave as much out.
         let share = objects.saturating_sub(left_out) as f64 / objects.max(1) as f64;
@@ -259,13 +272,15 @@ impl<'a> Seeding<'a> {
         }
     }
 
-    /// Makes a new seed for this request, if the one that it has used is worn. Nobody waits for this.
+    /// Makes a new seed for this request, if the one that it has used is worn. The request's own client has been served
+    /// by now.
     pub fn renew(&self, runner: &mut Runner, part: &Part) -> Result<()> {
-        let Some(worn) = self.worn.as_ref().filter(|_| !self.seeds.store.is_too_large(self.seeds.key)) else {
+        let Some(worn) = &self.worn else { return Ok(()) };
+        if self.seeds.store.is_too_large(self.seeds.key) {
             return Ok(());
-        };
-        if let Some(history) = &worn.manifest.history
-            && self.wanted.tips(runner, self.margin)? == history.tips
+        }
+        if let Some(reach) = &worn.manifest.history
+            && self.wanted.tips(runner, self.margin)? == reach.tips
         {
             return Ok(());
         }
@@ -275,7 +290,7 @@ impl<'a> Seeding<'a> {
         Ok(())
     }
 
-    /// A few objects by which another builder can tell whether our seed would be of use to it.
+    /// A few objects by which another builder can tell whether our seed would be of use.
     fn landmarks(&self) -> Vec<String> {
         let Some(listing) = &self.listing else { return vec![self.wanted.main_want().into()] };
         let step = listing.objects.len().div_ceil(8).max(1);
@@ -298,20 +313,19 @@ impl<'a> Seeding<'a> {
         for name in names {
             match Flight::elect(cache, &name, &self.landmarks().join(" "))? {
                 Role::Leader(lead) => return Ok(Vacancy::Ours(name, lead)),
-                Role::Follower(flight) => match flight.leader().filter(|_| may_wait) {
-                    Some(leader)
-                        if self.would_use(runner, &leader.subject.split(' ').collect::<Vec<_>>()) =>
-                    {
+                Role::Follower(flight) => {
+                    let Some(leader) = flight.leader() else { continue };
+                    let landmarks: Vec<&str> = leader.subject.split(' ').collect();
+                    if may_wait && self.would_use(runner, &landmarks) {
                         return Ok(Vacancy::Awaited(flight, leader.pid));
                     }
-                    _ => {}
-                },
+                }
             }
         }
         Ok(Vacancy::NoneFree)
     }
 
-    /// Returns false if it has proved not to be worth keeping.
+    /// Returns false if the new seed has proved not to be worth keeping.
     fn make(&self, runner: &mut Runner, part: &Part, name: &str, parent: Option<&Seed>) -> Result<bool> {
         let Seeds { store, key, .. } = self.seeds;
         let cpu_before = children_cpu();
@@ -319,21 +333,24 @@ impl<'a> Seeding<'a> {
         if filled.is_err() && !runner.is_given_up() {
             store.note_too_large(key);
         }
-        let (draft, history) = filled.context("cannot make a seed")?;
-        let cost = children_cpu() - cpu_before;
+        let (draft, reach) = filled.context("cannot make a seed")?;
+        let cpu = children_cpu() - cpu_before;
         if parent.is_none() {
-            self.seeds.note_cost(cost);
+            self.seeds.note_cost(cpu);
         }
-        let to_make = cost.as_millis() as u64;
+        let to_make = cpu.as_millis() as u64;
         let cost = BuildCost {
             to_make,
             from_scratch: parent.map_or(to_make, |parent| parent.manifest.cost.from_scratch),
         };
-        // Once the pack has been cleared, nothing of it may stay behind in a seed.
-        if parent.is_none() && self.seeds.is_of_a_small_kind() || is_unlinked(&part.file) {
+        if parent.is_none() && self.seeds.is_of_a_small_kind() {
             return Ok(false);
         }
-        draft.publish(name, self.hash, cost, history)?;
+        // Once `cache clear` has removed the pack, nothing of it may stay behind in a seed.
+        if is_unlinked(&part.file) {
+            return Ok(false);
+        }
+        draft.publish(name, self.hash, cost, reach)?;
         runner.admission.count_cache(|_, seeds| seeds.made += 1);
         Ok(true)
     }

@@ -1,4 +1,4 @@
-//! Asking git which objects a request wants. It always answers from the repository alone, with no seed in view.
+//! Asking git which objects a request wants. Git always answers from the repository alone, with no seed in view.
 
 use std::collections::HashSet;
 use std::io::Write;
@@ -47,7 +47,7 @@ impl Listing {
         Ok(listing)
     }
 
-    /// As `pack-objects` reads it.
+    /// The listing in the form that `pack-objects` reads.
     pub fn as_input(&self) -> Vec<u8> {
         let mut input = lines("-", self.edges.as_deref().unwrap_or_default());
         for Object { id, path } in &self.objects {
@@ -56,7 +56,7 @@ impl Listing {
         input
     }
 
-    /// Adds the objects of `other` that it lacks.
+    /// Adds the objects of `other` that this listing lacks.
     fn merge(&mut self, mut other: Self) {
         let mut new: HashSet<&[u8]> = other.objects.iter().map(|object| &object.id[..]).collect();
         for object in &self.objects {
@@ -82,7 +82,7 @@ pub fn git(arguments: &[&str]) -> Command {
 /// A ref under `refs/tags`.
 struct Tag {
     id: String,
-    /// What it leads to in the end. For a tag with no object of its own, that is `id`.
+    /// The object that the tag leads to in the end. For a tag with no object of its own, that is `id`.
     target: String,
 }
 
@@ -120,13 +120,16 @@ impl Wanted {
         answers.into_iter().map(|line| parse(line).context("a wanted object is missing")).collect()
     }
 
-    /// Whether it wants commits with all their ancestors. A lazy fetch wants trees or files.
+    /// Whether the request wants commits with all their ancestors. A lazy fetch wants trees or files.
     pub fn is_history(&self, runner: &mut Runner) -> Result<bool> {
-        if self.shallows.is_some() || self.filter.is_none() {
-            return Ok(self.shallows.is_none());
+        if self.shallows.is_some() {
+            return Ok(false);
         }
-        let some: Vec<String> = self.wants.iter().take(8).cloned().collect();
-        Ok(Self::peel(runner, &some)?.iter().any(|&(_, is_commit)| is_commit))
+        if self.filter.is_none() {
+            return Ok(true);
+        }
+        let sample: Vec<String> = self.wants.iter().take(8).cloned().collect();
+        Ok(Self::peel(runner, &sample)?.iter().any(|&(_, is_commit)| is_commit))
     }
 
     /// What `revisions` lead to, but for what the filter takes out.
@@ -141,21 +144,22 @@ impl Wanted {
         let path = format!("/proc/self/fd/{}", file.as_raw_fd());
         let command = git(&[&["--shallow-file", &path], &options[..], &["--parents"]].concat());
         let listing = Listing::parse(&runner.ask(command, revisions)?)?;
-        // Git says nothing if it cannot open that file. A commit's parents stand in the place of a path.
+        // Git says nothing if it cannot open the shallow file, so check that the cut was made. With `--parents`, a
+        // commit's parents stand in the place of a path.
         let cut: HashSet<Vec<u8>> = shallows.iter().map(hex::decode).collect::<Result<_, _>>()?;
         let has_parents = |object: &Object| !object.path.is_empty() && cut.contains(&object.id);
         ensure!(!listing.objects.iter().any(has_parents), "git has not cut the history short");
         Ok(listing)
     }
 
-    /// All of it.
+    /// All that the request wants.
     pub fn everything(&self, runner: &mut Runner) -> Result<Listing> {
         let mut listing = self.list(runner, &lines("", &self.wants))?;
         self.add_tags(runner, &mut listing, |_| false)?;
         Ok(listing)
     }
 
-    /// All of it that is not in a seed, which has the whole history of `tips`.
+    /// All that the request wants and that is not in a seed, which has the whole history of `tips`.
     pub fn beyond(
         &self,
         runner: &mut Runner,
@@ -165,7 +169,8 @@ impl Wanted {
         let mut listing = self.after(runner, tips)?;
         listing.edges.get_or_insert_default();
         if let Some(filter) = &self.filter {
-            // A filter lets through a file that is asked for by its id, as a tag can do. It may be one of the tips' files.
+            // A filter lets through a file that is asked for by its id, as a tag can do. That file may also be one of
+            // the tips' files, which `after` has left out.
             let peeled = Self::peel(runner, &self.wants)?.into_iter();
             let files: Vec<String> = peeled.filter(|&(_, is_commit)| !is_commit).map(|(id, _)| id).collect();
             if !files.is_empty() {
@@ -182,7 +187,7 @@ impl Wanted {
         Ok(listing)
     }
 
-    /// Roughly what it wants that `tips` do not lead to.
+    /// Roughly those wanted objects that `tips` do not lead to.
     pub fn after(&self, runner: &mut Runner, tips: &[String]) -> Result<Listing> {
         self.list(runner, &[lines("", &self.wants), lines("^", tips)].concat())
     }
@@ -200,9 +205,9 @@ impl Wanted {
         let mut tags: Vec<Tag> = Vec::new();
         for line in String::from_utf8_lossy(&text).lines() {
             let id = line.split(' ').next().unwrap_or_default().to_owned();
-            match tags.last_mut().filter(|_| line.ends_with("^{}")) {
-                Some(tag) => tag.target = id,
-                None => tags.push(Tag { target: id.clone(), id }),
+            match tags.last_mut() {
+                Some(tag) if line.ends_with("^{}") => tag.target = id,
+                _ => tags.push(Tag { target: id.clone(), id }),
             }
         }
         Ok(tags)
@@ -215,7 +220,10 @@ impl Wanted {
         listing: &mut Listing,
         is_in_seed: impl Fn(&[u8]) -> bool,
     ) -> Result<()> {
-        let mut tags = if self.includes_tags { Self::tags(runner)? } else { Vec::new() };
+        if !self.includes_tags {
+            return Ok(());
+        }
+        let mut tags = Self::tags(runner)?;
         tags.retain(|tag| tag.id != tag.target);
         if tags.is_empty() {
             return Ok(());
@@ -235,7 +243,7 @@ impl Wanted {
         Ok(())
     }
 
-    /// Whether it wants the whole history of each of `tips`.
+    /// Whether the request wants the whole history of each of `tips`.
     pub fn reaches(&self, runner: &mut Runner, tips: &[String]) -> bool {
         let input = [lines("", tips), lines("^", &self.wants)].concat();
         Self::ask(runner, &["rev-list", "-1", "--stdin"], &input).is_ok_and(|unwanted| unwanted.is_empty())
@@ -247,29 +255,31 @@ impl Wanted {
         runner.ask(command, &lines("", tips)).is_ok()
     }
 
-    /// Whether it wants any of the history of `commit`.
+    /// Whether the request wants any of the history of `commit`.
     pub fn shares_history_with(&self, runner: &mut Runner, commit: &str) -> bool {
         Self::ask(runner, &["merge-base", "--end-of-options", commit, self.main_want()], b"").is_ok()
     }
 
-    /// The commit at HEAD if that is wanted, and otherwise the first.
+    /// The commit at HEAD if that is wanted, and otherwise the first want.
     pub fn main_want(&self) -> &str {
         let head = repository::head();
         let want = self.wants.iter().find(|&want| Some(want) == head.as_ref()).or(self.wants.first());
         want.map_or("", String::as_str)
     }
 
-    /// The commits for a seed of its history. With a `margin`, only those that are likely to stay: the tags, and the main
-    /// branch but for that many commits.
+    /// The commits for a seed of the wanted history. With a `margin`, only those that are likely to stay: the tags, and
+    /// the main branch but for that many commits.
     pub fn tips(&self, runner: &mut Runner, margin: u32) -> Result<Vec<String>> {
         let mut tips = self.wants.clone();
         if margin > 0 {
-            let wants: HashSet<&String> = self.wants.iter().filter(|_| self.wants.len() > 1).collect();
+            let wants: HashSet<&String> =
+                if self.wants.len() > 1 { self.wants.iter().collect() } else { HashSet::new() };
             tips =
                 Self::tags(runner)?.into_iter().map(|tag| tag.id).filter(|id| wants.contains(id)).collect();
             let count = format!("--max-count={}", margin + 1);
-            let line = Self::ask(runner, &["rev-list", "--first-parent", &count, self.main_want()], b"")?;
-            tips.extend(line.last().cloned());
+            let newest_first =
+                Self::ask(runner, &["rev-list", "--first-parent", &count, self.main_want()], b"")?;
+            tips.extend(newest_first.last().cloned());
         }
         Self::ask(runner, &["rev-list", "--no-walk", "--stdin"], &lines("", &tips))
     }
