@@ -36,7 +36,8 @@ pub struct UnblockArguments {
 
 pub fn block(arguments: &BlockArguments, setup: &Setup, out: &mut impl Write) -> Result<()> {
     let target = arguments.target.target().context("name a client, a repository or a user agent")?;
-    let (mut connection, reason) = (open_or_make_pool(setup)?, printable(arguments.reason.as_bytes()));
+    let mut connection = open_or_make_pool(setup)?;
+    let reason = printable(arguments.reason.as_bytes());
     let Blocked { running, is_kept } = blocking::block(&mut connection, target, arguments.length, &reason)?;
     writeln!(out, "blocked {target} {}", blocking::describe_end(arguments.length))?;
     if running > 0 {
@@ -53,9 +54,6 @@ pub fn unblock(arguments: &UnblockArguments, setup: &Setup, out: &mut impl Write
     let target = arguments.target.target();
     let lifted = blocking::unblock(setup, target)?;
     ensure!(lifted > 0 || arguments.all, "there is no such block; `git-throttle status` lists them");
-    Ok(writeln!(
-        out,
-        "unblocked {}",
-        target.map_or_else(|| format!("all {lifted}"), |target| target.to_string())
-    )?)
+    let what = target.map_or_else(|| format!("all {lifted}"), |target| target.to_string());
+    Ok(writeln!(out, "unblocked {what}")?)
 }

@@ -83,16 +83,22 @@ fn clear(repo: Option<&OsStr>, json: bool, setup: &Setup, out: &mut impl Write) 
 }
 
 fn show(json: bool, setup: Setup, out: &mut impl Write) -> Result<()> {
-    let (settings, caches) = (setup.config.general.cache.clone(), find(&setup));
-    let (store, path) = (Store::open_existing(&settings)?, Store::path(&settings));
+    let settings = setup.config.general.cache.clone();
+    let caches = find(&setup);
+    let store = Store::open_existing(&settings)?;
+    let path = Store::path(&settings);
     let snapshot = Observer::new(setup, false).snapshot()?;
-    if let Some(store) = store.filter(|_| !snapshot.config_differs) {
+    if let Some(store) = store
+        && !snapshot.config_differs
+    {
         store.bounds().sweep(0)?;
     }
     let mut folders = caches.usage();
     folders.retain(|(_, usage)| usage.entries + usage.seeds > 0);
     let mut usage = DiskUsage::default();
-    folders.iter().for_each(|&(_, one)| usage += one);
+    for &(_, of_folder) in &folders {
+        usage += of_folder;
+    }
     let counts = snapshot.cache;
     if json {
         let folders: Vec<_> = folders
@@ -106,7 +112,9 @@ fn show(json: bool, setup: Setup, out: &mut impl Write) -> Result<()> {
             "seeds": usage.seeds, "seed_bytes": usage.seed_bytes,
             "seeds_made": snapshot.seeds.made, "seeded": snapshot.seeds.used, "folders": folders,
         });
-        facts.as_object().into_iter().flatten().for_each(|(name, value)| report[name] = value.clone());
+        for (name, value) in facts.as_object().into_iter().flatten() {
+            report[name] = value.clone();
+        }
         print_json(&report, out)?;
     } else {
         writeln!(out, "cache    {}, in {}", if settings.enabled { "on" } else { "off" }, path.display())?;
@@ -122,7 +130,8 @@ fn show(json: bool, setup: Setup, out: &mut impl Write) -> Result<()> {
         writeln!(out, "entries  {}", usage.entries)?;
         let (hits, misses, bypasses) = (counts.hits, counts.misses, counts.bypasses);
         writeln!(out, "hits     {hits} ({misses} misses, {bypasses} served without the cache)")?;
-        let (seeds, seeded) = (usage.seeds, snapshot.seeds.used);
+        let seeds = usage.seeds;
+        let seeded = snapshot.seeds.used;
         writeln!(out, "seeds    {seeds}, {} ({seeded} packs built from one)", size(usage.seed_bytes))?;
         writeln!(out, "saved    {}", size(counts.bytes_saved))?;
     }

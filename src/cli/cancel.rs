@@ -26,14 +26,16 @@ fn id(text: &str) -> Result<OperationId, &'static str> {
 
 pub fn run(arguments: &Arguments, setup: &Setup, out: &mut impl Write) -> Result<()> {
     let target = arguments.target.target();
-    let cancelled = Connection::open_existing(setup)?.map(|mut connection| {
-        cancel(&mut connection, |id, requester| {
+    let cancelled = match Connection::open_existing(setup)? {
+        Some(mut connection) => cancel(&mut connection, |id, requester| {
             arguments.id == Some(id) || target.is_some_and(|target| target.covers(requester))
-        })
-    });
-    let cancelled = cancelled.transpose()?.unwrap_or_default();
+        })?,
+        None => Vec::new(),
+    };
     ensure!(!cancelled.is_empty(), "nothing that runs or waits matches; see `git-throttle status`");
-    cancelled.iter().try_for_each(|work| writeln!(out, "{work}"))?;
+    for work in &cancelled {
+        writeln!(out, "{work}")?;
+    }
     ensure!(
         cancelled.iter().all(|work| work.fate != Fate::OutOfReach),
         "some work is another account's or another container's; run this as root, where its processes can be seen"

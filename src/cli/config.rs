@@ -69,7 +69,8 @@ fn print_class(
     json: bool,
     out: &mut impl Write,
 ) -> Result<()> {
-    let (priority, max): (&str, _) = (class.priority.into(), (class.max > 0).then_some(class.max));
+    let priority: &str = class.priority.into();
+    let max = (class.max > 0).then_some(class.max);
     if json {
         return print_json(
             &json!({ "version": 1, "class": name, "priority": priority, "max": max, "budget": budget, "exempt": exempt }),
@@ -125,7 +126,9 @@ fn print_rule(rule: &Rule, setup: &Setup, out: &mut impl Write) -> Result<()> {
 
 pub fn run(arguments: &Arguments, setup: &Setup, state_dir_flag: bool, out: &mut impl Write) -> Result<u8> {
     let (plan, mut settings) = setup.config.explain(&setup.machine());
-    settings.iter_mut().for_each(|setting| resolve(setting, setup, state_dir_flag));
+    for setting in &mut settings {
+        resolve(setting, setup, state_dir_flag);
+    }
     // Top-level keys first; the order within each table stays.
     settings.sort_by_key(|setting| setting.key.split_once('.').map(|(table, _)| table.to_owned()));
     let file = setup.config.path();
@@ -142,12 +145,18 @@ pub fn run(arguments: &Arguments, setup: &Setup, state_dir_flag: bool, out: &mut
         )?;
     } else {
         print_text(file, &plan, &settings, out)?;
-        classes.rules.iter().try_for_each(|rule| print_rule(rule, setup, out))?;
+        for rule in &classes.rules {
+            print_rule(rule, setup, out)?;
+        }
     }
     // The faults come last, and matter even if nobody reads the rest.
     let _ = out.flush();
-    setup.config.remarks(&settings).iter().for_each(|remark| warn(remark.at(file)));
-    plan.faults.iter().for_each(|fault| warn(fault.at(file)));
+    for remark in setup.config.remarks(&settings) {
+        warn(remark.at(file));
+    }
+    for fault in &plan.faults {
+        warn(fault.at(file));
+    }
     Ok(if plan.faults.is_empty() { 0 } else { FAULTY })
 }
 
@@ -179,22 +188,29 @@ fn resolve(setting: &mut Setting, setup: &Setup, state_dir_flag: bool) {
         }
     };
     if let Some(source) = overriding {
-        (setting.source, setting.file, setting.line, setting.written) = (source, None, None, None);
+        setting.source = source;
+        setting.file = None;
+        setting.line = None;
+        setting.written = None;
     }
 }
 
-/// What `auto` has come to, if that is the setting.
+/// The stage for which a fetch takes its ticket, with a setting of `auto` resolved.
 fn fetch_ticket(plan: &Plan) -> &'static str {
     if plan.charging.connect == Pool::Refs { "pack" } else { "connection" }
 }
 
 fn pools(plan: &Plan) -> Map<String, Value> {
     let describe = plan.pools().map(|(pool, plan)| {
-        let ((basis, reason), (min, max)) = (plan.basis.describe(), plan.rules.strategy.range());
+        let (basis, reason) = plan.basis.describe();
+        let (min, max) = plan.rules.strategy.range();
         let [min, max] = [min, max].map(reported);
         let strategy = plan.rules.strategy.name();
         let ceiling = plan.memory_ceiling;
-        let fields = json!({ "strategy": strategy, "basis": basis, "reason": reason, "min": min, "max": max, "memory_ceiling": ceiling });
+        let fields = json!({
+            "strategy": strategy, "basis": basis, "reason": reason,
+            "min": min, "max": max, "memory_ceiling": ceiling,
+        });
         (pool.name().to_owned(), fields)
     });
     describe.collect()

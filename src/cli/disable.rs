@@ -32,31 +32,30 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: &Arguments, setup: &Setup, out: &mut impl Write) -> Result<()> {
-    let (shims, executable) = (folder::in_use(), std::env::current_exe()?);
+    let shims = folder::in_use();
+    let executable = std::env::current_exe()?;
     let may_undo = Journal::exists() && (!arguments.for_uninstall || nix::unistd::geteuid().is_root());
     let journal = may_undo.then(Journal::open).transpose()?;
     let mut journal =
         journal.filter(|journal| !arguments.for_uninstall || Some(&journal.shims) == shims.as_ref());
-    let is_wanted = |sort: Software| arguments.server.is_none_or(|server| server == sort);
+    let is_wanted = |software: Software| arguments.server.is_none_or(|server| server == software);
     let mut included = journal.as_ref().map(included_snippets).unwrap_or_default();
-    included.retain(|&(sort, _)| is_wanted(sort));
-    let may_go = |sort: Software| is_wanted(sort) && included.iter().all(|&(other, _)| other != sort);
-    let undone = journal
-        .as_mut()
-        .map(|journal| undo(journal, may_go, arguments.server.is_none()))
-        .transpose()?
-        .unwrap_or_default();
+    included.retain(|&(software, _)| is_wanted(software));
+    let may_go =
+        |software: Software| is_wanted(software) && included.iter().all(|&(other, _)| other != software);
+    let undone = match &mut journal {
+        Some(journal) => undo(journal, may_go, arguments.server.is_none())?,
+        None => Vec::new(),
+    };
     for made in &undone {
         writeln!(out, "{}", made.step.describe_undone())?;
     }
     let mut needs: Vec<String> = included.iter().map(|(_, task)| task.clone()).collect();
     if arguments.server.is_none() && included.is_empty() {
         let ours: Vec<&Path> = shims.as_deref().into_iter().chain([&*executable]).collect();
-        needs.extend(
-            servers::files_that_name(&ours)
-                .iter()
-                .map(|file| format!("take git-throttle out of {}", file.display())),
-        );
+        for file in servers::files_that_name(&ours) {
+            needs.push(format!("take git-throttle out of {}", file.display()));
+        }
     }
     for reload in reloads(&undone, is_wanted, arguments.for_uninstall) {
         let question = format!("{}?", reload.describe());
@@ -70,7 +69,9 @@ pub fn run(arguments: &Arguments, setup: &Setup, out: &mut impl Write) -> Result
             needs.push(reload.task);
         }
     }
-    needs.iter().try_for_each(|need| writeln!(out, "Left to do: {need}"))?;
+    for need in &needs {
+        writeln!(out, "Left to do: {need}")?;
+    }
     if undone.is_empty() && included.is_empty() && !arguments.for_uninstall {
         writeln!(out, "`enable` has changed nothing here.")?;
     }
@@ -94,10 +95,14 @@ pub fn run(arguments: &Arguments, setup: &Setup, out: &mut impl Write) -> Result
 /// The web servers that would fail without a snippet of ours, each with what the operator must do first.
 fn included_snippets(journal: &Journal) -> Vec<(Software, String)> {
     let included = |made: &Made| {
-        let (Step::Add { file, .. }, Some(sort)) = (&made.step, made.server) else { return None };
-        let is_a_snippet = sort.is_web() && file.file_name()?.to_str()?.starts_with(SNIPPET);
-        let includer = servers::includer(sort, file).filter(|_| is_a_snippet)?;
-        Some((sort, format!("take the line that includes {} out of {}", file.display(), includer.display())))
+        let (Step::Add { file, .. }, Some(software)) = (&made.step, made.server) else { return None };
+        let is_a_snippet = software.is_web() && file.file_name()?.to_str()?.starts_with(SNIPPET);
+        let includer = servers::includer(software, file)?;
+        if !is_a_snippet {
+            return None;
+        }
+        let task = format!("take the line that includes {} out of {}", file.display(), includer.display());
+        Some((software, task))
     };
     journal.made.iter().filter_map(included).collect()
 }
@@ -135,16 +140,16 @@ fn reloads(undone: &[Made], is_wanted: impl Fn(Software) -> bool, is_for_uninsta
     if has_changed(SshdConfig::FILE) {
         reloads.extend(Reload::of_config(Software::Ssh));
     }
-    for sort in [Software::Nginx, Software::Apache] {
-        if undone.iter().any(|made| made.server == Some(sort)) {
-            reloads.extend(Reload::of_config(sort));
+    for software in [Software::Nginx, Software::Apache] {
+        if undone.iter().any(|made| made.server == Some(software)) {
+            reloads.extend(Reload::of_config(software));
         }
     }
     if !is_for_uninstall && undone.iter().any(|made| made.server == Some(Software::Nginx)) {
-        // It keeps its workers and its groups until then, which does no harm to git.
+        // Until it is restarted, fcgiwrap keeps its workers and its groups, which does no harm to git.
         reloads.extend(Reload::of_service(&servers::web(Software::Nginx, PathBuf::new(), PathBuf::new())));
     }
-    // One that is running may still have our shim for its git.
+    // A forge that is running may still have our shim for its git.
     for forge in
         servers::find().iter().filter(|server| server.sort == Software::Gitea && is_wanted(Software::Gitea))
     {
@@ -155,7 +160,7 @@ fn reloads(undone: &[Made], is_wanted: impl Fn(Software) -> bool, is_for_uninsta
     reloads
 }
 
-/// They are repository contents, and nothing would expire them any more.
+/// Cached packs are repository contents, and nothing would expire them any more.
 fn remove_packs(setup: &Setup, out: &mut impl Write) -> Result<()> {
     let caches = cache::find(setup);
     let cleared = caches.clear(&Selection::All);

@@ -16,7 +16,7 @@ use crate::pool::Setup;
 use crate::shim::folder;
 use crate::text::printable;
 
-/// Only root can give an account its name.
+/// These need no `--account` to confirm them, since only root can give an account its name.
 const USUAL_ACCOUNTS: [&str; 5] = ["git", "gitolite", "gitolite3", "gitea", "forgejo"];
 /// How long a server may take to come back, and how long its old processes may go on answering.
 const STARTS_WITHIN: Duration = Duration::from_secs(120);
@@ -47,18 +47,18 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: &Arguments, setup: &Setup, out: &mut impl Write) -> Result<()> {
-    let Some(sort) = arguments.server else { return list(out) };
+    let Some(software) = arguments.server else { return list(out) };
     let mut journal = Journal::open()?;
     let shims =
         folder::in_use().context("there is no shim folder; install with install.sh or the package first")?;
-    let server = choose(sort, arguments)?;
+    let server = choose(software, arguments)?;
     let account = server.account.as_str();
     ensure!(
         arguments.account.is_some()
             || USUAL_ACCOUNTS.contains(&account)
-            || sort.is_web() && WEB_ACCOUNTS.contains(&account),
+            || software.is_web() && WEB_ACCOUNTS.contains(&account),
         "{account} seems to serve git by {}, but any account could make it look so; if that is right, add --account {account}",
-        sort.name()
+        software.name()
     );
     let is_asking = !arguments.yes && io::stdin().is_terminal();
     // A later run does not go back on what the operator has decided.
@@ -68,35 +68,45 @@ pub fn run(arguments: &Arguments, setup: &Setup, out: &mut impl Write) -> Result
         observe: arguments.observe
             || is_asking && is_first && ask("Only observe for a first week, and hold nothing back?", out)?,
     };
-    let plan = Changes::new(server, &shims, extras, setup)?;
-    let stop = if plan.steps.is_empty() && plan.reloads.is_empty() {
+    let changes = Changes::new(server, &shims, extras, setup)?;
+    let stop = if changes.steps.is_empty() && changes.reloads.is_empty() {
         writeln!(out, "There is nothing to change.")?;
         Default::default()
     } else {
-        plan.steps.iter().try_for_each(|(step, _)| writeln!(out, "{}", step.describe()))?;
-        plan.reloads.iter().try_for_each(|reload| writeln!(out, "{}", reload.describe()))?;
-        plan.notices.iter().try_for_each(|notice| writeln!(out, "{notice}"))?;
+        for (step, _) in &changes.steps {
+            writeln!(out, "{}", step.describe())?;
+        }
+        for reload in &changes.reloads {
+            writeln!(out, "{}", reload.describe())?;
+        }
+        for notice in &changes.notices {
+            writeln!(out, "{notice}")?;
+        }
         ensure!(arguments.yes || is_asking, "nothing was changed; add --yes to make these changes");
         ensure!(arguments.yes || ask("Make these changes?", out)?, "nothing was changed");
         out.flush()?;
         journal.shims = shims;
         stop_flag()?
     };
-    let proof = carry_out(&plan, arguments, &mut journal, &stop)?;
-    if !plan.steps.is_empty() {
-        writeln!(out, "\nDone. `git-throttle disable {}` undoes it.", sort.name())?;
+    let proof = carry_out(&changes, arguments, &mut journal, &stop)?;
+    if !changes.steps.is_empty() {
+        writeln!(out, "\nDone. `git-throttle disable {}` undoes it.", software.name())?;
     }
-    plan.advice.iter().chain(&plan.left).try_for_each(|task| writeln!(out, "Left to do: {task}"))?;
+    for task in changes.advice.iter().chain(&changes.left) {
+        writeln!(out, "Left to do: {task}")?;
+    }
     match proof {
-        Some(Proof::Protected(fate)) => writeln!(out, "Protected: a request by {} has {fate}.", sort.name())?,
+        Some(Proof::Protected(fate)) => {
+            writeln!(out, "Protected: a request by {} has {fate}.", software.name())?
+        }
         Some(_) => writeln!(
             out,
             "Observing: a request by {} has taken a ticket, and nothing is held back.",
-            sort.name()
+            software.name()
         )?,
         None => {
             out.flush()?;
-            bail!("{} is not protected yet; do what is left, and run this again", sort.name())
+            bail!("{} is not protected yet; do what is left, and run this again", software.name())
         }
     }
     Ok(())
@@ -105,24 +115,24 @@ pub fn run(arguments: &Arguments, setup: &Setup, out: &mut impl Write) -> Result
 /// Makes the changes, and returns the proof that they work; `None` if that must wait for the operator. If they do not
 /// work, it puts everything back.
 fn carry_out(
-    plan: &Changes,
+    changes: &Changes,
     arguments: &Arguments,
     journal: &mut Journal,
     stop: &AtomicBool,
 ) -> Result<Option<Proof>> {
     let mut has_reloaded = false;
     let mut proof = None;
-    let made = journal.make(&plan.steps, stop, || {
-        plan.check()?;
+    let made = journal.make(&changes.steps, stop, || {
+        changes.check()?;
         has_reloaded = true;
-        plan.reloads.iter().try_for_each(Reload::run)?;
-        if plan.left.is_empty() {
-            proof = Some(await_proof(plan, arguments, stop)?);
+        changes.reloads.iter().try_for_each(Reload::run)?;
+        if changes.left.is_empty() {
+            proof = Some(await_proof(changes, arguments, stop)?);
         }
         Ok(())
     });
-    if made.is_err() && has_reloaded && !plan.steps.is_empty() {
-        for reload in &plan.reloads {
+    if made.is_err() && has_reloaded && !changes.steps.is_empty() {
+        for reload in &changes.reloads {
             reload
                 .run()
                 .with_context(|| format!("the changes were taken back, but you must {}", reload.task))?;
@@ -131,15 +141,17 @@ fn carry_out(
     made.map(|()| proof)
 }
 
-fn await_proof(plan: &Changes, arguments: &Arguments, stop: &AtomicBool) -> Result<Proof> {
-    let (started, sort) = (Instant::now(), plan.server.sort);
+fn await_proof(changes: &Changes, arguments: &Arguments, stop: &AtomicBool) -> Result<Proof> {
+    let started = Instant::now();
+    let software = changes.server.sort;
     loop {
-        // Its files have changed, and a forge may be found only while it runs.
-        let server = match sort {
+        // The server is looked up again, since its files have changed. A forge is read from its known file, since a
+        // search may find it only while it runs.
+        let server = match software {
             Software::Gitea => {
-                Server { account: plan.server.account.clone(), ..servers::gitea(&plan.server.file)? }
+                Server { account: changes.server.account.clone(), ..servers::gitea(&changes.server.file)? }
             }
-            _ => choose(sort, arguments)?,
+            _ => choose(software, arguments)?,
         };
         let (cause, patience) = match prove(&server) {
             Proof::Failed(cause) => (cause, CHANGES_WITHIN),
@@ -147,22 +159,25 @@ fn await_proof(plan: &Changes, arguments: &Arguments, stop: &AtomicBool) -> Resu
             proof => return Ok(proof),
         };
         let may_change =
-            !plan.reloads.is_empty() && started.elapsed() < patience && !stop.load(Ordering::Relaxed);
-        ensure!(may_change, "{} is not protected: {}", sort.name(), printable(cause.as_bytes()));
+            !changes.reloads.is_empty() && started.elapsed() < patience && !stop.load(Ordering::Relaxed);
+        ensure!(may_change, "{} is not protected: {}", software.name(), printable(cause.as_bytes()));
         std::thread::sleep(Duration::from_millis(100));
     }
 }
 
-fn choose(sort: Software, arguments: &Arguments) -> Result<Server> {
+fn choose(software: Software, arguments: &Arguments) -> Result<Server> {
     let named =
         |server: Server| Server { account: arguments.account.clone().unwrap_or(server.account), ..server };
-    let mut found: Vec<Server> = servers::find().into_iter().filter(|server| server.sort == sort).collect();
-    if sort.is_web() {
+    let mut found: Vec<Server> =
+        servers::find().into_iter().filter(|server| server.sort == software).collect();
+    if software.is_web() {
         let first = found.into_iter().min_by_key(|server| server.leads_to_us);
-        return Ok(named(first.unwrap_or_else(|| servers::web(sort, "its config".into(), PathBuf::new()))));
+        return Ok(named(
+            first.unwrap_or_else(|| servers::web(software, "its config".into(), PathBuf::new())),
+        ));
     }
     found.retain(|server| arguments.account.as_ref().is_none_or(|account| *account == server.account));
-    match (sort, &arguments.app_ini) {
+    match (software, &arguments.app_ini) {
         (Software::Gitea, Some(file)) => {
             let server = servers::gitea(&std::path::absolute(file)?);
             server.map(named).with_context(|| format!("cannot read {}", file.display()))
@@ -172,7 +187,8 @@ fn choose(sort: Software, arguments: &Arguments) -> Result<Server> {
             bail!("there are several; see `git-throttle enable`, and name one with --account or --app-ini")
         }
         (Software::Ssh, _) => {
-            let (accounts, name) = (Accounts::read(), arguments.account.as_deref().unwrap_or("git"));
+            let accounts = Accounts::read();
+            let name = arguments.account.as_deref().unwrap_or("git");
             let account = accounts.named(name).with_context(|| {
                 format!("there is no account {name} in /etc/passwd; name one with --account")
             })?;

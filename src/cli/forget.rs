@@ -8,6 +8,7 @@ use super::target;
 use crate::control::forgetting::{Forgotten, forget};
 use crate::host::tools::{output_of, run_as};
 use crate::pool::{Setup, private_pools};
+use crate::text::printable;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -18,28 +19,10 @@ pub struct Arguments {
 
 pub fn run(arguments: &Arguments, setup: &Setup, out: &mut impl Write) -> Result<()> {
     setup.ensure_has_paths()?;
-    let mut failures = Vec::new();
-    let is_about_the_host = setup.places.are_the_hosts();
-    // Only an account itself may use its pool, and it may have a config file of its own.
-    for (account, pool) in
-        private_pools().into_iter().filter(|(_, pool)| is_about_the_host && *pool != setup.state_dir)
-    {
-        if !nix::unistd::geteuid().is_root() {
-            failures.push(format!("{}, which is {account}'s: run this as root", pool.display()));
-            continue;
-        }
-        let mut command = run_as(&account, std::env::current_exe()?);
-        command.arg("--state-dir").arg(&pool).arg("forget").arg(format!("--client={}", arguments.client));
-        match output_of(&mut command) {
-            Ok(said) => {
-                let first_line = said.lines().next().unwrap_or_default();
-                writeln!(out, "as {account}: {}", crate::text::printable(first_line.as_bytes()))?
-            }
-            Err(error) => failures.push(format!("{}: {error:#}", pool.display())),
-        }
-    }
-    let Forgotten { records, log_lines, running, blocks, failures: more } = forget(setup, &arguments.client);
-    failures.extend(more);
+    let mut failures = forget_in_other_pools(&arguments.client, setup, out)?;
+    let Forgotten { records, log_lines, running, blocks, failures: own_failures } =
+        forget(setup, &arguments.client);
+    failures.extend(own_failures);
     setup.log().command("forget", "erased a client");
     writeln!(out, "erased {records} records of the history and {log_lines} lines of the log")?;
     for pattern in blocks {
@@ -53,4 +36,30 @@ pub fn run(arguments: &Arguments, setup: &Setup, out: &mut impl Write) -> Result
     out.flush()?;
     ensure!(failures.is_empty(), "the name may still be in {}", failures.join("; and in "));
     Ok(())
+}
+
+/// Runs `forget` as each other account that has a pool, since only an account itself may use its pool, and it may have a
+/// config file of its own. Returns each place that may still have the client's name, and why.
+fn forget_in_other_pools(client: &str, setup: &Setup, out: &mut impl Write) -> Result<Vec<String>> {
+    let mut failures = Vec::new();
+    let is_about_the_host = setup.places.are_the_hosts();
+    for (account, pool) in private_pools() {
+        if !is_about_the_host || pool == setup.state_dir {
+            continue;
+        }
+        if !nix::unistd::geteuid().is_root() {
+            failures.push(format!("{}, which is {account}'s: run this as root", pool.display()));
+            continue;
+        }
+        let mut command = run_as(&account, std::env::current_exe()?);
+        command.arg("--state-dir").arg(&pool).arg("forget").arg(format!("--client={client}"));
+        match output_of(&mut command) {
+            Ok(said) => {
+                let first_line = said.lines().next().unwrap_or_default();
+                writeln!(out, "as {account}: {}", printable(first_line.as_bytes()))?
+            }
+            Err(error) => failures.push(format!("{}: {error:#}", pool.display())),
+        }
+    }
+    Ok(failures)
 }

@@ -11,7 +11,8 @@ use crate::pool::Setup;
 const UNKNOWN_WEIGHT: u32 = 50;
 
 pub fn run(setup: Setup, out: &mut impl Write) -> Result<()> {
-    // It gives only a weight. HAProxy would take the word `ready` as an order to end a drain that its own operator has set.
+    // The line gives only a weight, and the rest is a comment. HAProxy would take the word `ready` as an order to end a
+    // drain that its own operator has set.
     let weight = match Observer::new(setup, false).snapshot() {
         Ok(snapshot) if snapshot.paused.is_some() && snapshot.mode == "enforce" => 0,
         Ok(snapshot) => weight(&snapshot),
@@ -35,7 +36,7 @@ fn headroom(pool: &PoolView, cpu: Option<f64>) -> f64 {
     match pool.strategy {
         _ if pool.queued > 0 => 0.0,
         _ if pool.limit == 0 => 1.0,
-        // Its limit rises on demand for as long as the CPU has room.
+        // An adaptive limit rises on demand for as long as the CPU has room.
         "adaptive" => free(pool.max).min(1.0 - cpu.unwrap_or(0.0)),
         _ => free(pool.limit),
     }

@@ -34,10 +34,7 @@ pub fn run(arguments: &Arguments, setup: &Setup, out: &mut impl Write) -> Result
             if is_from_here { std::path::absolute(target) } else { Ok(target.clone()) }
         })
         .context("cannot find this executable")?;
-    let count = folder::install(
-        &arguments.dir,
-        &target,
-        RealGit::trusted(RealGit::on_path()).or_else(|| super::common::real_git(setup)).as_ref(),
-    )?;
+    let git = RealGit::trusted(RealGit::on_path()).or_else(|| super::common::real_git(setup));
+    let count = folder::install(&arguments.dir, &target, git.as_ref())?;
     Ok(writeln!(out, "{count} shims are in {}", arguments.dir.display())?)
 }

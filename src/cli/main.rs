@@ -128,7 +128,11 @@ pub fn main(argv: Vec<OsString>) -> u8 {
             let mut out = io::BufWriter::new(io::stdout());
             let status = operate(command, &cli, Setup::load(places()), &mut out);
             let flushed = out.flush();
-            status.and_then(|status| Ok(flushed.map(|()| status)?)).unwrap_or_else(|error| complain(&error))
+            match (status, flushed) {
+                (Ok(status), Ok(())) => status,
+                (Err(error), _) => complain(&error),
+                (Ok(_), Err(error)) => complain(&error.into()),
+            }
         }
     }
 }

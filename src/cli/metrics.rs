@@ -36,21 +36,25 @@ pub fn run(arguments: &Arguments, setup: Setup, out: &mut impl Write) -> Result<
         Err(_) => Ledger::of(&setup.state_dir).let_through(),
     };
     // An unusable pool is when these two matter most, so they go out before the error does.
-    let mut page = Exposition::default();
-    page.single("pool_usable", "0 if the pools cannot be read.", Some(u8::from(snapshot.is_ok())));
-    page.single("unthrottled_total", "Times that on_error let work run without a ticket.", Some(unthrottled));
+    let mut metrics = Exposition::default();
+    metrics.single("pool_usable", "0 if the pools cannot be read.", Some(u8::from(snapshot.is_ok())));
+    metrics.single(
+        "unthrottled_total",
+        "Times that on_error let work run without a ticket.",
+        Some(unthrottled),
+    );
     if let Ok(snapshot) = &snapshot {
-        render(snapshot, &mut page);
+        render(snapshot, &mut metrics);
         let store = Store::open_existing(&setup.config.general.cache).ok().flatten();
         let usage = store.and_then(|store| store.usage().ok());
-        page.single("cache_seeds", "Seeds in this account's cache.", usage.map(|usage| usage.seeds));
-        page.single("cache_seed_bytes", "What they take on disk.", usage.map(|usage| usage.seed_bytes));
+        metrics.single("cache_seeds", "Seeds in this account's cache.", usage.map(|usage| usage.seeds));
+        metrics.single("cache_seed_bytes", "What they take on disk.", usage.map(|usage| usage.seed_bytes));
     }
     match &arguments.output {
         Some(path) => {
-            replace(path, &page.text).with_context(|| format!("cannot write {}", path.display()))?
+            replace(path, &metrics.text).with_context(|| format!("cannot write {}", path.display()))?
         }
-        None => out.write_all(page.text.as_bytes())?,
+        None => out.write_all(metrics.text.as_bytes())?,
     }
     snapshot.map(drop)
 }
@@ -77,7 +81,9 @@ impl Exposition {
     /// A counter if its name ends in `_total`, else a gauge.
     fn series<V: Display>(&mut self, name: &str, help: &str, values: impl IntoIterator<Item = (String, V)>) {
         self.family(name, if name.ends_with("_total") { "counter" } else { "gauge" }, help);
-        values.into_iter().for_each(|(labels, value)| self.line(name, &labels, value));
+        for (labels, value) in values {
+            self.line(name, &labels, value);
+        }
     }
 
     fn single(&mut self, name: &str, help: &str, value: Option<impl Display>) {
@@ -159,83 +165,84 @@ impl Exposition {
     }
 }
 
-fn render(snapshot: &Snapshot, page: &mut Exposition) {
+fn render(snapshot: &Snapshot, metrics: &mut Exposition) {
     let pools = &snapshot.pools;
-    page.by_pool(pools, "limit", "Tickets in the pool; 0 is no limit.", |pool| pool.limit);
-    page.by_pool(pools, "running", "Operations that count against the limit.", |pool| pool.running);
-    page.by_pool(pools, "stalled", "Holders set aside for being idle.", |pool| pool.stalled);
-    page.by_pool(pools, "queued", "Operations that wait for a ticket.", |pool| pool.queued);
-    page.by_pool(pools, "longest_wait_seconds", "How long the oldest waiter has waited.", |pool| {
+    metrics.by_pool(pools, "limit", "Tickets in the pool; 0 is no limit.", |pool| pool.limit);
+    metrics.by_pool(pools, "running", "Operations that count against the limit.", |pool| pool.running);
+    metrics.by_pool(pools, "stalled", "Holders set aside for being idle.", |pool| pool.stalled);
+    metrics.by_pool(pools, "queued", "Operations that wait for a ticket.", |pool| pool.queued);
+    metrics.by_pool(pools, "longest_wait_seconds", "How long the oldest waiter has waited.", |pool| {
         pool.waiters.iter().map(|work| work.seconds).fold(0.0, f64::max)
     });
-    page.by_pool(pools, "admitted_total", "Operations that got a ticket.", |pool| pool.admitted);
-    page.by_pool(pools, "departed_total", "Waiters that left by themselves.", |pool| pool.departed);
-    page.by_pool(pools, "killed_total", "Holders ended by stall.kill_after.", |pool| pool.killed);
-    page.by_pool_and(pools, "strategy", "strategy_info", "The strategy in force.", |pool| {
+    metrics.by_pool(pools, "admitted_total", "Operations that got a ticket.", |pool| pool.admitted);
+    metrics.by_pool(pools, "departed_total", "Waiters that left by themselves.", |pool| pool.departed);
+    metrics.by_pool(pools, "killed_total", "Holders ended by stall.kill_after.", |pool| pool.killed);
+    metrics.by_pool_and(pools, "strategy", "strategy_info", "The strategy in force.", |pool| {
         vec![(pool.strategy, 1)]
     });
-    page.by_pool_and(pools, "reason", "refused_total", "Operations refused for load.", |pool| {
+    metrics.by_pool_and(pools, "reason", "refused_total", "Operations refused for load.", |pool| {
         pool.refused_by_reason.clone().into_iter().collect()
     });
-    page.by_pool_and(
+    metrics.by_pool_and(
         pools,
         "signal",
         "backoff_events_total",
         "Signs of overload that aimd acted on.",
         |pool| pool.backoffs.clone().into_iter().collect(),
     );
-    page.by_pool(pools, "cancelled_total", "Operations ended by cancel.", |pool| {
+    metrics.by_pool(pools, "cancelled_total", "Operations ended by cancel.", |pool| {
         pool.interventions.cancelled
     });
-    page.by_pool(pools, "blocked_total", "Operations refused by a block.", |pool| pool.interventions.blocked);
-    page.by_pool(pools, "over_budget_total", "Operations refused by a budget.", |pool| {
+    metrics
+        .by_pool(pools, "blocked_total", "Operations refused by a block.", |pool| pool.interventions.blocked);
+    metrics.by_pool(pools, "over_budget_total", "Operations refused by a budget.", |pool| {
         pool.interventions.over_budget
     });
-    page.budgets(&snapshot.budgets);
-    page.by_pool_and(
+    metrics.budgets(&snapshot.budgets);
+    metrics.by_pool_and(
         pools,
         "decision",
         "observed_total",
         "What mode = observe kept from happening.",
         |pool| vec![("wait", pool.interventions.would_wait), ("refuse", pool.interventions.would_refuse)],
     );
-    page.by_class(snapshot, "class_running", "Holders of each class.", |pool| &pool.holders);
-    page.by_class(snapshot, "class_queued", "Waiters of each class.", |pool| &pool.waiters);
-    page.series("mode_info", "The mode in force.", [(format!("mode=\"{}\"", snapshot.mode), 1)]);
-    page.single("blocks", "Blocks in force.", Some(snapshot.blocks.len()));
-    page.by_class_and_kind(snapshot, "operations_total", "Finished operations.", |total| {
+    metrics.by_class(snapshot, "class_running", "Holders of each class.", |pool| &pool.holders);
+    metrics.by_class(snapshot, "class_queued", "Waiters of each class.", |pool| &pool.waiters);
+    metrics.series("mode_info", "The mode in force.", [(format!("mode=\"{}\"", snapshot.mode), 1)]);
+    metrics.single("blocks", "Blocks in force.", Some(snapshot.blocks.len()));
+    metrics.by_class_and_kind(snapshot, "operations_total", "Finished operations.", |total| {
         Some(total.operations as f64)
     });
-    page.by_class_and_kind(
+    metrics.by_class_and_kind(
         snapshot,
         "cpu_seconds_total",
         "Their CPU time, as far as it is known.",
         |total| total.cpu_seconds,
     );
-    page.by_class_and_kind(snapshot, "sent_bytes_total", "The packs sent to them.", |total| {
+    metrics.by_class_and_kind(snapshot, "sent_bytes_total", "The packs sent to them.", |total| {
         Some(total.bytes? as f64)
     });
-    page.waits(pools);
+    metrics.waits(pools);
     let cache = snapshot.cache;
     let lookups = [("hit", cache.hits), ("miss", cache.misses), ("bypass", cache.bypasses)];
     let lookups = lookups.map(|(result, count)| (format!("result=\"{result}\""), count));
-    page.series("cache_lookups_total", "Packs asked of the cache.", lookups);
-    page.single(
+    metrics.series("cache_lookups_total", "Packs asked of the cache.", lookups);
+    metrics.single(
         "cache_generated_bytes_total",
         "Bytes of packs built through the cache.",
         Some(cache.bytes_built),
     );
-    page.single(
+    metrics.single(
         "cache_served_bytes_total",
         "Bytes sent through the cache.",
         Some(cache.bytes_built + cache.bytes_saved),
     );
-    page.single("cache_seeds_made_total", "Seeds that packs have left.", Some(snapshot.seeds.made));
-    page.single("cache_seeded_total", "Packs built from a seed.", Some(snapshot.seeds.used));
-    page.single("paused", "1 during a pause.", Some(u8::from(snapshot.paused.is_some())));
-    page.single("config_faults", "Faults in the config file.", Some(snapshot.config_faults));
-    page.single("cpu_ratio", "CPU use in the last sample.", snapshot.machine.cpu);
-    page.single(
+    metrics.single("cache_seeds_made_total", "Seeds that packs have left.", Some(snapshot.seeds.made));
+    metrics.single("cache_seeded_total", "Packs built from a seed.", Some(snapshot.seeds.used));
+    metrics.single("paused", "1 during a pause.", Some(u8::from(snapshot.paused.is_some())));
+    metrics.single("config_faults", "Faults in the config file.", Some(snapshot.config_faults));
+    metrics.single("cpu_ratio", "CPU use in the last sample.", snapshot.machine.cpu);
+    metrics.single(
         "memory_ratio",
         "Memory that could not be reclaimed in the last sample.",
         snapshot.machine.memory,

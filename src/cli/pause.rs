@@ -25,7 +25,8 @@ const SAY_EVERY: Duration = Duration::from_secs(5);
 const USUAL_TIMEOUT: Duration = Duration::from_secs(300);
 /// Readers that have done nothing for this long are not waited for.
 const IDLE_AFTER: Duration = Duration::from_secs(1);
-/// The pause must outlast whatever the command does about these. One that was ignored, as under `nohup`, stays so.
+/// These signals go on to the command, since the pause must outlast whatever the command does about them. A signal that
+/// was ignored, as under `nohup`, stays ignored.
 const PASSED_ON: [libc::c_int; 4] = [libc::SIGTERM, libc::SIGHUP, libc::SIGINT, libc::SIGQUIT];
 const MOST_NAMED: usize = 5;
 
@@ -78,7 +79,7 @@ pub fn pause(arguments: &Arguments, setup: &Setup, out: &mut impl Write) -> Resu
     ended.map(|()| status)
 }
 
-/// A reader that has gone must not end the pause, nor keep the command from running.
+/// Ignores errors: a closed output must not end the pause, nor keep the command from running.
 fn say(out: &mut dyn Write, line: &str) {
     let _ = writeln!(out, "{}", text::printable(line.as_bytes())).and_then(|()| out.flush());
 }
@@ -93,7 +94,9 @@ struct Wait<'a> {
 impl Wait<'_> {
     fn until_drained(&mut self, pause: &mut OwnPause, with_readers: bool) -> Result<()> {
         pause.ensure_it_holds()?;
-        if let Some((account, _)) = pause.setup().other_pools().first().filter(|_| !pause.has_seen_git()) {
+        if let Some((account, _)) = pause.setup().other_pools().first()
+            && !pause.has_seen_git()
+        {
             bail!("git has not used this account's pool; run this as {account}");
         }
         while let Some(writers) = pause.seal()? {
@@ -158,12 +161,13 @@ fn list(work: &[String]) -> String {
 
 /// What is known to change repositories here without asking us.
 fn out_of_reach(pause: &OwnPause) -> Vec<String> {
-    let unprotected = servers::find().into_iter().filter(|server| !server.leads_to_us);
-    let mut causes: Vec<String> = unprotected
-        .map(|server| format!("{} may serve git past it: see {}", server.sort.name(), server.file.display()))
-        .collect();
-    let others = pause.setup().other_pools().into_iter();
-    causes.extend(others.map(|(account, _)| format!("{account} has a pool of its own, which is not paused")));
+    let mut causes = Vec::new();
+    for server in servers::find().into_iter().filter(|server| !server.leads_to_us) {
+        causes.push(format!("{} may serve git past it: see {}", server.sort.name(), server.file.display()));
+    }
+    for (account, _) in pause.setup().other_pools() {
+        causes.push(format!("{account} has a pool of its own, which is not paused"));
+    }
     if pause.setup().is_private_by_default() && !pause.has_seen_git() {
         causes.push("no request has come through it; is this the account that serves git?".into());
     }
@@ -185,7 +189,8 @@ fn run(command: &[OsString], pause: &mut OwnPause) -> Result<u8> {
     let mut has_held = true;
     loop {
         let status = look_after(&mut child, &mut signals)?;
-        if let (true, Err(error)) = (has_held, pause.ensure_it_holds()) {
+        let holds = pause.ensure_it_holds();
+        if has_held && let Err(error) = holds {
             warn(format_args!(
                 "writes are no longer held, so the command's result cannot be relied on: {error:#}"
             ));

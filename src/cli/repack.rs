@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
+use nix::fcntl::OFlag;
 
 use super::common::warn;
 use crate::host::accounts::Accounts;
@@ -12,7 +13,6 @@ use crate::host::tools::run_as;
 use crate::pool::Setup;
 use crate::sys::process::shell_status;
 use crate::sys::trust::{Place, ensure_only_root_can_change};
-use nix::fcntl::OFlag;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -25,7 +25,8 @@ pub fn run(arguments: &Arguments, setup: &Setup) -> Result<u8> {
     let repo = std::path::absolute(&arguments.repo)?;
     let folder = Place::behind(&repo).and_then(|place| place.open(OFlag::O_DIRECTORY, 0));
     let owner = folder.with_context(|| format!("cannot open {}", repo.display()))?.metadata()?.uid();
-    let (accounts, this) = (Accounts::read(), std::env::current_exe()?);
+    let accounts = Accounts::read();
+    let executable = std::env::current_exe()?;
     let name = accounts.name(owner);
     let mut command = if owner == nix::unistd::geteuid().as_raw() {
         // A repository's config and hooks can name programs for git to run.
@@ -33,18 +34,20 @@ pub fn run(arguments: &Arguments, setup: &Setup) -> Result<u8> {
             ensure_only_root_can_change(&repo.join(part))
                 .context("run this as an account that serves git")?;
         }
-        Command::new(this)
+        Command::new(executable)
     } else {
         ensure!(
             nix::unistd::geteuid().is_root(),
             "{} belongs to {name}; run this as that account",
             repo.display()
         );
-        run_as(&name, this)
+        run_as(&name, executable)
     };
     command.args(setup.places.flags()?).args(["run", "--", "git", "-C"]).arg(&repo).args(["repack", "-adb"]);
-    // It is not given this terminal, from which it could read.
+    // The repack is not given this terminal, from which it could read.
     let output = command.output().context("cannot start the repack")?;
-    String::from_utf8_lossy(&output.stderr).lines().for_each(warn);
+    for line in String::from_utf8_lossy(&output.stderr).lines() {
+        warn(line);
+    }
     Ok(shell_status(output.status))
 }

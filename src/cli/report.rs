@@ -99,7 +99,8 @@ struct Report<'a> {
 }
 
 pub fn run(arguments: &Arguments, setup: &Setup, out: &mut impl Write) -> Result<()> {
-    let (general, history) = (&setup.config.general, setup.history());
+    let general = &setup.config.general;
+    let history = setup.history();
     ensure!(
         general.history.enabled || history.path.exists(),
         "there is no history, since history.enabled is false"
@@ -107,7 +108,9 @@ pub fn run(arguments: &Arguments, setup: &Setup, out: &mut impl Write) -> Result
     // The history is worth reading even if the pool is not usable.
     let mut connection = Connection::open_existing(setup).ok().flatten();
     // With another config than the clients', their records would go to the wrong history.
-    if let Some(connection) = connection.as_mut().filter(|connection| !connection.config_differs()) {
+    if let Some(connection) = &mut connection
+        && !connection.config_differs()
+    {
         let _ = accounting::record_ended(connection, &Default::default());
     }
     let blocks = Blocks::read(Orders { setup, state: connection.as_ref().map(Connection::folder) });
@@ -162,23 +165,21 @@ fn find(summary: &Summary, setup: &Setup, blocks: &Blocks) -> Vec<Finding> {
     )
 }
 
-/// With `+` if it is known only in part.
+/// The row's CPU time, with `+` if it is known only in part.
 fn cpu(row: &Row) -> String {
     row.cpu_seconds
         .map_or("?".into(), |seconds| text::seconds(seconds) + if row.unmeasured > 0 { "+" } else { "" })
 }
 
 fn print_text(report: &Report, cpus: f64, out: &mut impl Write) -> Result<()> {
-    let (total, span) = (report.total, text::seconds(report.since_seconds - report.until_seconds));
+    let total = report.total;
+    let span = text::seconds(report.since_seconds - report.until_seconds);
     let end =
         (report.until_seconds > 0.0).then(|| text::minute(unix_ms() as f64 / 1e3 - report.until_seconds));
     let period = end.as_ref().map_or(format!("last {span}"), |end| format!("{span} up to {end} UTC"));
     if total.operations == 0 {
-        return Ok(writeln!(
-            out,
-            "{}",
-            wrap(&format!("No operation of the {period} is in {}.", report.dir), "")
-        )?);
+        let line = format!("No operation of the {period} is in {}.", report.dir);
+        return Ok(writeln!(out, "{}", wrap(&line, ""))?);
     }
     writeln!(
         out,
@@ -188,7 +189,19 @@ fn print_text(report: &Report, cpus: f64, out: &mut impl Write) -> Result<()> {
         total.refused
     )?;
     print_timeline(report.timeline, cpus, if end.is_some() { "end" } else { "now" }, out)?;
-    let heading = ["CLIENT", "REPOSITORY", "CLASS", "KIND", "USER AGENT"][report.by as usize];
+    print_rows(report, out)?;
+    print_felt(&report.felt, out)?;
+    print_findings(&report.findings, out)
+}
+
+fn print_rows(report: &Report, out: &mut impl Write) -> Result<()> {
+    let heading = match report.by {
+        By::Client => "CLIENT",
+        By::Repo => "REPOSITORY",
+        By::Class => "CLASS",
+        By::Kind => "KIND",
+        By::Agent => "USER AGENT",
+    };
     let line = |name: &str, [count, cpu, memory, sent, mean, most, refused]: [String; 7]| {
         format!(
             "{} {count:>7} {cpu:>7} {memory:>8} {sent:>8} {mean:>6} {most:>7} {refused:>7}",
@@ -211,16 +224,23 @@ fn print_text(report: &Report, cpus: f64, out: &mut impl Write) -> Result<()> {
     if report.rows.len() > MOST_ROWS {
         writeln!(out, "and {} more: see --json", report.rows.len() - MOST_ROWS)?;
     }
-    print_felt(&report.felt, out)?;
-    writeln!(out, "{}", if report.findings.is_empty() { "\nNo findings." } else { "" })?;
-    for Finding { evidence, fix, command, .. } in report.findings.iter().take(MOST_FINDINGS) {
+    Ok(())
+}
+
+fn print_findings(findings: &[Finding], out: &mut impl Write) -> Result<()> {
+    writeln!(out, "{}", if findings.is_empty() { "\nNo findings." } else { "" })?;
+    for Finding { evidence, fix, command, .. } in findings.iter().take(MOST_FINDINGS) {
         writeln!(out, "* {}", wrap(evidence, "  ").trim_start())?;
-        fix.iter().try_for_each(|fix| writeln!(out, "{}", wrap(fix, "    ")))?;
-        // It stays on one line, so that it can be copied.
-        command.iter().try_for_each(|command| writeln!(out, "    {command}"))?;
+        if let Some(fix) = fix {
+            writeln!(out, "{}", wrap(fix, "    "))?;
+        }
+        // The command stays on one line, so that it can be copied.
+        if let Some(command) = command {
+            writeln!(out, "    {command}")?;
+        }
     }
-    if report.findings.len() > MOST_FINDINGS {
-        writeln!(out, "and {} more findings: see --json", report.findings.len() - MOST_FINDINGS)?;
+    if findings.len() > MOST_FINDINGS {
+        writeln!(out, "and {} more findings: see --json", findings.len() - MOST_FINDINGS)?;
     }
     Ok(())
 }

@@ -19,7 +19,7 @@ use crate::shim::connect::{self, Forced};
 use crate::shim::exit::become_or_fail;
 use crate::sys::process::Launch;
 
-/// As `git-shell` exits.
+/// The status with which `git-shell` exits when it refuses a command.
 const REFUSED: u8 = 128;
 
 #[derive(clap::Args)]
@@ -48,7 +48,9 @@ pub fn run(arguments: &Arguments, places: Places) -> u8 {
         }
         Ok(SshCommand::Lfs(name, words)) => {
             let general = Config::load(places.config).general;
-            match if name == LFS_PROGRAMS[0] { general.lfs_authenticate } else { general.lfs_transfer } {
+            let program =
+                if name == LFS_PROGRAMS[0] { general.lfs_authenticate } else { general.lfs_transfer };
+            match program {
                 Some(program) => {
                     return become_or_fail(&Launch::of([vec![program.into()], words].concat()));
                 }
@@ -63,7 +65,8 @@ pub fn run(arguments: &Arguments, places: Places) -> u8 {
 
 /// This command lets every key at every repository. So it must not stand in for a command that would have allowed less.
 fn overridden_access_rules() -> Option<String> {
-    let (accounts, uid) = (Accounts::read(), nix::unistd::geteuid().as_raw());
+    let accounts = Accounts::read();
+    let uid = nix::unistd::geteuid().as_raw();
     let account = accounts.iter().find(|account| account.uid == uid);
     // sshd sets both variables, also for an account that is not in /etc/passwd.
     let name =

@@ -28,7 +28,9 @@ pub struct Arguments {
 
 pub fn run(arguments: &Arguments, setup: &Setup, out: &mut impl Write) -> Result<u8> {
     let (plan, _) = setup.config.explain(&setup.machine());
-    plan.faults.iter().for_each(|fault| warn(fault.at(setup.config.path())));
+    for fault in &plan.faults {
+        warn(fault.at(setup.config.path()));
+    }
     let Some(plan) = plan.pool(arguments.pool) else {
         warn("the pack-objects pool is off: the config file has no [pack_objects_limiting]");
         return Ok(FAULTY);

@@ -36,9 +36,9 @@ pub fn run(arguments: &Arguments, setup: Setup, out: &mut impl Write) -> Result<
     }
     writeln!(out, "{}", view::machine(&snapshot))?;
     writeln!(out, "state in {}", fit(&text::printable(snapshot.state_dir.as_bytes()), 70).trim_end())?;
-    view::budgets(&snapshot, MOST_BALANCES)
-        .iter()
-        .try_for_each(|line| writeln!(out, "{}", wrap(line, "")))?;
+    for line in view::budgets(&snapshot, MOST_BALANCES) {
+        writeln!(out, "{}", wrap(&line, ""))?;
+    }
     let names = Names { has_classes: snapshot.classes.len() > 1 };
     for (name, pool) in view::pools(&snapshot) {
         let range =
@@ -96,9 +96,15 @@ fn print_holders(pool: &PoolView, names: &Names, out: &mut impl Write) -> io::Re
     }
     writeln!(out, "  {:<12} {:<7} {:>6} {:<14} {}", "ID", "STATE", "AGE", "SERVICE", names.heading())?;
     for work in pool.holders.iter().take(MOST_ROWS) {
-        let state = work.cost.filter(|_| work.state == "running").unwrap_or(work.state);
-        let state = if work.would_wait { "spared" } else { state };
-        let (age, service) = (text::seconds(work.seconds), fit(&work.service, 14));
+        let state = if work.would_wait {
+            "spared"
+        } else if work.state == "running" {
+            work.cost.unwrap_or(work.state)
+        } else {
+            work.state
+        };
+        let age = text::seconds(work.seconds);
+        let service = fit(&work.service, 14);
         writeln!(
             out,
             "  {:<12} {state:<7} {age:>6} {service} {}",
@@ -124,7 +130,8 @@ fn print_waiters(pool: &PoolView, names: &Names, out: &mut impl Write) -> io::Re
     )?;
     let groups = view::groups(pool.waiters.iter());
     for group in groups.iter().take(MOST_ROWS) {
-        let (age, cause) = (text::seconds(group.oldest_seconds), group.waiting_for.unwrap_or_default());
+        let age = text::seconds(group.oldest_seconds);
+        let cause = group.waiting_for.unwrap_or_default();
         let names = names.cells(group.class, group.client, group.repo, 35);
         writeln!(out, "  {:<12} {:>7} {age:>6} {cause:<14} {names}", group.ids[0], group.waiting)?;
     }

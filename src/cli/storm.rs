@@ -78,7 +78,9 @@ pub fn run(arguments: &Arguments, setup: &Setup, out: &mut impl Write) -> Result
     let heading = format!("{} clones", arguments.clients);
     writeln!(out, "\n{heading:<12} total time  mean time  packs at once  peak memory  failed  small fetch")?;
     for StormRow { name, clones, small_fetch } in rows {
-        let (total, mean, memory) = (clones.percentile(1.0), clones.mean(), text::size(clones.peak_memory));
+        let total = clones.percentile(1.0);
+        let mean = clones.mean();
+        let memory = text::size(clones.peak_memory);
         let counts = || clones.packs_at_once.iter().filter(|&&count| count > 0).map(|&count| count as f64);
         let packs = format!("{:.0} (most {:.0})", median(counts()).max(0.0), counts().fold(0.0, f64::max));
         writeln!(
@@ -121,7 +123,8 @@ struct StormRow {
 
 impl Storm<'_> {
     fn blow(&self, name: &'static str, access: &Access) -> Result<StormRow> {
-        let (folder, is_over) = (access.rig.path("clones"), AtomicBool::new(false));
+        let folder = access.rig.path("clones");
+        let is_over = AtomicBool::new(false);
         let herd = self.start_clones(access, &folder)?;
         let (clones, small_fetches) = std::thread::scope(|scope| {
             let developer = scope.spawn(|| {
@@ -148,9 +151,14 @@ impl Storm<'_> {
             clone.arg("--bare").arg(self.repo);
             herd.spawn(clone.arg(folder.join(number.to_string())).stderr(Stdio::piped()), |child| {
                 let mut said = Vec::new();
-                let _ = child.stderr.take().map(|mut stderr| stderr.read_to_end(&mut said));
+                if let Some(mut stderr) = child.stderr.take() {
+                    let _ = stderr.read_to_end(&mut said);
+                }
                 let failure = said.split(|&byte| byte == b'\n').find(|line| line.starts_with(b"fatal:"));
-                failure.inspect(|line| super::common::warn(String::from_utf8_lossy(line))).is_none()
+                if let Some(line) = failure {
+                    super::common::warn(String::from_utf8_lossy(line));
+                }
+                failure.is_none()
             })?;
         }
         Ok(herd)
@@ -158,14 +166,15 @@ impl Storm<'_> {
 
     /// Shows progress until every clone has ended.
     fn watch(&self, name: &str, mut herd: Herd) -> Result<HerdResult> {
-        let (started, terminal) = (Instant::now(), io::stderr().is_terminal());
-        let mut shown = Duration::ZERO;
+        let started = Instant::now();
+        let terminal = io::stderr().is_terminal();
+        let mut next_line_at = Duration::ZERO;
         loop {
             let building = herd.measure();
             let done = self.clients as usize - herd.remaining();
             let finished = done == self.clients as usize;
-            if terminal || finished || started.elapsed() >= shown {
-                shown = started.elapsed() + Duration::from_secs(2);
+            if terminal || finished || started.elapsed() >= next_line_at {
+                next_line_at = started.elapsed() + Duration::from_secs(2);
                 let end = if terminal && !finished { '\r' } else { '\n' };
                 write!(
                     io::stderr(),

@@ -30,7 +30,9 @@ impl Arguments {
             (TargetKind::Repo, &self.repo),
             (TargetKind::Agent, &self.agent),
         ];
-        patterns.into_iter().find_map(|(sort, pattern)| Some(Target { sort, pattern: pattern.as_deref()? }))
+        patterns
+            .into_iter()
+            .find_map(|(kind, pattern)| Some(Target { sort: kind, pattern: pattern.as_deref()? }))
     }
 }
 
@@ -57,5 +59,6 @@ pub fn repo(text: &str) -> Result<String, String> {
         || printable(text.trim_end_matches('/').as_bytes()),
         |path| glob::Pattern::escape(&path),
     );
-    pattern::check(&text).map_err(explain).map(|()| text)
+    pattern::check(&text).map_err(explain)?;
+    Ok(text)
 }

@@ -39,17 +39,19 @@ pub fn pause(snapshot: &Snapshot) -> Option<String> {
 
 pub fn blocks(snapshot: &Snapshot) -> Vec<String> {
     const MOST: usize = 5;
-    let lines = snapshot.blocks.iter().rev().take(MOST).map(|block| {
+    let mut lines = Vec::new();
+    for block in snapshot.blocks.iter().rev().take(MOST) {
         let end = block.remaining_seconds.map_or("until `git-throttle unblock`".into(), |left| {
             format!("for {} more", text::seconds(left))
         });
         let why = if block.reason.is_empty() { String::new() } else { format!(": {}", block.reason) };
-        format!("BLOCKED: {} {} {end}{why}", <&str>::from(block.sort), block.pattern)
-    });
+        lines.push(format!("BLOCKED: {} {} {end}{why}", <&str>::from(block.sort), block.pattern));
+    }
     let more = snapshot.blocks.len().saturating_sub(MOST);
+    if more > 0 {
+        lines.push(format!("BLOCKED: {more} more; see `git-throttle status --json`"));
+    }
     lines
-        .chain((more > 0).then(|| format!("BLOCKED: {more} more; see `git-throttle status --json`")))
-        .collect()
 }
 
 /// A line for each of the `most` emptiest balances of each class that has a budget.
@@ -74,11 +76,11 @@ pub fn budgets(snapshot: &Snapshot, most: usize) -> Vec<String> {
     lines
 }
 
-/// `None` while it is `enforce`.
+/// `None` while the mode is `enforce`.
 pub fn mode(snapshot: &Snapshot) -> Option<String> {
     let sum = |count: fn(&PoolView) -> u64| snapshot.pools.values().map(count).sum::<u64>();
-    let (wait, refuse) =
-        (sum(|pool| pool.interventions.would_wait), sum(|pool| pool.interventions.would_refuse));
+    let wait = sum(|pool| pool.interventions.would_wait);
+    let refuse = sum(|pool| pool.interventions.would_refuse);
     match snapshot.mode {
         "observe" => {
             Some(format!("OBSERVING only: {wait} would have waited, and {refuse} would have been refused"))
@@ -90,25 +92,23 @@ pub fn mode(snapshot: &Snapshot) -> Option<String> {
 
 /// What an operator must not overlook.
 pub fn alarms(snapshot: &Snapshot) -> Vec<String> {
-    let faults = (snapshot.config_faults > 0)
-        .then(|| "The config file has faults: see `git-throttle config`".to_owned());
-    let unthrottled = (snapshot.unthrottled > 0).then(|| {
-        format!(
+    let mut alarms = Vec::new();
+    alarms.extend(mode(snapshot));
+    alarms.extend(pause(snapshot));
+    alarms.extend(blocks(snapshot));
+    if snapshot.config_differs {
+        alarms.push("Clients read another config file, so their limits may differ from these".to_owned());
+    }
+    if snapshot.config_faults > 0 {
+        alarms.push("The config file has faults: see `git-throttle config`".to_owned());
+    }
+    if snapshot.unthrottled > 0 {
+        alarms.push(format!(
             "{} operations have run unthrottled after a fault: see `git-throttle doctor`",
             snapshot.unthrottled
-        )
-    });
-    let differs = snapshot
-        .config_differs
-        .then(|| "Clients read another config file, so their limits may differ from these".to_owned());
-    mode(snapshot)
-        .into_iter()
-        .chain(pause(snapshot))
-        .chain(blocks(snapshot))
-        .chain(differs)
-        .chain(faults)
-        .chain(unthrottled)
-        .collect()
+        ));
+    }
+    alarms
 }
 
 /// The work of one client on one repository, or the like.
@@ -140,11 +140,11 @@ pub fn groups<'a>(work: impl Iterator<Item = &'a Work>) -> Vec<Group<'a>> {
             ..Group::default()
         });
         group.ids.push(&work.id);
-        *match work.state {
-            "waiting" => &mut group.waiting,
-            "stalled" => &mut group.stalled,
-            _ => &mut group.running,
-        } += 1;
+        match work.state {
+            "waiting" => group.waiting += 1,
+            "stalled" => group.stalled += 1,
+            _ => group.running += 1,
+        }
         group.oldest_seconds = group.oldest_seconds.max(work.seconds);
         group.cpu_seconds += work.cpu_seconds.unwrap_or(0.0);
         group.memory_bytes += work.memory_bytes.unwrap_or(0);

@@ -17,9 +17,9 @@ use crate::pool::{Connection, Setup};
 use crate::text;
 
 pub struct Blocked {
-    /// How many operations that it covers are running.
+    /// How many operations that the block covers are running.
     pub running: usize,
-    /// Whether it will outlast a reboot.
+    /// An error says why the block will not outlast a reboot.
     pub is_kept: Result<()>,
 }
 
@@ -40,24 +40,28 @@ pub fn block(
     let is_kept = written.and_then(|()| orders.ensure_disk_is_seen());
     let why = if reason.is_empty() { String::new() } else { format!(": {reason}") };
     connection.setup.log().command("block", &format!("blocked {target} {}{why}", describe_end(length)));
-    Ok(Blocked { running: block_waiters(connection, |requester| target.covers(requester))?, is_kept })
+    let running = block_waiters(connection, |requester| target.covers(requester))?;
+    Ok(Blocked { running, is_kept })
 }
 
-/// Why `target` would not match the requests that it is likely to be meant for, as far as those so far show.
+/// Why `target` may miss the requests that it is meant for, to judge by the requests that the pool has seen so far.
 pub fn doubt(connection: &Connection, target: Target) -> Option<String> {
     let ways = &connection.files.table.header.ways;
     let has_had = |sign: fn(&WaySeen) -> u8| ways.iter().any(|way| sign(way) != 0);
     let has_seen_any = ways.iter().any(|way| way.count > 0);
-    let is_behind_gitea = || match has_seen_any {
-        true => ways[Way::Gitea as usize].lacked_address != 0,
-        false => servers::find().iter().any(|server| server.sort == servers::Software::Gitea),
+    let is_behind_gitea = || {
+        if has_seen_any {
+            ways[Way::Gitea as usize].lacked_address != 0
+        } else {
+            servers::find().iter().any(|server| server.sort == servers::Software::Gitea)
+        }
     };
     let is_an_address = range(target.pattern).is_some();
     let could_match_an_address =
         target.pattern.bytes().all(|byte| byte.is_ascii_hexdigit() || b".:/*?[]-".contains(&byte));
     let is_an_account = || Accounts::read().iter().any(|account| matches(target.pattern, account.name));
     let is_one_path = target.pattern.starts_with('/') && !target.pattern.contains(['*', '?', '[']);
-    let exists = |ending: &&str| Path::new(&[target.pattern, ending].concat()).exists();
+    let exists_with = |ending: &str| Path::new(&[target.pattern, ending].concat()).exists();
     let cause = match target.sort {
         TargetKind::Client if is_an_address && is_behind_gitea() => {
             "Gitea passes no address on over HTTP, so this block matches none of those requests; block the repository, or \
@@ -80,7 +84,7 @@ pub fn doubt(connection: &Connection, target: Target) -> Option<String> {
         TargetKind::Agent if has_seen_any && !has_had(|way| way.had_agent) => {
             "no request to this server has had a user agent, which only HTTP sends, so this block may match nobody"
         }
-        TargetKind::Repo if is_one_path && !["", ".git"].iter().any(exists) => {
+        TargetKind::Repo if is_one_path && !exists_with("") && !exists_with(".git") => {
             "there is no repository at that path, so this block may match nobody"
         }
         _ => return None,
@@ -88,7 +92,7 @@ pub fn doubt(connection: &Connection, target: Target) -> Option<String> {
     Some(cause.into())
 }
 
-/// Lifts the block of `target`, or with none every block. Returns how many there were.
+/// Lifts the block of `target`, or every block if there is no `target`. Returns how many blocks it lifted.
 pub fn unblock(setup: &Setup, target: Option<Target>) -> Result<usize> {
     let connection = Connection::open_existing(setup)?;
     let orders = Orders { setup, state: connection.as_ref().map(Connection::folder) };
@@ -98,7 +102,9 @@ pub fn unblock(setup: &Setup, target: Option<Target>) -> Result<usize> {
         let what = target.map_or_else(|| format!("all {lifted}"), |target| target.to_string());
         setup.log().command("unblock", &format!("unblocked {what}"));
     }
-    if Blocks::read(Orders { setup, state: None }).iter().any(|block| is_lifted(&block.target)) {
+    let is_still_on_disk =
+        Blocks::read(Orders { setup, state: None }).iter().any(|block| is_lifted(&block.target));
+    if is_still_on_disk {
         written.context("it is lifted, but would be back after a reboot")?;
     }
     Ok(lifted)

@@ -46,11 +46,12 @@ fn find(
     transaction: &Transaction,
     is_wanted: impl Fn(OperationId, &Requester) -> bool,
 ) -> io::Result<BTreeMap<OperationId, LiveOperation>> {
-    let (accounts, labels) =
-        (Accounts::read(), Label::read_all(transaction.folder, transaction.seats.count()));
+    let accounts = Accounts::read();
+    let labels = Label::read_all(transaction.folder, transaction.seats.count());
     let mut found: BTreeMap<OperationId, LiveOperation> = BTreeMap::new();
     for (seat, entry) in transaction.seats.iter().filter(|(seat, entry)| labels[*seat].is_of(entry)) {
-        let (id, requester) = (labels[seat].operation(), labels[seat].requester(&accounts));
+        let id = labels[seat].operation();
+        let requester = labels[seat].requester(&accounts);
         if is_wanted(id, &requester)
             && !entry.is_dismissed()
             && is_alive(entry, transaction.tickets, transaction.folder)?
@@ -61,7 +62,7 @@ fn find(
     Ok(found)
 }
 
-/// Has whichever of `seats` wait refuse their own clients. Returns whether any did.
+/// Tells the waiters among `seats` to refuse their own clients. Returns whether there was such a waiter.
 fn dismiss(transaction: &mut Transaction, seats: &[usize], reason: RefuseReason) -> io::Result<bool> {
     let mut any = false;
     for &seat in seats {
@@ -73,14 +74,16 @@ fn dismiss(transaction: &mut Transaction, seats: &[usize], reason: RefuseReason)
     Ok(any)
 }
 
-/// Refuses the waiters that a new block covers, and returns how many operations of it go on running.
+/// Refuses the waiters that a new block covers, and returns how many of the operations that it covers go on running.
 pub fn block_waiters(connection: &mut Connection, is_blocked: impl Fn(&Requester) -> bool) -> Result<usize> {
     connection.administer(|transaction| {
-        let found = find(transaction, |_, requester| is_blocked(requester))?;
-        found
-            .values()
-            .map(|found| Ok(usize::from(!dismiss(transaction, &found.seats, RefuseReason::Blocked)?)))
-            .sum()
+        let mut running = 0;
+        for operation in find(transaction, |_, requester| is_blocked(requester))?.values() {
+            if !dismiss(transaction, &operation.seats, RefuseReason::Blocked)? {
+                running += 1;
+            }
+        }
+        Ok(running)
     })
 }
 
@@ -95,10 +98,10 @@ pub fn cancel(
             else {
                 continue;
             };
-            // A builder goes on for others who wait for its pack. This tells it not to go on for nobody.
-            for builder in seats.iter().map(|&seat| transaction.seats[seat]) {
-                if builder.stage == Stage::BuildCached {
-                    transaction.note(builder.id, |notes| notes.note_end(End::Cancelled));
+            // A builder goes on for others who wait for its pack. The note tells it not to go on for nobody.
+            for entry in seats.iter().map(|&seat| transaction.seats[seat]) {
+                if entry.stage == Stage::BuildCached {
+                    transaction.note(entry.id, |notes| notes.note_end(End::Cancelled));
                 }
             }
             let has_lost_its_client = first.stage == Stage::BuildCached
@@ -119,7 +122,9 @@ pub fn cancel(
     for batch in running.chunks(AT_ONCE) {
         let holders: Vec<Entry> = batch.iter().map(|&(.., holder)| holder).collect();
         for ((id, requester, _), fate) in batch.iter().zip(end(connection, &holders, Cause::Cancelled)?) {
-            cancelled.extend(fate.map(|fate| Cancelled { id: *id, requester: requester.clone(), fate }));
+            if let Some(fate) = fate {
+                cancelled.push(Cancelled { id: *id, requester: requester.clone(), fate });
+            }
         }
     }
     for work in &cancelled {

@@ -1,8 +1,8 @@
 //! Erasing a client from all that is stored.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use nix::fcntl::OFlag;
 
 use crate::history::{self, erase_lines};
@@ -21,11 +21,11 @@ use crate::sys::trust::Place;
 pub struct Forgotten {
     pub records: u64,
     pub log_lines: u64,
-    /// Its operations that run or wait. Each will leave a record.
+    /// How many of the client's operations run or wait. Each will leave a record.
     pub running: usize,
-    /// The patterns of the blocks that name it.
+    /// The patterns of the blocks that name the client.
     pub blocks: Vec<String>,
-    /// Each place that may still have its name, and why.
+    /// Each place that may still have the client's name, and why.
     pub failures: Vec<String>,
 }
 
@@ -44,23 +44,25 @@ pub fn forget(setup: &Setup, pattern: &str) -> Forgotten {
             }
         }
     }
-    for log in setup.config.general.log.iter().flat_map(|log| with_rotated(log)) {
-        match forget_log(&log, &is_theirs) {
-            Ok(lines) => forgotten.log_lines += lines,
-            Err(error) => forgotten.failures.push(format!("{}: {error:#}", log.display())),
+    if let Some(current_log) = &setup.config.general.log {
+        for log in with_rotated(current_log) {
+            match forget_log(&log, &is_theirs) {
+                Ok(lines) => forgotten.log_lines += lines,
+                Err(error) => forgotten.failures.push(format!("{}: {error:#}", log.display())),
+            }
         }
     }
     let state = Folder::open(&setup.state_dir).ok().flatten();
     let blocks = Blocks::read(Orders { setup, state: state.as_ref() });
-    let targets = blocks.iter().map(|block| block.target);
-    let naming = targets.filter(|target| {
-        target.sort == TargetKind::Client && (target.pattern == pattern || is_theirs(target.pattern))
-    });
-    forgotten.blocks = naming.map(|target| target.pattern.to_owned()).collect();
+    for target in blocks.iter().map(|block| block.target) {
+        if target.sort == TargetKind::Client && (target.pattern == pattern || is_theirs(target.pattern)) {
+            forgotten.blocks.push(target.pattern.to_owned());
+        }
+    }
     forgotten
 }
 
-/// Returns how many of its operations are still there.
+/// Erases the client from the state folder. Returns how many of the client's operations still run or wait.
 fn forget_state(setup: &Setup, is_theirs: &dyn Fn(&str) -> bool) -> Result<usize> {
     let Some(mut connection) = Connection::open_if_there(setup)? else { return Ok(0) };
     // What has ended goes into the history first, and is erased there.
@@ -68,17 +70,21 @@ fn forget_state(setup: &Setup, is_theirs: &dyn Fn(&str) -> bool) -> Result<usize
         accounting::record_ended(&mut connection, &Default::default())?;
     }
     Balances::erase(connection.folder(), is_theirs)?;
-    let users = Accounts::read();
+    let accounts = Accounts::read();
     connection.administer(|transaction| {
         transaction.reap_all(|_| true)?;
         let mut running = 0;
         for (seat, label) in Label::read_file(transaction.folder).into_iter().enumerate() {
-            let client = label.requester(&users).client;
+            let client = label.requester(&accounts).client;
             if label.is_unnamed() || !is_theirs(&client) {
                 continue;
             }
-            let entry = (seat < transaction.seats.count()).then(|| transaction.seats.get(seat)).flatten();
-            if entry.is_some_and(|entry| label.is_of(entry) && !entry.is_dismissed()) {
+            let is_live = seat < transaction.seats.count()
+                && transaction
+                    .seats
+                    .get(seat)
+                    .is_some_and(|entry| label.is_of(entry) && !entry.is_dismissed());
+            if is_live {
                 running += 1;
             } else {
                 Label::erase(transaction.folder, seat)?;
@@ -89,15 +95,16 @@ fn forget_state(setup: &Setup, is_theirs: &dyn Fn(&str) -> bool) -> Result<usize
     })
 }
 
-/// This pool's. If no pool was named, also every other that this account can reach.
+/// This pool's history folder. If no pool or config file was named, also every other that this account can reach.
 fn histories(setup: &Setup, failures: &mut Vec<String>) -> Vec<Folder> {
     let is_about_the_host = setup.places.are_the_hosts();
     let mut folders =
         if is_about_the_host { var_tmp::all_accounts_folders(HISTORY_NAME) } else { Vec::new() };
-    let is_shared_within_reach = is_about_the_host && nix::unistd::geteuid().is_root();
-    for path in
-        [Some(setup.history().path), is_shared_within_reach.then(|| SYSTEM_HISTORY.into())].iter().flatten()
-    {
+    let mut paths = vec![setup.history().path];
+    if is_about_the_host && nix::unistd::geteuid().is_root() {
+        paths.push(SYSTEM_HISTORY.into());
+    }
+    for path in &paths {
         match Folder::open(path) {
             Ok(found) => folders.extend(found),
             Err(error) => failures.push(format!("{error:#}")),
@@ -107,17 +114,22 @@ fn histories(setup: &Setup, failures: &mut Vec<String>) -> Vec<Folder> {
 }
 
 /// The log, and the older ones that logrotate has left beside it.
-fn with_rotated(log: &Path) -> Vec<std::path::PathBuf> {
+fn with_rotated(log: &Path) -> Vec<PathBuf> {
     let pattern = glob::Pattern::escape(&log.to_string_lossy()) + "[.-][0-9]*";
     let rotated = glob::glob(&pattern).into_iter().flatten().flatten();
-    [log.to_owned()].into_iter().filter(|log| log.exists()).chain(rotated).collect()
+    let mut logs = Vec::new();
+    if log.exists() {
+        logs.push(log.to_owned());
+    }
+    logs.extend(rotated);
+    logs
 }
 
 fn forget_log(log: &Path, is_theirs: &dyn Fn(&str) -> bool) -> Result<u64> {
     let is_compressed =
         log.extension().is_some_and(|ending| ["gz", "xz", "zst", "bz2"].iter().any(|known| ending == *known));
-    anyhow::ensure!(!is_compressed, "it is compressed");
-    anyhow::ensure!(log.metadata()?.is_file(), "it is no file");
+    ensure!(!is_compressed, "it is compressed");
+    ensure!(log.metadata()?.is_file(), "it is no file");
     let file = Place::behind(log)?.open(OFlag::O_RDWR, 0).context("cannot open it")?;
     Ok(erase_lines(&file, is_theirs)?)
 }

@@ -13,12 +13,11 @@ use crate::log::ledger::Ledger;
 use crate::policy::entry::{Entry, Flags};
 use crate::policy::operation::Way;
 use crate::policy::pool::Pool;
-use crate::pool::Connection;
-use crate::pool::Setup;
 use crate::pool::orders::Orders;
 use crate::pool::pauses::{Owner, Pause, Pauses, Phase};
 use crate::pool::store::labels::Label;
 use crate::pool::store::writers;
+use crate::pool::{Connection, Setup};
 use crate::sys::clock::Moment;
 use crate::text::{self, fingerprint, printable};
 
@@ -28,7 +27,7 @@ struct Running {
     description: String,
 }
 
-/// What is left once nothing can write.
+/// The work that still runs once nothing can write.
 pub struct Readers {
     pub descriptions: Vec<String>,
     /// Changes whenever one of them does anything.
@@ -40,18 +39,19 @@ pub struct OwnPause {
     connection: Connection,
     pause: Pause,
     locks: Vec<File>,
-    /// How often `on_error` had let work through when it began.
+    /// How often `on_error` had let work through when the pause began.
     let_through: u64,
 }
 
 impl OwnPause {
-    /// If it `is_tied` to this process, it ends with it. The inner error is why it would not outlast the state folder.
+    /// A pause that `is_tied` ends with this process. The inner error says why the pause would not outlast the state folder.
     pub fn begin(
         connection: Connection,
         length: Option<Duration>,
         is_tied: bool,
     ) -> Result<(Self, Result<()>)> {
-        let (setup, pid) = (&connection.setup, std::process::id());
+        let setup = &connection.setup;
+        let pid = std::process::id();
         let pause = Pause {
             boot: setup.host().boot(),
             since: Moment::now().0,
@@ -118,17 +118,16 @@ impl OwnPause {
         }
         ensure_enforced(&self.connection.setup)?;
         self.connection.files.table.read_header()?;
-        let (setup, header) = (&self.connection.setup, &self.connection.files.table.header);
+        let header = &self.connection.files.table.header;
         ensure!(
             !self.connection.config_differs() || header.is_unenforced == 0,
             "clients read another config file, whose mode holds nothing back"
         );
-        let has_seen = |way: Way| header.ways[way as usize].count > 0;
-        let is_by_hook_alone = has_seen(Way::Hook)
-            && Way::all().all(|way| matches!(way, Way::Hook | Way::Run) || !has_seen(way));
+        let is_by_hook_alone = self.has_seen(Way::Hook)
+            && Way::all().all(|way| matches!(way, Way::Hook | Way::Run) || !self.has_seen(way));
         ensure!(!is_by_hook_alone, "only the pack hook is in use here, and pushes do not pass through that");
         ensure!(
-            Ledger::of(&setup.state_dir).let_through() == self.let_through,
+            Ledger::of(&self.setup().state_dir).let_through() == self.let_through,
             "work has run unthrottled after a fault; the log has the cause"
         );
         let pauses = Pauses::read(self.connection.orders());
@@ -165,12 +164,15 @@ impl OwnPause {
         })
     }
 
-    /// Whether anything may still write, and the words for as much of that as can be seen.
+    /// Describes the writers that this account can see, which may be none of them. `None` if nothing may write any more.
     fn writers(&mut self) -> Result<Option<Vec<String>>> {
         let running = self.running()?.into_iter().filter(|work| work.entry.is(Flags::WRITES));
         let operations: Vec<String> = running.map(|work| work.description).collect();
-        if !operations.is_empty() || !writers::any(self.connection.folder())? {
-            return Ok(Some(operations).filter(|operations| !operations.is_empty()));
+        if !operations.is_empty() {
+            return Ok(Some(operations));
+        }
+        if !writers::any(self.connection.folder())? {
+            return Ok(None);
         }
         self.enter(Phase::AwaitingJobs)?;
         let describe = |pid: u32| {
@@ -195,9 +197,10 @@ impl OwnPause {
     }
 
     fn enter(&mut self, phase: Phase) -> Result<()> {
-        if std::mem::replace(&mut self.pause.phase, phase) == phase {
+        if self.pause.phase == phase {
             return Ok(());
         }
+        self.pause.phase = phase;
         let own = self.pause;
         self.change(|pauses| {
             if let Some(pause) = pauses.iter_mut().find(|pause| pause.since == own.since) {
@@ -208,7 +211,8 @@ impl OwnPause {
     }
 
     pub fn readers(&mut self) -> Result<Readers> {
-        let (running, mut reader) = (self.running()?, ActivityReader::default());
+        let running = self.running()?;
+        let mut reader = ActivityReader::default();
         let sign = |work: &Running| {
             let activity = self.connection.files.root_process(&work.entry).and_then(|root| reader.read(root));
             [work.entry.id, activity.map_or(0, |activity| activity.activity.into())]
@@ -231,7 +235,8 @@ pub fn ensure_enforced(setup: &Setup) -> Result<()> {
 pub fn resume(setup: &Setup) -> Result<(usize, Vec<Owner>)> {
     let mut connection = Connection::open_existing(setup)?;
     let orders = Orders { setup, state: connection.as_ref().map(Connection::folder) };
-    let (mut ended, mut owners) = (0, Vec::new());
+    let mut ended = 0;
+    let mut owners = Vec::new();
     let kept = Pauses::change(orders, |pauses| {
         ended = pauses.extract_if(.., |pause| pause.owner.is_none()).count();
         owners = pauses.iter().filter_map(|pause| pause.owner).collect();
@@ -242,5 +247,8 @@ pub fn resume(setup: &Setup) -> Result<(usize, Vec<Owner>)> {
     setup.log().command("resume", &format!("ended {ended} pauses"));
     // A stale copy on disk would bring the pause back with the next state folder.
     let is_stale = Pauses::read(Orders { setup, state: None }).0.iter().any(|pause| pause.owner.is_none());
-    if is_stale { kept.map(|()| (ended, owners)) } else { Ok((ended, owners)) }
+    if is_stale {
+        kept?;
+    }
+    Ok((ended, owners))
 }

@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use anyhow::Result;
+use bytemuck::Zeroable;
 use serde::Serialize;
 use strum::VariantNames;
 
@@ -26,9 +27,6 @@ use crate::policy::pool::Pool;
 use crate::policy::rules::reported;
 use crate::policy::seats::Seats;
 use crate::policy::table::{Interventions, RefuseReason};
-use crate::pool::Connection;
-use crate::pool::Setup;
-use crate::pool::accounting;
 use crate::pool::blocks::{Block, Blocks, TargetKind};
 use crate::pool::monitor::sampler::{self, Caller};
 use crate::pool::orders::Orders;
@@ -36,9 +34,9 @@ use crate::pool::pauses::Pauses;
 use crate::pool::store::files::{Files, is_alive};
 use crate::pool::store::header::{CacheCounters, Header, SeedCounters};
 use crate::pool::store::labels::Label;
+use crate::pool::{Connection, Setup, accounting};
 use crate::sys::clock::Moment;
 use crate::text::printable;
-use bytemuck::Zeroable;
 
 #[derive(Clone, Debug, Serialize)]
 pub struct Snapshot {
@@ -99,10 +97,10 @@ pub struct WayView {
 
 #[derive(Clone, Debug, Serialize)]
 pub struct PoolView {
-    /// The one in force after any fallback, and why it is.
+    /// The strategy in force after any fallback, and the reason for it.
     pub strategy: &'static str,
     pub basis: &'static str,
-    /// With those of `lent` that fit under the maximum; 0 is no limit.
+    /// It includes as many of the `lent` tickets as fit under the maximum; 0 is no limit.
     pub limit: u32,
     pub min: u32,
     pub max: u32,
@@ -164,7 +162,8 @@ pub struct Observer {
     connection: Option<Connection>,
     /// Whether to add up each holder's CPU and memory.
     with_usage: bool,
-    /// Whether to record what has ended unseen, so that the totals have it. Only with the clients' config.
+    /// Whether to record what has ended unseen, so that the totals have it. That is done only if this process reads the
+    /// same config file as the clients.
     pub records_ended: bool,
 }
 
@@ -223,7 +222,8 @@ impl Observer {
 }
 
 fn live_work(files: &Files, now: Moment, with_usage: bool) -> Result<Vec<(Entry, Work)>> {
-    let (accounts, labels) = (Accounts::read(), Label::read_all(&files.folder, files.table.seats.count()));
+    let accounts = Accounts::read();
+    let labels = Label::read_all(&files.folder, files.table.seats.count());
     let mut live = Vec::new();
     for (seat, entry) in files.table.seats.iter() {
         let state = match entry.state {
@@ -250,15 +250,17 @@ fn live_work(files: &Files, now: Moment, with_usage: bool) -> Result<Vec<(Entry,
         } else {
             ["unknown", "unknown", "unknown", "", class::DEFAULT].map(str::to_owned)
         };
-        let usage =
-            (with_usage && entry.holds_lock()).then(|| process::usage(files.root_process(entry)?)).flatten();
+        let usage = if with_usage && entry.holds_lock() {
+            files.root_process(entry).and_then(process::usage)
+        } else {
+            None
+        };
         let (cpu_seconds, memory_bytes) = usage.map(|usage| (usage.cpu_seconds, usage.memory_bytes)).unzip();
-        let (pid, seconds) = (entry.pid, now.since(entry.since).as_secs_f64());
         live.push((
             *entry,
             Work {
                 id,
-                pid,
+                pid: entry.pid,
                 service,
                 client,
                 repo,
@@ -266,7 +268,7 @@ fn live_work(files: &Files, now: Moment, with_usage: bool) -> Result<Vec<(Entry,
                 state,
                 would_wait: entry.is(Flags::WOULD_WAIT),
                 cost: None,
-                seconds,
+                seconds: now.since(entry.since).as_secs_f64(),
                 waiting_for: None,
                 cpu_seconds,
                 memory_bytes,
@@ -284,12 +286,15 @@ fn assemble(
     work: Vec<(Entry, Work)>,
     now: Moment,
 ) -> Snapshot {
-    let (state_dir, classes) = (&orders.setup.state_dir, orders.setup.config.classes(None));
+    let state_dir = &orders.setup.state_dir;
+    let classes = orders.setup.config.classes(None);
     let pauses = Pauses::read(orders);
     header.shared.pause = pauses.as_one();
     header.conform(plan);
     let mut seats = Seats::default();
-    work.iter().for_each(|&(entry, _)| seats.load(Some(entry)));
+    for &(entry, _) in &work {
+        seats.load(Some(entry));
+    }
     let view = |(pool, plan): (Pool, &PoolPlan)| {
         let buckets = Buckets::new(pool, &plan.rules, &header.shared, &seats, now);
         let mut own: Vec<&(Entry, Work)> = work.iter().filter(|(entry, _)| entry.pool == pool).collect();
@@ -344,12 +349,12 @@ fn assemble(
 }
 
 fn block_view(block: Block) -> BlockView {
-    let remaining = Some(block.remaining()).filter(|&left| left != Duration::MAX);
+    let left = block.remaining();
     BlockView {
         sort: block.target.sort,
         pattern: printable(block.target.pattern.as_bytes()),
         reason: printable(block.reason.as_bytes()),
-        remaining_seconds: remaining.map(|left| left.as_secs_f64()),
+        remaining_seconds: (left != Duration::MAX).then_some(left.as_secs_f64()),
     }
 }
 
@@ -360,16 +365,20 @@ fn pool_view(
     buckets: &Buckets,
     work: &[&(Entry, Work)],
 ) -> PoolView {
-    let (shared, mut pool_state) = (&header.shared, header.shared.pools[pool]);
-    let state = pool_state.counters;
+    let shared = &header.shared;
+    let mut pool_state = shared.pools[pool];
+    let counters = pool_state.counters;
     let is_lent = |entry: &Entry| entry.is(Flags::LENT) && !buckets.level(shared, entry).is_heavy();
     let (mut holders, mut waiters) = (Vec::new(), Vec::new());
     for (entry, work) in work {
-        let cost = match () {
-            () if plan.rules.by_use.is_none() => None,
-            () if entry.is_idle() => Some("idle"),
-            () if buckets.level(shared, entry).is_heavy() => Some("heavy"),
-            () => is_lent(entry).then_some("small"),
+        let cost = if plan.rules.by_use.is_none() {
+            None
+        } else if entry.is_idle() {
+            Some("idle")
+        } else if buckets.level(shared, entry).is_heavy() {
+            Some("heavy")
+        } else {
+            is_lent(entry).then_some("small")
         };
         if entry.is_queued() {
             let reason = buckets.obstacle(shared, entry).unwrap_or(WaitReason::Turn);
@@ -385,7 +394,7 @@ fn pool_view(
     let refusals = [RefuseReason::QueueFull, RefuseReason::Timeout]
         .map(|reason| (reason.into(), *pool_state.refused(reason)));
     let (min, max) = plan.rules.strategy.range();
-    let waits = state.waits.iter().scan(0, |sum, count| {
+    let waits = counters.waits.iter().scan(0, |sum, count| {
         *sum += count;
         Some(*sum)
     });
@@ -406,15 +415,15 @@ fn pool_view(
         stalled: holders.len() - running,
         queued: waiters.len(),
         queue_max: plan.rules.queue_max,
-        admitted: state.admitted,
+        admitted: counters.admitted,
         refused: refusals.iter().map(|(_, count)| count).sum(),
         refused_by_reason: refusals.into(),
-        departed: state.departed,
-        killed: state.killed,
+        departed: counters.departed,
+        killed: counters.killed,
         interventions: pool_state.interventions,
-        backoffs: Signal::VARIANTS.iter().copied().zip(state.backoffs).collect(),
+        backoffs: Signal::VARIANTS.iter().copied().zip(counters.backoffs).collect(),
         wait_histogram: waits.collect(),
-        wait_seconds: state.waited_micros as f64 / 1e6,
+        wait_seconds: counters.waited_micros as f64 / 1e6,
         holders,
         waiters,
     }

@@ -53,7 +53,8 @@ fn connect(mut command: Command, input: &[u8], stop: &AtomicBool) -> Result<u64>
         command.env("GIT_PROTOCOL", "version=2").stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
     let mut requests = server.stdin.take().context("no pipe")?;
     let mut reply = server.stdout.take().context("no pipe")?;
-    let (mut buffer, mut bytes) = (vec![0; 65536], 0);
+    let mut buffer = vec![0; 65536];
+    let mut bytes = 0;
     std::thread::scope(|scope| {
         // The last flush says goodbye.
         scope.spawn(|| requests.write_all(&[input, b"0000"].concat()));

@@ -6,7 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use strum::{IntoStaticStr, VariantArray};
 
 use super::ci_jobs::{Connections, last_commits};
@@ -76,7 +76,8 @@ impl<'a> Site<'a> {
         let mut commits = last_commits(&rig.git, source, count + 1)?;
         ensure!(commits.len() > 1, "{} has too few commits", source.display());
         let start = commits.remove(0);
-        let (repo, branch) = (rig.path(name), ask(&["symbolic-ref", "HEAD"])?);
+        let repo = rig.path(name);
+        let branch = ask(&["symbolic-ref", "HEAD"])?;
         let hash = format!("--object-format={}", ask(&["rev-parse", "--show-object-format"])?);
         git(&rig.git, &rig.path(""), &["init", "-q", "--bare", &hash, name])?;
 
@@ -125,11 +126,12 @@ impl<'a> Site<'a> {
                 &["remote", "add", "origin", &format!("file://{}", self.repo.display())],
             )?;
         }
-        // Unless the client goes on from its pack, none need be built.
+        // No pack need be built, unless a later command of the client uses it.
         let needs_its_pack = is_kept || job.fetches_again_to_check_out();
         let hook = if needs_its_pack { "" } else { "-c uploadpack.packObjectsHook=false" };
         let quoted = |path: &Path| String::from_utf8_lossy(&quote(path.as_os_str().as_bytes())).into_owned();
-        let (folder, program) = (quoted(tapes.path()), quoted(&self.rig.git));
+        let folder = quoted(tapes.path());
+        let program = quoted(&self.rig.git);
         let recorder = format!(
             "remote.origin.uploadpack=tape={folder}/$(($(ls {folder} | grep -c '[0-9]') + 1)); \
              mkfifo {folder}/fifo; exec 3<&0; tee \"$tape\" <&3 >{folder}/fifo & \
@@ -148,7 +150,7 @@ impl<'a> Site<'a> {
         }
         let connections: Connections =
             (1..).map_while(|number| fs::read(tapes.path().join(number.to_string())).ok()).collect();
-        connections.first().context("the job has sent nothing")?;
+        ensure!(!connections.is_empty(), "the job has sent nothing");
         Ok(connections)
     }
 }

@@ -20,7 +20,7 @@ pub fn end_family(client: u32) {
 
 struct Member {
     pid: u32,
-    /// Gives the time that it took, or `None` if it failed.
+    /// Gives the time that the client took, or `None` if the client failed.
     thread: JoinHandle<Option<Duration>>,
 }
 
@@ -115,7 +115,9 @@ impl Herd {
 
     /// Ends the clients that are still at work.
     pub fn stop(&self) {
-        self.active().for_each(end_family);
+        for client in self.active() {
+            end_family(client);
+        }
     }
 
     /// Waits for every client.

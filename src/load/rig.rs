@@ -40,7 +40,7 @@ impl Rig {
         self.states.path().join(pool)
     }
 
-    /// Where the pool called `pool` has what it keeps on disk.
+    /// Where the pool called `pool` keeps its files on disk.
     pub fn files(&self, pool: &str) -> PathBuf {
         let folder = self.path(&format!("{pool}.files"));
         let _ = std::fs::create_dir(&folder);

@@ -61,7 +61,8 @@ pub fn make_pushed(program: &Path, source: &Path, server: &Path, style: Style, c
 pub fn make_project(program: &Path, folder: &Path, commits: u32) -> Result<()> {
     import(program, folder, "sha1", 0, |out| edited_history(out, Style::Usual, commits))?;
     for back in (100..commits).step_by(100) {
-        let (name, commit) = (format!("v{}", (commits - back) / 100), format!("main~{back}"));
+        let name = format!("v{}", (commits - back) / 100);
+        let commit = format!("main~{back}");
         let tagger = ["-c", "user.name=Sample", "-c", "user.email=sample@example.com"];
         git(program, folder, &[&tagger[..], &["tag", "--no-sign", "-m", &name, &name, &commit]].concat())?;
     }
@@ -89,7 +90,8 @@ fn import(
 }
 
 fn begin_commit(out: &mut impl Write, number: u32) -> io::Result<()> {
-    let (date, message) = (1_500_000_000 + number * 600, format!("Change {number}"));
+    let date = 1_500_000_000 + number * 600;
+    let message = format!("Change {number}");
     writeln!(out, "commit refs/heads/main\ncommitter Sample <sample@example.com> {date} +0000")?;
     writeln!(out, "data {}\n{message}", message.len())
 }
@@ -110,7 +112,8 @@ fn edited_history(mut out: impl Write, style: Style, commits: u32) -> io::Result
             (0..3).map(|_| random.usize(..EDITED_FILES)).collect()
         };
         for file in edited {
-            for _ in 0..if number == 0 { random.u32(20..400) } else { 2 } {
+            let new_lines = if number == 0 { random.u32(20..400) } else { 2 };
+            for _ in 0..new_lines {
                 let word = |_| {
                     let rank = match style {
                         Style::Dense => random.usize(..words.len()),

@@ -59,20 +59,23 @@ impl SmallJob {
         prepare(rig, "init -b main work")?;
         fs::write(rig.path("work/file"), "")?;
         prepare(rig, "-C work add file")?;
-        (0..VERSIONS).try_for_each(|_| commit(rig))?;
-        [
+        for _ in 0..VERSIONS {
+            commit(rig)?;
+        }
+        for line in [
             "clone --bare work small.git",
             "-C small.git config uploadpack.allowFilter true",
             "clone --bare work pushed.git",
             "-C work remote add origin ../pushed.git",
             "clone work follower",
             "clone --bare small.git poller.git",
-        ]
-        .into_iter()
-        .try_for_each(|line| prepare(rig, line))
+        ] {
+            prepare(rig, line)?;
+        }
+        Ok(())
     }
 
-    /// The seconds that it takes; infinite if it fails or is given up.
+    /// The seconds that the job takes; infinite if it fails or is given up.
     pub fn time(self, access: &Access) -> Result<f64> {
         let rig = access.rig;
         let _ = fs::remove_dir_all(rig.path("copy"));

@@ -1,5 +1,6 @@
 //! What people felt: how long each kind of operation took, in quiet minutes and in busy ones.
 
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap};
 
 use serde::Serialize;
@@ -20,8 +21,14 @@ type Counts = BTreeMap<u8, u64>;
 struct Minute {
     cpu_seconds: f64,
     hold_ups: u32,
-    /// A kind, a step, and how many operations of that kind took that long.
-    durations: Vec<(RecordKind, u8, u32)>,
+    durations: Vec<StepCount>,
+}
+
+/// How many operations of one kind took one step's time.
+struct StepCount {
+    kind: RecordKind,
+    step: u8,
+    count: u32,
 }
 
 #[derive(Clone, Copy, Serialize)]
@@ -57,31 +64,38 @@ impl Durations {
     }
 }
 
+impl FeltRow {
+    fn operations(&self) -> u64 {
+        [self.quiet, self.busy].iter().flatten().map(|durations| durations.operations).sum()
+    }
+}
+
 impl Felt {
     /// Every record counts towards how busy the server was, also one that the report is not about.
     pub fn add_load(&mut self, record: &Record) {
         let first = record.time as u64 / 60;
-        self.0.entry(first).or_default().hold_ups +=
-            u32::from(record.waited_for.is_some() && !record.was_barred());
-        // Work of over an hour is rare enough to be taken as ending then.
+        if record.waited_for.is_some() && !record.was_barred() {
+            self.0.entry(first).or_default().hold_ups += 1;
+        }
+        // Work of over an hour is rare enough to be taken as ending after an hour.
         let last = ((record.time + record.duration.unwrap_or(0.0)) as u64 / 60).clamp(first, first + 60);
+        let cpu_in_each = record.cpu.unwrap_or(0.0) / (last - first + 1) as f64;
         for minute in first..=last {
-            self.0.entry(minute).or_default().cpu_seconds +=
-                record.cpu.unwrap_or(0.0) / (last - first + 1) as f64;
+            self.0.entry(minute).or_default().cpu_seconds += cpu_in_each;
         }
     }
 
     pub fn add(&mut self, record: &Record) {
         let has_ended_well = matches!(record.end, End::Done | End::Unknown) && !record.extra;
-        let Some(seconds) = record.duration.filter(|_| has_ended_well && record.kind != RecordKind::Gc)
-        else {
+        if !has_ended_well || record.kind == RecordKind::Gc {
             return;
-        };
+        }
+        let Some(seconds) = record.duration else { return };
         let step = (seconds / SHORTEST_SECONDS).log(STEP).round() as u8;
         let durations = &mut self.0.entry(record.time as u64 / 60).or_default().durations;
-        match durations.iter_mut().find(|(kind, other, _)| (*kind, *other) == (record.kind, step)) {
-            Some((.., count)) => *count += 1,
-            None => durations.push((record.kind, step, 1)),
+        match durations.iter_mut().find(|known| known.kind == record.kind && known.step == step) {
+            Some(known) => known.count += 1,
+            None => durations.push(StepCount { kind: record.kind, step, count: 1 }),
         }
     }
 
@@ -90,9 +104,10 @@ impl Felt {
         let mut kinds: BTreeMap<RecordKind, [Counts; 2]> = BTreeMap::new();
         for minute in self.0.values() {
             let is_busy = minute.cpu_seconds >= BUSY_SHARE * 60.0 * cpus || minute.hold_ups >= BUSY_HOLD_UPS;
-            for &(kind, step, count) in &minute.durations {
-                *kinds.entry(kind).or_default()[usize::from(is_busy)].entry(step).or_default() +=
-                    u64::from(count);
+            for &StepCount { kind, step, count } in &minute.durations {
+                let [quiet, busy] = kinds.entry(kind).or_default();
+                let counts = if is_busy { busy } else { quiet };
+                *counts.entry(step).or_default() += u64::from(count);
             }
         }
         let row = |(kind, [quiet, busy]): (RecordKind, [Counts; 2])| FeltRow {
@@ -101,9 +116,7 @@ impl Felt {
             busy: Durations::of(&busy),
         };
         let mut rows: Vec<FeltRow> = kinds.into_iter().map(row).collect();
-        rows.sort_by_key(|row| {
-            std::cmp::Reverse([row.quiet, row.busy].iter().flatten().map(|one| one.operations).sum::<u64>())
-        });
+        rows.sort_by_key(|row| Reverse(row.operations()));
         rows
     }
 }

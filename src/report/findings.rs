@@ -1,4 +1,4 @@
-//! What the operator could do about it. A finding whose fix can be seen to be in place is left out.
+//! What the operator could do about what the history shows. A finding whose fix can be seen to be in place is left out.
 
 use std::fs;
 use std::path::Path;
@@ -22,7 +22,7 @@ const OUTLIER: u64 = 10;
 /// More than this, in loose objects or in packs, is what git's own gc would repack.
 const MOST_LOOSE: usize = 6700;
 const MOST_PACKS: usize = 50;
-const MOST_OF_A_SORT: usize = 3;
+const MOST_OF_A_TOPIC: usize = 3;
 
 #[derive(Serialize)]
 pub struct Finding {
@@ -54,20 +54,25 @@ pub fn all(summary: &Summary, present: &Present) -> Vec<Finding> {
     let polls = outlier(&habits, "polled", |habits| habits.polls, &is_open);
     let clones = outlier(&habits, "cloned", |habits| habits.clones, &is_open);
     let mut findings = Vec::new();
-    findings.extend(observed(summary).filter(|_| present.is_observing));
+    if present.is_observing {
+        findings.extend(observed(summary));
+    }
     findings.extend(robots(summary, present));
     findings.extend(too_small(summary));
     findings.extend(repacks(summary));
     findings.extend(cache(summary, present));
     findings.extend(polls);
     findings.extend(clones);
-    findings.extend(
-        crowds.into_iter().filter(|(name, _)| !has_gone(summary, &habits, name)).map(|(_, finding)| finding),
-    );
+    for (name, finding) in crowds {
+        if !has_gone(summary, &habits, name) {
+            findings.push(finding);
+        }
+    }
     findings
 }
 
-/// Whether many operations have come since the last of `client`, as they do once those behind it are told apart.
+/// Whether many operations have come since the last of `client`, as happens once the clients behind a shared address are
+/// told apart.
 fn has_gone(summary: &Summary, clients: &[(String, &Habits)], client: &str) -> bool {
     let last_seen =
         clients.iter().find(|(name, _)| name == client).map_or(0.0, |(_, habits)| habits.last_seen);
@@ -77,10 +82,9 @@ fn has_gone(summary: &Summary, clients: &[(String, &Habits)], client: &str) -> b
 fn robots(summary: &Summary, present: &Present) -> Vec<Finding> {
     let mut findings = Vec::new();
     for (agent, spread) in summary.robots.all() {
-        if (present.is_dealt_with)(Requester {
-            agent: agent.clone().unwrap_or_default(),
-            ..Requester::called(&spread.first_client)
-        }) {
+        let requester =
+            Requester { agent: agent.clone().unwrap_or_default(), ..Requester::called(&spread.first_client) };
+        if (present.is_dealt_with)(requester) {
             continue;
         }
         let more = if spread.addresses() == MOST_ADDRESSES { " or more" } else { "" };
@@ -105,7 +109,7 @@ fn robots(summary: &Summary, present: &Present) -> Vec<Finding> {
             command: Some(format!("git-throttle block {pattern} --for 1d --reason crawler")),
         });
     }
-    findings.truncate(MOST_OF_A_SORT);
+    findings.truncate(MOST_OF_A_TOPIC);
     findings
 }
 
@@ -155,19 +159,20 @@ fn neglect(path: &Path) -> Option<&'static str> {
         let names = fs::read_dir(path.join("objects").join(folder)).into_iter().flatten().flatten();
         names.filter(|entry| entry.file_name().as_encoded_bytes().ends_with(ending.as_bytes())).count()
     };
-    match () {
-        // A repository that borrows objects cannot have bitmaps of its own, and a shallow one cannot use them.
-        () if !path.join("objects").is_dir()
-            || ["objects/info/alternates", "shallow"].iter().any(|name| path.join(name).exists()) =>
-        {
-            None
-        }
-        () if count("pack", ".bitmap") == 0 => Some("no bitmap"),
-        // As git does, it goes by one folder of the 256.
-        () if count("17", "") * 256 > MOST_LOOSE => Some("many loose objects"),
-        () if count("pack", ".pack") > MOST_PACKS => Some("many packs"),
-        () => None,
+    // A repository that borrows objects cannot have bitmaps of its own, and a shallow one cannot use them.
+    if !path.join("objects").is_dir()
+        || ["objects/info/alternates", "shallow"].iter().any(|name| path.join(name).exists())
+    {
+        return None;
     }
+    if count("pack", ".bitmap") == 0 {
+        return Some("no bitmap");
+    }
+    // Git too estimates the number of loose objects from this one folder of the 256.
+    if count("17", "") * 256 > MOST_LOOSE {
+        return Some("many loose objects");
+    }
+    (count("pack", ".pack") > MOST_PACKS).then_some("many packs")
 }
 
 fn repacks(summary: &Summary) -> Vec<Finding> {
@@ -175,12 +180,9 @@ fn repacks(summary: &Summary) -> Vec<Finding> {
         clones.cpu_seconds >= LEAST_SECONDS.max(SMALL_CPU.as_secs_f64() * clones.count as f64)
     });
     let findings = heavy.filter_map(|(repo, clones)| {
+        let neglect = neglect(Path::new(&repo))?;
         let cpu = text::seconds(clones.cpu_seconds);
-        let evidence = format!(
-            "{} clones of {repo} took {cpu} of CPU. It has {}.",
-            clones.count,
-            neglect(Path::new(&repo))?
-        );
+        let evidence = format!("{} clones of {repo} took {cpu} of CPU. It has {neglect}.", clones.count);
         Some(Finding {
             topic: "repack",
             evidence,
@@ -188,14 +190,15 @@ fn repacks(summary: &Summary) -> Vec<Finding> {
             command: Some(format!("git-throttle repack {}", quoted(&repo))),
         })
     });
-    findings.take(MOST_OF_A_SORT).collect()
+    findings.take(MOST_OF_A_TOPIC).collect()
 }
 
 fn cache(summary: &Summary, present: &Present) -> Option<Finding> {
-    let (saved, would_save) = (summary.savings.saved, summary.savings.would_save);
+    let Savings { saved, would_save, lookups, cpu_of_lookups, .. } = summary.savings;
     let total = summary.total.cpu_seconds?;
     if !present.is_caching && would_save >= LEAST_SECONDS.max(total / 10.0) {
-        let (time, share) = (text::seconds(would_save), text::percent(would_save / total));
+        let time = text::seconds(would_save);
+        let share = text::percent(would_save / total);
         let evidence = format!("The cache would have saved about {time} of CPU, {share} of all.");
         return Some(Finding {
             topic: "cache_would_save",
@@ -204,7 +207,6 @@ fn cache(summary: &Summary, present: &Present) -> Option<Finding> {
             fix: Some("Set enabled = true under [pack_objects_cache].".into()),
         });
     }
-    let Savings { lookups, cpu_of_lookups, .. } = summary.savings;
     if present.is_caching
         && lookups >= LEAST_OPERATIONS
         && cpu_of_lookups >= LEAST_SECONDS
@@ -251,14 +253,30 @@ fn outlier(
 /// An address through which many programs come, or nearly all the work on many repositories.
 fn crowded_addresses<'a>(clients: &'a [(String, &Habits)]) -> Vec<(&'a str, Finding)> {
     let total: u64 = clients.iter().map(|(_, habits)| habits.operations).sum();
-    let addresses = clients.iter().filter(|(name, _)| address_of(name).is_some());
-    let findings = addresses.filter(|(_, habits)| habits.operations >= LEAST_OPERATIONS).filter_map(|(name, habits)| {
+    let mut findings = Vec::new();
+    for (name, habits) in clients {
+        if address_of(name).is_none() || habits.operations < LEAST_OPERATIONS {
+            continue;
+        }
         let share = habits.operations as f64 / total as f64;
-        let signs = [(habits.vias.is_full(), "user agents or forwarded addresses"), (share >= 0.9 && habits.repos.is_full(), "repositories")];
-        let (_, sign) = signs.into_iter().find(|&(is_seen, _)| is_seen)?;
-        let evidence = format!("{name} looks like many clients: {} of all operations, with {} or more {sign}.", text::percent(share), Few::MOST);
+        let sign = if habits.vias.is_full() {
+            "user agents or forwarded addresses"
+        } else if share >= 0.9 && habits.repos.is_full() {
+            "repositories"
+        } else {
+            continue;
+        };
+        let evidence = format!(
+            "{name} looks like many clients: {} of all operations, with {} or more {sign}.",
+            text::percent(share),
+            Few::MOST
+        );
         let fix = "Have them log in, or have the proxy pass their address on and name that variable in client_from.";
-        Some((&name[..], Finding { topic: "shared_address", evidence, command: None, fix: Some(fix.into()) }))
-    });
-    findings.take(MOST_OF_A_SORT).collect()
+        let finding = Finding { topic: "shared_address", evidence, command: None, fix: Some(fix.into()) };
+        findings.push((name.as_str(), finding));
+        if findings.len() == MOST_OF_A_TOPIC {
+            break;
+        }
+    }
+    findings
 }

@@ -37,7 +37,7 @@ impl By {
 pub trait Aggregate: Default {
     fn add(&mut self, record: &Record);
 
-    /// How much it matters. Of those that matter least, only what [`Tally::absorb`] takes is kept.
+    /// How much this name matters. Of the names that matter least, only what [`Aggregate::absorb`] takes is kept.
     fn weight(&self) -> f64;
 
     fn absorb(&mut self, _other: Self) {}
@@ -48,8 +48,8 @@ pub struct Groups<T>(HashMap<Box<str>, T>);
 
 impl<T: Aggregate> Groups<T> {
     pub fn add(&mut self, name: &str, record: &Record) {
-        if let Some(tally) = self.0.get_mut(name) {
-            return tally.add(record);
+        if let Some(aggregate) = self.0.get_mut(name) {
+            return aggregate.add(record);
         }
         if self.0.len() >= MOST {
             let mut all: Vec<(Box<str>, T)> = self.0.drain().collect();
@@ -57,7 +57,9 @@ impl<T: Aggregate> Groups<T> {
             let lesser = all.split_off(MOST / 2);
             self.0.extend(all);
             let others = self.0.entry(OTHERS.into()).or_default();
-            lesser.into_iter().for_each(|(_, tally)| others.absorb(tally));
+            for (_, aggregate) in lesser {
+                others.absorb(aggregate);
+            }
         }
         self.0.entry(name.into()).or_default().add(record);
     }
@@ -65,7 +67,7 @@ impl<T: Aggregate> Groups<T> {
     /// The weightiest first. The names are safe to show, whoever wrote the file.
     pub fn sorted(&self) -> Vec<(String, &T)> {
         let mut all: Vec<(String, &T)> =
-            self.0.iter().map(|(name, tally)| (printable(name.as_bytes()), tally)).collect();
+            self.0.iter().map(|(name, aggregate)| (printable(name.as_bytes()), aggregate)).collect();
         all.sort_by(|a, b| b.1.weight().total_cmp(&a.1.weight()).then_with(|| a.0.cmp(&b.0)));
         all
     }
@@ -99,7 +101,7 @@ impl Aggregate for Row {
         });
     }
 
-    /// The count only breaks ties.
+    /// The number of operations only orders the rows whose CPU time is unknown, and those come last.
     fn weight(&self) -> f64 {
         self.cpu_seconds.unwrap_or(-1.0 / (1 + self.operations) as f64)
     }
@@ -194,8 +196,9 @@ mod tests {
     fn endless_names_are_bounded_and_lose_neither_the_total_nor_the_leader() {
         let mut groups = Groups::<Row>::default();
         groups.add("leader", &Record { cpu: Some(1e6), ..Record::default() });
-        (0..3 * MOST)
-            .for_each(|name| groups.add(&name.to_string(), &Record { cpu: Some(1.0), ..Record::default() }));
+        for name in 0..3 * MOST {
+            groups.add(&name.to_string(), &Record { cpu: Some(1.0), ..Record::default() });
+        }
         let rows = groups.sorted();
         assert!(rows.len() <= MOST && rows[0].0 == "leader");
         assert_eq!(rows.iter().map(|(_, row)| row.operations).sum::<u64>(), 1 + 3 * MOST as u64);

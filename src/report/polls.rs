@@ -5,12 +5,19 @@ use std::collections::HashMap;
 use crate::history::{Record, RecordKind};
 
 /// The map starts afresh at this size.
-const MOST: usize = 100_000;
+const MOST_FORMS: usize = 100_000;
 
 #[derive(Clone, Copy, Default)]
 struct MeanCpu {
     sum: f64,
     count: u32,
+}
+
+impl MeanCpu {
+    fn add(&mut self, cpu: f64) {
+        self.sum += cpu;
+        self.count += 1;
+    }
 }
 
 #[derive(Default)]
@@ -20,17 +27,20 @@ pub struct Polls {
 }
 
 impl Polls {
-    /// For a poll that was not measured, what it is likely to have cost.
+    /// For a poll that was not measured, what it is likely to have cost. A poll that was measured adds to the means instead.
     pub fn estimate(&mut self, record: &Record) -> Option<f64> {
-        let form = record.form.filter(|_| record.kind == RecordKind::Listing && !record.was_refused())?;
-        if let Some(cpu) = record.cpu.filter(|_| !record.at_least) {
-            if self.by_form.len() >= MOST {
+        if record.kind != RecordKind::Listing || record.was_refused() {
+            return None;
+        }
+        let form = record.form?;
+        if let Some(cpu) = record.cpu
+            && !record.at_least
+        {
+            if self.by_form.len() >= MOST_FORMS {
                 self.by_form.clear();
             }
-            for mean in [self.by_form.entry(form).or_default(), &mut self.of_all] {
-                mean.sum += cpu;
-                mean.count += 1;
-            }
+            self.by_form.entry(form).or_default().add(cpu);
+            self.of_all.add(cpu);
             return None;
         }
         let MeanCpu { sum, count } = self.by_form.get(&form).copied().unwrap_or(self.of_all);

@@ -1,4 +1,4 @@
-//! Finding one robot behind many addresses: by its user agent, or by the range that they lie in.
+//! Finding one robot behind many addresses: by its user agent, or by the range that the addresses lie in.
 
 use std::net::IpAddr;
 
@@ -13,8 +13,8 @@ use crate::policy::pattern::address_of;
 const LEAST_ADDRESSES: usize = 10;
 const LEAST_REQUESTS: u64 = 20;
 const LEAST_SHARE: f64 = 0.25;
-/// People share a version of git, or an office's range, and each of them asks little. So a robot must also ask this much
-/// of each address, unless it makes nearly all requests.
+/// People share a version of git, or an office's range, and each of them asks little. So a robot must also make this many
+/// requests from each address, on average, unless it makes nearly all requests.
 const LEAST_FOR_EACH: u64 = 3;
 const NEARLY_ALL: f64 = 0.8;
 /// Addresses are counted up to this many.
@@ -24,8 +24,8 @@ pub const MOST_ADDRESSES: usize = 64;
 #[derive(Default)]
 pub struct Spread {
     pub requests: u64,
-    addresses: Vec<u32>,
-    /// The smallest range that has them all, unless that is a large part of the internet.
+    address_digests: Vec<u32>,
+    /// The smallest range that has all the addresses, or `None` if that would be a large part of the internet.
     pub range: Option<IpNet>,
     pub first_client: Box<str>,
     is_in_a_class: bool,
@@ -45,12 +45,14 @@ impl Aggregate for Spread {
             self.range = Some(site);
             self.first_client = record.client.as_ref().into();
         }
-        while let Some(range) = self.range.filter(|range| !range.contains(&site)) {
+        while let Some(range) = self.range
+            && !range.contains(&site)
+        {
             self.range = range.supernet().filter(|wider| wider.prefix_len() >= widest.prefix_len());
         }
         let digest = crc32fast::hash(record.client.as_bytes());
-        if self.addresses.len() < MOST_ADDRESSES && !self.addresses.contains(&digest) {
-            self.addresses.push(digest);
+        if self.address_digests.len() < MOST_ADDRESSES && !self.address_digests.contains(&digest) {
+            self.address_digests.push(digest);
         }
         self.requests += 1;
         self.is_in_a_class = record.class != DEFAULT;
@@ -63,7 +65,11 @@ impl Aggregate for Spread {
 
 impl Spread {
     pub fn addresses(&self) -> usize {
-        self.addresses.len()
+        self.address_digests.len()
+    }
+
+    fn covers_range_of(&self, other: &Self) -> bool {
+        self.range.zip(other.range).is_some_and(|(own, other)| own.contains(&other))
     }
 }
 
@@ -87,10 +93,11 @@ impl Robots {
         if let Some(agent) = &record.agent {
             self.by_agent.add(agent, record);
         }
-        self.by_range.add(&ranges(address)[0].to_string(), record);
+        let [site, _] = ranges(address);
+        self.by_range.add(&site.to_string(), record);
     }
 
-    /// Each with its agent, if it has one. A range is left out if one agent accounts for it.
+    /// Each robot with its user agent, if it has one. A range is left out if one agent accounts for it.
     pub fn all(&self) -> Vec<(Option<String>, &Spread)> {
         let is_a_robot = |(name, spread): &(String, &Spread)| {
             let share = spread.requests as f64 / self.requests as f64;
@@ -105,10 +112,7 @@ impl Robots {
         let mut robots: Vec<(Option<String>, &Spread)> =
             agents.map(|(agent, spread)| (Some(agent), spread)).collect();
         for (_, spread) in self.by_range.sorted().into_iter().filter(is_a_robot) {
-            let has_it = |other: &Spread| {
-                other.range.zip(spread.range).is_some_and(|(wide, range)| wide.contains(&range))
-            };
-            if !robots.iter().any(|(_, other)| has_it(other)) {
+            if !robots.iter().any(|(_, robot)| robot.covers_range_of(spread)) {
                 robots.push((None, spread));
             }
         }

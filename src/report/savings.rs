@@ -52,9 +52,10 @@ impl Savings {
     }
 
     pub fn add(&mut self, record: &Record) {
-        let Some((request, cpu)) = record.request.zip(record.cpu).filter(|_| record.end == End::Done) else {
+        if record.end != End::Done {
             return;
-        };
+        }
+        let (Some(request), Some(cpu)) = (record.request, record.cpu) else { return };
         if self.packs.len() + self.seeds.len() + self.early_hits.len() >= MOST {
             self.packs.clear();
             self.seeds.clear();
@@ -77,10 +78,11 @@ impl Savings {
         }
         let stored = Stored { time: record.time, cpu };
         self.packs.insert(request, stored);
-        let Some(form) = record.form.filter(|_| cpu >= SMALL_CPU.as_secs_f64() && self.seed_max_age > 0.0)
-        else {
+        let would_use_a_seed = cpu >= SMALL_CPU.as_secs_f64() && self.seed_max_age > 0.0;
+        if !would_use_a_seed {
             return;
-        };
+        }
+        let Some(form) = record.form else { return };
         if self.seeds.get(&form).is_some_and(|seed| record.time - seed.time <= self.seed_max_age) {
             self.would_save += (cpu * (1.0 - LEFT_TO_BUILD) - JOINING_COSTS * cost_to_send(record)).max(0.0);
         } else {
@@ -106,11 +108,14 @@ impl Savings {
                     _ => cpu,
                 };
                 let stored = Stored { time: record.time, cpu: plain };
-                if let (CacheResult::Miss, Some(form)) = (result, record.form) {
+                if matches!(result, CacheResult::Miss)
+                    && let Some(form) = record.form
+                {
                     self.seeds.insert(form, stored);
                 }
                 self.packs.insert(request, stored);
-                self.saved += plain - cpu + plain * f64::from(self.early_hits.remove(&request).unwrap_or(0));
+                let early_hits = self.early_hits.remove(&request).unwrap_or(0);
+                self.saved += plain - cpu + plain * f64::from(early_hits);
             }
             _ => {}
         }

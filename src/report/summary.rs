@@ -21,7 +21,7 @@ pub(super) const LATEST: usize = 20;
 #[derive(Default)]
 pub struct Hour {
     pub operations: u64,
-    /// Those that waited a second or more, or were refused, for want of CPU; and of memory.
+    /// The operations that waited a second or more, or were refused, for want of CPU and for want of memory.
     pub short_of_cpu: u64,
     pub short_of_memory: u64,
 }
@@ -75,7 +75,7 @@ impl Summary {
         }
     }
 
-    /// One that `is_selected` is part of the report. Any other only tells how busy the server was, and what polls cost.
+    /// A record that `is_selected` is part of the report. Any other only tells how busy the server was, and what polls cost.
     pub fn add(&mut self, record: &Record, is_selected: bool) {
         let estimated = self.polls.estimate(record).map(|cpu| Record {
             cpu: Some(cpu),
@@ -110,11 +110,11 @@ impl Summary {
         self.latest.push_back(record.time);
         if let Some(would) = &record.would {
             self.spared.add(&record.client, record);
-            *match &would[..] {
-                "wait" => &mut self.observed.would_wait,
-                "refuse" => &mut self.observed.would_refuse,
-                _ => &mut self.observed.would_end,
-            } += 1;
+            match &would[..] {
+                "wait" => self.observed.would_wait += 1,
+                "refuse" => self.observed.would_refuse += 1,
+                _ => self.observed.would_end += 1,
+            }
         }
         let hour = self.hours.entry(record.time as u64 / 3600).or_default();
         hour.operations += 1;

@@ -42,7 +42,8 @@ impl Series {
     fn columns(&self, steps: usize) -> impl Iterator<Item = (f64, f64)> {
         let mut level = 0.0;
         self.0.chunks(steps).map(move |changes| {
-            let (mut sum, mut peak) = (0.0, 0.0_f64);
+            let mut sum = 0.0;
+            let mut peak = 0.0_f64;
             for change in changes {
                 level += change;
                 // Rounding leaves a trace of what has been added and taken away again.
@@ -89,7 +90,7 @@ impl Timeline {
             self.queue.add(step(record.time), step(admitted), 1.0);
         }
         let Some(cpu) = record.cpu.filter(|&cpu| cpu > 0.0) else { return };
-        // With no duration, it is taken to have used one CPU.
+        // An operation with no duration is taken to have used one CPU.
         let running = record.duration.map_or(cpu, |duration| duration - record.wait).max(1e-3);
         self.cpus.add(step(admitted), step(admitted + running), cpu / running);
     }

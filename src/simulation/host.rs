@@ -23,7 +23,7 @@ use crate::sys::clock::Moment;
 const TICK_MS: u32 = 10;
 const LONGEST_MS: u32 = 300_000;
 
-/// Hides from the machine what one of its rules goes by.
+/// Hides from the state machine what one of its rules goes by.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Blindfold {
     /// Every holder seems to want a CPU.
@@ -59,7 +59,7 @@ struct Process {
     started_ms: u32,
     ended_ms: u32,
     cpu_ms: f64,
-    /// What an attempt that was sent back has shown it to need.
+    /// The CPU time that the job is known to need, from an attempt that was sent back.
     least_ms: u32,
     is_runnable: bool,
 }
@@ -71,7 +71,9 @@ impl Process {
     }
 
     fn start(&mut self, now_ms: u32) {
-        (self.phase, self.started_ms, self.cpu_ms) = (JobPhase::Running, now_ms, 0.0);
+        self.phase = JobPhase::Running;
+        self.started_ms = now_ms;
+        self.cpu_ms = 0.0;
     }
 
     fn works(&self, now_ms: u32) -> bool {
@@ -84,27 +86,31 @@ impl Process {
     }
 }
 
-/// With plain git, if there is no `throttle`.
+/// Runs `traffic` under `throttle`, or with plain git if there is none.
 pub fn run(traffic: &Traffic, mut throttle: Option<Throttle>) -> JobResult {
     let mut processes: Vec<_> =
         traffic.bystanders.iter().chain(&traffic.flood).copied().map(Process::new).collect();
-    let (bystanders, mut most_memory) = (traffic.bystanders.len(), 0);
+    let bystanders = traffic.bystanders.len();
+    let mut most_memory = 0;
     let is_over = |process: &Process| matches!(process.phase, JobPhase::Done | JobPhase::Failed);
     for now_ms in (0..LONGEST_MS).step_by(TICK_MS as usize) {
         let busy = share_the_cpus(&mut processes, traffic.cpus, now_ms);
         let memory = processes.iter().map(Process::memory).sum();
         most_memory = most_memory.max(memory);
         for (number, process) in processes.iter_mut().enumerate() {
-            let Job { arrives_ms, cpu_ms, fault, .. } = process.job;
+            let Job { arrives_ms, cpu_ms, mishap, .. } = process.job;
             let is_killed =
-                matches!(fault, Some(Mishap::Killed(after_ms)) if now_ms >= arrives_ms + after_ms);
+                matches!(mishap, Some(Mishap::Killed(after_ms)) if now_ms >= arrives_ms + after_ms);
             let is_done = process.phase == JobPhase::Running && process.cpu_ms >= cpu_ms.into();
             if is_done || is_killed && matches!(process.phase, JobPhase::Waiting | JobPhase::Running) {
-                throttle.iter_mut().for_each(|throttle| throttle.end(process, is_done));
-                (process.phase, process.ended_ms) = (JobPhase::Done, now_ms);
+                if let Some(throttle) = &mut throttle {
+                    throttle.end(process, is_done);
+                }
+                process.phase = JobPhase::Done;
+                process.ended_ms = now_ms;
             }
             if is_over(process) && number >= bystanders && now_ms < BUSY_MS {
-                *process = Process::new(Job { arrives_ms: now_ms + TICK_MS, fault: None, ..process.job });
+                *process = Process::new(Job { arrives_ms: now_ms + TICK_MS, mishap: None, ..process.job });
             }
             if process.phase == JobPhase::Due && now_ms >= process.job.arrives_ms && throttle.is_none() {
                 process.start(now_ms);
@@ -127,7 +133,8 @@ pub fn run(traffic: &Traffic, mut throttle: Option<Throttle>) -> JobResult {
 fn share_the_cpus(processes: &mut [Process], cpus: u32, now_ms: u32) -> f64 {
     let mut working: Vec<_> = processes.iter_mut().filter(|process| process.works(now_ms)).collect();
     working.sort_by(|one, other| one.job.pace.total_cmp(&other.job.pace));
-    let (mut left, count) = (f64::from(cpus), working.len());
+    let mut left = f64::from(cpus);
+    let count = working.len();
     for (served, process) in working.into_iter().enumerate() {
         let share = process.job.pace.min(left / (count - served) as f64);
         process.is_runnable = share < process.job.pace || process.job.pace == 1.0;
@@ -146,7 +153,8 @@ struct Meter {
 
 impl Meter {
     fn add(&mut self, busy: f64) -> Duration {
-        (self.sum, self.ticks) = (self.sum + busy, self.ticks + 1);
+        self.sum += busy;
+        self.ticks += 1;
         Duration::from_millis((self.ticks * TICK_MS).into())
     }
 
@@ -216,7 +224,8 @@ impl Throttle {
         let is_due = |process: &Process| process.phase == JobPhase::Due && now_ms >= process.job.arrives_ms;
         // With no daemon, only an arrival or a waiter looks at the machine.
         let is_attended = self.seats.queued(Pool::Hosting) > 0 || processes.iter().any(is_due);
-        let (since_load, since_sample) = (self.for_load.add(busy), self.for_sample.add(busy));
+        let since_load = self.for_load.add(busy);
+        let since_sample = self.for_sample.add(busy);
         if is_attended {
             self.read_the_machine(since_load, since_sample, available);
             self.measure(processes);
@@ -255,19 +264,22 @@ impl Throttle {
         let clients_wait = self.seats.queued(Pool::Hosting) > 0;
         if since_sample >= self.shared.pools[Pool::Hosting].controller.next_sample(self.rules(), clients_wait)
         {
-            let (seconds, cpu) = (Some(since_sample.as_secs_f64()), Some(self.for_sample.take()));
+            let seconds = Some(since_sample.as_secs_f64());
+            let cpu = Some(self.for_sample.take());
             self.step(Event::Sampled(Sample { seconds, cpu, ..Sample::default() }));
         }
     }
 
     fn measure(&mut self, processes: &[Process]) {
-        let (holders, mut has_measured) = (self.seats.holders().count(), false);
+        let holders = self.seats.holders().count();
+        let mut has_measured = false;
         for process in processes.iter().filter(|process| process.phase == JobPhase::Running) {
             let entry = &self.seats[process.seat];
             let since = Duration::from_millis((entry.age_ms(self.now) - entry.measured_at_ms).into());
             if measure_every(entry, self.rules(), holders).is_some_and(|every| since >= every) {
                 let is_runnable = process.is_runnable || self.hides(Blindfold::Use);
-                let (cpu_ms, memory) = (process.cpu_ms as u32, process.memory());
+                let cpu_ms = process.cpu_ms as u32;
+                let memory = process.memory();
                 let activity = if self.hides(Blindfold::Use) { self.now.0 as u32 } else { cpu_ms };
                 let measurement = Some(Measurement { cpu_ms, memory, is_runnable, activity });
                 self.step(Event::Measured { seat: process.seat, measurement, may_be_ended: true });
@@ -299,13 +311,14 @@ impl Throttle {
     }
 
     fn ask(&mut self, process: &mut Process, now_ms: u32, is_new: bool) {
-        let (seat, waited) = (process.seat, Duration::from_millis((now_ms - process.job.arrives_ms).into()));
+        let seat = process.seat;
+        let waited = Duration::from_millis((now_ms - process.job.arrives_ms).into());
         match self.step(Event::Asked { seat, waited, is_new, may_wait: true }).unwrap() {
             Decision::Admit => {
                 self.step(Event::TookUp { seat, overhead_ms: 0 });
                 process.start(now_ms);
             }
-            Decision::Wait(_) if process.job.fault == Some(Mishap::Stopped) => {
+            Decision::Wait(_) if process.job.mishap == Some(Mishap::Stopped) => {
                 process.phase = JobPhase::Stopped
             }
             Decision::Wait(_) => process.phase = JobPhase::Waiting,
@@ -318,7 +331,8 @@ impl Throttle {
 
     /// A pack whose client is slow has filled what can be held back, and is past being sent back.
     fn review_trial(&mut self, process: &mut Process, now_ms: u32) {
-        let (seat, cpu_ms) = (process.seat, process.cpu_ms as u32);
+        let seat = process.seat;
+        let cpu_ms = process.cpu_ms as u32;
         let budget = Level::of(self.seats[seat].least_ms).end().max(SMALL_CPU);
         if self.seats[seat].is(Flags::ON_TRIAL)
             && process.job.pace == 1.0

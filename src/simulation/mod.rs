@@ -19,8 +19,8 @@ const SEEDS: Range<u64> = 0..30;
 /// The first way in which the throttle fails the traffic of `seed`.
 fn judge(seed: u64, blindfold: Option<Blindfold>) -> Result<(), String> {
     let traffic = Traffic::generate(seed);
-    let (plain, throttled) =
-        (host::run(&traffic, None), host::run(&traffic, Some(Throttle::new(&traffic, blindfold))));
+    let plain = host::run(&traffic, None);
+    let throttled = host::run(&traffic, Some(Throttle::new(&traffic, blindfold)));
     let host = format!("seed {seed}, {} CPUs", traffic.cpus);
     if throttled.most_memory > traffic.memory {
         return Err(format!("{host}: out of memory, with {} MiB in use", throttled.most_memory >> 20));

@@ -39,10 +39,18 @@ impl World {
         let machine = Machine { cpus: 2.0, memory: 0, search_engines: 0 };
         let plan = Config::of_properties(config.as_bytes()).plan(&machine);
         assert!(plan.faults.is_empty(), "{config}");
-        let (mut shared, flows): (Shared, Flows) = (Zeroable::zeroed(), Zeroable::zeroed());
+        let mut shared = Shared::zeroed();
         shared.pools[POOL].controller.conform(&plan.policy.rules(POOL).unwrap().strategy);
-        let (random, classes, seats) = (Rng::with_seed(seed), vec![Class::default()], Seats::default());
-        Self { random, policy: plan.policy, classes, shared, flows, seats, now: Moment(1), last_id: 0 }
+        Self {
+            random: Rng::with_seed(seed),
+            policy: plan.policy,
+            classes: vec![Class::default()],
+            shared,
+            flows: Flows::zeroed(),
+            seats: Seats::default(),
+            now: Moment(1),
+            last_id: 0,
+        }
     }
 
     fn at_random(seed: u64) -> Self {
@@ -52,7 +60,9 @@ impl World {
             vec![strategy[seed as usize % 8 / 2].to_owned(), "stall.after=1s".into(), "stall.max=2".into()];
         keys.extend([format!("timeout={}s", random.u32(5..60)), format!("queue.max={}", random.u32(1..24))]);
         for cap in ["per_client.max", "per_repo.max"] {
-            keys.extend(random.bool().then(|| format!("{cap}={}", random.u32(1..4))));
+            if random.bool() {
+                keys.push(format!("{cap}={}", random.u32(1..4)));
+            }
         }
         let mut world = Self::new(
             seed,
@@ -148,6 +158,12 @@ impl World {
         decision
     }
 
+    fn ask_for_one(&mut self, wanted: impl Fn(&Entry) -> bool) {
+        if let Some(seat) = self.pick(wanted) {
+            self.ask(seat, false);
+        }
+    }
+
     fn happen(&mut self) {
         use State::*;
         self.now.0 += self.random.u64(..200_000);
@@ -157,7 +173,8 @@ impl World {
                 // One client floods, and some are never seen again.
                 let client = [1, 1, 1, 2, 3, 100 + self.last_id as u32][random.usize(..6)];
                 self.arrive(client, |entry| {
-                    (entry.repo, entry.cost_key) = (random.u32(1..4).try_into().ok(), random.u32(..8));
+                    entry.repo = random.u32(1..4).try_into().ok();
+                    entry.cost_key = random.u32(..8);
                     entry.stage = Stage::from_repr(random.u8(..4)).unwrap();
                     let is_first = entry.stage == Stage::Connect;
                     entry.kind =
@@ -168,14 +185,15 @@ impl World {
             }
             30..54 => {
                 let is_woken = |entry: &Entry| !entry.holds_lock() && !matches!(entry.state, Waiting | Ended);
-                self.pick(is_woken).map(|seat| self.ask(seat, false));
+                self.ask_for_one(is_woken);
             }
             54..70 => {
                 self.step_on(&[Ended], Event::Left);
                 self.step_on(&[Running, Stalled, Yielded], Event::Died);
             }
             70..86 => {
-                let (cpu_ms, memory) = (1 << random.u32(..12), random.u64(..40) << 20);
+                let cpu_ms = 1 << random.u32(..12);
+                let memory = random.u64(..40) << 20;
                 let seen =
                     Measurement { cpu_ms, memory, is_runnable: random.bool(), activity: random.u32(..4) / 3 };
                 let measured = |seat| Event::Measured { seat, measurement: Some(seen), may_be_ended: true };
@@ -184,7 +202,7 @@ impl World {
             }
             86 => self.step_on(&[Waiting, Granted], |seat| Event::Dismissed(seat, RefuseReason::Cancelled)),
             87 => self.step_on(&[Waiting, Granted], |seat| Event::Dismissed(seat, RefuseReason::Blocked)),
-            88 => _ = self.pick(Entry::is_queued).map(|seat| self.ask(seat, false)),
+            88 => self.ask_for_one(Entry::is_queued),
             89 => self.step_on(&[Waiting, Unresponsive, Granted], Event::Died),
             90 => self.step_on(&[Granted, Waiting], Event::FellSilent),
             91 => self.step_on(&[Running], Event::Yielded),
@@ -207,13 +225,17 @@ impl World {
         assert_eq!(self.seats.counted().count() as u32, self.count(Entry::counts));
         self.seats.trim();
         stored.resize(self.seats.count(), None);
-        self.seats.changed().iter().for_each(|&seat| stored[seat] = self.seats.get(seat).copied());
+        for &seat in self.seats.changed().iter() {
+            stored[seat] = self.seats.get(seat).copied();
+        }
         assert!(
             (0..stored.len()).all(|seat| stored[seat].as_ref() == self.seats.get(seat)),
             "a change was not written"
         );
         self.seats.clear(0);
-        stored.iter().for_each(|&entry| self.seats.load(entry));
+        for &entry in stored.iter() {
+            self.seats.load(entry);
+        }
     }
 
     /// Ends the one holder of a pool of one ticket, and returns the client who gets it.
@@ -228,7 +250,8 @@ impl World {
 fn caps_pauses_and_limits_hold_under_random_events_and_the_queue_drains() {
     let mut reached = BTreeSet::new();
     for seed in 0..24 {
-        let (mut world, mut stored) = (World::at_random(seed), Vec::new());
+        let mut world = World::at_random(seed);
+        let mut stored = Vec::new();
         for _ in 0..1500 {
             world.happen();
             world.commit(&mut stored);
@@ -249,7 +272,9 @@ fn caps_pauses_and_limits_hold_under_random_events_and_the_queue_drains() {
 fn neither_new_clients_nor_a_higher_class_starve_a_client_that_has_used_much() {
     for priority in [Priority::Normal, Priority::High] {
         let mut world = World::new(0, "git-throttle.hosting=1");
-        (0..4).for_each(|_| _ = world.arrive(1, |_| {}));
+        for _ in 0..4 {
+            world.arrive(1, |_| {});
+        }
         let served: Vec<u32> = (2..40)
             .map(|client| {
                 world.arrive(client, |entry| entry.class.priority = priority);
@@ -272,6 +297,8 @@ fn a_storm_after_a_quiet_spell_is_held_to_the_cpus_before_the_next_reading() {
     }
     assert!(world.shared.pools[POOL].controller.limit() > 4);
     world.now = world.now.after(Duration::from_secs(60));
-    (0..48).for_each(|_| _ = world.arrive(1, |entry| entry.least_ms = 500));
+    for _ in 0..48 {
+        world.arrive(1, |entry| entry.least_ms = 500);
+    }
     assert_eq!(world.count(Entry::counts), 2);
 }

@@ -18,7 +18,7 @@ pub struct Job {
     pub arrives_ms: u32,
     pub client: u32,
     pub repo: u32,
-    /// If not, it is a push, which cannot be sent back to the queue.
+    /// A job that is no pack is a push, which cannot be sent back to the queue.
     pub is_a_pack: bool,
     /// It sleeps first, as for a hook or a silent client, and then works.
     pub sleep_ms: u32,
@@ -27,7 +27,7 @@ pub struct Job {
     pub pace: f64,
     /// Reached after [`Job::GROWS_FOR_MS`] of work.
     pub memory: u64,
-    pub fault: Option<Mishap>,
+    pub mishap: Option<Mishap>,
 }
 
 impl Job {
@@ -46,7 +46,7 @@ impl Job {
             cpu_ms,
             pace: 1.0,
             memory,
-            fault: None,
+            mishap: None,
         }
     }
 }
@@ -54,7 +54,7 @@ impl Job {
 pub struct Traffic {
     pub cpus: u32,
     pub memory: u64,
-    /// Each starts again when it ends.
+    /// Each job of the flood starts again when it ends.
     pub flood: Vec<Job>,
     pub bystanders: Vec<Job>,
 }
@@ -82,14 +82,14 @@ fn flood(random: &mut Rng, cpus: u32, number: u32) -> Vec<Job> {
         3 => (many, Job { cpu_ms: 1000, memory: 240 << 20, ..usual }),
         _ => (many, usual),
     };
-    // It has one client, or one repository, or both.
+    // A flood has one client, or one repository, or both.
     let (has_many_clients, has_many_repos) =
         [(true, false), (false, true), (false, false)][random.usize(..3)];
     let runner = |runner: u32| Job {
         arrives_ms: random.u32(..500),
         client: if has_many_clients { 1000 * number + runner } else { number },
         repo: if has_many_repos { 1000 * number + runner % 20 } else { number },
-        fault: match random.u32(..20) {
+        mishap: match random.u32(..20) {
             0 => Some(Mishap::Killed(random.u32(..2000))),
             1 => Some(Mishap::Stopped),
             _ => None,

@@ -28,9 +28,10 @@ pub struct Findings {
 }
 
 impl Findings {
-    pub fn add(&mut self, level: Severity, text: String, fix: Option<&str>) {
-        let (text, fix) = (printable(text.as_bytes()), fix.map(|fix| printable(fix.as_bytes())));
-        self.all.push(Diagnosis { level, topic: self.topic.into(), text, fix });
+    pub fn add(&mut self, severity: Severity, text: String, fix: Option<&str>) {
+        let text = printable(text.as_bytes());
+        let fix = fix.map(|fix| printable(fix.as_bytes()));
+        self.all.push(Diagnosis { level: severity, topic: self.topic.into(), text, fix });
     }
 
     pub fn ok(&mut self, text: String) {

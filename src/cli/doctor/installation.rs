@@ -69,8 +69,7 @@ pub fn path(findings: &mut Findings, git: Option<&RealGit>) {
             "none is needed if sshd or the web server names the shims itself: see the ways in, below",
         ),
     }
-    let candidates = on_path.map(|index| folders[index].clone()).into_iter().chain(folder::in_use());
-    let shims = candidates.into_iter().next();
+    let shims = on_path.map(|index| folders[index].clone()).or(folder::in_use());
     if let Some(shims) = shims
         && let Some(missing) = folder::names(git).iter().find(|name| !shims.join(name).exists())
     {
@@ -87,7 +86,8 @@ pub fn can_write(path: &Path) -> bool {
 }
 
 pub fn config(findings: &mut Findings, setup: &Setup) {
-    let (general, file) = (&setup.config.general, setup.config.path());
+    let general = &setup.config.general;
+    let file = setup.config.path();
     let (plan, settings) = setup.config.explain(&setup.machine());
     for fault in &plan.faults {
         findings.problem(fault.cause_at(file), &fault.suggestion);
@@ -100,11 +100,13 @@ pub fn config(findings: &mut Findings, setup: &Setup) {
             format!("{} has no faults", file.display())
         }));
     }
-    if let Some(git) = general.git.as_deref().filter(|&path| RealGit::at(path).is_none()) {
+    if let Some(git) = general.git.as_deref()
+        && RealGit::at(git).is_none()
+    {
         findings.problem(format!("git = {} is no real git", git.display()), "correct or remove that key");
     }
-    if let Some(log) =
-        general.log.as_deref().filter(|log| !can_write(log) || !log.parent().is_some_and(Path::is_dir))
+    if let Some(log) = general.log.as_deref()
+        && (!can_write(log) || !log.parent().is_some_and(Path::is_dir))
     {
         findings.problem(
             format!("cannot write the log {}", log.display()),

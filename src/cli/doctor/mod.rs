@@ -55,7 +55,7 @@ pub fn run(arguments: &Arguments, setup: &Setup, out: &mut impl Write) -> Result
         servers::priorities(findings.about("priority"), &tried);
     }
     let found = || tried.iter().map(|tried| &tried.server);
-    // This run is root's check. A second one as root would start a third.
+    // Root is left out: this run is already root's check, and a second run as root would start a third.
     let known = Accounts::read();
     let is_ordinary = |name: &str| known.named(name).is_some_and(|account| account.uid != 0);
     let serving = found().filter(|server| {
@@ -74,19 +74,16 @@ pub fn run(arguments: &Arguments, setup: &Setup, out: &mut impl Write) -> Result
     if let Ok(snapshot) = snapshot {
         servers::ways_in(findings.about("ways in"), &snapshot, &tried, &arguments.expect);
         operation::pool(findings.about("pool"), &snapshot);
-        ssh::startups(
-            findings.about("sshd"),
-            &snapshot,
-            found().any(|server| server.sort.is_login() && server.leads_to_us),
-        );
+        let has_logins = found().any(|server| server.sort.is_login() && server.leads_to_us);
+        ssh::startups(findings.about("sshd"), &snapshot, has_logins);
         let has_nginx = found().any(|server| server.sort == Software::Nginx && server.leads_to_us);
         operation::cgi_workers(findings.about("workers"), &snapshot, setup, has_nginx);
     }
 
-    let problems = findings.all.iter().filter(|finding| finding.level == Severity::Problem).count();
+    let problems = findings.all.iter().filter(|diagnosis| diagnosis.level == Severity::Problem).count();
     if arguments.json {
-        let (state_dir, config) =
-            (setup.state_dir.to_string_lossy(), setup.config.path().map(|path| path.to_string_lossy()));
+        let state_dir = setup.state_dir.to_string_lossy();
+        let config = setup.config.path().map(|path| path.to_string_lossy());
         let report = json!({ "version": 1, "ok": problems == 0, "state_dir": state_dir, "config": config, "findings": findings.all });
         print_json(&report, out)?;
     } else {
@@ -95,12 +92,16 @@ pub fn run(arguments: &Arguments, setup: &Setup, out: &mut impl Write) -> Result
     Ok(if problems == 0 { 0 } else { FAILED })
 }
 
-fn print_text(findings: &[Diagnosis], problems: usize, out: &mut impl Write) -> Result<()> {
+fn print_text(diagnoses: &[Diagnosis], problems: usize, out: &mut impl Write) -> Result<()> {
     const INDENT: &str = "                  ";
-    for finding in findings {
-        let level = ["ok", "note", "PROBLEM"][finding.level as usize];
-        writeln!(out, "{level:<8} {:<8} {}", finding.topic, wrap(&finding.text, INDENT).trim_start())?;
-        if let Some(fix) = &finding.fix {
+    for diagnosis in diagnoses {
+        let severity = match diagnosis.level {
+            Severity::Ok => "ok",
+            Severity::Note => "note",
+            Severity::Problem => "PROBLEM",
+        };
+        writeln!(out, "{severity:<8} {:<8} {}", diagnosis.topic, wrap(&diagnosis.text, INDENT).trim_start())?;
+        if let Some(fix) = &diagnosis.fix {
             writeln!(out, "{}", wrap(&format!("fix: {fix}"), INDENT))?;
         }
     }

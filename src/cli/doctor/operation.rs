@@ -50,7 +50,9 @@ pub fn pool(findings: &mut Findings, snapshot: &Snapshot) {
         Some(alarm) => findings.note(alarm, "to protect the server, remove `mode` from the config file"),
         None => {}
     }
-    view::blocks(snapshot).into_iter().for_each(|alarm| findings.note(alarm, "git-throttle unblock"));
+    for alarm in view::blocks(snapshot) {
+        findings.note(alarm, "git-throttle unblock");
+    }
     if snapshot.unthrottled > 0 {
         let text =
             format!("{} operations have run unthrottled because the pool was unusable", snapshot.unthrottled);
@@ -60,7 +62,7 @@ pub fn pool(findings: &mut Findings, snapshot: &Snapshot) {
     }
 }
 
-/// A waiter occupies a CGI worker. With too few, cheap requests queue in the web server, out of sight.
+/// A waiter occupies a CGI worker. With too few workers, cheap requests queue in the web server, out of sight.
 pub fn cgi_workers(findings: &mut Findings, snapshot: &Snapshot, setup: &Setup, has_nginx: bool) {
     if !has_nginx && !snapshot.ways_in.contains_key("http") {
         return;

@@ -28,7 +28,7 @@ impl Tried {
         match self.server.sort {
             Software::Ssh => way == "ssh" || way == "force-command",
             Software::Nginx | Software::Apache => way == "http",
-            sort => way == sort.name(),
+            software => way == software.name(),
         }
     }
 }
@@ -65,7 +65,8 @@ pub fn try_all(findings: &mut Findings) -> Vec<Tried> {
 
 /// Whether small work can take the CPU from heavy work, for each way in.
 pub fn priorities(findings: &mut Findings, tried: &[Tried]) {
-    let (accounts, sshd) = (Accounts::read(), SshdConfig::read());
+    let accounts = Accounts::read();
+    let sshd = SshdConfig::read();
     for server in tried.iter().filter(|tried| tried.proof.reached_the_pool()).map(|tried| &tried.server) {
         let Some(account) = accounts.named(&server.account) else { continue };
         let name = describe(server);
@@ -93,11 +94,13 @@ pub fn ways_in(findings: &mut Findings, snapshot: &Snapshot, tried: &[Tried], ex
         ));
     }
     for name in expected {
-        // One that was tried and failed is a problem already.
+        // A way in that was tried and failed is a problem already.
         let was_tried =
             tried.iter().any(|tried| tried.serves(name) && !matches!(tried.proof, Proof::Unknown(_)));
+        if was_tried {
+            continue;
+        }
         match snapshot.ways_in.get(name.as_str()) {
-            _ if was_tried => {}
             None => findings.problem(format!("{name} has never taken a ticket"), fix),
             Some(way) if way.seconds_ago > RECENT_SECONDS => findings.problem(
                 format!(
@@ -121,7 +124,8 @@ pub fn ways_in(findings: &mut Findings, snapshot: &Snapshot, tried: &[Tried], ex
 
 /// Git's services that a client over the network has started, and that have no ticket.
 pub fn unthrottled_processes(findings: &mut Findings) {
-    let (accounts, forges) = (Accounts::read(), programs::forges());
+    let accounts = Accounts::read();
+    let forges = programs::forges();
     let is_remote = |pid: u32| {
         let has = |name: &str| process::variable(pid, name).is_some();
         has("SSH_CONNECTION") && !has("SSH_TTY")

@@ -24,9 +24,9 @@ pub fn folder(findings: &mut Findings, setup: &Setup) {
         return;
     }
     let fix = "remove what is there, or set state_dir; for a shared folder, add this account to its group";
-    match Connection::open_existing(setup)
-        .and_then(|found| found.map(|mut connection| connection.check()).transpose())
-    {
+    let checked = Connection::open_existing(setup)
+        .and_then(|found| found.map(|mut connection| connection.check()).transpose());
+    match checked {
         Err(error) => findings.problem(format!("the pool is unusable: {error:#}"), fix),
         Ok(None) if !can_write(&absolute(path).unwrap_or_default()) => {
             findings.problem(format!("{} is missing, and this account cannot make it", path.display()), fix);
@@ -67,8 +67,8 @@ struct AccountsReport {
     findings: Vec<Diagnosis>,
 }
 
-/// Runs `doctor` as `account`, with only the places that we were given. With a `service` of that account, it has the groups
-/// and the sandbox of that process.
+/// Runs `doctor` as `account`, with only the places that we were given. With a `service` of that account, `doctor` gets the
+/// groups and the sandbox of that process.
 fn ask(setup: &Setup, account: &str, service: Option<u32>) -> Result<AccountsReport> {
     ensure!(nix::unistd::geteuid().is_root(), "only root can act as another account");
     let uid = Accounts::read().named(account).map(|account| account.uid);
@@ -90,14 +90,14 @@ pub fn as_account(findings: &mut Findings, setup: &Setup, account: &str, service
         }
     };
     let before = findings.all.len();
-    for finding in report.findings {
-        if finding.level == Severity::Problem
-            && ["git", "config", "state", "signals"].contains(&finding.topic.as_str())
+    for diagnosis in report.findings {
+        if diagnosis.level == Severity::Problem
+            && ["git", "config", "state", "signals"].contains(&diagnosis.topic.as_str())
         {
             findings.add(
                 Severity::Problem,
-                format!("as {account}: {}", finding.text),
-                finding.fix.as_deref(),
+                format!("as {account}: {}", diagnosis.text),
+                diagnosis.fix.as_deref(),
             );
         }
     }

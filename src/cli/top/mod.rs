@@ -1,6 +1,6 @@
 //! `top`: the snapshot, live, with its recent history.
 
-mod action;
+mod order;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::io::{self, IsTerminal};
@@ -20,7 +20,7 @@ use crate::control::snapshot::{Observer, Snapshot};
 use crate::pool::Setup;
 use crate::sys::fd;
 use crate::text;
-use action::Order;
+use order::Order;
 
 const REFRESH: Duration = Duration::from_secs(1);
 const KEPT: usize = 400;
@@ -36,13 +36,13 @@ struct Trend {
 
 #[derive(Default)]
 struct Screen {
-    histories: BTreeMap<&'static str, Trend>,
+    trends: BTreeMap<&'static str, Trend>,
     /// Which pool the charts show.
     chosen: usize,
     /// The client, repository and class of the selected row.
     selected: Option<[String; 3]>,
     asking: Option<Order>,
-    /// What came of the last action.
+    /// What came of the last order.
     result: Option<String>,
 }
 
@@ -51,7 +51,8 @@ pub fn run(setup: Setup) -> Result<()> {
     let mut terminal = ratatui::try_init()?;
     let result = watch(&mut terminal, &setup);
     // Both fail if the terminal has gone, which ratatui's own clean-up would report with a panic.
-    let _ = (terminal.show_cursor(), ratatui::try_restore());
+    let _ = terminal.show_cursor();
+    let _ = ratatui::try_restore();
     std::mem::forget(terminal);
     result
 }
@@ -110,9 +111,9 @@ impl Screen {
         };
         self.result = None;
         match (self.asking.take(), key) {
-            (Some(action), KeyCode::Char('y')) => {
+            (Some(order), KeyCode::Char('y')) => {
                 self.result = Some(
-                    action
+                    order
                         .carry_out(setup)
                         .unwrap_or_else(|error| text::printable(format!("{error:#}").as_bytes())),
                 );
@@ -137,7 +138,7 @@ impl Screen {
 
     fn footer(&self) -> Line<'static> {
         match (&self.asking, &self.result) {
-            (Some(action), _) => Line::from(action.question()).bold().reversed(),
+            (Some(order), _) => Line::from(order.question()).bold().reversed(),
             (None, Some(result)) => Line::from(result.clone()).bold(),
             (None, None) => {
                 Line::from("Up, Down: select   c: cancel   b: block the client   r: block the repository")
@@ -149,13 +150,15 @@ impl Screen {
     fn remember(&mut self, snapshot: &Snapshot) {
         let cpu = (snapshot.machine.cpu.unwrap_or(0.0) * 100.0).round() as u64;
         for (name, pool) in view::pools(snapshot) {
-            let history = self.histories.entry(name).or_default();
+            let trend = self.trends.entry(name).or_default();
             let limit = u64::from(pool.limit);
-            if let Some([before, ..]) = history.points.front().filter(|point| point[0] != limit) {
-                history.last_change = Some((Instant::now(), format!("{before} to {limit}: {}", pool.reason)));
+            if let Some(&[before, ..]) = trend.points.front()
+                && before != limit
+            {
+                trend.last_change = Some((Instant::now(), format!("{before} to {limit}: {}", pool.reason)));
             }
-            history.points.push_front([limit, pool.running as u64, pool.queued as u64, cpu]);
-            history.points.truncate(KEPT);
+            trend.points.push_front([limit, pool.running as u64, pool.queued as u64, cpu]);
+            trend.points.truncate(KEPT);
         }
     }
 
@@ -173,17 +176,18 @@ impl Screen {
             .chain(view::budgets(snapshot, 1).into_iter().take(3).map(Line::from))
             .collect();
         // On a small terminal the charts give way to the work.
-        let charts = if frame.area().height >= 20 && frame.area().width >= 48 { 8 } else { 0 };
-        let heights = [heading.len() as u16, snapshot.pools.len() as u16 + 2, charts].map(Constraint::Length);
-        let [top, pools, history, work, footer] =
+        let chart_height = if frame.area().height >= 20 && frame.area().width >= 48 { 8 } else { 0 };
+        let heights =
+            [heading.len() as u16, snapshot.pools.len() as u16 + 2, chart_height].map(Constraint::Length);
+        let [top, pools, charts, work, footer] =
             Layout::vertical(heights.into_iter().chain([Constraint::Fill(1), Constraint::Length(1)]))
                 .areas(frame.area());
         frame.render_widget(Paragraph::new(heading), top);
         frame.render_widget(pool_table(snapshot), pools);
         if let Some((name, _)) = view::pools(snapshot).nth(self.chosen % snapshot.pools.len())
-            && let Some(past) = self.histories.get(name)
+            && let Some(trend) = self.trends.get(name)
         {
-            draw_history(frame, history, name, past);
+            draw_trend(frame, charts, name, trend);
         }
         let rows = rows(snapshot);
         let mut state = TableState::new().with_selected(self.position(&rows));
@@ -206,9 +210,9 @@ fn pool_table(snapshot: &Snapshot) -> Table<'static> {
         .header(Row::new(["POOL", "STRATEGY", "LIMIT", "RUN", "QUEUE", "REFUSED", "WHY"]).bold())
 }
 
-fn draw_history(frame: &mut Frame, area: Rect, name: &str, history: &Trend) {
+fn draw_trend(frame: &mut Frame, area: Rect, name: &str, trend: &Trend) {
     let [caption, charts, _] = Layout::vertical([1, 6, 1].map(Constraint::Length)).areas(area);
-    let change = history.last_change.as_ref().map_or(
+    let change = trend.last_change.as_ref().map_or(
         "the limit has not changed while watched".into(),
         |(when, what)| {
             format!(
@@ -221,7 +225,7 @@ fn draw_history(frame: &mut Frame, area: Rect, name: &str, history: &Trend) {
     let areas: [Rect; 4] = Layout::horizontal([Constraint::Fill(1); 4]).areas(charts);
     for (index, ((title, colour), area)) in CHARTS.into_iter().zip(areas).enumerate() {
         let values: Vec<u64> =
-            history.points.iter().take(area.width.into()).map(|point| point[index]).collect();
+            trend.points.iter().take(area.width.into()).map(|point| point[index]).collect();
         let top = if title.ends_with('%') { 100 } else { values.iter().copied().max().unwrap_or(0).max(1) };
         let block = Block::bordered().title(format!(" {title} {} ", values.first().unwrap_or(&0)));
         let chart = Sparkline::default().data(values).max(top).direction(RenderDirection::RightToLeft);
@@ -233,7 +237,8 @@ fn work_table(groups: &[Group], has_classes: bool, area: Rect) -> Table<'static>
     const NUMBERS: [u16; 6] = [3, 5, 4, 6, 6, 8];
     let class = if has_classes { 8 } else { 0 };
     let for_names = usize::from(area.width).saturating_sub(41 + class);
-    let (client, cause) = ((for_names / 3).clamp(6, 24), if for_names >= 56 { 14 } else { 0 });
+    let client = (for_names / 3).clamp(6, 24);
+    let cause = if for_names >= 56 { 14 } else { 0 };
     let repo = for_names.saturating_sub(client + cause).max(10);
     let rows = groups.iter().map(|group| {
         let counts = [group.running, group.stalled, group.waiting].map(|count| count.to_string());

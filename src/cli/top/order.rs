@@ -9,7 +9,7 @@ use crate::pool::blocks::{Target, TargetKind};
 use crate::pool::ending::Fate;
 use crate::pool::{Connection, Setup};
 
-/// It keeps its own copy of the row, since the rows move while the operator reads the question.
+/// An order keeps its own copy of the row, since the rows move while the operator reads the question.
 pub enum Order {
     Cancel { client: String, ids: Vec<String> },
     Block(TargetKind, String),
@@ -33,11 +33,11 @@ impl Order {
             Self::Cancel { client, ids } => {
                 format!("y/n: cancel these {} operations of {client}?", ids.len())
             }
-            Self::Block(sort, name) => format!("y/n: block, until unblocked, {} {name}?", <&str>::from(sort)),
+            Self::Block(kind, name) => format!("y/n: block, until unblocked, {} {name}?", <&str>::from(kind)),
         }
     }
 
-    /// Returns what came of it.
+    /// Returns the outcome, in words for the footer.
     pub fn carry_out(&self, setup: &Setup) -> Result<String> {
         let mut connection = Connection::open_existing(setup)?.context("the pool has gone")?;
         match self {
@@ -47,14 +47,11 @@ impl Order {
                 let [ended, left, beyond] = [Fate::Ended, Fate::LeftToFinish, Fate::OutOfReach].map(count);
                 Ok(format!("{ended} cancelled, {left} left to update refs, {beyond} out of reach"))
             }
-            Self::Block(sort, name) => {
+            Self::Block(kind, name) => {
                 // A client may have chosen a name such as `*`.
-                let blocked = blocking::block(
-                    &mut connection,
-                    Target { sort: *sort, pattern: &glob::Pattern::escape(name) },
-                    None,
-                    "",
-                )?;
+                let pattern = glob::Pattern::escape(name);
+                let blocked =
+                    blocking::block(&mut connection, Target { sort: *kind, pattern: &pattern }, None, "")?;
                 blocked.is_kept.context("blocked only until a reboot")?;
                 Ok(format!("blocked; {} still running, which c cancels", blocked.running))
             }
