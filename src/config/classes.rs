@@ -1,4 +1,4 @@
-//! `[[class]]`. Each is read by itself, so that a fault costs only that class.
+//! The `[[class]]` tables. Each is read by itself, so that a fault costs only that class.
 //!
 //! Parsing a hundred of them would slow every request, so the result is kept in the state folder.
 
@@ -15,7 +15,7 @@ use crate::sys::folder::Folder;
 
 pub const MOST: usize = 255;
 pub const LONGEST_NAME: usize = 32;
-/// The name changes with the layout of [`Classes`].
+/// The file in the state folder that has the parsed classes. Its name must change with the layout of [`Classes`].
 const PARSED: &str = "classes.v2";
 const SERVICES: [&str; 7] =
     ["upload-pack", "receive-pack", "upload-archive", "dumb-http", "gc", "run", "cgi"];
@@ -45,22 +45,28 @@ impl Classes {
         classes
     }
 
-    /// The same, from `folder` if it was the last to be parsed there.
+    /// Like [`Classes::parse`], but reuses the result that is stored in `folder` if it was made from the same input.
     pub(super) fn load(text: &str, commands: &[String], folder: &Folder) -> Self {
         let source = [text, &commands.join(" "), env!("CARGO_PKG_VERSION")];
-        let seal = |parsed: &[u8]| {
+        let checksum = |parsed: &[u8]| {
             let mut hasher = crc32fast::Hasher::new();
-            source.iter().map(|part| part.as_bytes()).chain([parsed]).for_each(|part| hasher.update(part));
+            for part in source {
+                hasher.update(part.as_bytes());
+            }
+            hasher.update(parsed);
             hasher.finalize().to_le_bytes()
         };
         let stored = folder.read(PARSED);
-        let sound = stored.split_last_chunk().filter(|(parsed, found)| **found == seal(parsed));
-        sound.and_then(|(parsed, _)| postcard::from_bytes(parsed).ok()).unwrap_or_else(|| {
-            let classes = Self::parse(text, commands);
-            let parsed = postcard::to_stdvec(&classes).unwrap_or_default();
-            let _ = folder.replace(PARSED, &[&parsed[..], &seal(&parsed)].concat(), |_| Ok(()));
-            classes
-        })
+        if let Some((parsed, stored_checksum)) = stored.split_last_chunk()
+            && *stored_checksum == checksum(parsed)
+            && let Ok(classes) = postcard::from_bytes(parsed)
+        {
+            return classes;
+        }
+        let classes = Self::parse(text, commands);
+        let parsed = postcard::to_stdvec(&classes).unwrap_or_default();
+        let _ = folder.replace(PARSED, &[&parsed[..], &checksum(&parsed)].concat(), |_| Ok(()));
+        classes
     }
 
     fn add(&mut self, line: usize, body: &str, commands: &[String]) {
@@ -84,18 +90,22 @@ impl Classes {
         };
         let strays = strays(&document, reader.settings.as_deref().unwrap_or_default());
         let mut faults = [document.faults.clone(), reader.faults, strays].concat();
-        faults.iter_mut().for_each(|fault| fault.line = Some(line + fault.line.unwrap_or(0)));
-        if faults.is_empty() {
-            faults.extend(self.objection(&rule).map(|(cause, advice)| Fault::new(Some(line), cause, advice)));
+        for fault in &mut faults {
+            fault.line = Some(line + fault.line.unwrap_or(0));
         }
         if faults.is_empty() {
-            return self.rules.push(rule);
+            match self.objection(&rule) {
+                Some((cause, advice)) => faults.push(Fault::new(Some(line), cause, advice)),
+                None => self.rules.push(rule),
+            }
         }
-        faults.iter_mut().for_each(|fault| fault.suggestion += "; until then this class is ignored");
-        self.faults.extend(faults);
+        for mut fault in faults {
+            fault.suggestion += "; until then this class is ignored";
+            self.faults.push(fault);
+        }
     }
 
-    /// What is wrong with a rule whose keys are each in order.
+    /// What is wrong with a rule whose keys are each valid, and what to do about it.
     fn objection(&self, rule: &Rule) -> Option<(&'static str, &'static str)> {
         if rule.name.is_empty() {
             Some(("a class has no name", "add one, such as name = \"ci\""))
@@ -112,7 +122,8 @@ impl Classes {
         }
     }
 
-    /// A client chooses its own user agent, so that alone must earn it nothing.
+    /// A client chooses its own user agent, so a class that asks for nothing else must give it no advantage. To escape
+    /// the restrictions of a later class is an advantage too.
     fn drop_loopholes(&mut self) {
         let restricts = |rule: &Rule| {
             rule.priority == Priority::Low
@@ -122,22 +133,23 @@ impl Classes {
         };
         let last_restriction = self.rules.iter().rfind(|rule| restricts(rule)).map_or(0, |rule| rule.line);
         let gives_more = |rule: &mut Rule| {
-            let is_open = !rule.agent.is_empty()
+            let is_open_to_all = !rule.agent.is_empty()
                 && [&rule.client, &rule.repo]
                     .iter()
                     .all(|list| list.is_empty() || list.iter().any(|pattern| pattern == "*"));
-            is_open
+            is_open_to_all
                 && (rule.exempt
                     || rule.priority == Priority::High
                     || !restricts(rule) && rule.line < last_restriction)
         };
-        self.faults.extend(self.rules.extract_if(.., gives_more).map(|rule| {
+        for rule in self.rules.extract_if(.., gives_more) {
             let cause = format!(
                 "class `{}` gives more for a user agent alone, which any client can claim",
                 rule.name
             );
-            Fault::new(Some(rule.line), cause, "add `client` or `repo`; until then this class is ignored")
-        }));
+            let advice = "add `client` or `repo`; until then this class is ignored";
+            self.faults.push(Fault::new(Some(rule.line), cause, advice));
+        }
     }
 
     /// The first class that matches.
@@ -160,7 +172,7 @@ impl Classes {
 }
 
 fn budget(reader: &mut Reader) -> Option<Budget> {
-    let rejected = reader.rejected;
+    let rejected_before = reader.rejected;
     let mut rate = |key: &str, amount: fn(&str) -> Result<f64, Invalid>, example: &'static str| {
         reader.get(key, None, value::optional(value::rate(amount, example)))
     };
@@ -171,7 +183,7 @@ fn budget(reader: &mut Reader) -> Option<Budget> {
         per: reader.get("budget.per", Per::Client, value::choice("write client or class")),
     };
     let is_empty = budget.rates().count() == 0;
-    if is_empty && reader.rejected == rejected && reader.line("budget.per").is_some() {
+    if is_empty && reader.rejected == rejected_before && reader.line("budget.per").is_some() {
         let advice = "add budget.cpu, budget.clones or budget.bytes";
         reader.conflict(&["budget.per"], "budget.per is set, and there is no budget".into(), advice);
     }
@@ -182,7 +194,7 @@ fn clones(text: &str) -> Result<f64, Invalid> {
     text.parse::<u32>().map(f64::from).map_err(|_| Invalid::new("expected a whole number of clones", ""))
 }
 
-/// It becomes a label in the metrics.
+/// A class's name becomes a label in the metrics, so it must be plain.
 fn name(text: &str) -> Result<String, Invalid> {
     let is_plain = text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte));
     let wrong =

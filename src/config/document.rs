@@ -1,4 +1,4 @@
-//! A config file as it was written: its entries, and what is wrong with them.
+//! A config file as it was written: its assignments, and what is wrong with them.
 
 use std::cell::Cell;
 use std::path::{Path, PathBuf};
@@ -6,14 +6,15 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-/// The entries of one or more files, and what was wrong with their syntax. Lines are numbered on from file to file.
+/// The assignments of one or more files, and what was wrong with their syntax. Lines are numbered on from file to file.
 #[derive(Clone, Debug, Default)]
 pub struct Document {
-    pub entries: Vec<Assignment>,
+    pub assignments: Vec<Assignment>,
     /// Tables that are present, even if empty.
     pub sections: Vec<String>,
     pub faults: Vec<Fault>,
-    /// The lines of each `[[class]]`, with all others left empty; or nothing at all.
+    /// The lines of each `[[class]]`, with all other lines left empty so that each keeps its number. Without any class,
+    /// the whole text is empty.
     pub classes: Arc<str>,
     /// Whether root has left out the paths in a file that another account can change.
     pub lacks_paths: bool,
@@ -25,8 +26,12 @@ pub struct Document {
 impl Document {
     pub fn append(&mut self, file: &Path, other: Self) {
         let before = self.lines;
-        self.entries
-            .extend(other.entries.into_iter().map(|entry| Assignment { line: entry.line + before, ..entry }));
+        self.assignments.extend(
+            other
+                .assignments
+                .into_iter()
+                .map(|assignment| Assignment { line: assignment.line + before, ..assignment }),
+        );
         self.sections.extend(other.sections);
         let moved = |fault: Fault| Fault {
             line: fault.line.map(|line| line + before),
@@ -45,17 +50,20 @@ impl Document {
         self.lines += other.lines;
     }
 
-    /// Makes `line` a line of one `file`.
+    /// Turns a `line` of the whole document into the `file` that has it, and its number in that file.
     pub fn locate(&self, file: &mut Option<String>, line: &mut Option<usize>) {
         if let Some(number) = line
             && let Some((path, before)) = self.files.iter().rfind(|(_, before)| before < number)
         {
-            (*file, *number) = (Some(path.display().to_string()), *number - before);
+            *file = Some(path.display().to_string());
+            *number -= before;
         }
     }
 
     pub fn located(&self, mut faults: Vec<Fault>) -> Vec<Fault> {
-        faults.iter_mut().for_each(|fault| self.locate(&mut fault.file, &mut fault.line));
+        for fault in &mut faults {
+            self.locate(&mut fault.file, &mut fault.line);
+        }
         faults
     }
 }
@@ -64,13 +72,14 @@ impl Document {
 pub struct Assignment {
     pub key: String,
     pub value: String,
-    /// Those of an array, whose `value` has commas between them.
+    /// The items, if the value is an array. `value` then has them too, with commas between them.
     pub items: Option<Vec<String>>,
     pub line: usize,
     /// The text may include part of a line that is not ours, and must not be printed.
     pub private: bool,
     /// Its line has a syntax fault, which is already reported.
     pub broken: bool,
+    /// Whether a reader has asked for the key. One that none asks for is unknown.
     pub asked: Cell<bool>,
 }
 
@@ -103,7 +112,7 @@ impl Fault {
         Self { file: None, line, cause: safe(cause.into()), suggestion: safe(suggestion.into()) }
     }
 
-    /// As `FILE:LINE: cause`, with `file` unless it has its own.
+    /// Formats the fault as `FILE:LINE: cause`. `file` is used only if the fault names no file of its own.
     pub fn cause_at(&self, file: Option<&Path>) -> String {
         let file = self
             .file
@@ -115,7 +124,7 @@ impl Fault {
         format!("{file}{line}: {}", self.cause)
     }
 
-    /// The same, and the suggestion.
+    /// Like [`Fault::cause_at`], followed by the suggestion.
     pub fn at(&self, file: Option<&Path>) -> String {
         format!("{}; {}", self.cause_at(file), self.suggestion)
     }

@@ -1,4 +1,4 @@
-//! Finding the file and those in `conf.d` beside it, and reading them whole even while one is being rewritten.
+//! Finding the config file and those in `conf.d` beside it, and reading them whole even while one is being rewritten.
 
 use std::fs::{self, File};
 use std::io::{self, Read};
@@ -51,7 +51,7 @@ pub struct Found {
 }
 
 impl Found {
-    /// Whether it looks like the first half of a rewrite in place, whose second half may be slow.
+    /// Whether the file seems to have been truncated for a rewrite in place. The new text may be slow to follow.
     pub fn is_just_emptied(&self) -> bool {
         self.size == 0 && file_age(self.modified) < Duration::from_secs(1)
     }
@@ -60,7 +60,7 @@ impl Found {
 /// The files in force, in the order in which they apply.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct ConfigFiles {
-    /// It may be missing if there are others.
+    /// The main file need not exist if it has drop-ins.
     pub main: Option<PathBuf>,
     pub found: Vec<Found>,
 }
@@ -71,19 +71,21 @@ fn look(path: PathBuf) -> Option<Found> {
     Some(Found { path, modified, size: status.len(), inode: status.ino(), mode: status.mode() })
 }
 
-/// Only a file called `config.toml` has drop-ins: beside any other, they could be a stranger's.
-fn files_of(main: PathBuf) -> Option<ConfigFiles> {
-    let folder =
-        main.ends_with("config.toml").then(|| fs::read_dir(main.with_file_name(DROP_INS)).ok()).flatten();
+/// Only a file called `config.toml` has drop-ins: a `conf.d` beside any other file could be a stranger's.
+fn drop_ins(main: &Path) -> Vec<PathBuf> {
+    if !main.ends_with("config.toml") {
+        return Vec::new();
+    }
+    let Ok(listing) = fs::read_dir(main.with_file_name(DROP_INS)) else { return Vec::new() };
     let is_wanted = |name: &[u8]| name.ends_with(b".toml") && !name.starts_with(b".");
-    let entries = folder
-        .into_iter()
-        .flatten()
-        .flatten()
-        .filter(|entry| is_wanted(entry.file_name().as_encoded_bytes()));
-    let mut paths: Vec<PathBuf> = entries.map(|entry| entry.path()).collect();
+    let wanted = listing.flatten().filter(|file| is_wanted(file.file_name().as_encoded_bytes()));
+    let mut paths: Vec<PathBuf> = wanted.map(|file| file.path()).collect();
     paths.sort();
-    let found: Vec<Found> = [main.clone()].into_iter().chain(paths).filter_map(look).collect();
+    paths
+}
+
+fn files_of(main: PathBuf) -> Option<ConfigFiles> {
+    let found: Vec<Found> = [main.clone()].into_iter().chain(drop_ins(&main)).filter_map(look).collect();
     (!found.is_empty()).then_some(ConfigFiles { main: Some(main), found })
 }
 
@@ -106,21 +108,23 @@ pub fn load(source: &Source) -> (ConfigFiles, Document) {
         let files = find(source);
         let Some(age) = files.found.iter().map(|found| file_age(found.modified)).min() else { break };
         let mut document = Document::default();
-        files.found.iter().for_each(|found| document.append(&found.path, read(&found.path)));
-        let young = SETTLE.saturating_sub(age);
-        if young.is_zero() && find(source) == files {
+        for found in &files.found {
+            document.append(&found.path, read(&found.path));
+        }
+        let time_to_settle = SETTLE.saturating_sub(age);
+        if time_to_settle.is_zero() && find(source) == files {
             return (files, document);
         }
         // If a file never holds still, the fullest version is the likeliest to be whole.
-        if best.as_ref().is_none_or(|(_, best)| document.entries.len() >= best.entries.len()) {
+        if best.as_ref().is_none_or(|(_, best)| document.assignments.len() >= best.assignments.len()) {
             best = Some((files, document));
         }
-        std::thread::sleep(young);
+        std::thread::sleep(time_to_settle);
     }
     best.unwrap_or_else(|| {
         let document = match source.named() {
             Some(path) => read(path),
-            // Whether a file lies in a folder that we may not search cannot be known, so the operator must hear.
+            // We cannot know whether a folder that we may not search has a config file, so the operator must be told.
             None if is_barred(&Path::new(SYSTEM_FOLDER).join(NAME)) => {
                 let cause = format!("cannot look for {SYSTEM_FOLDER}/{NAME}: permission denied");
                 faulty(cause, "let every account that serves git enter its folder")
@@ -166,16 +170,18 @@ fn read(path: &Path) -> Document {
 
 /// Whoever can change `file` must not choose what root runs, or where it writes.
 fn drop_foreign_paths(document: &mut Document, file: &Path) {
-    let is_path = |entry: &mut Assignment| entry.value.starts_with('/');
-    if !document.entries.iter_mut().any(is_path) {
+    let is_path = |assignment: &mut Assignment| assignment.value.starts_with('/');
+    if !document.assignments.iter_mut().any(is_path) {
         return;
     }
     let Err(error) = ensure_only_root_can_change(file) else { return };
-    for entry in document.entries.extract_if(.., is_path) {
-        let cause =
-            format!("root does not take `{}` from this file, since {error}", entry.quoted(&entry.key));
+    for assignment in document.assignments.extract_if(.., is_path) {
+        let cause = format!(
+            "root does not take `{}` from this file, since {error}",
+            assignment.quoted(&assignment.key)
+        );
         let advice = "give the file and its folders to root, or run this as the account that serves git";
-        document.faults.push(Fault::new(Some(entry.line), cause, advice));
+        document.faults.push(Fault::new(Some(assignment.line), cause, advice));
         document.lacks_paths = true;
     }
 }

@@ -90,7 +90,7 @@ pub struct General {
     pub mode: Mode,
     /// The git commands, other than the services, that take a ticket.
     pub throttle_commands: Vec<String>,
-    /// Those that wait their turn when a forge starts them.
+    /// The git commands that wait their turn when a forge starts them.
     pub page_commands: Vec<String>,
     pub ceilings: Ceilings,
     /// How many requests the web server can give to git at once.
@@ -176,7 +176,7 @@ impl General {
         }
     }
 
-    /// Where fetches are charged, if `hosting` admits `by_use` or not.
+    /// Where fetches are charged. `by_use` says whether `hosting` admits work by what it uses.
     pub fn charging(&self, by_use: bool) -> Charging {
         let is_auto = self.fetch_ticket == FetchTicket::Auto;
         let by_pack = self.fetch_ticket == FetchTicket::Pack || is_auto && (by_use || self.cache.enabled);
@@ -207,7 +207,7 @@ fn program(default: &'static str) -> impl Fn(&str) -> Result<Option<PathBuf>, In
     }
 }
 
-/// A shim's own descriptors lead to its client.
+/// A shim's own descriptors lead to its client, so the log must not be one of them.
 fn log_file(text: &str) -> Result<Option<PathBuf>, Invalid> {
     let own_process = Path::new("/proc").join(std::process::id().to_string());
     let is_own = |hop: PathBuf| {

@@ -1,4 +1,4 @@
-//! Those of Gitaly's keys that are not simply ours too.
+//! Gitaly's keys that have no direct counterpart here. Some become a class, and the rest only earn a remark.
 
 use super::document::{Document, Fault};
 use super::reader::Reader;
@@ -8,15 +8,15 @@ use crate::policy::class::Rule;
 /// The class that `[pack_objects_limiting.unauthenticated]` stands for.
 const UNAUTHENTICATED: &str = "unauthenticated";
 
-/// Keys that have no effect here, by their start, and what does their job. The first that matches applies.
+/// The start of each key that has no effect here, with advice on what does its job instead. The first match applies.
 const EQUIVALENTS: [(&str, &str); 10] = [
     (
         "pack_objects_limiting.key",
         "the limit is for the whole host; per_repo.max and per_client.max limit each repository and client",
     ),
     ("pack_objects_limiting.max_per_repo", "set per_repo.max in this table"),
-    ("pack_objects_limiting.unauthenticated.global.max_queue", QUEUE),
-    ("pack_objects_limiting.unauthenticated.max_queue", QUEUE),
+    ("pack_objects_limiting.unauthenticated.global.max_queue", QUEUE_ADVICE),
+    ("pack_objects_limiting.unauthenticated.max_queue", QUEUE_ADVICE),
     (
         "pack_objects_limiting.unauthenticated.",
         "only max_concurrency applies; a [[class]] with anonymous = true can also have a priority and a budget",
@@ -33,12 +33,14 @@ const EQUIVALENTS: [(&str, &str); 10] = [
         "a forge's own work is never held back; for any other client, add a [[class]] with exempt = true",
     ),
 ];
-const QUEUE: &str = "all share the pool's queue, and a full one refuses whoever has most waiters; a [[class]] with anonymous = true and priority = \"low\" is refused first";
+const QUEUE_ADVICE: &str = "all share the pool's queue, and a full one refuses whoever has most waiters; a [[class]] with anonymous = true and priority = \"low\" is refused first";
 
 fn equivalent(key: &str) -> Option<&'static str> {
-    let is_read =
-        key.starts_with("pack_objects_limiting.unauthenticated.") && key.ends_with(".max_concurrency");
-    EQUIVALENTS.iter().find(|(start, _)| key.starts_with(start) && !is_read).map(|&(_, advice)| advice)
+    // `unauthenticated` reads these limits, so they do have an effect.
+    if key.starts_with("pack_objects_limiting.unauthenticated.") && key.ends_with(".max_concurrency") {
+        return None;
+    }
+    EQUIVALENTS.iter().find(|(start, _)| key.starts_with(start)).map(|&(_, advice)| advice)
 }
 
 pub fn has_an_equivalent(key: &str) -> bool {
@@ -46,14 +48,16 @@ pub fn has_an_equivalent(key: &str) -> bool {
 }
 
 pub fn remarks(document: &Document) -> Vec<Fault> {
-    let remarks = document.entries.iter().filter_map(|entry| {
-        let cause = format!("Gitaly's `{}` has no effect here", entry.quoted(&entry.key));
-        Some(Fault::new(Some(entry.line), cause, equivalent(&entry.key)?))
+    let remarks = document.assignments.iter().filter_map(|assignment| {
+        let advice = equivalent(&assignment.key)?;
+        let cause = format!("Gitaly's `{}` has no effect here", assignment.quoted(&assignment.key));
+        Some(Fault::new(Some(assignment.line), cause, advice))
     });
     document.located(remarks.collect())
 }
 
-/// As in Gitaly, the table's own limit is for each address, and that of `global` for all together.
+/// The class for clients with no name, if a limit is set for them. As in Gitaly, `max_concurrency` is for each address,
+/// and `global.max_concurrency` is for all such clients together.
 pub fn unauthenticated(reader: &mut Reader) -> Option<Rule> {
     reader.section = "pack_objects_limiting.";
     let keys = ["unauthenticated.max_concurrency", "unauthenticated.global.max_concurrency"];

@@ -3,9 +3,8 @@
 use std::path::Path;
 
 use super::classes::Classes;
-use super::document::Document;
-use super::document::Fault;
-use super::file::{self, Source};
+use super::document::{Document, Fault};
+use super::file::{self, ConfigFiles, Source};
 use super::general::General;
 use super::gitaly;
 use super::plan::{Machine, Plan};
@@ -16,44 +15,44 @@ use crate::sys::folder::Folder;
 #[derive(Clone, Debug)]
 pub struct Config {
     source: Source,
-    found: file::ConfigFiles,
+    files: ConfigFiles,
     document: Document,
     pub general: General,
 }
 
 impl Config {
     pub fn load(source: Source) -> Self {
-        let (found, document) = file::load(&source);
-        Self::new(source, found, document)
+        let (files, document) = file::load(&source);
+        Self::new(source, files, document)
     }
 
     /// From the bytes of a properties file, for the fuzzer.
     pub fn of_properties(bytes: &[u8]) -> Self {
         Self::new(
             Source::Search { user_folder: None },
-            file::ConfigFiles::default(),
+            ConfigFiles::default(),
             properties::parse(&decode::text(bytes)),
         )
     }
 
-    /// The same, for a TOML file.
+    /// From the bytes of a TOML file, for the fuzzer.
     pub fn of_toml(bytes: &[u8]) -> Self {
         let document = super::toml::parse(&decode::text(bytes));
-        Self::new(Source::Search { user_folder: None }, file::ConfigFiles::default(), document)
+        Self::new(Source::Search { user_folder: None }, ConfigFiles::default(), document)
     }
 
-    fn new(source: Source, found: file::ConfigFiles, mut document: Document) -> Self {
+    fn new(source: Source, files: ConfigFiles, mut document: Document) -> Self {
         let mut reader = Reader::new(&document);
         let general = General::read(&mut reader);
         let faults = reader.faults;
         document.faults.extend(faults);
-        Self { source, found, document, general }
+        Self { source, files, document, general }
     }
 
     /// Loads the file again if it has been edited, made or removed. Returns whether it was.
     pub fn refresh(&mut self) -> bool {
-        let found = file::find(&self.source);
-        let changed = found != self.found && !found.found.iter().any(file::Found::is_just_emptied);
+        let files = file::find(&self.source);
+        let changed = files != self.files && !files.found.iter().any(file::Found::is_just_emptied);
         if changed {
             *self = Self::load(self.source.clone());
         }
@@ -61,7 +60,7 @@ impl Config {
     }
 
     pub fn path(&self) -> Option<&Path> {
-        self.found.main.as_deref().or(self.source.named())
+        self.files.main.as_deref().or(self.source.named())
     }
 
     /// Whether root has left out paths that the clients use, so that it may be looking at another pool than theirs.
@@ -69,7 +68,7 @@ impl Config {
         self.document.lacks_paths
     }
 
-    /// The same for all processes that read the same file, whichever version of it.
+    /// A number that is the same for all processes that read the same file, whichever version of it they have read.
     pub fn identity(&self) -> u64 {
         let path = self.path().and_then(|path| std::path::absolute(path).ok()).unwrap_or_default();
         let is_unreadable = self.document.faults.iter().any(|fault| fault.line.is_none());
@@ -82,7 +81,7 @@ impl Config {
         words.iter().all(|word| text.contains(word))
     }
 
-    /// With a state `folder`, they are parsed only after an edit.
+    /// With a state `folder` to keep the result in, the classes are parsed only after an edit.
     pub fn classes(&self, folder: Option<&Folder>) -> Classes {
         let mut classes = self.unlocated_classes(folder);
         classes.faults = self.document.located(classes.faults);
@@ -91,7 +90,8 @@ impl Config {
 
     fn unlocated_classes(&self, folder: Option<&Folder>) -> Classes {
         let General { throttle_commands, page_commands, unauthenticated, .. } = &self.general;
-        let (text, commands) = (&self.document.classes, || [&throttle_commands[..], page_commands].concat());
+        let text = &self.document.classes;
+        let commands = || [&throttle_commands[..], page_commands].concat();
         let mut classes = match folder {
             _ if text.is_empty() => Classes::default(),
             Some(folder) => Classes::load(text, &commands(), folder),
@@ -101,7 +101,7 @@ impl Config {
         classes
     }
 
-    /// Without parsing the classes, so it may be wrong in saying yes.
+    /// Whether any class may have a budget. The classes are not parsed, so only a no is certain.
     pub fn has_budgets(&self) -> bool {
         self.document.classes.contains("budget")
     }
@@ -113,9 +113,10 @@ impl Config {
 
     /// The file that a class's `line` is in, and its number there.
     pub fn locate(&self, line: usize) -> (Option<String>, Option<usize>) {
-        let mut place = (None, Some(line));
-        self.document.locate(&mut place.0, &mut place.1);
-        place
+        let mut file = None;
+        let mut line = Some(line);
+        self.document.locate(&mut file, &mut line);
+        (file, line)
     }
 
     /// The pools' rules on `machine`, with every fault of the file but those of its classes.
@@ -130,6 +131,7 @@ impl Config {
     /// Like [`Config::plan`], with each setting and its origin, and suggestions for misspelt keys.
     pub fn explain(&self, machine: &Machine) -> (Plan, Vec<Setting>) {
         let mut reader = Reader::recording(&self.document);
+        // This only records the general settings. Their faults are in the document already.
         General::read(&mut reader);
         reader.faults.clear();
         let mut plan = planner::plan(&mut reader, &self.general, machine);
@@ -139,7 +141,9 @@ impl Config {
         plan.faults.extend(self.unlocated_classes(None).faults);
         plan.faults.sort_by_key(|fault| fault.line);
         plan.faults = self.document.located(plan.faults);
-        settings.iter_mut().for_each(|setting| self.document.locate(&mut setting.file, &mut setting.line));
+        for setting in &mut settings {
+            self.document.locate(&mut setting.file, &mut setting.line);
+        }
         (plan, settings)
     }
 }

@@ -12,7 +12,7 @@ pub struct Places {
     pub config: Source,
     pub state_dir: Option<PathBuf>,
     pub git: Option<PathBuf>,
-    /// Takes the log, the cache and the history in place of those that the file names, during a `storm`.
+    /// During a `storm`, the log, the cache and the history go to this folder, and not where the config file says.
     pub scratch: Option<PathBuf>,
 }
 
@@ -25,7 +25,7 @@ impl Places {
     pub const VARIABLES: [&str; 4] =
         ["GIT_THROTTLE_CONFIG", "GIT_THROTTLE_STATE_DIR", "GIT_THROTTLE_GIT", "GIT_THROTTLE_SCRATCH"];
 
-    /// Flags first, then the environment.
+    /// A flag wins over its variable.
     pub fn new(config: Option<PathBuf>, state_dir: Option<PathBuf>) -> Self {
         let [config_variable, state_variable, git, scratch] = Self::VARIABLES.map(path_variable);
         let search = || Source::Search { user_folder: path_variable("XDG_CONFIG_HOME").or_else(home_config) };
@@ -48,7 +48,7 @@ impl Places {
         Ok(flags)
     }
 
-    /// Flags alone, for where a remote client may have set the environment.
+    /// Goes by the flags alone, for use where a remote client may have set the environment.
     pub fn ignoring_environment(config: Option<PathBuf>, state_dir: Option<PathBuf>) -> Self {
         let config = config.map_or_else(|| Source::Search { user_folder: home_config() }, Source::Named);
         Self { config, state_dir, git: None, scratch: None }

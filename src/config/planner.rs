@@ -45,15 +45,15 @@ pub fn plan(reader: &mut Reader, general: &General, machine: &Machine) -> Plan {
     let mut hosting = planner.pool("hosting.", bare_hosting, PoolKind::Adaptive, 1.5, Rules::TIMEOUT);
     let by_use = planner.by_use.take();
     let charging = general.charging(by_use.is_some());
-    // Whole connections enter on these tickets then, and silent ones must not use them up.
+    // If whole connections enter on `refs` tickets, silent connections must not use those up.
     planner.usual_stall = hosting.rules.stall.after.filter(|_| charging.connect == Pool::Refs);
     let mut refs = planner.pool("refs.", bare_refs, PoolKind::Fixed, 16.0, Duration::from_secs(60));
     planner.usual_stall = None;
     let mut pack_objects = planner.pack_objects();
-    (hosting.rules.http_workers, pack_objects.rules.http_workers) =
-        (general.http_workers, general.http_workers);
+    hosting.rules.http_workers = general.http_workers;
+    pack_objects.rules.http_workers = general.http_workers;
     let mut cache = planner.cache(&hosting.rules);
-    let own_terms = planner.by_use.take();
+    let refs_terms = planner.by_use.take();
     if let Some(terms) = by_use {
         let light = |rules: &Rules, level_room: u32| ByUse {
             level_room,
@@ -66,7 +66,7 @@ pub fn plan(reader: &mut Reader, general: &General, machine: &Machine) -> Plan {
         cache.rules.by_use = Some(light(&cache.rules, UNLIMITED));
         refs.rules.memory_per_ticket = refs.rules.memory_per_ticket.or(hosting.rules.memory_per_ticket);
     } else {
-        refs.rules.by_use = own_terms;
+        refs.rules.by_use = refs_terms;
     }
     let mut pools = PerPool::<Option<PoolPlan>>::default();
     pools[Pool::Refs] = Some(refs);
@@ -74,8 +74,10 @@ pub fn plan(reader: &mut Reader, general: &General, machine: &Machine) -> Plan {
     pools[Pool::Hosting] = Some(hosting);
     pools[Pool::PackObjects] = general.pack_objects_limiting.then_some(pack_objects);
     let mut policy = Policy { is_enforcing: general.mode == Mode::Enforce, ..Policy::default() };
-    for pool in Pool::all().filter(|_| general.mode != Mode::Off) {
-        policy.pools[pool] = pools[pool].as_ref().map(|plan: &PoolPlan| plan.rules.clone());
+    if general.mode != Mode::Off {
+        for pool in Pool::all() {
+            policy.pools[pool] = pools[pool].as_ref().map(|plan: &PoolPlan| plan.rules.clone());
+        }
     }
     Plan { pools, policy, charging, mode: general.mode, cpus, faults: std::mem::take(&mut reader.faults) }
 }
@@ -115,12 +117,12 @@ impl Planner<'_, '_> {
         self.reader.get(key, default, |text| value::count(text, self.cpus))
     }
 
-    /// Gitaly's counts, in which 0 has a meaning.
+    /// Reads one of Gitaly's counts, in which 0 has a meaning.
     fn whole(&mut self, key: &str, default: u32) -> u32 {
         self.reader.get(key, default, |text| value::whole(text, self.cpus))
     }
 
-    /// `[hosting]` or `[refs]`.
+    /// Plans `[hosting]` or `[refs]`. `bare` is the limit that the deprecated bare key sets, if any.
     fn pool(
         &mut self,
         section: &'static str,
@@ -130,21 +132,24 @@ impl Planner<'_, '_> {
         timeout: Duration,
     ) -> PoolPlan {
         self.reader.section = section;
-        let rejected = self.reader.rejected;
+        let rejected_before = self.reader.rejected;
         let kind = self.reader.get("strategy", usual, value::choice("write adaptive, aimd or fixed"));
-        let named = self.reader.rejected == rejected;
-        let asked =
-            if named && self.reader.line("strategy").is_some() { Basis::Explicit } else { Basis::Default };
+        let is_kind_valid = self.reader.rejected == rejected_before;
+        let is_explicit = is_kind_valid && self.reader.line("strategy").is_some();
+        let asked = if is_explicit { Basis::Explicit } else { Basis::Default };
         let fixed = Strategy::Fixed(self.count("fixed.limit", self.per_cpu(per_cpu)));
-        let adaptive = self.adaptive().filter(|_| named);
+        // Every strategy's keys are read, since a key that nothing asks for counts as unknown.
+        let adaptive = self.adaptive();
         let aimd = self.aimd();
-        let (mut memory_per_ticket, mut memory_ceiling) = (None, None);
+        let mut memory_per_ticket = None;
+        let mut memory_ceiling = None;
         let (strategy, basis) = match (bare, kind, adaptive) {
             (Some(limit), ..) => (Strategy::Fixed(limit), Basis::BareKey),
             (_, PoolKind::Fixed, _) => (fixed, asked),
             (_, PoolKind::Aimd, _) => {
                 aimd.map_or((fixed, Basis::InvalidAimd), |aimd| (Strategy::Aimd(aimd), asked))
             }
+            (_, PoolKind::Adaptive, _) if !is_kind_valid => (fixed, Basis::InvalidAdaptive),
             (_, PoolKind::Adaptive, None) => (fixed, Basis::InvalidAdaptive),
             (_, PoolKind::Adaptive, Some((settings, per_ticket, ceiling))) => {
                 memory_per_ticket = settings.headroom.then_some(per_ticket);
@@ -155,14 +160,14 @@ impl Planner<'_, '_> {
                     cpu_target: settings.target,
                 });
                 memory_ceiling = (ceiling < settings.max).then_some(ceiling);
-                self.usual_stall = self.usual_stall.or(settings.headroom.then_some(USUAL_STALL));
+                if settings.headroom {
+                    self.usual_stall.get_or_insert(USUAL_STALL);
+                }
                 if ceiling < settings.min {
                     (fixed, Basis::SmallMemory)
                 } else {
-                    (
-                        Strategy::Adaptive(adaptive::Settings { max: settings.max.min(ceiling), ..settings }),
-                        asked,
-                    )
+                    let max = settings.max.min(ceiling);
+                    (Strategy::Adaptive(adaptive::Settings { max, ..settings }), asked)
                 }
             }
         };
@@ -179,9 +184,10 @@ impl Planner<'_, '_> {
 
     /// The settings, one ticket's memory and the memory ceiling; `None` if anything is invalid.
     fn adaptive(&mut self) -> Option<(adaptive::Settings, u64, u32)> {
-        let rejected = self.reader.rejected;
+        let rejected_before = self.reader.rejected;
         let keys = ["adaptive.limit.min", "adaptive.limit.max"];
-        let (min, max) = (self.count(keys[0], self.per_cpu(1.0)), self.count(keys[1], self.per_cpu(12.0)));
+        let min = self.count(keys[0], self.per_cpu(1.0));
+        let max = self.count(keys[1], self.per_cpu(12.0));
         if min > max {
             let cause = format!("{}adaptive.limit.min ({min}) is above the max ({max})", self.reader.section);
             self.reader.conflict(&keys, cause, "lower the min or raise the max");
@@ -196,6 +202,7 @@ impl Planner<'_, '_> {
         let service = reader.get("adaptive.memory.service", 512 << 20, value::size);
         let search = if self.machine.search_engines > 0 { 1 << 30 } else { 0 };
         let search = reader.get("adaptive.memory.search", search, value::size);
+        // Asking for these keys keeps them from being reported as unknown.
         for key in WITHOUT_EFFECT {
             reader.line(key);
         }
@@ -205,19 +212,18 @@ impl Planner<'_, '_> {
                 total => (total.saturating_sub(service).saturating_sub(search) / per_ticket)
                     .min(UNLIMITED.into()) as u32,
             };
-        (reader.rejected == rejected).then_some((
-            adaptive::Settings { min, max, target, headroom },
-            per_ticket,
-            ceiling,
-        ))
+        let settings = adaptive::Settings { min, max, target, headroom };
+        (reader.rejected == rejected_before).then_some((settings, per_ticket, ceiling))
     }
 
     fn aimd(&mut self) -> Option<aimd::Settings> {
-        let rejected = self.reader.rejected;
+        let rejected_before = self.reader.rejected;
         let keys = ["aimd.limit.min", "aimd.limit.initial", "aimd.limit.max"];
-        let (min, max) = (self.count(keys[0], self.per_cpu(1.0)), self.count(keys[2], self.per_cpu(12.0)));
+        let min = self.count(keys[0], self.per_cpu(1.0));
+        let max = self.count(keys[2], self.per_cpu(12.0));
         let initial = self.count(keys[1], self.per_cpu(2.0).min(max).max(min));
-        self.aimd_range(&keys, [min, initial, max]).filter(|_| self.reader.rejected == rejected)
+        let settings = self.aimd_range(&keys, [min, initial, max])?;
+        (self.reader.rejected == rejected_before).then_some(settings)
     }
 
     fn aimd_range(&mut self, keys: &[&str], [min, initial, max]: [u32; 3]) -> Option<aimd::Settings> {
@@ -235,7 +241,7 @@ impl Planner<'_, '_> {
         let interval =
             if matches!(strategy, Strategy::Aimd(_)) { Duration::from_secs(30) } else { Rules::INTERVAL };
         let stall_after =
-            matches!(strategy, Strategy::Adaptive(_)).then_some(USUAL_STALL).or(self.usual_stall);
+            if matches!(strategy, Strategy::Adaptive(_)) { Some(USUAL_STALL) } else { self.usual_stall };
         let cpus = self.cpus;
         let cap = value::optional(move |text| value::count(text, cpus));
         Rules {
@@ -258,9 +264,8 @@ impl Planner<'_, '_> {
     /// `[pack_objects_limiting]`, with Gitaly's meanings.
     fn pack_objects(&mut self) -> PoolPlan {
         self.reader.section = "pack_objects_limiting.";
-        let fixed = Strategy::Fixed(
-            Some(self.whole("max_concurrency", 200)).filter(|&limit| limit > 0).unwrap_or(UNLIMITED),
-        );
+        let limit = self.whole("max_concurrency", 200);
+        let fixed = Strategy::Fixed(if limit == 0 { UNLIMITED } else { limit });
         let keys = ["min_limit", "initial_limit", "max_limit", "adaptive"];
         // Gitaly lets the limit fall to 0, and so serve nobody. Here one pack can always be built.
         let range = [self.count(keys[0], 1), self.count(keys[1], 0), self.whole(keys[2], 0)];
@@ -291,7 +296,8 @@ impl Planner<'_, '_> {
 }
 
 fn queue_length(length: u32) -> Result<u32, Invalid> {
-    Some(length)
-        .filter(|&length| length <= MAX_QUEUE)
-        .ok_or(Invalid::new("the queue is too long", "use at most 16384"))
+    if length > MAX_QUEUE {
+        return Err(Invalid::new("the queue is too long", "use at most 16384"));
+    }
+    Ok(length)
 }

@@ -24,15 +24,21 @@ pub(super) fn native_key(key: &str) -> Option<String> {
 }
 
 fn our_key(key: &str) -> Option<String> {
-    let bare = BARE_KEYS.contains(&key) || BARE_SECTIONS.iter().any(|section| key.starts_with(section));
-    native_key(key).or_else(|| key.strip_prefix(PREFIX).or(bare.then_some(key)).map(str::to_owned))
+    if let Some(native) = native_key(key) {
+        return Some(native);
+    }
+    if let Some(unprefixed) = key.strip_prefix(PREFIX) {
+        return Some(unprefixed.to_owned());
+    }
+    let is_bare = BARE_KEYS.contains(&key) || BARE_SECTIONS.iter().any(|section| key.starts_with(section));
+    is_bare.then(|| key.to_owned())
 }
 
 /// The property that a key which is not ours was probably meant to start with.
 fn near_miss(key: &str) -> Option<&'static str> {
-    let wanted = RESOURCES.iter().map(|(property, _)| *property).chain(["scaling.concurrency"]);
+    let mut wanted = RESOURCES.iter().map(|(property, _)| *property).chain(["scaling.concurrency"]);
     let ends = || key.match_indices('.').map(|(end, _)| end).chain([key.len()]).take(4);
-    wanted.into_iter().find(|property| {
+    wanted.find(|property| {
         ends().any(|end| {
             end.abs_diff(property.len()) <= 2
                 && strsim::osa_distance(&key[..end].to_lowercase(), property) <= 2
@@ -61,7 +67,7 @@ pub fn parse(text: &str) -> Document {
         let (key, value) = split(&line);
         if let Some(key) = our_key(&key) {
             // A stray backslash joins the next line to ours, and that one may be a password.
-            document.entries.push(Assignment::continued(key, value, number, continued));
+            document.assignments.push(Assignment::continued(key, value, number, continued));
         } else if let Some(property) = near_miss(&key) {
             let cause = "a misspelt property";
             document.faults.push(Fault::new(Some(number), cause, format!("did you mean `{property}`?")));
@@ -94,7 +100,8 @@ fn unescape(text: &str) -> String {
             plain.push(character);
             continue;
         }
-        plain.extend(characters.next().map(|escape| match escape {
+        let Some(escape) = characters.next() else { break };
+        plain.push(match escape {
             't' => '\t',
             'n' => '\n',
             'r' => '\r',
@@ -104,7 +111,7 @@ fn unescape(text: &str) -> String {
                 u32::from_str_radix(&digits, 16).ok().and_then(char::from_u32).unwrap_or('\u{fffd}')
             }
             other => other,
-        }));
+        });
     }
     plain
 }

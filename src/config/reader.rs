@@ -1,4 +1,4 @@
-//! Looks settings up. The calls made to it are the schema: a key that nobody asks for is unknown.
+//! Looks settings up. The calls made to a [`Reader`] are the schema: a key that nobody asks for is unknown.
 
 use serde::Serialize;
 
@@ -21,7 +21,8 @@ pub struct Setting {
 }
 
 impl Setting {
-    /// What may surprise whoever wrote it. For one, a count is at least 1, though 0 may have been meant as no limit.
+    /// What may surprise whoever wrote the setting. For example, a count is at least 1, though a 0 may have been meant
+    /// as no limit.
     pub fn remark(&self) -> Option<Fault> {
         if self.key == "hosting" {
             let cause = "the old bare key sets a fixed limit: every ticket then counts alike, so pushes and small fetches wait \
@@ -64,38 +65,57 @@ impl<'a> Reader<'a> {
         Self { settings: Some(Vec::new()), ..Self::new(document) }
     }
 
-    /// The last entry for `key`: a repeated property overrides.
-    fn entry(&self, key: &str) -> Option<&'a Assignment> {
-        let named = |entry: &&Assignment| entry.key.strip_prefix(self.section) == Some(key);
-        self.document.entries.iter().filter(named).inspect(|entry| entry.asked.set(true)).last()
+    /// Marks every assignment to `key` as asked for, and returns the last, since a repeated property overrides.
+    fn assignment(&self, key: &str) -> Option<&'a Assignment> {
+        let mut last = None;
+        for assignment in &self.document.assignments {
+            if assignment.key.strip_prefix(self.section) == Some(key) {
+                assignment.asked.set(true);
+                last = Some(assignment);
+            }
+        }
+        last
     }
 
     /// Where `key` is set, if it is.
     pub fn line(&self, key: &str) -> Option<usize> {
-        self.entry(key).map(|entry| entry.line)
+        self.assignment(key).map(|assignment| assignment.line)
     }
 
     pub fn has_section(&self) -> bool {
         self.document.sections.iter().any(|name| self.section.strip_suffix('.') == Some(name))
-            || self.document.entries.iter().any(|entry| entry.key.starts_with(self.section))
+            || self.document.assignments.iter().any(|assignment| assignment.key.starts_with(self.section))
     }
 
     /// The value of `key`, if it is set and usable.
     pub fn given<T: Show>(&mut self, key: &str, parse: impl Fn(&str) -> Result<T, Invalid>) -> Option<T> {
-        let entry = self.entry(key)?;
-        match parse(&entry.value) {
-            Ok(value) if !entry.broken => {
-                self.record(key, &value, Some(entry.line), (!entry.private).then_some(&entry.value));
-                return Some(value);
-            }
-            Err(invalid) if !entry.broken => {
-                let cause = format!("{} = {}: {}", entry.key, entry.quoted(&entry.value), invalid.cause);
-                self.faults.push(Fault::new(Some(entry.line), cause, invalid.suggestion));
-            }
-            _ => {}
+        let assignment = self.assignment(key)?;
+        if assignment.broken {
+            self.rejected += 1;
+            return None;
         }
-        self.rejected += 1;
-        None
+        match parse(&assignment.value) {
+            Ok(value) => {
+                self.record(
+                    key,
+                    &value,
+                    Some(assignment.line),
+                    (!assignment.private).then_some(&assignment.value),
+                );
+                Some(value)
+            }
+            Err(invalid) => {
+                let cause = format!(
+                    "{} = {}: {}",
+                    assignment.key,
+                    assignment.quoted(&assignment.value),
+                    invalid.cause
+                );
+                self.faults.push(Fault::new(Some(assignment.line), cause, invalid.suggestion));
+                self.rejected += 1;
+                None
+            }
+        }
     }
 
     /// The value of `key`, or else `default`.
@@ -108,7 +128,7 @@ impl<'a> Reader<'a> {
 
     /// One value or an array of them; empty if `key` is not set.
     pub fn list(&mut self, key: &str, parse: impl Fn(&str) -> Result<String, Invalid>) -> Vec<String> {
-        let items = self.entry(key).and_then(|entry| entry.items.as_ref());
+        let items = self.assignment(key).and_then(|assignment| assignment.items.as_ref());
         self.get(key, Vec::new(), |text| match items {
             Some(items) if items.is_empty() => {
                 Err(Invalid::new("the list is empty", "name something, or remove the line"))
@@ -143,12 +163,11 @@ impl<'a> Reader<'a> {
 
 /// A fault for each key that nothing has asked for, with the nearest of the `known` ones.
 pub fn strays(document: &Document, known: &[Setting]) -> Vec<Fault> {
-    let unknown = document
-        .entries
-        .iter()
-        .filter(|entry| !entry.asked.get() && !entry.broken && !gitaly::has_an_equivalent(&entry.key));
-    let fault = |entry: &Assignment| {
-        let key = entry.key.chars().take(80).collect::<String>().to_lowercase();
+    let unknown = document.assignments.iter().filter(|assignment| {
+        !assignment.asked.get() && !assignment.broken && !gitaly::has_an_equivalent(&assignment.key)
+    });
+    let fault = |assignment: &Assignment| {
+        let key = assignment.key.chars().take(80).collect::<String>().to_lowercase();
         // A key in the wrong table is as common a slip as a wrong letter.
         let distance = |known: &str| {
             let misplaced = key.ends_with(&[".", known].concat()) || known.ends_with(&[".", &key].concat());
@@ -171,7 +190,11 @@ pub fn strays(document: &Document, known: &[Setting]) -> Vec<Fault> {
             Some((distance, known)) if distance <= 2 + key.len() / 4 => format!("did you mean `{known}`?"),
             _ => "`git-throttle config` lists every key".into(),
         };
-        Fault::new(Some(entry.line), format!("unknown key `{}`", entry.quoted(&entry.key)), suggestion)
+        Fault::new(
+            Some(assignment.line),
+            format!("unknown key `{}`", assignment.quoted(&assignment.key)),
+            suggestion,
+        )
     };
     unknown.take(50).map(fault).collect()
 }

@@ -23,12 +23,18 @@ pub(super) fn is_class_header(line: &str) -> bool {
 
 /// Returns the lines of the classes, and all others. In both, each line keeps its number.
 fn split_classes(text: &str) -> (String, Vec<Cow<'_, str>>) {
-    let (mut classes, mut others, mut is_class, mut last_class) = (String::new(), Vec::new(), false, 0);
+    let mut classes = String::new();
+    let mut others = Vec::new();
+    let mut is_in_class = false;
+    let mut last_class_line = 0;
     for (number, line) in text.split('\n').enumerate() {
-        is_class = if line.trim_start().starts_with('[') { is_class_header(line) } else { is_class };
-        if is_class {
-            classes.extend(std::iter::repeat_n('\n', number - std::mem::replace(&mut last_class, number)));
+        if line.trim_start().starts_with('[') {
+            is_in_class = is_class_header(line);
+        }
+        if is_in_class {
+            classes.extend(std::iter::repeat_n('\n', number - last_class_line));
             classes += line;
+            last_class_line = number;
         // Gitaly's documentation has `//` comment lines in its TOML.
         } else if !line.trim_start().starts_with("//") {
             others.resize(number, Cow::Borrowed(""));
@@ -41,16 +47,16 @@ fn split_classes(text: &str) -> (String, Vec<Cow<'_, str>>) {
 pub fn parse(text: &str) -> Document {
     let (classes, mut lines) = split_classes(text);
     let mut document = Document { classes: classes.into(), ..Document::default() };
-    // The parser's own recovery can swallow the lines after a broken one, so mend that and start over.
+    // The parser's own recovery can swallow the lines after a broken one, so mend the broken line and start over.
     for repairs in 0..=MOST_REPAIRS {
         let text = lines.join("\n");
         let line_ends: Vec<usize> = text.match_indices('\n').map(|(offset, _)| offset).collect();
         let line_of = |offset: usize| line_ends.partition_point(|&end| end < offset) + 1;
         let (table, errors) = DeTable::parse_recoverable(&text);
-        let first = errors.iter().map(|error| (error.span().map_or(1, |span| line_of(span.start)), error));
-        if let Some((line, error)) = first.min_by_key(|&(line, _)| line) {
-            let again = document.faults.iter().any(|fault| fault.line == Some(line));
-            if !again {
+        let located = errors.iter().map(|error| (error.span().map_or(1, |span| line_of(span.start)), error));
+        if let Some((line, error)) = located.min_by_key(|&(line, _)| line) {
+            let was_mended = document.faults.iter().any(|fault| fault.line == Some(line));
+            if !was_mended {
                 // Only the message: the error's own rendering quotes the line, which may not be ours.
                 let (cause, advice) = if lines[line - 1].contains('\u{a0}') {
                     ("a no-break space, as pasted from a web page", "type the line again")
@@ -62,24 +68,25 @@ pub fn parse(text: &str) -> Document {
                 document.faults.push(Fault::new(Some(line), format!("not valid TOML: {cause}"), advice));
             }
             if repairs < MOST_REPAIRS && !lines[line - 1].is_empty() {
-                lines[line - 1] = mended(&lines[line - 1], line, again).into();
+                lines[line - 1] = mended(&lines[line - 1], line, was_mended).into();
                 continue;
             }
         }
         flatten(table.get_ref(), "", &line_of, &mut document);
         break;
     }
-    for entry in &mut document.entries {
-        entry.broken = document.faults.iter().any(|fault| fault.line == Some(entry.line));
+    for assignment in &mut document.assignments {
+        assignment.broken = document.faults.iter().any(|fault| fault.line == Some(assignment.line));
     }
-    document.entries.sort_by_key(|entry| entry.line);
+    document.assignments.sort_by_key(|assignment| assignment.line);
     document
 }
 
-/// Keeps the key if it can, since a broken adaptive setting must still cause the fallback to `fixed`.
-fn mended(line: &str, number: usize, again: bool) -> String {
+/// What to parse in place of a broken line. The key is kept if possible, since a broken adaptive setting must still
+/// cause the fallback to `fixed`.
+fn mended(line: &str, number: usize, was_mended: bool) -> String {
     match line.split_once('=') {
-        _ if again => String::new(),
+        _ if was_mended => String::new(),
         _ if line.trim_start().starts_with('[') => format!("[{LOST_TABLE}{number}]"),
         Some((key, _)) => format!("{key}= 0"),
         None => String::new(),
@@ -105,9 +112,8 @@ fn flatten(table: &DeTable, prefix: &str, line_of: &dyn Fn(usize) -> usize, docu
             other => scalar(other),
         };
         let key = properties::native_key(&key).unwrap_or(key);
-        document
-            .entries
-            .push(Assignment { items, ..Assignment::new(key, text.unwrap_or_else(|| "[...]".into()), line) });
+        let text = text.unwrap_or_else(|| "[...]".into());
+        document.assignments.push(Assignment { items, ..Assignment::new(key, text, line) });
     }
 }
 

@@ -23,7 +23,7 @@ pub fn optional<T>(parse: impl Fn(&str) -> Parsed<T>) -> impl Fn(&str) -> Parsed
     move |text| if is_any(text, &["off", "none", "false"]) { Ok(None) } else { parse(text).map(Some) }
 }
 
-/// Rounded down, and at least 1. A product that falls a hair short of a whole number counts as it.
+/// Rounded down, and at least 1. A product that falls a hair short of a whole number counts as that number.
 pub fn round_count(value: f64) -> u32 {
     ((value + 1e-9) as u32).max(1)
 }
@@ -39,7 +39,7 @@ pub fn count(text: &str, cpus: f64) -> Parsed<u32> {
     Ok(round_count(value))
 }
 
-/// A count for which 0 has a meaning, such as no limit. That takes a written 0, not a small `cpu/4`.
+/// A count for which 0 has a meaning, such as no limit. Only a written 0 has that meaning: a small `cpu/4` counts as 1.
 pub fn whole(text: &str, cpus: f64) -> Parsed<u32> {
     if text.trim().parse() == Ok(0.0) { Ok(0) } else { count(text, cpus) }
 }
@@ -84,7 +84,7 @@ pub fn size(text: &str) -> Parsed<u64> {
     if text.contains(',') {
         return Err(Invalid::comma());
     }
-    // With more, parse-size can overflow and wrap to 0.
+    // With more digits, parse-size can overflow and wrap to 0.
     if text.bytes().filter(u8::is_ascii_digit).count() > 19 {
         return Err(Invalid::new("the size has too many digits", "write it with a unit, as in 256MiB"));
     }
@@ -94,10 +94,10 @@ pub fn size(text: &str) -> Parsed<u64> {
     units.parse_size(text).map_err(|_| Invalid::new("expected a size", "write bytes, or a unit as in 256MiB"))
 }
 
-/// An `amount` for each second, minute, hour or day, as in `60/h`. `example` shows one.
-pub fn rate(amount: fn(&str) -> Parsed<f64>, example: &'static str) -> impl Fn(&str) -> Parsed<Rate> {
+/// An amount for each second, minute, hour or day, as in `60/h`. `example` is the suggestion for a malformed rate.
+pub fn rate(parse_amount: fn(&str) -> Parsed<f64>, example: &'static str) -> impl Fn(&str) -> Parsed<Rate> {
     move |text| {
-        let (count, unit) =
+        let (amount, unit) =
             text.split_once('/').ok_or(Invalid::new("expected an amount for each period", example))?;
         let seconds = match unit.trim().to_ascii_lowercase().as_str() {
             "s" => 1,
@@ -106,14 +106,15 @@ pub fn rate(amount: fn(&str) -> Parsed<f64>, example: &'static str) -> impl Fn(&
             "d" => 86400,
             _ => return Err(Invalid::new("the period must be s, m, h or d", example)),
         };
-        let amount = amount(count.trim()).map_err(|invalid| Invalid::new(invalid.cause, example))?;
-        let wrong = Invalid::new(
-            "a budget of nothing would refuse for ever",
-            "write more, or use `git-throttle block`",
-        );
-        (amount > 0.0)
-            .then(|| Rate { amount, period: Duration::from_secs(seconds), written: text.into() })
-            .ok_or(wrong)
+        let amount = parse_amount(amount.trim()).map_err(|invalid| Invalid::new(invalid.cause, example))?;
+        if amount > 0.0 {
+            Ok(Rate { amount, period: Duration::from_secs(seconds), written: text.into() })
+        } else {
+            Err(Invalid::new(
+                "a budget of nothing would refuse for ever",
+                "write more, or use `git-throttle block`",
+            ))
+        }
     }
 }
 
@@ -139,7 +140,7 @@ pub fn path_or(default: &'static str) -> impl Fn(&str) -> Parsed<Option<PathBuf>
     move |text| match text {
         _ if text.eq_ignore_ascii_case(default) => Ok(None),
         _ if text.starts_with('/') && !text.contains('\0') => Ok(Some(text.into())),
-        // Git runs us from inside whichever repository is being served.
+        // A relative path has no fixed meaning, since git runs us from inside whichever repository is being served.
         _ => Err(Invalid::new("the path is not absolute", "start it with /")),
     }
 }

@@ -13,18 +13,18 @@ use crate::sys::trust::Place;
 
 /// The kernel's bound on a list of attributes, and on each value.
 const LONGEST_ATTRIBUTE: usize = 1 << 16;
-/// These sign the old content, and the kernel makes them anew.
+/// These attributes are not copied: they sign the old content, and the kernel makes them anew.
 const SIGNATURES: [&[u8]; 2] = [b"security.ima", b"security.evm"];
 
-pub struct ConfigFile {
+pub struct EditableFile {
     place: Place,
     old: Option<File>,
-    /// `None` if it is missing.
+    /// `None` if the file is missing.
     pub content: Option<Vec<u8>>,
 }
 
-impl ConfigFile {
-    /// Makes the folders above it, if need be.
+impl EditableFile {
+    /// Makes the folders above `path`, if need be.
     pub fn open(path: &Path) -> Result<Self> {
         let unreadable = || format!("cannot read {}", path.display());
         let place = Place::making(path).with_context(unreadable)?;
@@ -46,7 +46,7 @@ impl ConfigFile {
         Ok(Self { place, old: Some(old), content: Some(content) })
     }
 
-    /// Replaces it in one step, once `check` has accepted the new file. A file that was missing gets `mode`.
+    /// Replaces the file in one step, once `check` has accepted the new one. A file that was missing gets `mode`.
     pub fn replace(&self, content: &[u8], mode: u32, check: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
         Ok(self.place.replace(content, |new, path| {
             match &self.old {
@@ -73,10 +73,11 @@ fn attribute_names(file: &File) -> io::Result<Vec<Vec<u8>>> {
     Ok(names.filter(|name| !name.is_empty() && !SIGNATURES.contains(name)).map(Vec::from).collect())
 }
 
-/// The owner, the mode and the extended attributes, among which are the ACL and the security label.
+/// Copies the owner, the mode and the extended attributes, among which are the ACL and the security label.
 fn copy_access(old: &File, new: &File) -> io::Result<()> {
-    let (status, names) = (old.metadata()?, attribute_names(old)?);
-    // A folder's default ACL gives a new file one that the old may not have had.
+    let status = old.metadata()?;
+    let names = attribute_names(old)?;
+    // A folder's default ACL gives the new file an ACL that the old file may not have had.
     for name in attribute_names(new)?.iter().filter(|name| !names.contains(name)) {
         fremovexattr(new, &name[..])?;
     }

@@ -9,21 +9,22 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
-use super::file::ConfigFile;
+use super::file::EditableFile;
 use super::step::Step;
 use crate::host::servers::Software;
 use crate::sys::lock::flock_within;
 use crate::sys::trust::ensure_only_root_can_change;
 
-/// Only root can read it, since it has copies of config files.
+/// Only root can read the journal, since it has copies of config files.
 const FILE: &str = "/etc/git-throttle/enabled.json";
 const VERSION: u32 = 2;
 
 #[derive(Serialize, Deserialize)]
 pub struct Made {
     pub step: Step,
-    /// The server that it is for; `None` if others may need it too.
+    /// The server that the step is for; `None` if other servers may need it too.
     pub server: Option<Software>,
+    /// The earlier content of the file that the step adds to; `None` if there was no such file.
     before: Option<Vec<u8>>,
 }
 
@@ -57,13 +58,13 @@ impl Journal {
         Path::new(FILE).exists()
     }
 
-    /// Locked until it is dropped.
+    /// The journal stays locked until it is dropped.
     pub fn open() -> Result<Self> {
         ensure!(nix::unistd::geteuid().is_root(), "this changes the server's config, so run it as root");
         let lock = File::open("/etc")?;
         ensure!(flock_within(&lock, Duration::from_secs(5))?, "another `enable` or `disable` is running");
         ensure_only_root_can_change(Path::new(FILE)).with_context(|| format!("{FILE} is not trusted"))?;
-        let content = if Self::exists() { ConfigFile::open(Path::new(FILE))?.content } else { None };
+        let content = if Self::exists() { EditableFile::open(Path::new(FILE))?.content } else { None };
         let stored = content.map(|bytes| serde_json::from_slice::<Self>(&bytes)).transpose();
         let mut journal = stored.with_context(|| format!("{FILE} is damaged"))?.unwrap_or_default();
         ensure!(journal.version <= VERSION, "{FILE} is of a later version of git-throttle");
@@ -80,7 +81,8 @@ impl Journal {
             let _ = fs::remove_file(FILE);
             return Ok(());
         }
-        let saved = ConfigFile::open(Path::new(FILE))?.replace(&serde_json::to_vec(self)?, 0o600, |_| Ok(()));
+        let saved =
+            EditableFile::open(Path::new(FILE))?.replace(&serde_json::to_vec(self)?, 0o600, |_| Ok(()));
         saved.with_context(|| format!("cannot write {FILE}"))
     }
 
@@ -92,19 +94,19 @@ impl Journal {
         check: impl FnOnce() -> Result<()>,
     ) -> Result<()> {
         let earlier = self.made.len();
-        let make = |(step, server): &(Step, Option<Software>)| {
+        let make_all = || {
+            for (step, server) in steps {
+                ensure!(!stop.load(Ordering::Relaxed), "interrupted");
+                step.make(|before| {
+                    self.made.push(Made { step: step.clone(), server: *server, before });
+                    self.save()
+                })?;
+            }
+            check()?;
             ensure!(!stop.load(Ordering::Relaxed), "interrupted");
-            step.make(|before| {
-                self.made.push(Made { step: step.clone(), server: *server, before });
-                self.save()
-            })
+            Ok(())
         };
-        let made = steps.iter().try_for_each(make).and_then(|()| check());
-        let Err(error) =
-            made.and_then(|()| (!stop.load(Ordering::Relaxed)).then_some(()).context("interrupted"))
-        else {
-            return Ok(());
-        };
+        let Err(error) = make_all() else { return Ok(()) };
         self.undo_from(earlier, |_| true).with_context(|| {
             format!("{error:#}; run `git-throttle disable`, since putting things back failed too")
         })?;

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use anyhow::{Result, bail, ensure};
 
-use super::plan::{Changes, add};
+use super::plan::{Changes, add, add_at_top};
 use super::proof::login_path;
 use super::step::Step;
 use crate::host::accounts::Account;
@@ -18,49 +18,45 @@ use crate::host::systemd::{self, Unit};
 const STARTUPS: &str = "MaxStartups 500:30:1000";
 
 /// Lets a storm of logins reach the queue, and lets priorities count between them.
-pub fn prepare_sshd(plan: &mut Changes, account: &Account) -> Result<()> {
+pub fn prepare_sshd(changes: &mut Changes, account: &Account) -> Result<()> {
     let is_enough = |settings: SshdSettings| settings.max_startups() >= Some(ENOUGH_STARTUPS);
     if !is_enough(SshdSettings::ask(account.name)?) {
         // Up to OpenSSH 10.0 the last value wins, and after that the first.
-        let mut trial = tempfile::NamedTempFile::new()?;
-        write!(trial, "{STARTUPS}\n{}", config_text(Path::new(SshdConfig::FILE))?)?;
-        plan.share(match is_enough(SshdSettings::ask_of(trial.path(), account.name)?) {
-            true => add(SshdConfig::FILE, '#', STARTUPS, true),
-            false => add(SshdConfig::FILE, '#', &format!("Match all\n{STARTUPS}"), false),
-        });
+        let mut draft = tempfile::NamedTempFile::new()?;
+        write!(draft, "{STARTUPS}\n{}", config_text(Path::new(SshdConfig::FILE))?)?;
+        if is_enough(SshdSettings::ask_of(draft.path(), account.name)?) {
+            changes.share(add_at_top(SshdConfig::FILE, '#', STARTUPS));
+        } else {
+            changes.share(add(SshdConfig::FILE, '#', &format!("Match all\n{STARTUPS}")));
+        }
     }
     if systemd::keeps_logins_apart(account.uid) {
-        plan.share(add(
-            Unit::of_logins(account.uid).drop_in(),
-            '#',
-            "[Slice]\nDisableControllers=cpu",
-            false,
-        ));
+        changes.share(add(Unit::of_logins(account.uid).drop_in(), '#', "[Slice]\nDisableControllers=cpu"));
     }
     Ok(())
 }
 
-/// It never sets a ForceCommand, which would override each key's own command.
-pub fn ssh(plan: &mut Changes, account: &Account, keys: &Keys) -> Result<()> {
+/// No ForceCommand is ever set, since that would override each key's own command.
+pub fn ssh(changes: &mut Changes, account: &Account, keys: &Keys) -> Result<()> {
     let name = account.name;
-    if plan.server.leads_to_us {
+    if changes.server.leads_to_us {
         return Ok(());
     }
-    if let Some(sort) = keys.authoriser() {
-        bail!("{name}'s keys are authorised by {0}; run `git-throttle enable {0}`", <&str>::from(sort));
+    if let Some(authoriser) = keys.authoriser() {
+        bail!("{name}'s keys are authorised by {0}; run `git-throttle enable {0}`", <&str>::from(authoriser));
     }
     ensure!(
         !account.shell.ends_with("nologin") && !account.shell.ends_with("false"),
         "{name} cannot log in, so it serves no git over SSH"
     );
     if account.shell.ends_with("git-shell") {
-        let to = plan.shims.join("git-shell");
+        let to = changes.shims.join("git-shell");
         if slurp("/etc/shells")
             .is_some_and(|shells| shells.lines().any(|shell| Path::new(shell) == account.shell))
         {
-            plan.push(add("/etc/shells", '#', &to.to_string_lossy(), false));
+            changes.push(add("/etc/shells", '#', &to.to_string_lossy()));
         }
-        plan.push(Step::Shell { account: name.into(), from: account.shell.into(), to });
+        changes.push(Step::Shell { account: name.into(), from: account.shell.into(), to });
         return Ok(());
     }
     // Our SetEnv takes the place of any that applies now.
@@ -69,37 +65,33 @@ pub fn ssh(plan: &mut Changes, account: &Account, keys: &Keys) -> Result<()> {
         .into_iter()
         .partition(|setting| setting.starts_with("PATH="));
     let path = paths.first().map_or_else(login_path, |setting| setting["PATH=".len()..].into());
-    let settings = [format!("PATH={}:{path}", plan.shims.display())].into_iter().chain(others);
+    let settings = [format!("PATH={}:{path}", changes.shims.display())].into_iter().chain(others);
     let quoted: Vec<String> = settings
         .map(|setting| format!("\"{}\"", setting.replace('\\', "\\\\").replace('"', "\\\"")))
         .collect();
-    plan.push(add(
-        SshdConfig::FILE,
-        '#',
-        &format!("Match User {name}\n    SetEnv {}", quoted.join(" ")),
-        false,
-    ));
+    changes.push(add(SshdConfig::FILE, '#', &format!("Match User {name}\n    SetEnv {}", quoted.join(" "))));
     Ok(())
 }
 
-/// Whether the PATH that the plan has set is the one that applies.
-pub fn check_path(plan: &Changes) -> Result<()> {
-    let (name, wanted) = (&plan.server.account, format!("PATH={}:", plan.shims.display()));
-    let has_set_it =
-        plan.steps.iter().any(|(step, server)| server.is_some() && step.is_under(SshdConfig::FILE));
+/// Fails if the steps have set a PATH for the account, and sshd applies another.
+pub fn check_path(changes: &Changes) -> Result<()> {
+    let name = &changes.server.account;
+    let wanted = format!("PATH={}:", changes.shims.display());
+    let has_set_path =
+        changes.steps.iter().any(|(step, server)| server.is_some() && step.is_under(SshdConfig::FILE));
     ensure!(
-        !has_set_it
+        !has_set_path
             || SshdSettings::ask(name)?.values("SetEnv").iter().any(|setting| setting.starts_with(&wanted)),
         "an earlier Match block sets {name}'s environment; put {} first in its PATH",
-        plan.shims.display()
+        changes.shims.display()
     );
     Ok(())
 }
 
-/// At the end of the file, after any PATH of the operator's own.
-pub fn gitolite(plan: &mut Changes) {
-    if !plan.server.leads_to_us {
-        let line = format!("$ENV{{PATH}} = \"{}:$ENV{{PATH}}\";", plan.shims.display());
-        plan.push(add(&plan.server.file, '#', &line, false));
+/// Our line goes at the end of the rc file, so that it comes after any PATH of the operator's own.
+pub fn gitolite(changes: &mut Changes) {
+    if !changes.server.leads_to_us {
+        let line = format!("$ENV{{PATH}} = \"{}:$ENV{{PATH}}\";", changes.shims.display());
+        changes.push(add(&changes.server.file, '#', &line));
     }
 }

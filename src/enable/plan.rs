@@ -27,7 +27,7 @@ const OWN_CONFIG: &str = "/etc/git-throttle/conf.d";
 pub(super) const SYSTEM_CACHE: &str = "/var/cache/git-throttle";
 pub(super) const SYSTEM_LOGS: &str = "/var/log/git-throttle";
 
-/// What is on offer besides.
+/// The optional changes, which a server does not need in order to be protected.
 #[derive(Clone, Copy, Default)]
 pub struct Extras {
     pub cache: bool,
@@ -37,7 +37,7 @@ pub struct Extras {
 pub struct Changes {
     pub server: Server,
     pub shims: PathBuf,
-    /// Each with the server that it is for; `None` if others may come to need it too.
+    /// Each step, with the server that it is for; `None` if other servers may come to need it too.
     pub steps: Vec<(Step, Option<Software>)>,
     pub reloads: Vec<Reload>,
     /// What the operator must do before the server is protected.
@@ -48,16 +48,24 @@ pub struct Changes {
     pub notices: Vec<String>,
 }
 
-pub(super) fn add(file: impl Into<PathBuf>, comment: char, lines: &str, is_at_top: bool) -> Step {
-    Step::Add { file: file.into(), lines: format!("{comment} {NOTE}\n{lines}\n"), is_at_top }
+pub(super) fn add(file: impl Into<PathBuf>, comment: char, lines: &str) -> Step {
+    Step::Add { file: file.into(), lines: with_note(comment, lines), is_at_top: false }
 }
 
-/// Whether it can stand in any config file without quotes.
+pub(super) fn add_at_top(file: impl Into<PathBuf>, comment: char, lines: &str) -> Step {
+    Step::Add { file: file.into(), lines: with_note(comment, lines), is_at_top: true }
+}
+
+fn with_note(comment: char, lines: &str) -> String {
+    format!("{comment} {NOTE}\n{lines}\n")
+}
+
+/// Whether `text` can stand in any config file without quotes.
 pub(super) fn is_plain(text: &str) -> bool {
     text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"/._-+".contains(&byte))
 }
 
-/// The group that may use `folder`. One that is root's alone has the group root, which nobody must be added to.
+/// The group that may use `folder`. A folder that is root's alone has the group root, to which nobody must be added.
 fn shared_group(folder: &Path) -> Option<String> {
     let status = folder
         .symlink_metadata()
@@ -69,7 +77,8 @@ fn shared_group(folder: &Path) -> Option<String> {
 
 impl Changes {
     pub fn new(server: Server, shims: &Path, extras: Extras, setup: &Setup) -> Result<Self> {
-        let (accounts, name) = (Accounts::read(), server.account.clone());
+        let accounts = Accounts::read();
+        let name = server.account.clone();
         let account = accounts
             .named(&name)
             .with_context(|| format!("there is no account {name} in /etc/passwd; name one with --account"))?;
@@ -83,7 +92,7 @@ impl Changes {
         })?;
         output_of(run_as(&name, shims.join("git")).arg("--version"))
             .with_context(|| format!("{name} cannot run git through {}", shims.display()))?;
-        let mut plan = Self {
+        let mut changes = Self {
             server,
             shims: shims.into(),
             steps: Vec::new(),
@@ -94,28 +103,31 @@ impl Changes {
         };
         let general = &setup.config.general;
         if general.state_dir.is_none() {
-            plan.share_pool();
+            changes.share_pool();
         }
         if extras.cache && !general.cache.enabled {
-            plan.turn_cache_on(general)?;
+            changes.turn_cache_on(general)?;
         }
         if extras.observe {
-            plan.share(own_config("observe", "# Remove this file to start enforcing.\nmode = \"observe\""));
+            changes
+                .share(own_config("observe", "# Remove this file to start enforcing.\nmode = \"observe\""));
         }
         let keys = Keys::of(&account, SshdConfig::read().as_ref());
-        if plan.server.sort.is_login() || plan.server.sort == Software::Gitea && keys.authoriser().is_some() {
-            login::prepare_sshd(&mut plan, &account)?;
+        if changes.server.sort.is_login()
+            || changes.server.sort == Software::Gitea && keys.authoriser().is_some()
+        {
+            login::prepare_sshd(&mut changes, &account)?;
         }
-        match plan.server.sort {
-            Software::Ssh => login::ssh(&mut plan, &account, &keys)?,
-            Software::Gitolite => login::gitolite(&mut plan),
-            Software::Gitea => service::gitea(&mut plan, setup)?,
-            Software::Nginx => service::nginx(&mut plan, setup),
-            Software::Apache => service::apache(&mut plan, setup),
+        match changes.server.sort {
+            Software::Ssh => login::ssh(&mut changes, &account, &keys)?,
+            Software::Gitolite => login::gitolite(&mut changes),
+            Software::Gitea => service::gitea(&mut changes, setup)?,
+            Software::Nginx => service::nginx(&mut changes, setup),
+            Software::Apache => service::apache(&mut changes, setup),
         }
-        service::open_sandbox(&mut plan, setup);
-        plan.find_reloads();
-        Ok(plan)
+        service::open_sandbox(&mut changes, setup);
+        changes.find_reloads();
+        Ok(changes)
     }
 
     /// Adds a step that is for this server alone.
@@ -128,7 +140,7 @@ impl Changes {
         self.add_unless_made(step, None);
     }
 
-    /// A file of our own config is the operator's once it exists.
+    /// A file of our own config is the operator's once it exists, so its step counts as made whatever the file says.
     fn add_unless_made(&mut self, step: Step, server: Option<Software>) {
         let is_made = matches!(&step, Step::Add { file, lines, .. }
             if config_text(file).is_ok_and(|text| file.starts_with(OWN_CONFIG) || text.ends_with(lines)));
@@ -145,11 +157,12 @@ impl Changes {
             lines += &format!("\ndir = \"{SYSTEM_CACHE}\"");
             // Only a fetch removes what has expired, and an idle server has none.
             let clean_up = format!("e {SYSTEM_CACHE} - - - {}s", longest.as_secs());
-            self.share(add("/etc/tmpfiles.d/git-throttle-cache.conf", '#', &clean_up, false));
-            if let Some(state_dir) = general.state_dir.as_ref().filter(|_| !Path::new(SYSTEM_CACHE).exists())
+            self.share(add("/etc/tmpfiles.d/git-throttle-cache.conf", '#', &clean_up));
+            if let Some(state_dir) = &general.state_dir
+                && !Path::new(SYSTEM_CACHE).exists()
             {
-                let own = || output_of(tool("id").args(["-gn", "--", &self.server.account]));
-                let group = shared_group(state_dir).map_or_else(own, Ok)?.trim().to_owned();
+                let own_group = || output_of(tool("id").args(["-gn", "--", &self.server.account]));
+                let group = shared_group(state_dir).map_or_else(own_group, Ok)?.trim().to_owned();
                 self.share(Step::Folder { path: SYSTEM_CACHE.into(), group, is_kept: false });
             }
         }
@@ -175,7 +188,8 @@ impl Changes {
         if !is_member(&self.server.account) {
             self.share(Step::Member { account: self.server.account.clone(), group: group.clone() });
         }
-        // Any account can make itself a pool, and a member can pause the server. So the operator must decide.
+        // Any account can make itself a pool, and a member of the group can pause the server. So the operator must
+        // decide who joins.
         for (other, _) in private_pools() {
             if other != self.server.account && other != "root" && !is_member(&other) {
                 self.advice.push(format!(
@@ -187,24 +201,26 @@ impl Changes {
         if existing.is_none() {
             let folders = [(SYSTEM_HISTORY, true), (SYSTEM_STATE_DIR, false)];
             let lines = folders.map(|(path, _)| format!("d {path} 2770 root {group} -")).join("\n");
-            self.share(add("/etc/tmpfiles.d/git-throttle.conf", '#', &lines, false));
+            self.share(add("/etc/tmpfiles.d/git-throttle.conf", '#', &lines));
             for (path, is_kept) in folders {
                 self.share(Step::Folder { path: path.into(), group: group.clone(), is_kept });
             }
         }
         // A service's sandbox can be opened only for a folder that is there when it starts.
         for (path, is_kept) in [(SYSTEM_CACHE, false), (SYSTEM_LOGS, true)] {
-            // One that the operator has made stays as it is. `disable` leaves one for root alone.
-            let is_free = |status: std::fs::Metadata| status.uid() == 0 && status.mode() & 0o777 == 0o700;
-            if Path::new(path).symlink_metadata().map_or(true, |status| is_kept && is_free(status)) {
+            // A folder that the operator has made stays as it is. One that `disable` has kept is root's alone.
+            let is_roots_alone =
+                |status: std::fs::Metadata| status.uid() == 0 && status.mode() & 0o777 == 0o700;
+            if Path::new(path).symlink_metadata().map_or(true, |status| is_kept && is_roots_alone(status)) {
                 self.share(Step::Folder { path: path.into(), group: group.clone(), is_kept });
             }
         }
     }
 
-    /// For what the steps change, and for what an earlier run or the operator has changed and left.
+    /// Finds the reloads for what the steps change, and for what an earlier run or the operator has changed and left.
     fn find_reloads(&mut self) {
-        let (server, steps) = (&self.server, || self.steps.iter().map(|(step, _)| step));
+        let server = &self.server;
+        let steps = || self.steps.iter().map(|(step, _)| step);
         let is_stale = running::is_stale(server);
         let mut reloads = Vec::new();
         if steps().any(|step| step.is_under(systemd::FOLDER)) {
@@ -240,7 +256,7 @@ impl Changes {
         self.reloads = ours;
     }
 
-    /// Whether the server accepts the changes, before it is told of them.
+    /// Fails if the server would not accept the changes. This runs before the server is told of them.
     pub fn check(&self) -> Result<()> {
         let server = &self.server;
         match server.sort {
@@ -256,5 +272,5 @@ impl Changes {
 
 /// A file of our own config.
 pub(super) fn own_config(name: &str, lines: &str) -> Step {
-    add(format!("{OWN_CONFIG}/{name}.toml"), '#', lines, false)
+    add(format!("{OWN_CONFIG}/{name}.toml"), '#', lines)
 }

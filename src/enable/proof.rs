@@ -20,17 +20,17 @@ use crate::pool::probe::{self, Reply};
 use crate::sys::process::in_own_session;
 use crate::sys::trust::ensure_only_root_can_change;
 
-/// A ticket is taken before git looks for the repository.
+/// The repository that a request asks for. It need not exist, since a ticket is taken before git looks for it.
 const NOWHERE: &str = "/nonexistent";
 /// This many of gitolite's keys are tried.
 const MOST_KEYS: usize = 3;
 
 pub enum Proof {
-    /// With what became of the request.
+    /// The text says what became of the request.
     Protected(&'static str),
-    /// It takes a ticket, and the mode is `observe`.
+    /// The request takes a ticket, and the mode is `observe`.
     Observed,
-    /// Each of these has the reason.
+    /// In this variant and the next two, the text gives the reason.
     Failed(String),
     Stale(String),
     Unknown(String),
@@ -51,7 +51,7 @@ pub fn prove(server: &Server) -> Proof {
         return Proof::Unknown("only root can try it".into());
     }
     let requests = match server.sort {
-        Software::Ssh | Software::Gitolite => logins(server.sort, &account),
+        Software::Ssh | Software::Gitolite => login_requests(server.sort, &account),
         Software::Nginx if running::master(Software::Nginx).is_none() => {
             return Proof::Unknown("nginx is not running".into());
         }
@@ -62,11 +62,11 @@ pub fn prove(server: &Server) -> Proof {
             ));
         }
         _ => match running::woken_worker(server) {
-            Some(pid) => of_service(server, pid, account.uid).map(|request| vec![request]),
+            Some(pid) => service_request(server, pid, account.uid).map(|request| vec![request]),
             None => return Proof::Unknown(format!("{} is not running", worker_name(server.sort))),
         },
     };
-    match requests.and_then(|requests| make(server, requests)) {
+    match requests.and_then(|requests| try_requests(server, requests)) {
         Ok(proof) if proof.reached_the_pool() && running::is_stale(server) => {
             let name = if server.sort == Software::Ssh { "sshd" } else { server.sort.name() };
             Proof::Stale(format!("{name} has not read its config since that changed"))
@@ -86,12 +86,12 @@ fn is_safe_to_run(program: &Path) -> bool {
             && inspect(program) == Some(Program::Shim)
 }
 
-fn worker_name(sort: Software) -> &'static str {
-    if sort == Software::Nginx { "fcgiwrap" } else { sort.name() }
+fn worker_name(software: Software) -> &'static str {
+    if software == Software::Nginx { "fcgiwrap" } else { software.name() }
 }
 
 /// The first request that comes to us decides.
-fn make(server: &Server, requests: Vec<Command>) -> Result<Proof> {
+fn try_requests(server: &Server, requests: Vec<Command>) -> Result<Proof> {
     for mut request in requests {
         let [_, stderr] = streams_of(&mut request)?;
         match probe::find_reply(&stderr) {
@@ -113,7 +113,7 @@ fn make(server: &Server, requests: Vec<Command>) -> Result<Proof> {
     Ok(Proof::Failed(format!("a request took no ticket: {hint}")))
 }
 
-fn of_service(server: &Server, pid: u32, uid: u32) -> Result<Command> {
+fn service_request(server: &Server, pid: u32, uid: u32) -> Result<Command> {
     let mut request = run_like(pid, uid, &server.program)?;
     if server.sort == Software::Gitea {
         request
@@ -143,31 +143,33 @@ fn as_account(account: &Account, program: impl AsRef<OsStr>) -> Command {
     command
 }
 
-/// As sshd would start them: through the account's shell, which reads its start-up files.
-fn logins(sort: Software, account: &Account) -> Result<Vec<Command>> {
-    let files = SshdConfig::read();
+/// The requests as sshd would start them: through the account's shell, which reads its start-up files.
+fn login_requests(software: Software, account: &Account) -> Result<Vec<Command>> {
+    let sshd = SshdConfig::read();
     let (environment, forced) = if geteuid().is_root() {
         let settings = SshdSettings::ask(account.name)?;
         (settings.values("SetEnv"), settings.values("ForceCommand").pop())
     } else {
-        let value = |keyword: &str| files.as_ref()?.value_for(account.name, keyword);
+        let value = |keyword: &str| sshd.as_ref()?.value_for(account.name, keyword);
         (value("setenv").and_then(shlex::split).unwrap_or_default(), value("forcecommand").map(String::from))
     };
     let forced = forced.filter(|command| command != "none");
-    let keys = Keys::of(account, files.as_ref());
-    let login = |of_key: Option<&Vec<String>>, repo: &str| {
+    let keys = Keys::of(account, sshd.as_ref());
+    let login = |key_command: Option<&Vec<String>>, repo: &str| {
         let asked = format!("git-upload-pack '{repo}'");
-        let bound = forced.clone().or_else(|| shlex::try_join(of_key?.iter().map(String::as_str)).ok());
+        let bound = forced.clone().or_else(|| shlex::try_join(key_command?.iter().map(String::as_str)).ok());
         let mut request = as_account(account, "env");
         request.args([format!("PATH={}", login_path()), format!("{}=1", probe::VARIABLE)]);
         request
             .args(["SSH_CLIENT=127.0.0.1 1 22", "SSH_CONNECTION=127.0.0.1 1 127.0.0.1 22"])
             .args(&environment);
-        request.args(bound.iter().map(|_| format!("SSH_ORIGINAL_COMMAND={asked}")));
+        if bound.is_some() {
+            request.arg(format!("SSH_ORIGINAL_COMMAND={asked}"));
+        }
         request.arg(account.shell).arg("-c").arg(bound.unwrap_or(asked));
         request
     };
-    if sort == Software::Ssh {
+    if software == Software::Ssh {
         return Ok(vec![login(keys.our_command().as_ref(), NOWHERE)]);
     }
     let commands = gitolite_commands(account, &keys)?;
@@ -183,7 +185,9 @@ fn gitolite_commands(account: &Account, keys: &Keys) -> Result<Vec<Vec<String>>>
     let mut commands: Vec<Vec<String>> = keys.commands().filter(is_gitolites).collect();
     ensure!(!commands.is_empty(), "{} has no key of gitolite's", account.name);
     let mut users = tempfile::tempfile()?;
-    commands.iter().try_for_each(|words| writeln!(users, "{}", words[1]))?;
+    for words in &commands {
+        writeln!(users, "{}", words[1])?;
+    }
     users.rewind()?;
     let folder = Path::new(&commands[0][0]).parent().context("gitolite-shell is in no folder")?;
     let mut ask = as_account(account, "sh");

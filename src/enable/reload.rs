@@ -26,20 +26,21 @@ impl Reload {
         Self { task: "have systemd read its units".into(), command, is_a_restart: false }
     }
 
-    /// For sshd, nginx or Apache; `None` if it is not running, and so will read its config when it starts.
-    pub fn of_config(sort: Software) -> Option<Self> {
-        let master = running::master(sort)?;
+    /// Reloads sshd, nginx or Apache; `None` if that server is not running, and so will read its config when it starts.
+    pub fn of_config(software: Software) -> Option<Self> {
+        let master = running::master(software)?;
         let command = match Unit::of(master) {
             Some(Unit(unit)) => words(&["systemctl", "reload", &unit]),
-            // A signal would end it, if its config has a fault.
-            None if sort == Software::Apache => words(&["apachectl", "graceful"]),
+            // A signal would end Apache if its config had a fault.
+            None if software == Software::Apache => words(&["apachectl", "graceful"]),
             None => words(&["sh", "-c", &format!("kill -HUP {master}")]),
         };
-        let name = if sort.is_web() { sort.name() } else { "sshd" };
+        let name = if software.is_web() { software.name() } else { "sshd" };
         Some(Self { task: format!("reload {name}"), command, is_a_restart: false })
     }
 
-    /// For the service that starts git, whose groups and sandbox are set when it starts; `None` if it is not running.
+    /// Restarts the service that starts git, since its groups and sandbox are set only when it starts; `None` if it is
+    /// not running.
     pub fn of_service(server: &Server) -> Option<Self> {
         running::worker(server)?;
         let name = match server.sort {
@@ -48,7 +49,7 @@ impl Reload {
             _ => "apache",
         };
         let command = running::unit(server).and_then(|Unit(unit)| match server.sort {
-            // With a fault in its config, it would stop and not start again.
+            // With a fault in its config, Apache would stop and not start again.
             Software::Apache => {
                 words(&["sh", "-c", "apachectl configtest && systemctl restart \"$0\"", &unit])
             }

@@ -28,97 +28,104 @@ const FOR_QUEUEING: [&str; 4] = [
 /// `check-attr --stdin` live for a whole request, and wait for it most of the time.
 const GITEAS_WALKS: [&str; 5] = ["blame", "diff", "grep", "log", "rev-list"];
 
-pub fn gitea(plan: &mut Changes, setup: &Setup) -> Result<()> {
+pub fn gitea(changes: &mut Changes, setup: &Setup) -> Result<()> {
     if setup.config.general.page_commands.is_empty() {
-        plan.push(own_config("gitea-pages", &format!("page_commands = {GITEAS_WALKS:?}")));
+        changes.push(own_config("gitea-pages", &format!("page_commands = {GITEAS_WALKS:?}")));
     }
-    if plan.server.leads_to_us {
+    if changes.server.leads_to_us {
         return Ok(());
     }
-    // The forge's account wrote that path, and our config says what root and every other account run.
-    let own = &plan.server.program;
+    // The forge's account chose its path to git. We must not copy that into our config, which says what root and every
+    // other account run.
+    let own = &changes.server.program;
     let usual = RealGit::on_path().and_then(|git| git.path.canonicalize().ok());
     ensure!(
         own.is_relative() || setup.config.general.git.is_some() || own.canonicalize().ok() == usual,
         "{} names a git of its own, {}. If every account and root may run that, set `git` to it in \
          /etc/git-throttle/config.toml; otherwise remove that line. Then run this again",
-        plan.server.file.display(),
+        changes.server.file.display(),
         own.display()
     );
     if setup.config.general.throttle_commands.is_empty() {
-        plan.push(own_config("gitea", "throttle_commands = [\"archive\", \"bundle\"]"));
+        changes.push(own_config("gitea", "throttle_commands = [\"archive\", \"bundle\"]"));
     }
-    plan.push(add(&plan.server.file, ';', &format!("[git]\nPATH = {}/git", plan.shims.display()), false));
+    changes.push(add(&changes.server.file, ';', &format!("[git]\nPATH = {}/git", changes.shims.display())));
     Ok(())
 }
 
-pub fn nginx(plan: &mut Changes, setup: &Setup) {
+pub fn nginx(changes: &mut Changes, setup: &Setup) {
     let running = programs::cgi_workers().into_values().max().unwrap_or_default();
     let wanted = LEAST_WORKERS.max((setup.machine().cpus * WORKERS_PER_CPU) as usize);
     let workers = setup.config.general.http_workers.map_or(wanted.max(running), |workers| workers as usize);
     if running < workers {
-        add_fcgiwrap_workers(plan, workers);
+        add_fcgiwrap_workers(changes, workers);
     }
-    bound_workers(plan, setup, workers);
-    if plan.server.leads_to_us {
+    bound_workers(changes, setup, workers);
+    if changes.server.leads_to_us {
         return;
     }
     let [whole, part] = ["", "-backend"].map(|ending| format!("/etc/nginx/snippets/{SNIPPET}{ending}.conf"));
     // A location of the operator's own keeps its rules of access.
-    let own_location = Some(plan.server.file.clone()).filter(|_| plan.server.program.is_absolute());
-    match own_location.or_else(|| includer(Software::Nginx, Path::new(&part))) {
+    let has_own_location = changes.server.program.is_absolute();
+    let location_file = if has_own_location {
+        Some(changes.server.file.clone())
+    } else {
+        includer(Software::Nginx, Path::new(&part))
+    };
+    match location_file {
         Some(file) => {
             let text = slurp(&file).unwrap_or_default();
             let is_missing = |line: &&str| !mentions(&text, line.rsplit_once(' ').unwrap_or_default().0);
-            let program = format!("fastcgi_param SCRIPT_FILENAME {}/git-http-backend;", plan.shims.display());
+            let program =
+                format!("fastcgi_param SCRIPT_FILENAME {}/git-http-backend;", changes.shims.display());
             let lines: Vec<&str> =
                 [&program[..]].into_iter().chain(FOR_QUEUEING.into_iter().filter(is_missing)).collect();
             let task = format!(
                 "in {}, put `include {part};` in place of git's SCRIPT_FILENAME line",
                 file.display()
             );
-            offer_snippet(plan, &part, &lines.join("\n"), task);
+            offer_snippet(changes, &part, &lines.join("\n"), task);
         }
         None => {
             let task =
                 format!("add `include {whole};` to a server block; that file says what it then serves");
-            offer_snippet(plan, &whole, include_str!("../../shims/nginx.conf"), task);
+            offer_snippet(changes, &whole, include_str!("../../shims/nginx.conf"), task);
         }
     }
 }
 
-/// Only if that loses none of the operator's options, of which `-p` limits what may be run.
-fn add_fcgiwrap_workers(plan: &mut Changes, workers: usize) {
+/// We set fcgiwrap's options only if none of the operator's would be lost, since `-p`, for one, limits what may be run.
+fn add_fcgiwrap_workers(changes: &mut Changes, workers: usize) {
     let text = slurp(FCGIWRAP_OPTIONS).unwrap_or_default();
     let options = ini_value(&text, "", "DAEMON_OPTS").unwrap_or_default();
     let has_no_others = options.chars().all(|letter| "-fc ".contains(letter) || letter.is_ascii_digit());
-    let is_read = running::unit(&plan.server)
+    let is_read = running::unit(&changes.server)
         .is_some_and(|unit| unit.property("EnvironmentFiles").contains(FCGIWRAP_OPTIONS));
     if has_no_others && is_read {
-        // Debian's unit passes them as a single argument.
-        plan.push(add(FCGIWRAP_OPTIONS, '#', &format!("DAEMON_OPTS=\"-fc{workers}\""), false));
+        // Debian's unit passes the options as a single argument.
+        changes.push(add(FCGIWRAP_OPTIONS, '#', &format!("DAEMON_OPTS=\"-fc{workers}\"")));
     } else {
-        plan.left.push(format!("start fcgiwrap with -c {workers}"));
+        changes.left.push(format!("start fcgiwrap with -c {workers}"));
     }
 }
 
-pub fn apache(plan: &mut Changes, setup: &Setup) {
+pub fn apache(changes: &mut Changes, setup: &Setup) {
     const USUAL_WORKERS: usize = 150;
     let files = servers::web_files(Software::Apache);
     let lines = files.iter().flat_map(|(_, text)| text.lines());
     let all =
         lines.filter_map(|line| line.trim().strip_prefix("MaxRequestWorkers")?.trim().parse().ok()).min();
-    // The rest are left to its other sites.
-    bound_workers(plan, setup, (all.unwrap_or(USUAL_WORKERS) * 2 / 3).max(8));
-    if plan.server.leads_to_us {
+    // The last third of Apache's workers is left to its other sites.
+    bound_workers(changes, setup, (all.unwrap_or(USUAL_WORKERS) * 2 / 3).max(8));
+    if changes.server.leads_to_us {
         return;
     }
-    match plan.server.program.parent().filter(|folder| folder.is_absolute()) {
+    match changes.server.program.parent().filter(|folder| folder.is_absolute()) {
         // The operator's rules of access may be bound to that folder.
-        Some(folder) => plan.left.push(format!(
+        Some(folder) => changes.left.push(format!(
             "in {}, write {} wherever it has {}, and set CGIDScriptTimeout 930",
-            plan.server.file.display(),
-            plan.shims.display(),
+            changes.server.file.display(),
+            changes.shims.display(),
             folder.display()
         )),
         None => {
@@ -127,30 +134,30 @@ pub fn apache(plan: &mut Changes, setup: &Setup) {
             let task = format!(
                 "add `Include {snippet}` to a virtual host; that file says what it needs and then serves"
             );
-            offer_snippet(plan, &snippet, include_str!("../../shims/apache.conf"), task);
+            offer_snippet(changes, &snippet, include_str!("../../shims/apache.conf"), task);
         }
     }
 }
 
-fn bound_workers(plan: &mut Changes, setup: &Setup, workers: usize) {
+fn bound_workers(changes: &mut Changes, setup: &Setup, workers: usize) {
     if setup.config.general.http_workers.is_none() {
-        plan.share(own_config("http", &format!("http.workers = {workers}")));
+        changes.share(own_config("http", &format!("http.workers = {workers}")));
     }
 }
 
 /// A server block is too varied to edit, so the `task` of including the snippet is the operator's.
-fn offer_snippet(plan: &mut Changes, file: &str, text: &str, task: String) {
+fn offer_snippet(changes: &mut Changes, file: &str, text: &str, task: String) {
     if !Path::new(file).exists() {
-        plan.push(add(file, '#', text.replace(USUAL_SHIMS, &plan.shims.to_string_lossy()).trim_end(), false));
+        changes.push(add(file, '#', text.replace(USUAL_SHIMS, &changes.shims.to_string_lossy()).trim_end()));
     }
-    if includer(plan.server.sort, Path::new(file)).is_none() {
-        plan.left.push(task);
+    if includer(changes.server.sort, Path::new(file)).is_none() {
+        changes.left.push(task);
     }
 }
 
 /// Takes back as much of a unit's sandbox as would shut the shim out or blind it.
-pub fn open_sandbox(plan: &mut Changes, setup: &Setup) {
-    let Some(unit) = running::unit(&plan.server) else { return };
+pub fn open_sandbox(changes: &mut Changes, setup: &Setup) {
+    let Some(unit) = running::unit(&changes.server) else { return };
     let general = &setup.config.general;
     let mut lines = Vec::new();
     if unit.property("ProtectSystem") == "strict" || !unit.property("ReadOnlyPaths").is_empty() {
@@ -167,7 +174,7 @@ pub fn open_sandbox(plan: &mut Changes, setup: &Setup) {
         let open = unit.property("ReadWritePaths");
         let paths =
             usual.into_iter().chain(chosen.into_iter().flatten().filter(|path| !usual.contains(path)));
-        // With a dash, it need not exist.
+        // A dash tells systemd that the path need not exist.
         let entries = paths.map(|path| format!("-{}", path.display()));
         let missing: Vec<String> =
             entries.filter(|entry| is_plain(entry) && !open.split(' ').any(|known| known == entry)).collect();
@@ -178,17 +185,17 @@ pub fn open_sandbox(plan: &mut Changes, setup: &Setup) {
     if unit.property("ProcSubset") == "pid" {
         lines.push("ProcSubset=all".into());
     }
-    // A filter that forbids one of these kills whoever lowers a priority.
-    let filter = unit.property("SystemCallFilter");
-    let is_forbidden =
-        |call: &&str| filter.starts_with('~') == filter.split([' ', '~']).any(|listed| listed == *call);
+    // A filter that forbids one of these calls kills whoever lowers a priority.
     let calls = ["setpriority", "sched_setattr", "sched_setscheduler"];
-    let forbidden: Vec<&str> =
-        calls.into_iter().filter(|call| !filter.is_empty() && is_forbidden(call)).collect();
+    let filter = unit.property("SystemCallFilter");
+    let is_deny_list = filter.starts_with('~');
+    let is_listed = |call: &str| filter.split([' ', '~']).any(|listed| listed == call);
+    let is_forbidden = |call: &&str| !filter.is_empty() && is_listed(call) == is_deny_list;
+    let forbidden: Vec<&str> = calls.into_iter().filter(is_forbidden).collect();
     if !forbidden.is_empty() {
         lines.push(format!("SystemCallFilter={}", forbidden.join(" ")));
     }
     if !lines.is_empty() {
-        plan.push(add(unit.drop_in(), '#', &format!("[Service]\n{}", lines.join("\n")), false));
+        changes.push(add(unit.drop_in(), '#', &format!("[Service]\n{}", lines.join("\n"))));
     }
 }

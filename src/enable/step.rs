@@ -9,7 +9,7 @@ use anyhow::{Context, Result};
 use nix::fcntl::OFlag;
 use serde::{Deserialize, Serialize};
 
-use super::file::ConfigFile;
+use super::file::EditableFile;
 use crate::host::accounts::Accounts;
 use crate::host::servers::ini_value;
 use crate::host::sshd::{SshdConfig, SshdSettings};
@@ -19,7 +19,7 @@ use crate::sys::folder::Folder;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Step {
-    /// Adds `lines` to a file, or makes it of them.
+    /// Adds `lines` to a file, which is made if it is missing.
     Add {
         file: PathBuf,
         lines: String,
@@ -32,7 +32,8 @@ pub enum Step {
         account: String,
         group: String,
     },
-    /// Owned by root and open to `group`. With `is_kept`, undoing only closes it.
+    /// A folder that root owns and that is open to `group`. With `is_kept`, undoing the step keeps its content, for
+    /// root alone.
     Folder {
         path: PathBuf,
         group: String,
@@ -54,26 +55,39 @@ fn squeezed(line: &[u8]) -> Vec<u8> {
     line.iter().filter(|byte| !byte.is_ascii_whitespace()).copied().collect()
 }
 
-/// Takes `lines` out of a file that has been edited since. If they are no longer together, only those that name us go:
-/// the others may now be what somebody's own lines stand under.
+fn split_lines(text: &[u8]) -> Vec<&[u8]> {
+    text.split_inclusive(|&byte| byte == b'\n').collect()
+}
+
+/// Whether `line` begins a section of an ini file, or a `Match` block of sshd's.
+fn opens_section(line: &[u8]) -> bool {
+    line.starts_with(b"[") || line.trim_ascii_start().to_ascii_lowercase().starts_with(b"match ")
+}
+
+fn is_blank_or_comment(line: &[u8]) -> bool {
+    matches!(line.trim_ascii().first(), None | Some(b'#' | b';'))
+}
+
+/// Takes our `lines` out of the `content` of a file that has been edited since we added them. `before` is the file as it
+/// was without them.
+///
+/// They all go if they are still together and nothing relies on them. Otherwise only the lines that name git-throttle go,
+/// since the others may open a section in which somebody's own lines now stand.
 fn without_lines(content: &[u8], lines: &str, before: &[u8]) -> Vec<u8> {
-    let (all, ours): (Vec<&[u8]>, Vec<&[u8]>) = (
-        content.split_inclusive(|&byte| byte == b'\n').collect(),
-        lines.as_bytes().split_inclusive(|&byte| byte == b'\n').collect(),
-    );
-    let opens_section = |line: &[u8]| {
-        line.starts_with(b"[") || line.trim_ascii_start().to_ascii_lowercase().starts_with(b"match ")
-    };
-    let is_blank = |line: &&&[u8]| matches!(line.trim_ascii().first(), None | Some(b'#' | b';'));
-    // If a program has merged our section with the one that was there, the lines can still be together.
+    let all = split_lines(content);
+    let ours = split_lines(lines.as_bytes());
+    // A program that merges our section with an earlier one drops the setting that ours overrides. Our lines can still be
+    // together after that, but taking them all out would not bring the setting back.
+    let is_present = |setting: &str| all.iter().any(|line| squeezed(line) == squeezed(setting.as_bytes()));
     let was_merged = lines.lines().any(|line| {
         let displaced = displaced_by(line, lines, before);
-        !displaced.is_empty() && !all.iter().any(|line| squeezed(line) == squeezed(displaced.as_bytes()))
+        !displaced.is_empty() && !is_present(&displaced)
     });
-    if let Some(start) = all.windows(ours.len()).position(|window| window == ours).filter(|_| !was_merged) {
+    if !was_merged && let Some(start) = all.windows(ours.len()).position(|window| window == ours) {
         let rest = &all[start + ours.len()..];
-        let is_relied_on = ours.iter().any(|line| opens_section(line))
-            && rest.iter().find(|line| !is_blank(line)).is_some_and(|line| !opens_section(line));
+        let next_line = rest.iter().find(|line| !is_blank_or_comment(line));
+        let is_relied_on =
+            ours.iter().any(|line| opens_section(line)) && next_line.is_some_and(|line| !opens_section(line));
         if !is_relied_on {
             return [&all[..start], rest].concat().concat();
         }
@@ -85,8 +99,8 @@ fn without_lines(content: &[u8], lines: &str, before: &[u8]) -> Vec<u8> {
     restored.collect::<Vec<_>>().concat()
 }
 
-/// The setting in an ini file that `line`, one of `lines`, has overridden; or nothing. Gitea drops that when it rewrites
-/// its file.
+/// The setting in the ini file `before` that `line`, one of our `lines`, has overridden; empty if there is none. Gitea
+/// drops an overridden setting when it rewrites its file.
 fn displaced_by(line: &str, lines: &str, before: &[u8]) -> String {
     let section = lines.lines().find_map(|line| line.strip_prefix('[')?.strip_suffix(']'));
     let (Some(section), Some((key, _))) = (section, line.split_once(" = ")) else { return String::new() };
@@ -95,7 +109,7 @@ fn displaced_by(line: &str, lines: &str, before: &[u8]) -> String {
 }
 
 impl Step {
-    /// Whether it adds to the file `path`, or to one in that folder.
+    /// Whether this step adds to the file `path`, or to one in that folder.
     pub fn is_under(&self, path: &str) -> bool {
         matches!(self, Self::Add { file, .. } if file.starts_with(path))
     }
@@ -143,12 +157,13 @@ impl Step {
         }
     }
 
-    /// Gives `note` what must be kept to undo it, which is its file's content, and then makes it.
+    /// Makes the change. First it gives `note` what is needed to undo the change, which is the content of its file.
     pub fn make(&self, note: impl FnOnce(Option<Vec<u8>>) -> Result<()>) -> Result<()> {
         let Self::Add { file: path, lines, is_at_top } = self else {
-            return note(None).and_then(|()| self.change_accounts_or_folders());
+            note(None)?;
+            return self.change_accounts_or_folders();
         };
-        let file = ConfigFile::open(path)?;
+        let file = EditableFile::open(path)?;
         note(file.content.clone())?;
         let check = |fresh: &Path| {
             if path == Path::new(SshdConfig::FILE) {
@@ -177,7 +192,7 @@ impl Step {
     pub fn undo(&self, before: Option<&[u8]>) -> Result<()> {
         match self {
             Self::Add { file: path, lines, is_at_top } if path.symlink_metadata().is_ok() => {
-                let file = ConfigFile::open(path)?;
+                let file = EditableFile::open(path)?;
                 let Some(now) = file.content.as_deref() else { return Ok(()) };
                 let is_untouched = now == with_lines(before.unwrap_or_default(), lines, *is_at_top);
                 let restored = if is_untouched {
@@ -185,18 +200,18 @@ impl Step {
                 } else {
                     without_lines(now, lines, before.unwrap_or_default())
                 };
-                match () {
-                    () if before.is_none() && restored.is_empty() => {
-                        file.remove()?;
-                        if self.is_under(systemd::FOLDER) {
-                            // The folder of drop-ins, unless it has others.
-                            let _ = path.parent().map(fs::remove_dir);
-                        }
-                        Ok(())
+                if before.is_none() && restored.is_empty() {
+                    file.remove()?;
+                    if self.is_under(systemd::FOLDER)
+                        && let Some(drop_ins) = path.parent()
+                    {
+                        // This fails, as it should, if the unit has other drop-ins.
+                        let _ = fs::remove_dir(drop_ins);
                     }
-                    () if restored == now || before == Some(now) => Ok(()),
-                    () => file.replace(&restored, 0o644, |_| Ok(())),
+                } else if restored != now && before != Some(now) {
+                    file.replace(&restored, 0o644, |_| Ok(()))?;
                 }
+                Ok(())
             }
             Self::Group { name } if group_members(name).is_some() => {
                 output_of(tool("groupdel").arg(name)).map(drop)
@@ -207,12 +222,12 @@ impl Step {
                 output_of(tool("gpasswd").args(["-d", account, group])).map(drop)
             }
             Self::Folder { path, is_kept, .. } if path.is_dir() => match fs::remove_dir(path) {
-                Err(_) if *is_kept => close(path).map(drop),
+                Err(_) if *is_kept => reserve_for_root(path).map(drop),
                 Err(_) => Ok(fs::remove_dir_all(path)?),
                 Ok(()) => Ok(()),
             },
             Self::Shell { account, from, to }
-                if Accounts::read().iter().any(|found| (found.name, found.shell) == (account, to)) =>
+                if Accounts::read().iter().any(|found| found.name == account && found.shell == to) =>
             {
                 output_of(tool("usermod").arg("--shell").arg(from).arg(account)).map(drop)
             }
@@ -222,7 +237,7 @@ impl Step {
 }
 
 /// Makes `path` root's alone, and returns it with its own descriptor.
-fn close(path: &Path) -> Result<(Folder, fs::File)> {
+fn reserve_for_root(path: &Path) -> Result<(Folder, fs::File)> {
     let folder = Folder::open_or_make(path)?;
     let handle = folder.file(".", OFlag::O_DIRECTORY)?;
     fchown(&handle, Some(0), Some(0))?;
@@ -230,12 +245,13 @@ fn close(path: &Path) -> Result<(Folder, fs::File)> {
     Ok((folder, handle))
 }
 
-/// Files from an earlier group are given to this one too, while nobody can swap them.
+/// Files that an earlier group has left in the folder are given to `group` too. The folder is root's alone meanwhile, so
+/// that nobody can swap them.
 fn open_to_group(path: &Path, group: &str) -> Result<()> {
     let line = output_of(tool("getent").args(["group", group]))?;
     let gid: u32 =
         line.split(':').nth(2).and_then(|gid| gid.parse().ok()).context("the group has no number")?;
-    let (folder, handle) = close(path)?;
+    let (folder, handle) = reserve_for_root(path)?;
     for file in folder.names()?.iter().filter_map(|name| folder.file(name, OFlag::O_RDONLY).ok()) {
         if file.metadata().is_ok_and(|status| status.is_file() && status.nlink() == 1) {
             fchown(&file, None, Some(gid))?;

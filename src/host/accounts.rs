@@ -42,7 +42,7 @@ impl Operator {
     pub fn this() -> Self {
         let accounts = Accounts::read();
         let account = accounts.name(nix::unistd::geteuid().as_raw());
-        // The kernel's word, where it keeps one, cannot be forged as sudo's variable can.
+        // The kernel's record of the login, where it keeps one, cannot be forged as sudo's variable can.
         let audited =
             slurp("/proc/self/loginuid").and_then(|uid| uid.parse().ok()).filter(|&uid| uid != u32::MAX);
         let named = || Some(printable(std::env::var_os("SUDO_USER")?.as_encoded_bytes()));
@@ -65,7 +65,7 @@ impl Accounts {
         Self(slurp("/etc/passwd").unwrap_or_default())
     }
 
-    /// With no accounts, unless they `are_needed`.
+    /// Reads the accounts only if they `are_needed`. Otherwise the list is empty.
     pub fn read_if(are_needed: bool) -> Self {
         if are_needed { Self::read() } else { Self(String::new()) }
     }
@@ -91,18 +91,18 @@ impl Accounts {
             .map_or_else(|| format!("uid {uid}"), |found| found.name.into())
     }
 
-    /// Whether the account `uid` is this one, or owns `folder`, or is in its group.
+    /// Whether the account `uid` is this process's own, or owns `folder`, or is in its group.
     pub fn can_enter(&self, uid: u32, folder: &Path) -> bool {
         let is_let_in = |status: Metadata| {
             let Some(account) = self.iter().find(|account| account.uid == uid) else { return false };
             let groups = slurp("/etc/group").unwrap_or_default();
-            let lists_it = |line: &str| match line.split(':').collect::<Vec<_>>()[..] {
+            let lists_account = |line: &str| match line.split(':').collect::<Vec<_>>()[..] {
                 [_, _, gid, members] => {
                     gid.parse() == Ok(status.gid()) && members.split(',').any(|member| member == account.name)
                 }
                 _ => false,
             };
-            uid == status.uid() || account.gid == status.gid() || groups.lines().any(lists_it)
+            uid == status.uid() || account.gid == status.gid() || groups.lines().any(lists_account)
         };
         uid == nix::unistd::geteuid().as_raw() || folder.metadata().is_ok_and(is_let_in)
     }

@@ -20,7 +20,7 @@ const LEAST_BACKLOG: u64 = 4096;
 pub struct ActivityReader {
     /// The kernel's TCP table, read at most once.
     sockets: Option<String>,
-    /// Whether any process that it has read does.
+    /// Whether any process that has been read was waiting for a disk.
     pub waits_for_a_disk: bool,
 }
 
@@ -39,7 +39,7 @@ impl ActivityReader {
                 1 => vec![stat.state],
                 _ => threads(pid).into_iter().filter_map(|thread| thread_state(pid, thread)).collect(),
             };
-            // Whoever looks is running just then.
+            // The process that measures is always running just then, so it does not count.
             measurement.is_runnable |= states.contains(&'R') && pid != std::process::id();
             self.waits_for_a_disk |= states.contains(&'D');
         }
@@ -70,7 +70,7 @@ fn signs(pid: u32, stat: &Stat, status: &str) -> [u64; 6] {
     let [read, written, writes] =
         ["rchar", "wchar", "syscw"].map(|name| io.as_ref().and_then(|io| field(io, name)).unwrap_or(0));
     if stat.is_ours && io.is_some() {
-        // It wakes to look at others. Only passing a pack on is work.
+        // A process of ours also wakes to look at other processes. Only passing a pack on counts as its work.
         return [pid.into(), stat.reaped_ticks, 0, written, 0, 0];
     }
     let [output, cpu, wake_ups] = if io.is_some() && is_service(pid) {
@@ -79,7 +79,8 @@ fn signs(pid: u32, stat: &Stat, status: &str) -> [u64; 6] {
         let running = if stat.state == 'R' { Moment::now().0 } else { 0 };
         [written.wrapping_sub(writes * KEEPALIVE_BYTES), running, stat.page_faults]
     } else {
-        // Byte counts miss `send` and `recv`, and are hidden from other accounts, but no byte moves without a switch.
+        // Byte counts miss `send` and `recv`, and are hidden from other accounts, but no byte moves without a
+        // context switch.
         [written, stat.own_ticks, field(status, "voluntary_ctxt_switches").unwrap_or(0)]
     };
     [pid.into(), stat.reaped_ticks, read, output, cpu, wake_ups]

@@ -117,7 +117,8 @@ impl Cgroups {
         let accounted = || {
             let twin = self.chain("cpuacct").into_iter().rev().nth(chain.len() - 1 - level)?;
             let same_cgroup = level + 1 == chain.len() || twin.file_name() == folder.file_name();
-            Some(number(&twin, "cpuacct.usage").filter(|_| same_cgroup)? / 1000)
+            let nanos = number(&twin, "cpuacct.usage")?;
+            same_cgroup.then_some(nanos / 1000)
         };
         Some(Quota {
             cpus,
@@ -143,7 +144,7 @@ impl Cgroups {
     }
 }
 
-/// In CPUs, and the length of its period in microseconds.
+/// A cgroup's quota in CPUs, and the length of its period in microseconds.
 fn quota(folder: &Path) -> Option<(f64, u64)> {
     let (quota, period): (u64, u64) = match slurp(folder.join("cpu.max")) {
         Some(text) => {

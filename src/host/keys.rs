@@ -19,8 +19,8 @@ pub enum Authoriser {
 /// The lines of every file in which sshd may find the account's keys or principals.
 pub struct Keys {
     pub text: String,
-    /// Whether sshd asks a forge for more.
-    are_a_forges: bool,
+    /// Whether sshd asks a forge for more keys.
+    come_from_a_forge: bool,
 }
 
 pub fn usual_file(account: &Account) -> PathBuf {
@@ -30,10 +30,10 @@ pub fn usual_file(account: &Account) -> PathBuf {
 impl Keys {
     pub fn of(account: &Account, sshd: Option<&SshdConfig>) -> Self {
         let read = || Some(Self::read(account.name, account.uid, account.home, sshd));
-        account.looks(read).unwrap_or(Self { text: String::new(), are_a_forges: false })
+        account.looks(read).unwrap_or(Self { text: String::new(), come_from_a_forge: false })
     }
 
-    /// With this process's own rights.
+    /// Reads the files with this process's own rights, whereas [`Keys::of`] uses the account's.
     pub fn read(name: &str, uid: u32, home: &Path, sshd: Option<&SshdConfig>) -> Self {
         let setting = |keyword: &str| -> Vec<Vec<String>> {
             sshd.into_iter()
@@ -54,8 +54,9 @@ impl Keys {
         files.sort();
         files.dedup();
         let texts: Vec<String> = files.into_iter().filter_map(slurp).collect();
-        let are_a_forges = setting("authorizedkeyscommand").iter().any(|words| asks_a_forge(words, name));
-        Self { text: texts.join("\n"), are_a_forges }
+        let come_from_a_forge =
+            setting("authorizedkeyscommand").iter().any(|words| asks_a_forge(words, name));
+        Self { text: texts.join("\n"), come_from_a_forge }
     }
 
     /// The words of each key's `command=`.
@@ -71,7 +72,7 @@ impl Keys {
     }
 
     pub fn authoriser(&self) -> Option<Authoriser> {
-        if self.are_a_forges {
+        if self.come_from_a_forge {
             return Some(Authoriser::Gitea);
         }
         self.commands().find_map(|words| {

@@ -19,7 +19,8 @@ struct Directive {
 
 /// Words, and `;`, `{` and `}`, without the comments and the quotes.
 fn tokens(text: &str) -> Vec<String> {
-    let (mut tokens, mut word) = (Vec::new(), String::new());
+    let mut tokens = Vec::new();
+    let mut word = String::new();
     let mut characters = text.chars();
     while let Some(character) = characters.next() {
         match character {
@@ -55,8 +56,12 @@ fn parse(
     included: &mut BTreeSet<PathBuf>,
     depth: u32,
 ) -> Vec<Directive> {
-    let (mut directives, mut words) = (Vec::new(), Vec::<String>::new());
-    while let Some(token) = tokens.next().filter(|token| token != "}" && depth < MOST_DEPTH) {
+    let mut directives = Vec::new();
+    let mut words = Vec::<String>::new();
+    while let Some(token) = tokens.next()
+        && token != "}"
+        && depth < MOST_DEPTH
+    {
         match (token.as_str(), &words[..]) {
             (";", [include, pattern]) if include == "include" => {
                 for other in files(pattern) {
@@ -80,7 +85,7 @@ pub struct Backend {
     /// The file that names the `program`.
     pub file: PathBuf,
     pub program: PathBuf,
-    /// Where it finds fcgiwrap, if that is a Unix socket.
+    /// Where nginx finds fcgiwrap, if that is a Unix socket.
     pub socket: Option<PathBuf>,
 }
 
@@ -103,7 +108,7 @@ fn find_backends(block: &[Directive], found: &mut Vec<Backend>) {
     }
 }
 
-/// Those that are in force, or will be after a reload.
+/// The backends that are in force, or will be after a reload.
 pub fn backends() -> Vec<Backend> {
     let mut found = Vec::new();
     find_backends(&read(Path::new(MAIN_FILE), &mut BTreeSet::new(), 0), &mut found);
@@ -125,7 +130,7 @@ struct Inherited {
     passes_name: bool,
 }
 
-fn search(block: &[Directive], mut inherited: Inherited, found: &mut BTreeSet<PathBuf>) {
+fn find_unchecked_names(block: &[Directive], mut inherited: Inherited, found: &mut BTreeSet<PathBuf>) {
     let named = |name: &'static str| {
         block.iter().filter(move |directive| directive.words.first().is_some_and(|first| first == name))
     };
@@ -147,11 +152,14 @@ fn search(block: &[Directive], mut inherited: Inherited, found: &mut BTreeSet<Pa
     let backend = named("fastcgi_param")
         .find(|param| param.words.iter().any(|word| word.ends_with("git-http-backend")));
     let is_checked = inherited.asks_for_password && !inherited.accepts_other_proof;
-    if let Some(backend) = backend.filter(|_| inherited.passes_name && !is_checked) {
+    if let Some(backend) = backend
+        && inherited.passes_name
+        && !is_checked
+    {
         found.insert(backend.file.clone());
     }
     for directive in block {
-        search(&directive.block, inherited, found);
+        find_unchecked_names(&directive.block, inherited, found);
     }
 }
 
@@ -161,7 +169,7 @@ pub fn files_open_to_any_push() -> BTreeSet<PathBuf> {
     let all: Vec<_> = files("**/*").into_iter().map(|file| (read(&file, &mut included, 0), file)).collect();
     let mut found = BTreeSet::new();
     for (directives, _) in all.iter().filter(|(_, file)| !included.contains(file)) {
-        search(directives, Inherited::default(), &mut found);
+        find_unchecked_names(directives, Inherited::default(), &mut found);
     }
     found
 }

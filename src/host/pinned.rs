@@ -20,7 +20,7 @@ pub struct Pinned {
 }
 
 impl Pinned {
-    /// `find` is asked before and after the pidfd is opened, so that both are of the same process.
+    /// `find` is asked before and after the pidfd is opened, so that the id and the pidfd name the same process.
     pub fn find(find: impl Fn() -> Option<u32>) -> Option<Self> {
         let pid = find()?;
         let pinned = Self { pid, pidfd: process::pidfd(pid).ok(), started: started(pid) };
@@ -39,7 +39,7 @@ impl Pinned {
         Pid::from_raw(self.pid as i32)
     }
 
-    /// Whether it has none, not even one that has ended and is yet to be waited for.
+    /// Whether the process has no child, not even one that has ended and is yet to be waited for.
     pub fn is_childless(&self) -> bool {
         children(self.pid).is_some_and(|children| children.is_empty())
     }
@@ -50,7 +50,7 @@ impl Pinned {
         children(self.pid).unwrap_or_default().into_iter().filter_map(pin).collect()
     }
 
-    /// Those below a process that `is_leaf` are left out.
+    /// The descendants of a process for which `is_leaf` holds are left out.
     pub fn descendants(&self, is_leaf: fn(&Self) -> bool) -> Vec<Self> {
         let mut family = self.children();
         let below: Vec<Self> = family
@@ -74,12 +74,14 @@ impl Pinned {
         }
     }
 
-    /// One of its descriptors, opened for writing, if that is a pipe to which it can write itself.
+    /// Opens the process's descriptor `number` for writing, if that is a pipe to which the process itself can write.
     pub fn pipe(&self, number: u8) -> Option<File> {
         let path = format!("/proc/{}/fd/{number}", self.pid);
         let is_pipe = |status: std::fs::Metadata| status.file_type().is_fifo();
         let is_for_writing = std::fs::symlink_metadata(&path).is_ok_and(|link| link.mode() & 0o200 != 0);
-        (is_for_writing && std::fs::metadata(&path).is_ok_and(is_pipe)).then_some(())?;
+        if !is_for_writing || !std::fs::metadata(&path).is_ok_and(is_pipe) {
+            return None;
+        }
         let pipe = File::options().append(true).custom_flags(libc::O_NONBLOCK).open(path).ok()?;
         (pipe.metadata().is_ok_and(is_pipe) && !self.has_ended()).then_some(pipe)
     }

@@ -2,7 +2,7 @@
 //!
 //! With autogroups, which most distributions turn on, the kernel shares the CPU out between process sessions first.
 //! Niceness then counts only within a session, and sshd gives each connection its own. So a session that belongs to
-//! one operation has its autogroup lowered too. A session that a server shares never has.
+//! one operation has its autogroup lowered too. A session that a server shares is never lowered.
 
 use std::env;
 use std::path::Path;
@@ -39,34 +39,37 @@ fn session(pid: u32) -> Option<u32> {
     getsid(Some(Pid::from_raw(pid as i32))).ok().map(|leader| leader.as_raw() as u32)
 }
 
-/// Gives `niceness` to the session that `pid` leads, if any. It is raised only from the niceness that we have `given` it.
+/// Gives `niceness` to the session that `pid` leads, if any. The session's priority is raised only if it still has the
+/// niceness that we have `given` it.
 ///
-/// The kernel allows all but root one such change in 100 ms, for the whole machine. Returns false if that is why it
-/// failed, and it must be tried again.
+/// The kernel allows all but root one such change in 100 ms, for the whole machine. Returns false if that is why the
+/// change failed, so that it must be tried again.
 fn renice_session(pid: u32, given: u8, niceness: u8) -> bool {
     let file = format!("/proc/{pid}/autogroup");
     let must_change = |present: i8| present < niceness as i8 || present == given as i8 && given > niceness;
-    session(pid) != Some(pid)
-        || !session_niceness(pid).is_some_and(must_change)
-        || !std::fs::write(&file, niceness.to_string())
-            .is_err_and(|error| error.raw_os_error() == Some(libc::EAGAIN))
+    if session(pid) != Some(pid) || !session_niceness(pid).is_some_and(must_change) {
+        return true;
+    }
+    let written = std::fs::write(&file, niceness.to_string());
+    !written.is_err_and(|error| error.raw_os_error() == Some(libc::EAGAIN))
 }
 
-/// For a process that does heavy work. Only root can raise it again. `has_own_group` says that no other operation shares
-/// its autogroup.
+/// Lowers the priority of a process that does heavy work. Only root can raise it again. `has_own_group` says that no other
+/// operation shares the process's autogroup.
 fn lower_worker(pid: u32, niceness: u8, has_own_group: bool) {
     for thread in threads(pid) {
         raise_niceness_to(thread, niceness.into());
         set_time_slice(thread, LONG_SLICE);
-        // The kernel then treats its CPU as a free one for whatever wakes up. Alone in its group, it cannot starve.
+        // The kernel treats the CPU of an idle-class thread as free for whatever wakes up. A process that is alone in its
+        // autogroup cannot starve in that class.
         if has_own_group {
             schedule_as_idle(thread);
         }
     }
 }
 
-/// Only a session of its own can be lowered. Elsewhere than under sshd, its server or a user's terminal may want to
-/// signal its process group.
+/// An operation's session can be lowered only if it is the operation's own. We start one only under sshd, since elsewhere
+/// the server or a user's terminal may want to signal our process group.
 pub fn take_own_session_under_sshd() {
     if env::var_os("SSH_CONNECTION").is_some() && env::var_os("SSH_TTY").is_none() {
         // A group's leader, as `gitea serv` makes us, cannot start a session. It leads a group again once it has.
@@ -80,7 +83,7 @@ pub fn take_own_session_under_sshd() {
     }
 }
 
-/// The `nice` key, for `pid` and for the session that it leads, if any.
+/// Applies the `nice` key to `pid` and to the session that it leads, if any.
 pub fn add_niceness(pid: u32, amount: u8) {
     if amount > 0 {
         raise_niceness_to(pid, scheduling::niceness(pid) + i32::from(amount));
@@ -88,20 +91,20 @@ pub fn add_niceness(pid: u32, amount: u8) {
     }
 }
 
-/// For this process, which is about to do heavy work for the operation whose first process is `root`.
+/// Lowers this process, which is about to do heavy work for the operation whose first process is `root`.
 pub fn lower_self(root: u32, niceness: u8) {
     let own = std::process::id();
     lower_worker(own, niceness, session(own) == Some(root) && *AUTOGROUPS_APPLY);
 }
 
-/// What this process starts inherits nothing from this that would outlast the session.
+/// Only the autogroup is lowered, so the programs that this process starts inherit nothing that would outlast the session.
 pub fn lower_own_session(niceness: u8) {
     if *AUTOGROUPS_APPLY {
         renice_session(std::process::id(), 0, niceness);
     }
 }
 
-/// For a child that leads a session of its own, whatever program it is.
+/// Lowers a child that leads a session of its own, whatever program it is.
 pub fn lower_child(child: u32, niceness: u8) {
     if niceness > 0 {
         lower_worker(child, niceness, *AUTOGROUPS_APPLY);
@@ -115,10 +118,14 @@ pub fn lower_child(child: u32, niceness: u8) {
 /// must be tried again.
 pub fn renice_family(root: u32, given: u8, niceness: u8) -> bool {
     let family = family(root).unwrap_or_default();
-    let ours: Vec<u32> = family.iter().copied().filter(|&pid| is_ours(pid)).filter_map(session).collect();
-    let is_own_group = |leader: &u32| *AUTOGROUPS_APPLY && family.contains(leader) && !ours.contains(leader);
-    for &pid in family.iter().filter(|&&pid| niceness > 0 && is_git_worker(pid)) {
-        lower_worker(pid, niceness, session(pid).is_some_and(|leader| is_own_group(&leader)));
+    let our_sessions: Vec<u32> =
+        family.iter().copied().filter(|&pid| is_ours(pid)).filter_map(session).collect();
+    let is_own_group =
+        |leader: &u32| *AUTOGROUPS_APPLY && family.contains(leader) && !our_sessions.contains(leader);
+    if niceness > 0 {
+        for &pid in family.iter().filter(|&&pid| is_git_worker(pid)) {
+            lower_worker(pid, niceness, session(pid).is_some_and(|leader| is_own_group(&leader)));
+        }
     }
     family.iter().filter(|leader| is_own_group(leader)).all(|&leader| renice_session(leader, given, niceness))
 }

@@ -26,7 +26,7 @@ pub(super) struct Stat {
 }
 
 impl Stat {
-    /// Its own, to the nanosecond, and that of the children it has waited for, to the clock tick.
+    /// The process's own CPU time, to the nanosecond, and that of the children it has waited for, to the clock tick.
     pub fn cpu_time(&self, pid: u32) -> Duration {
         let tick = tick();
         let own = clock_getcpuclockid(Pid::from_raw(pid as i32)).and_then(|clock| clock.now());
@@ -85,19 +85,19 @@ pub fn uid(pid: u32) -> Option<u32> {
     Some(field(&slurp(format!("/proc/{pid}/status"))?, "Uid")? as u32)
 }
 
-/// By the date, and rounded up to the clock tick.
+/// When the process started, by the wall clock and rounded up to the clock tick.
 pub fn start_time(pid: u32) -> Option<SystemTime> {
     let uptime = Duration::from(ClockId::CLOCK_BOOTTIME.now().ok()?);
     Some(SystemTime::now() - uptime.saturating_sub(tick().mul_f64((started(pid)? + 1) as f64)))
 }
 
-/// What each of its descriptors leads to.
+/// What each of the process's descriptors leads to.
 pub fn open_files(pid: u32) -> Vec<String> {
     let links = fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten();
     links.filter_map(|link| Some(fs::read_link(link.path()).ok()?.display().to_string())).collect()
 }
 
-/// Whether it accepts connections on any socket.
+/// Whether the process accepts connections on any socket.
 pub fn listens(pid: u32) -> bool {
     let open = open_files(pid);
     // Each table, with the column and the value that mark a listener, and the column of the inode.
@@ -123,7 +123,8 @@ pub fn variable(pid: u32, name: &str) -> Option<String> {
     all.split('\0').find_map(|pair| pair.strip_prefix(name)?.strip_prefix('=')).map(str::to_owned)
 }
 
-/// The name of the file that it last executed, cut to 15 bytes. For a script, that is not the interpreter's.
+/// The name of the file that the process last executed, cut to 15 bytes. For a script, that is the script's name and not
+/// the interpreter's.
 pub fn executed_name(pid: u32) -> Option<String> {
     Some(slurp(format!("/proc/{pid}/comm"))?.trim_end().to_owned())
 }
@@ -155,7 +156,7 @@ pub fn command(pid: u32) -> Vec<String> {
     program.rsplit('/').take(1).chain(arguments.split('\0')).map(str::to_owned).collect()
 }
 
-/// By its command line, so a shim that has yet to become git counts too.
+/// This goes by the command line, so a shim that has yet to become git counts too.
 fn runs(command: &[String], service: &str) -> bool {
     command[0].strip_prefix("git-") == Some(service)
         || command[0] == "git" && command.iter().any(|word| word == service)
@@ -178,7 +179,7 @@ pub fn is_service(pid: u32) -> bool {
     runs(&command, "upload-pack") || runs(&command, "receive-pack")
 }
 
-/// Whether it is git, but no `receive-pack`: that runs the operator's hooks, which may start anything.
+/// Whether the process is git, other than `receive-pack`. That one runs the operator's hooks, which may start anything.
 pub(super) fn is_git_worker(pid: u32) -> bool {
     let command = command(pid);
     (command[0] == "git" || command[0].starts_with("git-"))
@@ -186,7 +187,7 @@ pub(super) fn is_git_worker(pid: u32) -> bool {
         && !is_ours(pid)
 }
 
-/// Whether it is one of our processes that stays on beside git.
+/// Whether `pid` is one of our processes that stays on beside git.
 pub(super) fn is_ours(pid: u32) -> bool {
     stat(pid).is_some_and(|stat| stat.is_ours)
 }
@@ -195,7 +196,9 @@ pub(super) fn is_ours(pid: u32) -> bool {
 pub fn program_behind_git_client() -> Option<String> {
     let ancestors = std::iter::successors(Some(getppid().as_raw() as u32), |&pid| parent(pid));
     let mut programs = ancestors.map(|pid| command(pid).swap_remove(0)).filter(|name| name != "sh");
-    programs.next().filter(|name| name == "git")?;
+    if programs.next()? != "git" {
+        return None;
+    }
     programs.find(|name| name != "git")
 }
 
@@ -211,7 +214,7 @@ pub fn cpu_time(pid: u32) -> Option<Duration> {
     Some(stat(pid)?.cpu_time(pid))
 }
 
-/// By this process and the children that it has waited for.
+/// The bytes written by this process and by the children that it has waited for.
 pub fn bytes_written() -> Option<u64> {
     field(&slurp("/proc/self/io")?, "wchar")
 }
@@ -220,12 +223,12 @@ pub fn bytes_read(pid: u32) -> Option<u64> {
     field(&slurp(format!("/proc/{pid}/io"))?, "rchar")
 }
 
-/// Whether it sleeps in a read of its input, as far as the kernel says.
+/// Whether the process sleeps in a read of its input, as far as the kernel says.
 pub fn waits_for_input(pid: u32) -> bool {
     if let Some(call) = slurp(format!("/proc/{pid}/syscall")) {
         return call.starts_with(&format!("{} 0x0 ", libc::SYS_read));
     }
-    // That file needs the right to trace the process. These places are only reached by a read.
+    // Reading `syscall` needs the right to trace the process. Only a read sleeps in these kernel functions.
     let places = ["pipe_read", "unix_stream_read", "unix_stream_data_wait", "sk_wait_data"];
     slurp(format!("/proc/{pid}/wchan")).is_some_and(|found| places.iter().any(|place| found.contains(place)))
 }

@@ -20,19 +20,19 @@ fn processes() -> Option<System> {
 pub fn search_engines() -> u64 {
     const ENGINES: [&str; 2] = ["elasticsearch", "opensearch"];
     let Some(mut system) = processes() else { return 0 };
-    let named =
-        |name: &str| system.processes_by_exact_name(name.as_ref()).map(|process| process.pid()).collect();
-    let direct: usize = ENGINES.iter().map(|engine| Vec::len(&named(engine))).sum();
+    let named = |name: &str| -> Vec<Pid> {
+        system.processes_by_exact_name(name.as_ref()).map(|process| process.pid()).collect()
+    };
+    let direct: usize = ENGINES.iter().map(|engine| named(engine).len()).sum();
     // Reading a command line can block on that process's memory, so only Java's are read.
-    let java: Vec<Pid> = named("java");
+    let java = named("java");
     let commands = ProcessRefreshKind::nothing().without_tasks().with_cmd(UpdateKind::Always);
     system.refresh_processes_specifics(ProcessesToUpdate::Some(&java), true, commands);
     let is_engine =
         |word: &str| ENGINES.iter().any(|engine| word.contains(&format!("org.{engine}.bootstrap.")));
     let java = java.iter().filter_map(|&pid| system.process(pid));
-    (direct
-        + java.filter(|process| process.cmd().iter().any(|word| is_engine(&word.to_string_lossy()))).count())
-        as u64
+    let in_java = java.filter(|process| process.cmd().iter().any(|word| is_engine(&word.to_string_lossy())));
+    (direct + in_java.count()) as u64
 }
 
 /// For each running fcgiwrap, its process id and how many workers it has.
@@ -46,7 +46,7 @@ pub fn cgi_workers() -> BTreeMap<u32, usize> {
             None => _ = groups.entry(process.pid().as_u32()).or_default(),
         }
     }
-    // One that does not prefork is its own only worker.
+    // An fcgiwrap that does not prefork is its own only worker.
     groups.into_iter().map(|(pid, workers): (u32, usize)| (pid, workers.max(1))).collect()
 }
 
@@ -61,7 +61,7 @@ pub fn named(names: &[&str]) -> Vec<u32> {
 
 pub const FORGES: [&str; 2] = ["gitea", "forgejo"];
 
-/// Any that may be a process of Gitea or Forgejo, also those that we may not look into.
+/// Every process that may be Gitea's or Forgejo's, including those that we may not look into.
 pub fn forges() -> Vec<u32> {
     let is_a_forge =
         |pid: &u32| executed_name(*pid).is_some_and(|name| FORGES.iter().any(|part| name.contains(part)));

@@ -33,7 +33,10 @@ impl KernelCounter {
     }
 
     fn gain(self, earlier: Self) -> Option<u64> {
-        self.value.checked_sub(earlier.value).filter(|_| self.source != 0 && self.source == earlier.source)
+        if self.source == 0 || self.source != earlier.source {
+            return None;
+        }
+        self.value.checked_sub(earlier.value)
     }
 }
 
@@ -161,7 +164,7 @@ impl Reading {
         let now = &self.counters;
         let micros = now.at.0.saturating_sub(earlier.at.0) as f64;
         let share = |part: Option<u64>, whole: f64| {
-            part.filter(|_| whole > 0.0).map(|part| (part as f64 / whole).min(1.0))
+            if whole > 0.0 { part.map(|part| (part as f64 / whole).min(1.0)) } else { None }
         };
         let ticks = now.total_ticks.gain(earlier.total_ticks).unwrap_or(0);
         let host = share(now.busy_ticks.gain(earlier.busy_ticks), ticks as f64);

@@ -33,7 +33,7 @@ pub fn worker(server: &Server) -> Option<u32> {
     }
 }
 
-/// The same, but an fcgiwrap that waits for its first connection is started by one.
+/// Like [`worker`], but if fcgiwrap waits for a first connection before it starts, this makes that connection.
 pub fn woken_worker(server: &Server) -> Option<u32> {
     let socket = || nginx::backends().into_iter().find(|backend| backend.file == server.file)?.socket;
     let is_waking = server.sort == Software::Nginx
@@ -47,11 +47,11 @@ pub fn woken_worker(server: &Server) -> Option<u32> {
 }
 
 /// The first process of sshd, nginx or Apache, which root has started.
-pub fn master(sort: Software) -> Option<u32> {
+pub fn master(software: Software) -> Option<u32> {
     let is_roots = |pid: &u32| process::uid(*pid) == Some(0);
-    match sort {
+    match software {
         Software::Nginx => programs::named(&["nginx"]).into_iter().find(is_roots),
-        Software::Apache => programs::named(cgi_programs(sort)).into_iter().find(is_roots),
+        Software::Apache => programs::named(cgi_programs(software)).into_iter().find(is_roots),
         _ => {
             let pid = slurp(sshd_pid_file()?)?.trim().parse().ok().filter(is_roots)?;
             programs::named(&["sshd"]).contains(&pid).then_some(pid)
@@ -83,8 +83,8 @@ fn sshd_pid_file() -> Option<PathBuf> {
     SshdSettings::ask("root").ok()?.pid_file()
 }
 
-/// Whether it is running with a config that has changed since. sshd and Apache write their pid files at each reload, and
-/// nginx starts new workers.
+/// Whether the server's config has changed since the running server read it. Each reload leaves a trace: sshd and Apache
+/// write their pid files, and nginx starts new workers.
 pub fn is_stale(server: &Server) -> bool {
     let (loaded, changed) = match server.sort {
         Software::Gitolite => return false,

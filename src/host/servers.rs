@@ -27,7 +27,7 @@ const NGINX: [&str; 1] = ["/etc/nginx/**/*"];
 const APACHE: [&str; 2] = ["/etc/apache2/**/*", "/etc/httpd/conf*/*"];
 /// Debian's package links `~/.gitolite.rc` to this.
 const PACKAGED_GITOLITE_RC: &str = "/etc/gitolite3/gitolite.rc";
-/// Only root can give an account its name.
+/// The accounts that web servers run as. Their names can be trusted, since only root can give an account its name.
 pub const WEB_ACCOUNTS: [&str; 4] = ["www-data", "nginx", "apache", "http"];
 /// The name of each file that `enable` makes for a web server's config to include starts with this.
 pub const SNIPPET: &str = "git-throttle";
@@ -76,7 +76,7 @@ pub struct Server {
     pub file: PathBuf,
     /// What that file has a service run; empty for a login.
     pub program: PathBuf,
-    /// By its files. Only a request shows whether it does.
+    /// Whether its files say that it runs our shims. Only a request shows whether it really does.
     pub leads_to_us: bool,
 }
 
@@ -92,11 +92,12 @@ fn files(patterns: &[&str]) -> Vec<(PathBuf, String)> {
 
 /// The last value of `key` in `section`, which is empty for the top of the file.
 pub fn ini_value<'a>(text: &'a str, section: &str, key: &str) -> Option<&'a str> {
-    let (mut present, mut found) = ("", None);
+    let mut current_section = "";
+    let mut found = None;
     for line in text.lines().map(str::trim) {
         match (line.strip_prefix('[').and_then(|rest| rest.split(']').next()), line.split_once('=')) {
-            (Some(name), _) => present = name,
-            (None, Some((name, value))) if (present, name.trim()) == (section, key) => {
+            (Some(name), _) => current_section = name,
+            (None, Some((name, value))) if current_section == section && name.trim() == key => {
                 found = Some(value.trim().trim_matches('"'))
             }
             _ => {}
@@ -164,19 +165,19 @@ fn gitolite(account: &Account) -> Option<Server> {
 }
 
 /// The names of the processes that start git for a web server.
-pub fn cgi_programs(sort: Software) -> &'static [&'static str] {
-    if sort == Software::Nginx { &["fcgiwrap"] } else { &["apache2", "httpd"] }
+pub fn cgi_programs(software: Software) -> &'static [&'static str] {
+    if software == Software::Nginx { &["fcgiwrap"] } else { &["apache2", "httpd"] }
 }
 
 /// A web server that runs `program`, as `file` says.
-pub fn web(sort: Software, file: PathBuf, program: PathBuf) -> Server {
+pub fn web(software: Software, file: PathBuf, program: PathBuf) -> Server {
     let accounts = Accounts::read();
-    let owners = programs::named(cgi_programs(sort)).into_iter().filter_map(process::uid);
+    let owners = programs::named(cgi_programs(software)).into_iter().filter_map(process::uid);
     let running = owners.filter(|&uid| uid != 0).map(|uid| accounts.name(uid));
     let installed = WEB_ACCOUNTS.into_iter().find(|name| accounts.named(name).is_some());
     let account = running.min_by_key(|name| !WEB_ACCOUNTS.contains(&name.as_str()));
     Server {
-        sort,
+        sort: software,
         account: account.unwrap_or_else(|| installed.unwrap_or(WEB_ACCOUNTS[0]).into()),
         file,
         leads_to_us: program.to_string_lossy().contains("git-throttle"),
@@ -185,29 +186,32 @@ pub fn web(sort: Software, file: PathBuf, program: PathBuf) -> Server {
 }
 
 /// The files of a web server that are in force, as far as their names tell.
-pub fn web_files(sort: Software) -> Vec<(PathBuf, String)> {
-    let mut all = files(if sort == Software::Nginx { &NGINX } else { &APACHE });
+pub fn web_files(software: Software) -> Vec<(PathBuf, String)> {
+    let mut all = files(if software == Software::Nginx { &NGINX } else { &APACHE });
     all.retain(|(file, _)| !file.to_string_lossy().contains("-available/"));
     all
 }
 
 /// The file of a web server that includes `snippet`.
-pub fn includer(sort: Software, snippet: &Path) -> Option<PathBuf> {
+pub fn includer(software: Software, snippet: &Path) -> Option<PathBuf> {
     let name = snippet.file_name()?.to_str()?;
-    web_files(sort).into_iter().find(|(_, text)| mentions(text, name)).map(|(file, _)| file)
+    web_files(software).into_iter().find(|(_, text)| mentions(text, name)).map(|(file, _)| file)
 }
 
 fn apache() -> Vec<Server> {
     let mut servers = Vec::new();
     for (file, text) in web_files(Software::Apache) {
         let is_a_snippet = file.file_stem().is_some_and(|name| name == SNIPPET);
-        let words = text.lines().filter(|line| mentions(line, "Alias")).flat_map(str::split_whitespace);
-        let program =
-            words.filter(|_| !is_a_snippet || includer(Software::Apache, &file).is_some()).find_map(|word| {
-                let (folder, _) = word.trim_start_matches('"').split_once("/git-http-backend")?;
-                Some(Path::new(folder).join("git-http-backend"))
-            });
-        servers.extend(program.map(|program| web(Software::Apache, file, program)));
+        let mut words = text.lines().filter(|line| mentions(line, "Alias")).flat_map(str::split_whitespace);
+        let program = words.find_map(|word| {
+            let (folder, _) = word.trim_start_matches('"').split_once("/git-http-backend")?;
+            Some(Path::new(folder).join("git-http-backend"))
+        });
+        if let Some(program) = program
+            && (!is_a_snippet || includer(Software::Apache, &file).is_some())
+        {
+            servers.push(web(Software::Apache, file, program));
+        }
     }
     servers
 }
@@ -216,16 +220,21 @@ fn of_account(account: &Account, sshd: Option<&SshdConfig>) -> Option<Server> {
     if let Some(server) = gitolite(account) {
         return Some(server);
     }
-    let server = ssh(account, sshd.filter(|_| Keys::of(account, sshd).authoriser().is_none())?);
-    (server.leads_to_us
+    let sshd = sshd?;
+    if Keys::of(account, Some(sshd)).authoriser().is_some() {
+        return None;
+    }
+    let server = ssh(account, sshd);
+    let serves_git = server.leads_to_us
         || account.shell.ends_with("git-shell")
-        || account.name == "git" && account.read(&keys::usual_file(account)).is_some())
-    .then_some(server)
+        || account.name == "git" && account.read(&keys::usual_file(account)).is_some();
+    serves_git.then_some(server)
 }
 
-/// As far as this account can read.
+/// The servers on this host, as far as this account can read their files.
 pub fn find() -> Vec<Server> {
-    let (accounts, sshd) = (Accounts::read(), SshdConfig::read());
+    let accounts = Accounts::read();
+    let sshd = SshdConfig::read();
     let mut servers: Vec<Server> =
         accounts.iter().filter_map(|account| of_account(&account, sshd.as_ref())).collect();
     let of_keys = accounts.iter().filter_map(|account| {
@@ -234,8 +243,10 @@ pub fn find() -> Vec<Server> {
     let commands = programs::forges().into_iter().map(process::command).chain(of_keys);
     let named = commands.filter_map(|words| config_option(&words)).filter(|file| is_a_forges_config(file));
     for file in named.chain(APP_INIS.map(PathBuf::from)) {
-        if servers.iter().all(|known| known.file != file) {
-            servers.extend(gitea(&file));
+        if servers.iter().all(|known| known.file != file)
+            && let Ok(server) = gitea(&file)
+        {
+            servers.push(server);
         }
     }
     servers
@@ -249,7 +260,9 @@ pub fn files_that_name(paths: &[&Path]) -> Vec<PathBuf> {
     let mut all = files(&[&NGINX[..], &APACHE, &OTHER_FILES, &["/etc/passwd"]].concat());
     for account in Accounts::read().iter() {
         for file in [keys::usual_file(&account), account.home.join(".gitconfig")] {
-            all.extend(account.read(&file).map(|text| (file, text)));
+            if let Some(text) = account.read(&file) {
+                all.push((file, text));
+            }
         }
     }
     let forges = find().into_iter().filter(|server| server.sort == Software::Gitea);

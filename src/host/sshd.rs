@@ -28,7 +28,7 @@ impl SshdSettings {
         let connection = format!("user={account},host=localhost,addr=127.0.0.1");
         let ask = || output_of(tool("sshd").args(["-T", "-C", &connection, "-f"]).arg(file));
         let answer = ask().or_else(|error| {
-            // Its service makes this folder when it starts, which under socket activation it may not have yet.
+            // sshd's service makes this folder when it starts. Under socket activation, it may not have started yet.
             let message = error.to_string();
             let Some((_, folder)) = message.split_once("Missing privilege separation directory: ") else {
                 return Err(error);
@@ -68,7 +68,7 @@ pub struct SshdConfig {
     lines: Vec<Line>,
     /// Whether every file that it includes could be read.
     pub is_whole: bool,
-    /// When the newest of them was written.
+    /// When the newest of its files was written.
     pub changed: Option<SystemTime>,
 }
 
@@ -94,7 +94,8 @@ impl SshdConfig {
         self.changed = self.changed.max(last_written(file));
         let is_separator = |character: char| character.is_whitespace() || character == '=';
         for (keyword, value) in slurp(file)?.lines().filter_map(|line| line.trim().split_once(is_separator)) {
-            let (keyword, value) = (keyword.to_lowercase(), value.trim_start_matches(is_separator));
+            let keyword = keyword.to_lowercase();
+            let value = value.trim_start_matches(is_separator);
             let words = || shlex::split(value).unwrap_or_default();
             match keyword.as_str() {
                 "match" => criteria = words(),
@@ -112,9 +113,9 @@ impl SshdConfig {
 
     /// Every value of `keyword` that is not in a block for other users.
     pub fn possible_values(&self, account: &str, keyword: &str) -> impl Iterator<Item = &str> {
-        let excludes_it = move |pair: &[String]| is_about_users(pair) && !lists(&pair[1], account);
+        let excludes_account = move |pair: &[String]| is_about_users(pair) && !lists(&pair[1], account);
         let applies =
-            move |line: &&Line| line.keyword == keyword && !line.criteria.windows(2).any(excludes_it);
+            move |line: &&Line| line.keyword == keyword && !line.criteria.windows(2).any(excludes_account);
         self.lines.iter().filter(applies).map(|line| line.value.as_str())
     }
 
@@ -127,11 +128,12 @@ impl SshdConfig {
         self.value_for(account, "forcecommand").is_some_and(|command| command.contains("git-throttle"))
     }
 
-    /// The value of `keyword`, in lower case, in a `Match User` block for `account`, or else the global one.
+    /// The value of `keyword` in a `Match User` block for `account`, or else the global one. `keyword` must be in lower
+    /// case.
     pub fn value_for(&self, account: &str, keyword: &str) -> Option<&str> {
-        let names_it = |pair: &[String]| is_about_users(pair) && lists(&pair[1], account);
+        let names_account = |pair: &[String]| is_about_users(pair) && lists(&pair[1], account);
         let lines = || self.lines.iter().filter(|line| line.keyword == keyword);
-        let own = lines().find(|line| line.criteria.windows(2).any(names_it));
+        let own = lines().find(|line| line.criteria.windows(2).any(names_account));
         own.or_else(|| lines().find(|line| line.criteria.len() < 2)).map(|line| line.value.as_str())
     }
 }

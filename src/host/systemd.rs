@@ -16,9 +16,13 @@ pub fn is_running() -> bool {
 pub struct Unit(pub String);
 
 impl Unit {
-    /// The service that exists to run `pid`. Any account can start a process inside cron's or sshd's, and that is not it.
+    /// The service that exists to run `pid`. Any account can start a process inside cron's or sshd's service, so `pid` must
+    /// be the main process, or its child under the same account.
     pub fn of(pid: u32) -> Option<Self> {
-        let groups = slurp(format!("/proc/{pid}/cgroup")).filter(|_| is_running())?;
+        let groups = slurp(format!("/proc/{pid}/cgroup"))?;
+        if !is_running() {
+            return None;
+        }
         let path = groups.lines().find_map(|line| Some(line.split_once(":/system.slice/")?.1))?;
         let unit = Self(path.split('/').find(|name| name.ends_with(".service"))?.to_owned());
         let main: u32 = unit.property("MainPID").parse().ok()?;
@@ -37,13 +41,13 @@ impl Unit {
         Self(format!("user-{uid}.slice"))
     }
 
-    /// Empty if it has none.
+    /// Empty if the unit has no such property.
     pub fn property(&self, name: &str) -> String {
         let shown = output_of(tool("systemctl").args(["show", "--value", "--property", name, "--", &self.0]));
         shown.unwrap_or_default().trim().to_owned()
     }
 
-    /// The file in which we add to it. Such files apply in the order of their names, and ours must be last.
+    /// The file in which we add to the unit. Such files apply in the order of their names, and ours must be last.
     pub fn drop_in(&self) -> PathBuf {
         format!("{FOLDER}/{}.d/zz-git-throttle.conf", self.0).into()
     }

@@ -15,11 +15,11 @@ use super::procfs::slurp;
 use crate::sys::fd;
 use crate::sys::process::{in_own_session, in_place_of, pidfd};
 
-/// For a program that another account has chosen.
+/// How long a program that another account has chosen may run.
 const PATIENCE: Duration = Duration::from_secs(30);
 const MOST_OUTPUT: u64 = 1 << 20;
 
-/// Where they are, whatever sudo has made of PATH.
+/// Where the tools are, whatever sudo has made of PATH.
 const TOOLS: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 pub fn tool(program: impl AsRef<OsStr>) -> Command {
@@ -77,7 +77,7 @@ pub fn streams_of(command: &mut Command) -> Result<[String; 2]> {
     Ok([text(stdout)?, text(stderr)?])
 }
 
-/// Returns what it printed.
+/// Runs `command`, and returns what it printed to stdout.
 pub fn output_of(command: &mut Command) -> Result<String> {
     let name = command.get_program().display().to_string();
     let output = command.output().with_context(|| format!("cannot run {name}"))?;

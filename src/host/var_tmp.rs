@@ -36,9 +36,9 @@ pub fn as_services_see(path: &Path) -> Vec<Folder> {
         let root = Folder::visit(File::open(&root).ok()?, root);
         path.iter().skip(1).try_fold(root, |folder, name| folder.folder(name.to_str()?))
     };
-    let firsts =
+    let one_per_namespace =
         process::of_this_host().filter(|pid| namespaces.insert(identity(format!("/proc/{pid}/ns/mnt"))));
-    firsts.filter_map(open).collect()
+    one_per_namespace.filter_map(open).collect()
 }
 
 /// The folders called `prefix`, an account's number and then `suffix`, in every `/var/tmp` that can be reached. Each is
@@ -47,7 +47,7 @@ pub fn accounts_folders(prefix: &str, suffix: &str) -> Vec<Folder> {
     views().iter().flat_map(|view| view.accounts_folders(prefix, suffix)).collect()
 }
 
-/// The same, with any suffix.
+/// Like [`accounts_folders`], with any suffix.
 pub fn all_accounts_folders(prefix: &str) -> Vec<Folder> {
     let in_view = |view: &Folder| {
         let names = view.names().unwrap_or_default();
@@ -60,13 +60,11 @@ pub fn all_accounts_folders(prefix: &str) -> Vec<Folder> {
 }
 
 fn views() -> Vec<Folder> {
-    // That of a service which has crashed is still on disk.
+    // The private `/var/tmp` of a service that has crashed is still on disk.
     let private = glob::glob(&format!("{PATH}/systemd-private-*/tmp")).into_iter().flatten().flatten();
     let open = |path: PathBuf| {
-        Some(Folder::visit(
-            Place::behind(&path).and_then(|place| place.open(OFlag::O_DIRECTORY, 0)).ok()?,
-            path,
-        ))
+        let handle = Place::behind(&path).and_then(|place| place.open(OFlag::O_DIRECTORY, 0)).ok()?;
+        Some(Folder::visit(handle, path))
     };
     let views =
         [PATH.into()].into_iter().chain(private).filter_map(open).chain(as_services_see(Path::new(PATH)));

@@ -26,9 +26,8 @@ impl Moment {
     /// How long it is from `now` until this. A moment more than an hour ahead is of another boot or time namespace, and
     /// counts as reached.
     pub fn left(self, now: Self) -> Duration {
-        Some(Duration::from_micros(self.0.saturating_sub(now.0)))
-            .filter(|left| left.as_secs() < 3600)
-            .unwrap_or_default()
+        let left = Duration::from_micros(self.0.saturating_sub(now.0));
+        if left.as_secs() < 3600 { left } else { Duration::ZERO }
     }
 
     pub fn is_reached(self, now: Self) -> bool {

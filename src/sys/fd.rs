@@ -27,7 +27,7 @@ pub const fn inherited(fd: RawFd) -> BorrowedFd<'static> {
     unsafe { BorrowedFd::borrow_raw(fd) }
 }
 
-/// Those of the descriptors that an ancestor has handed down which are of `file`.
+/// The descriptors of `file` that an ancestor has handed down.
 pub fn handed_down(file: &libc::stat) -> impl Iterator<Item = BorrowedFd<'static>> {
     let descriptors = (FIRST_INHERITED..FIRST_INHERITED + MOST_INHERITED).map(inherited);
     descriptors
@@ -175,7 +175,8 @@ pub fn has_room_above_git() -> bool {
 /// A copy of `fd` for the programs that this process runs, which is never closed.
 pub fn pass_on(fd: impl AsFd) -> io::Result<RawFd> {
     let copy = duplicate_high(fd)?;
-    keep_across_exec(&copy, true).map(|()| copy.into_raw_fd())
+    keep_across_exec(&copy, true)?;
+    Ok(copy.into_raw_fd())
 }
 
 /// A file in memory with `content`, to be read from its start.

@@ -20,7 +20,7 @@ use super::trust::{Place, ensure_no_hard_link, without_umask};
 /// What we make inside a folder is open to its group: the folder's own mode decides who gets in.
 const SHARED: Mode = Mode::from_bits_truncate(0o660);
 
-/// None of our trees is nearly as deep.
+/// How far down a tree is walked. None of our trees is nearly as deep.
 const MOST_DEPTH: u32 = 16;
 /// The least that a file which is not empty takes on disk.
 pub const BLOCK: u64 = 4096;
@@ -113,7 +113,7 @@ impl Folder {
         Self { handle, path, mode: SHARED }
     }
 
-    /// The same, for the folder `name` in this one.
+    /// Visits the folder `name` in this one, as [`Folder::visit`] does.
     pub fn folder(&self, name: &str) -> Option<Self> {
         Some(Self::visit(self.file(name, OFlag::O_DIRECTORY).ok()?, self.path.join(name)))
     }
@@ -127,12 +127,12 @@ impl Folder {
         self.names().unwrap_or_default().into_iter().filter_map(open).collect()
     }
 
-    /// The same for one folder, by whichever path it was reached.
+    /// The device and the inode, which are the same by whichever path the folder was reached.
     pub fn identity(&self) -> Option<(u64, u64)> {
         self.metadata().ok().map(|status| (status.dev(), status.ino()))
     }
 
-    /// Insists that no other account can look inside, and keeps what it makes to this one.
+    /// Insists that no other account can look inside, and makes new files private to this account.
     pub fn private(self) -> Result<Self> {
         let status = self.metadata()?;
         if status.uid() != geteuid().as_raw() || status.mode() & 0o077 != 0 {
@@ -161,14 +161,14 @@ impl Folder {
         Ok(file)
     }
 
-    /// Empty if it cannot be read.
+    /// The content of the file `name`; empty if it cannot be read.
     pub fn read(&self, name: &str) -> Vec<u8> {
         let mut bytes = Vec::new();
         let _ = self.file(name, OFlag::O_RDONLY).and_then(|mut file| file.read_to_end(&mut bytes));
         bytes
     }
 
-    /// Puts a file with `content` in the place of `name`, in one step. `prepare` sees it first.
+    /// Puts a file with `content` in the place of `name`, in one step. `prepare` sees the new file first.
     pub fn replace(
         &self,
         name: &str,

@@ -40,8 +40,8 @@ pub fn unlock_byte(file: impl AsFd, offset: u64) {
     let _ = fcntl(file, FcntlArg::F_SETLK(&record(libc::F_UNLCK, offset, 1)));
 }
 
-/// Takes a shared lock that belongs to the open file. It lasts until every process that has a descriptor of that has
-/// closed it.
+/// Takes a shared lock that belongs to the open file. It lasts until every process that has a descriptor of that open
+/// file has closed it.
 pub fn share(file: impl AsFd) -> io::Result<()> {
     fcntl(file, FcntlArg::F_OFD_SETLK(&record(libc::F_RDLCK, 0, 1)))?;
     Ok(())
@@ -93,6 +93,11 @@ pub fn unflock(file: &File) {
 
 /// Whether another open file has an exclusive `flock` on the same file.
 pub fn is_flocked(file: &File) -> bool {
-    let tried = FileExt::try_lock_shared(file).inspect(|()| unflock(file));
-    tried.is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock)
+    match FileExt::try_lock_shared(file) {
+        Ok(()) => {
+            unflock(file);
+            false
+        }
+        Err(error) => error.kind() == io::ErrorKind::WouldBlock,
+    }
 }

@@ -60,7 +60,7 @@ impl Launch {
         self.child_that_gets(Signal::SIGKILL)
     }
 
-    /// The same, with another `signal`.
+    /// The same program as a child that gets `signal` if this process dies first.
     pub fn child_that_gets(&self, signal: Signal) -> Command {
         let mut command = self.independent_child();
         // SAFETY: the closure makes one system call, and does not allocate.
@@ -88,7 +88,7 @@ impl Launch {
     }
 }
 
-/// As a shell would give it.
+/// The exit status as a shell would report it.
 pub fn shell_status(status: ExitStatus) -> u8 {
     status.code().or(status.signal().map(|signal| 128 + signal)).map_or(1, |code| code as u8)
 }
@@ -110,7 +110,7 @@ pub fn with_file_size_limit(command: &mut Command, bytes: u64) {
     unsafe { command.pre_exec(prepare) };
 }
 
-/// For the child `pid`, or with 0 for this process.
+/// Sets the file size limit of the child `pid`, or of this process if `pid` is 0.
 pub fn limit_file_size(pid: u32, bytes: u64) {
     use rustix::process::{Pid, Resource, Rlimit, getrlimit, prlimit};
     let maximum = getrlimit(Resource::Fsize).maximum;
@@ -223,7 +223,7 @@ pub fn family_cpu() -> Duration {
     own_cpu() + children_cpu()
 }
 
-/// The most resident memory of any one of those children; `None` if there were none.
+/// The most resident memory of any one child that this process has waited for; `None` if there were none.
 pub fn children_peak_memory() -> Option<u64> {
     Some(getrusage(UsageWho::RUSAGE_CHILDREN).ok()?.max_rss() as u64 * 1024).filter(|&bytes| bytes > 0)
 }

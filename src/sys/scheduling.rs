@@ -14,7 +14,7 @@ pub fn raise_niceness_to(thread: u32, wanted: i32) {
     }
 }
 
-/// Asks the scheduler for time slices of `length`. Linux before 6.12 ignores that.
+/// Asks the scheduler for time slices of `length`. Linux before 6.12 ignores the request.
 pub fn set_time_slice(thread: u32, length: Duration) {
     let attributes = libc::sched_attr {
         size: size_of::<libc::sched_attr>() as u32,

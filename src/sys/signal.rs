@@ -25,9 +25,11 @@ pub fn shield() {
 
 /// Restores the dispositions that this process was started with.
 pub fn unshield() {
-    for (number, _) in SHIELDED.iter().filter(|(_, ours)| ours.swap(false, Ordering::Relaxed)) {
-        // SAFETY: the default disposition installs no handler.
-        let _ = unsafe { signal(*number, SigHandler::SigDfl) };
+    for (number, ours) in &SHIELDED {
+        if ours.swap(false, Ordering::Relaxed) {
+            // SAFETY: the default disposition installs no handler.
+            let _ = unsafe { signal(*number, SigHandler::SigDfl) };
+        }
     }
 }
 
@@ -71,7 +73,7 @@ pub struct Alarm {
     mask: SigSet,
 }
 
-/// Harmless by default, and of no meaning to git, so a late one can do no damage.
+/// This signal is harmless by default and means nothing to git, so one that comes late can do no damage.
 const ALARM: Signal = Signal::SIGURG;
 
 extern "C" fn interrupt(_: libc::c_int) {}

@@ -17,7 +17,7 @@ use nix::unistd::{Gid, Uid, UnlinkatFlags, geteuid, setegid, seteuid, setgroups,
 
 use super::clock::Moment;
 
-/// As many as the kernel follows.
+/// The kernel follows this many symlinks in one path.
 const MOST_LINKS: u32 = 40;
 const TO_SEARCH: OFlag = OFlag::O_PATH.union(OFlag::O_DIRECTORY).union(OFlag::O_CLOEXEC);
 
@@ -44,8 +44,9 @@ fn is_a(status: &FileStat, kind: SFlag) -> bool {
     SFlag::from_bits_truncate(status.st_mode) & SFlag::S_IFMT == kind
 }
 
-/// The group's bit counts even for root's group, since an ACL shows there. In a sticky folder, such as `/tmp`, each file answers for itself. So does a device: what is written to it does not
-/// change it.
+/// The group's write bit counts even for root's group, since an ACL shows in that bit. The write bits of a sticky folder
+/// such as `/tmp` do not count, since each file in it answers for itself. Nor do those of a device, since what is written
+/// to a device does not change it.
 fn others_can_change(status: &FileStat) -> bool {
     let is_sticky = is_a(status, SFlag::S_IFDIR) && status.st_mode & libc::S_ISVTX != 0;
     let is_writable = status.st_mode & 0o022 != 0;
@@ -67,7 +68,7 @@ pub fn ensure_only_root_can_change(path: &Path) -> io::Result<()> {
         Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
         _ => {}
     }
-    place.judge();
+    place.note_if_foreign();
     match place.foreign {
         Some(foreign) => {
             Err(distrust(format!("an account other than root can change {}", foreign.display())))
@@ -76,7 +77,7 @@ pub fn ensure_only_root_can_change(path: &Path) -> io::Result<()> {
     }
 }
 
-/// Refuses, for root, to write to a file that has a second name. Another account may have given it this one.
+/// Refuses, for root, to write to a file that has a second name. Another account may have made `path` a link to it.
 pub fn ensure_no_hard_link(file: &File, path: &Path) -> io::Result<()> {
     if geteuid().is_root() && file.metadata()?.nlink() > 1 {
         return Err(distrust(format!("{} is a hard link, so root does not write to it", path.display())));
@@ -89,7 +90,8 @@ pub fn as_account<T>(uid: u32, gid: u32, work: impl FnOnce() -> T) -> io::Result
     if !geteuid().is_root() || uid == 0 {
         return Ok(work());
     }
-    let (own_group, own_groups) = (nix::unistd::getegid(), nix::unistd::getgroups()?);
+    let own_group = nix::unistd::getegid();
+    let own_groups = nix::unistd::getgroups()?;
     let lowered =
         setgroups(&[]).and_then(|()| setegid(Gid::from_raw(gid))).and_then(|()| seteuid(Uid::from_raw(uid)));
     let result = lowered.map(|()| work());
@@ -105,7 +107,7 @@ impl Place {
         Self::find(path, false)
     }
 
-    /// The same, making the folders above it that are missing, open to all.
+    /// Like [`Place::of`], but makes any missing folders above `path`, which all accounts may enter.
     pub fn making(path: &Path) -> io::Result<Self> {
         Self::find(path, true)
     }
@@ -118,7 +120,10 @@ impl Place {
     }
 
     fn find(path: &Path, makes_folders: bool) -> io::Result<Self> {
-        if let (Some(parent), Some(name), false) = (path.parent(), path.file_name(), geteuid().is_root()) {
+        if !geteuid().is_root()
+            && let Some(parent) = path.parent()
+            && let Some(name) = path.file_name()
+        {
             // This also works below a folder that the account may not search.
             match nix::fcntl::open(&Path::new(".").join(parent), TO_SEARCH, Mode::empty()) {
                 Err(Errno::ENOENT) if makes_folders => {}
@@ -157,17 +162,17 @@ impl Place {
         Ok(())
     }
 
-    /// Makes the present name the folder.
+    /// Goes into the folder that the present name stands for.
     fn enter(&mut self) -> io::Result<()> {
         self.follow()?;
         let folder = openat(&self.folder, &*self.name, TO_SEARCH | self.link_flag(), Mode::empty())?;
         self.folder = folder.into();
         self.name = ".".into();
-        self.judge();
+        self.note_if_foreign();
         Ok(())
     }
 
-    fn judge(&mut self) {
+    fn note_if_foreign(&mut self) {
         if self.foreign.is_none() && self.status().is_some_and(|status| others_can_change(&status)) {
             self.foreign = Some(self.path.clone());
         }
@@ -175,7 +180,7 @@ impl Place {
 
     fn follow(&mut self) -> io::Result<()> {
         while let Some(link) = self.status().filter(|status| is_a(status, SFlag::S_IFLNK)) {
-            self.judge();
+            self.note_if_foreign();
             if geteuid().is_root() && (self.foreign.is_some() || link.st_nlink > 1) {
                 let path = self.path.display();
                 return Err(distrust(format!("{path} is a symlink that another account could have made")));
@@ -232,12 +237,12 @@ impl Place {
         Ok(unlinkat(&self.folder, &*self.name, UnlinkatFlags::NoRemoveDir)?)
     }
 
-    /// Fails unless it is empty.
+    /// Fails unless the folder is empty.
     pub fn remove_folder(&self) -> io::Result<()> {
         Ok(unlinkat(&self.folder, &*self.name, UnlinkatFlags::RemoveDir)?)
     }
 
-    /// Puts a new file here in one step. It is private until `prepare`, which also gets its passing name, has run.
+    /// Puts a new file here in one step. It is private until `prepare`, which also gets its temporary path, has run.
     pub fn replace(
         &self,
         content: &[u8],
@@ -250,7 +255,7 @@ impl Place {
         })
     }
 
-    /// The same, for a symlink to `target`.
+    /// Puts a symlink to `target` here in one step.
     pub fn replace_with_link(&self, target: &Path) -> io::Result<()> {
         self.put(|fresh| Ok(symlinkat(target, &fresh.folder, &*fresh.name)?))
     }
