@@ -14,7 +14,7 @@ use super::runner::Runner;
 use super::seed::{Seeding, Seeds};
 use super::store::Store;
 use super::{contents, follower};
-use crate::git::repository::{self, PackStamp};
+use crate::git::repository::PackStamp;
 use crate::history::{CacheResult, End};
 use crate::log::ledger::Topic;
 use crate::log::say;
@@ -151,11 +151,8 @@ impl<'a> Builder<'a> {
     fn note_paths(&self) -> Result<()> {
         let folder = &self.recipe.folder;
         contents::note_path(self.store, folder, folder)?;
-        if self.seeds.is_some()
-            && let Some(object_store) = repository::object_store()
-        {
-            contents::note_path(self.store, &object_store, &object_store)?;
-            contents::note_path(self.store, &object_store, folder)?;
+        if self.seeds.is_some() {
+            contents::note_paths_of_seeds(self.store, folder)?;
         }
         Ok(())
     }

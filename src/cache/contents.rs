@@ -181,3 +181,12 @@ pub(super) fn remove(folder: &Folder, selection: &Selection) -> io::Result<(Disk
         left => Err(io::Error::other(format!("{left} files could not be removed"))),
     }
 }
+
+/// Notes that the seeds of the current repository's object store may have objects of `fork`, which is that repository.
+pub(super) fn note_paths_of_seeds(store: &Store, fork: &Path) -> anyhow::Result<()> {
+    if let Some(object_store) = crate::git::repository::object_store() {
+        note_path(store, &object_store, &object_store)?;
+        note_path(store, &object_store, fork)?;
+    }
+    Ok(())
+}

@@ -152,7 +152,10 @@ impl<'a> Recipe<'a> {
     /// build the pack. An operator's hook must see the real request, and may change what is sent.
     pub fn seed_key(&self, kind: RecordKind) -> Option<Key> {
         let shape = self.request.shape;
+        // Bitmaps, from which a seed may be made, take no notice of grafts.
+        let has_grafts = env::var_os("GIT_GRAFT_FILE").is_some() || Path::new("info/grafts").exists();
         if self.has_hook()
+            || has_grafts
             || !shape.can_be_seeded(&self.pack_objects.argv)
             || !repository::has_usual_object_folder()
         {

@@ -1,4 +1,4 @@
-//! The cache folder, and finding and adding entries in it. `docs/cache.md` lists its files.
+//! The cache folder, and finding and adding entries in it. `docs/architecture.md` lists its files.
 //!
 //! Removing a file never disturbs those who have it open.
 

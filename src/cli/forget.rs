@@ -55,8 +55,9 @@ fn forget_in_other_pools(client: &str, setup: &Setup, out: &mut impl Write) -> R
         command.arg("--state-dir").arg(&pool).arg("forget").arg(format!("--client={client}"));
         match output_of(&mut command) {
             Ok(said) => {
-                let first_line = said.lines().next().unwrap_or_default();
-                writeln!(out, "as {account}: {}", printable(first_line.as_bytes()))?
+                for line in said.lines().take_while(|line| !line.starts_with("not erased")) {
+                    writeln!(out, "as {account}: {}", printable(line.as_bytes()))?;
+                }
             }
             Err(error) => failures.push(format!("{}: {error:#}", pool.display())),
         }

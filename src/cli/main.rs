@@ -130,8 +130,8 @@ pub fn main(argv: Vec<OsString>) -> u8 {
             let flushed = out.flush();
             match (status, flushed) {
                 (Ok(status), Ok(())) => status,
-                (Err(error), _) => complain(&error),
-                (Ok(_), Err(error)) => complain(&error.into()),
+                (Err(error), _) => complain(command, &error),
+                (Ok(_), Err(error)) => complain(command, &error.into()),
             }
         }
     }
@@ -194,8 +194,27 @@ fn operate(command: &Command, cli: &Cli, setup: Setup, out: &mut impl Write) -> 
     .map(|()| 0)
 }
 
-fn complain(error: &anyhow::Error) -> u8 {
-    if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == ErrorKind::BrokenPipe) {
+/// A command that only shows something may have its reader leave, as `head` does. Any other has then been cut short, perhaps
+/// before it could say that it has failed.
+fn complain(command: &Command, error: &anyhow::Error) -> u8 {
+    use Command::{Cache, Completions, Config, Health, Metrics, Report, Simulate, Status, Top};
+    let only_shows = match command {
+        Cache(arguments) => !arguments.clears(),
+        _ => matches!(
+            command,
+            Status { .. }
+                | Top
+                | Report { .. }
+                | Config { .. }
+                | Metrics { .. }
+                | Health
+                | Simulate { .. }
+                | Completions { .. }
+        ),
+    };
+    if only_shows
+        && error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == ErrorKind::BrokenPipe)
+    {
         return 0;
     }
     warn(format_args!("{error:#}"));

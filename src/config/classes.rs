@@ -37,7 +37,13 @@ impl Classes {
         let mut line = 1;
         for section in lines.chunk_by(|_, next| !toml::is_class_header(next)) {
             if toml::is_class_header(section[0]) {
-                classes.add(line, &section[1..].join("\n"), commands);
+                // The body is parsed as a file of its own, in which `[class.budget]` is `[budget]`.
+                let unnested = |line: &&str| match line.trim_start().strip_prefix(toml::TABLE_OF_A_CLASS) {
+                    Some(name) => format!("[{name}"),
+                    None => line.to_string(),
+                };
+                let body: Vec<String> = section[1..].iter().map(unnested).collect();
+                classes.add(line, &body.join("\n"), commands);
             }
             line += section.len();
         }
@@ -122,33 +128,27 @@ impl Classes {
         }
     }
 
-    /// A client chooses its own user agent, so a class that asks for nothing else must give it no advantage. To escape
-    /// the restrictions of a later class is an advantage too.
+    /// Adds a class that applies after all others.
+    pub(super) fn append(&mut self, rule: Rule) {
+        self.rules.push(rule);
+        self.drop_loopholes();
+    }
+
+    /// A client chooses its own user agent, so a class that asks for nothing else must give it no advantage.
     fn drop_loopholes(&mut self) {
-        let restricts = |rule: &Rule| {
-            rule.priority == Priority::Low
-                || rule.max.is_some()
-                || rule.client_max.is_some()
-                || rule.budget.is_some()
-        };
-        let last_restriction = self.rules.iter().rfind(|rule| restricts(rule)).map_or(0, |rule| rule.line);
-        let gives_more = |rule: &mut Rule| {
-            let is_open_to_all = !rule.agent.is_empty()
-                && [&rule.client, &rule.repo]
-                    .iter()
-                    .all(|list| list.is_empty() || list.iter().any(|pattern| pattern == "*"));
-            is_open_to_all
-                && (rule.exempt
-                    || rule.priority == Priority::High
-                    || !restricts(rule) && rule.line < last_restriction)
-        };
-        for rule in self.rules.extract_if(.., gives_more) {
+        let mut index = 0;
+        while let Some(rule) = self.rules.get(index) {
+            if !is_open_to_all(rule) || !gives_more(rule, &self.rules[index + 1..]) {
+                index += 1;
+                continue;
+            }
             let cause = format!(
                 "class `{}` gives more for a user agent alone, which any client can claim",
                 rule.name
             );
-            let advice = "add `client` or `repo`; until then this class is ignored";
+            let advice = "add `client` or `repo`, or restrict it as the classes after it are; until then this class is ignored";
             self.faults.push(Fault::new(Some(rule.line), cause, advice));
+            self.rules.remove(index);
         }
     }
 
@@ -169,6 +169,27 @@ impl Classes {
             exempt: rule.exempt,
         }
     }
+}
+
+fn is_open_to_all(rule: &Rule) -> bool {
+    let matches_all =
+        |patterns: &Vec<String>| patterns.is_empty() || patterns.iter().any(|pattern| pattern == "*");
+    !rule.agent.is_empty() && matches_all(&rule.client) && matches_all(&rule.repo)
+}
+
+/// To escape the restrictions of a `later` class is an advantage too.
+fn gives_more(rule: &Rule, later: &[Rule]) -> bool {
+    let restricts = |rule: &Rule| {
+        rule.priority == Priority::Low
+            || rule.max.is_some()
+            || rule.client_max.is_some()
+            || rule.budget.is_some()
+    };
+    let escapes = |other: &Budget| !rule.budget.as_ref().is_some_and(|own| own.is_within(other));
+    rule.exempt
+        || rule.priority == Priority::High
+        || !restricts(rule) && later.iter().any(restricts)
+        || later.iter().filter_map(|rule| rule.budget.as_ref()).any(escapes)
 }
 
 fn budget(reader: &mut Reader) -> Option<Budget> {

@@ -97,7 +97,9 @@ impl Config {
             Some(folder) => Classes::load(text, &commands(), folder),
             None => Classes::parse(text, &commands()),
         };
-        classes.rules.extend(unauthenticated.clone());
+        if let Some(rule) = unauthenticated {
+            classes.append(rule.clone());
+        }
         classes
     }
 

@@ -16,6 +16,9 @@ const ADVICE: &str = "write `key = value` once for each key, with text such as \
 const TABLE_ADVICE: &str =
     "write `[name]` once for each table; until then the keys under this line are ignored";
 
+/// The start of a header such as `[class.budget]`.
+pub(super) const TABLE_OF_A_CLASS: &str = "[class.";
+
 pub(super) fn is_class_header(line: &str) -> bool {
     let name = || line.split('#').next()?.trim_end().strip_suffix("]]")?.trim_start().strip_prefix("[[");
     line.trim_start().starts_with("[[") && name().is_some_and(|name| name.trim() == "class")
@@ -29,7 +32,8 @@ fn split_classes(text: &str) -> (String, Vec<Cow<'_, str>>) {
     let mut last_class_line = 0;
     for (number, line) in text.split('\n').enumerate() {
         if line.trim_start().starts_with('[') {
-            is_in_class = is_class_header(line);
+            is_in_class =
+                is_class_header(line) || is_in_class && line.trim_start().starts_with(TABLE_OF_A_CLASS);
         }
         if is_in_class {
             classes.extend(std::iter::repeat_n('\n', number - last_class_line));

@@ -71,30 +71,28 @@ fn is_blank_or_comment(line: &[u8]) -> bool {
 /// Takes our `lines` out of the `content` of a file that has been edited since we added them. `before` is the file as it
 /// was without them.
 ///
-/// They all go if they are still together and nothing relies on them. Otherwise only the lines that name git-throttle go,
-/// since the others may open a section in which somebody's own lines now stand.
+/// Where they are still together they all go, but for one that opens a section in which somebody's own lines now stand.
+/// Otherwise only the lines that name git-throttle go.
 fn without_lines(content: &[u8], lines: &str, before: &[u8]) -> Vec<u8> {
     let all = split_lines(content);
     let ours = split_lines(lines.as_bytes());
-    // A program that merges our section with an earlier one drops the setting that ours overrides. Our lines can still be
-    // together after that, but taking them all out would not bring the setting back.
-    let is_present = |setting: &str| all.iter().any(|line| squeezed(line) == squeezed(setting.as_bytes()));
-    let was_merged = lines.lines().any(|line| {
-        let displaced = displaced_by(line, lines, before);
-        !displaced.is_empty() && !is_present(&displaced)
+    // A program that merges our section with an earlier one of its name drops the setting that ours overrides.
+    let was_merged = ours.iter().find(|line| line.starts_with(b"[")).is_some_and(|opener| {
+        let count = |lines: &[&[u8]]| lines.iter().filter(|line| squeezed(line) == squeezed(opener)).count();
+        count(&all) <= count(&split_lines(before))
     });
     if !was_merged && let Some(start) = all.windows(ours.len()).position(|window| window == ours) {
         let rest = &all[start + ours.len()..];
-        let next_line = rest.iter().find(|line| !is_blank_or_comment(line));
         let is_relied_on =
-            ours.iter().any(|line| opens_section(line)) && next_line.is_some_and(|line| !opens_section(line));
-        if !is_relied_on {
-            return [&all[..start], rest].concat().concat();
-        }
+            rest.iter().find(|line| !is_blank_or_comment(line)).is_some_and(|line| !opens_section(line));
+        let openers: Vec<&[u8]> =
+            ours.into_iter().filter(|line| is_relied_on && opens_section(line)).collect();
+        return [&all[..start], &openers, rest].concat().concat();
     }
+    let replacement = |line: &str| if was_merged { displaced_by(line, lines, before) } else { String::new() };
     let naming_us = lines.lines().filter(|line| line.contains("git-throttle"));
     let replacements: HashMap<Vec<u8>, String> =
-        naming_us.map(|line| (squeezed(line.as_bytes()), displaced_by(line, lines, before))).collect();
+        naming_us.map(|line| (squeezed(line.as_bytes()), replacement(line))).collect();
     let restored = all.iter().map(|&line| replacements.get(&squeezed(line)).map_or(line, String::as_bytes));
     restored.collect::<Vec<_>>().concat()
 }
@@ -284,6 +282,16 @@ mod tests {
     }
 
     #[test]
+    fn where_others_rely_on_our_section_only_its_first_line_stays_and_our_other_changes_are_left_alone() {
+        let left =
+            |text: &str, ours: &str| String::from_utf8(without_lines(text.as_bytes(), ours, b"")).unwrap();
+        let cache = "# git-throttle\n[cache]\nenabled = true\ndir = '/git-throttle'\n";
+        assert_eq!(left(&format!("{cache}max_size = 1\n"), cache), "[cache]\nmax_size = 1\n");
+        let (top, block) = ("# git-throttle\nMaxStartups 500\n", "# git-throttle\nMatch User git\n");
+        assert_eq!(left(&format!("{top}{block}  A b\n"), block), format!("{top}Match User git\n  A b\n"));
+    }
+
+    #[test]
     fn a_setting_that_ours_has_displaced_comes_back_after_gitea_has_rewritten_its_file() {
         let (before, ours) =
             ("[git]\nPATH = /opt/git\n", "; git-throttle\n[git]\nPATH = /git-throttle/git\n");
@@ -294,6 +302,7 @@ mod tests {
             "[git]\nPATH = /opt/git\n[a]\n"
         );
         assert_eq!(left("[git]\nPATH   = /git-throttle/git\nB = 1\n"), "[git]\nPATH = /opt/git\nB = 1\n");
+        assert_eq!(left(&format!("[git]\nPATH = /new/git\n{ours}")), "[git]\nPATH = /new/git\n");
         assert_eq!(left(&format!("{before}{ours}[a]\n")), "[git]\nPATH = /opt/git\n[a]\n");
     }
 }

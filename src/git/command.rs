@@ -1,11 +1,10 @@
 //! Which git commands may change a repository.
 
 /// Any other command is taken to write, and so is an alias.
-const READERS: [&str; 48] = [
+const READERS: [&str; 46] = [
     "annotate",
     "archive",
     "blame",
-    "bundle",
     "cat-file",
     "check-attr",
     "check-ignore",
@@ -22,7 +21,6 @@ const READERS: [&str; 48] = [
     "fast-export",
     "for-each-ref",
     "format-patch",
-    "fsck",
     "grep",
     "help",
     "log",
@@ -61,6 +59,8 @@ pub fn may_write(words: &[&[u8]]) -> bool {
     match *name {
         b"config" => !has(&["--get", "--list", "--global"]),
         b"branch" | b"tag" => !has(&["--contains", "--list", "--points-at", "--merged"]),
+        b"bundle" => has(&["unbundle"]),
+        b"fsck" => has(&["--lost-found"]),
         b"hash-object" => has(&["-w"]),
         b"read-tree" => !has(&["--index-output"]),
         b"remote" => arguments.first().is_some_and(|&action| action != b"get-url"),

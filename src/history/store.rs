@@ -1,5 +1,6 @@
 //! The history's files: `DATE.jsonl` for each day in UTC, and `DATE.TIME.jsonl` for a part of it that grew too large.
 
+use std::collections::HashSet;
 use std::io::{self, BufRead, BufReader, Read, Seek, Write};
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
@@ -58,12 +59,20 @@ pub fn erase(folder: &Folder, is_theirs: &dyn Fn(&str) -> bool) -> Vec<Result<u6
         io::Result::Ok(lines)
     };
     let place = |name: &str| folder.path().join(name).display().to_string();
-    match files(folder) {
-        Ok(files) => files
-            .iter()
-            .map(|(name, _, changed)| erase_in(name, *changed).with_context(|| place(name)))
-            .collect(),
-        Err(error) => vec![Err(error).context(place(""))],
+    let (mut results, mut seen) = (Vec::new(), HashSet::new());
+    // A file that is renamed meanwhile, because it has grown large, turns up in the next listing.
+    loop {
+        let mut unseen = match files(folder) {
+            Ok(files) => files,
+            Err(error) => return vec![Err(error).context(place(""))],
+        };
+        unseen.retain(|(name, ..)| seen.insert(name.clone()));
+        if unseen.is_empty() {
+            return results;
+        }
+        for (name, _, changed) in unseen {
+            results.push(erase_in(&name, changed).with_context(|| place(&name)));
+        }
     }
 }
 

@@ -75,6 +75,14 @@ impl Budget {
         all.filter_map(|(&resource, rate)| Some((resource, rate.as_ref()?)))
     }
 
+    /// Whether this budget limits all that `other` does, to no higher a rate.
+    pub fn is_within(&self, other: &Self) -> bool {
+        let per_second = |rate: &Rate| rate.amount / rate.period.as_secs_f64();
+        other.rates().all(|(resource, most)| {
+            self.rates().any(|(own, rate)| own == resource && per_second(rate) <= per_second(most))
+        })
+    }
+
     fn used(&self, balance: &Balance, now: Moment) -> Amounts {
         let mut used = Amounts::default();
         for (resource, rate) in self.rates() {
@@ -129,6 +137,7 @@ impl Budget {
     pub fn in_flight(&self, seats: &Seats, own: &Entry) -> Amounts {
         let shares_budget = |entry: &&Entry| {
             entry.id != own.id
+                && entry.is(Flags::UNBILLED)
                 && entry.class.number == own.class.number
                 && (self.per == Per::Class || entry.client == own.client)
                 && (entry.counts() || matches!(entry.state, State::Stalled | State::Ended))

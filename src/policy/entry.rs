@@ -77,6 +77,8 @@ bitflags::bitflags! {
         const SETTLED = 8192;
         /// Whoever last tried to change its niceness was not allowed to.
         const OWED_RENICE = 16384;
+        /// It draws on a budget, which has yet to be charged for it.
+        const UNBILLED = 32768;
     }
 }
 

@@ -49,6 +49,8 @@ pub enum Event {
     },
     /// The budget of a waiter has nothing left.
     Overdrew(usize),
+    /// The budget of an entry is being charged for its whole operation.
+    Billed(usize),
     /// A waiter asks what is to become of it. `waited` is its operation's whole wait.
     Asked {
         seat: usize,
@@ -176,6 +178,7 @@ impl<'a> Stepper<'a> {
                     entry.state = State::Blocked;
                 }
             }),
+            Event::Billed(seat) => seats.update(seat, |entry| entry.flags.remove(Flags::UNBILLED)),
             Event::Overdrew(seat) => seats.update(seat, |entry| {
                 if entry.is_queued() || entry.state == State::Granted {
                     entry.state = State::OverBudget;

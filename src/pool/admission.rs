@@ -1,5 +1,6 @@
 //! Getting the tickets for each stage of an operation. Decisions are logged here, and `on_error` is applied to faults.
 
+use std::cell::Cell;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
@@ -174,8 +175,14 @@ impl<'a> Admission<'a> {
         let own = Entry { class: membership.class, client: operation.client_key(), ..own };
         self.class = membership.name;
         self.notes.has_budget = 1;
+        // A transaction starts over if its table is replaced, and the clone must be charged only once.
+        let is_drawn = Cell::new(false);
         let drawn = self.update(|transaction| {
+            if is_drawn.get() {
+                return Ok(None);
+            }
             let overdraft = allowance.draw(transaction, &own, is_a_clone)?;
+            is_drawn.set(overdraft.is_none());
             let counters = &mut transaction.header.shared.pools[Pool::Hosting].interventions;
             match overdraft {
                 Some(_) if is_enforcing => counters.over_budget += 1,
@@ -247,6 +254,11 @@ impl<'a> Admission<'a> {
             }
             if is_done && let Some((id, cpu_ms)) = ticket.zip(whole_ms) {
                 transaction.step_on(id, |seat| Event::Finished { seat, cpu_ms })?;
+            }
+            if label.notes.has_budget != 0 {
+                for id in [ticket, entry].into_iter().flatten() {
+                    transaction.step_on(id, Event::Billed)?;
+                }
             }
             let first = entry.and_then(|id| transaction.note(id, |notes| notes.is_recorded = 1));
             if is_continued && let Some(first) = first {

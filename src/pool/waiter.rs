@@ -320,6 +320,7 @@ impl<'a> Waiter<'a> {
         flags.set(Flags::WRITES, operation.writes);
         flags.set(Flags::CGI, operation.is_cgi);
         flags.set(Flags::LOWERED, self.is_lowered);
+        flags.set(Flags::UNBILLED, self.standing.allowance.is_some());
         transaction.add(Entry {
             kind: operation.kind,
             stage,

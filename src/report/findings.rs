@@ -82,9 +82,11 @@ fn has_gone(summary: &Summary, clients: &[(String, &Habits)], client: &str) -> b
 fn robots(summary: &Summary, present: &Present) -> Vec<Finding> {
     let mut findings = Vec::new();
     for (agent, spread) in summary.robots.all() {
-        let requester =
-            Requester { agent: agent.clone().unwrap_or_default(), ..Requester::called(&spread.first_client) };
-        if (present.is_dealt_with)(requester) {
+        let request_of = |client: &str| Requester {
+            agent: agent.clone().unwrap_or_default(),
+            ..Requester::called(client)
+        };
+        if spread.some_clients.iter().all(|client| (present.is_dealt_with)(request_of(client))) {
             continue;
         }
         let more = if spread.addresses() == MOST_ADDRESSES { " or more" } else { "" };
@@ -93,10 +95,11 @@ fn robots(summary: &Summary, present: &Present) -> Vec<Finding> {
             agent.as_ref().map(|agent| format!(", all with the user agent {agent}")).unwrap_or_default();
         let pattern = match (&agent, spread.range) {
             // People have git's own agent too.
-            (Some(agent), range) if range.is_none() || !agent.starts_with("git/") => {
+            (Some(agent), _) if !agent.starts_with("git/") => {
                 format!("--agent={}", quoted(&glob::Pattern::escape(agent)))
             }
-            (_, range) => format!("--client={}", range.unwrap_or_default()),
+            (_, Some(range)) => format!("--client={range}"),
+            (_, None) => continue,
         };
         findings.push(Finding {
             topic: "robot",
@@ -121,7 +124,7 @@ fn observed(summary: &Summary) -> Option<Finding> {
     let (client, habits) = summary.spared.sorted().into_iter().next()?;
     let counts = summary.observed;
     let evidence = format!(
-        "Enforcing would have made {} operations wait, refused {} and ended {}. Most were of {client}: {}.",
+        "Enforcing would have made {} operations wait, refused {} and ended {}. The client with most of those is {client}: {}.",
         counts.would_wait, counts.would_refuse, counts.would_end, habits.operations
     );
     Some(Finding {

@@ -27,8 +27,8 @@ pub struct Spread {
     address_digests: Vec<u32>,
     /// The smallest range that has all the addresses, or `None` if that would be a large part of the internet.
     pub range: Option<IpNet>,
-    pub first_client: Box<str>,
-    is_in_a_class: bool,
+    /// The first few, by which to tell whether it has been blocked or put in a class since.
+    pub some_clients: Vec<Box<str>>,
 }
 
 /// The range of one site that has `address`, and the widest that is still worth naming.
@@ -43,7 +43,6 @@ impl Aggregate for Spread {
         let [site, widest] = ranges(address);
         if self.requests == 0 {
             self.range = Some(site);
-            self.first_client = record.client.as_ref().into();
         }
         while let Some(range) = self.range
             && !range.contains(&site)
@@ -53,9 +52,11 @@ impl Aggregate for Spread {
         let digest = crc32fast::hash(record.client.as_bytes());
         if self.address_digests.len() < MOST_ADDRESSES && !self.address_digests.contains(&digest) {
             self.address_digests.push(digest);
+            if self.some_clients.len() < LEAST_ADDRESSES {
+                self.some_clients.push(record.client.as_ref().into());
+            }
         }
         self.requests += 1;
-        self.is_in_a_class = record.class != DEFAULT;
     }
 
     fn weight(&self) -> f64 {
@@ -89,6 +90,9 @@ impl Robots {
             return;
         }
         self.requests += 1;
+        if record.class != DEFAULT {
+            return;
+        }
         let Some(address) = address_of(&record.client) else { return };
         if let Some(agent) = &record.agent {
             self.by_agent.add(agent, record);
@@ -102,7 +106,6 @@ impl Robots {
         let is_a_robot = |(name, spread): &(String, &Spread)| {
             let share = spread.requests as f64 / self.requests as f64;
             name != OTHERS
-                && !spread.is_in_a_class
                 && spread.addresses() >= LEAST_ADDRESSES
                 && spread.requests >= LEAST_REQUESTS
                 && share >= LEAST_SHARE

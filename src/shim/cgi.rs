@@ -24,11 +24,12 @@ pub(super) fn variable(name: &str) -> Vec<u8> {
     env::var_os(name).unwrap_or_default().into_vec()
 }
 
-/// The value of `name` in the query, as it was sent. Gitweb separates its pairs with semicolons.
+/// The value of `name` in the query. Gitweb separates its pairs with semicolons.
 pub(super) fn parameter(name: &str) -> Option<Vec<u8>> {
     let query = variable("QUERY_STRING");
     let mut pairs = query.split(|byte| b"&;".contains(byte));
-    pairs.find_map(|pair| Some(pair.strip_prefix(name.as_bytes())?.strip_prefix(b"=")?.to_vec()))
+    let value = pairs.find_map(|pair| pair.strip_prefix(name.as_bytes())?.strip_prefix(b"="))?;
+    Some(percent_encoding::percent_decode(value).collect())
 }
 
 /// Returns only with an exit status.
@@ -44,8 +45,9 @@ pub fn run(command: Vec<OsString>, places: Places) -> u8 {
 /// it goes by its name in the URL.
 fn repository_and_page() -> (PathBuf, Vec<u8>) {
     let path_info = variable("PATH_INFO");
+    // To cgit `p` is the page, and to gitweb it is the project.
     let project = if path_info.len() <= 1 { parameter("p") } else { None };
-    let path = project.or_else(|| parameter("url")).unwrap_or(path_info);
+    let path = parameter("url").or(parameter("r")).or(project).unwrap_or(path_info);
     let parts: Vec<&[u8]> = path.split(|&byte| byte == b'/').filter(|part| !part.is_empty()).collect();
     let length =
         parts.iter().position(|part| part.ends_with(b".git")).map_or(1, |last| last + 1).min(parts.len());

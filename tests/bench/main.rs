@@ -89,7 +89,16 @@ impl Options {
         if options.parts.contains(&Part::All) {
             options.parts = Part::value_variants().to_vec();
         } else if options.parts.is_empty() {
-            options.parts = vec![Part::Small, Part::Heavy, Part::Slow, Part::Hog, Part::Cache, Part::Cost, Part::Fleet, Part::Forge];
+            options.parts = vec![
+                Part::Small,
+                Part::Heavy,
+                Part::Slow,
+                Part::Hog,
+                Part::Cache,
+                Part::Cost,
+                Part::Fleet,
+                Part::Forge,
+            ];
             options.repeats = 1;
             options.storms = vec!["shallow fetches".into()];
             options.only = ["plain git", "default", "git-throttle"].map(String::from).into();

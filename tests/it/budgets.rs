@@ -238,3 +238,36 @@ fn a_damaged_file_of_balances_stops_no_clone() {
         sandbox.throttle(&["status"]).ok();
     }
 }
+
+#[test]
+fn a_very_long_name_does_not_escape_its_budget() {
+    let sandbox = budgeted("", "budget.bytes = '1MB/d'");
+    let name = "long".repeat(100);
+    clone_as(&sandbox, &name).ok();
+    is_over(clone_as(&sandbox, &name).finish(), "downloads");
+}
+
+#[test]
+fn a_budget_can_be_written_as_a_table_of_its_own() {
+    let sandbox = budgeted("", "[class.budget]\nclones = '1/d'\n[hosting]\ntimeout = 7");
+    has(&sandbox.throttle(&["config"]).ok(), "hosting.timeout = 7");
+    clone_as(&sandbox, "alice").ok();
+    is_over(clone_as(&sandbox, "alice").finish(), "clones");
+}
+
+#[test]
+fn no_user_agent_gets_a_client_out_of_its_budget_or_of_gitalys_limits() {
+    let sandbox = Sandbox::new("");
+    let budget = "[[class]]\nname = 'rest'\nbudget.clones = '10/h'";
+    for (terms, later, is_a_loophole) in [
+        ("priority = 'low'", budget, true),
+        ("budget.clones = '1/m'", budget, true),
+        ("budget.cpu = '1s/h'", budget, true),
+        ("budget.clones = '24/d'", budget, false),
+        ("", "[pack_objects_limiting.unauthenticated]\nmax_concurrency = 1", true),
+    ] {
+        sandbox.configure(&format!("[[class]]\nname = 'bots'\nagent = 'Bot'\n{terms}\n{later}"));
+        let said = sandbox.throttle(&["config"]).finish().err;
+        assert_eq!(said.contains("gives more for a user agent alone"), is_a_loophole, "{terms}: {said}");
+    }
+}

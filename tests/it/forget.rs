@@ -67,3 +67,15 @@ fn root_reaches_every_accounts_history_and_pool_and_follows_no_link_of_theirs() 
     assert!(traces("bob").lines().count() >= 2);
     has(&guest.sh("cat /etc/precious").ok(), "alice");
 }
+
+#[test]
+fn a_closed_output_does_not_turn_a_failure_into_a_success() {
+    let sandbox = Sandbox::new("");
+    let job = sandbox.job("hosting").env("REMOTE_USER", "alice").start();
+    job.await_in();
+    let status = |arguments: &[&str]| {
+        let (_, writer) = std::io::pipe().unwrap();
+        sandbox.throttle(arguments).stdout(writer).output().unwrap().status.code()
+    };
+    assert_eq!([status(&["forget", "--client", "alice"]), status(&["status"])], [Some(1), Some(0)]);
+}

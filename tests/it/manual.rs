@@ -57,7 +57,9 @@ fn keys_of_the_man_page() -> Vec<Shown> {
     for line in page("man/git-throttle.5").lines() {
         if let Some(name) = line.strip_prefix(".SH [") {
             table = format!("{}.", name.trim_matches(['[', ']']));
-        } else if let Some((key, value)) = line.strip_prefix("\\fB").and_then(|rest| rest.split_once("\\fR = ")) {
+        } else if let Some((key, value)) =
+            line.strip_prefix("\\fB").and_then(|rest| rest.split_once("\\fR = "))
+        {
             let example = value.strip_prefix("\\fI").and_then(|rest| rest.strip_suffix("\\fR"));
             let value = example.unwrap_or(value).into();
             shown.push(Shown { key: format!("{table}{key}"), value, is_an_example: example.is_some() });
@@ -95,13 +97,18 @@ fn the_config_page_and_the_shipped_file_have_every_key_with_its_default_and_no_o
     let defaults = values("[pack_objects_limiting]");
     for mut keys in [keys_of_the_man_page(), keys_of_the_shipped_file()] {
         keys.retain(|shown| !shown.key.starts_with("class."));
-        assert_eq!(values(&as_toml(keys.iter().filter(|shown| !shown.is_an_example))), defaults);
+        for (key, value) in values(&as_toml(keys.iter().filter(|shown| !shown.is_an_example))) {
+            assert_eq!(value, defaults[&key], "{key}");
+        }
         // This fails on a key that the program does not know.
         values(&as_toml(keys.iter()));
         for key in defaults.keys() {
             // The other pools' tables refer to that of `hosting`.
             let in_hosting = key.replace("refs.", "hosting.").replace("pack_objects_limiting.", "hosting.");
-            assert!(keys.iter().any(|shown| shown.key == *key || shown.key == in_hosting), "{key} is missing");
+            assert!(
+                keys.iter().any(|shown| shown.key == *key || shown.key == in_hosting),
+                "{key} is missing"
+            );
         }
     }
 }
@@ -119,7 +126,8 @@ fn the_config_page_has_every_key_of_a_class() {
 /// The commands of a page, as they stand.
 fn commands_of(page: &str) -> String {
     let text = read(project(&format!("docs/{page}.md")));
-    let blocks: String = text.split("```sh\n").skip(1).map(|rest| rest.split("```").next().unwrap()).collect();
+    let blocks: String =
+        text.split("```sh\n").skip(1).map(|rest| rest.split("```").next().unwrap()).collect();
     assert!(!blocks.is_empty());
     blocks
 }
@@ -139,10 +147,19 @@ fn the_commands_of_the_task_pages_work_as_pasted() {
     let _sshd = crate::hosts::ssh::sshd(&guest, &release);
     // The reader is root already, and agrees to every question.
     let sudo = r#"sudo() { if [ "$1" = -u ]; then shift; runuser -u "$1" -- sh -c 'shift; exec "$@"' sh "$@"; else "$@"; fi; }"#;
-    guest.sh("cat > /usr/local/bin/sudo; chmod 755 /usr/local/bin/sudo").fed(format!("#!/bin/sh\n{sudo}\nsudo \"$@\"\n")).ok();
-    let follow = |page: &str| guest.sh(&commands_of(page)).fed("y\n").ok();
-    let clone = |name: &str| guest.sh(&format!("git clone -q git@127.0.0.1:/srv/git/team/app.git {name}")).ok();
-    let job_of = |client: &str| guest.sh(&format!("REMOTE_USER={client} exec git-throttle run -- sh -c 'echo in; exec cat'"));
+    guest
+        .sh("cat > /usr/local/bin/sudo; chmod 755 /usr/local/bin/sudo")
+        .fed(format!("#!/bin/sh\n{sudo}\nsudo \"$@\"\n"))
+        .ok();
+    let follow = |page: &str| {
+        let mut in_a_terminal = guest.sh(r#"exec script -qec 'sh -ec "$PAGE"' /dev/null"#);
+        in_a_terminal.env("PAGE", commands_of(page)).fed("y\n").ok()
+    };
+    let clone =
+        |name: &str| guest.sh(&format!("git clone -q git@127.0.0.1:/srv/git/team/app.git {name}")).ok();
+    let job_of = |client: &str| {
+        guest.sh(&format!("REMOTE_USER={client} exec git-throttle run -- sh -c 'echo in; exec cat'"))
+    };
 
     has(&follow("installing"), env!("CARGO_PKG_VERSION"));
     let said = follow("first-week");
@@ -208,9 +225,15 @@ fn every_link_in_the_manual_leads_to_a_file_and_a_heading() {
         for link in read(&page).split("](").skip(1).map(|rest| rest.split(')').next().unwrap()) {
             let (name, anchor) = link.split_once('#').unwrap_or((link, ""));
             let target = if name.is_empty() { page.clone() } else { page.with_file_name(name) };
-            let slug = |heading: &str| heading.to_lowercase().replace([',', ':', '\'', '?', '`'], "").replace(' ', "-");
-            let is_there = |line: &str| line.starts_with('#') && slug(line.trim_start_matches(['#', ' '])) == anchor;
-            assert!(target.exists() && (anchor.is_empty() || read(&target).lines().any(is_there)), "{page:?}: {link}");
+            let slug = |heading: &str| {
+                heading.to_lowercase().replace([',', ':', '\'', '?', '`'], "").replace(' ', "-")
+            };
+            let is_there =
+                |line: &str| line.starts_with('#') && slug(line.trim_start_matches(['#', ' '])) == anchor;
+            assert!(
+                target.exists() && (anchor.is_empty() || read(&target).lines().any(is_there)),
+                "{page:?}: {link}"
+            );
         }
     }
 }

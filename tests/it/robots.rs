@@ -65,8 +65,37 @@ fn one_range_behind_many_agents_is_named_and_a_few_ordinary_clients_are_not() {
     crawl(&sandbox, "192.0.2.", "Mozilla/$n");
     let found = finding(&sandbox, "robot").unwrap();
     has(found["command"].as_str().unwrap(), "--client=192.0.2.0/24");
+    sandbox.throttle(&["block", "--client", "192.0.2.1"]).ok();
+    assert!(finding(&sandbox, "robot").is_some());
     apply(&sandbox, &found);
     assert_eq!(finding(&sandbox, "robot"), None);
+}
+
+#[test]
+fn people_all_over_the_world_with_one_version_of_git_are_no_robot() {
+    let sandbox = Sandbox::new("history.dir = '$HOME/history'");
+    let clone = |number: u64| {
+        (
+            60,
+            format!(r#""client":"{}.0.0.1","agent":"git/2.47.3","repo":"r","kind":"clone""#, number % 20 + 1),
+        )
+    };
+    write_history(&sandbox, (0..100).map(clone));
+    assert_eq!(finding(&sandbox, "robot"), None);
+}
+
+#[test]
+fn cgi_knows_the_repository_in_each_form_of_address() {
+    let sandbox = Sandbox::new("");
+    sandbox.throttle(&["block", "--repo", "team/app"]).ok();
+    let reply = |variable: &str, value: &str| {
+        sandbox.throttle(&["cgi", "--", "true"]).env(variable, value).finish().out
+    };
+    has(&reply("PATH_INFO", "/team/app.git/log/"), "Status: 429");
+    for query in ["p=team%2Fapp.git;a=log", "r=team/app.git&p=log", "url=team/app.git/log"] {
+        has(&reply("QUERY_STRING", query), "Status: 429");
+    }
+    assert_eq!(reply("QUERY_STRING", "r=other.git&p=team/app.git"), "");
 }
 
 #[test]

@@ -405,3 +405,23 @@ fn storm_shows_what_seeds_save() {
         .for_each(|part| has(&shown, part));
     assert_eq!(state(), before);
 }
+
+#[test]
+fn a_history_that_grafts_cut_short_is_not_sent_whole_from_a_seed() {
+    let sandbox = usual("");
+    let graft =
+        "cd repo.git; git repack -qadb; git config pack.useBitmaps false; git rev-parse main~5 > info/grafts";
+    sandbox.sh(graft).ok();
+    // The client would miss the parents, so it only counts what it is sent.
+    write(sandbox.path("request"), sandbox.clone_request().replace("side-band-64k", "             "));
+    let objects = |server: &str| {
+        let pack = format!(
+            "{server} --stateless-rpc repo.git < request 2>/dev/null | tail -c +9 | head -c 12 | od -An -tx1"
+        );
+        sandbox.sh(&pack).ok()
+    };
+    for _ in 0..2 {
+        assert_eq!(objects("./serve"), objects("git upload-pack"));
+        settle(&sandbox);
+    }
+}

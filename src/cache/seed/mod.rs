@@ -18,6 +18,7 @@ pub use self::folder::{ENDING, is_fresh, open_file};
 use self::join::{DamagedSeed, Join};
 use self::making::Draft;
 use self::wanted::{Listing, Wanted, lines};
+use super::contents::note_paths_of_seeds;
 use super::flight::{Flight, Lead, Role};
 use super::key::{Key, Recipe, repository_prefix};
 use super::part::Part;
@@ -357,6 +358,8 @@ impl<'a> Seeding<'a> {
 
     fn fill(&self, runner: &mut Runner, parent: Option<&Seed>) -> Result<(Draft<'a>, Option<Reach>)> {
         let mut draft = Draft::begin(self.seeds.store, self.seeds.key)?;
+        // Until there was a draft, a sweep could take these notes for unused, and `cache clear` needs them.
+        note_paths_of_seeds(self.seeds.store, &self.recipe.folder)?;
         if let Some(listing) = &self.listing {
             let parent = parent.filter(|parent| parent.is_intact(&self.seeds.store.folder));
             draft.fill(runner, &[], &listing.as_input(), parent)?;

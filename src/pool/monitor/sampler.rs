@@ -16,6 +16,7 @@ use crate::policy::machine::{Action, Event};
 use crate::policy::pool::Pool;
 use crate::pool::connection::Connection;
 use crate::pool::driver::Transaction;
+use crate::pool::store::balances::Balances;
 use crate::pool::store::header::Header;
 use crate::pool::store::takeover;
 use crate::sys::clock::Moment;
@@ -129,7 +130,9 @@ fn store_reading(
         return Ok(Vec::new());
     }
     let Some(plan) = transaction.plan else { return Ok(Vec::new()) };
-    header.note_boot(reading.boot);
+    if header.note_boot(reading.boot) {
+        Balances::discard(transaction.folder);
+    }
     header.conform(plan);
     if search_engines.is_some() {
         header.programs_counted = at;

@@ -24,7 +24,7 @@ const NAME: &str = "budgets.v1";
 const SETS: u64 = 1024;
 const WAYS: usize = 8;
 /// The lock is held for microseconds, unless its holder has been stopped.
-const LOCK_PATIENCE: Duration = Duration::from_secs(1);
+const LOCK_PATIENCE: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -66,7 +66,9 @@ impl Payer {
     }
 
     fn key(&self) -> u64 {
-        fingerprint(&[self.class.as_bytes(), self.client.as_bytes()].join(&0)).max(1)
+        // An operation is charged by the name in its label, which has only the end of a long one.
+        let client: [u8; 96] = padded(self.client.as_bytes());
+        fingerprint(&[self.class.as_bytes(), &client].join(&0)).max(1)
     }
 
     fn offset(&self) -> u64 {
@@ -82,8 +84,14 @@ pub struct Balances(File);
 impl Balances {
     pub fn open(folder: &Folder) -> io::Result<Self> {
         let file = folder.shared_file(NAME)?;
+        // If its holder has been stopped, go on without the lock. To lose a charge is better than to hold up git.
         flock_within(&file, LOCK_PATIENCE)?;
         Ok(Self(file))
+    }
+
+    /// For a state folder on disk, after a reboot: the times in a balance are those of one boot.
+    pub fn discard(folder: &Folder) {
+        folder.remove(NAME);
     }
 
     fn read_set(&self, payer: &Payer) -> io::Result<[StoredBalance; WAYS]> {

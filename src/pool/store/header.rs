@@ -135,10 +135,11 @@ impl Header {
         }
     }
 
-    /// A state folder on disk outlives a reboot, but its times and the kernel's counters do not.
-    pub fn note_boot(&mut self, boot: u64) {
+    /// A state folder on disk outlives a reboot, but its times and the kernel's counters do not. Returns whether there
+    /// has been a reboot.
+    pub fn note_boot(&mut self, boot: u64) -> bool {
         if boot == 0 {
-            return;
+            return false;
         }
         let has_rebooted = self.boot != 0 && self.boot != boot;
         self.boot = boot;
@@ -146,10 +147,12 @@ impl Header {
             self.sampled = Zeroable::zeroed();
             self.load_counters = Zeroable::zeroed();
             self.shared.costs = Zeroable::zeroed();
+            self.meters_earned = Zeroable::zeroed();
             for pool in Pool::all() {
                 self.shared.pools[pool].controller = Zeroable::zeroed();
             }
         }
+        has_rebooted
     }
 }
 

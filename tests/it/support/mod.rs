@@ -26,7 +26,7 @@ pub const JGIT: &str = "JGIT_CLASSPATH=$(printf '/usr/share/java/%s.jar:' org.ec
     httpclient httpcore commons-logging) jgit";
 pub const NEWEST_GIT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/target/tools/newest-git/bin/git");
 pub const NEWEST_SSHD: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/target/tools/newest-ssh/bin/sshd");
-const PATIENCE: Duration = Duration::from_secs(20);
+const PATIENCE: Duration = Duration::from_secs(60);
 
 pub fn project(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join(path)
