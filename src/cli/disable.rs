@@ -150,8 +150,9 @@ fn reloads(undone: &[Made], is_wanted: impl Fn(Software) -> bool, is_for_uninsta
         reloads.extend(Reload::of_service(&servers::web(Software::Nginx, PathBuf::new(), PathBuf::new())));
     }
     // A forge that is running may still have our shim for its git.
-    for forge in
-        servers::find().iter().filter(|server| server.sort == Software::Gitea && is_wanted(Software::Gitea))
+    for forge in servers::find()
+        .iter()
+        .filter(|server| server.software == Software::Gitea && is_wanted(Software::Gitea))
     {
         if running::is_stale(forge) {
             reloads.extend(Reload::of_service(forge));

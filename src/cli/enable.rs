@@ -143,7 +143,7 @@ fn carry_out(
 
 fn await_proof(changes: &Changes, arguments: &Arguments, stop: &AtomicBool) -> Result<Proof> {
     let started = Instant::now();
-    let software = changes.server.sort;
+    let software = changes.server.software;
     loop {
         // The server is looked up again, since its files have changed. A forge is read from its known file, since a
         // search may find it only while it runs.
@@ -169,7 +169,7 @@ fn choose(software: Software, arguments: &Arguments) -> Result<Server> {
     let named =
         |server: Server| Server { account: arguments.account.clone().unwrap_or(server.account), ..server };
     let mut found: Vec<Server> =
-        servers::find().into_iter().filter(|server| server.sort == software).collect();
+        servers::find().into_iter().filter(|server| server.software == software).collect();
     if software.is_web() {
         let first = found.into_iter().min_by_key(|server| server.leads_to_us);
         return Ok(named(
@@ -208,8 +208,12 @@ fn list(out: &mut impl Write) -> Result<()> {
             Proof::Unknown(_) if server.leads_to_us => "not tried",
             _ => "NOT protected",
         };
-        let row =
-            format!("{:<9} {:<10} {state:<14} {}", server.sort.name(), server.account, server.file.display());
+        let row = format!(
+            "{:<9} {:<10} {state:<14} {}",
+            server.software.name(),
+            server.account,
+            server.file.display()
+        );
         writeln!(out, "{}", printable(row.as_bytes()))?;
     }
     if !nix::unistd::geteuid().is_root() {

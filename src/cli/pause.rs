@@ -163,7 +163,11 @@ fn list(work: &[String]) -> String {
 fn out_of_reach(pause: &OwnPause) -> Vec<String> {
     let mut causes = Vec::new();
     for server in servers::find().into_iter().filter(|server| !server.leads_to_us) {
-        causes.push(format!("{} may serve git past it: see {}", server.sort.name(), server.file.display()));
+        causes.push(format!(
+            "{} may serve git past it: see {}",
+            server.software.name(),
+            server.file.display()
+        ));
     }
     for (account, _) in pause.setup().other_pools() {
         causes.push(format!("{account} has a pool of its own, which is not paused"));

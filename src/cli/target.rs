@@ -30,9 +30,7 @@ impl Arguments {
             (TargetKind::Repo, &self.repo),
             (TargetKind::Agent, &self.agent),
         ];
-        patterns
-            .into_iter()
-            .find_map(|(kind, pattern)| Some(Target { sort: kind, pattern: pattern.as_deref()? }))
+        patterns.into_iter().find_map(|(kind, pattern)| Some(Target { kind, pattern: pattern.as_deref()? }))
     }
 }
 

@@ -53,7 +53,7 @@ pub fn doubt(connection: &Connection, target: Target) -> Option<String> {
         if has_seen_any {
             ways[Way::Gitea as usize].lacked_address != 0
         } else {
-            servers::find().iter().any(|server| server.sort == servers::Software::Gitea)
+            servers::find().iter().any(|server| server.software == servers::Software::Gitea)
         }
     };
     let is_an_address = range(target.pattern).is_some();
@@ -62,7 +62,7 @@ pub fn doubt(connection: &Connection, target: Target) -> Option<String> {
     let is_an_account = || Accounts::read().iter().any(|account| matches(target.pattern, account.name));
     let is_one_path = target.pattern.starts_with('/') && !target.pattern.contains(['*', '?', '[']);
     let exists_with = |ending: &str| Path::new(&[target.pattern, ending].concat()).exists();
-    let cause = match target.sort {
+    let cause = match target.kind {
         TargetKind::Client if is_an_address && is_behind_gitea() => {
             "Gitea passes no address on over HTTP, so this block matches none of those requests; block the repository, or \
              the address in your proxy"

@@ -55,7 +55,7 @@ pub fn forget(setup: &Setup, pattern: &str) -> Forgotten {
     let state = Folder::open(&setup.state_dir).ok().flatten();
     let blocks = Blocks::read(Orders { setup, state: state.as_ref() });
     for target in blocks.iter().map(|block| block.target) {
-        if target.sort == TargetKind::Client && (target.pattern == pattern || is_theirs(target.pattern)) {
+        if target.kind == TargetKind::Client && (target.pattern == pattern || is_theirs(target.pattern)) {
             forgotten.blocks.push(target.pattern.to_owned());
         }
     }

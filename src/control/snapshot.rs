@@ -351,7 +351,7 @@ fn assemble(
 fn block_view(block: Block) -> BlockView {
     let left = block.remaining();
     BlockView {
-        sort: block.target.sort,
+        sort: block.target.kind,
         pattern: printable(block.target.pattern.as_bytes()),
         reason: printable(block.reason.as_bytes()),
         remaining_seconds: (left != Duration::MAX).then_some(left.as_secs_f64()),

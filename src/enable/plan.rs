@@ -113,12 +113,12 @@ impl Changes {
                 .share(own_config("observe", "# Remove this file to start enforcing.\nmode = \"observe\""));
         }
         let keys = Keys::of(&account, SshdConfig::read().as_ref());
-        if changes.server.sort.is_login()
-            || changes.server.sort == Software::Gitea && keys.authoriser().is_some()
+        if changes.server.software.is_login()
+            || changes.server.software == Software::Gitea && keys.authoriser().is_some()
         {
             login::prepare_sshd(&mut changes, &account)?;
         }
-        match changes.server.sort {
+        match changes.server.software {
             Software::Ssh => login::ssh(&mut changes, &account, &keys)?,
             Software::Gitolite => login::gitolite(&mut changes),
             Software::Gitea => service::gitea(&mut changes, setup)?,
@@ -132,7 +132,7 @@ impl Changes {
 
     /// Adds a step that is for this server alone.
     pub(super) fn push(&mut self, step: Step) {
-        self.add_unless_made(step, Some(self.server.sort));
+        self.add_unless_made(step, Some(self.server.software));
     }
 
     /// Adds a step that other servers may come to need too.
@@ -226,15 +226,16 @@ impl Changes {
         if steps().any(|step| step.is_under(systemd::FOLDER)) {
             reloads.push(Reload::of_systemd());
         }
-        if steps().any(|step| step.is_under(SshdConfig::FILE)) || server.sort == Software::Ssh && is_stale {
+        if steps().any(|step| step.is_under(SshdConfig::FILE)) || server.software == Software::Ssh && is_stale
+        {
             reloads.extend(Reload::of_config(Software::Ssh));
         }
         let is_for_the_service = |step: &Step| !step.is_under(OWN_CONFIG) && !step.is_under(SshdConfig::FILE);
         let is_changed = steps().any(is_for_the_service);
         let has_failed = || server.leads_to_us && !prove(server).reached_the_pool();
-        let is_due = !server.sort.is_login() && (is_changed || has_failed());
+        let is_due = !server.software.is_login() && (is_changed || has_failed());
         let is_ready = self.left.is_empty();
-        match server.sort {
+        match server.software {
             Software::Gitea if is_due => reloads.extend(Reload::of_service(server)),
             // A reload would not start the daemon of a CGI module that has just been turned on.
             Software::Apache if is_due && is_ready => reloads.extend(Reload::of_service(server)),
@@ -248,7 +249,7 @@ impl Changes {
             }
             _ => {}
         }
-        if server.sort == Software::Gitea && running::worker(server).is_none() {
+        if server.software == Software::Gitea && running::worker(server).is_none() {
             self.left.push("start Gitea or Forgejo".into());
         }
         let (by_hand, ours) = reloads.into_iter().partition::<Vec<_>, _>(|reload| reload.command.is_none());
@@ -259,7 +260,7 @@ impl Changes {
     /// Fails if the server would not accept the changes. This runs before the server is told of them.
     pub fn check(&self) -> Result<()> {
         let server = &self.server;
-        match server.sort {
+        match server.software {
             Software::Ssh => login::check_path(self),
             Software::Gitolite => {
                 output_of(run_as(&server.account, "perl").arg("-c").arg(&server.file)).map(drop)

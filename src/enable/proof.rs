@@ -47,11 +47,11 @@ pub fn prove(server: &Server) -> Proof {
     let Some(account) = accounts.named(&server.account) else {
         return Proof::Unknown(format!("there is no account {} in /etc/passwd", server.account));
     };
-    if !geteuid().is_root() && (!server.sort.is_login() || geteuid().as_raw() != account.uid) {
+    if !geteuid().is_root() && (!server.software.is_login() || geteuid().as_raw() != account.uid) {
         return Proof::Unknown("only root can try it".into());
     }
-    let requests = match server.sort {
-        Software::Ssh | Software::Gitolite => login_requests(server.sort, &account),
+    let requests = match server.software {
+        Software::Ssh | Software::Gitolite => login_requests(server.software, &account),
         Software::Nginx if running::master(Software::Nginx).is_none() => {
             return Proof::Unknown("nginx is not running".into());
         }
@@ -63,12 +63,12 @@ pub fn prove(server: &Server) -> Proof {
         }
         _ => match running::woken_worker(server) {
             Some(pid) => service_request(server, pid, account.uid).map(|request| vec![request]),
-            None => return Proof::Unknown(format!("{} is not running", worker_name(server.sort))),
+            None => return Proof::Unknown(format!("{} is not running", worker_name(server.software))),
         },
     };
     match requests.and_then(|requests| try_requests(server, requests)) {
         Ok(proof) if proof.reached_the_pool() && running::is_stale(server) => {
-            let name = if server.sort == Software::Ssh { "sshd" } else { server.sort.name() };
+            let name = if server.software == Software::Ssh { "sshd" } else { server.software.name() };
             Proof::Stale(format!("{name} has not read its config since that changed"))
         }
         Ok(proof) => proof,
@@ -102,7 +102,7 @@ fn try_requests(server: &Server, requests: Vec<Command>) -> Result<Proof> {
             None => {}
         }
     }
-    let hint = match server.sort {
+    let hint = match server.software {
         _ if !server.leads_to_us => format!("{} does not lead to the shims", server.file.display()),
         Software::Ssh => {
             format!("`mode` is \"off\", or a start-up file of {}'s shell sets PATH", server.account)
@@ -115,7 +115,7 @@ fn try_requests(server: &Server, requests: Vec<Command>) -> Result<Proof> {
 
 fn service_request(server: &Server, pid: u32, uid: u32) -> Result<Command> {
     let mut request = run_like(pid, uid, &server.program)?;
-    if server.sort == Software::Gitea {
+    if server.software == Software::Gitea {
         request
             .args(["upload-pack", "--stateless-rpc", "--advertise-refs", NOWHERE])
             .env("GITEA_REPO_NAME", "probe");

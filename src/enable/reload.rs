@@ -43,12 +43,12 @@ impl Reload {
     /// not running.
     pub fn of_service(server: &Server) -> Option<Self> {
         running::worker(server)?;
-        let name = match server.sort {
+        let name = match server.software {
             Software::Gitea => "Gitea or Forgejo",
             Software::Nginx => "fcgiwrap",
             _ => "apache",
         };
-        let command = running::unit(server).and_then(|Unit(unit)| match server.sort {
+        let command = running::unit(server).and_then(|Unit(unit)| match server.software {
             // With a fault in its config, Apache would stop and not start again.
             Software::Apache => {
                 words(&["sh", "-c", "apachectl configtest && systemctl restart \"$0\"", &unit])

@@ -150,7 +150,7 @@ fn offer_snippet(changes: &mut Changes, file: &str, text: &str, task: String) {
     if !Path::new(file).exists() {
         changes.push(add(file, '#', text.replace(USUAL_SHIMS, &changes.shims.to_string_lossy()).trim_end()));
     }
-    if includer(changes.server.sort, Path::new(file)).is_none() {
+    if includer(changes.server.software, Path::new(file)).is_none() {
         changes.left.push(task);
     }
 }

@@ -21,22 +21,22 @@ const FCGIWRAP_STARTS: Duration = Duration::from_secs(5);
 pub fn worker(server: &Server) -> Option<u32> {
     let uid = Accounts::read().named(&server.account)?.uid;
     let own = |found: Vec<u32>| found.into_iter().filter(move |&pid| process::uid(pid) == Some(uid));
-    match server.sort {
+    match server.software {
         Software::Ssh | Software::Gitolite => None,
         Software::Gitea => own(programs::named(&programs::FORGES)).find(|&pid| {
             process::listens(pid)
                 && config_option(&process::command(pid)).is_none_or(|file| file == server.file)
         }),
-        Software::Nginx => own(programs::named(cgi_programs(server.sort))).next(),
+        Software::Nginx => own(programs::named(cgi_programs(server.software))).next(),
         // After a reload, its older children only finish their requests.
-        Software::Apache => own(programs::named(cgi_programs(server.sort))).next_back(),
+        Software::Apache => own(programs::named(cgi_programs(server.software))).next_back(),
     }
 }
 
 /// Like [`worker`], but if fcgiwrap waits for a first connection before it starts, this makes that connection.
 pub fn woken_worker(server: &Server) -> Option<u32> {
     let socket = || nginx::backends().into_iter().find(|backend| backend.file == server.file)?.socket;
-    let is_waking = server.sort == Software::Nginx
+    let is_waking = server.software == Software::Nginx
         && worker(server).is_none()
         && socket().is_some_and(|socket| UnixStream::connect(socket).is_ok());
     let started = Instant::now();
@@ -61,7 +61,7 @@ pub fn master(software: Software) -> Option<u32> {
 
 /// The unit in whose sandbox a service starts git.
 pub fn unit(server: &Server) -> Option<Unit> {
-    let (pid, usual): (Option<u32>, &[&str]) = match server.sort {
+    let (pid, usual): (Option<u32>, &[&str]) = match server.software {
         Software::Ssh | Software::Gitolite => return None,
         Software::Gitea => (worker(server), &["gitea", "forgejo"]),
         Software::Nginx => (worker(server), &["fcgiwrap"]),
@@ -86,7 +86,7 @@ fn sshd_pid_file() -> Option<PathBuf> {
 /// Whether the server's config has changed since the running server read it. Each reload leaves a trace: sshd and Apache
 /// write their pid files, and nginx starts new workers.
 pub fn is_stale(server: &Server) -> bool {
-    let (loaded, changed) = match server.sort {
+    let (loaded, changed) = match server.software {
         Software::Gitolite => return false,
         Software::Ssh => (
             master(Software::Ssh).and_then(|_| last_written(sshd_pid_file()?)),

@@ -69,7 +69,7 @@ impl Software {
 
 #[derive(Clone, Debug)]
 pub struct Server {
-    pub sort: Software,
+    pub software: Software,
     /// The account that runs git.
     pub account: String,
     /// The file that says how it runs git.
@@ -132,7 +132,7 @@ pub fn gitea(file: &Path) -> io::Result<Server> {
     let text = config_text(file)?;
     let program = ini_value(&text, "git", "PATH").unwrap_or("git");
     Ok(Server {
-        sort: Software::Gitea,
+        software: Software::Gitea,
         account: ini_value(&text, "", "RUN_USER").unwrap_or("git").to_owned(),
         file: file.to_owned(),
         program: program.into(),
@@ -145,7 +145,13 @@ pub fn ssh(account: &Account, sshd: &SshdConfig) -> Server {
         || account.shell.to_string_lossy().contains("git-throttle")
         || Keys::of(account, Some(sshd)).lead_to_us();
     let file = SshdConfig::FILE.into();
-    Server { sort: Software::Ssh, account: account.name.into(), file, program: PathBuf::new(), leads_to_us }
+    Server {
+        software: Software::Ssh,
+        account: account.name.into(),
+        file,
+        program: PathBuf::new(),
+        leads_to_us,
+    }
 }
 
 fn gitolite(account: &Account) -> Option<Server> {
@@ -156,7 +162,7 @@ fn gitolite(account: &Account) -> Option<Server> {
         account.looks(|| rc.read_link().ok()).is_some_and(|to| to == Path::new(PACKAGED_GITOLITE_RC));
     let last_path = text.lines().rfind(|line| mentions(line, "$ENV{PATH}"));
     Some(Server {
-        sort: Software::Gitolite,
+        software: Software::Gitolite,
         account: account.name.into(),
         file: if is_packaged { PACKAGED_GITOLITE_RC.into() } else { rc },
         program: PathBuf::new(),
@@ -177,7 +183,7 @@ pub fn web(software: Software, file: PathBuf, program: PathBuf) -> Server {
     let installed = WEB_ACCOUNTS.into_iter().find(|name| accounts.named(name).is_some());
     let account = running.min_by_key(|name| !WEB_ACCOUNTS.contains(&name.as_str()));
     Server {
-        sort: software,
+        software,
         account: account.unwrap_or_else(|| installed.unwrap_or(WEB_ACCOUNTS[0]).into()),
         file,
         leads_to_us: program.to_string_lossy().contains("git-throttle"),
@@ -265,7 +271,7 @@ pub fn files_that_name(paths: &[&Path]) -> Vec<PathBuf> {
             }
         }
     }
-    let forges = find().into_iter().filter(|server| server.sort == Software::Gitea);
+    let forges = find().into_iter().filter(|server| server.software == Software::Gitea);
     all.extend(forges.filter_map(|server| Some((server.file.clone(), config_text(&server.file).ok()?))));
     let names_one = |text: &str| paths.iter().any(|path| mentions(text, &path.to_string_lossy()));
     all.into_iter().filter(|(_, text)| names_one(text)).map(|(file, _)| file).collect()

@@ -63,7 +63,7 @@ impl Finished {
             class: self.label.class().into(),
             repo: requester.repo.into(),
             agent: Some(requester.agent.into()).filter(|agent: &Cow<str>| !agent.is_empty()),
-            kind: RecordKind::from_repr(notes.sort).unwrap_or_default(),
+            kind: RecordKind::from_repr(notes.kind).unwrap_or_default(),
             end: End::from_repr(notes.end).unwrap_or_default(),
             wait: seconds(Duration::from_micros(notes.waited_micros)),
             duration: spent.duration.map(seconds),

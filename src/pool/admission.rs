@@ -120,7 +120,7 @@ impl<'a> Admission<'a> {
     pub fn for_child(&self) -> Self {
         let mut child = Self::new(self.setup, self.operation.clone());
         child.is_unpredictable = self.is_unpredictable;
-        child.notes.sort = self.notes.sort;
+        child.notes.kind = self.notes.kind;
         child.least_ms = self.least_ms;
         child.waited_before = self.waited();
         child.spent =
@@ -140,10 +140,10 @@ impl<'a> Admission<'a> {
     /// Makes this the pack stage of the operation that began with `first_entry`, and notes the `kind` of fetch.
     pub fn continue_from(&mut self, first_entry: Option<u64>, kind: RecordKind) {
         self.first_entry = first_entry;
-        self.notes.sort = kind as u8;
+        self.notes.kind = kind as u8;
         let Some(id) = first_entry else { return };
         let note = |notes: &mut Notes| {
-            notes.sort = kind as u8;
+            notes.kind = kind as u8;
             notes.has_pack_stage = 1;
         };
         if let Some(label) = self.update(|transaction| Ok(transaction.note(id, note))).flatten() {
@@ -222,7 +222,7 @@ impl<'a> Admission<'a> {
     /// then no longer records them.
     pub fn take_wait(&mut self) -> Notes {
         let mut fresh = Notes::of(&self.operation);
-        fresh.sort = self.notes.sort;
+        fresh.kind = self.notes.kind;
         fresh.overhead_micros = self.notes.overhead_micros;
         fresh.has_budget = self.notes.has_budget;
         self.waited_before = self.waited();

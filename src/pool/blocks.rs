@@ -31,19 +31,19 @@ pub enum TargetKind {
 /// Some clients, repositories or user agents.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Target<'a> {
-    pub sort: TargetKind,
+    pub kind: TargetKind,
     pub pattern: &'a str,
 }
 
 impl fmt::Display for Target<'_> {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        write!(out, "{} {}", <&str>::from(self.sort), self.pattern)
+        write!(out, "{} {}", <&str>::from(self.kind), self.pattern)
     }
 }
 
 impl Target<'_> {
     pub fn covers(&self, requester: &Requester) -> bool {
-        match self.sort {
+        match self.kind {
             TargetKind::Client => requester.is_client(self.pattern),
             TargetKind::Repo => requester.is_repo(self.pattern),
             TargetKind::Agent => !requester.agent.is_empty() && matches(self.pattern, &requester.agent),
@@ -79,7 +79,7 @@ impl<'a> Block<'a> {
         let (kind, rest) = rest.split_once(' ')?;
         let (pattern, reason) = rest.split_once('\t').unwrap_or((rest, ""));
         Some(Self {
-            target: Target { sort: kind.parse().ok()?, pattern },
+            target: Target { kind: kind.parse().ok()?, pattern },
             reason,
             ends_ms: ends_ms.parse().ok()?,
         })

@@ -220,7 +220,7 @@ impl<'a> Transaction<'a> {
                 let ran = if metered.is_zero() { ran } else { Some(metered) };
                 let duration = ran.map(|ran| ran + Duration::from_micros(label.notes.waited_micros));
                 let expected_cpu = Duration::from_millis(entry.charged_ms.into());
-                let form = (label.notes.sort == RecordKind::Listing as u8).then_some(entry.cost_key);
+                let form = (label.notes.kind == RecordKind::Listing as u8).then_some(entry.cost_key);
                 let spent = Spent { duration, expected_cpu, form, ..Spent::default() };
                 self.deferred.finished.push(Finished { label, spent });
             }

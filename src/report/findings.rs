@@ -124,7 +124,7 @@ fn observed(summary: &Summary) -> Option<Finding> {
     let (client, habits) = summary.spared.sorted().into_iter().next()?;
     let counts = summary.observed;
     let evidence = format!(
-        "Enforcing would have made {} operations wait, refused {} and ended {}. The client with most of those is {client}: {}.",
+        "Enforcing would have made {} operations wait, refused {} and ended {}. {client} had most: {}.",
         counts.would_wait, counts.would_refuse, counts.would_end, habits.operations
     );
     Some(Finding {

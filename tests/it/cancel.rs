@@ -297,7 +297,7 @@ fn a_block_refuses_new_and_waiting_work_until_it_is_lifted_and_shows_in_every_vi
 #[test]
 fn a_block_of_a_repository_covers_each_spelling_and_can_end_by_itself() {
     let sandbox = Sandbox::new("").with_repo();
-    sandbox.sh("ln -s repo.git link; $THROTTLE block --repo link --for 1h").ok();
+    sandbox.sh("ln -s repo.git link; $THROTTLE block --repo link --for 59m50s").ok();
     has(&sandbox.clone_to("x").finish().err, "operator; retry in 59m");
     was_blocked(push(&sandbox).finish());
     sandbox.shimmed("git clone -q file://$HOME/work other").ok();

@@ -163,7 +163,7 @@ fn the_commands_of_the_task_pages_work_as_pasted() {
 
     has(&follow("installing"), env!("CARGO_PKG_VERSION"));
     let said = follow("first-week");
-    has(&said, "Protected: ");
+    has(&said, "Observing: ");
     has(&said, "class ci: ");
     assert_eq!(guest.status()["mode"], "enforce");
 

@@ -125,6 +125,51 @@ fn what_the_released_version_has_enabled_is_disabled() {
     }
 }
 
+#[test]
+fn a_server_is_upgraded_under_load_with_its_history_blocks_pause_and_journal_and_no_clone_fails() {
+    needs!(RELEASED, "root", "sshd", "ip");
+    let guest = Guest::with_program("", RELEASED.as_ref());
+    crate::hosts::enable::unshared(&guest);
+    let sshd = crate::hosts::ssh::sshd(&guest, "");
+    let untouched = crate::hosts::enable::state(&guest);
+    let install = "/mnt/project/install.sh --binary";
+    guest.sh(&format!("{install} /mnt/git-throttle; git-throttle enable ssh --yes --cache; git-throttle block --client eve")).ok();
+    // That version left the reload to the operator.
+    signal(descendant(sshd.pid(), "sshd"), Signal::SIGHUP);
+    until("sshd is back", || sshd.err().matches("Server listening").count() == 2);
+    let url = crate::hosts::ssh::URL;
+    let mut runners = [1, 2, 3].map(|number| {
+        guest
+            .sh(&format!(
+                "until [ -e stop ]; do rm -rf c{number}; git clone -q {url} c{number}; echo >> done; done"
+            ))
+            .start()
+    });
+    let clones = || guest.sh("cat done 2>/dev/null | wc -l").ok().trim().parse::<u64>().unwrap();
+    until("some are done", || clones() >= 3);
+    guest.sh("git-throttle pause").ok();
+    until("all wait", || guest.status()["pools"]["refs"]["queued"] == 3);
+    let before = clones();
+
+    guest.sh(&format!("{install} /mnt/binary")).ok();
+    let status = guest.status();
+    assert!(!status["paused"].is_null() && status["blocks"][0]["pattern"] == "eve", "{status}");
+    guest.sh("git-throttle resume").ok();
+    until("both versions have served them", || clones() >= before + 6);
+    guest.sh("touch stop").ok();
+    for runner in &mut runners {
+        runner.wait().ok();
+    }
+    until("each is in the history", || {
+        let report: Value =
+            serde_json::from_str(&guest.sh("git-throttle report --json --by kind").ok()).unwrap();
+        // One that has met both versions adds its costs, and is not counted.
+        report["total"]["operations"].as_u64() >= Some(clones() - runners.len() as u64)
+    });
+    guest.sh("git-throttle disable").ok();
+    assert_eq!(crate::hosts::enable::state(&guest), untouched);
+}
+
 /// `tests/it/stored/` has config files and a log of format version 1, from 65b1c26.
 #[test]
 fn the_first_releases_config_files_and_log_are_still_read() {

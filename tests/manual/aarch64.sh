@@ -18,10 +18,12 @@ done
 mkdir root/release
 tar -C root/release --strip-components=1 -xf "$tarball"
 cp -r "$tests/shell" root/shell
+# A small repository, since the emulated CPU is slow.
+git clone -q --bare --no-local --single-branch "$tests/.." root/project.git
 cat >root/init <<'END'
 #!/bin/sh
 mkdir -p /proc /sys /dev /tmp /busybox
-busybox --install -s /busybox
+/usr/bin/busybox --install -s /busybox
 export HOME=/tmp PATH=/usr/local/bin:/usr/bin:/busybox
 mount -t proc proc /proc
 mount -t sysfs sys /sys
@@ -29,7 +31,7 @@ mount -t devtmpfs dev /dev
 mkdir /dev/shm
 chmod 755 /
 uname -m && /release/install.sh && git-throttle --version && /shell/local.sh /usr/local/bin/git-throttle &&
-    git-throttle storm --clients 8 && echo 'ok: all'
+    git-throttle storm --clients 8 /project.git 2>/dev/null && echo 'ok: all'
 poweroff -f
 END
 chmod 755 root/init

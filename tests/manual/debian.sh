@@ -1,6 +1,7 @@
 #!/bin/sh
 # Runs an operator's story on a stock Debian 13 with systemd, in QEMU. The guest can reach nothing, and is reached only by
-# one port on loopback. Needs root, mmdebstrap, qemu-system-x86, cargo-deb, and the Gitea that tests/run has fetched.
+# one port on loopback. Needs root, mmdebstrap, qemu-system-x86, cargo-deb, the Gitea that tests/run has fetched,
+# and the files that contrib/release.sh has built.
 set -eu
 cd "$(dirname "$0")/../.."
 PATH=$PATH:/usr/sbin:/sbin
@@ -30,11 +31,8 @@ if [ ! -e "$image/disk" ]; then
     mv "$image/disk.new" "$image/disk"
 fi
 
-package() {
-    cargo deb --quiet --target "$(rustc --print host-tuple)" "$@" >/dev/null
-}
-package --output "$scratch/first.deb"
-package --no-build --deb-revision 2 --output "$scratch/second.deb"
+cp "${CARGO_TARGET_DIR:-target}"/release-files/*_amd64.deb "$scratch/first.deb"
+cargo deb --quiet --target x86_64-unknown-linux-gnu --no-build --deb-revision 2 --output "$scratch/second.deb" >/dev/null
 
 timeout 3600 qemu-system-x86_64 -m 3072 -smp 2 -display none -serial "file:$image/console" \
     -nic "user,model=virtio-net-pci,restrict=on,hostfwd=tcp:127.0.0.1:$port-:22" \

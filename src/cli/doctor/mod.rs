@@ -74,9 +74,9 @@ pub fn run(arguments: &Arguments, setup: &Setup, out: &mut impl Write) -> Result
     if let Ok(snapshot) = snapshot {
         servers::ways_in(findings.about("ways in"), &snapshot, &tried, &arguments.expect);
         operation::pool(findings.about("pool"), &snapshot);
-        let has_logins = found().any(|server| server.sort.is_login() && server.leads_to_us);
+        let has_logins = found().any(|server| server.software.is_login() && server.leads_to_us);
         ssh::startups(findings.about("sshd"), &snapshot, has_logins);
-        let has_nginx = found().any(|server| server.sort == Software::Nginx && server.leads_to_us);
+        let has_nginx = found().any(|server| server.software == Software::Nginx && server.leads_to_us);
         operation::cgi_workers(findings.about("workers"), &snapshot, setup, has_nginx);
     }
 

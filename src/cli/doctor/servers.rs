@@ -25,7 +25,7 @@ pub struct Tried {
 
 impl Tried {
     fn serves(&self, way: &str) -> bool {
-        match self.server.sort {
+        match self.server.software {
             Software::Ssh => way == "ssh" || way == "force-command",
             Software::Nginx | Software::Apache => way == "http",
             software => way == software.name(),
@@ -34,11 +34,11 @@ impl Tried {
 }
 
 fn describe(server: &Server) -> String {
-    format!("{} as {}", server.sort.name(), server.account)
+    format!("{} as {}", server.software.name(), server.account)
 }
 
 fn enable_command(server: &Server) -> String {
-    format!("git-throttle enable {} --account {}", server.sort.name(), server.account)
+    format!("git-throttle enable {} --account {}", server.software.name(), server.account)
 }
 
 /// Tries each server that is found.
@@ -70,7 +70,8 @@ pub fn priorities(findings: &mut Findings, tried: &[Tried]) {
     for server in tried.iter().filter(|tried| tried.proof.reached_the_pool()).map(|tried| &tried.server) {
         let Some(account) = accounts.named(&server.account) else { continue };
         let name = describe(server);
-        let has_logins = server.sort.is_login() || Keys::of(&account, sshd.as_ref()).authoriser().is_some();
+        let has_logins =
+            server.software.is_login() || Keys::of(&account, sshd.as_ref()).authoriser().is_some();
         if has_logins && systemd::keeps_logins_apart(account.uid) {
             findings.note(
                 format!(

@@ -51,7 +51,7 @@ impl Order {
                 // A client may have chosen a name such as `*`.
                 let pattern = glob::Pattern::escape(name);
                 let blocked =
-                    blocking::block(&mut connection, Target { sort: *kind, pattern: &pattern }, None, "")?;
+                    blocking::block(&mut connection, Target { kind: *kind, pattern: &pattern }, None, "")?;
                 blocked.is_kept.context("blocked only until a reboot")?;
                 Ok(format!("blocked; {} still running, which c cancels", blocked.running))
             }

@@ -38,7 +38,7 @@ pub struct Notes {
     /// How long it ran, if a meter has watched it to its end.
     pub metered_micros: u32,
     /// A [`RecordKind`].
-    pub sort: u8,
+    pub kind: u8,
     /// An [`End`].
     pub end: u8,
     /// A [`Would`].
@@ -72,7 +72,7 @@ impl Notes {
         };
         Self {
             arrived_ms: unix_ms(),
-            sort: kind as u8,
+            kind: kind as u8,
             via: operation.via,
             is_anonymous: operation.is_anonymous.into(),
             ..Self::zeroed()
