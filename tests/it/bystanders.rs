@@ -35,16 +35,17 @@ fn long_clones(server: &Server) -> [Process; 2] {
 
 /// Connections that have been let in, and say nothing. `words` name the client and the repository, by `$n`.
 fn silent(server: &Server, count: u64, words: &str) -> Vec<Process> {
-    let open_ten = |first: u64| {
+    let batch = if count > 1000 { 50 } else { 10 };
+    let open = |first: u64| {
         let script = format!(
             "exec 3<&0; for n in $(seq {first} {}); do {words} <&3 >/dev/null & done; wait",
-            first + 9
+            first + batch - 1
         );
         let connections = server.shimmed(&script).start();
-        server.await_count("refs", "admitted", first + 10);
+        server.await_count("refs", "admitted", first + batch);
         connections
     };
-    (0..count).step_by(10).map(open_ten).collect()
+    (0..count).step_by(batch as usize).map(open).collect()
 }
 
 #[test]
