@@ -236,7 +236,8 @@ fn listings_of_very_many_refs_count_as_heavy_and_other_listings_pass_them() {
     let admitted = server.count("refs", "admitted");
     until("each poller has had its turn twice", || {
         let pool = server.pool("refs");
-        assert!(pool["running"].as_u64().unwrap() - pool["idle"].as_u64().unwrap() <= 2, "{pool}");
+        // A listing's cost varies enough to fall in either of two levels, and each has room for two.
+        assert!(pool["running"].as_u64().unwrap() - pool["idle"].as_u64().unwrap() <= 4, "{pool}");
         pool["admitted"].as_u64() > Some(admitted + 16)
     });
     server.shimmed("git ls-remote file://$HOME/tiny.git").ok();
