@@ -38,7 +38,8 @@ pub fn run(arguments: &Arguments, setup: &Setup, out: &mut impl Write) -> Result
     }
     ensure!(
         cancelled.iter().all(|work| work.fate != Fate::OutOfReach),
-        "some work is another account's or another container's; run this as root, where its processes can be seen"
+        "some work is another account's or another container's, or has closed its ticket's descriptor; run this as \
+         root, where its processes can be seen, or end the process that `git-throttle status --json` names"
     );
     Ok(())
 }

@@ -1,13 +1,18 @@
 //! Single processes and their families, from `/proc`.
 
+use std::fmt::Display;
 use std::fs;
+use std::num::NonZeroU32;
 use std::os::unix::fs::MetadataExt;
+use std::path::Path;
 use std::time::{Duration, SystemTime};
 
 use nix::time::{ClockId, clock_getcpuclockid};
 use nix::unistd::{Pid, SysconfVar, getppid, sysconf};
 
 use super::procfs::{field, slurp};
+use super::system::boot_id;
+use crate::text::fingerprint;
 
 const MAX_GENERATIONS: usize = 256;
 const MAX_FAMILY: usize = 4096;
@@ -38,8 +43,9 @@ fn tick() -> Duration {
     Duration::from_secs(1) / sysconf(SysconfVar::CLK_TCK).ok().flatten().unwrap_or(100) as u32
 }
 
-pub(super) fn stat(pid: u32) -> Option<Stat> {
-    let text = slurp(format!("/proc/{pid}/stat"))?;
+/// `process` is a process id, or `self`.
+pub(super) fn stat(process: impl Display) -> Option<Stat> {
+    let text = slurp(format!("/proc/{process}/stat"))?;
     // The command name before this may itself hold spaces and brackets.
     let (name, rest) = text.rsplit_once(") ")?;
     let fields: Vec<&str> = rest.split(' ').take(20).collect();
@@ -60,6 +66,15 @@ pub(super) fn stat(pid: u32) -> Option<Stat> {
 
 pub fn started(pid: u32) -> Option<u64> {
     Some(stat(pid)?.started)
+}
+
+/// A digest of when a live process started, of this boot and of our PID namespace. With the process id, it names one
+/// process for good. `process` is a process id, or `self`.
+pub fn birth(process: impl Display) -> Option<NonZeroU32> {
+    let started = stat(process).filter(|stat| !matches!(stat.state, 'Z' | 'X'))?.started;
+    let boot = boot_id(Path::new("/proc"))?;
+    let namespace = fs::metadata("/proc/self/ns/pid").ok()?.ino();
+    NonZeroU32::new(fingerprint(format!("{started} {boot} {namespace}").as_bytes()) as u32)
 }
 
 pub fn all() -> Vec<u32> {

@@ -97,7 +97,7 @@ pub struct Entry {
     pub flags: Flags,
     pub client: u32,
     pub repo: Option<NonZeroU32>,
-    /// The process id in the process's own namespace. It is a hint: only a lock proves life.
+    /// The process id in the process's own namespace. Without a lock or a `birth`, it is only a hint.
     pub pid: u32,
     /// A digest of what its processes have done, and how long after `since` the digest last changed.
     pub activity: u32,
@@ -121,7 +121,10 @@ pub struct Entry {
     pub niceness: u8,
     /// How many tickets have gone to others while it was the oldest that could have had them.
     pub passes: u8,
-    pub spare: [u8; 7],
+    pub spare: [u8; 3],
+    /// Tells its process from any other with that `pid`. Only a command has one, since it may close its ticket's
+    /// descriptor.
+    pub birth: Option<NonZeroU32>,
 }
 
 impl Entry {
@@ -152,6 +155,7 @@ impl Entry {
             niceness: 0,
             passes: 0,
             spare: [0; _],
+            birth: None,
         }
     }
 

@@ -3,9 +3,10 @@
 use std::io;
 
 use super::driver::Transaction;
+use super::store::files::live_command;
 use super::store::tickets::Tickets;
 use crate::host::process;
-use crate::policy::entry::State;
+use crate::policy::entry::{Entry, State};
 use crate::policy::machine::Event;
 use crate::policy::operation::Stage;
 use crate::policy::pool::Pool;
@@ -46,23 +47,8 @@ impl Ancestry {
         let mut held = AncestorsTickets::default();
         let mut yielding = Vec::new();
         for (seat, entry) in transaction.seats.holders().filter(|(_, entry)| entry.holds_lock()) {
-            let is_inherited = self.inherited.contains(&(entry.id as u32));
-            if !is_inherited && !self.pids.contains(&entry.pid) {
+            if !self.is_above(entry, transaction.tickets)? {
                 continue;
-            }
-            // The entry's pid may have been reused, so only the kernel's word on the lock counts. Where `/proc`
-            // or a PID namespace hides our ancestors, having the holder's descriptor shows descent instead.
-            let Some(lock) = transaction.tickets.holder(entry.pool, entry.id)? else { continue };
-            let is_an_ancestor = match lock.pid {
-                Some(pid) => self.pids.contains(&pid) || is_inherited && !self.is_complete,
-                None => is_inherited,
-            };
-            if !is_an_ancestor {
-                continue;
-            }
-            if lock.pid == self.pids.first().copied() {
-                // This process brought the ticket along through an `exec`, and must keep it through the next.
-                transaction.tickets.keep()?;
             }
             held.was_admitted = true;
             if stage != Stage::Connect && entry.yields() {
@@ -75,5 +61,29 @@ impl Ancestry {
             transaction.step(Event::Yielded(seat))?;
         }
         Ok(held)
+    }
+
+    /// Whether `holder` is this process, or one of its ancestors.
+    fn is_above(&self, holder: &Entry, tickets: &Tickets) -> io::Result<bool> {
+        let is_inherited = self.inherited.contains(&(holder.id as u32));
+        // If no lock was held, the only holders are commands that have closed their descriptors.
+        let may_be_above =
+            if self.saw_any_holder() { self.pids.contains(&holder.pid) } else { holder.birth.is_some() };
+        if !is_inherited && !may_be_above {
+            return Ok(false);
+        }
+        // The entry's pid may have been reused, so only the kernel's word counts.
+        let Some(lock) = tickets.holder(holder.pool, holder.id)? else {
+            return Ok(live_command(holder).is_some_and(|pid| process::ancestors().0.contains(&pid)));
+        };
+        if lock.pid == Some(std::process::id()) {
+            // This process brought the ticket along through an `exec`, and must keep it through the next.
+            tickets.keep()?;
+        }
+        // Where `/proc` or a PID namespace hides our ancestors, having the holder's descriptor shows descent instead.
+        Ok(match lock.pid {
+            Some(pid) => self.pids.contains(&pid) || is_inherited && !self.is_complete,
+            None => is_inherited,
+        })
     }
 }

@@ -6,6 +6,7 @@ use anyhow::Result;
 
 use super::connection::Connection;
 use super::outcome::CANCELLED;
+use super::store::files::live_command;
 use super::store::tickets::Tickets;
 use crate::git::interrupt::Doomed;
 use crate::history::End;
@@ -84,7 +85,8 @@ fn hold(tickets: &Tickets, entry: &Entry, cause: Cause) -> Result<Doomed, Option
         || lock()?.pid.and_then(|pid| if is_its_own_root { Some(pid) } else { upload_pack_above(pid) });
     let Some(root) = Pinned::find(root).filter(|root| may_signal(root.pid)) else {
         let is_for_others = entry.stage == Stage::BuildCached && root().is_none();
-        let is_out_of_reach = lock().is_some() && !is_for_others;
+        let is_alive = lock().is_some() || live_command(entry).is_some();
+        let is_out_of_reach = is_alive && !is_for_others;
         return Err(is_out_of_reach.then_some(Fate::OutOfReach));
     };
     // A push that `run` has started, or that was found in a rebuilt table, is a push all the same.

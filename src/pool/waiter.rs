@@ -25,13 +25,13 @@ use super::store::notes::Notes;
 use super::store::tickets::Tickets;
 use super::store::wake::{self, WakeFifo};
 use super::store::writers;
-use crate::host::process::cpu_time;
+use crate::host::process::{self, cpu_time};
 use crate::policy::budget::Overdraft;
 use crate::policy::class::Membership;
 use crate::policy::entry::{Entry, Flags, State};
 use crate::policy::load::LOAD_EVERY;
 use crate::policy::machine::{self, Action, Decision, Event};
-use crate::policy::operation::{Charging, Kind, Operation, Stage};
+use crate::policy::operation::{Charging, Kind, Operation, Stage, Way};
 use crate::policy::pool::Pool;
 use crate::policy::rules::Rules;
 use crate::policy::seats::Seats;
@@ -329,6 +329,7 @@ impl<'a> Waiter<'a> {
             client: operation.client_key(),
             repo: operation.repo_key(),
             pid: std::process::id(),
+            birth: if operation.way == Way::Run { process::birth("self") } else { None },
             cost_key: if self.pool == Pool::Cache { 0 } else { operation.cost_key() },
             ..Entry::new(self.id, self.pool, State::Waiting, transaction.now)
         })

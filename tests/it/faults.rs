@@ -39,10 +39,11 @@ fn a_zombie_holds_no_ticket() {
 fn a_reused_pid_holds_no_ticket_and_covers_no_children() {
     needs!("root");
     let sandbox = Sandbox::new(&format!("{}hosting.timeout = 0", fixed(1)));
-    // Process 100 holds a ticket and ends. Then another gets its pid, and starts work of its own.
+    // Process 100 holds a ticket and ends. In a later clock tick another gets its pid, and starts work of its own.
     let script = r#"as_100() { echo 99 > /proc/sys/kernel/ns_last_pid; "$@"; }
         mkfifo up; $THROTTLE run --pool refs -- sh -c 'echo > up; exec sleep 600' & read x < up
         as_100 $THROTTLE run -- sh -c 'echo $$'
+        read tick x < /proc/uptime; until read now x < /proc/uptime; [ $now != $tick ]; do :; done
         as_100 sh -c 'echo $$; $THROTTLE run -- echo served; true'"#;
     assert_eq!(in_namespace(&sandbox, "-pf --mount-proc", script).ok(), "100\n100\nserved\n");
     assert_eq!(sandbox.count("hosting", "admitted"), 2);
@@ -97,8 +98,9 @@ fn damaged_state_under_a_live_queue_is_rebuilt_without_losing_the_holder() {
 #[test]
 fn a_deleted_state_folder_forgets_its_holders_but_not_its_waiters() {
     for damage in ["mv state gone; rm -r gone", "rm state/tickets"] {
-        let sandbox = one_ticket();
-        let _holder = sandbox.hold("hosting");
+        let sandbox = one_ticket().with_repo();
+        let _holder = sandbox.shim("git-upload-pack").arg("repo.git").start_piped();
+        sandbox.await_count("hosting", "running", 1);
         let mut waiters = [0; 3].map(|_| sandbox.waiter());
         sandbox.sh(damage).ok();
         until(damage, || {

@@ -317,3 +317,17 @@ fn a_backup_by_an_account_that_does_not_serve_git_fails() {
     assert_eq!(result.code, 1);
     has(&result.err, "run this as git");
 }
+
+#[test]
+fn a_backup_waits_for_a_command_that_has_closed_its_descriptors() {
+    let sandbox = Sandbox::new("");
+    let script = format!("exec 40>&- 41>&- 42>&-; {}; echo written > file", gate("command"));
+    let _command = sandbox.throttle(&["run", "--", "bash", "-c", &script]).start();
+    sandbox.await_gate("command");
+    let mut backup = around(&sandbox, "cat file");
+    until("it waits or has not", || {
+        backup.err().contains("waiting for") || backup.err().contains("nothing is")
+    });
+    sandbox.open_gate("command");
+    assert_eq!(backup.wait().ok(), "written\n");
+}

@@ -18,6 +18,7 @@ use crate::policy::seats::Seats;
 use crate::pool::connection::Connection;
 use crate::pool::driver::Transaction;
 use crate::pool::ending::{self, Cause, Fate};
+use crate::pool::store::files::live_command;
 use crate::pool::store::header::Header;
 use crate::sys::clock::Moment;
 use crate::sys::process::{detach, may_signal};
@@ -109,7 +110,7 @@ fn look(connection: &mut Connection, time_limit: Duration) -> Result<Vec<Look>> 
         let root = files.root_process(entry);
         Look {
             id: entry.id,
-            measurement: root.and_then(|root| reader.read(root)),
+            measurement: root.or_else(|| live_command(entry)).and_then(|root| reader.read(root)),
             may_be_ended: root.is_some_and(may_signal),
         }
     };

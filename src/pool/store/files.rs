@@ -8,7 +8,7 @@ use anyhow::{Context, Result, bail};
 use super::table::TableFile;
 use super::tickets::Tickets;
 use super::wake::Waker;
-use crate::host::process::upload_pack_above;
+use crate::host::process::{self, upload_pack_above};
 use crate::policy::entry::{Entry, State};
 use crate::sys::folder::Folder;
 
@@ -33,13 +33,20 @@ fn unusable(path: &Path) -> String {
     format!("cannot use {}", path.display())
 }
 
+/// The process of a command that still runs, with or without its lock. One such as `sudo` or `ssh` closes every
+/// descriptor that it does not know. Any account of the pool could forge this answer, so never signal that process.
+pub fn live_command(entry: &Entry) -> Option<u32> {
+    let is_the_same = entry.birth.is_some() && process::birth(entry.pid) == entry.birth;
+    is_the_same.then_some(entry.pid)
+}
+
 /// Asks the kernel whether an entry's process lives.
 pub fn is_alive(entry: &Entry, tickets: &Tickets, folder: &Folder) -> io::Result<bool> {
     if entry.state == State::Ended {
         return Ok(false);
     }
     if entry.holds_lock() {
-        return Ok(tickets.holder(entry.pool, entry.id)?.is_some());
+        return Ok(tickets.holder(entry.pool, entry.id)?.is_some() || live_command(entry).is_some());
     }
     Ok(Waker::open(folder, entry.id)?.is_some())
 }
