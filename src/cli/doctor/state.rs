@@ -40,7 +40,7 @@ pub fn folder(findings: &mut Findings, setup: &Setup) {
     }
     if setup.is_private() && logout_clears_shared_memory() {
         let text = format!(
-            "unless RemoveIPC=no, logind deletes {} at this account's last logout, which resets the counters",
+            "unless RemoveIPC=no, logind deletes {} at this account's last logout, which resets the counters and budgets",
             path.display()
         );
         findings
