@@ -38,6 +38,8 @@ if [ "$1" -eq 0 ]; then
     # This fails, and so stops the removal, while a server would break without the package.
     /usr/bin/git-throttle disable --for-uninstall || exit 1
     /usr/bin/git-throttle install-shims --remove /usr/libexec/git-throttle
+    # rpm warns if a folder of the package has gone already.
+    mkdir -p /usr/libexec/git-throttle
 fi
 
 %files
