@@ -38,8 +38,6 @@ if [ "$1" -eq 0 ]; then
     # This fails, and so stops the removal, while a server would break without the package.
     /usr/bin/git-throttle disable --for-uninstall || exit 1
     /usr/bin/git-throttle install-shims --remove /usr/libexec/git-throttle
-    # rpm warns if a folder of the package has gone already.
-    mkdir -p /usr/libexec/git-throttle
 fi
 
 %files
@@ -47,7 +45,8 @@ fi
 %dir /etc/git-throttle/conf.d
 %config(noreplace) /etc/git-throttle/config.toml
 /usr/bin/git-throttle
-/usr/libexec/git-throttle
+# The scripts above make and remove the shims.
+%ghost /usr/libexec/git-throttle
 /usr/share/bash-completion/completions/git-throttle
 /usr/share/fish/vendor_completions.d/git-throttle.fish
 /usr/share/git-throttle
