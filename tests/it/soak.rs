@@ -115,7 +115,7 @@ impl Soak {
 }
 
 #[test]
-#[ignore = "takes most of an hour"]
+#[ignore = "takes half an hour"]
 fn soak() {
     let wanted = std::env::var("SOAK_ADMISSIONS").map_or(1_000_000, |number| number.parse().unwrap());
     let (soak, started, mut changes) = (&Soak::new(), Instant::now(), 0);
