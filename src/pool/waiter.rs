@@ -4,6 +4,7 @@
 //! the table is replaced under it, so all that it must remember is in the waiter's [`WaitPhase`].
 
 use std::io;
+use std::num::NonZeroU32;
 use std::os::fd::OwnedFd;
 use std::os::unix::process::parent_id;
 use std::time::{Duration, Instant};
@@ -104,6 +105,8 @@ pub struct Waiter<'a> {
     pub is_metered: bool,
     /// What would have kept it waiting or refused it, if the mode were not `observe`.
     pub spared: Option<Decision>,
+    /// For its entry. It is read before the table is locked, since `/proc` can be slow.
+    birth: Option<NonZeroU32>,
     pub notes: Notes,
     /// 0 until it has had an entry.
     id: u64,
@@ -130,6 +133,7 @@ impl<'a> Waiter<'a> {
             standing: Standing::default(),
             is_metered: false,
             spared: None,
+            birth: if request.operation.way == Way::Run { process::birth("self") } else { None },
             notes,
             id: 0,
             is_lowered: false,
@@ -329,7 +333,7 @@ impl<'a> Waiter<'a> {
             client: operation.client_key(),
             repo: operation.repo_key(),
             pid: std::process::id(),
-            birth: if operation.way == Way::Run { process::birth("self") } else { None },
+            birth: self.birth,
             cost_key: if self.pool == Pool::Cache { 0 } else { operation.cost_key() },
             ..Entry::new(self.id, self.pool, State::Waiting, transaction.now)
         })
