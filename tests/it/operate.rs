@@ -206,7 +206,7 @@ fn storm_compares_real_clones_and_a_small_fetch_in_a_scratch_pool() {
         table.lines().find_map(|line| line.strip_prefix(row)?.split_whitespace().nth(4)?.parse::<u32>().ok())
     };
     assert!(packs("throttled").is_some_and(|packs| packs <= 1), "{table}");
-    has(&table, "(most 3)");
+    has(table.lines().find(|line| line.starts_with("plain git")).unwrap(), "(most 3)");
     assert_eq!(sandbox.packs_built(), 6);
     has(&table, "small fetch\n");
     assert!(table.lines().any(|line| line.starts_with("plain git") && line.ends_with(" ms")), "{table}");

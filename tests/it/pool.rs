@@ -65,6 +65,18 @@ fn an_arrival_that_lets_the_watcher_in_takes_over_the_watch_at_once() {
     has(read(sandbox.path("trace")).lines().next().unwrap(), "pidfd");
 }
 
+#[test]
+fn a_script_that_reuses_low_descriptors_keeps_its_ticket() {
+    let sandbox = Sandbox::new(&fixed(1));
+    let job = sandbox
+        .throttle(&["run", "--", "sh", "-c", "exec 3>&- 4>&- 5>&- 6>&- 7>&- 8>&- 9>&-; echo in; cat"])
+        .start();
+    job.await_in();
+    assert_eq!(sandbox.count("hosting", "running"), 1);
+    // Only a holder that still has its lock can be cancelled.
+    sandbox.throttle(&["cancel", "--client", "*"]).ok();
+}
+
 /// It closes the ticket's descriptor, as `sudo` and `ssh` do.
 const CLOSE_ALL: &str = r#"for fd in $(seq 3 64); do eval "exec $fd>&-"; done"#;
 
@@ -77,6 +89,9 @@ fn a_command_that_closes_its_descriptors_keeps_its_ticket_to_its_end() {
         job.await_in();
         assert_eq!((sandbox.count("hosting", "running"), job.err().as_str()), (1, "nested\n"));
         assert_eq!(sandbox.count("hosting", "admitted"), 1);
+        let cancel = sandbox.throttle(&["cancel", "--client", "*"]).finish();
+        assert_eq!(cancel.code, 1);
+        has(&cancel.out, "out of reach");
         let waiter = sandbox.waiter();
         assert!(!waiter.is_in());
         job.finish();
