@@ -142,7 +142,7 @@ impl<'a> Builder<'a> {
         fd::let_go(&[fd::STDERR]);
         if let Some(seeding) = seeding {
             runner.start_afresh();
-            seeding.renew(runner, part)?;
+            seeding.finish(runner, part)?;
         }
         Ok(self.store.bounds().sweep_if_due()?)
     }

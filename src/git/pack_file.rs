@@ -1,13 +1,19 @@
 //! Git's packs and their indexes, as far as it takes to copy objects from one pack to another.
 
-use std::io::{self, Read};
+use std::fmt;
+use std::io::{self, Write};
+use std::ops::Deref;
 
 use anyhow::{Context, Result, ensure};
+use flate2::bufread::ZlibDecoder;
+use serde::{Deserialize, Serialize};
 use sha1::Sha1;
 use sha2::Sha256;
 use sha2::digest::DynDigest;
 
 pub const HEADER_BYTES: usize = 12;
+/// The types of whole objects, which are numbered from 1.
+const TYPES: [&str; 4] = ["commit", "tree", "blob", "tag"];
 const OFFSET_DELTA: u8 = 6;
 const ID_DELTA: u8 = 7;
 /// In each byte of a number, this bit says that another follows.
@@ -45,45 +51,87 @@ pub fn header(count: u32) -> Vec<u8> {
     [*b"PACK", 2_u32.to_be_bytes(), count.to_be_bytes()].concat()
 }
 
+/// An object's id, of either hash.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Id {
+    bytes: [u8; 32],
+    length: u8,
+}
+
+impl Id {
+    fn of(id: &[u8]) -> Self {
+        let mut bytes = [0; 32];
+        bytes[..id.len()].copy_from_slice(id);
+        Self { bytes, length: id.len() as u8 }
+    }
+
+    pub fn parse(text: impl AsRef<[u8]>) -> Option<Self> {
+        let hash =
+            [Hash::Sha1, Hash::Sha256].into_iter().find(|hash| 2 * hash.bytes() == text.as_ref().len())?;
+        let mut bytes = [0; 32];
+        hex::decode_to_slice(text, &mut bytes[..hash.bytes()]).ok()?;
+        Some(Self { bytes, length: hash.bytes() as u8 })
+    }
+}
+
+impl Deref for Id {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        &self.bytes[..self.length.into()]
+    }
+}
+
+impl fmt::Display for Id {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        out.write_str(&hex::encode(&**self))
+    }
+}
+
 /// Where a delta finds its base.
-pub enum Base<'a> {
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Base {
     /// This many bytes before the delta.
-    Back(u64),
-    Id(&'a [u8]),
+    Back(usize),
+    Id(Id),
 }
 
-/// What comes before the compressed data of an object that is a delta against an earlier one.
+/// What comes before the compressed data of an object.
 #[derive(Debug, PartialEq)]
-pub struct DeltaHead {
-    type_and_size: Vec<u8>,
-    pub distance: u64,
-    pub length: u64,
+pub struct Head<'a> {
+    type_and_size: &'a [u8],
+    /// `None` if the object is stored whole.
+    pub base: Option<Base>,
+    pub length: usize,
 }
 
-impl DeltaHead {
-    /// Reads the start of an object. `None` if it is stored whole.
-    pub fn read(pack: &mut impl Read) -> io::Result<Option<Self>> {
-        let type_and_size = read_number(pack)?;
-        match type_and_size[0] >> 4 & 7 {
-            OFFSET_DELTA => {}
-            ID_DELTA => return Err(io::ErrorKind::InvalidData.into()),
-            _ => return Ok(None),
-        }
-        let digits = read_number(pack)?;
-        let mut distance = u64::from(digits[0] & !MORE);
-        for digit in &digits[1..] {
-            distance = (distance + 1) << 7 | u64::from(digit & !MORE);
-        }
-        Ok(Some(Self { length: (type_and_size.len() + digits.len()) as u64, type_and_size, distance }))
+impl<'a> Head<'a> {
+    /// Reads the object that `bytes` start with.
+    pub fn parse(bytes: &'a [u8], hash: Hash) -> Option<Self> {
+        let type_and_size = number_at_start(bytes)?;
+        let rest = &bytes[type_and_size.len()..];
+        let (base, base_length) = match type_and_size[0] >> 4 & 7 {
+            OFFSET_DELTA => {
+                let digits = number_at_start(rest)?;
+                let mut distance = u64::from(digits[0] & !MORE);
+                for digit in &digits[1..] {
+                    distance = (distance + 1) << 7 | u64::from(digit & !MORE);
+                }
+                (Some(Base::Back(distance.try_into().ok()?)), digits.len())
+            }
+            ID_DELTA => (Some(Base::Id(Id::of(rest.get(..hash.bytes())?))), hash.bytes()),
+            _ => (None, 0),
+        };
+        Some(Self { type_and_size, base, length: type_and_size.len() + base_length })
     }
 
     /// The head of the same delta, with its base in another place.
     pub fn with_base(&self, base: Base) -> Vec<u8> {
-        let mut head = self.type_and_size.clone();
+        let mut head = self.type_and_size.to_vec();
         match base {
             Base::Id(id) => {
                 head[0] |= ID_DELTA << 4;
-                head.extend(id);
+                head.extend(&*id);
             }
             Base::Back(mut distance) => {
                 let mut digits = vec![distance as u8 & !MORE];
@@ -96,30 +144,62 @@ impl DeltaHead {
         }
         head
     }
+
+    /// What git hashes before the content of a whole object. `None` for a delta.
+    fn preamble(&self) -> Option<String> {
+        let (first, rest) = self.type_and_size.split_first()?;
+        let name = TYPES.get(usize::from(first >> 4 & 7).checked_sub(1)?)?;
+        let high = rest.iter().rev().fold(0, |high, digit| high << 7 | u64::from(digit & !MORE));
+        Some(format!("{name} {}\0", high << 4 | u64::from(first & 15)))
+    }
 }
 
-fn read_number(pack: &mut impl Read) -> io::Result<Vec<u8>> {
-    let mut digits = Vec::new();
-    while digits.len() < 9 {
-        let mut digit = [0];
-        pack.read_exact(&mut digit)?;
-        digits.push(digit[0]);
-        if digit[0] & MORE == 0 {
-            return Ok(digits);
-        }
+fn number_at_start(bytes: &[u8]) -> Option<&[u8]> {
+    let last = bytes.iter().take(9).position(|digit| digit & MORE == 0)?;
+    Some(&bytes[..=last])
+}
+
+struct Hashing(Box<dyn DynDigest>);
+
+impl Write for Hashing {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0.update(bytes);
+        Ok(bytes.len())
     }
-    Err(io::ErrorKind::InvalidData.into())
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+/// Of the objects that lie end to end in `bytes`, those that are stored whole: the id of each, and its bytes.
+pub fn whole_objects(mut bytes: &[u8], hash: Hash) -> Result<Vec<(Id, &[u8])>> {
+    let mut objects = Vec::new();
+    while !bytes.is_empty() {
+        let head = Head::parse(bytes, hash).context("the pack is cut short")?;
+        let preamble = head.preamble();
+        let mut hashing = Hashing(hash.hasher());
+        hashing.0.update(preamble.as_deref().unwrap_or_default().as_bytes());
+        let mut content = ZlibDecoder::new(&bytes[head.length..]);
+        io::copy(&mut content, &mut hashing)?;
+        let (object, rest) = bytes.split_at(head.length + content.total_in() as usize);
+        if preamble.is_some() {
+            objects.push((Id::of(&hashing.0.finalize()), object));
+        }
+        bytes = rest;
+    }
+    Ok(objects)
 }
 
 /// An index of version 2. An object's position is its place among the sorted ids.
-pub struct Index {
-    bytes: Vec<u8>,
+pub struct Index<Bytes> {
+    bytes: Bytes,
     hash: Hash,
     count: usize,
 }
 
-impl Index {
-    pub fn parse(bytes: Vec<u8>, hash: Hash) -> Result<Self> {
+impl<Bytes: Deref<Target = [u8]>> Index<Bytes> {
+    pub fn parse(bytes: Bytes, hash: Hash) -> Result<Self> {
         ensure!(bytes.starts_with(INDEX_START) && bytes.len() >= FAN_OUT_END, "it is no pack index");
         let mut index = Self { bytes, hash, count: 0 };
         index.count = index.ids_up_to(u8::MAX);
@@ -144,7 +224,11 @@ impl Index {
         self.count
     }
 
-    pub fn id(&self, position: usize) -> &[u8] {
+    pub fn id(&self, position: usize) -> Id {
+        Id::of(self.id_bytes(position))
+    }
+
+    fn id_bytes(&self, position: usize) -> &[u8] {
         &self.bytes[FAN_OUT_END + position * self.hash.bytes()..][..self.hash.bytes()]
     }
 
@@ -154,7 +238,7 @@ impl Index {
         let mut high = self.ids_up_to(first_byte).min(self.count);
         while low < high {
             let middle = low.midpoint(high);
-            match self.id(middle).cmp(id) {
+            match self.id_bytes(middle).cmp(id) {
                 std::cmp::Ordering::Less => low = middle + 1,
                 std::cmp::Ordering::Equal => return Some(middle),
                 std::cmp::Ordering::Greater => high = middle,
@@ -186,13 +270,35 @@ mod tests {
 
     #[test]
     fn a_delta_keeps_its_size_when_its_base_moves() {
-        let head = DeltaHead::read(&mut &[0xe5, 0x03, 0x80, 0x00][..]).unwrap().unwrap();
-        assert_eq!((head.distance, head.length), (128, 4));
-        for distance in [1, 127, 128, 16_511, 16_512, 5 << 30] {
-            let moved = DeltaHead::read(&mut &head.with_base(Base::Back(distance))[..]).unwrap().unwrap();
-            assert_eq!((moved.distance, &moved.type_and_size), (distance, &head.type_and_size));
+        let head = Head::parse(&[0xe5, 0x03, 0x80, 0x00], Hash::Sha1).unwrap();
+        assert_eq!((head.base, head.length), (Some(Base::Back(128)), 4));
+        let bases = [1, 127, 128, 16_511, 16_512, 5 << 30].map(Base::Back);
+        for base in bases.into_iter().chain([Base::Id(Id::of(&[9; 20]))]) {
+            let bytes = head.with_base(base);
+            let moved = Head::parse(&bytes, Hash::Sha1).unwrap();
+            assert_eq!((moved.base, moved.length), (Some(base), bytes.len()));
+            assert_eq!((bytes[0] & 0x8f, bytes[1]), (0x85, 0x03));
         }
-        assert_eq!(head.with_base(Base::Id(&[9, 9])), [0xf5, 0x03, 9, 9]);
+    }
+
+    #[test]
+    fn whole_objects_get_gits_ids_and_deltas_none() {
+        let packed = |head: &[u8], content: &[u8]| {
+            let mut encoder = flate2::write::ZlibEncoder::new(head.to_vec(), Default::default());
+            encoder.write_all(content).unwrap();
+            encoder.finish().unwrap()
+        };
+        let (file, tree) = (packed(&[0x36], b"hello\n"), packed(&[0x20], b""));
+        let bytes = [&file[..], &packed(&[0x63, 9], b"abc"), &tree].concat();
+        let id = |text: &str| Id::parse(text).unwrap();
+        assert_eq!(
+            whole_objects(&bytes, Hash::Sha1).unwrap(),
+            [
+                (id("ce013625030ba8dba906f756967f9e9ca394464a"), &file[..]),
+                (id("4b825dc642cb6eb9a060e54bf8d69288fbee4904"), &tree[..])
+            ]
+        );
+        assert!(whole_objects(&bytes[..bytes.len() - 1], Hash::Sha1).is_err());
     }
 
     #[test]

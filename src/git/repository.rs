@@ -10,6 +10,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use bytemuck::{Pod, Zeroable};
+use serde::{Deserialize, Serialize};
 
 use crate::host::accounts::Accounts;
 use crate::sys::clock::file_age;
@@ -84,7 +85,7 @@ fn packs_in(objects: &Path) -> impl Iterator<Item = (PathBuf, fs::Metadata)> + u
 }
 
 /// The packs that the repository in the current folder had at one moment.
-#[derive(Clone, Copy, PartialEq, Pod, Zeroable)]
+#[derive(Clone, Copy, PartialEq, Pod, Zeroable, Serialize, Deserialize)]
 #[repr(C)]
 pub struct PackStamp {
     /// When the last of them was changed, in nanoseconds since 1970.

@@ -113,9 +113,10 @@ impl Folder {
         Self { handle, path, mode: SHARED }
     }
 
-    /// Visits the folder `name` in this one, as [`Folder::visit`] does.
+    /// Visits the folder `name` in this one, as [`Folder::visit`] does. New files there are as open as those here.
     pub fn folder(&self, name: &str) -> Option<Self> {
-        Some(Self::visit(self.file(name, OFlag::O_DIRECTORY).ok()?, self.path.join(name)))
+        let handle = self.file(name, OFlag::O_DIRECTORY).ok()?;
+        Some(Self { handle, path: self.path.join(name), mode: self.mode })
     }
 
     /// The folders in this one that are called `prefix`, their owner's number and `suffix`, and that we can enter.

@@ -41,6 +41,7 @@ mod robots;
 mod root;
 mod seeds;
 mod seeds_exact;
+mod seeds_reuse;
 mod shell;
 mod shim;
 mod simulate;

@@ -5,15 +5,17 @@ use std::fs;
 use crate::cache::{config, files};
 use crate::support::*;
 
-/// Stands in for git below `upload-pack`. It notes each pack, and makes all but remainders heavy.
+/// Stands in for git below `upload-pack`. It makes all packs but remainders heavy. It notes each pack, how many objects
+/// each remainder has, and how many wants each listing starts from.
 const GIT: &str = r#"case "$*" in
         *pack-objects*--revs*--stdout*) kind=scratch ;;
         *pack-objects*--stdout*) kind=remainder ;;
         *pack-objects*) kind=seed ;;
+        *rev-list*--objects-edge*) grep -vc '\^' /dev/stdin >> $HOME/listed; exec REAL "$@" ;;
         *) exec REAL "$@" ;;
     esac
     echo $kind >> $HOME/built
-    [ $kind != remainder ] || COST=${REMAINDER_COST:-0}
+    [ $kind != remainder ] || { COST=${REMAINDER_COST:-0}; grep -vc '^-' /dev/stdin >> $HOME/compressed; }
     until read -r _ _ _ _ _ _ _ _ _ _ _ _ _ user system _ < /proc/$$/stat && [ $((user + system)) -ge ${COST:-11} ]; do :; done
     eval "${DURING:-}"
     exec REAL "$@""#;
@@ -86,7 +88,7 @@ pub fn heavy(sandbox: &Sandbox) -> usize {
     built(sandbox, "seed") + built(sandbox, "scratch")
 }
 
-fn push(sandbox: &Sandbox, change: &str, branch: &str) {
+pub fn push(sandbox: &Sandbox, change: &str, branch: &str) {
     sandbox.sh(&format!("cd work; {change}; git add .; git commit -qm next; git push -qf ../repo.git HEAD:refs/heads/{branch}")).ok();
 }
 
@@ -271,7 +273,9 @@ fn a_seed_is_renewed_once_its_remainders_have_cost_as_much_as_it_did() {
         compare(&sandbox, "export COST=50", &fetch(options, "main"));
         let made = |remainder_cost: u32| {
             push(&sandbox, "echo more >> d0/f4", "main");
-            compare(&sandbox, &format!("export REMAINDER_COST={remainder_cost}"), &fetch(options, "main"));
+            // As when requests for other branches keep pushing the last remainder out.
+            let prefix = format!("rm -f ./*cache/*/*.seed/remainder; export REMAINDER_COST={remainder_cost}");
+            compare(&sandbox, &prefix, &fetch(options, "main"));
             sandbox.json("cache")["seeds_made"].take()
         };
         assert_eq!([20, 70, 0].map(made), [1, 2, 2]);
@@ -291,6 +295,7 @@ fn new_files_that_are_alike_are_still_sent_as_deltas() {
 #[test]
 fn no_seed_is_left_by_a_small_pack_or_under_an_operators_hook() {
     let sandbox = usual("");
+    sandbox.sh("git -C repo.git repack -qad").ok();
     compare(&sandbox, "export COST=0", &fetch("--depth 1", "main"));
     compare(&sandbox, "export COST=0", &fetch("--depth 1", &commit(&sandbox, 1)));
     assert_eq!(built(&sandbox, "seed"), 1);

@@ -2,20 +2,20 @@
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
-use std::io::{self, BufRead, BufReader};
+use std::io;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, ensure};
+use memmap2::Mmap;
 use nix::fcntl::{AT_FDCWD, OFlag};
 use nix::sys::stat::{UtimensatFlags, utimensat};
 use nix::sys::time::TimeSpec;
 use serde::{Deserialize, Serialize};
 
-use crate::cache::frames::MOST_DATA;
 use crate::config::CacheSettings;
-use crate::git::pack_file::{Hash, Index};
+use crate::git::pack_file::{self, Hash};
 use crate::sys::clock::file_age;
 use crate::sys::folder::Folder;
 
@@ -24,6 +24,8 @@ pub const MANIFEST: &str = "manifest.json";
 /// A file with no data. Its length counts the milliseconds of CPU time that packs have spent on what the seed lacked.
 pub const MISSED: &str = "missed";
 pub const VERSION: u32 = 2;
+
+pub type Index = pack_file::Index<Mmap>;
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub struct Manifest {
@@ -75,15 +77,13 @@ pub fn is_fresh(path: &Path, settings: &CacheSettings) -> bool {
     made_at(path).zip(settings.seed_max_age).is_some_and(|(made, most)| file_age(made) < most)
 }
 
-pub fn checksum(file: File) -> io::Result<u32> {
-    let mut hasher = crc32fast::Hasher::new();
-    let mut file = BufReader::with_capacity(MOST_DATA, file);
-    while let bytes @ [_, ..] = file.fill_buf()? {
-        hasher.update(bytes);
-        let length = bytes.len();
-        file.consume(length);
+pub fn map(file: &File) -> io::Result<Mmap> {
+    // SAFETY: a seed's files are written once. Should one be changed all the same, its checksum shows that. Should it be
+    // cut short, only the builder dies, and its fetch tries again.
+    #[allow(unsafe_code)]
+    unsafe {
+        Mmap::map(file)
     }
-    Ok(hasher.finalize())
 }
 
 /// Opens a `file` in the `pack/` of the seed called `name`. In a shared cache, another account may have chosen both names.
@@ -105,19 +105,22 @@ impl Seed {
         found.map(|(name, &checksum)| (name.as_str(), checksum)).context("the seed is damaged")
     }
 
-    pub fn index(&self, cache: &Folder, hash: Hash) -> Result<Index> {
-        let (name, checksum) = self.file(".idx")?;
-        let mut bytes = Vec::new();
-        io::Read::read_to_end(&mut open_file(cache, &self.name, name)?, &mut bytes)?;
+    /// The content of the file with this `ending`, if that is as it was written.
+    pub fn read(&self, cache: &Folder, ending: &str) -> Result<Mmap> {
+        let (name, checksum) = self.file(ending)?;
+        let bytes = map(&open_file(cache, &self.name, name)?)?;
         ensure!(crc32fast::hash(&bytes) == checksum, "the seed is damaged");
-        Index::parse(bytes, hash)
+        Ok(bytes)
+    }
+
+    /// If the index is damaged, the seed is removed.
+    pub fn index(&self, cache: &Folder, hash: Hash) -> Option<Index> {
+        let index = self.read(cache, ".idx").and_then(|bytes| Index::parse(bytes, hash));
+        index.inspect_err(|_| self.discard(cache)).ok()
     }
 
     pub fn is_intact(&self, cache: &Folder) -> bool {
-        self.manifest.checksums.iter().all(|(name, &expected)| {
-            open_file(cache, &self.name, name)
-                .is_ok_and(|file| checksum(file).is_ok_and(|found| found == expected))
-        })
+        self.manifest.checksums.keys().all(|name| self.read(cache, name).is_ok())
     }
 
     /// Adds to the CPU time that has gone on what the seed lacks. Returns true, and counts from 0 again, once the total

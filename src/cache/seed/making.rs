@@ -107,6 +107,10 @@ impl<'a> Draft<'a> {
         self.run(runner, self.git(&["multi-pack-index", "write"]), b"")
     }
 
+    pub fn add_file(&self, name: &str, content: &[u8]) -> Result<()> {
+        Ok(fs::write(self.path.join("pack").join(name), content)?)
+    }
+
     /// Gives the draft the `name` of a slot, in place of whatever is there.
     pub fn publish(self, name: &str, hash: Hash, cost: BuildCost, reach: Option<Reach>) -> Result<()> {
         let mode = self.path.metadata()?.mode() & 0o7777;
@@ -114,11 +118,12 @@ impl<'a> Draft<'a> {
         let mut objects = None;
         for file in fs::read_dir(self.path.join("pack"))? {
             let path = file?.path();
+            let bytes = folder::map(&File::open(&path)?)?;
             if path.extension() == Some(OsStr::new("idx")) {
-                objects = Some(Index::parse(fs::read(&path)?, hash)?.count() as u64);
+                objects = Some(Index::parse(&bytes[..], hash)?.count() as u64);
             }
             let name = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
-            checksums.insert(name, folder::checksum(File::open(&path)?)?);
+            checksums.insert(name, crc32fast::hash(&bytes));
             fs::set_permissions(&path, Permissions::from_mode(mode & 0o660))?;
         }
         let objects = objects.context("git has written no index")?;

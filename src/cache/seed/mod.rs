@@ -5,7 +5,10 @@
 
 mod folder;
 mod join;
+mod known;
+mod listing;
 mod making;
+mod remainder;
 mod wanted;
 
 use std::cmp::Reverse;
@@ -16,8 +19,11 @@ use anyhow::{Context, Result};
 use self::folder::{BuildCost, Reach, Seed};
 pub use self::folder::{ENDING, is_fresh, open_file};
 use self::join::{DamagedSeed, Join};
+use self::known::Known;
+use self::listing::Listing;
 use self::making::Draft;
-use self::wanted::{Listing, Wanted, lines};
+use self::remainder::Remainder;
+use self::wanted::{Wanted, lines, parse_ids};
 use super::contents::note_paths_of_seeds;
 use super::flight::{Flight, Lead, Role};
 use super::key::{Key, Recipe, repository_prefix};
@@ -25,13 +31,14 @@ use super::part::Part;
 use super::runner::Runner;
 use super::store::Store;
 use super::tally::{Counter, Tally};
-use crate::git::pack_file::{Hash, Index};
+use crate::git::pack_file::{Hash, Id};
 use crate::git::repository;
 use crate::history::CacheResult;
-use crate::policy::level::SMALL_CPU;
 use crate::sys::folder::is_unlinked;
 use crate::sys::process::children_cpu;
 
+/// A pack that costs git less than this gains too little from a seed.
+const LEAST_SEEDED_CPU: Duration = Duration::from_millis(40);
 /// Branches that differ much each need a seed of their own.
 const SLOTS: usize = 4;
 /// Once a seed's history has turned out not to be wanted, the next leaves out this many of the newest commits.
@@ -105,7 +112,7 @@ impl Seeds<'_> {
 
     /// Notes what it has cost git to build a pack of this kind from scratch.
     pub fn note_cost(&self, cpu: Duration) {
-        self.tally.set(Counter::Small(self.key), (cpu < SMALL_CPU).into());
+        self.tally.set(Counter::Small(self.key), (cpu < LEAST_SEEDED_CPU).into());
     }
 }
 
@@ -123,15 +130,49 @@ pub struct Seeding<'a> {
     listing: Option<Listing>,
     /// The margin for a new seed of a history.
     margin: u32,
-    /// The seed that the pack came from, if that seed is due to be renewed.
-    worn: Option<Seed>,
+    /// The seed that the pack came from and the remainder, and whether that seed is due to be renewed.
+    used: Option<(Seed, Remainder)>,
+    is_worn: bool,
 }
 
 impl<'a> Seeding<'a> {
     pub fn new(seeds: Seeds<'a>, recipe: &'a Recipe<'a>, runner: &mut Runner) -> Result<Self> {
-        let wanted = Wanted::of(recipe)?;
-        let listing = if wanted.is_history(runner)? { None } else { Some(wanted.everything(runner)?) };
-        Ok(Self { seeds, recipe, hash: recipe.request.shape.hash, wanted, listing, margin: 0, worn: None })
+        let (hash, wanted) = (recipe.request.shape.hash, Wanted::of(recipe)?);
+        let mut seeding =
+            Self { seeds, recipe, hash, wanted, listing: None, margin: 0, used: None, is_worn: false };
+        seeding.listing = seeding.list_with_a_seed(runner)?;
+        if seeding.listing.is_none() && !seeding.wanted.check_for_history(runner)? {
+            seeding.listing = Some(seeding.wanted.list(runner, &seeding.wanted.wants, &[])?);
+        }
+        if let Some(listing) = &mut seeding.listing {
+            seeding.wanted.add_tags(runner, listing, |_| false)?;
+        }
+        Ok(seeding)
+    }
+
+    fn repository(&self) -> String {
+        repository_prefix(&self.recipe.folder)
+    }
+
+    /// If a seed knows what most of the wants lead to, git lists only the others.
+    fn list_with_a_seed(&self, runner: &mut Runner) -> Result<Option<Listing>> {
+        let cache = &self.seeds.store.folder;
+        let resolve = |seed: Seed| {
+            let (known, index) = (Known::of(&seed, cache)?, seed.index(cache, self.hash)?);
+            let mut others = self.wanted.wants.clone();
+            let is_reached = known.resolve(&index, &self.wanted, &self.repository(), &mut others)?;
+            (others.len() * 2 <= self.wanted.wants.len()).then_some((index, is_reached, others))
+        };
+        let Some((index, is_reached, others)) = self.seeds.all().into_iter().find_map(resolve) else {
+            return Ok(None);
+        };
+        let mut listing = self.wanted.list(runner, &others, &[])?;
+        listing
+            .objects
+            .retain(|object| index.position(&object.id).is_none_or(|position| !is_reached[position]));
+        let reached = (0..index.count()).filter(|&position| is_reached[position]);
+        listing.objects.extend(reached.map(|position| index.id(position).into()));
+        Ok(Some(listing))
     }
 
     /// Writes the pack into the empty `part`, and says whether an earlier seed has helped. `None` if git must build it
@@ -147,9 +188,9 @@ impl<'a> Seeding<'a> {
             let seen = self.seeds.all();
             let newest = seen.first().map(|seed| seed.manifest.checksums.clone());
             let mut parent = None;
-            if let Some(join) = self.plan(runner, seen)? {
+            if let Some(mut join) = self.plan(runner, seen)? {
                 let cpu_before = children_cpu();
-                if self.write(runner, part, &join)? {
+                if self.write(runner, part, &mut join)? {
                     self.note_use(runner, join, children_cpu() - cpu_before);
                     return Ok(Some(CacheResult::Seeded));
                 }
@@ -177,24 +218,17 @@ impl<'a> Seeding<'a> {
                 return Ok(None);
             }
             let own = Seed::open(&self.seeds.store.folder, name.clone());
-            let Some(join) = self.plan(runner, own.into_iter().collect())? else { return Ok(None) };
+            let Some(mut join) = self.plan(runner, own.into_iter().collect())? else { return Ok(None) };
             let BuildCost { to_make, from_scratch } = join.seed.manifest.cost;
             let result = if to_make * 2 <= from_scratch { CacheResult::Seeded } else { CacheResult::Miss };
-            return Ok(self.write(runner, part, &join)?.then_some(result));
+            let is_written = self.write(runner, part, &mut join)?;
+            self.used = Some((join.seed, join.remainder));
+            return Ok(is_written.then_some(result));
         }
     }
 
     fn is_worth_a_seed(&self, has_parent: bool) -> bool {
         !self.seeds.store.is_too_large(self.seeds.key) && (has_parent || !self.seeds.is_of_a_small_kind())
-    }
-
-    fn index(&self, seed: &Seed) -> Option<Index> {
-        let cache = &self.seeds.store.folder;
-        let index = seed.index(cache, self.hash);
-        if index.is_err() {
-            seed.discard(cache);
-        }
-        index.ok()
     }
 
     fn plan(&mut self, runner: &mut Runner, seeds: Vec<Seed>) -> Result<Option<Join>> {
@@ -208,20 +242,17 @@ impl<'a> Seeding<'a> {
     fn plan_with_the_nearest(&self, listing: &Listing, seeds: Vec<Seed>) -> Option<Join> {
         let cache = &self.seeds.store.folder;
         let compared = seeds.into_iter().filter_map(|seed| {
-            let index = self.index(&seed)?;
-            let lacking = listing.objects.iter().filter(|object| !index.has(&object.id)).count();
-            Some((lacking, seed, index))
+            let index = seed.index(cache, self.hash)?;
+            let positions: Vec<Option<usize>> =
+                listing.objects.iter().map(|object| index.position(&object.id)).collect();
+            let lacking = positions.iter().filter(|position| position.is_none()).count();
+            Some((lacking, seed, index, positions))
         });
-        let (lacking, seed, index) = compared.min_by_key(|&(lacking, ..)| lacking)?;
+        let (lacking, seed, index, positions) = compared.min_by_key(|&(lacking, ..)| lacking)?;
         if lacking * 2 > listing.objects.len() {
             return None;
         }
-        let name = seed.name.clone();
-        let join = Join::with_some_of(cache, seed, &index, self.hash, listing);
-        if join.is_err() {
-            cache.remove_tree(&name);
-        }
-        join.ok()
+        Join::with_some_of(cache, seed, &index, self.hash, listing, &positions)
     }
 
     /// All of the seed must be wanted, or deleted, hidden or another fork's objects would be sent.
@@ -229,24 +260,23 @@ impl<'a> Seeding<'a> {
         seeds.sort_by_key(|seed| Reverse(seed.manifest.objects));
         for seed in seeds {
             let Some(reach) = &seed.manifest.history else { continue };
-            let is_ours = reach.maker == repository_prefix(&self.recipe.folder);
-            if !self.wanted.reaches(runner, &reach.tips)
-                || !is_ours && !Wanted::has_all_of(runner, &reach.tips)
-            {
+            let Ok(tips) = parse_ids(&reach.tips) else { continue };
+            let is_ours = reach.maker == self.repository();
+            if !self.wanted.reaches(runner, &tips) || !is_ours && !Wanted::has_all_of(runner, &tips) {
                 self.margin =
                     self.margin.max(FIRST_MARGIN).max(reach.margin.saturating_mul(4).min(u32::MAX / 4));
                 continue;
             }
-            let Some(index) = self.index(&seed) else { continue };
+            let Some(index) = seed.index(&self.seeds.store.folder, self.hash) else { continue };
             self.margin = reach.margin;
-            let remainder = self.wanted.beyond(runner, &reach.tips, |id| index.has(id))?;
-            return Ok(Join::with_all_of(&self.seeds.store.folder, seed, self.hash, remainder).ok());
+            let rest = self.wanted.beyond(runner, &tips, |id| index.has(id))?;
+            return Ok(Join::with_all_of(&self.seeds.store.folder, seed, self.hash, &rest));
         }
         Ok(None)
     }
 
     /// If it returns false, `part` is empty again.
-    fn write(&self, runner: &mut Runner, part: &mut Part, join: &Join) -> Result<bool> {
+    fn write(&self, runner: &mut Runner, part: &mut Part, join: &mut Join) -> Result<bool> {
         let is_written = match join.write(runner, part) {
             Err(error) if error.is::<DamagedSeed>() => {
                 join.seed.discard(&self.seeds.store.folder);
@@ -265,23 +295,27 @@ impl<'a> Seeding<'a> {
         seed.note_use();
         runner.admission.count_cache(|_, seeds| seeds.used += 1);
         let left_out = seed.manifest.history.as_ref().map_or(0, |reach| reach.left_out);
-        let objects = remainder.objects.len() as u64;
-        // A new seed would leave as much out.
-        let share = objects.saturating_sub(left_out) as f64 / objects.max(1) as f64;
-        if seed.count_missed(cpu.mul_f64(share)).unwrap_or(false) {
-            self.worn = Some(seed);
-        }
+        self.is_worn = seed.count_missed(cpu.mul_f64(remainder.avoidable_share(left_out))).unwrap_or(false);
+        self.used = Some((seed, remainder));
     }
 
-    /// Makes a new seed for this request, if the one that it has used is worn. The request's own client has been served
-    /// by now.
-    pub fn renew(&self, runner: &mut Runner, part: &Part) -> Result<()> {
-        let Some(worn) = &self.worn else { return Ok(()) };
+    /// Keeps the remainder, and makes a new seed if the one that was used is worn. The request's own client has been
+    /// served by now.
+    pub fn finish(mut self, runner: &mut Runner, part: &Part) -> Result<()> {
+        let Some((seed, remainder)) = self.used.take() else { return Ok(()) };
+        // Once `cache clear` has removed the pack, nothing of it may stay behind.
+        if !is_unlinked(&part.file) {
+            remainder.keep(self.seeds.store, &seed)?;
+        }
+        if self.is_worn { self.renew(runner, part, &seed) } else { Ok(()) }
+    }
+
+    fn renew(&self, runner: &mut Runner, part: &Part, worn: &Seed) -> Result<()> {
         if self.seeds.store.is_too_large(self.seeds.key) {
             return Ok(());
         }
         if let Some(reach) = &worn.manifest.history
-            && self.wanted.tips(runner, self.margin)? == reach.tips
+            && self.wanted.tips(runner, self.margin)? == parse_ids(&reach.tips)?
         {
             return Ok(());
         }
@@ -293,17 +327,16 @@ impl<'a> Seeding<'a> {
 
     /// A few objects by which another builder can tell whether our seed would be of use.
     fn landmarks(&self) -> Vec<String> {
-        let Some(listing) = &self.listing else { return vec![self.wanted.main_want().into()] };
+        let Some(listing) = &self.listing else { return vec![self.wanted.main_want().to_string()] };
         let step = listing.objects.len().div_ceil(8).max(1);
-        listing.objects.iter().rev().step_by(step).map(|object| hex::encode(&object.id)).collect()
+        listing.objects.iter().rev().step_by(step).map(|object| object.id.to_string()).collect()
     }
 
-    fn would_use(&self, runner: &mut Runner, landmarks: &[&str]) -> bool {
+    fn would_use(&self, runner: &mut Runner, landmarks: &[Id]) -> bool {
         let Some(listing) = &self.listing else {
-            return landmarks.first().is_some_and(|commit| self.wanted.shares_history_with(runner, commit));
+            return landmarks.first().is_some_and(|&commit| self.wanted.shares_history_with(runner, commit));
         };
-        let ids: Vec<Vec<u8>> = landmarks.iter().filter_map(|id| hex::decode(id).ok()).collect();
-        listing.objects.iter().filter(|object| ids.contains(&object.id)).count() * 2 >= ids.len()
+        listing.objects.iter().filter(|object| landmarks.contains(&object.id)).count() * 2 >= landmarks.len()
     }
 
     /// Takes an empty slot, or else the longest unused.
@@ -316,7 +349,7 @@ impl<'a> Seeding<'a> {
                 Role::Leader(lead) => return Ok(Vacancy::Ours(name, lead)),
                 Role::Follower(flight) => {
                     let Some(leader) = flight.leader() else { continue };
-                    let landmarks: Vec<&str> = leader.subject.split(' ').collect();
+                    let landmarks: Vec<Id> = leader.subject.split(' ').filter_map(Id::parse).collect();
                     if may_wait && self.would_use(runner, &landmarks) {
                         return Ok(Vacancy::Awaited(flight, leader.pid));
                     }
@@ -362,6 +395,10 @@ impl<'a> Seeding<'a> {
         note_paths_of_seeds(self.seeds.store, &self.recipe.folder)?;
         if let Some(listing) = &self.listing {
             let parent = parent.filter(|parent| parent.is_intact(&self.seeds.store.folder));
+            let mut listing = listing.clone();
+            if let Some(known) = Known::learn(runner, &self.wanted, self.repository(), &mut listing)? {
+                draft.add_file(known::FILE, &postcard::to_stdvec(&known)?)?;
+            }
             draft.fill(runner, &[], &listing.as_input(), parent)?;
             draft.add_multi_pack_index(runner)?;
             return Ok((draft, None));
@@ -371,13 +408,13 @@ impl<'a> Seeding<'a> {
         // Only since git 2.43 can a filtered pack be written to a file.
         if filter.is_none() || self.recipe.git.version().1 >= Some((2, 43)) {
             let options: Vec<&str> = ["--revs", "--use-bitmap-index"].into_iter().chain(filter).collect();
-            draft.fill(runner, &options, &lines("", &tips), None)?;
+            draft.fill(runner, &options, &lines("", &tips, ""), None)?;
         } else {
-            let listing = self.wanted.list(runner, &lines("", &tips))?;
+            let listing = self.wanted.list(runner, &tips, &[])?;
             draft.fill(runner, &[], &listing.as_input(), None)?;
         }
-        let left_out = self.wanted.after(runner, &tips)?.objects.len() as u64;
-        let maker = repository_prefix(&self.recipe.folder);
+        let left_out = self.wanted.list(runner, &self.wanted.wants, &tips)?.objects.len() as u64;
+        let (tips, maker) = (tips.iter().map(Id::to_string).collect(), self.repository());
         Ok((draft, Some(Reach { tips, margin: self.margin, left_out, maker })))
     }
 }

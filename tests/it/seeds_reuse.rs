@@ -1,0 +1,109 @@
+//! What a seed spares git besides copying: compressing the last remainder again, and listing what it knows.
+
+use crate::seeds::{compare, fetch, heavy, job, push, settle, usual};
+use crate::support::*;
+
+/// The numbers that the stand-in for git has noted in `file` since the last call.
+fn noted(sandbox: &Sandbox, file: &str) -> Vec<usize> {
+    let text = sandbox.sh(&format!("touch {file}; cat {file}; rm {file}")).ok();
+    text.lines().map(|line| line.parse().unwrap()).collect()
+}
+
+#[test]
+fn git_compresses_each_new_object_once() {
+    // A commit brings two trees and a file.
+    for (options, objects) in [("--depth 1", 4), ("--depth 9", 4), ("", 4), ("--filter=blob:none", 3)] {
+        let sandbox = usual("");
+        compare(&sandbox, "", &fetch(options, "main"));
+        for number in 1..4 {
+            push(&sandbox, &format!("echo new >> d{number}/f{number}"), "main");
+            compare(&sandbox, "", &fetch(options, "main"));
+        }
+        assert_eq!((noted(&sandbox, "compressed"), heavy(&sandbox)), (vec![objects; 3], 1), "{options}");
+    }
+}
+
+#[test]
+fn nothing_of_the_last_remainder_reaches_a_client_that_does_not_want_it() {
+    for options in ["--depth 1", "--depth 5", ""] {
+        let sandbox = usual("");
+        let check = || compare(&sandbox, "", &fetch(options, "main"));
+        check();
+        push(&sandbox, "echo first >> d0/f4", "main");
+        sandbox.sh("git -C repo.git tag -am secret secret main").ok();
+        check();
+        // The second is a delta against the first, whose batch goes with the tag.
+        push(&sandbox, "echo second >> d0/f4", "main");
+        check();
+        sandbox.sh("git -C repo.git tag -d secret").ok();
+        push(&sandbox, "git checkout -q HEAD~1 -- d0; echo secret > secret", "main");
+        check();
+        push(&sandbox, "git reset -q --hard HEAD~1; echo third >> d0/f4", "main");
+        check();
+        assert_eq!(
+            (&sandbox.json("cache")["seeded"], sandbox.logged("fault").len()),
+            (&4.into(), 0),
+            "{options}"
+        );
+    }
+}
+
+#[test]
+fn a_damaged_remainder_is_built_again_and_none_outlives_a_repair() {
+    let sandbox = usual("");
+    sandbox.sh("git -C repo.git repack -qad; git -C repo.git config receive.unpackLimit 1").ok();
+    compare(&sandbox, "", &fetch("", "main"));
+    push(&sandbox, "../text 99 > new", "main");
+    let run = |script: &str| {
+        sandbox.sh(&format!("PACK=$(ls -S repo.git/objects/pack/*.pack | tail -n 1); {script}")).ok()
+    };
+    run("chmod u+w $PACK; cp $PACK sound; echo rot | dd of=$PACK bs=1 seek=1500 conv=notrunc");
+    assert_ne!(sandbox.sh(&job("x", &fetch("", "main"))).finish().code, 0);
+    settle(&sandbox);
+    run("cp sound $PACK");
+    compare(&sandbox, "", &fetch("", "main"));
+
+    run("rm cache/*/*.pack; echo rot | dd of=$(echo cache/*/*.seed/remainder) bs=1 seek=1500 conv=notrunc");
+    compare(&sandbox, "", &fetch("", "main"));
+    assert_eq!((noted(&sandbox, "compressed"), heavy(&sandbox)), (vec![3; 3], 1));
+}
+
+#[test]
+fn git_does_not_list_the_same_tags_again() {
+    let sandbox = usual("");
+    sandbox.sh("for n in 3 9 20; do git -C repo.git tag -am $n v$n main~$n; done").ok();
+    let wants_listed = |change: &str, depth: u32| {
+        sandbox.sh(&format!("cd repo.git; {change}")).ok();
+        push(&sandbox, "echo more >> d0/f4", "main");
+        compare(&sandbox, "", &fetch(&format!("--tags --depth {depth}"), "main"));
+        noted(&sandbox, "listed")[0]
+    };
+    assert_eq!([wants_listed(":", 2), wants_listed(":", 2)], [4, 1]);
+    assert_eq!(wants_listed("git tag -am new v0 main", 2), 2);
+    // At another depth, the tags lead to other commits.
+    assert_eq!(wants_listed(":", 3), 5);
+    assert_eq!(wants_listed("git tag -d v20", 2), 4);
+    assert_eq!(sandbox.logged("fault").len(), 0);
+}
+
+#[test]
+fn git_does_not_list_the_same_files_again_and_no_fork_gets_anothers() {
+    let sandbox = usual("");
+    let checkout = fetch("--filter=blob:none", "main") + "; git reset -q --hard got";
+    sandbox
+        .sh("git clone -q --bare --shared repo.git fork.git; git clone -q --bare --shared repo.git other.git")
+        .ok();
+    let own = "cd work; echo $0 > private; git add .; git commit -qm own; git push -q ../fork.git main";
+    for (text, wants) in [("first", 81), ("second", 1)] {
+        sandbox.sh(&own.replace("$0", text)).ok();
+        compare(&sandbox, "REPO=fork.git", &checkout);
+        assert_eq!(noted(&sandbox, "listed").pop(), Some(wants));
+    }
+    let files = "$(git -C ../work ls-tree -r main~1 | cut -f1 | cut -d' ' -f3)";
+    let lazy = format!(
+        "git -c fetch.negotiationAlgorithm=noop fetch -q --no-tags --filter=blob:none origin {files}"
+    );
+    let fetched =
+        |repo: &str| sandbox.sh(&job("x", &lazy)).env("REPO", repo).finish().out.split_whitespace().count();
+    assert_eq!([fetched("fork.git"), fetched("other.git")], [81 + 1, 0]);
+}
