@@ -135,6 +135,12 @@ pub fn send_file(file: &File, part: std::ops::Range<u64>, output: BorrowedFd) ->
     Ok(())
 }
 
+/// The content of a file that is written only once. The caller must check it against a checksum.
+pub fn map(file: &File) -> io::Result<memmap2::Mmap> {
+    // SAFETY: if the file is changed all the same, the checksum shows that. If it is cut short, the process dies.
+    unsafe { memmap2::Mmap::map(file) }
+}
+
 /// The bytes that wait in a pipe or socket.
 pub fn unread(fd: impl AsFd) -> Option<u64> {
     rustix::io::ioctl_fionread(fd).ok()

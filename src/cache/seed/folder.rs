@@ -17,6 +17,7 @@ use serde::{Deserialize, Serialize};
 use crate::config::CacheSettings;
 use crate::git::pack_file::{self, Hash};
 use crate::sys::clock::file_age;
+use crate::sys::fd;
 use crate::sys::folder::Folder;
 
 pub const ENDING: &str = "seed";
@@ -77,15 +78,6 @@ pub fn is_fresh(path: &Path, settings: &CacheSettings) -> bool {
     made_at(path).zip(settings.seed_max_age).is_some_and(|(made, most)| file_age(made) < most)
 }
 
-pub fn map(file: &File) -> io::Result<Mmap> {
-    // SAFETY: a seed's files are written once. Should one be changed all the same, its checksum shows that. Should it be
-    // cut short, only the builder dies, and its fetch tries again.
-    #[allow(unsafe_code)]
-    unsafe {
-        Mmap::map(file)
-    }
-}
-
 /// Opens a `file` in the `pack/` of the seed called `name`. In a shared cache, another account may have chosen both names.
 pub fn open_file(cache: &Folder, name: &str, file: &str) -> Result<File> {
     ensure!(name.ends_with(ENDING) && !name.contains('/') && !file.contains('/'), "{name} is no seed");
@@ -108,7 +100,7 @@ impl Seed {
     /// The content of the file with this `ending`, if that is as it was written.
     pub fn read(&self, cache: &Folder, ending: &str) -> Result<Mmap> {
         let (name, checksum) = self.file(ending)?;
-        let bytes = map(&open_file(cache, &self.name, name)?)?;
+        let bytes = fd::map(&open_file(cache, &self.name, name)?)?;
         ensure!(crc32fast::hash(&bytes) == checksum, "the seed is damaged");
         Ok(bytes)
     }

@@ -14,6 +14,7 @@ use crate::cache::frames::{MOST_DATA, Pointer};
 use crate::cache::part::Part;
 use crate::cache::runner::Runner;
 use crate::git::pack_file::{self, Base, HEADER_BYTES, Hash, Head};
+use crate::sys::fd;
 use crate::sys::folder::Folder;
 
 /// If a remainder cannot have deltas against the seed, only its size bounds how much larger than git's own the pack is.
@@ -49,7 +50,7 @@ struct Copied {
 impl Copied {
     fn nothing(cache: &Folder, seed: &Seed, hash: Hash) -> Result<Self> {
         let file = folder::open_file(cache, &seed.name, seed.file(".pack")?.0)?;
-        let pack = folder::map(&file)?;
+        let pack = fd::map(&file)?;
         ensure!(pack.len() >= HEADER_BYTES + hash.bytes(), DamagedSeed);
         Ok(Self { file, pack, hash, pieces: Vec::new(), bytes: 0 })
     }

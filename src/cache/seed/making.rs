@@ -13,7 +13,7 @@ use std::process::Command;
 use anyhow::{Context, Result};
 use fs2::FileExt;
 
-use super::folder::{self, BuildCost, MANIFEST, MISSED, Manifest, Reach, Seed, VERSION};
+use super::folder::{BuildCost, MANIFEST, MISSED, Manifest, Reach, Seed, VERSION};
 use super::wanted::git;
 use crate::cache::key::Key;
 use crate::cache::part;
@@ -21,6 +21,7 @@ use crate::cache::runner::Runner;
 use crate::cache::store::Store;
 use crate::git::pack_file::{Hash, Index};
 use crate::git::repository::{self, ALTERNATES, OBJECT_DIRECTORY};
+use crate::sys::fd;
 use crate::sys::process::{limit_file_size, with_file_size_limit};
 
 /// Room is kept this far ahead of what git has written. That is more than git can write between two measurements.
@@ -118,7 +119,7 @@ impl<'a> Draft<'a> {
         let mut objects = None;
         for file in fs::read_dir(self.path.join("pack"))? {
             let path = file?.path();
-            let bytes = folder::map(&File::open(&path)?)?;
+            let bytes = fd::map(&File::open(&path)?)?;
             if path.extension() == Some(OsStr::new("idx")) {
                 objects = Some(Index::parse(&bytes[..], hash)?.count() as u64);
             }
