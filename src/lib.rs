@@ -13,9 +13,11 @@ pub mod history;
 pub mod host;
 pub mod load;
 pub mod log;
+pub mod orders;
 pub mod policy;
 pub mod pool;
 pub mod report;
+pub mod setup;
 pub mod shim;
 #[cfg(test)]
 mod simulation;

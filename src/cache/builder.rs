@@ -5,7 +5,7 @@ use std::io::{PipeWriter, Write};
 
 use anyhow::Result;
 
-use super::flight::{Flight, Role};
+use super::flight::{Flight, Leader, Role};
 use super::key::{Key, Recipe};
 use super::message::Message;
 use super::output::Output;
@@ -164,7 +164,7 @@ impl<'a> Builder<'a> {
         runner: &mut Runner,
         part: &mut Part,
     ) -> Option<Seeding<'a>> {
-        let mut wait = |runner: &mut Runner, flight: &Flight, leader: u32| {
+        let mut wait = |runner: &mut Runner, flight: &Flight, leader: &Leader| {
             follower::follow(flight, leader, runner.admission, &mut Listener { is_quiet: self.is_quiet });
             let waited = runner.admission.take_wait();
             runner.tell(&Message::Waited(waited));

@@ -234,7 +234,7 @@ impl Fetch<'_, '_> {
         let Some(leader) = flight.leader() else { return self.start_builder(builder, flight) };
         let Ok(file) = store.folder.file(&leader.subject, OFlag::O_RDONLY) else { return Ok(Supply::Lost) };
         // Nothing is sent until the pack is whole, so that this fetch can still build its own if that one fails.
-        Ok(match follower::follow(&flight, leader.pid, self.admission, &mut self.fetcher) {
+        Ok(match follower::follow(&flight, &leader, self.admission, &mut self.fetcher) {
             Followed::ToItsEnd => Supply::Entry(PackReader::new(key, file, None)),
             Followed::UntilItHung => Supply::Lost,
             Followed::UntilTimeRanOut => Supply::Bypass,

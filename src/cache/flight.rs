@@ -14,9 +14,11 @@ use nix::fcntl::OFlag;
 use serde::{Deserialize, Serialize};
 
 use super::hang_detector::LOOK_EVERY;
+use crate::sys::clock::Moment;
 use crate::sys::fd::{self, PollFd};
 use crate::sys::folder::Folder;
 use crate::sys::lock::is_flocked;
+use crate::sys::process::family_cpu;
 
 pub const ENDING: &str = "flight";
 const ATTEMPTS: u32 = 3;
@@ -24,6 +26,9 @@ const ATTEMPTS: u32 = 3;
 #[derive(Serialize, Deserialize)]
 pub struct Leader {
     pub pid: u32,
+    /// The [`Moment`] at which it took the lead, and the CPU time that it had used by then.
+    pub began: u64,
+    pub cpu_ms: u32,
     /// Whatever the others need to know of the leader's work.
     pub subject: String,
 }
@@ -73,7 +78,8 @@ impl<'a> Flight<'a> {
             fd::readable(flight.fifo.as_fd(), LOOK_EVERY);
             return Ok(Role::Follower(flight));
         };
-        let leader = Leader { pid: std::process::id(), subject: subject.to_owned() };
+        let (began, cpu_ms) = (Moment::now().0, family_cpu().as_millis() as u32);
+        let leader = Leader { pid: std::process::id(), began, cpu_ms, subject: subject.to_owned() };
         fifo.write_all(&postcard::to_stdvec(&leader).map_err(io::Error::other)?)?;
         Ok(Role::Leader(Lead(Self { fifo, ..flight })))
     }

@@ -4,7 +4,7 @@ use std::io::{self, Read};
 
 use serde::{Deserialize, Serialize};
 
-use crate::pool::Notes;
+use crate::history::notes::Notes;
 
 const LONGEST_TEXT: usize = 512;
 

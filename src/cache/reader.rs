@@ -18,7 +18,7 @@ use super::message::Message;
 use super::seed;
 use crate::git::pack_request::PackRequest;
 use crate::history::CacheResult;
-use crate::pool::Notes;
+use crate::history::notes::Notes;
 use crate::sys::fd::{self, PollFd, Raw};
 use crate::sys::folder::Folder;
 use crate::sys::process::{Launch, send};

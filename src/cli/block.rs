@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use super::common::{length, open_or_make_pool, warn, warn_unless_enforcing};
 use super::target;
 use crate::control::blocking::{self, Blocked};
-use crate::pool::Setup;
+use crate::setup::Setup;
 use crate::text::printable;
 
 #[derive(clap::Args)]

@@ -12,7 +12,7 @@ use super::target;
 use crate::cache::{Caches, Cleared, DiskUsage, Selection, Store};
 use crate::control::snapshot::Observer;
 use crate::git::repository;
-use crate::pool::Setup;
+use crate::setup::Setup;
 use crate::text::{printable, size};
 
 #[derive(clap::Args)]

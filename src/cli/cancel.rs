@@ -7,8 +7,9 @@ use anyhow::{Result, ensure};
 use super::target;
 use crate::control::cancel::cancel;
 use crate::policy::operation::OperationId;
+use crate::pool::Connection;
 use crate::pool::ending::Fate;
-use crate::pool::{Connection, Setup};
+use crate::setup::Setup;
 
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("target").required(true))]

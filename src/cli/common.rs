@@ -11,7 +11,8 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 use crate::config::Mode;
 use crate::git::executable::RealGit;
 use crate::policy::pool::Pool;
-use crate::pool::{Connection, Setup};
+use crate::pool::Connection;
+use crate::setup::Setup;
 
 pub const FAILED: u8 = 1;
 /// Bad usage, a faulty config file, or bad input.

@@ -16,7 +16,7 @@ use crate::policy::class::{Membership, Rule};
 use crate::policy::pattern::Requester;
 use crate::policy::pool::Pool;
 use crate::policy::rules::{UNLIMITED, reported};
-use crate::pool::Setup;
+use crate::setup::Setup;
 
 #[derive(clap::Args)]
 pub struct Arguments {

@@ -14,7 +14,7 @@ use crate::host::servers::{self, SNIPPET, Server, Software};
 use crate::host::sshd::SshdConfig;
 use crate::host::systemd::{self, Unit};
 use crate::host::{running, var_tmp};
-use crate::pool::{HISTORY_NAME, SYSTEM_HISTORY, Setup, private_pools};
+use crate::setup::{HISTORY_NAME, SYSTEM_HISTORY, Setup, private_pools};
 use crate::shim::folder;
 use crate::text::printable;
 

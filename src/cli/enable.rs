@@ -12,7 +12,7 @@ use crate::enable::{Changes, Extras, Journal, Proof, Reload, prove};
 use crate::host::accounts::Accounts;
 use crate::host::servers::{self, Server, Software, WEB_ACCOUNTS};
 use crate::host::sshd::SshdConfig;
-use crate::pool::Setup;
+use crate::setup::Setup;
 use crate::shim::folder;
 use crate::text::printable;
 

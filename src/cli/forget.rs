@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use super::target;
 use crate::control::forgetting::{Forgotten, forget};
 use crate::host::tools::{output_of, run_as};
-use crate::pool::{Setup, private_pools};
+use crate::setup::{Setup, private_pools};
 use crate::text::printable;
 
 #[derive(clap::Args)]

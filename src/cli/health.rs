@@ -5,7 +5,7 @@ use std::io::Write;
 use anyhow::Result;
 
 use crate::control::snapshot::{Observer, PoolView, Snapshot};
-use crate::pool::Setup;
+use crate::setup::Setup;
 
 /// For a server whose pool cannot be read. It still serves git, so it must not be taken out.
 const UNKNOWN_WEIGHT: u32 = 50;

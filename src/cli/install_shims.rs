@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 
 use crate::git::executable::RealGit;
-use crate::pool::Setup;
+use crate::setup::Setup;
 use crate::shim::folder;
 
 #[derive(clap::Args)]

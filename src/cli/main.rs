@@ -14,7 +14,7 @@ use super::{
 };
 use crate::config::Places;
 use crate::policy::pool::Pool;
-use crate::pool::Setup;
+use crate::setup::Setup;
 use crate::shim::callback::Handover;
 use crate::shim::{cgi, command as under_ticket, pack_stage};
 

@@ -15,7 +15,7 @@ use crate::control::snapshot::{Observer, PoolView, Snapshot, Work};
 use crate::history::Total;
 use crate::log::ledger::Ledger;
 use crate::policy::table::WAIT_BUCKETS;
-use crate::pool::Setup;
+use crate::setup::Setup;
 use crate::sys::trust::Place;
 
 type Pools = BTreeMap<&'static str, PoolView>;

@@ -13,7 +13,7 @@ use super::common::{FAILED, length, open_or_make_pool, warn, warn_unless_enforci
 use crate::control::pausing::{self, OwnPause};
 use crate::host::servers;
 use crate::policy::operation::Way;
-use crate::pool::Setup;
+use crate::setup::Setup;
 use crate::shim::exit::cannot_run;
 use crate::sys::process::{Launch, send, shell_status};
 use crate::sys::signal::{is_ignored, keep_children};

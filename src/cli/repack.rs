@@ -10,7 +10,7 @@ use nix::fcntl::OFlag;
 use super::common::warn;
 use crate::host::accounts::Accounts;
 use crate::host::tools::run_as;
-use crate::pool::Setup;
+use crate::setup::Setup;
 use crate::sys::process::shell_status;
 use crate::sys::trust::{Place, ensure_only_root_can_change};
 

@@ -11,14 +11,15 @@ use super::target;
 use super::view::{fit, wrap};
 use crate::config::Mode;
 use crate::history::Record;
+use crate::orders::Orders;
+use crate::orders::blocks::Blocks;
 use crate::policy::class::DEFAULT;
 use crate::policy::operation::CGI_SERVICE;
 use crate::policy::pattern::Requester;
-use crate::pool::blocks::Blocks;
-use crate::pool::orders::Orders;
-use crate::pool::{Connection, Setup, accounting};
+use crate::pool::{Connection, accounting};
 use crate::report::findings::{self, Finding, Present};
 use crate::report::{By, COLUMNS, Durations, FeltRow, Observed, Row, Slice, Summary};
+use crate::setup::Setup;
 use crate::sys::clock::unix_ms;
 use crate::text;
 

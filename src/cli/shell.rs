@@ -14,7 +14,7 @@ use crate::host::keys::Keys;
 use crate::host::programs;
 use crate::host::sshd::SshdConfig;
 use crate::log::ledger::Topic;
-use crate::pool::Setup;
+use crate::setup::Setup;
 use crate::shim::connect::{self, Forced};
 use crate::shim::exit::become_or_fail;
 use crate::sys::process::Launch;

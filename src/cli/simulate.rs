@@ -11,7 +11,7 @@ use crate::policy::limit::controller::Controller;
 use crate::policy::limit::sample::Sample;
 use crate::policy::pool::Pool;
 use crate::policy::rules::reported;
-use crate::pool::Setup;
+use crate::setup::Setup;
 
 const LONGEST_LINE: u64 = 1 << 20;
 const SHARES: [&str; 6] = ["cpu", "memory", "throttled", "cpu_pressure", "memory_pressure", "io_pressure"];

@@ -8,7 +8,7 @@ use anyhow::Result;
 use super::common::print_json;
 use super::view::{self, fit, wrap};
 use crate::control::snapshot::{Observer, PoolView};
-use crate::pool::Setup;
+use crate::setup::Setup;
 use crate::text;
 
 const MOST_ROWS: usize = 12;

@@ -11,7 +11,7 @@ use anyhow::{Context, Result, ensure};
 use super::storm_cache;
 use crate::load::small_job::{PATIENCE, SmallJob};
 use crate::load::{Access, Herd, HerdResult, Rig, git, median, sample};
-use crate::pool::Setup;
+use crate::setup::Setup;
 use crate::text;
 
 const SAMPLE_COMMITS: u32 = 4000;

@@ -5,8 +5,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use crate::git::repository;
+use crate::orders::blocks::{Target, TargetKind};
 use crate::policy::pattern;
-use crate::pool::blocks::{Target, TargetKind};
 use crate::text::printable;
 
 #[derive(clap::Args)]

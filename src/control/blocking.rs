@@ -8,12 +8,13 @@ use anyhow::{Context, Result};
 use super::cancel::block_waiters;
 use crate::host::accounts::Accounts;
 use crate::host::servers;
+use crate::orders::Orders;
+use crate::orders::blocks::{Block, Blocks, Target, TargetKind};
 use crate::policy::operation::Way;
 use crate::policy::pattern::{matches, range};
-use crate::pool::blocks::{Block, Blocks, Target, TargetKind};
-use crate::pool::orders::Orders;
+use crate::pool::Connection;
 use crate::pool::store::header::WaySeen;
-use crate::pool::{Connection, Setup};
+use crate::setup::Setup;
 use crate::text;
 
 pub struct Blocked {

@@ -6,8 +6,8 @@ use bytemuck::Zeroable;
 use serde::Serialize;
 
 use crate::config::Classes;
+use crate::history::balances::{Balances, StoredBalance};
 use crate::policy::budget::{Balance, Budget, Per};
-use crate::pool::store::balances::{Balances, StoredBalance};
 use crate::sys::clock::Moment;
 use crate::sys::folder::Folder;
 

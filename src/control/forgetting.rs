@@ -5,15 +5,16 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use nix::fcntl::OFlag;
 
+use crate::history::balances::Balances;
 use crate::history::{self, erase_lines};
 use crate::host::accounts::Accounts;
 use crate::host::var_tmp;
+use crate::orders::Orders;
+use crate::orders::blocks::{Blocks, TargetKind};
 use crate::policy::pattern::Requester;
-use crate::pool::blocks::{Blocks, TargetKind};
-use crate::pool::orders::Orders;
-use crate::pool::store::balances::Balances;
 use crate::pool::store::labels::Label;
-use crate::pool::{Connection, HISTORY_NAME, SYSTEM_HISTORY, Setup, accounting};
+use crate::pool::{Connection, accounting};
+use crate::setup::{HISTORY_NAME, SYSTEM_HISTORY, Setup};
 use crate::sys::folder::Folder;
 use crate::sys::trust::Place;
 

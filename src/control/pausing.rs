@@ -10,14 +10,15 @@ use crate::host::accounts::Accounts;
 use crate::host::activity::ActivityReader;
 use crate::host::process;
 use crate::log::ledger::Ledger;
+use crate::orders::Orders;
+use crate::orders::pauses::{Owner, Pause, Pauses, Phase};
 use crate::policy::entry::{Entry, Flags};
 use crate::policy::operation::Way;
 use crate::policy::pool::Pool;
-use crate::pool::orders::Orders;
-use crate::pool::pauses::{Owner, Pause, Pauses, Phase};
+use crate::pool::Connection;
 use crate::pool::store::labels::Label;
 use crate::pool::store::writers;
-use crate::pool::{Connection, Setup};
+use crate::setup::Setup;
 use crate::sys::clock::Moment;
 use crate::text::{self, fingerprint, printable};
 

@@ -16,7 +16,7 @@ use crate::host::servers::{Server, Software, config_text};
 use crate::host::sshd::SshdConfig;
 use crate::host::tools::{output_of, run_as, tool};
 use crate::host::{running, systemd};
-use crate::pool::{SYSTEM_HISTORY, SYSTEM_STATE_DIR, Setup, private_pools};
+use crate::setup::{SYSTEM_HISTORY, SYSTEM_STATE_DIR, Setup, private_pools};
 use crate::sys::trust::ensure_only_root_can_change;
 use crate::text;
 

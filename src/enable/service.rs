@@ -9,7 +9,7 @@ use crate::git::executable::RealGit;
 use crate::host::procfs::slurp;
 use crate::host::servers::{self, SNIPPET, Software, includer, ini_value, mentions};
 use crate::host::{programs, running, var_tmp};
-use crate::pool::{SYSTEM_HISTORY, SYSTEM_STATE_DIR, Setup};
+use crate::setup::{SYSTEM_HISTORY, SYSTEM_STATE_DIR, Setup};
 
 const USUAL_SHIMS: &str = "/usr/local/libexec/git-throttle";
 const FCGIWRAP_OPTIONS: &str = "/etc/default/fcgiwrap";

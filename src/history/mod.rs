@@ -1,6 +1,9 @@
-//! What finished operations took: one record for each, kept on disk. `docs/history.md` gives the format.
+//! What operations have used. Each has `notes` while it runs, and then one record, which is kept on disk and charged to
+//! the `balances` of the budgets. `docs/history.md` gives the format.
 
+pub mod balances;
 mod erase;
+pub mod notes;
 mod record;
 mod store;
 mod totals;

@@ -54,8 +54,11 @@ fn commit(rig: &Rig) -> Result<()> {
 }
 
 impl SmallJob {
-    /// Makes the repositories that the jobs use.
+    /// Makes the repositories that the jobs use, unless the rig has them.
     pub fn set_up(rig: &Rig) -> Result<()> {
+        if rig.path("work").exists() {
+            return Ok(());
+        }
         prepare(rig, "init -b main work")?;
         fs::write(rig.path("work/file"), "")?;
         prepare(rig, "-C work add file")?;

@@ -13,14 +13,14 @@ use serde_json::json;
 
 use super::budgets;
 use super::connection::Connection;
-use super::setup::Setup;
 use super::store::labels::Label;
-use super::store::notes::Would;
+use crate::history::notes::Would;
 use crate::history::{CacheResult, End, Record, RecordKind, Totals};
 use crate::host::accounts::Accounts;
 use crate::log::ledger::Topic;
 use crate::policy::buckets::WaitReason;
 use crate::policy::machine::Event;
+use crate::setup::Setup;
 use crate::sys::folder::Folder;
 
 /// What was seen at an operation's end.

@@ -4,12 +4,12 @@ use std::io;
 
 use super::accounting::Finished;
 use super::driver::Transaction;
-use super::setup::Setup;
-use super::store::balances::{Balances, Payer};
+use crate::history::balances::{Balances, Payer};
 use crate::history::{End, Record};
 use crate::host::accounts::Accounts;
 use crate::policy::budget::{Budget, Overdraft};
 use crate::policy::entry::Entry;
+use crate::setup::Setup;
 use crate::sys::clock::Moment;
 use crate::sys::folder::Folder;
 

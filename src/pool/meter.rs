@@ -10,9 +10,9 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 
 use super::connection::Connection;
-use super::setup::Setup;
 use super::store::header::Header;
 use crate::host::process::{is_zombie, usage};
+use crate::setup::Setup;
 use crate::sys::clock::Moment;
 use crate::sys::fd;
 use crate::sys::process::{detach, pidfd};

@@ -12,7 +12,7 @@ use crate::git::config::{self, PACK_HOOK, TrustedConfig};
 use crate::git::executable::{Program, RealGit, inspect};
 use crate::git::invocation::Invocation;
 use crate::policy::operation::OperationId;
-use crate::pool::Setup;
+use crate::setup::Setup;
 use crate::sys::fd;
 use crate::sys::process::{Launch, started_as};
 use crate::text::quote;

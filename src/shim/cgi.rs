@@ -12,7 +12,8 @@ use super::identity;
 use crate::config::Places;
 use crate::policy::operation::{CGI_SERVICE, Kind, Operation, Stage, Way};
 use crate::policy::table::RefuseReason;
-use crate::pool::{Admission, Peer, Refusal, Setup, Verdict};
+use crate::pool::{Admission, Peer, Refusal, Verdict};
+use crate::setup::Setup;
 use crate::sys::fd::{self, PollFd, Raw, STDOUT};
 use crate::sys::process::Launch;
 

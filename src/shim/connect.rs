@@ -11,7 +11,8 @@ use crate::git::invocation::{Invocation, Service, speaks_protocol_2};
 use crate::git::repository;
 use crate::log::ledger::Topic;
 use crate::policy::operation::{Kind, Operation, Stage, Way};
-use crate::pool::{Admission, Setup, Verdict};
+use crate::pool::{Admission, Verdict};
+use crate::setup::Setup;
 use crate::sys::panic::surviving;
 use crate::sys::process::Launch;
 

@@ -12,7 +12,7 @@ use crate::config::Places;
 use crate::git::invocation::Service;
 use crate::git::repository;
 use crate::policy::operation::{Kind, Operation, Way};
-use crate::pool::Setup;
+use crate::setup::Setup;
 use crate::sys::process::Launch;
 
 /// These clients show nothing of a reply with a failing status, but do show a line in git's protocol.

@@ -8,7 +8,7 @@ use std::path::PathBuf;
 
 use crate::host::process::{command, program_behind_git_client};
 use crate::policy::operation::{Kind, Operation, OperationId, Way};
-use crate::pool::Setup;
+use crate::setup::Setup;
 use crate::sys::clock::Moment;
 use crate::text::fingerprint;
 

@@ -9,7 +9,8 @@ use super::callback::FIRST_ENTRY;
 use crate::config::Places;
 use crate::host::priority::lower_self;
 use crate::host::process::{cpu_time, is_receive_pack};
-use crate::pool::{Connection, Setup, accounting};
+use crate::pool::{Connection, accounting};
+use crate::setup::Setup;
 use crate::sys::panic::surviving;
 
 /// `words` are the arguments of a git command, from the subcommand on.

@@ -6,6 +6,7 @@ mod cache;
 mod classes;
 mod client;
 mod cost;
+mod field;
 mod fleet;
 mod forge;
 mod history;
@@ -35,6 +36,7 @@ enum Part {
     /// Every other part
     All,
     Small,
+    Field,
     Hog,
     Heavy,
     Slow,
@@ -168,6 +170,7 @@ fn main() -> Result<()> {
         match part {
             Part::All => Ok(()),
             Part::Small => small::all(&bench),
+            Part::Field => field::all(&bench),
             Part::Hog => hog::clone_beside_it(&bench),
             Part::Heavy => workloads::heavy(&bench),
             Part::Slow => workloads::slow(&bench),

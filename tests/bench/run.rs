@@ -10,7 +10,7 @@ use anyhow::{Result, ensure};
 use git_throttle::config::Places;
 use git_throttle::control::snapshot::Observer;
 use git_throttle::load::{Access, Herd, HerdResult};
-use git_throttle::pool::Setup;
+use git_throttle::setup::Setup;
 use git_throttle::sys::process::in_own_session;
 
 use crate::Bench;

@@ -50,6 +50,7 @@ pub fn time_clone(access: &Access, repo: &Repo) -> Result<f64> {
 /// One for each name, with the seconds that it is to need.
 pub fn make_all<const N: usize>(bench: &Bench, wanted: [(&str, f64); N]) -> Result<[Repo; N]> {
     let seconds = time_clone(&Access::plain(&bench.rig), &make(bench, "calibration", FILES_TO_CALIBRATE)?)?;
+    fs::remove_dir_all(bench.rig.path("calibration"))?;
     ensure!(seconds.is_finite(), "a clone failed");
     let files = |wanted: f64| (wanted / seconds * FILES_TO_CALIBRATE as f64).round() as usize;
     let repos = wanted

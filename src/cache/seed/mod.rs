@@ -25,7 +25,7 @@ use self::making::Draft;
 use self::remainder::Remainder;
 use self::wanted::{Wanted, lines, parse_ids};
 use super::contents::note_paths_of_seeds;
-use super::flight::{Flight, Lead, Role};
+use super::flight::{Flight, Lead, Leader, Role};
 use super::key::{Key, Recipe, repository_prefix};
 use super::part::Part;
 use super::runner::Runner;
@@ -116,8 +116,8 @@ impl Seeds<'_> {
     }
 }
 
-/// Waits for a flight that the process with this id leads.
-pub type AwaitFlight<'w> = &'w mut dyn FnMut(&mut Runner, &Flight, u32);
+/// Waits for a flight that another process leads.
+pub type AwaitFlight<'w> = &'w mut dyn FnMut(&mut Runner, &Flight, &Leader);
 
 /// One builder's use of the seeds.
 pub struct Seeding<'a> {
@@ -199,7 +199,7 @@ impl<'a> Seeding<'a> {
             let (name, _lead) = match self.take_slot(runner, waits < MOST_WAITS)? {
                 Vacancy::Ours(name, lead) => (name, lead),
                 Vacancy::Awaited(flight, leader) => {
-                    wait(runner, &flight, leader);
+                    wait(runner, &flight, &leader);
                     waits += 1;
                     continue;
                 }
@@ -351,7 +351,7 @@ impl<'a> Seeding<'a> {
                     let Some(leader) = flight.leader() else { continue };
                     let landmarks: Vec<Id> = leader.subject.split(' ').filter_map(Id::parse).collect();
                     if may_wait && self.would_use(runner, &landmarks) {
-                        return Ok(Vacancy::Awaited(flight, leader.pid));
+                        return Ok(Vacancy::Awaited(flight, leader));
                     }
                 }
             }
@@ -422,7 +422,7 @@ impl<'a> Seeding<'a> {
 enum Vacancy<'a> {
     /// The right to fill the slot of this name, while others wait for it.
     Ours(String, Lead<'a>),
-    /// The process with this id is making a seed that would be of use.
-    Awaited(Flight<'a>, u32),
+    /// Another process is making a seed that would be of use.
+    Awaited(Flight<'a>, Leader),
     NoneFree,
 }

@@ -7,7 +7,7 @@ use nix::unistd::{AccessFlags, access};
 use super::findings::Findings;
 use crate::cache::Store;
 use crate::git::executable::{self, RealGit, is_shim_folder};
-use crate::pool::Setup;
+use crate::setup::Setup;
 use crate::shim::{callback, folder};
 
 /// The oldest git that the test suite has passed on.

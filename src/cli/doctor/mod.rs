@@ -21,7 +21,7 @@ use crate::host::accounts::Accounts;
 use crate::host::running;
 use crate::host::servers::Software;
 use crate::policy::operation::Way;
-use crate::pool::Setup;
+use crate::setup::Setup;
 use findings::{Diagnosis, Findings, Severity};
 
 #[derive(clap::Args)]

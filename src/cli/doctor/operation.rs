@@ -7,7 +7,7 @@ use crate::cli::view;
 use crate::control::snapshot::Snapshot;
 use crate::host::{nginx, programs};
 use crate::policy::pool::Pool;
-use crate::pool::Setup;
+use crate::setup::Setup;
 use crate::text;
 
 pub fn signals(findings: &mut Findings, setup: &Setup) {

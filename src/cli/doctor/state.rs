@@ -10,7 +10,8 @@ use super::findings::{Diagnosis, Findings, Severity};
 use super::installation::can_write;
 use crate::host::accounts::Accounts;
 use crate::host::tools::{run_as, run_like, streams_of};
-use crate::pool::{Connection, Setup};
+use crate::pool::Connection;
+use crate::setup::Setup;
 
 const SHARE: &str = "give all accounts one pool with `install.sh --shared GROUP`, and add each to GROUP";
 

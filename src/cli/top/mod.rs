@@ -17,7 +17,7 @@ use ratatui::{DefaultTerminal, Frame};
 
 use super::view::{self, Group, fit};
 use crate::control::snapshot::{Observer, Snapshot};
-use crate::pool::Setup;
+use crate::setup::Setup;
 use crate::sys::fd;
 use crate::text;
 use order::Order;

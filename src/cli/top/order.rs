@@ -5,9 +5,10 @@ use anyhow::{Context, Result};
 use crate::cli::view::Group;
 use crate::control::blocking;
 use crate::control::cancel::cancel;
-use crate::pool::blocks::{Target, TargetKind};
+use crate::orders::blocks::{Target, TargetKind};
+use crate::pool::Connection;
 use crate::pool::ending::Fate;
-use crate::pool::{Connection, Setup};
+use crate::setup::Setup;
 
 /// An order keeps its own copy of the row, since the rows move while the operator reads the question.
 pub enum Order {

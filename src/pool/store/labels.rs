@@ -7,8 +7,8 @@ use std::os::unix::fs::FileExt;
 use bytemuck::{Pod, Zeroable};
 use nix::fcntl::OFlag;
 
-use super::notes::Notes;
 use crate::config::LONGEST_NAME;
+use crate::history::notes::Notes;
 use crate::host::accounts::Accounts;
 use crate::policy::entry::Entry;
 use crate::policy::operation::{Operation, OperationId};

@@ -1,11 +1,9 @@
 //! The files of the state folder, and their formats.
 
-pub mod balances;
 pub mod cell;
 pub mod files;
 pub mod header;
 pub mod labels;
-pub mod notes;
 pub mod table;
 pub mod takeover;
 pub mod tickets;

@@ -3,6 +3,9 @@
 //! Clients read the copy in the state folder, which every sandbox and account of the pool can reach. A second copy beside
 //! the history outlasts a reboot, and logind's clean-up of shared memory.
 
+pub mod blocks;
+pub mod pauses;
+
 use std::fs::{File, Permissions};
 use std::io::Read;
 use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown};
@@ -12,8 +15,8 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use nix::fcntl::OFlag;
 
-use super::setup::{SYSTEM_HISTORY, SYSTEM_STATE_DIR, Setup};
 use crate::host::var_tmp;
+use crate::setup::{SYSTEM_HISTORY, SYSTEM_STATE_DIR, Setup};
 use crate::sys::folder::Folder;
 use crate::sys::lock::flock_within;
 

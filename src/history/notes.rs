@@ -6,7 +6,7 @@ use bytemuck::{Pod, Zeroable};
 use serde::{Deserialize, Serialize};
 use strum::{FromRepr, IntoStaticStr};
 
-use crate::history::{End, RecordKind};
+use super::{End, RecordKind};
 use crate::policy::buckets::WaitReason;
 use crate::policy::machine::Decision;
 use crate::policy::operation::{CGI_SERVICE, Kind, Operation};

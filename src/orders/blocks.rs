@@ -10,13 +10,13 @@ use anyhow::{Result, ensure};
 use serde::Serialize;
 use strum::{EnumString, IntoStaticStr};
 
-use super::orders::{Order, Orders};
+use super::{Order, Orders};
 use crate::policy::pattern::{Requester, matches};
 use crate::sys::clock::unix_ms;
 use crate::sys::folder::Folder;
 
 /// A damaged line costs only that line.
-pub(super) const FILE: Order = Order { name: "blocks", is_sound: |_| true };
+pub(crate) const FILE: Order = Order { name: "blocks", is_sound: |_| true };
 const MOST: usize = 10_000;
 
 #[derive(Clone, Copy, Debug, PartialEq, EnumString, IntoStaticStr, Serialize)]
@@ -99,7 +99,7 @@ impl Blocks {
     }
 
     /// Reads only the state folder. If that is new, a client's connection has already put the blocks back into it.
-    pub(super) fn in_state(folder: &Folder) -> Self {
+    pub(crate) fn in_state(folder: &Folder) -> Self {
         Self::of(&folder.read(FILE.name))
     }
 

@@ -8,14 +8,14 @@ use bytemuck::Zeroable;
 use nix::fcntl::OFlag;
 use serde::{Deserialize, Serialize};
 
-use super::orders::{Order, Orders};
+use super::{Order, Orders};
 use crate::host::process;
 use crate::policy::table;
 use crate::sys::clock::Moment;
 use crate::sys::folder::Folder;
 use crate::sys::lock;
 
-pub(super) const FILE: Order =
+pub(crate) const FILE: Order =
     Order { name: "pauses", is_sound: |bytes| serde_json::from_slice::<Vec<Pause>>(bytes).is_ok() };
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -132,7 +132,7 @@ impl Pauses {
 
     /// Whether this process is part of a command that a pause has been made for. If so and it `writes`, the pauses of
     /// other commands are marked as overrun.
-    pub(super) fn let_us_pass(&self, orders: Orders, writes: bool) -> bool {
+    pub(crate) fn let_us_pass(&self, orders: Orders, writes: bool) -> bool {
         let is_ours = |owner: Owner| {
             process::ancestors().0.contains(&owner.pid) && process::started(owner.pid) == owner.started
         };
