@@ -182,6 +182,12 @@ impl<'a> Buckets<'a> {
         self.is_full(Bucket::All, self.rules.by_use.map(|terms| terms.level_room))
     }
 
+    /// Whether the CPUs are full, and `level` has over twice its room. Work that was let in asleep can wake up all at once.
+    pub fn is_crowded(&self, level: Level) -> bool {
+        let is_past = |terms: ByUse| self.count(Bucket::Level(level)) > terms.level_room.saturating_mul(2);
+        self.spare_cpus <= 0.0 && self.rules.by_use.is_some_and(is_past)
+    }
+
     /// Whether the client of `entry` has nothing running at its level, in a pool that has extra room for newcomers.
     pub fn is_newcomer(&self, shared: &Shared, entry: &Entry) -> bool {
         self.rules.by_use.is_some()

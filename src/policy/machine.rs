@@ -359,7 +359,9 @@ impl<'a> Stepper<'a> {
         let level = buckets.level(self.table.shared, entry);
         let is_in_a_flood = level > Level::LOWEST
             && self.now.since(self.table.shared.starved) > niceness::STARVED_FOR
-            && self.rivals(buckets, entry, 1).any(|waiter| niceness::is_part_of(entry, waiter));
+            && !entry.is(Flags::AHEAD)
+            && (buckets.is_crowded(level) && entry.class.priority < Priority::High
+                || self.rivals(buckets, entry, 1).any(|waiter| niceness::is_part_of(entry, waiter)));
         niceness::of(entry, level, is_in_a_flood)
     }
 

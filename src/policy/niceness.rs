@@ -16,7 +16,7 @@ pub const MAKING_WAY: u8 = 15;
 pub const STARVED_FOR: Duration = Duration::from_secs(30);
 const GRACE_MS: u32 = 3000;
 
-/// `is_in_a_flood` says whether `entry` is part of what the waiters of its level are waiting for.
+/// `is_in_a_flood` says whether `entry` is part of what crowds its level, or of what the waiters there wait for.
 pub fn of(entry: &Entry, level: Level, is_in_a_flood: bool) -> u8 {
     // What an operator runs under a ticket keeps the priority that it was given.
     if entry.kind == Kind::Command || level == Level::LOWEST {
@@ -40,5 +40,5 @@ pub fn is_starved(entry: &Entry) -> bool {
 /// Whether `holder` belongs to the flood that keeps `waiter` waiting.
 pub fn is_part_of(holder: &Entry, waiter: &Entry) -> bool {
     let is_alike = holder.is(Flags::WAITED) || holder.client == waiter.client || holder.repo == waiter.repo;
-    is_alike && !holder.is(Flags::AHEAD) && holder.class.priority <= waiter.class.priority
+    is_alike && holder.class.priority <= waiter.class.priority
 }

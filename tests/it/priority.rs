@@ -115,6 +115,31 @@ fn a_flood_makes_way_until_its_queue_has_gone() {
 }
 
 #[test]
+fn pushes_that_were_let_in_asleep_and_all_wake_up_make_way_though_nobody_waits() {
+    let server = crate::by_use::Server::new(65536, "hosting.adaptive.limit.min = 1");
+    // Only git's own processes are lowered, so the work goes by that name.
+    server.sh("mkdir named; ln -s /bin/sh named/git").ok();
+    let work = "exec $HOME/named/git -c 'while [ -d $HOME ]; do :; done' spin";
+    server.script("tiny.git/hooks/pre-receive", &format!("flock -s $HOME/gate true; {work}"));
+    let gate = std::fs::File::create(server.path("gate")).unwrap();
+    gate.lock().unwrap();
+    let start = |number: u64| {
+        let push = server.push(&format!("b{number}")).env("REMOTE_USER", format!("u{number}")).start();
+        descendant(push.pid(), "flock -s");
+        server.await_count("hosting", "idle", number);
+        push
+    };
+    let pushes: Vec<Process> = (1..=4).map(start).collect();
+    gate.unlock().unwrap();
+    let workers: Vec<u32> = pushes.iter().map(|push| descendant(push.pid(), "done spin")).collect();
+    until("they make way", || {
+        server.shimmed("git ls-remote file://$HOME/repo.git").ok();
+        workers.iter().all(|&worker| niceness(worker)[0] == MAKING_WAY)
+    });
+    assert_eq!(server.count("hosting", "queued"), 0);
+}
+
+#[test]
 fn the_commands_of_a_push_that_is_known_to_be_heavy_begin_lowered() {
     needs!("root");
     let sandbox = Sandbox::new("").with_repo();

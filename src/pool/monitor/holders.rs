@@ -26,6 +26,9 @@ use crate::sys::process::{detach, may_signal};
 /// Holders that are due this soon are measured along with the rest.
 const SLACK: Duration = Duration::from_millis(5);
 
+/// How long checking the holders may take. Those that do not fit are checked another time.
+pub const TIME_LIMIT: Duration = Duration::from_millis(10);
+
 /// One look at one holder.
 struct Look {
     id: u64,
@@ -47,9 +50,10 @@ pub fn is_due(header: &Header, now: Moment) -> bool {
     header.next_look != Moment::NEVER && header.next_look.is_reached(now)
 }
 
-/// Takes about `time_limit`, and leaves the rest for another time.
-pub fn check(connection: &mut Connection, time_limit: Duration) -> Result<()> {
-    let looks = look(connection, time_limit)?;
+/// Spends about `for_sleepers` on holders that turn out to be asleep. Those that want a CPU compete with the caller, who
+/// gains by having them lowered.
+pub fn check(connection: &mut Connection, for_sleepers: Duration) -> Result<()> {
+    let looks = look(connection, for_sleepers)?;
     let actions = connection.transact(|transaction| {
         let mut actions = Vec::new();
         for look in &looks {
@@ -96,7 +100,7 @@ pub fn check(connection: &mut Connection, time_limit: Duration) -> Result<()> {
     })
 }
 
-fn look(connection: &mut Connection, time_limit: Duration) -> Result<Vec<Look>> {
+fn look(connection: &mut Connection, mut for_sleepers: Duration) -> Result<Vec<Look>> {
     connection.files.table.peek()?;
     let (plan, files) = connection.view();
     let soon = Moment::now().after(SLACK);
@@ -106,15 +110,20 @@ fn look(connection: &mut Connection, time_limit: Duration) -> Result<Vec<Look>> 
     // Those that count for most come first.
     due.sort_by_key(|&(due, entry)| (entry.is_idle(), due));
     let mut reader = ActivityReader::default();
-    let look = |(_, entry): (Moment, &Entry)| {
-        let root = files.root_process(entry);
-        Look {
-            id: entry.id,
-            measurement: root.or_else(|| live_command(entry)).and_then(|root| reader.read(root)),
-            may_be_ended: root.is_some_and(may_signal),
+    let mut looks = Vec::new();
+    for (_, entry) in due {
+        let begun = started.elapsed();
+        if begun >= TIME_LIMIT || for_sleepers.is_zero() {
+            break;
         }
-    };
-    Ok(due.into_iter().take_while(|_| started.elapsed() < time_limit).map(look).collect())
+        let root = files.root_process(entry);
+        let measurement = root.or_else(|| live_command(entry)).and_then(|root| reader.read(root));
+        if measurement.is_none_or(|seen| !seen.is_runnable) {
+            for_sleepers = for_sleepers.saturating_sub(started.elapsed() - begun);
+        }
+        looks.push(Look { id: entry.id, measurement, may_be_ended: root.is_some_and(may_signal) });
+    }
+    Ok(looks)
 }
 
 fn report(

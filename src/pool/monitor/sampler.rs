@@ -22,8 +22,6 @@ use crate::pool::store::takeover;
 use crate::sys::clock::Moment;
 
 const PROGRAMS_COUNTED_EVERY: Duration = Duration::from_secs(60);
-/// How long checking the holders may take. Those that do not fit are checked another time.
-const TIME_LIMIT: Duration = Duration::from_millis(10);
 const ARRIVALS_TIME_LIMIT: Duration = Duration::from_micros(500);
 
 #[derive(Clone, Copy, PartialEq)]
@@ -77,9 +75,9 @@ pub fn run_due_checks(connection: &mut Connection, caller: Caller) -> Result<()>
     if reading_is_due {
         read_machine(connection, caller, now)?;
     }
-    let time_limit = if matches!(caller, Caller::Arrival { .. }) { ARRIVALS_TIME_LIMIT } else { TIME_LIMIT };
     if holders_are_due {
-        holders::check(connection, time_limit)?;
+        let is_an_arrival = matches!(caller, Caller::Arrival { .. });
+        holders::check(connection, if is_an_arrival { ARRIVALS_TIME_LIMIT } else { holders::TIME_LIMIT })?;
     }
     Ok(())
 }
