@@ -142,11 +142,6 @@ pub fn step(table: Table, policy: &Policy, event: Event, now: Moment) -> Vec<Act
     stepper.actions
 }
 
-/// What [`Event::TookUp`] makes of an entry. It changes nothing for anybody else.
-pub fn taken_up(entry: Entry, overhead_ms: u32) -> Entry {
-    Entry { state: State::Running, overhead_ms, ..entry }
-}
-
 /// The time from one measurement of a holder to the next; `None` if no rule needs it measured. Young holders
 /// are measured soon. Those that have long been quiet are measured seldom, the more so if there are many
 /// `holders`.
@@ -186,7 +181,7 @@ impl<'a> Stepper<'a> {
             }),
             Event::Asked { seat, waited, is_new, may_wait } => self.answer(seat, waited, is_new, may_wait),
             Event::TookUp { seat, overhead_ms } => {
-                seats.replace(seat, Some(taken_up(seats[seat], overhead_ms)))
+                seats.replace(seat, Some(Entry { state: State::Running, overhead_ms, ..seats[seat] }))
             }
             Event::Yielded(seat) => {
                 self.learn_from_connection(seat);

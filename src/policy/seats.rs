@@ -1,7 +1,6 @@
 //! The seats of the table, each empty or with an entry. A tally saves walking a long queue to count it or to find
 //! the holders.
 
-use std::cell::Cell;
 use std::ops::Index;
 
 use super::entry::{Entry, State};
@@ -14,8 +13,6 @@ pub struct Seats {
     queued: PerPool<u32>,
     holders: Vec<usize>,
     changed: Vec<usize>,
-    /// A process mostly looks for its own entry, again and again.
-    last_found: Cell<usize>,
 }
 
 impl Index<usize> for Seats {
@@ -83,11 +80,7 @@ impl Seats {
     }
 
     pub fn find(&self, id: u64) -> Option<usize> {
-        let has_the_id =
-            |&seat: &usize| matches!(self.entries.get(seat), Some(Some(entry)) if entry.id == id);
-        let seat = std::iter::once(self.last_found.get()).chain(0..self.count()).find(has_the_id)?;
-        self.last_found.set(seat);
-        Some(seat)
+        self.iter().find(|(_, entry)| entry.id == id).map(|(seat, _)| seat)
     }
 
     pub fn replace(&mut self, seat: usize, entry: Option<Entry>) {

@@ -22,7 +22,6 @@ use super::outcome::{Outcome, Refusal, rounded_up};
 use super::peer::Peer;
 use super::store::header::Header;
 use super::store::labels::Label;
-use super::store::tickets::Tickets;
 use super::store::wake::{self, WakeFifo};
 use super::store::writers;
 use crate::history::notes::Notes;
@@ -31,7 +30,7 @@ use crate::policy::budget::Overdraft;
 use crate::policy::class::Membership;
 use crate::policy::entry::{Entry, Flags, State};
 use crate::policy::load::LOAD_EVERY;
-use crate::policy::machine::{self, Action, Decision, Event};
+use crate::policy::machine::{Action, Decision, Event};
 use crate::policy::operation::{Charging, Kind, Operation, Stage, Way};
 use crate::policy::pool::Pool;
 use crate::policy::rules::Rules;
@@ -73,11 +72,7 @@ impl Request<'_> {
 
 #[derive(Clone, Copy)]
 enum WaitPhase {
-    /// It has no entry.
-    Arriving,
-    Queued {
-        seat: usize,
-    },
+    Asking,
     /// Its peer has left, and its entry is yet to be removed.
     Leaving,
     /// It has taken the ticket's lock. That counts only if the table it was granted in is still the table.
@@ -125,7 +120,7 @@ impl<'a> Waiter<'a> {
         Self {
             request,
             ancestry,
-            phase: WaitPhase::Arriving,
+            phase: WaitPhase::Asking,
             pool,
             held: AncestorsTickets::default(),
             has_begun: false,
@@ -180,8 +175,6 @@ impl<'a> Waiter<'a> {
             connection.follow_the_folder()?;
             if self.watcher.is_some() {
                 sampler::run_due_checks(connection, Caller::Watcher)?;
-            } else if let Some(outcome) = self.claim(connection)? {
-                return Ok(outcome);
             }
         }
     }
@@ -199,9 +192,9 @@ impl<'a> Waiter<'a> {
             WaitPhase::Holding => {
                 transaction.tickets.give_back(self.pool, self.id);
                 self.writer = None;
-                self.phase = WaitPhase::Arriving;
+                self.phase = WaitPhase::Asking;
             }
-            WaitPhase::Arriving | WaitPhase::Queued { .. } => {}
+            WaitPhase::Asking => {}
         }
         let is_a_waiter = |&seat: &usize| {
             !transaction.seats[seat].holds_lock() && transaction.seats[seat].state != State::Ended
@@ -253,17 +246,7 @@ impl<'a> Waiter<'a> {
         }
         let entry = transaction.seats[seat];
         match decision {
-            Decision::Admit => {
-                let running = self.take_ticket(
-                    transaction.folder,
-                    transaction.tickets,
-                    transaction.header,
-                    seat,
-                    entry,
-                )?;
-                transaction.step(Event::TookUp { seat, overhead_ms: running.overhead_ms })?;
-                Ok(Visit::Done(Outcome::Admitted(running)))
-            }
+            Decision::Admit => Ok(Visit::Done(Outcome::Admitted(self.take_ticket(transaction, seat)?))),
             Decision::Wait(_) if !may_wait => self.leave(transaction, Outcome::Left),
             // A follower can still build the pack itself, and a forge's walk runs with no ticket.
             Decision::Refuse(RefuseReason::Timeout | RefuseReason::QueueFull)
@@ -289,7 +272,6 @@ impl<'a> Waiter<'a> {
                 if self.fifo.as_ref().is_none_or(WakeFifo::is_unlinked) {
                     self.fifo = Some(WakeFifo::create(transaction.folder, self.id)?);
                 }
-                self.phase = WaitPhase::Queued { seat };
                 self.watcher = Watcher::take_duty(self.watcher.take(), transaction)?;
                 Ok(Visit::Wait { entry, timeout: rules.timeout })
             }
@@ -373,40 +355,10 @@ impl<'a> Waiter<'a> {
         Ok(())
     }
 
-    /// Takes up a grant, if there is one and all is in order. A granted entry counts against the limit already, so
-    /// this changes nothing for anybody else, and touches only the header and one seat however long the queue is.
-    fn claim(&mut self, connection: &mut Connection) -> Result<Option<Outcome>> {
-        if self.standing.allowance.is_some() {
-            return Ok(None);
-        }
-        connection.files.locked(|files| {
-            let WaitPhase::Queued { seat } = self.phase else { return Ok(None) };
-            let own = files.table.read_seat(seat)?;
-            // Whether the work is to be lowered and put on trial depends on the mode, which only a whole visit looks at.
-            if files.table.header.is_unenforced != 0 {
-                return Ok(None);
-            }
-            let Some(entry) = own.filter(|entry| (entry.id, entry.state) == (self.id, State::Granted)) else {
-                return Ok(None);
-            };
-            let running =
-                self.take_ticket(&files.folder, &mut files.tickets, &mut files.table.header, seat, entry)?;
-            files.table.write_seat(seat, Some(&running))?;
-            files.table.write_header()?;
-            Ok(Some(Outcome::Admitted(running)))
-        })
-    }
-
-    /// Takes the kernel's lock and counts the admission. Returns the entry as the caller is to store it.
-    fn take_ticket(
-        &mut self,
-        folder: &Folder,
-        tickets: &mut Tickets,
-        header: &mut Header,
-        seat: usize,
-        entry: Entry,
-    ) -> io::Result<Entry> {
-        tickets.take(self.pool, self.id)?;
+    /// Takes the kernel's lock, counts the admission, and returns the entry as it then stands.
+    fn take_ticket(&mut self, transaction: &mut Transaction, seat: usize) -> io::Result<Entry> {
+        let (folder, entry, header) = (transaction.folder, transaction.seats[seat], &mut *transaction.header);
+        transaction.tickets.take(self.pool, self.id)?;
         self.phase = WaitPhase::Holding;
         if entry.is(Flags::WRITES) && !writers::is_inherited(folder) {
             self.writer = Some(writers::join(folder)?);
@@ -424,7 +376,8 @@ impl<'a> Waiter<'a> {
         self.notes.overhead_micros = own.as_micros().try_into().unwrap_or(u32::MAX);
         self.write_label(folder, seat, &entry);
         self.remove_fifo(folder);
-        Ok(machine::taken_up(entry, (own + self.cpu_before).as_millis() as u32))
+        transaction.step(Event::TookUp { seat, overhead_ms: (own + self.cpu_before).as_millis() as u32 })?;
+        Ok(transaction.seats[seat])
     }
 
     fn leave(&mut self, transaction: &mut Transaction, outcome: Outcome) -> io::Result<Visit> {

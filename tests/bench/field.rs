@@ -21,7 +21,7 @@ use crate::sized;
 
 /// How long a flood has to settle, and how often the bystander is then timed.
 const SETTLE: Duration = Duration::from_secs(3);
-const TRIES: usize = 7;
+const TRIES: usize = 15;
 const EMPTY_REPOS: u32 = 200;
 
 #[derive(Clone, Copy, PartialEq, IntoStaticStr, VariantArray)]

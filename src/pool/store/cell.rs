@@ -15,7 +15,7 @@ pub struct Cell {
 }
 
 /// A cell that fails its checksum, or has a value that this version does not know.
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Damaged;
 
 impl Cell {

@@ -4,12 +4,11 @@
 //! for a process that lives a millisecond, and a truncated or full file is an error, never SIGBUS.
 
 use std::fs::File;
-use std::io::{self, IoSliceMut};
+use std::io::{self, BufReader, Read, Seek, SeekFrom};
 use std::os::unix::fs::FileExt;
 use std::time::{Duration, Instant};
 
-use bytemuck::{Zeroable, bytes_of, bytes_of_mut, cast_slice, cast_slice_mut};
-use nix::fcntl::OFlag;
+use bytemuck::{Zeroable, bytes_of, bytes_of_mut};
 
 use super::cell::{Cell, Damaged};
 use super::header::Header;
@@ -17,7 +16,6 @@ use crate::host::priority::is_lowered;
 use crate::policy::entry::Entry;
 use crate::policy::order::Flows;
 use crate::policy::seats::Seats;
-use crate::sys::clock::Moment;
 use crate::sys::folder::{self, Folder};
 use crate::sys::lock;
 
@@ -27,9 +25,8 @@ const SEATS_START: usize = 8192;
 // The kernel writes within one page whole or not at all, even for a process that is being killed.
 // So the header has the first page, the flows have the second, and no cell crosses a page.
 const _: () = assert!(size_of::<Header>() <= FLOWS_START && size_of::<Flows>() <= SEATS_START - FLOWS_START);
-/// How many cells come with the header in one read, and how many in each further read.
-const FIRST_CELLS: usize = 16;
-const CELLS_AT_ONCE: usize = 256;
+/// The cells are read through a buffer of this many bytes.
+const READ_AT_ONCE: usize = 16 << 10;
 
 /// A transaction takes microseconds. If there is no commit for this long, the lock's holder is stuck.
 const PATIENCE: Duration = Duration::from_secs(1);
@@ -42,26 +39,6 @@ const LONGEST_WAIT: Duration = Duration::from_secs(15);
 
 fn offset_of_seat(seat: usize) -> u64 {
     (SEATS_START + seat * size_of::<Cell>()) as u64
-}
-
-/// Goes through `count` cells, starting with those that have been read already.
-fn for_each_cell(
-    file: &File,
-    mut cells: Vec<Cell>,
-    count: usize,
-    mut see: impl FnMut(&Cell),
-) -> io::Result<()> {
-    let mut seen = 0;
-    loop {
-        cells.iter().for_each(&mut see);
-        seen += cells.len();
-        if seen == count {
-            return Ok(());
-        }
-        cells.resize((count - seen).min(CELLS_AT_ONCE), Cell::zeroed());
-        let length = file.read_at(cast_slice_mut(&mut cells), offset_of_seat(seen))?;
-        cells[length / size_of::<Cell>()..].fill(Cell::zeroed());
-    }
 }
 
 /// The file, and this process's copy of what it held when last read.
@@ -130,57 +107,31 @@ impl TableFile {
     /// Without the lock, a read may meet a write half way. It then comes out as a fresh header.
     pub fn read_header(&mut self) -> io::Result<()> {
         let length = self.file.read_at(bytes_of_mut(&mut *self.header), 0)?;
-        self.check_header(length);
-        Ok(())
-    }
-
-    fn check_header(&mut self, length: usize) {
         if length < size_of::<Header>() || !self.header.is_sound() {
             *self.header = Header::fresh();
         }
-    }
-
-    /// Reads the header, and returns the first cells.
-    fn read_start(&mut self) -> io::Result<Vec<Cell>> {
-        let mut cells = vec![Cell::zeroed(); FIRST_CELLS];
-        let mut first_gap = [0; FLOWS_START - size_of::<Header>()];
-        let mut second_gap = [0; SEATS_START - FLOWS_START - size_of::<Flows>()];
-        let (header, flows) = (bytes_of_mut(&mut *self.header), bytes_of_mut(&mut *self.flows));
-        let parts = [header, &mut first_gap, flows, &mut second_gap, cast_slice_mut(&mut cells)];
-        let length = nix::sys::uio::preadv(&self.file, &mut parts.map(IoSliceMut::new), 0)?;
-        self.check_header(length);
-        *self.stored_flows = *self.flows;
-        if self.header.commits == 0 {
-            *self.flows = Flows::zeroed();
-        }
-        cells.truncate(self.header.seats as usize);
-        Ok(cells)
+        Ok(())
     }
 
     /// Reads everything. A damaged cell comes out as an empty seat, and the table then needs repair.
     pub fn read(&mut self) -> io::Result<()> {
-        let first = self.read_start()?;
+        self.read_header()?;
+        self.file.read_at(bytes_of_mut(&mut *self.stored_flows), FLOWS_START as u64)?;
+        *self.flows = if self.header.commits == 0 { Flows::zeroed() } else { *self.stored_flows };
+        self.file.seek(SeekFrom::Start(offset_of_seat(0)))?;
         let count = self.header.seats as usize;
+        let mut cells = BufReader::with_capacity(READ_AT_ONCE.min(count * size_of::<Cell>()), &self.file);
         self.seats.clear(count);
-        for_each_cell(&self.file, first, count, |cell| match cell.decode() {
-            Ok(entry) => self.seats.load(entry),
-            Err(Damaged) => {
-                self.seats.load(None);
-                self.seats.free(self.seats.count() - 1);
+        for seat in 0..count {
+            let mut cell = Cell::zeroed();
+            let entry = cells.read_exact(bytes_of_mut(&mut cell)).map_or(Err(Damaged), |()| cell.decode());
+            self.seats.load(entry.unwrap_or(None));
+            if entry.is_err() {
+                self.seats.free(seat);
                 self.header.needs_repair = 1;
             }
-        })
-    }
-
-    /// Reads the header and one seat, and leaves [`TableFile::seats`] as it was. `None` if either is in doubt.
-    pub fn read_seat(&mut self, seat: usize) -> io::Result<Option<Entry>> {
-        self.read_header()?;
-        if self.header.needs_repair != 0 || seat >= self.header.seats as usize {
-            return Ok(None);
         }
-        let mut cell = Cell::zeroed();
-        self.file.read_at(bytes_of_mut(&mut cell), offset_of_seat(seat))?;
-        Ok(cell.decode().unwrap_or(None))
+        Ok(())
     }
 
     /// Reads everything without the lock, trying again if a write got in the way.
@@ -202,7 +153,7 @@ impl TableFile {
             for &seat in self.seats.changed() {
                 let entry = self.seats.get(seat);
                 if entry.is_some_and(Entry::counts) == counts {
-                    self.write_seat(seat, entry)?;
+                    self.file.write_all_at(bytes_of(&Cell::encode(entry)), offset_of_seat(seat))?;
                 }
             }
         }
@@ -210,14 +161,6 @@ impl TableFile {
             self.file.write_all_at(bytes_of(&*self.flows), FLOWS_START as u64)?;
         }
         self.header.seats = self.seats.count() as u32;
-        self.write_header()
-    }
-
-    pub fn write_seat(&self, seat: usize, entry: Option<&Entry>) -> io::Result<()> {
-        self.file.write_all_at(bytes_of(&Cell::encode(entry)), offset_of_seat(seat))
-    }
-
-    pub fn write_header(&mut self) -> io::Result<()> {
         self.header.commits += 1;
         self.header.seal();
         self.file.write_all_at(bytes_of(&*self.header), 0)
@@ -229,15 +172,18 @@ impl TableFile {
         self.read()?;
         self.header.needs_repair = 1;
         self.header.seal();
-        let cells: Vec<Cell> =
-            (0..self.seats.count()).map(|seat| Cell::encode(self.seats.get(seat))).collect();
-        let name = format!("{NAME}.{}.{}", std::process::id(), Moment::now().0);
-        let copy = folder.file(&name, OFlag::O_WRONLY | OFlag::O_CREAT | OFlag::O_EXCL)?;
-        let replaced = (copy.write_all_at(bytes_of(&*self.header), 0))
-            .and_then(|()| copy.write_all_at(bytes_of(&*self.flows), FLOWS_START as u64))
-            .and_then(|()| copy.write_all_at(cast_slice(&cells), SEATS_START as u64))
-            .and_then(|()| if folder.holds(NAME, &self.file) { folder.rename(&name, NAME) } else { Ok(()) });
-        folder.remove(&name);
-        replaced
+        let mut bytes = bytes_of(&*self.header).to_vec();
+        bytes.resize(FLOWS_START, 0);
+        bytes.extend(bytes_of(&*self.flows));
+        bytes.resize(SEATS_START, 0);
+        for seat in 0..self.seats.count() {
+            bytes.extend(bytes_of(&Cell::encode(self.seats.get(seat))));
+        }
+        // If another process has been quicker, its copy stays.
+        let is_first =
+            |_: &File| if self.is_unlinked() { Err(io::ErrorKind::AlreadyExists.into()) } else { Ok(()) };
+        folder
+            .replace(NAME, &bytes, is_first)
+            .or_else(|error| if self.is_unlinked() { Ok(()) } else { Err(error) })
     }
 }
