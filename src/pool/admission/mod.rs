@@ -1,42 +1,38 @@
-//! Getting the tickets for each stage of an operation. Decisions are logged here, and `on_error` is applied to faults.
+//! Getting the tickets for each stage of an operation. `on_error` is applied to faults here.
 
-use std::cell::Cell;
+mod draw;
+mod record;
+
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use serde_json::json;
 
-use super::accounting::{Finished, Spent};
+use super::accounting::Spent;
 use super::ancestry::Ancestry;
-use super::connection::{Connection, Standing};
+use super::connection::Connection;
 use super::driver::Transaction;
-use super::meter;
 use super::monitor::sampler::{self, Caller};
 use super::outcome::{Outcome, Refusal};
 use super::peer::{NoPeer, Peer};
-use super::probe;
 use super::store::files::Files;
-use super::store::header::{CacheCounters, SeedCounters};
 use super::store::labels::Label;
 use super::waiter::{Request, Waiter};
+use super::{meter, probe};
 use crate::config::{General, Mode, OnError, Plan};
 use crate::git::supervisor::Terms;
-use crate::history::notes::{Notes, Would};
-use crate::history::{End, RecordKind};
-use crate::host::accounts::Accounts;
+use crate::history::End;
+use crate::history::notes::Notes;
 use crate::host::priority;
 use crate::log::ledger::{Ledger, Topic};
 use crate::policy::class;
-use crate::policy::entry::{Entry, Flags, State};
+use crate::policy::entry::{Entry, Flags};
 use crate::policy::level::SMALL_MS;
 use crate::policy::machine::{Action, Decision, Event};
 use crate::policy::operation::{Kind, Operation, Stage};
 use crate::policy::pool::Pool;
 use crate::setup::Setup;
-use crate::sys::clock::Moment;
 use crate::sys::fd::has_room_above_git;
 use crate::sys::panic::surviving;
-use crate::text::printable;
 
 /// What a client is told when `on_error` refuses. The cause is the operator's business.
 const UNAVAILABLE: &str = "the server is busy (it cannot admit work just now); retry in 60s";
@@ -135,141 +131,6 @@ impl<'a> Admission<'a> {
     /// The id of its first entry, for the processes that git starts later.
     pub fn entry(&self) -> Option<u64> {
         self.tickets.first().map(|ticket| ticket.id)
-    }
-
-    /// Makes this the pack stage of the operation that began with `first_entry`, and notes the `kind` of fetch.
-    pub fn continue_from(&mut self, first_entry: Option<u64>, kind: RecordKind) {
-        self.first_entry = first_entry;
-        self.notes.kind = kind as u8;
-        let Some(id) = first_entry else { return };
-        let note = |notes: &mut Notes| {
-            notes.kind = kind as u8;
-            notes.has_pack_stage = 1;
-        };
-        if let Some(label) = self.update(|transaction| Ok(transaction.note(id, note))).flatten() {
-            self.class = label.class();
-            self.notes.has_budget = label.notes.has_budget;
-            self.waited_before = Duration::from_micros(label.notes.waited_micros);
-            self.overhead_before = Duration::from_micros(label.notes.overhead_micros.into());
-        }
-    }
-
-    /// Checks the budget as a pack stage begins, and counts a clone. Only now is a fetch known to be a clone.
-    pub fn draw(&mut self, kind: RecordKind) -> Verdict {
-        let may_have_budget = if self.first_entry.is_some() {
-            self.notes.has_budget != 0
-        } else {
-            self.setup.config.has_budgets()
-        };
-        if !may_have_budget {
-            return Verdict::Go;
-        }
-        let operation = self.operation.clone();
-        let Ok(connection) = self.connection() else { return Verdict::Go };
-        let Standing { membership, allowance: Some(allowance), .. } = connection.identify(&operation) else {
-            return Verdict::Go;
-        };
-        let is_a_clone = matches!(kind, RecordKind::Clone | RecordKind::ShallowClone);
-        let is_enforcing = self.is_enforcing();
-        let own = Entry::new(self.first_entry.unwrap_or(0), Pool::Hosting, State::Waiting, Moment::now());
-        let own = Entry { class: membership.class, client: operation.client_key(), ..own };
-        self.class = membership.name;
-        self.notes.has_budget = 1;
-        // A transaction starts over if its table is replaced, and the clone must be charged only once.
-        let is_drawn = Cell::new(false);
-        let drawn = self.update(|transaction| {
-            if is_drawn.get() {
-                return Ok(None);
-            }
-            let overdraft = allowance.draw(transaction, &own, is_a_clone)?;
-            is_drawn.set(overdraft.is_none());
-            let counters = &mut transaction.header.shared.pools[Pool::Hosting].interventions;
-            match overdraft {
-                Some(_) if is_enforcing => counters.over_budget += 1,
-                Some(_) => counters.would_refuse += 1,
-                None => {}
-            }
-            Ok(overdraft)
-        });
-        let Some(overdraft) = drawn else { return Verdict::Go };
-        match overdraft {
-            Some(overdraft) if is_enforcing => {
-                self.note_end(End::OverBudget);
-                return Verdict::Refuse(Refusal::from(overdraft).to_string());
-            }
-            Some(_) => self.notes.note_would(Would::Refuse),
-            None => self.notes.has_drawn_a_clone = is_a_clone.into(),
-        }
-        Verdict::Go
-    }
-
-    pub fn note_end(&mut self, end: End) {
-        self.notes.note_end(end);
-    }
-
-    /// For a pack that met a ceiling and was let go on.
-    pub fn note_would_end(&mut self) {
-        self.notes.note_would(Would::End);
-    }
-
-    /// Takes in how another process has waited for this operation.
-    pub fn note_wait(&mut self, mut wait: Notes) {
-        wait.arrived_ms = self.notes.arrived_ms;
-        self.notes.continue_from(&wait);
-    }
-
-    /// Hands over the notes on how the operation has waited so far, and on whether it was refused. This process
-    /// then no longer records them.
-    pub fn take_wait(&mut self) -> Notes {
-        let mut fresh = Notes::of(&self.operation);
-        fresh.kind = self.notes.kind;
-        fresh.overhead_micros = self.notes.overhead_micros;
-        fresh.has_budget = self.notes.has_budget;
-        self.waited_before = self.waited();
-        std::mem::replace(&mut self.notes, fresh)
-    }
-
-    /// Records the operation. `spent.cpu` is that of all its processes, of which ours is taken off here.
-    pub fn finish(&mut self) {
-        let overhead = self.overhead_before + Duration::from_micros(self.notes.overhead_micros.into());
-        let spent = Spent { cpu: self.spent.cpu.map(|cpu| cpu.saturating_sub(overhead)), ..self.spent };
-        let is_done = self.notes.end == End::Done as u8;
-        let whole_ms = self.spent.cpu.map(|cpu| cpu.as_millis() as u32);
-        let ticket = self.entry();
-        let is_continued = self.first_entry.is_some();
-        let entry = self.first_entry.or(ticket);
-        let own = Label::new(&self.operation, &self.class, self.notes);
-        let was_spared_a_trial =
-            !self.is_enforcing() && self.tickets.iter().any(|ticket| ticket.is(Flags::LENT));
-        let heavy_ms =
-            spent.cpu.map(|cpu| cpu.as_millis() as u32).filter(|&ms| ms >= SMALL_MS && was_spared_a_trial);
-        self.update(|transaction| {
-            let mut label = own;
-            if is_continued && let Some((id, cpu_ms)) = ticket.zip(heavy_ms) {
-                for action in transaction.step_on(id, |seat| Event::Outgrew { seat, cpu_ms })? {
-                    if let Action::Spared(would) = action {
-                        label.notes.note_spared(would);
-                    }
-                }
-            }
-            if is_done && let Some((id, cpu_ms)) = ticket.zip(whole_ms) {
-                transaction.step_on(id, |seat| Event::Finished { seat, cpu_ms })?;
-            }
-            if label.notes.has_budget != 0 {
-                for id in [ticket, entry].into_iter().flatten() {
-                    transaction.step_on(id, Event::Billed)?;
-                }
-            }
-            let first = entry.and_then(|id| transaction.note(id, |notes| notes.is_recorded = 1));
-            if is_continued && let Some(first) = first {
-                label.notes.continue_from(&first.notes);
-            }
-            // If the first entry has gone, the operation was recorded when it went.
-            let is_extra = spent.is_extra || is_continued && first.is_none();
-            let spent = Spent { duration: Some(label.notes.age()), is_extra, ..spent };
-            transaction.deferred.finished.push(Finished { label, spent });
-            Ok(())
-        });
     }
 
     fn connection(&mut self) -> Result<&mut Connection> {
@@ -503,53 +364,8 @@ impl<'a> Admission<'a> {
         }
     }
 
-    pub fn count_cache(&mut self, add: impl Fn(&mut CacheCounters, &mut SeedCounters)) {
-        self.update(|transaction| {
-            add(&mut transaction.header.cache, &mut transaction.header.seeds);
-            Ok(())
-        });
-    }
-
     /// For bookkeeping, whose failure is not worth reporting.
     fn update<T>(&mut self, change: impl Fn(&mut Transaction) -> std::io::Result<T>) -> Option<T> {
         self.connection().ok()?.transact(change).ok()
-    }
-
-    fn log(&self, request: &Request, pool: Pool, outcome: &Result<Outcome>) {
-        let name: &str = match outcome {
-            Ok(Outcome::Admitted(_)) => "admitted",
-            Ok(Outcome::Covered) if request.stage != Stage::Connect => return,
-            Ok(Outcome::Covered) => "nested",
-            Ok(Outcome::Refused(refusal)) => refusal.reason.into(),
-            Ok(Outcome::Left) if !request.may_wait || request.stage == Stage::Follow => return,
-            Ok(Outcome::Left) => "left",
-            Err(_) => "error",
-        };
-        let Operation { id, client, uid, repo, .. } = request.operation;
-        let service = request.stage.shown_service(&request.operation.service);
-        let client = || if client.is_empty() { Accounts::read().name(*uid) } else { printable(client) };
-        let recorded = self.setup.log().record("decision", || {
-            json!({
-                "operation": id.to_string(),
-                "pid": std::process::id(),
-                "pool": pool.name(),
-                "service": service,
-                "client": client(),
-                "repository": printable(repo),
-                "wait": request.arrived.elapsed().as_micros() as f64 / 1e6,
-                "outcome": name,
-                "class": self.class,
-                "would": self.spared.map(Decision::describe),
-            })
-        });
-        if !recorded && let Ok(Outcome::Refused(refusal)) = outcome {
-            let message = format!(
-                "refused {service} of {} for {} in {}: {refusal}",
-                printable(repo),
-                client(),
-                pool.name()
-            );
-            self.setup.log().to_syslog(Topic::Refusal, &message);
-        }
     }
 }

@@ -1,0 +1,156 @@
+//! What an operation leaves behind: its notes, its record, and a line in the log for each decision.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use serde_json::json;
+
+use super::Admission;
+use crate::history::notes::{Notes, Would};
+use crate::history::{End, RecordKind};
+use crate::host::accounts::Accounts;
+use crate::log::ledger::Topic;
+use crate::policy::entry::Flags;
+use crate::policy::level::SMALL_MS;
+use crate::policy::machine::{Action, Decision, Event};
+use crate::policy::operation::{Operation, Stage};
+use crate::policy::pool::Pool;
+use crate::pool::accounting::{Finished, Spent};
+use crate::pool::outcome::Outcome;
+use crate::pool::store::header::{CacheCounters, SeedCounters};
+use crate::pool::store::labels::Label;
+use crate::pool::waiter::Request;
+use crate::text::printable;
+
+impl Admission<'_> {
+    /// Makes this the pack stage of the operation that began with `first_entry`, and notes the `kind` of fetch.
+    pub fn continue_from(&mut self, first_entry: Option<u64>, kind: RecordKind) {
+        self.first_entry = first_entry;
+        self.notes.kind = kind as u8;
+        let Some(id) = first_entry else { return };
+        let note = |notes: &mut Notes| {
+            notes.kind = kind as u8;
+            notes.has_pack_stage = 1;
+        };
+        if let Some(label) = self.update(|transaction| Ok(transaction.note(id, note))).flatten() {
+            self.class = label.class();
+            self.notes.has_budget = label.notes.has_budget;
+            self.waited_before = Duration::from_micros(label.notes.waited_micros);
+            self.overhead_before = Duration::from_micros(label.notes.overhead_micros.into());
+        }
+    }
+
+    pub fn note_end(&mut self, end: End) {
+        self.notes.note_end(end);
+    }
+
+    /// For a pack that met a ceiling and was let go on.
+    pub fn note_would_end(&mut self) {
+        self.notes.note_would(Would::End);
+    }
+
+    /// Takes in how another process has waited for this operation.
+    pub fn note_wait(&mut self, mut wait: Notes) {
+        wait.arrived_ms = self.notes.arrived_ms;
+        self.notes.continue_from(&wait);
+    }
+
+    /// Hands over the notes on how the operation has waited so far, and on whether it was refused. This process
+    /// then no longer records them.
+    pub fn take_wait(&mut self) -> Notes {
+        let mut fresh = Notes::of(&self.operation);
+        fresh.kind = self.notes.kind;
+        fresh.overhead_micros = self.notes.overhead_micros;
+        fresh.has_budget = self.notes.has_budget;
+        self.waited_before = self.waited();
+        std::mem::replace(&mut self.notes, fresh)
+    }
+
+    /// Records the operation. `spent.cpu` is that of all its processes, of which ours is taken off here.
+    pub fn finish(&mut self) {
+        let overhead = self.overhead_before + Duration::from_micros(self.notes.overhead_micros.into());
+        let spent = Spent { cpu: self.spent.cpu.map(|cpu| cpu.saturating_sub(overhead)), ..self.spent };
+        let is_done = self.notes.end == End::Done as u8;
+        let whole_ms = self.spent.cpu.map(|cpu| cpu.as_millis() as u32);
+        let ticket = self.entry();
+        let is_continued = self.first_entry.is_some();
+        let entry = self.first_entry.or(ticket);
+        let own = Label::new(&self.operation, &self.class, self.notes);
+        let was_spared_a_trial =
+            !self.is_enforcing() && self.tickets.iter().any(|ticket| ticket.is(Flags::LENT));
+        let heavy_ms =
+            spent.cpu.map(|cpu| cpu.as_millis() as u32).filter(|&ms| ms >= SMALL_MS && was_spared_a_trial);
+        self.update(|transaction| {
+            let mut label = own;
+            if is_continued && let Some((id, cpu_ms)) = ticket.zip(heavy_ms) {
+                for action in transaction.step_on(id, |seat| Event::Outgrew { seat, cpu_ms })? {
+                    if let Action::Spared(would) = action {
+                        label.notes.note_spared(would);
+                    }
+                }
+            }
+            if is_done && let Some((id, cpu_ms)) = ticket.zip(whole_ms) {
+                transaction.step_on(id, |seat| Event::Finished { seat, cpu_ms })?;
+            }
+            if label.notes.has_budget != 0 {
+                for id in [ticket, entry].into_iter().flatten() {
+                    transaction.step_on(id, Event::Billed)?;
+                }
+            }
+            let first = entry.and_then(|id| transaction.note(id, |notes| notes.is_recorded = 1));
+            if is_continued && let Some(first) = first {
+                label.notes.continue_from(&first.notes);
+            }
+            // If the first entry has gone, the operation was recorded when it went.
+            let is_extra = spent.is_extra || is_continued && first.is_none();
+            let spent = Spent { duration: Some(label.notes.age()), is_extra, ..spent };
+            transaction.deferred.finished.push(Finished { label, spent });
+            Ok(())
+        });
+    }
+
+    pub fn count_cache(&mut self, add: impl Fn(&mut CacheCounters, &mut SeedCounters)) {
+        self.update(|transaction| {
+            add(&mut transaction.header.cache, &mut transaction.header.seeds);
+            Ok(())
+        });
+    }
+
+    pub(super) fn log(&self, request: &Request, pool: Pool, outcome: &Result<Outcome>) {
+        let name: &str = match outcome {
+            Ok(Outcome::Admitted(_)) => "admitted",
+            Ok(Outcome::Covered) if request.stage != Stage::Connect => return,
+            Ok(Outcome::Covered) => "nested",
+            Ok(Outcome::Refused(refusal)) => refusal.reason.into(),
+            Ok(Outcome::Left) if !request.may_wait || request.stage == Stage::Follow => return,
+            Ok(Outcome::Left) => "left",
+            Err(_) => "error",
+        };
+        let Operation { id, client, uid, repo, .. } = request.operation;
+        let service = request.stage.shown_service(&request.operation.service);
+        let client = || if client.is_empty() { Accounts::read().name(*uid) } else { printable(client) };
+        let recorded = self.setup.log().record("decision", || {
+            json!({
+                "operation": id.to_string(),
+                "pid": std::process::id(),
+                "pool": pool.name(),
+                "service": service,
+                "client": client(),
+                "repository": printable(repo),
+                "wait": request.arrived.elapsed().as_micros() as f64 / 1e6,
+                "outcome": name,
+                "class": self.class,
+                "would": self.spared.map(Decision::describe),
+            })
+        });
+        if !recorded && let Ok(Outcome::Refused(refusal)) = outcome {
+            let message = format!(
+                "refused {service} of {} for {} in {}: {refusal}",
+                printable(repo),
+                client(),
+                pool.name()
+            );
+            self.setup.log().to_syslog(Topic::Refusal, &message);
+        }
+    }
+}
