@@ -1,6 +1,7 @@
 //! What `upload-pack` asks of `pack-objects` on its standard input: wanted objects, `--not`, and objects that the
 //! client has.
 
+use std::collections::HashSet;
 use std::ffi::OsString;
 use std::fs::File;
 use std::io::{self, Read};
@@ -149,12 +150,13 @@ impl PackRequest {
         Ok((wants, shallows))
     }
 
-    /// Whether the history is cut off right at the first object that the request wants.
+    /// Whether the history is cut off right at an object that the request wants. Annotated tags may come before it.
     pub fn is_at_depth_1(&self) -> bool {
         self.shape.shallows > 0
-            && self
-                .wants_and_shallows()
-                .is_ok_and(|(wants, shallows)| wants.first().is_some_and(|want| shallows.contains(want)))
+            && self.wants_and_shallows().is_ok_and(|(wants, shallows)| {
+                let cuts: HashSet<String> = shallows.into_iter().collect();
+                wants.iter().any(|want| cuts.contains(want))
+            })
     }
 
     /// What kind of fetch this is, given the `arguments` of `pack-objects`.

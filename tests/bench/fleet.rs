@@ -47,6 +47,8 @@ struct Side<'a> {
     /// For each job, in a fresh workspace and in a kept one.
     fresh: Vec<Vec<Run>>,
     kept: Vec<Vec<Run>>,
+    /// For each job, the CPU seconds of sending it the very same packs again. No seed can do better.
+    repeated: Vec<f64>,
 }
 
 pub fn all(bench: &Bench) -> Result<()> {
@@ -60,7 +62,14 @@ pub fn all(bench: &Bench) -> Result<()> {
     let side = |title: &'static str, name: &str| {
         let site = Site::new(&bench.rig, name, &source, bench.options.commits, false)?;
         let none = vec![Vec::new(); CiJob::VARIANTS.len()];
-        anyhow::Ok(Side { title, site, cached: cold(bench)?, fresh: none.clone(), kept: none })
+        anyhow::Ok(Side {
+            title,
+            site,
+            cached: cold(bench)?,
+            fresh: none.clone(),
+            kept: none,
+            repeated: Vec::new(),
+        })
     };
     let mut sides = [side("with bitmaps", "tended.git")?, side("with no bitmaps", "untended.git")?];
     git(&bench.rig.git, &sides[0].site.repo, &["repack", "-q", "-a", "-d", "-b"])?;
@@ -87,6 +96,16 @@ pub fn all(bench: &Bench) -> Result<()> {
             }
         }
     }
+    let last = sides[0].site.commits[sides[0].site.commits.len() - 1].clone();
+    for &job in CiJob::VARIANTS {
+        let jobs = [sides[0].site.record(job, &last, false)?];
+        for side in &mut sides {
+            let serve = |_| {
+                Ok(ci_jobs::serve(&side.cached.access(), &side.site.repo, &jobs, &false.into())?.cpu_seconds)
+            };
+            side.repeated.push(report::median((0..5).map(serve).collect::<Result<Vec<f64>>>()?));
+        }
+    }
     for (side, least_for_full) in sides.iter().zip([3.5, 10.0]) {
         print(side, [6.0, 6.0, 15.0, least_for_full, 4.0, 6.0]);
     }
@@ -98,6 +117,7 @@ fn print(side: &Side, targets: [f64; 6]) {
         "Job",
         "Plain git, CPU ms",
         "Cache, warm",
+        "a hit",
         "Times less: warm",
         "cold",
         "Most bytes, to plain git's",
@@ -111,7 +131,8 @@ fn print(side: &Side, targets: [f64; 6]) {
         let [kept_plain, kept] = cpu(&side.kept[index]).map(|seconds| format!("{:.1}", seconds * 1e3));
         let [warm, cold] = [&warm, &cold].map(|runs| format!("{:.1}", gain(&runs[index..=index])));
         let bytes = format!("{:.3}", most_bytes(&side.fresh[index]).max(most_bytes(&side.kept[index])));
-        report::row([<&str>::from(job).into(), plain, cached, warm, cold, bytes, kept_plain, kept]);
+        let hit = format!("{:.0}", side.repeated[index] * 1e3);
+        report::row([<&str>::from(job).into(), plain, cached, hit, warm, cold, bytes, kept_plain, kept]);
     }
     println!();
     for ((job, runs), least) in CiJob::VARIANTS.iter().zip(&warm).zip(targets) {
