@@ -138,7 +138,12 @@ pub fn send_file(file: &File, part: std::ops::Range<u64>, output: BorrowedFd) ->
 /// The content of a file that is written only once. The caller must check it against a checksum.
 pub fn map(file: &File) -> io::Result<memmap2::Mmap> {
     // SAFETY: if the file is changed all the same, the checksum shows that. If it is cut short, the process dies.
-    unsafe { memmap2::Mmap::map(file) }
+    let bytes = unsafe { memmap2::Mmap::map(file) }?;
+    // Since Linux 5.14, this makes a part that cannot be read an error. It would otherwise be a signal.
+    match bytes.advise(memmap2::Advice::PopulateRead) {
+        Err(error) if error.kind() != io::ErrorKind::InvalidInput => Err(error),
+        _ => Ok(bytes),
+    }
 }
 
 /// The bytes that wait in a pipe or socket.

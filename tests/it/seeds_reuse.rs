@@ -69,6 +69,35 @@ fn a_damaged_remainder_is_built_again_and_none_outlives_a_repair() {
 }
 
 #[test]
+fn a_remainder_without_its_deltas_is_no_base_for_a_thin_one() {
+    let sandbox = usual("");
+    let long_message =
+        "(echo long; for n in $(seq 9); do ../text $n; done) | git commit -q --allow-empty -F -";
+    push(&sandbox, &format!("{long_message}; echo > tiny"), "main");
+    compare(&sandbox, "", &fetch("--no-tags --filter=blob:none", "main"));
+    // A request that names a file cannot have a thin remainder.
+    sandbox.sh("git -C repo.git tag file main:tiny").ok();
+    for options in ["--tags", "--no-tags"] {
+        push(&sandbox, "echo more >> d0/f4", "main");
+        compare(&sandbox, "", &fetch(&format!("{options} --filter=blob:none"), "main"));
+    }
+    assert_eq!(noted(&sandbox, "compressed"), [3 + 1, 3 + 3]);
+}
+
+#[test]
+fn a_remainder_is_not_kept_with_a_seed_that_has_taken_the_place_of_its_own() {
+    let sandbox = usual("");
+    compare(&sandbox, "", &fetch("", "main"));
+    push(&sandbox, "echo more >> d0/f4", "main");
+    let replace = "for S in $HOME/cache/*/*.seed; do cp -a $S $HOME/copy; rm -r $S; mv $HOME/copy $S; done";
+    compare(&sandbox, &format!("export DURING='{replace}'"), &fetch("", "main"));
+    assert_eq!(
+        (noted(&sandbox, "compressed"), sandbox.sh("find cache -name 'remainder*'").ok()),
+        (vec![4], "".into())
+    );
+}
+
+#[test]
 fn git_does_not_list_the_same_tags_again() {
     let sandbox = usual("");
     sandbox.sh("for n in 3 9 20; do git -C repo.git tag -am $n v$n main~$n; done").ok();

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::OpenOptionsExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, ensure};
@@ -62,7 +62,8 @@ pub struct Reach {
 
 pub struct Seed {
     pub name: String,
-    pub path: PathBuf,
+    /// It stays this seed's, even if another takes the slot.
+    pub folder: Folder,
     pub manifest: Manifest,
 }
 
@@ -87,8 +88,9 @@ pub fn open_file(cache: &Folder, name: &str, file: &str) -> Result<File> {
 
 impl Seed {
     pub fn open(cache: &Folder, name: String) -> Option<Self> {
-        let manifest: Manifest = serde_json::from_slice(&cache.folder(&name)?.read(MANIFEST)).ok()?;
-        (manifest.version == VERSION).then(|| Self { path: cache.path().join(&name), name, manifest })
+        let folder = cache.folder(&name)?;
+        let manifest: Manifest = serde_json::from_slice(&folder.read(MANIFEST)).ok()?;
+        (manifest.version == VERSION).then_some(Self { name, folder, manifest })
     }
 
     /// The name and the checksum of the seed's file with this `ending`.
@@ -118,8 +120,10 @@ impl Seed {
     /// Adds to the CPU time that has gone on what the seed lacks. Returns true, and counts from 0 again, once the total
     /// is more than the seed took to make. So doing without a new seed never costs more than the new seed would.
     pub fn count_missed(&self, cpu: Duration) -> io::Result<bool> {
-        let counter =
-            File::options().write(true).custom_flags(libc::O_NOFOLLOW).open(self.path.join(MISSED))?;
+        let counter = File::options()
+            .write(true)
+            .custom_flags(libc::O_NOFOLLOW)
+            .open(self.folder.path().join(MISSED))?;
         let total_ms = counter.metadata()?.len() + cpu.as_millis() as u64;
         let is_worn = total_ms > self.manifest.cost.to_make;
         counter.set_len(if is_worn { 0 } else { total_ms })?;
@@ -128,13 +132,13 @@ impl Seed {
 
     pub fn note_use(&self) {
         let now = TimeSpec::UTIME_NOW;
-        let _ = utimensat(AT_FDCWD, &self.path, &now, &now, UtimensatFlags::NoFollowSymlink);
+        let _ = utimensat(AT_FDCWD, self.folder.path(), &now, &now, UtimensatFlags::NoFollowSymlink);
     }
 
     /// Removes the seed, unless another has taken its slot.
     pub fn discard(&self, cache: &Folder) {
         if Self::open(cache, self.name.clone()).is_none_or(|present| present.manifest == self.manifest) {
-            let _ = fs::remove_dir_all(&self.path);
+            let _ = fs::remove_dir_all(self.folder.path());
         }
     }
 }

@@ -138,10 +138,10 @@ pub struct Join {
 impl Join {
     /// For a request that wants all of `seed`, and the `rest`.
     pub fn with_all_of(cache: &Folder, seed: Seed, hash: Hash, rest: &Listing) -> Option<Self> {
-        let mut copied = Copied::nothing(cache, &seed, hash).ok()?;
+        let mut copied = Copied::nothing(cache, &seed, hash).inspect_err(|_| seed.discard(cache)).ok()?;
         copied.add(HEADER_BYTES..copied.end());
         let objects = seed.manifest.objects as usize + rest.objects.len();
-        let remainder = Remainder::plan(cache, &seed, hash, rest);
+        let remainder = Remainder::plan(&seed, hash, rest);
         Some(Self { seed, copied, remainder, objects })
     }
 
@@ -170,7 +170,7 @@ impl Join {
                 rest.objects.push(object.clone());
             }
         }
-        let remainder = Remainder::plan(cache, &seed, hash, &rest);
+        let remainder = Remainder::plan(&seed, hash, &rest);
         Some(Self { seed, copied, remainder, objects: wanted.objects.len() })
     }
 

@@ -98,7 +98,7 @@ impl<'a> Draft<'a> {
     ) -> Result<()> {
         let mut command = self.git(&["pack-objects", "--quiet", "--delta-base-offset", "--index-version=2"]);
         command.args(options).arg(self.path.join("pack/pack"));
-        command.env(ALTERNATES, alternates(parent.map(|parent| parent.path.as_path())));
+        command.env(ALTERNATES, alternates(parent.map(|parent| parent.folder.path())));
         self.run(runner, command, input)
     }
 

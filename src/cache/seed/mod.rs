@@ -71,9 +71,10 @@ impl Seeds<'_> {
             return seeds;
         }
         let stored_as = repository::largest_pack();
-        seeds
-            .retain(|seed| is_fresh(&seed.path, self.store.settings) && seed.manifest.stored_as == stored_as);
-        seeds.sort_by_cached_key(|seed| Reverse(folder::made_at(&seed.path)));
+        seeds.retain(|seed| {
+            is_fresh(seed.folder.path(), self.store.settings) && seed.manifest.stored_as == stored_as
+        });
+        seeds.sort_by_cached_key(|seed| Reverse(folder::made_at(seed.folder.path())));
         seeds
     }
 

@@ -3,19 +3,18 @@
 
 use std::collections::HashSet;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
-use super::folder::Seed;
+use super::folder::{MANIFEST, Seed};
 use super::listing::Listing;
 use super::wanted::git;
-use crate::cache::frames::extend_checksum;
 use crate::cache::runner::Runner;
 use crate::cache::store::Store;
 use crate::git::pack_file::{self, HEADER_BYTES, Hash, Id};
 use crate::git::repository::PackStamp;
 use crate::git::trailer::Tail;
-use crate::sys::folder::{BLOCK, Folder};
+use crate::sys::folder::BLOCK;
 
 const FILE: &str = "remainder";
 /// A remainder is held in memory, so one that is larger is not kept.
@@ -29,61 +28,59 @@ struct Batch {
     ids: Vec<Id>,
     #[serde(with = "serde_bytes")]
     bytes: Vec<u8>,
-    /// Whether it may have deltas against the seed and the batches before it.
+}
+
+/// The file, but for its checksum.
+#[derive(Serialize, Deserialize)]
+struct Kept {
+    /// Git copies objects to a pipe without checking them, so a remainder must not outlive a repair.
+    packs: PackStamp,
+    /// If so, each batch has the files of its commits, as deltas against the seed and the batches before it. Otherwise
+    /// each is one whole object.
     is_thin: bool,
+    batches: Vec<Batch>,
 }
 
 pub struct Remainder {
     hash: Hash,
-    /// Git copies objects to a pipe without checking them, so a remainder must not outlive a repair.
-    packs: PackStamp,
     /// What the last remainder has of this one, and what is left for git.
-    kept: Vec<Batch>,
+    kept: Kept,
     lacking: Listing,
     /// What git has made of that, unless it is too much to keep.
     built: Option<Vec<u8>>,
 }
 
-/// Covers the seed too, since a thin batch fits no other.
-fn checksum(seed: &Seed, bytes: &[u8]) -> Option<[u8; 4]> {
-    Some(extend_checksum(seed.file(".pack").ok()?.1, bytes).to_le_bytes())
-}
-
-fn last_batches(cache: &Folder, seed: &Seed) -> Option<Vec<Batch>> {
-    let file = cache.folder(&seed.name)?.read(FILE);
-    let (bytes, found) = file.split_last_chunk()?;
-    if *found != checksum(seed, bytes)? {
+fn last_of(seed: &Seed) -> Option<Kept> {
+    let file = seed.folder.read(FILE);
+    let (bytes, checksum) = file.split_last_chunk()?;
+    if *checksum != crc32fast::hash(bytes).to_le_bytes() {
         return None;
     }
-    let (packs, batches): (PackStamp, Vec<Batch>) = postcard::from_bytes(bytes).ok()?;
-    (packs.holds() && batches.iter().filter(|batch| batch.is_thin).count() < MOST_THIN_BATCHES)
-        .then_some(batches)
+    let last: Kept = postcard::from_bytes(bytes).ok()?;
+    (last.packs.holds() && (!last.is_thin || last.batches.len() < MOST_THIN_BATCHES)).then_some(last)
 }
 
 impl Remainder {
     /// `wanted` is what cannot be copied from `seed`.
-    pub fn plan(cache: &Folder, seed: &Seed, hash: Hash, wanted: &Listing) -> Self {
-        let packs = PackStamp::now();
-        let ids = wanted.ids();
-        let mut kept = last_batches(cache, seed).unwrap_or_default();
-        let mut has_all_so_far = true;
-        kept.retain(|batch| {
-            let is_wanted = batch.ids.iter().all(|id| ids.contains(id));
-            has_all_so_far &= is_wanted;
-            is_wanted && (has_all_so_far || !batch.is_thin)
-        });
-        let packed: HashSet<Id> = kept.iter().flat_map(|batch| &batch.ids).copied().collect();
-        Self { hash, packs, kept, lacking: wanted.without(&packed), built: None }
+    pub fn plan(seed: &Seed, hash: Hash, wanted: &Listing) -> Self {
+        let (packs, is_thin, ids) = (PackStamp::now(), wanted.edges.is_some(), wanted.ids());
+        let last =
+            last_of(seed).filter(|last| last.is_thin == is_thin).into_iter().flat_map(|last| last.batches);
+        let is_wanted = |batch: &Batch| batch.ids.iter().all(|id| ids.contains(id));
+        let batches: Vec<Batch> =
+            if is_thin { last.take_while(is_wanted).collect() } else { last.filter(is_wanted).collect() };
+        let packed: HashSet<Id> = batches.iter().flat_map(|batch| &batch.ids).copied().collect();
+        Self { hash, kept: Kept { packs, is_thin, batches }, lacking: wanted.without(&packed), built: None }
     }
 
     pub fn is_thin(&self) -> bool {
-        self.lacking.edges.is_some()
+        self.kept.is_thin
     }
 
     /// The share of git's work that a new seed would save, if that would leave out `left_out` objects. While the last
     /// remainder has more than git must add, git works only on what is new.
     pub fn avoidable_share(&self, left_out: u64) -> f64 {
-        let kept: usize = self.kept.iter().map(|batch| batch.ids.len()).sum();
+        let kept: usize = self.kept.batches.iter().map(|batch| batch.ids.len()).sum();
         let lacking = self.lacking.objects.len() as u64;
         lacking.saturating_sub(left_out.max(kept as u64)) as f64 / lacking.max(1) as f64
     }
@@ -96,7 +93,7 @@ impl Remainder {
         mut take: impl FnMut(&[u8]) -> Result<()>,
     ) -> Result<bool> {
         let mut bytes = 0;
-        for batch in &self.kept {
+        for batch in &self.kept.batches {
             bytes += batch.bytes.len() as u64;
             take(&batch.bytes)?;
         }
@@ -137,29 +134,24 @@ impl Remainder {
 
     /// Keeps this remainder in place of the seed's last, if git has added to it.
     pub fn keep(mut self, store: &Store, seed: &Seed) -> Result<()> {
-        let (Some(bytes), Some(folder)) = (self.built.take(), store.folder.folder(&seed.name)) else {
-            return Ok(());
-        };
+        let Some(bytes) = self.built.take() else { return Ok(()) };
         if self.is_thin() {
-            self.kept.push(Batch { ids: self.lacking.ids().into_iter().collect(), bytes, is_thin: true });
+            self.kept.batches.push(Batch { ids: self.lacking.ids().into_iter().collect(), bytes });
         } else {
-            // Each object becomes a batch of its own, since the next request may want only some.
             for (id, bytes) in pack_file::whole_objects(&bytes, self.hash)? {
-                self.kept.push(Batch { ids: vec![id], bytes: bytes.to_vec(), is_thin: false });
+                self.kept.batches.push(Batch { ids: vec![id], bytes: bytes.to_vec() });
             }
         }
-        let mut content = postcard::to_stdvec(&(self.packs, &self.kept))?;
-        content.extend(checksum(seed, &content).context("the seed is damaged")?);
-        let freed = folder.size_of_tree(FILE);
+        let mut content = postcard::to_stdvec(&self.kept)?;
+        content.extend(crc32fast::hash(&content).to_le_bytes());
         // Renaming one file over another would make the file system write it out at once.
-        folder.remove(FILE);
-        if store
-            .bounds()
-            .reserve((content.len() as u64).next_multiple_of(BLOCK).saturating_sub(freed))
-            .is_ok()
-        {
-            // The seed may have been removed meanwhile.
-            let _ = folder.replace(FILE, &content, |_| Ok(()));
+        seed.folder.remove(FILE);
+        if store.bounds().reserve((content.len() as u64).next_multiple_of(BLOCK)).is_ok() {
+            let _ = seed.folder.replace(FILE, &content, |_| Ok(()));
+        }
+        // The seed may be being removed just now.
+        if seed.folder.stat(MANIFEST).is_err() {
+            seed.folder.remove(FILE);
         }
         Ok(())
     }

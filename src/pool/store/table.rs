@@ -124,7 +124,10 @@ impl TableFile {
         self.seats.clear(count);
         for seat in 0..count {
             let mut cell = Cell::zeroed();
-            let entry = cells.read_exact(bytes_of_mut(&mut cell)).map_or(Err(Damaged), |()| cell.decode());
+            let entry = match cells.read_exact(bytes_of_mut(&mut cell)) {
+                Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => Err(Damaged),
+                read => read.map(|()| cell.decode())?,
+            };
             self.seats.load(entry.unwrap_or(None));
             if entry.is_err() {
                 self.seats.free(seat);
