@@ -250,33 +250,24 @@ pub fn all(bench: &Bench) -> Result<()> {
     let is_timed = |contender: &Contender| !contender.name.starts_with("fixed");
     let names: Vec<&str> = SmallJob::VARIANTS.iter().map(Into::into).chain(OTHER_JOBS).collect();
 
-    let mut idle: Vec<Felt> = contenders.iter().map(|_| Felt::default()).collect();
-    for _ in 0..2 {
-        for (contender, felt) in contenders.iter().zip(&mut idle).filter(|(contender, _)| is_timed(contender))
-        {
-            time_jobs(&Server::new(bench, contender)?.access(), subjects, SPELL / 3, 1, felt)?;
-        }
-    }
-    let idle: Vec<_> = idle.into_iter().map(|felt| felt.jobs.map(median)).collect();
-    report::table("A person's jobs on an idle server: median, ms", &[&[""], &names[..]].concat());
-    for (contender, times) in contenders.iter().zip(&idle).filter(|(contender, _)| is_timed(contender)) {
-        report::row(
-            [contender.name.clone()].into_iter().chain(times.map(|time| format!("{:.1}", time * 1e3))),
-        );
-    }
-
     for &storm in Storm::VARIANTS {
         let title: &str = storm.into();
         if !bench.options.storms.is_empty() && !bench.options.storms.iter().any(|name| name == title) {
             continue;
         }
-        let mut felt: Vec<Felt> = contenders.iter().map(|_| Felt::default()).collect();
+        let [mut felt, mut idle]: [Vec<Felt>; 2] =
+            [(); 2].map(|()| contenders.iter().map(|_| Felt::default()).collect());
         for repeat in 1..=bench.options.repeats {
-            let runs = contenders.iter().zip(&mut felt);
+            let runs = contenders.iter().zip(felt.iter_mut().zip(&mut idle));
             // The others' jobs are so slow that one run says it all.
-            for (contender, felt) in runs.filter(|(contender, _)| repeat == 1 || contender.name == "default")
+            for (contender, (felt, idle)) in
+                runs.filter(|(contender, _)| repeat == 1 || contender.name == "default")
             {
                 eprintln!("{title}: {}, run {repeat}", contender.name);
+                // The machine's speed drifts, so each run has idle times of its own.
+                if is_timed(contender) {
+                    time_jobs(&Server::new(bench, contender)?.access(), subjects, SPELL / 2, 1, idle)?;
+                }
                 let server = Server::new(bench, contender)?;
                 // The server's side gets a session apart from its client's, as it does under sshd.
                 let access = Access { wrapper: "exec setsid --wait", ..server.access() };
@@ -284,6 +275,13 @@ pub fn all(bench: &Bench) -> Result<()> {
                 Weather { bench, storm, access, subjects, begun, done, failed, is_over }
                     .blow(is_timed(contender).then(|| server.access()).as_ref(), felt)?;
             }
+        }
+        let idle: Vec<_> = idle.into_iter().map(|felt| felt.jobs.map(median)).collect();
+        report::table("A person's jobs on the idle server: median, ms", &[&[""], &names[..]].concat());
+        for (contender, times) in contenders.iter().zip(&idle).filter(|(contender, _)| is_timed(contender)) {
+            report::row(
+                [contender.name.clone()].into_iter().chain(times.map(|time| format!("{:.1}", time * 1e3))),
+            );
         }
         let columns = [&[""], &names[..], &["Storm, operations/s", "Failed"]].concat();
         report::table(&format!("A person's jobs in a storm of {title}: median; p95, times idle"), &columns);
