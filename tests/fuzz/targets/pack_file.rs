@@ -1,10 +1,15 @@
 #![no_main]
 
-use git_throttle::git::pack_file::{Base, DeltaHead, Hash, Index};
+use git_throttle::git::pack_file::{Hash, Head, Index, whole_objects};
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
-    if let Ok(Some(head)) = DeltaHead::read(&mut &bytes[..]) {
-        assert_eq!(head.with_base(Base::Back(head.distance)), bytes[..head.length as usize]);
+    if let Some(head) = Head::parse(bytes, Hash::Sha1)
+        && let Some(base) = head.base
+    {
+        assert_eq!(head.with_base(base), bytes[..head.length]);
+    }
+    if let Ok(objects) = whole_objects(bytes, Hash::Sha1) {
+        assert!(objects.iter().map(|(_, object)| object.len()).sum::<usize>() <= bytes.len());
     }
     // With a good start and a small count, so that the tables behind it are reached.
     let count = u32::from(bytes.first().copied().unwrap_or(0) % 8);
@@ -14,7 +19,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         for position in 0..index.count() {
             let _ = index.offset(position);
             let id = index.id(position);
-            assert!(index.position(id).is_none_or(|found| index.id(found) == id));
+            assert!(index.position(&id).is_none_or(|found| index.id(found) == id));
         }
     }
 });
