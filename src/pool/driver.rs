@@ -29,8 +29,8 @@ use crate::policy::table::Table;
 use crate::sys::clock::Moment;
 use crate::sys::folder::Folder;
 
-/// The most seats that one arrival checks for life, unless it has to wait.
-const REAPED_AT_ONCE: usize = 16;
+/// The most seats that one arrival checks for life, unless it has to wait. To check one, the kernel searches all tickets.
+const REAPED_AT_ONCE: usize = 4;
 /// The most wake FIFOs that are held open, to be written once the lock is free.
 const MOST_DEFERRED: usize = 16;
 
@@ -137,8 +137,10 @@ impl<'a> Transaction<'a> {
             if ended >= RECORDED_AT_ONCE || ended > 0 && self.now.since(first_ended) >= RECORDED_WITHIN {
                 self.record_ended()?;
             }
-            self.header.next_look =
-                holders::by_urgency(self.seats, &plan.policy).map(|(due, _)| due).min().unwrap_or_default();
+            self.header.next_look = holders::by_urgency(self.header, self.seats, &plan.policy)
+                .map(|(due, _)| due)
+                .min()
+                .unwrap_or_default();
         }
         self.header.owes_renice = self.seats.holders().any(|(_, entry)| entry.is(Flags::OWED_RENICE)).into();
         // After an operator's command, the granting is left to the watcher.
