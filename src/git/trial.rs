@@ -4,7 +4,7 @@
 use std::io::{self, Read, Write};
 use std::os::fd::AsFd;
 use std::process::{Child, ChildStdout, Stdio};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use nix::fcntl::{SpliceFFlags, splice};
 use nix::time::clock_getcpuclockid;
@@ -13,12 +13,15 @@ use nix::unistd::Pid;
 use super::pack_request::PackRequest;
 use super::supervisor::Supervisor;
 use crate::host::activity::ActivityReader;
+use crate::policy::level::SMALL_MEMORY;
 use crate::sys::fd::{self, PollFd, PollFlags, Raw, STDOUT};
 use crate::sys::process::Launch;
 
 /// A pack that has come this far has done its counting and its search for deltas.
 const MOST_HELD_BACK: usize = 2 << 20;
 const CHUNK: usize = 1 << 16;
+/// Git takes some 20 MiB at most in this time.
+const LOOK_EVERY: Duration = Duration::from_millis(20);
 
 pub struct Trial {
     child: Child,
@@ -54,21 +57,28 @@ impl Trial {
         self.child.id()
     }
 
-    /// Lets git run until it has used `budget` in all. After `patience`, it is waited for only while it wants a CPU.
-    pub fn run_until(&mut self, budget: Duration, patience: Duration) -> io::Result<TrialStep> {
+    pub fn wants_a_cpu(&self) -> bool {
+        ActivityReader::default().read(self.id()).is_some_and(|seen| seen.is_runnable)
+    }
+
+    /// Whether git holds no more memory than small work may.
+    pub fn is_lean(&self) -> bool {
+        ActivityReader::default().read(self.id()).is_none_or(|seen| seen.memory <= SMALL_MEMORY)
+    }
+
+    /// Lets git run until it has used `budget` in all, or until `is_over`.
+    pub fn run_until(&mut self, budget: Duration, is_over: impl Fn(&Self) -> bool) -> io::Result<TrialStep> {
         let clock = clock_getcpuclockid(Pid::from_raw(self.id() as i32))?;
-        let started = Instant::now();
         let mut buffer = vec![0; CHUNK];
         while self.held_back.len() < MOST_HELD_BACK {
             let used = Duration::from(clock.now()?);
-            let wants_a_cpu =
-                || ActivityReader::default().read(self.id()).is_some_and(|seen| seen.is_runnable);
-            if used >= budget || started.elapsed() >= patience && !wants_a_cpu() {
+            if used >= budget || is_over(self) {
                 return Ok(TrialStep::Unfinished(used));
             }
             // Git's threads can use the time up faster than the clock runs.
-            let timeout =
-                ((budget - used) / 2).max(Duration::from_millis(5)).min(self.supervisor.until_next_look());
+            let timeout = ((budget - used) / 2)
+                .clamp(Duration::from_millis(5), LOOK_EVERY)
+                .min(self.supervisor.until_next_look());
             let events = fd::wait(vec![fd::for_input(&self.output), fd::for_hang_up(&STDOUT)], timeout);
             if self.supervisor.enforce(self.id()) || events[1] {
                 return Ok(TrialStep::Flowing);

@@ -63,7 +63,8 @@ enum Bucket {
     IdleOfClient(u32),
     /// Holders that have much memory, or are about to.
     Large,
-    BusySmall,
+    /// The other holders that are not idle.
+    Lean(Level),
 }
 
 /// How full the buckets of one pool are.
@@ -120,7 +121,7 @@ impl<'a> Buckets<'a> {
     fn expected_memory(&self, shared: &Shared, entry: &Entry, level: Level) -> u64 {
         match self.rules.memory_per_ticket {
             None => 0,
-            Some(_) if !level.is_heavy() => SMALL_MEMORY,
+            Some(_) if !level.is_heavy() || entry.is(Flags::LEAN) => SMALL_MEMORY,
             Some(estimate) => self.cost(shared, entry).map_or(estimate, |cost| cost.memory(estimate)),
         }
     }
@@ -128,9 +129,9 @@ impl<'a> Buckets<'a> {
     pub fn add(&mut self, shared: &Shared, holder: &Entry) {
         let level = self.level(shared, holder);
         let is_idle = holder.is_idle();
+        let expected = if is_idle { 0 } else { self.expected_memory(shared, holder, level) };
+        self.spare_bytes = self.spare_bytes.saturating_sub(expected.saturating_sub(holder.memory()));
         if !is_idle {
-            let yet_to_grow = self.expected_memory(shared, holder, level).saturating_sub(holder.memory());
-            self.spare_bytes = self.spare_bytes.saturating_sub(yet_to_grow);
             self.spare_cpus -= shared.load.unseen(holder) * f64::from(holder.demand) / f64::from(WHOLE);
         }
         if holder.pool != self.pool {
@@ -140,6 +141,7 @@ impl<'a> Buckets<'a> {
         let demand = u32::from(holder.demand);
         let one = u32::from(WHOLE);
         let is_heavy = level.is_heavy();
+        let is_large = expected.max(holder.memory()) > SMALL_MEMORY;
         let is_capped = !holder.is_dormant();
         let shares = [
             (Bucket::All, demand, true),
@@ -153,8 +155,8 @@ impl<'a> Buckets<'a> {
             (Bucket::Repo(lane, holder.repo.map_or(0, u32::from)), one, is_capped),
             (Bucket::Class(lane, holder.class.number), one, is_capped),
             (Bucket::IdleOfClient(holder.client), one, is_idle),
-            (Bucket::Large, one, is_heavy && (!is_idle || holder.memory() > SMALL_MEMORY)),
-            (Bucket::BusySmall, one, !is_heavy && !is_idle),
+            (Bucket::Large, one, is_large),
+            (Bucket::Lean(level), one, !is_large && !is_idle),
         ];
         for (bucket, share, applies) in shares {
             if applies && share > 0 {
@@ -177,9 +179,12 @@ impl<'a> Buckets<'a> {
         self.count(if self.rules.by_use.is_some() { Bucket::Heavy } else { Bucket::All })
     }
 
-    /// Whether its holders want as many CPUs as one level may have.
+    /// Whether its holders want as many CPUs as one level may have, or would leave no memory if all proved large.
     pub fn is_contended(&self) -> bool {
+        let busy = u64::from(self.count(Bucket::All));
         self.is_full(Bucket::All, self.rules.by_use.map(|terms| terms.level_room))
+            || busy > 0
+                && self.rules.memory_per_ticket.is_some_and(|each| self.spare_bytes / (busy + 1) < each)
     }
 
     /// Whether the CPUs are full, and `level` has over twice its room. Work that was let in asleep can wake up all at once.
@@ -271,9 +276,11 @@ impl<'a> Buckets<'a> {
         }
     }
 
-    /// One heavy and one small operation can always run, or a server that is short of memory would serve nobody.
+    /// One large operation can always run, and a lean one of each level. Otherwise a server that is short of memory would
+    /// serve nobody.
     fn lacks_memory(&self, shared: &Shared, entry: &Entry, level: Level) -> bool {
-        self.count(if level.is_heavy() { Bucket::Large } else { Bucket::BusySmall }) > 0
-            && self.spare_bytes < self.expected_memory(shared, entry, level).saturating_sub(entry.memory())
+        let expected = self.expected_memory(shared, entry, level);
+        self.count(if expected > SMALL_MEMORY { Bucket::Large } else { Bucket::Lean(level) }) > 0
+            && self.spare_bytes < expected.saturating_sub(entry.memory())
     }
 }

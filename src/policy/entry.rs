@@ -79,6 +79,8 @@ bitflags::bitflags! {
         const OWED_RENICE = 16384;
         /// It draws on a budget, which has yet to be charged for it.
         const UNBILLED = 32768;
+        /// A pack on trial that holds little memory, and will ask again if it comes to hold more.
+        const LEAN = 65536;
     }
 }
 

@@ -80,10 +80,11 @@ pub enum Event {
     Reviewed,
     /// The kernel has refused an [`Action::Renice`], so the holder still has this niceness.
     NotReniced(usize, u8),
-    /// A pack on trial has reached the end of its level.
+    /// A pack on trial has reached the end of its level, or is no longer lean.
     Outgrew {
         seat: usize,
         cpu_ms: u32,
+        is_lean: bool,
     },
     /// A holder has done all its work, and its processes have used this much.
     Finished {
@@ -198,7 +199,7 @@ impl<'a> Stepper<'a> {
                 entry.niceness = niceness;
                 entry.flags |= Flags::OWED_RENICE;
             }),
-            Event::Outgrew { seat, cpu_ms } => self.outgrow(seat, cpu_ms),
+            Event::Outgrew { seat, cpu_ms, is_lean } => self.outgrow(seat, cpu_ms, is_lean),
             Event::Finished { seat, cpu_ms } => self.finish(seat, cpu_ms),
             Event::Died(seat) => self.bury(seat),
             Event::Left(seat) => seats.free(seat),
@@ -339,7 +340,7 @@ impl<'a> Stepper<'a> {
             is_a_pack && (!is_size_known || entry.is(Flags::UNPREDICTABLE)) && !entry.is(Flags::EXEMPT);
         let is_lent = buckets.is_contended() && size_ms < SMALL_MS && entry.pool == Pool::Hosting;
         entry.flags.set(Flags::LENT, is_lent);
-        entry.flags.set(Flags::ON_TRIAL, buckets.is_contended() && is_in_doubt);
+        entry.flags.set(Flags::ON_TRIAL, buckets.is_contended() && is_in_doubt || entry.is(Flags::LEAN));
         entry.niceness = self.niceness(buckets, &entry);
         buckets.add(shared, &entry);
         self.table.flows.charge(&mut entry, size_ms.max(LEAST_CHARGE_MS), self.now);
@@ -512,10 +513,11 @@ impl<'a> Stepper<'a> {
 
     /// A pack on trial goes on if it would be let in at its new level. Otherwise it can start again, since it has
     /// sent nothing yet.
-    fn outgrow(&mut self, seat: usize, cpu_ms: u32) {
+    fn outgrow(&mut self, seat: usize, cpu_ms: u32, is_lean: bool) {
         let mut entry = self.table.seats[seat];
         entry.least_ms = entry.least_ms.max(cpu_ms);
         entry.flags -= Flags::AHEAD | Flags::LENT;
+        entry.flags.set(Flags::LEAN, is_lean);
         self.table.shared.costs.note_growth(entry.cost_key, cpu_ms, self.now);
         self.table.flows.charge(&mut entry, cpu_ms, self.now);
         self.table.seats.free(seat);

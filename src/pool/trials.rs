@@ -2,7 +2,7 @@
 
 use std::io;
 use std::process::Stdio;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::admission::{Admission, Verdict};
 use super::peer::Peer;
@@ -11,6 +11,7 @@ use crate::git::supervisor::Supervisor;
 use crate::git::trial::{Trial, TrialStep};
 use crate::host::priority::lower_child;
 use crate::log::ledger::Topic;
+use crate::policy::entry::Flags;
 use crate::policy::level::{Level, SMALL_CPU};
 use crate::policy::operation::Stage;
 use crate::sys::process::Launch;
@@ -55,10 +56,14 @@ impl Pack<'_> {
     fn build_level_by_level(self, admission: &mut Admission) -> io::Result<Option<Trial>> {
         let mut trial = self.start(admission, Stdio::inherit())?;
         loop {
+            let is_lean = admission.flags.contains(Flags::LEAN);
             let cpu_limit = Level::of(admission.least().as_millis() as u32).end().max(SMALL_CPU);
-            let TrialStep::Unfinished(cpu) = trial.run_until(cpu_limit, Duration::MAX)? else {
+            let TrialStep::Unfinished(cpu) =
+                trial.run_until(cpu_limit, |trial| is_lean && !trial.is_lean())?
+            else {
                 return Ok(Some(trial));
             };
+            admission.flags.set(Flags::LEAN, trial.is_lean());
             if !admission.outgrow(cpu) {
                 return Ok(None);
             }
@@ -78,8 +83,10 @@ impl Pack<'_> {
         if !matches!(verdict, Verdict::Go) || !admission.is_on_trial() || admission.is_taken_for_heavy() {
             return verdict;
         }
+        let started = Instant::now();
+        let is_stuck = |trial: &Trial| started.elapsed() >= PATIENCE && !trial.wants_a_cpu();
         let step =
-            self.start(admission, Stdio::null()).and_then(|mut trial| trial.run_until(SMALL_CPU, PATIENCE));
+            self.start(admission, Stdio::null()).and_then(|mut trial| trial.run_until(SMALL_CPU, is_stuck));
         if let Ok(TrialStep::Unfinished(cpu)) = step
             && !admission.outgrow(cpu)
         {

@@ -16,6 +16,7 @@ use crate::history::End;
 use crate::host::pinned::Pinned;
 use crate::host::process::{bytes_written, cpu_time, upload_pack_above};
 use crate::log::say;
+use crate::policy::entry::Flags;
 use crate::policy::operation::{Kind, Stage, Way};
 use crate::pool::{Admission, Pack, Verdict};
 use crate::setup::Setup;
@@ -43,7 +44,7 @@ pub fn run(handover: Handover, command: Vec<OsString>, places: Places) -> u8 {
         operation.id = handover.operation.unwrap_or(operation.id);
         operation.form = request.shape.form(&pack_objects.argv);
         let mut admission = Admission::new(setup, operation);
-        admission.is_unpredictable = request.shape.is_unpredictable(&pack_objects.argv);
+        admission.flags.set(Flags::UNPREDICTABLE, request.shape.is_unpredictable(&pack_objects.argv));
         let kind = request.kind(&pack_objects.argv);
         admission.continue_from(handover.first_entry, kind);
         admission.spent.request = request.digest(&admission.operation.repo, &admission.operation.form);

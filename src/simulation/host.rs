@@ -8,7 +8,7 @@ use bytemuck::Zeroable;
 use super::traffic::{BUSY_MS, Job, Mishap, Traffic};
 use crate::config::{Config, Machine};
 use crate::policy::entry::{Entry, Flags, State};
-use crate::policy::level::{Level, SMALL_CPU};
+use crate::policy::level::{Level, SMALL_CPU, SMALL_MEMORY};
 use crate::policy::limit::sample::Sample;
 use crate::policy::load::LOAD_EVERY;
 use crate::policy::machine::{self, Action, Decision, Event, GRANT_LAPSES, Measurement, measure_every};
@@ -61,13 +61,24 @@ struct Process {
     cpu_ms: f64,
     /// The CPU time that the job is known to need, from an attempt that was sent back.
     least_ms: u32,
+    is_lean: bool,
     is_runnable: bool,
 }
 
 impl Process {
     fn new(job: Job) -> Self {
         let phase = JobPhase::Due;
-        Self { job, phase, seat: 0, started_ms: 0, ended_ms: 0, cpu_ms: 0.0, least_ms: 0, is_runnable: false }
+        Self {
+            job,
+            phase,
+            seat: 0,
+            started_ms: 0,
+            ended_ms: 0,
+            cpu_ms: 0.0,
+            least_ms: 0,
+            is_lean: false,
+            is_runnable: false,
+        }
     }
 
     fn start(&mut self, now_ms: u32) {
@@ -81,7 +92,7 @@ impl Process {
     }
 
     fn memory(&self) -> u64 {
-        let grown = (self.cpu_ms / Job::GROWS_FOR_MS).min(1.0);
+        let grown = (self.cpu_ms / f64::from(self.job.grows_for_ms)).min(1.0);
         if self.phase == JobPhase::Running { (self.job.memory as f64 * grown) as u64 } else { 0 }
     }
 }
@@ -160,7 +171,7 @@ impl Meter {
 
     fn take(&mut self) -> f64 {
         let Self { sum, ticks } = std::mem::take(self);
-        sum / f64::from(ticks)
+        sum / f64::from(ticks.max(1))
     }
 }
 
@@ -198,6 +209,7 @@ impl Throttle {
         };
         let strategy = throttle.rules().strategy;
         throttle.shared.pools[Pool::Hosting].controller.conform(&strategy);
+        throttle.read_the_machine(LOAD_EVERY, Duration::ZERO, traffic.memory);
         throttle
     }
 
@@ -300,6 +312,7 @@ impl Throttle {
         self.step(Event::Arrived(Entry {
             kind,
             stage,
+            flags: if process.is_lean { Flags::LEAN } else { Flags::empty() },
             client,
             repo: repo.try_into().ok(),
             cost_key: job.repo * 20_011 + job.cpu_ms,
@@ -334,12 +347,14 @@ impl Throttle {
         let seat = process.seat;
         let cpu_ms = process.cpu_ms as u32;
         let budget = Level::of(self.seats[seat].least_ms).end().max(SMALL_CPU);
+        let is_lean = process.memory() <= SMALL_MEMORY;
         if self.seats[seat].is(Flags::ON_TRIAL)
             && process.job.pace == 1.0
-            && cpu_ms >= budget.as_millis() as u32
+            && (cpu_ms >= budget.as_millis() as u32 || process.is_lean && !is_lean)
         {
             process.least_ms = cpu_ms;
-            if self.step(Event::Outgrew { seat, cpu_ms }) != Some(Decision::Admit) {
+            process.is_lean = is_lean;
+            if self.step(Event::Outgrew { seat, cpu_ms, is_lean }) != Some(Decision::Admit) {
                 self.step(Event::Died(seat));
                 self.arrive(process, now_ms);
             }

@@ -17,8 +17,8 @@ const ALLOWANCE_MS: u32 = 250;
 const SEEDS: Range<u64> = 0..30;
 
 /// The first way in which the throttle fails the traffic of `seed`.
-fn judge(seed: u64, blindfold: Option<Blindfold>) -> Result<(), String> {
-    let traffic = Traffic::generate(seed);
+fn judge(seed: u64, generate: fn(u64) -> Traffic, blindfold: Option<Blindfold>) -> Result<(), String> {
+    let traffic = generate(seed);
     let plain = host::run(&traffic, None);
     let throttled = host::run(&traffic, Some(Throttle::new(&traffic, blindfold)));
     let host = format!("seed {seed}, {} CPUs", traffic.cpus);
@@ -38,7 +38,14 @@ fn judge(seed: u64, blindfold: Option<Blindfold>) -> Result<(), String> {
 
 #[test]
 fn outside_a_flood_no_job_takes_more_than_twice_its_time_with_plain_git() {
-    let failures: Vec<String> = SEEDS.filter_map(|seed| judge(seed, None).err()).collect();
+    let failures: Vec<String> = SEEDS.filter_map(|seed| judge(seed, Traffic::generate, None).err()).collect();
+    assert!(failures.is_empty(), "{}", failures.join("\n"));
+}
+
+#[test]
+fn a_pack_that_needs_little_memory_does_not_wait_for_those_that_need_much() {
+    let failures: Vec<String> =
+        SEEDS.filter_map(|seed| judge(seed, Traffic::short_of_memory, None).err()).collect();
     assert!(failures.is_empty(), "{}", failures.join("\n"));
 }
 
@@ -51,7 +58,7 @@ fn the_simulation_fails_without_any_one_of_the_four_rules() {
         (Blindfold::Room, "out of memory"),
     ];
     for (blindfold, harm) in rules {
-        let mut failures = SEEDS.filter_map(|seed| judge(seed, Some(blindfold)).err());
+        let mut failures = SEEDS.filter_map(|seed| judge(seed, Traffic::generate, Some(blindfold)).err());
         assert!(failures.any(|failure| failure.contains(harm)), "nothing needs {blindfold:?}");
     }
 }

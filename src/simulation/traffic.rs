@@ -25,14 +25,13 @@ pub struct Job {
     pub cpu_ms: u32,
     /// The most of one CPU that its client lets it use.
     pub pace: f64,
-    /// Reached after [`Job::GROWS_FOR_MS`] of work.
+    /// It has `memory` once it has worked for `grows_for_ms`.
     pub memory: u64,
+    pub grows_for_ms: u32,
     pub mishap: Option<Mishap>,
 }
 
 impl Job {
-    pub const GROWS_FOR_MS: f64 = 100.0;
-
     fn new(random: &mut Rng, client: u32, repo: u32, most_ms: u32) -> Self {
         // Each doubling of size is as likely as any other.
         let cpu_ms = (5.0 * (f64::from(most_ms) / 5.0).powf(random.f64())) as u32;
@@ -46,6 +45,7 @@ impl Job {
             cpu_ms,
             pace: 1.0,
             memory,
+            grows_for_ms: 100,
             mishap: None,
         }
     }
@@ -67,6 +67,23 @@ impl Traffic {
         let flood = (1..=random.u32(1..=2)).flat_map(|number| flood(random, cpus, number)).collect();
         let bystanders = (0..8).map(|number| bystander(random, number)).collect();
         Self { cpus, memory: (1 << 30) + (u64::from(cpus) << 29), flood, bystanders }
+    }
+
+    /// A host of 512 MiB, with a storm of clones of which only two fit. They take their memory late, as in a search for
+    /// deltas. The bystanders need little.
+    pub fn short_of_memory(seed: u64) -> Self {
+        let random = &mut Rng::with_seed(seed);
+        let clone = |number: u32| Job {
+            arrives_ms: random.u32(..500),
+            cpu_ms: 16_000,
+            memory: 240 << 20,
+            grows_for_ms: 2000,
+            ..Job::new(random, 1000 + number, 1000 + number % 3, 16_000)
+        };
+        let flood = (0..8).map(clone).collect();
+        let bystanders = (0..8).map(|number| Job { memory: 8 << 20, ..bystander(random, number) });
+        let bystanders = bystanders.filter(|job| job.is_a_pack).collect();
+        Self { cpus: 2 << (seed % 3), memory: 512 << 20, flood, bystanders }
     }
 }
 

@@ -66,8 +66,8 @@ impl Verdict {
 pub struct Admission<'a> {
     pub setup: &'a Setup,
     pub operation: Operation,
-    /// Whether its pack is taken for small whatever is remembered of its kind.
-    pub is_unpredictable: bool,
+    /// What is known of its pack: whether it is unpredictable, and whether it is lean.
+    pub flags: Flags,
     /// The CPU time that its work is known to need.
     least_ms: u32,
     /// How long the operation has waited, and what our code has used, in earlier processes.
@@ -102,7 +102,7 @@ impl<'a> Admission<'a> {
             spent: Spent::default(),
             setup,
             operation,
-            is_unpredictable: false,
+            flags: Flags::empty(),
             connection: None,
             tickets: Vec::new(),
             is_outermost: true,
@@ -115,7 +115,7 @@ impl<'a> Admission<'a> {
     /// For a forked process, which must not use its parent's files: a descriptor's copy shares its `flock`.
     pub fn for_child(&self) -> Self {
         let mut child = Self::new(self.setup, self.operation.clone());
-        child.is_unpredictable = self.is_unpredictable;
+        child.flags = self.flags;
         child.notes.kind = self.notes.kind;
         child.least_ms = self.least_ms;
         child.waited_before = self.waited();
@@ -201,7 +201,7 @@ impl<'a> Admission<'a> {
             operation: &operation,
             stage,
             charging,
-            flags: if self.is_unpredictable { Flags::UNPREDICTABLE } else { Flags::empty() },
+            flags: self.flags,
             may_wait,
             is_recorded: self.general().history.enabled,
             least_ms: if matches!(stage, Stage::SendCached | Stage::Follow) { 0 } else { self.least_ms },
@@ -246,9 +246,9 @@ impl<'a> Admission<'a> {
     pub fn outgrow(&mut self, cpu: Duration) -> bool {
         self.least_ms = self.least_ms.max(cpu.as_millis() as u32);
         let Some(id) = self.entry() else { return true };
-        let cpu_ms = self.least_ms;
+        let (cpu_ms, is_lean) = (self.least_ms, self.flags.contains(Flags::LEAN));
         let answer = self.update(|transaction| {
-            let actions = transaction.step_on(id, |seat| Event::Outgrew { seat, cpu_ms })?;
+            let actions = transaction.step_on(id, |seat| Event::Outgrew { seat, cpu_ms, is_lean })?;
             let must_wait = actions.iter().any(|action| matches!(action, Action::Answer(Decision::Wait(_))));
             Ok((transaction.seats.find(id).map(|seat| transaction.seats[seat]), must_wait))
         });

@@ -83,7 +83,9 @@ impl Admission<'_> {
         self.update(|transaction| {
             let mut label = own;
             if is_continued && let Some((id, cpu_ms)) = ticket.zip(heavy_ms) {
-                for action in transaction.step_on(id, |seat| Event::Outgrew { seat, cpu_ms })? {
+                for action in
+                    transaction.step_on(id, |seat| Event::Outgrew { seat, cpu_ms, is_lean: false })?
+                {
                     if let Action::Spared(would) = action {
                         label.notes.note_spared(would);
                     }
