@@ -24,4 +24,5 @@ pub use bounds::Bounds;
 pub use contents::{DiskUsage, Selection};
 pub use fetch::{CLIENT_HAS_GONE, Ending, Fetch, Fetcher};
 pub use purge::{Caches, Cleared};
+pub use seed::LEAST_SEEDED_CPU;
 pub use store::Store;

@@ -5,6 +5,7 @@ pub mod config;
 pub mod executable;
 pub mod interrupt;
 pub mod invocation;
+pub mod loose;
 pub mod pack_file;
 pub mod pack_request;
 pub mod pkt_line;

@@ -5,7 +5,9 @@ use std::io::{self, Write};
 use std::ops::Deref;
 
 use anyhow::{Context, Result, ensure};
+use flate2::Compression;
 use flate2::bufread::ZlibDecoder;
+use flate2::write::ZlibEncoder;
 use serde::{Deserialize, Serialize};
 use sha1::Sha1;
 use sha2::Sha256;
@@ -172,6 +174,24 @@ impl Write for Hashing {
     }
 }
 
+/// The id of an object, and the bytes that store it whole. `None` if git has no such `kind`.
+pub fn whole_object(kind: &str, content: &[u8], hash: Hash) -> Option<(Id, Vec<u8>)> {
+    let number = TYPES.iter().position(|&name| name == kind)? as u8 + 1;
+    let mut head = vec![number << 4 | content.len() as u8 & 15];
+    let mut high = content.len() >> 4;
+    while high > 0 {
+        *head.last_mut()? |= MORE;
+        head.push(high as u8 & !MORE);
+        high >>= 7;
+    }
+    let mut hasher = hash.hasher();
+    hasher.update(format!("{kind} {}\0", content.len()).as_bytes());
+    hasher.update(content);
+    let mut encoder = ZlibEncoder::new(head, Compression::default());
+    encoder.write_all(content).ok()?;
+    Some((Id::of(&hasher.finalize()), encoder.finish().ok()?))
+}
+
 /// Of the objects that lie end to end in `bytes`, those that are stored whole: the id of each, and its bytes.
 pub fn whole_objects(mut bytes: &[u8], hash: Hash) -> Result<Vec<(Id, &[u8])>> {
     let mut objects = Vec::new();
@@ -284,7 +304,7 @@ mod tests {
     #[test]
     fn whole_objects_get_gits_ids_and_deltas_none() {
         let packed = |head: &[u8], content: &[u8]| {
-            let mut encoder = flate2::write::ZlibEncoder::new(head.to_vec(), Default::default());
+            let mut encoder = ZlibEncoder::new(head.to_vec(), Default::default());
             encoder.write_all(content).unwrap();
             encoder.finish().unwrap()
         };
@@ -299,6 +319,14 @@ mod tests {
             ]
         );
         assert!(whole_objects(&bytes[..bytes.len() - 1], Hash::Sha1).is_err());
+    }
+
+    #[test]
+    fn a_whole_object_of_any_size_reads_back() {
+        for size in [0, 15, 16, 2047, 2048, 1 << 18] {
+            let (id, bytes) = whole_object("tag", &vec![7; size], Hash::Sha256).unwrap();
+            assert_eq!(whole_objects(&bytes, Hash::Sha256).unwrap(), [(id, &bytes[..])]);
+        }
     }
 
     #[test]

@@ -8,7 +8,8 @@ use std::io::{self, Read};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
 
-use super::pack_file::Hash;
+use super::loose::Loose;
+use super::pack_file::{Hash, Id};
 use super::repository;
 use crate::history::RecordKind;
 use crate::sys::fd::{self, Raw, STDIN};
@@ -180,6 +181,9 @@ impl PackRequest {
         let Some(first) = wants.first().filter(|first| !shallows.contains(first)) else { return false };
         if shallows.is_empty() {
             return repository::head().is_none_or(|head| !wants.contains(&head));
+        }
+        if let Some(object) = Id::parse(first).and_then(Loose::open) {
+            return matches!(&object.kind[..], "blob" | "tree");
         }
         let mut git = Launch::of(["git", "cat-file", "-t", first].map(Into::into).into()).child();
         git.output().is_ok_and(|output| matches!(output.stdout.trim_ascii(), b"blob" | b"tree"))

@@ -2,9 +2,9 @@
 
 use std::collections::HashMap;
 
+use crate::cache::LEAST_SEEDED_CPU;
 use crate::config::CacheSettings;
 use crate::history::{CacheResult, End, Record, RecordKind};
-use crate::policy::level::SMALL_CPU;
 
 /// The maps start afresh at this size, which can only make the savings look smaller.
 const MOST: usize = 200_000;
@@ -78,7 +78,7 @@ impl Savings {
         }
         let stored = Stored { time: record.time, cpu };
         self.packs.insert(request, stored);
-        let would_use_a_seed = cpu >= SMALL_CPU.as_secs_f64() && self.seed_max_age > 0.0;
+        let would_use_a_seed = cpu >= LEAST_SEEDED_CPU.as_secs_f64() && self.seed_max_age > 0.0;
         if !would_use_a_seed {
             return;
         }

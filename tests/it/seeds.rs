@@ -41,6 +41,13 @@ pub fn usual(more: &str) -> Sandbox {
     site(find_program("git").unwrap(), "sha1", more)
 }
 
+/// Only git can read the objects of a push to it.
+pub fn with_packed_pushes() -> Sandbox {
+    let sandbox = usual("");
+    sandbox.sh("git -C repo.git repack -qad; git -C repo.git config receive.unpackLimit 1").ok();
+    sandbox
+}
+
 /// A script that runs git's `commands` in a new repository `name`. It lists the objects of each pack that arrives, and
 /// then the bytes of all.
 pub fn job(name: &str, commands: &str) -> String {
@@ -285,7 +292,7 @@ fn a_seed_is_renewed_once_its_remainders_have_cost_as_much_as_it_did() {
 
 #[test]
 fn new_files_that_are_alike_are_still_sent_as_deltas() {
-    let sandbox = usual("");
+    let sandbox = with_packed_pushes();
     compare(&sandbox, "", &fetch("--depth 1", "main"));
     push(&sandbox, "head -c 500000 /dev/urandom > a; echo | cat a - > b", "main");
     compare(&sandbox, "", &fetch("--depth 1", "main"));

@@ -1,6 +1,6 @@
 //! What a seed spares git besides copying: compressing the last remainder again, and listing what it knows.
 
-use crate::seeds::{compare, fetch, heavy, job, push, settle, usual};
+use crate::seeds::{compare, fetch, heavy, job, push, settle, usual, with_packed_pushes};
 use crate::support::*;
 
 /// The numbers that the stand-in for git has noted in `file` since the last call.
@@ -13,7 +13,7 @@ fn noted(sandbox: &Sandbox, file: &str) -> Vec<usize> {
 fn git_compresses_each_new_object_once() {
     // A commit brings two trees and a file.
     for (options, objects) in [("--depth 1", 4), ("--depth 9", 4), ("", 4), ("--filter=blob:none", 3)] {
-        let sandbox = usual("");
+        let sandbox = with_packed_pushes();
         compare(&sandbox, "", &fetch(options, "main"));
         for number in 1..4 {
             push(&sandbox, &format!("echo new >> d{number}/f{number}"), "main");
@@ -21,6 +21,28 @@ fn git_compresses_each_new_object_once() {
         }
         assert_eq!((noted(&sandbox, "compressed"), heavy(&sandbox)), (vec![objects; 3], 1), "{options}");
     }
+}
+
+#[test]
+fn git_is_started_only_for_new_objects_that_are_packed_large_or_damaged() {
+    let sandbox = usual("");
+    sandbox.sh("git -C repo.git repack -qad").ok();
+    let compressed_after = |change: &str| {
+        push(&sandbox, change, "main");
+        compare(&sandbox, "", &fetch("--depth 1", "main"));
+        noted(&sandbox, "compressed")
+    };
+    compressed_after("echo >> d0/f4");
+    assert_eq!(compressed_after("echo >> d0/f4"), [0; 0]);
+    assert_eq!(compressed_after("yes | head -c 2000000 > zeros"), [1]);
+
+    // The loose file has another file's content, and git finds the right one in a pack.
+    push(&sandbox, "echo one > y; echo two > z", "main");
+    let swap = "cd repo.git; git rev-parse main:z | git pack-objects -q objects/pack/pack; cd objects
+        cp -f $(git rev-parse main:y main:z | sed 's,..,&/,')";
+    sandbox.sh(swap).ok();
+    compare(&sandbox, "", &fetch("--depth 1", "main"));
+    assert_eq!((noted(&sandbox, "compressed"), heavy(&sandbox)), (vec![1], 1));
 }
 
 #[test]
@@ -50,8 +72,7 @@ fn nothing_of_the_last_remainder_reaches_a_client_that_does_not_want_it() {
 
 #[test]
 fn a_damaged_remainder_is_built_again_and_none_outlives_a_repair() {
-    let sandbox = usual("");
-    sandbox.sh("git -C repo.git repack -qad; git -C repo.git config receive.unpackLimit 1").ok();
+    let sandbox = with_packed_pushes();
     compare(&sandbox, "", &fetch("", "main"));
     push(&sandbox, "../text 99 > new", "main");
     let run = |script: &str| {
@@ -81,7 +102,7 @@ fn a_remainder_without_its_deltas_is_no_base_for_a_thin_one() {
         push(&sandbox, "echo more >> d0/f4", "main");
         compare(&sandbox, "", &fetch(&format!("{options} --filter=blob:none"), "main"));
     }
-    assert_eq!(noted(&sandbox, "compressed"), [3 + 1, 3 + 3]);
+    assert_eq!(noted(&sandbox, "compressed"), [3 + 3]);
 }
 
 #[test]

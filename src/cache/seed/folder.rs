@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io;
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::time::{Duration, SystemTime};
 
@@ -81,9 +81,13 @@ pub fn is_fresh(path: &Path, settings: &CacheSettings) -> bool {
 
 /// Opens a `file` in the `pack/` of the seed called `name`. In a shared cache, another account may have chosen both names.
 pub fn open_file(cache: &Folder, name: &str, file: &str) -> Result<File> {
-    ensure!(name.ends_with(ENDING) && !name.contains('/') && !file.contains('/'), "{name} is no seed");
-    let packs = cache.folder(name).and_then(|seed| seed.folder("pack")).context("the seed has gone")?;
-    Ok(packs.file(file, OFlag::O_RDONLY)?)
+    ensure!(name.ends_with(ENDING) && !name.contains('/'), "{name} is no seed");
+    open_in(&cache.folder(name).context("the seed has gone")?, file)
+}
+
+fn open_in(seed: &Folder, file: &str) -> Result<File> {
+    ensure!(!file.contains('/'), "{file} is no file of a seed");
+    Ok(seed.folder("pack").context("the seed has gone")?.file(file, OFlag::O_RDONLY)?)
 }
 
 impl Seed {
@@ -99,31 +103,31 @@ impl Seed {
         found.map(|(name, &checksum)| (name.as_str(), checksum)).context("the seed is damaged")
     }
 
+    pub fn open_file(&self, name: &str) -> Result<File> {
+        open_in(&self.folder, name)
+    }
+
     /// The content of the file with this `ending`, if that is as it was written.
-    pub fn read(&self, cache: &Folder, ending: &str) -> Result<Mmap> {
+    pub fn read(&self, ending: &str) -> Result<Mmap> {
         let (name, checksum) = self.file(ending)?;
-        let bytes = fd::map(&open_file(cache, &self.name, name)?)?;
+        let bytes = fd::map(&self.open_file(name)?)?;
         ensure!(crc32fast::hash(&bytes) == checksum, "the seed is damaged");
         Ok(bytes)
     }
 
     /// If the index is damaged, the seed is removed.
-    pub fn index(&self, cache: &Folder, hash: Hash) -> Option<Index> {
-        let index = self.read(cache, ".idx").and_then(|bytes| Index::parse(bytes, hash));
-        index.inspect_err(|_| self.discard(cache)).ok()
+    pub fn index(&self, hash: Hash) -> Option<Index> {
+        self.read(".idx").and_then(|bytes| Index::parse(bytes, hash)).inspect_err(|_| self.discard()).ok()
     }
 
-    pub fn is_intact(&self, cache: &Folder) -> bool {
-        self.manifest.checksums.keys().all(|name| self.read(cache, name).is_ok())
+    pub fn is_intact(&self) -> bool {
+        self.manifest.checksums.keys().all(|name| self.read(name).is_ok())
     }
 
     /// Adds to the CPU time that has gone on what the seed lacks. Returns true, and counts from 0 again, once the total
     /// is more than the seed took to make. So doing without a new seed never costs more than the new seed would.
     pub fn count_missed(&self, cpu: Duration) -> io::Result<bool> {
-        let counter = File::options()
-            .write(true)
-            .custom_flags(libc::O_NOFOLLOW)
-            .open(self.folder.path().join(MISSED))?;
+        let counter = self.folder.file(MISSED, OFlag::O_WRONLY)?;
         let total_ms = counter.metadata()?.len() + cpu.as_millis() as u64;
         let is_worn = total_ms > self.manifest.cost.to_make;
         counter.set_len(if is_worn { 0 } else { total_ms })?;
@@ -136,8 +140,12 @@ impl Seed {
     }
 
     /// Removes the seed, unless another has taken its slot.
-    pub fn discard(&self, cache: &Folder) {
-        if Self::open(cache, self.name.clone()).is_none_or(|present| present.manifest == self.manifest) {
+    pub fn discard(&self) {
+        let inodes = self
+            .folder
+            .metadata()
+            .and_then(|ours| Ok((ours.ino(), self.folder.path().symlink_metadata()?.ino())));
+        if inodes.is_ok_and(|(ours, present)| ours == present) {
             let _ = fs::remove_dir_all(self.folder.path());
         }
     }

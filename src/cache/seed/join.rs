@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use memmap2::Mmap;
 use sha2::digest::DynDigest;
 
-use super::folder::{self, Index, Seed};
+use super::folder::{Index, Seed};
 use super::listing::Listing;
 use super::remainder::Remainder;
 use crate::cache::frames::{MOST_DATA, Pointer};
@@ -15,7 +15,6 @@ use crate::cache::part::Part;
 use crate::cache::runner::Runner;
 use crate::git::pack_file::{self, Base, HEADER_BYTES, Hash, Head};
 use crate::sys::fd;
-use crate::sys::folder::Folder;
 
 /// If a remainder cannot have deltas against the seed, only its size bounds how much larger than git's own the pack is.
 const MOST_REMAINDER: f64 = 0.09;
@@ -48,11 +47,15 @@ struct Copied {
 }
 
 impl Copied {
-    fn nothing(cache: &Folder, seed: &Seed, hash: Hash) -> Result<Self> {
-        let file = folder::open_file(cache, &seed.name, seed.file(".pack")?.0)?;
-        let pack = fd::map(&file)?;
-        ensure!(pack.len() >= HEADER_BYTES + hash.bytes(), DamagedSeed);
-        Ok(Self { file, pack, hash, pieces: Vec::new(), bytes: 0 })
+    /// `None` if the seed's pack is missing or cut short. The seed is then removed.
+    fn nothing(seed: &Seed, hash: Hash) -> Option<Self> {
+        let open = || {
+            let file = seed.open_file(seed.file(".pack")?.0)?;
+            let pack = fd::map(&file)?;
+            ensure!(pack.len() >= HEADER_BYTES + hash.bytes(), DamagedSeed);
+            Ok(Self { file, pack, hash, pieces: Vec::new(), bytes: 0 })
+        };
+        open().inspect_err(|_| seed.discard()).ok()
     }
 
     /// Where the seed's last object ends.
@@ -137,8 +140,8 @@ pub struct Join {
 
 impl Join {
     /// For a request that wants all of `seed`, and the `rest`.
-    pub fn with_all_of(cache: &Folder, seed: Seed, hash: Hash, rest: &Listing) -> Option<Self> {
-        let mut copied = Copied::nothing(cache, &seed, hash).inspect_err(|_| seed.discard(cache)).ok()?;
+    pub fn with_all_of(seed: Seed, hash: Hash, rest: &Listing) -> Option<Self> {
+        let mut copied = Copied::nothing(&seed, hash)?;
         copied.add(HEADER_BYTES..copied.end());
         let objects = seed.manifest.objects as usize + rest.objects.len();
         let remainder = Remainder::plan(&seed, hash, rest);
@@ -147,7 +150,6 @@ impl Join {
 
     /// For a request that wants the objects in `wanted`, which have these `positions` in the seed's `index`.
     pub fn with_some_of(
-        cache: &Folder,
         seed: Seed,
         index: &Index,
         hash: Hash,
@@ -158,10 +160,9 @@ impl Join {
         for &position in positions.iter().flatten() {
             is_wanted[position] = true;
         }
-        let mut copied = Copied::nothing(cache, &seed, hash).ok();
-        let new_offsets = copied.as_mut().and_then(|copied| copied.add_objects(index, &is_wanted));
-        let (Some(copied), Some(new_offsets)) = (copied, new_offsets) else {
-            seed.discard(cache);
+        let mut copied = Copied::nothing(&seed, hash)?;
+        let Some(new_offsets) = copied.add_objects(index, &is_wanted) else {
+            seed.discard();
             return None;
         };
         let mut rest = Listing::default();

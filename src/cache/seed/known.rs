@@ -10,7 +10,6 @@ use super::listing::Listing;
 use super::wanted::Wanted;
 use crate::cache::runner::Runner;
 use crate::git::pack_file::Id;
-use crate::sys::folder::Folder;
 
 pub const FILE: &str = "known";
 
@@ -24,8 +23,8 @@ pub enum Known {
 }
 
 impl Known {
-    pub fn of(seed: &Seed, cache: &Folder) -> Option<Self> {
-        postcard::from_bytes(&seed.read(cache, FILE).ok()?).ok()
+    pub fn of(seed: &Seed) -> Option<Self> {
+        postcard::from_bytes(&seed.read(FILE).ok()?).ok()
     }
 
     /// For a new seed with the objects in `listing`. It also gives their paths back to those that were known before.

@@ -25,13 +25,14 @@ use self::listing::Listing;
 use self::making::Draft;
 use self::remainder::Remainder;
 use self::slots::SLOTS;
-pub use self::slots::Seeds;
-use self::wanted::{Wanted, lines, parse_ids};
+pub use self::slots::{LEAST_SEEDED_CPU, Seeds};
+use self::wanted::{Wanted, parse_ids, range};
 use super::contents::note_paths_of_seeds;
 use super::flight::{Flight, Lead, Leader, Role};
 use super::key::{Recipe, repository_prefix};
 use super::part::Part;
 use super::runner::Runner;
+use crate::git::loose::Loose;
 use crate::git::pack_file::{Hash, Id};
 use crate::history::CacheResult;
 use crate::sys::folder::is_unlinked;
@@ -56,19 +57,27 @@ pub struct Seeding<'a> {
     listing: Option<Listing>,
     /// The margin for a new seed of a history.
     margin: u32,
-    /// The seed that the pack came from and the remainder, and whether that seed is due to be renewed.
-    used: Option<(Seed, Remainder)>,
+    used: Option<Used>,
+}
+
+/// What a pack was joined from.
+struct Used {
+    seed: Seed,
+    remainder: Remainder,
+    /// Whether the seed is due to be renewed.
     is_worn: bool,
 }
 
 impl<'a> Seeding<'a> {
     pub fn new(seeds: Seeds<'a>, recipe: &'a Recipe<'a>, runner: &mut Runner) -> Result<Self> {
         let (hash, wanted) = (recipe.request.shape.hash, Wanted::of(recipe)?);
-        let mut seeding =
-            Self { seeds, recipe, hash, wanted, listing: None, margin: 0, used: None, is_worn: false };
+        let mut seeding = Self { seeds, recipe, hash, wanted, listing: None, margin: 0, used: None };
         seeding.listing = seeding.list_with_a_seed(runner)?;
-        if seeding.listing.is_none() && !seeding.wanted.check_for_history(runner)? {
-            seeding.listing = Some(seeding.wanted.list(runner, &seeding.wanted.wants, &[])?);
+        if seeding.listing.is_none() {
+            seeding.wanted.find_named_files(runner)?;
+            if !seeding.wanted.is_a_history() {
+                seeding.listing = Some(seeding.wanted.list(runner, &seeding.wanted.wants, &[])?);
+            }
         }
         if let Some(listing) = &mut seeding.listing {
             seeding.wanted.add_tags(runner, listing, |_| false)?;
@@ -82,9 +91,8 @@ impl<'a> Seeding<'a> {
 
     /// If a seed knows what most of the wants lead to, git lists only the others.
     fn list_with_a_seed(&self, runner: &mut Runner) -> Result<Option<Listing>> {
-        let cache = &self.seeds.store.folder;
         let resolve = |seed: Seed| {
-            let (known, index) = (Known::of(&seed, cache)?, seed.index(cache, self.hash)?);
+            let (known, index) = (Known::of(&seed)?, seed.index(self.hash)?);
             let mut others = self.wanted.wants.clone();
             let is_reached = known.resolve(&index, &self.wanted, &self.repository(), &mut others)?;
             (others.len() * 2 <= self.wanted.wants.len()).then_some((index, is_reached, others))
@@ -92,7 +100,10 @@ impl<'a> Seeding<'a> {
         let Some((index, is_reached, others)) = self.seeds.all().into_iter().find_map(resolve) else {
             return Ok(None);
         };
+        let is_a_new_file = |&id: &Id| Loose::open(id).is_some_and(|object| object.kind == "blob");
+        let (files, others): (Vec<Id>, Vec<Id>) = others.into_iter().partition(is_a_new_file);
         let mut listing = self.wanted.list(runner, &others, &[])?;
+        listing.merge(Listing { objects: files.into_iter().map(Into::into).collect(), ..Listing::default() });
         listing
             .objects
             .retain(|object| index.position(&object.id).is_none_or(|position| !is_reached[position]));
@@ -148,7 +159,7 @@ impl<'a> Seeding<'a> {
             let BuildCost { to_make, from_scratch } = join.seed.manifest.cost;
             let result = if to_make * 2 <= from_scratch { CacheResult::Seeded } else { CacheResult::Miss };
             let is_written = self.write(runner, part, &mut join)?;
-            self.used = Some((join.seed, join.remainder));
+            self.used = Some(Used { seed: join.seed, remainder: join.remainder, is_worn: false });
             return Ok(is_written.then_some(result));
         }
     }
@@ -166,9 +177,8 @@ impl<'a> Seeding<'a> {
 
     /// The seed must have at least half of what is wanted.
     fn plan_with_the_nearest(&self, listing: &Listing, seeds: Vec<Seed>) -> Option<Join> {
-        let cache = &self.seeds.store.folder;
         let compared = seeds.into_iter().filter_map(|seed| {
-            let index = seed.index(cache, self.hash)?;
+            let index = seed.index(self.hash)?;
             let positions: Vec<Option<usize>> =
                 listing.objects.iter().map(|object| index.position(&object.id)).collect();
             let lacking = positions.iter().filter(|position| position.is_none()).count();
@@ -178,7 +188,7 @@ impl<'a> Seeding<'a> {
         if lacking * 2 > listing.objects.len() {
             return None;
         }
-        Join::with_some_of(cache, seed, &index, self.hash, listing, &positions)
+        Join::with_some_of(seed, &index, self.hash, listing, &positions)
     }
 
     /// All of the seed must be wanted, or deleted, hidden or another fork's objects would be sent.
@@ -193,10 +203,10 @@ impl<'a> Seeding<'a> {
                     self.margin.max(FIRST_MARGIN).max(reach.margin.saturating_mul(4).min(u32::MAX / 4));
                 continue;
             }
-            let Some(index) = seed.index(&self.seeds.store.folder, self.hash) else { continue };
+            let Some(index) = seed.index(self.hash) else { continue };
             self.margin = reach.margin;
             let rest = self.wanted.beyond(runner, &tips, |id| index.has(id))?;
-            return Ok(Join::with_all_of(&self.seeds.store.folder, seed, self.hash, &rest));
+            return Ok(Join::with_all_of(seed, self.hash, &rest));
         }
         Ok(None)
     }
@@ -205,7 +215,7 @@ impl<'a> Seeding<'a> {
     fn write(&self, runner: &mut Runner, part: &mut Part, join: &mut Join) -> Result<bool> {
         let is_written = match join.write(runner, part) {
             Err(error) if error.is::<DamagedSeed>() => {
-                join.seed.discard(&self.seeds.store.folder);
+                join.seed.discard();
                 false
             }
             written => written?,
@@ -221,19 +231,19 @@ impl<'a> Seeding<'a> {
         seed.note_use();
         runner.admission.count_cache(|_, seeds| seeds.used += 1);
         let left_out = seed.manifest.history.as_ref().map_or(0, |reach| reach.left_out);
-        self.is_worn = seed.count_missed(cpu.mul_f64(remainder.avoidable_share(left_out))).unwrap_or(false);
-        self.used = Some((seed, remainder));
+        let is_worn = seed.count_missed(cpu.mul_f64(remainder.avoidable_share(left_out))).unwrap_or(false);
+        self.used = Some(Used { seed, remainder, is_worn });
     }
 
     /// Keeps the remainder, and makes a new seed if the one that was used is worn. The request's own client has been
     /// served by now.
     pub fn finish(mut self, runner: &mut Runner, part: &Part) -> Result<()> {
-        let Some((seed, remainder)) = self.used.take() else { return Ok(()) };
+        let Some(Used { seed, remainder, is_worn }) = self.used.take() else { return Ok(()) };
         // Once `cache clear` has removed the pack, nothing of it may stay behind.
         if !is_unlinked(&part.file) {
             remainder.keep(self.seeds.store, &seed)?;
         }
-        if self.is_worn { self.renew(runner, part, &seed) } else { Ok(()) }
+        if is_worn { self.renew(runner, part, &seed) } else { Ok(()) }
     }
 
     fn renew(&self, runner: &mut Runner, part: &Part, worn: &Seed) -> Result<()> {
@@ -320,7 +330,7 @@ impl<'a> Seeding<'a> {
         // Until there was a draft, a sweep could take these notes for unused, and `cache clear` needs them.
         note_paths_of_seeds(self.seeds.store, &self.recipe.folder)?;
         if let Some(listing) = &self.listing {
-            let parent = parent.filter(|parent| parent.is_intact(&self.seeds.store.folder));
+            let parent = parent.filter(|parent| parent.is_intact());
             let mut listing = listing.clone();
             if let Some(known) = Known::learn(runner, &self.wanted, self.repository(), &mut listing)? {
                 draft.add_file(known::FILE, &postcard::to_stdvec(&known)?)?;
@@ -334,7 +344,7 @@ impl<'a> Seeding<'a> {
         // Only since git 2.43 can a filtered pack be written to a file.
         if filter.is_none() || self.recipe.git.version().1 >= Some((2, 43)) {
             let options: Vec<&str> = ["--revs", "--use-bitmap-index"].into_iter().chain(filter).collect();
-            draft.fill(runner, &options, &lines("", &tips, ""), None)?;
+            draft.fill(runner, &options, &range(&tips, &[]), None)?;
         } else {
             let listing = self.wanted.list(runner, &tips, &[])?;
             draft.fill(runner, &[], &listing.as_input(), None)?;

@@ -11,6 +11,7 @@ use super::listing::Listing;
 use super::wanted::git;
 use crate::cache::runner::Runner;
 use crate::cache::store::Store;
+use crate::git::loose::Loose;
 use crate::git::pack_file::{self, HEADER_BYTES, Hash, Id};
 use crate::git::repository::PackStamp;
 use crate::git::trailer::Tail;
@@ -18,7 +19,9 @@ use crate::sys::folder::BLOCK;
 
 const FILE: &str = "remainder";
 /// A remainder is held in memory, so one that is larger is not kept.
-const MOST_KEPT: usize = 16 << 20;
+const MOST_KEPT: u64 = 16 << 20;
+/// Loose objects are compressed without git, up to this many bytes. More than that needs git's priority and ceilings.
+const MOST_LOOSE: u64 = 1 << 20;
 /// Each thin batch can make a chain of deltas longer by one. This is git's own limit for a chain.
 const MOST_THIN_BATCHES: usize = 50;
 
@@ -46,8 +49,10 @@ pub struct Remainder {
     /// What the last remainder has of this one, and what is left for git.
     kept: Kept,
     lacking: Listing,
-    /// What git has made of that, unless it is too much to keep.
-    built: Option<Vec<u8>>,
+    /// Whether this remainder has more than the last, and is small enough to keep.
+    has_grown: bool,
+    /// What git has made of the objects that were left for it.
+    built: Vec<u8>,
 }
 
 fn last_of(seed: &Seed) -> Option<Kept> {
@@ -60,6 +65,17 @@ fn last_of(seed: &Seed) -> Option<Kept> {
     (last.packs.holds() && (!last.is_thin || last.batches.len() < MOST_THIN_BATCHES)).then_some(last)
 }
 
+/// Stops at the first object that is left to git.
+fn pack_loose(listing: &Listing, hash: Hash) -> Vec<Batch> {
+    let mut room = MOST_LOOSE;
+    let pack = |id: Id| {
+        let object = Loose::open(id)?;
+        room = room.checked_sub(object.size)?;
+        Some(Batch { ids: vec![id], bytes: object.packed(hash)? })
+    };
+    listing.objects.iter().map(|object| object.id).map_while(pack).collect()
+}
+
 impl Remainder {
     /// `wanted` is what cannot be copied from `seed`.
     pub fn plan(seed: &Seed, hash: Hash, wanted: &Listing) -> Self {
@@ -67,10 +83,15 @@ impl Remainder {
         let last =
             last_of(seed).filter(|last| last.is_thin == is_thin).into_iter().flat_map(|last| last.batches);
         let is_wanted = |batch: &Batch| batch.ids.iter().all(|id| ids.contains(id));
-        let batches: Vec<Batch> =
+        let mut batches: Vec<Batch> =
             if is_thin { last.take_while(is_wanted).collect() } else { last.filter(is_wanted).collect() };
-        let packed: HashSet<Id> = batches.iter().flat_map(|batch| &batch.ids).copied().collect();
-        Self { hash, kept: Kept { packs, is_thin, batches }, lacking: wanted.without(&packed), built: None }
+        let mut packed: HashSet<Id> = batches.iter().flat_map(|batch| &batch.ids).copied().collect();
+        let loose = if is_thin { Vec::new() } else { pack_loose(&wanted.without(&packed), hash) };
+        let has_grown = !loose.is_empty();
+        packed.extend(loose.iter().flat_map(|batch| &batch.ids));
+        batches.extend(loose);
+        let kept = Kept { packs, is_thin, batches };
+        Self { hash, kept, lacking: wanted.without(&packed), has_grown, built: Vec::new() }
     }
 
     pub fn is_thin(&self) -> bool {
@@ -107,16 +128,14 @@ impl Remainder {
         }
         let mut header = Vec::<u8>::new();
         let mut tail = Tail::new(self.hash);
-        let mut built = Some(Vec::new());
         let read = runner.read(command, &self.lacking.as_input(), |_, output| {
             let passed = tail.pass(output);
             let (start, objects) = passed.split_at(passed.len().min(HEADER_BYTES - header.len()));
             header.extend(start);
             bytes += objects.len() as u64;
             ensure!(bytes <= most_bytes, "the remainder is too large");
-            match &mut built {
-                Some(built) if bytes <= MOST_KEPT as u64 => built.extend(objects),
-                _ => built = None,
+            if bytes <= MOST_KEPT {
+                self.built.extend(objects);
             }
             take(objects)
         });
@@ -128,17 +147,21 @@ impl Remainder {
             header == pack_file::header(self.lacking.objects.len() as u32),
             "git has packed other objects"
         );
-        self.built = built;
+        self.has_grown = bytes <= MOST_KEPT;
         Ok(true)
     }
 
-    /// Keeps this remainder in place of the seed's last, if git has added to it.
+    /// Keeps this remainder in place of the seed's last, if it has grown.
     pub fn keep(mut self, store: &Store, seed: &Seed) -> Result<()> {
-        let Some(bytes) = self.built.take() else { return Ok(()) };
+        if !self.has_grown {
+            return Ok(());
+        }
         if self.is_thin() {
-            self.kept.batches.push(Batch { ids: self.lacking.ids().into_iter().collect(), bytes });
+            self.kept
+                .batches
+                .push(Batch { ids: self.lacking.ids().into_iter().collect(), bytes: self.built });
         } else {
-            for (id, bytes) in pack_file::whole_objects(&bytes, self.hash)? {
+            for (id, bytes) in pack_file::whole_objects(&self.built, self.hash)? {
                 self.kept.batches.push(Batch { ids: vec![id], bytes: bytes.to_vec() });
             }
         }

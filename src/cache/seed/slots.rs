@@ -10,7 +10,7 @@ use crate::cache::tally::{Counter, Tally};
 use crate::git::repository;
 
 /// A pack that costs git less than this gains too little from a seed.
-const LEAST_SEEDED_CPU: Duration = Duration::from_millis(40);
+pub const LEAST_SEEDED_CPU: Duration = Duration::from_millis(40);
 /// Branches that differ much each need a seed of their own.
 pub const SLOTS: usize = 4;
 /// After this many requests in a row that no seed has helped, only some try: in the end, one in `TRIED_EVERY`.

@@ -16,12 +16,12 @@ use crate::sys::fd;
 use crate::sys::process::Launch;
 
 /// Each of `ids` between `before` and `after`, on a line of its own.
-pub fn lines(before: &str, ids: &[Id], after: &str) -> Vec<u8> {
+fn lines(before: &str, ids: &[Id], after: &str) -> Vec<u8> {
     ids.iter().map(|id| format!("{before}{id}{after}\n")).collect::<String>().into_bytes()
 }
 
 /// What leads from `wants`, and not from `unwanted`.
-fn range(wants: &[Id], unwanted: &[Id]) -> Vec<u8> {
+pub fn range(wants: &[Id], unwanted: &[Id]) -> Vec<u8> {
     [lines("", wants, ""), lines("^", unwanted, "")].concat()
 }
 
@@ -99,21 +99,22 @@ impl Wanted {
         })
     }
 
-    /// Finds out whether the request wants commits with all their ancestors. A lazy fetch wants trees or files.
-    pub fn check_for_history(&mut self, runner: &mut Runner) -> Result<bool> {
-        if self.shallows.is_some() {
-            return Ok(false);
-        }
-        if self.filter.is_some() {
+    pub fn find_named_files(&mut self, runner: &mut Runner) -> Result<()> {
+        if self.shallows.is_none() && self.filter.is_some() {
             let peeled = look_up(runner, &lines("", &self.wants, "^{}"))?;
             self.named_files =
                 peeled.into_iter().filter(|(_, kind)| kind != "commit").map(|(id, _)| id).collect();
         }
-        Ok(self.named_files.len() < self.wants.len())
+        Ok(())
+    }
+
+    /// Whether the request wants commits with all their ancestors. A lazy fetch wants only named files.
+    pub fn is_a_history(&self) -> bool {
+        self.shallows.is_none() && self.named_files.len() < self.wants.len()
     }
 
     pub fn has_only_files(&self, runner: &mut Runner) -> Result<bool> {
-        Ok(look_up(runner, &lines("", &self.wants, ""))?.iter().all(|(_, kind)| kind == "blob"))
+        Ok(look_up(runner, &range(&self.wants, &[]))?.iter().all(|(_, kind)| kind == "blob"))
     }
 
     /// What `wants` lead to and `unwanted` do not, but for what the filter takes out.
@@ -126,7 +127,7 @@ impl Wanted {
         let Some(shallows) = &self.shallows else {
             return Listing::parse(&runner.ask(git(&options), &range(wants, unwanted))?);
         };
-        let file = fd::file_with(&lines("", shallows, ""))?;
+        let file = fd::file_with(&range(shallows, &[]))?;
         fd::keep_across_exec(&file, true)?;
         let path = format!("/proc/self/fd/{}", file.as_raw_fd());
         let command = git(&[&["--shallow-file", &path], &options[..]].concat());
