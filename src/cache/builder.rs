@@ -61,10 +61,6 @@ struct Listener {
 }
 
 impl Peer for Listener {
-    fn poll_fds(&self) -> Vec<PollFd<'_>> {
-        Vec::new()
-    }
-
     fn tell(&mut self, progress: &Progress) {
         if !self.is_quiet {
             say(progress);

@@ -4,6 +4,7 @@ use std::fs::File;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use strum::IntoEnumIterator;
 
 use crate::config::Mode;
 use crate::host::accounts::Accounts;
@@ -125,7 +126,7 @@ impl OwnPause {
             "clients read another config file, whose mode holds nothing back"
         );
         let is_by_hook_alone = self.has_seen(Way::Hook)
-            && Way::all().all(|way| matches!(way, Way::Hook | Way::Run) || !self.has_seen(way));
+            && Way::iter().all(|way| matches!(way, Way::Hook | Way::Run) || !self.has_seen(way));
         ensure!(!is_by_hook_alone, "only the pack hook is in use here, and pushes do not pass through that");
         ensure!(
             Ledger::of(&self.setup().state_dir).let_through() == self.let_through,
@@ -143,7 +144,7 @@ impl OwnPause {
     }
 
     pub fn has_seen_git(&self) -> bool {
-        Way::all().any(|way| way != Way::Run && self.has_seen(way))
+        Way::iter().any(|way| way != Way::Run && self.has_seen(way))
     }
 
     pub fn has_seen(&self, way: Way) -> bool {

@@ -109,7 +109,7 @@ impl<'a> Buckets<'a> {
     /// The CPU time that it is expected to need. Where every ticket counts alike, so does every size.
     pub fn size_ms(&self, shared: &Shared, entry: &Entry) -> u32 {
         if self.rules.by_use.is_none() {
-            return if self.pool.rank() >= Pool::Hosting.rank() { SMALL_MS } else { 0 };
+            return if self.pool >= Pool::Hosting { SMALL_MS } else { 0 };
         }
         self.cost(shared, entry).map_or(0, |cost| cost.cpu_ms).max(entry.own_size_ms())
     }
@@ -212,7 +212,7 @@ impl<'a> Buckets<'a> {
         }
         let lane = self.lane(entry);
         let limit = shared.pools[self.pool].controller.limit();
-        let is_heavy_pool = self.pool.rank() >= Pool::Hosting.rank();
+        let is_heavy_pool = self.pool >= Pool::Hosting;
         let class_cap = |max: u16| (max > 0 && is_heavy_pool).then_some(u32::from(max));
         let caps = [
             (WaitReason::ClientCap, Bucket::Client(lane, entry.client), self.rules.per_client),

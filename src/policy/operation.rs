@@ -6,7 +6,7 @@ use std::num::{NonZeroU32, ParseIntError};
 use std::str::FromStr;
 
 use bytemuck::{CheckedBitPattern, NoUninit};
-use strum::{EnumCount, EnumIter, FromRepr, IntoEnumIterator, IntoStaticStr, VariantNames};
+use strum::{EnumCount, EnumIter, FromRepr, IntoStaticStr, VariantNames};
 
 use super::pattern::Requester;
 use super::pool::Pool;
@@ -121,12 +121,6 @@ pub enum Way {
     Run,
 }
 
-impl Way {
-    pub fn all() -> impl Iterator<Item = Self> {
-        Self::iter()
-    }
-}
-
 /// What the config says about where fetches are charged.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Charging {
@@ -144,7 +138,7 @@ impl Operation {
     pub fn next_ticket(&self, stage: Stage, charging: &Charging, held: Option<Pool>) -> Option<Pool> {
         let wanted = match (stage, self.kind) {
             (Stage::BuildPack | Stage::BuildCached, _) => {
-                return charging.pack.iter().copied().find(|pool| held.map(Pool::rank) < Some(pool.rank()));
+                return charging.pack.iter().copied().find(|&pool| held < Some(pool));
             }
             (Stage::Follow, _) => return Some(Pool::Cache),
             (Stage::SendCached, _) => Pool::Cache,
@@ -267,9 +261,7 @@ mod tests {
             stages.flat_map(|stage| (0..).map_while(Kind::from_repr).map(move |kind| (kind, stage)))
         {
             for held in Pool::all() {
-                assert!(
-                    tickets(kind, stage, &BY_PACK, Some(held)).iter().all(|pool| pool.rank() > held.rank())
-                );
+                assert!(tickets(kind, stage, &BY_PACK, Some(held)).iter().all(|&pool| pool > held));
             }
         }
     }

@@ -5,8 +5,9 @@ use std::ops::{Index, IndexMut};
 use bytemuck::{CheckedBitPattern, NoUninit, Pod, Zeroable};
 use strum::{EnumCount, EnumString, FromRepr, IntoStaticStr, VariantArray};
 
-/// The numbers are frozen: other versions read them from our locks.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, NoUninit, CheckedBitPattern)]
+/// By rank. Whoever holds a ticket waits only for a higher pool, so nothing can deadlock. The numbers are frozen: other
+/// versions read them from our locks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, NoUninit, CheckedBitPattern)]
 #[derive(EnumCount, EnumString, FromRepr, IntoStaticStr, VariantArray)]
 #[strum(serialize_all = "kebab-case")]
 #[repr(u8)]
@@ -24,11 +25,6 @@ impl Pool {
 
     pub fn name(self) -> &'static str {
         self.into()
-    }
-
-    /// The lock order. Whoever holds a ticket waits only for a pool of higher rank, so nothing can deadlock.
-    pub fn rank(self) -> u8 {
-        self as u8
     }
 }
 

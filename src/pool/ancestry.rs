@@ -54,7 +54,7 @@ impl Ancestry {
             if stage != Stage::Connect && entry.yields() {
                 yielding.push(seat);
             } else if entry.state != State::Yielded {
-                held.highest = held.highest.into_iter().chain([entry.pool]).max_by_key(|pool| pool.rank());
+                held.highest = held.highest.max(Some(entry.pool));
             }
         }
         for seat in yielding {

@@ -8,7 +8,9 @@ use crate::sys::fd::PollFd;
 
 pub trait Peer {
     /// The descriptors that have an event when the peer leaves.
-    fn poll_fds(&self) -> Vec<PollFd<'_>>;
+    fn poll_fds(&self) -> Vec<PollFd<'_>> {
+        Vec::new()
+    }
 
     /// Called when there is an event on one of [`Peer::poll_fds`], with a flag for each.
     fn has_left(&mut self, _events: &[bool]) -> bool {
@@ -32,10 +34,6 @@ pub trait Peer {
 pub struct NoPeer;
 
 impl Peer for NoPeer {
-    fn poll_fds(&self) -> Vec<PollFd<'_>> {
-        Vec::new()
-    }
-
     fn tell(&mut self, progress: &Progress) {
         say(progress);
     }

@@ -41,11 +41,9 @@ pub fn usual(more: &str) -> Sandbox {
     site(find_program("git").unwrap(), "sha1", more)
 }
 
-/// Only git can read the objects of a push to it.
-pub fn with_packed_pushes() -> Sandbox {
-    let sandbox = usual("");
+/// From now on, only git can read the objects of a push.
+pub fn pack_pushes(sandbox: &Sandbox) {
     sandbox.sh("git -C repo.git repack -qad; git -C repo.git config receive.unpackLimit 1").ok();
-    sandbox
 }
 
 /// A script that runs git's `commands` in a new repository `name`. It lists the objects of each pack that arrives, and
@@ -276,6 +274,7 @@ fn a_seed_is_renewed_once_its_remainders_have_cost_as_much_as_it_did() {
     for (git, options) in gits().into_iter().zip(["--depth 1", "", "--filter=blob:none"].into_iter().cycle())
     {
         let sandbox = site(git, "sha1", "");
+        pack_pushes(&sandbox);
         sandbox.configure(&config("").replace("/cache'", "/odd:\"cache'"));
         compare(&sandbox, "export COST=50", &fetch(options, "main"));
         let made = |remainder_cost: u32| {
@@ -292,7 +291,7 @@ fn a_seed_is_renewed_once_its_remainders_have_cost_as_much_as_it_did() {
 
 #[test]
 fn new_files_that_are_alike_are_still_sent_as_deltas() {
-    let sandbox = with_packed_pushes();
+    let sandbox = usual("");
     compare(&sandbox, "", &fetch("--depth 1", "main"));
     push(&sandbox, "head -c 500000 /dev/urandom > a; echo | cat a - > b", "main");
     compare(&sandbox, "", &fetch("--depth 1", "main"));

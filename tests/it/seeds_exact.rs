@@ -57,7 +57,8 @@ fn over_random_histories_a_fetch_holds_exactly_what_plain_git_sends() {
         // A few jobs keep coming back, so that they find their seeds.
         let jobs = random.choose_multiple(jobs.iter(), 5);
         for (number, change) in order.into_iter().enumerate() {
-            sandbox.sh(&format!("N={number}; cd work; {change}")).ok();
+            let unpack = format!("git config --global receive.unpackLimit {}", [1, 100, 100][number % 3]);
+            sandbox.sh(&format!("{unpack}; N={number}; cd work; {change}")).ok();
             for (prefix, commands) in random.choose_multiple(jobs.iter(), 3) {
                 compare(&sandbox, prefix, commands);
             }

@@ -1,6 +1,6 @@
 //! What a seed spares git besides copying: compressing the last remainder again, and listing what it knows.
 
-use crate::seeds::{compare, fetch, heavy, job, push, settle, usual, with_packed_pushes};
+use crate::seeds::{compare, fetch, heavy, job, pack_pushes, push, settle, usual};
 use crate::support::*;
 
 /// The numbers that the stand-in for git has noted in `file` since the last call.
@@ -13,7 +13,8 @@ fn noted(sandbox: &Sandbox, file: &str) -> Vec<usize> {
 fn git_compresses_each_new_object_once() {
     // A commit brings two trees and a file.
     for (options, objects) in [("--depth 1", 4), ("--depth 9", 4), ("", 4), ("--filter=blob:none", 3)] {
-        let sandbox = with_packed_pushes();
+        let sandbox = usual("");
+        pack_pushes(&sandbox);
         compare(&sandbox, "", &fetch(options, "main"));
         for number in 1..4 {
             push(&sandbox, &format!("echo new >> d{number}/f{number}"), "main");
@@ -72,7 +73,8 @@ fn nothing_of_the_last_remainder_reaches_a_client_that_does_not_want_it() {
 
 #[test]
 fn a_damaged_remainder_is_built_again_and_none_outlives_a_repair() {
-    let sandbox = with_packed_pushes();
+    let sandbox = usual("");
+    pack_pushes(&sandbox);
     compare(&sandbox, "", &fetch("", "main"));
     push(&sandbox, "../text 99 > new", "main");
     let run = |script: &str| {

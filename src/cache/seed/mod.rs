@@ -13,7 +13,6 @@ mod slots;
 mod wanted;
 
 use std::cmp::Reverse;
-use std::time::Duration;
 
 use anyhow::{Context, Result};
 
@@ -126,9 +125,8 @@ impl<'a> Seeding<'a> {
             let newest = seen.first().map(|seed| seed.manifest.checksums.clone());
             let mut parent = None;
             if let Some(mut join) = self.plan(runner, seen)? {
-                let cpu_before = children_cpu();
                 if self.write(runner, part, &mut join)? {
-                    self.note_use(runner, join, children_cpu() - cpu_before);
+                    self.note_use(runner, join);
                     return Ok(Some(CacheResult::Seeded));
                 }
                 parent = Some(join.seed);
@@ -226,12 +224,11 @@ impl<'a> Seeding<'a> {
         Ok(is_written)
     }
 
-    /// `cpu` is what git has spent on the remainder.
-    fn note_use(&mut self, runner: &mut Runner, Join { seed, remainder, .. }: Join, cpu: Duration) {
+    fn note_use(&mut self, runner: &mut Runner, Join { seed, remainder, .. }: Join) {
         seed.note_use();
         runner.admission.count_cache(|_, seeds| seeds.used += 1);
         let left_out = seed.manifest.history.as_ref().map_or(0, |reach| reach.left_out);
-        let is_worn = seed.count_missed(cpu.mul_f64(remainder.avoidable_share(left_out))).unwrap_or(false);
+        let is_worn = seed.count_missed(remainder.avoidable_cpu(left_out)).unwrap_or(false);
         self.used = Some(Used { seed, remainder, is_worn });
     }
 

@@ -2,12 +2,13 @@
 //! once, and not again for every request.
 
 use std::collections::HashSet;
+use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::folder::{MANIFEST, Seed};
-use super::listing::Listing;
+use super::listing::{Listing, Object};
 use super::wanted::git;
 use crate::cache::runner::Runner;
 use crate::cache::store::Store;
@@ -16,6 +17,7 @@ use crate::git::pack_file::{self, HEADER_BYTES, Hash, Id};
 use crate::git::repository::PackStamp;
 use crate::git::trailer::Tail;
 use crate::sys::folder::BLOCK;
+use crate::sys::process::family_cpu;
 
 const FILE: &str = "remainder";
 /// A remainder is held in memory, so one that is larger is not kept.
@@ -49,10 +51,17 @@ pub struct Remainder {
     /// What the last remainder has of this one, and what is left for git.
     kept: Kept,
     lacking: Listing,
-    /// Whether this remainder has more than the last, and is small enough to keep.
-    has_grown: bool,
-    /// What git has made of the objects that were left for it.
-    built: Vec<u8>,
+    counts: Counts,
+    /// What git has made of that, unless it is too much to keep.
+    built: Option<Vec<u8>>,
+    /// What it took to build.
+    cpu: Duration,
+}
+
+/// The objects that come from the last remainder, and the others.
+struct Counts {
+    reused: u64,
+    added: u64,
 }
 
 fn last_of(seed: &Seed) -> Option<Kept> {
@@ -65,17 +74,6 @@ fn last_of(seed: &Seed) -> Option<Kept> {
     (last.packs.holds() && (!last.is_thin || last.batches.len() < MOST_THIN_BATCHES)).then_some(last)
 }
 
-/// Stops at the first object that is left to git.
-fn pack_loose(listing: &Listing, hash: Hash) -> Vec<Batch> {
-    let mut room = MOST_LOOSE;
-    let pack = |id: Id| {
-        let object = Loose::open(id)?;
-        room = room.checked_sub(object.size)?;
-        Some(Batch { ids: vec![id], bytes: object.packed(hash)? })
-    };
-    listing.objects.iter().map(|object| object.id).map_while(pack).collect()
-}
-
 impl Remainder {
     /// `wanted` is what cannot be copied from `seed`.
     pub fn plan(seed: &Seed, hash: Hash, wanted: &Listing) -> Self {
@@ -83,27 +81,36 @@ impl Remainder {
         let last =
             last_of(seed).filter(|last| last.is_thin == is_thin).into_iter().flat_map(|last| last.batches);
         let is_wanted = |batch: &Batch| batch.ids.iter().all(|id| ids.contains(id));
-        let mut batches: Vec<Batch> =
+        let batches: Vec<Batch> =
             if is_thin { last.take_while(is_wanted).collect() } else { last.filter(is_wanted).collect() };
-        let mut packed: HashSet<Id> = batches.iter().flat_map(|batch| &batch.ids).copied().collect();
-        let loose = if is_thin { Vec::new() } else { pack_loose(&wanted.without(&packed), hash) };
-        let has_grown = !loose.is_empty();
-        packed.extend(loose.iter().flat_map(|batch| &batch.ids));
-        batches.extend(loose);
-        let kept = Kept { packs, is_thin, batches };
-        Self { hash, kept, lacking: wanted.without(&packed), has_grown, built: Vec::new() }
+        let packed: HashSet<Id> = batches.iter().flat_map(|batch| &batch.ids).copied().collect();
+        let (kept, lacking) = (Kept { packs, is_thin, batches }, wanted.without(&packed));
+        let counts = Counts { reused: packed.len() as u64, added: lacking.objects.len() as u64 };
+        Self { hash, kept, lacking, counts, built: Some(Vec::new()), cpu: Duration::ZERO }
     }
 
     pub fn is_thin(&self) -> bool {
         self.kept.is_thin
     }
 
-    /// The share of git's work that a new seed would save, if that would leave out `left_out` objects. While the last
-    /// remainder has more than git must add, git works only on what is new.
-    pub fn avoidable_share(&self, left_out: u64) -> f64 {
-        let kept: usize = self.kept.batches.iter().map(|batch| batch.ids.len()).sum();
-        let lacking = self.lacking.objects.len() as u64;
-        lacking.saturating_sub(left_out.max(kept as u64)) as f64 / lacking.max(1) as f64
+    /// The CPU time that a new seed would have saved, if that would leave out `left_out` objects. While more is reused
+    /// than added, the work is only on what is new.
+    pub fn avoidable_cpu(&self, left_out: u64) -> Duration {
+        let Counts { reused, added } = self.counts;
+        self.cpu.mul_f64(added.saturating_sub(left_out.max(reused)) as f64 / added.max(1) as f64)
+    }
+
+    /// Stops at the first object that must be left to git.
+    fn add_loose_objects(&mut self) {
+        let mut room = MOST_LOOSE;
+        let pack = |object: &Object| {
+            let loose = Loose::open(object.id)?;
+            room = room.checked_sub(loose.size)?;
+            Some(Batch { ids: vec![object.id], bytes: loose.packed(self.hash)? })
+        };
+        let batches: Vec<Batch> = self.lacking.objects.iter().map_while(pack).collect();
+        self.lacking.objects.drain(..batches.len());
+        self.kept.batches.extend(batches);
     }
 
     /// Gives `take` the bytes of all the objects. Returns false if they come to more than `most_bytes`.
@@ -113,14 +120,30 @@ impl Remainder {
         most_bytes: u64,
         mut take: impl FnMut(&[u8]) -> Result<()>,
     ) -> Result<bool> {
+        let cpu_before = family_cpu();
+        if !self.is_thin() {
+            self.add_loose_objects();
+        }
         let mut bytes = 0;
         for batch in &self.kept.batches {
             bytes += batch.bytes.len() as u64;
             take(&batch.bytes)?;
         }
-        if self.lacking.objects.is_empty() {
-            return Ok(bytes <= most_bytes);
+        if !self.lacking.objects.is_empty() && bytes <= most_bytes {
+            bytes = self.have_git_add(runner, bytes, most_bytes, take)?;
         }
+        self.cpu = family_cpu() - cpu_before;
+        Ok(bytes <= most_bytes)
+    }
+
+    /// Returns `bytes` with what git has added. Git is ended once that passes `most_bytes`.
+    fn have_git_add(
+        &mut self,
+        runner: &mut Runner,
+        mut bytes: u64,
+        most_bytes: u64,
+        mut take: impl FnMut(&[u8]) -> Result<()>,
+    ) -> Result<u64> {
         let mut command = git(&["pack-objects", "--quiet", "--stdout", "--delta-base-offset"]);
         if !self.is_thin() {
             // Among a few unrelated files, the search for deltas costs much and finds little.
@@ -134,34 +157,30 @@ impl Remainder {
             header.extend(start);
             bytes += objects.len() as u64;
             ensure!(bytes <= most_bytes, "the remainder is too large");
-            if bytes <= MOST_KEPT {
-                self.built.extend(objects);
+            match &mut self.built {
+                Some(built) if bytes <= MOST_KEPT => built.extend(objects),
+                _ => self.built = None,
             }
             take(objects)
         });
         if bytes > most_bytes {
-            return Ok(false);
+            return Ok(bytes);
         }
         read?;
         ensure!(
             header == pack_file::header(self.lacking.objects.len() as u32),
             "git has packed other objects"
         );
-        self.has_grown = bytes <= MOST_KEPT;
-        Ok(true)
+        Ok(bytes)
     }
 
     /// Keeps this remainder in place of the seed's last, if it has grown.
     pub fn keep(mut self, store: &Store, seed: &Seed) -> Result<()> {
-        if !self.has_grown {
-            return Ok(());
-        }
+        let Some(bytes) = self.built.take().filter(|_| self.counts.added > 0) else { return Ok(()) };
         if self.is_thin() {
-            self.kept
-                .batches
-                .push(Batch { ids: self.lacking.ids().into_iter().collect(), bytes: self.built });
+            self.kept.batches.push(Batch { ids: self.lacking.ids().into_iter().collect(), bytes });
         } else {
-            for (id, bytes) in pack_file::whole_objects(&self.built, self.hash)? {
+            for (id, bytes) in pack_file::whole_objects(&bytes, self.hash)? {
                 self.kept.batches.push(Batch { ids: vec![id], bytes: bytes.to_vec() });
             }
         }
