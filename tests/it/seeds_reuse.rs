@@ -121,6 +121,20 @@ fn a_remainder_is_not_kept_with_a_seed_that_has_taken_the_place_of_its_own() {
 }
 
 #[test]
+fn a_kept_remainder_counts_toward_max_size() {
+    let sandbox = usual("");
+    compare(&sandbox, "", &fetch("", "main"));
+    let number = |script: &str| sandbox.sh(script).ok().trim().parse::<u64>().unwrap();
+    let counted = || number("od -An -tu8 cache/*/size");
+    let before = counted();
+    push(&sandbox, "head -c 1000000 /dev/urandom > new", "main");
+    compare(&sandbox, "", &fetch("", "main"));
+    // The new file is in the stored pack, and in the remainder.
+    assert!(number("cat cache/*/*.seed/remainder | wc -c") > 1_000_000);
+    assert!(counted() - before > 2_000_000);
+}
+
+#[test]
 fn git_does_not_list_the_same_tags_again() {
     let sandbox = usual("");
     sandbox.sh("for n in 3 9 20; do git -C repo.git tag -am $n v$n main~$n; done").ok();
