@@ -126,6 +126,11 @@ impl<'a> Buckets<'a> {
         }
     }
 
+    /// Whether it is expected to need much memory.
+    pub fn is_large(&self, shared: &Shared, entry: &Entry) -> bool {
+        self.expected_memory(shared, entry, self.level(shared, entry)) > SMALL_MEMORY
+    }
+
     pub fn add(&mut self, shared: &Shared, holder: &Entry) {
         let level = self.level(shared, holder);
         let is_idle = holder.is_idle();
@@ -233,7 +238,7 @@ impl<'a> Buckets<'a> {
         }
         let level = self.level(shared, entry);
         let for_cpu = self.rules.by_use.and_then(|terms| self.lack_of_cpu(&terms, limit, entry, level));
-        for_cpu.or_else(|| self.lacks_memory(shared, entry, level).then_some(WaitReason::Memory))
+        for_cpu.or_else(|| self.lack_of_memory(shared, entry))
     }
 
     /// A push's hook may read from this server over a new connection, which looks like any stranger's. So reads
@@ -278,9 +283,11 @@ impl<'a> Buckets<'a> {
 
     /// One large operation can always run, and a lean one of each level. Otherwise a server that is short of memory would
     /// serve nobody.
-    fn lacks_memory(&self, shared: &Shared, entry: &Entry, level: Level) -> bool {
+    pub fn lack_of_memory(&self, shared: &Shared, entry: &Entry) -> Option<WaitReason> {
+        let level = self.level(shared, entry);
         let expected = self.expected_memory(shared, entry, level);
-        self.count(if expected > SMALL_MEMORY { Bucket::Large } else { Bucket::Lean(level) }) > 0
-            && self.spare_bytes < expected.saturating_sub(entry.memory())
+        let alike = self.count(if expected > SMALL_MEMORY { Bucket::Large } else { Bucket::Lean(level) });
+        (alike > 0 && self.spare_bytes < expected.saturating_sub(entry.memory()))
+            .then_some(WaitReason::Memory)
     }
 }

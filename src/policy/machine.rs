@@ -287,7 +287,7 @@ impl<'a> Stepper<'a> {
         }
     }
 
-    /// The waiter with room whose turn is first. One that lacks only memory keeps its place against other heavy work.
+    /// The waiter with room whose turn is first. One that lacks only memory keeps its place against other large work.
     fn next(&mut self, pool: Pool, buckets: &Buckets) -> Option<usize> {
         let (shared, seats) = (&*self.table.shared, &*self.table.seats);
         let mut ready = Vec::new();
@@ -295,7 +295,7 @@ impl<'a> Stepper<'a> {
         for (seat, entry) in seats.queue(pool).filter(|(_, entry)| entry.state == State::Waiting) {
             match buckets.obstacle(shared, entry) {
                 None => ready.push((self.turn(buckets, entry), seat)),
-                Some(WaitReason::Memory) if buckets.level(shared, entry).is_heavy() => {
+                Some(WaitReason::Memory) if buckets.is_large(shared, entry) => {
                     let turn = self.turn(buckets, entry);
                     first_short_of_memory = Some(first_short_of_memory.map_or(turn, |first| first.min(turn)));
                 }
@@ -303,8 +303,7 @@ impl<'a> Stepper<'a> {
             }
         }
         if let Some(first) = first_short_of_memory {
-            let may_pass =
-                |entry: &Entry| entry.is(Flags::EXEMPT) || !buckets.level(shared, entry).is_heavy();
+            let may_pass = |entry: &Entry| entry.is(Flags::EXEMPT) || !buckets.is_large(shared, entry);
             ready.retain(|&(turn, seat)| turn < first || may_pass(&seats[seat]));
         }
         let &(_, chosen) = ready.iter().min()?;
@@ -511,12 +510,13 @@ impl<'a> Stepper<'a> {
         }
     }
 
-    /// A pack on trial goes on if it would be let in at its new level. Otherwise it can start again, since it has
-    /// sent nothing yet.
+    /// A pack on trial goes on if it would be let in at its new level, or has memory enough at its old one. Otherwise it
+    /// can start again, since it has sent nothing yet.
     fn outgrow(&mut self, seat: usize, cpu_ms: u32, is_lean: bool) {
         let mut entry = self.table.seats[seat];
+        let has_risen = Level::of(cpu_ms) > Level::of(entry.least_ms);
         entry.least_ms = entry.least_ms.max(cpu_ms);
-        entry.flags -= Flags::AHEAD | Flags::LENT;
+        entry.flags -= if has_risen { Flags::AHEAD | Flags::LENT } else { Flags::empty() };
         entry.flags.set(Flags::LEAN, is_lean);
         self.table.shared.costs.note_growth(entry.cost_key, cpu_ms, self.now);
         self.table.flows.charge(&mut entry, cpu_ms, self.now);
@@ -524,7 +524,8 @@ impl<'a> Stepper<'a> {
         let mut decision = Decision::Admit;
         if let Some(buckets) = self.buckets(entry.pool) {
             let running = Entry { flags: entry.flags | Flags::CONTINUES, ..entry };
-            if let Some(reason) = buckets.obstacle(self.table.shared, &running) {
+            let check = if has_risen { Buckets::obstacle } else { Buckets::lack_of_memory };
+            if let Some(reason) = check(&buckets, self.table.shared, &running) {
                 match self.with_extra_room(&buckets, &running) {
                     Some(_) => entry.flags |= Flags::AHEAD,
                     None => decision = Decision::Wait(reason),

@@ -137,10 +137,8 @@ impl<'a> Transaction<'a> {
             if ended >= RECORDED_AT_ONCE || ended > 0 && self.now.since(first_ended) >= RECORDED_WITHIN {
                 self.record_ended()?;
             }
-            self.header.next_look = holders::by_urgency(self.header, self.seats, &plan.policy)
-                .map(|(due, _)| due)
-                .min()
-                .unwrap_or_default();
+            self.header.next_look =
+                holders::by_urgency(self.seats, &plan.policy).map(|(due, _)| due).min().unwrap_or_default();
         }
         self.header.owes_renice = self.seats.holders().any(|(_, entry)| entry.is(Flags::OWED_RENICE)).into();
         // After an operator's command, the granting is left to the watcher.

@@ -58,12 +58,14 @@ impl Pack<'_> {
         loop {
             let is_lean = admission.flags.contains(Flags::LEAN);
             let cpu_limit = Level::of(admission.least().as_millis() as u32).end().max(SMALL_CPU);
-            let TrialStep::Unfinished(cpu) =
-                trial.run_until(cpu_limit, |trial| is_lean && !trial.is_lean())?
-            else {
-                return Ok(Some(trial));
+            let step = trial.run_until(cpu_limit, |trial| is_lean && !trial.is_lean())?;
+            let (cpu, stays_lean) = match step {
+                TrialStep::Unfinished(cpu) => (cpu, trial.is_lean()),
+                // Git may yet load a large file, and this is the last moment at which it can be sent back.
+                TrialStep::Flowing if is_lean && trial.supervisor.breach.is_none() => (Duration::ZERO, false),
+                _ => return Ok(Some(trial)),
             };
-            admission.flags.set(Flags::LEAN, trial.is_lean());
+            admission.flags.set(Flags::LEAN, stays_lean);
             if !admission.outgrow(cpu) {
                 return Ok(None);
             }

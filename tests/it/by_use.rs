@@ -200,17 +200,22 @@ fn sleeping_hooks_slow_uploads_and_silent_connections_keep_nobody_out_of_a_small
 }
 
 #[test]
-fn on_a_small_host_a_heavy_pack_waits_for_memory_only_once_it_takes_much() {
+fn on_a_small_host_a_heavy_pack_waits_for_memory_only_once_it_takes_much_or_cannot_be_held_back() {
     let server = Server::new(370, "");
     let commits = "git init -q -b main lean; cd lean
-        for n in $(seq 40); do seq ${n}00000 ${n}50000 > $n; done; git add .; git commit -qm lean
-        git clone -q . ../greedy; cd ../greedy
+        for n in $(seq 40); do seq ${n}00000 ${n}50000 | tr 1-8 0 > $n; done; git add .; git commit -qm lean
+        git clone -q . ../long; cd ../long; head -c 3M /dev/urandom > noise; git add .; git commit -qm long
+        git clone -q ../lean ../greedy; cd ../greedy
         for n in 1 2 3; do seq $n 4000000 > large; git add .; git commit -qm $n; done";
     server.sh(commits).ok();
     let _large = server.spin_as("one");
     server.shimmed("git clone -q file://$HOME/lean a").ok();
-    let _greedy = server.queue_up("git clone -q file://$HOME/greedy b");
-    until("it waits for memory", || server.pool("hosting")["waiters"][0]["waiting_for"] == "memory");
+    for repo in ["greedy", "long"] {
+        let clone = server.queue_up(&format!("git clone -q file://$HOME/{repo} {repo}-clone"));
+        until("it waits for memory", || server.pool("hosting")["waiters"][0]["waiting_for"] == "memory");
+        drop(clone);
+        server.await_count("hosting", "queued", 0);
+    }
 }
 
 #[test]

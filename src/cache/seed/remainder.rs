@@ -132,6 +132,7 @@ impl Remainder {
         if !self.lacking.objects.is_empty() && bytes <= most_bytes {
             bytes = self.have_git_add(runner, bytes, most_bytes, take)?;
         }
+        self.built.take_if(|_| bytes > MOST_KEPT);
         self.cpu = family_cpu() - cpu_before;
         Ok(bytes <= most_bytes)
     }

@@ -29,9 +29,6 @@ const SLACK: Duration = Duration::from_millis(5);
 /// How long checking the holders may take. Those that do not fit are checked another time.
 pub const TIME_LIMIT: Duration = Duration::from_millis(10);
 
-/// Thousands of idle holders are always due. Once they have used up their time they rest, or every arrival would pay.
-const SLEEPERS_REST: Duration = Duration::from_millis(200);
-
 /// One look at one holder.
 struct Look {
     id: u64,
@@ -41,16 +38,11 @@ struct Look {
 }
 
 /// Each holder that is to be measured again, and when.
-pub fn by_urgency<'a>(
-    header: &Header,
-    seats: &'a Seats,
-    policy: &'a Policy,
-) -> impl Iterator<Item = (Moment, &'a Entry)> {
-    let (count, rested) = (seats.holders().count(), header.sleepers_rest_until);
+pub fn by_urgency<'a>(seats: &'a Seats, policy: &'a Policy) -> impl Iterator<Item = (Moment, &'a Entry)> {
+    let count = seats.holders().count();
     seats.holders().filter_map(move |(_, entry)| {
         let every = measure_every(entry, policy.rules(entry.pool)?, count)?;
-        let due = entry.since.after(Duration::from_millis(entry.measured_at_ms.into()) + every);
-        Some((if entry.is_idle() { due.max(rested) } else { due }, entry))
+        Some((entry.since.after(Duration::from_millis(entry.measured_at_ms.into()) + every), entry))
     })
 }
 
@@ -60,12 +52,9 @@ pub fn is_due(header: &Header, now: Moment) -> bool {
 
 /// Spends about `for_sleepers` on holders that turn out to be asleep. Those that want a CPU compete with the caller, who
 /// gains by having them lowered.
-pub fn check(connection: &mut Connection, mut for_sleepers: Duration) -> Result<()> {
-    let looks = look(connection, &mut for_sleepers)?;
+pub fn check(connection: &mut Connection, for_sleepers: Duration) -> Result<()> {
+    let looks = look(connection, for_sleepers)?;
     let actions = connection.transact(|transaction| {
-        if for_sleepers.is_zero() {
-            transaction.header.sleepers_rest_until = transaction.now.after(SLEEPERS_REST);
-        }
         let mut actions = Vec::new();
         for look in &looks {
             actions.extend(report(transaction, look)?);
@@ -111,14 +100,13 @@ pub fn check(connection: &mut Connection, mut for_sleepers: Duration) -> Result<
     })
 }
 
-fn look(connection: &mut Connection, for_sleepers: &mut Duration) -> Result<Vec<Look>> {
+fn look(connection: &mut Connection, mut for_sleepers: Duration) -> Result<Vec<Look>> {
     connection.files.table.peek()?;
     let (plan, files) = connection.view();
     let soon = Moment::now().after(SLACK);
     let started = Instant::now();
-    let mut due: Vec<_> = by_urgency(&files.table.header, &files.table.seats, &plan.policy)
-        .filter(|(due, _)| due.is_reached(soon))
-        .collect();
+    let mut due: Vec<_> =
+        by_urgency(&files.table.seats, &plan.policy).filter(|(due, _)| due.is_reached(soon)).collect();
     // Those that count for most come first.
     due.sort_by_key(|&(due, entry)| (entry.is_idle(), due));
     let mut reader = ActivityReader::default();
@@ -131,7 +119,7 @@ fn look(connection: &mut Connection, for_sleepers: &mut Duration) -> Result<Vec<
         let root = files.root_process(entry);
         let measurement = root.or_else(|| live_command(entry)).and_then(|root| reader.read(root));
         if measurement.is_none_or(|seen| !seen.is_runnable) {
-            *for_sleepers = for_sleepers.saturating_sub(started.elapsed() - begun);
+            for_sleepers = for_sleepers.saturating_sub(started.elapsed() - begun);
         }
         looks.push(Look { id: entry.id, measurement, may_be_ended: root.is_some_and(may_signal) });
     }

@@ -39,8 +39,6 @@ pub struct Header {
     pub waiters_checked: Moment,
     /// When a holder is next to be measured; [`Moment::NEVER`] if none is.
     pub next_look: Moment,
-    /// No idle holder is measured before this.
-    pub sleepers_rest_until: Moment,
     /// How many entries have ended since any were last recorded, and when the first of them did.
     pub ended: u64,
     pub first_ended: Moment,
