@@ -133,9 +133,9 @@ impl<'a> Builder<'a> {
         if is_worth_keeping && self.recipe.key().as_ref() == Some(self.key) {
             part.publish(packs);
         }
-        runner.serve();
         // `upload-pack` waits to see stderr closed. What follows delays no client.
         fd::let_go(&[fd::STDERR]);
+        runner.serve();
         if let Some(seeding) = seeding {
             runner.start_afresh();
             seeding.finish(runner, part)?;

@@ -269,7 +269,7 @@ impl Fetch<'_, '_> {
             Verdict::Refuse(reason) => return Err(Interruption::Refused(reason)),
             Verdict::Left => return Err(Interruption::ClientLeft),
         }
-        let copied = reader.copy_to(&store.folder, STDOUT, &fetcher.poll_fds());
+        let copied = reader.send(&store.folder, fetcher.connection, &fetcher.poll_fds());
         if copied.is_err() {
             self.admission.release();
         }
@@ -280,7 +280,7 @@ impl Fetch<'_, '_> {
     fn resume(&mut self, sent: Sent) -> Ending {
         self.admission.outgrow(SMALL_CPU);
         match self.admission.enter(Stage::BuildPack, &mut self.fetcher).into() {
-            Ending::Build if sent.resume(self.launch, self.request, STDOUT).is_ok() => Ending::Exit(0),
+            Ending::Build if sent.resume(self.launch, self.request).is_ok() => Ending::Exit(0),
             Ending::Build => Ending::Abort("the server lost the pack that it was sending; retry now".into()),
             other => other,
         }

@@ -13,8 +13,10 @@ use std::os::unix::fs::FileExt;
 use nix::fcntl::{FcntlArg, fcntl};
 use serde::{Deserialize, Serialize};
 
+use crate::git::pkt_line::MOST_ON_A_BAND;
+
 const HEAD: usize = 8;
-pub const MOST_DATA: usize = 128 * 1024;
+pub const MOST_DATA: usize = 2 * MOST_ON_A_BAND;
 /// This bit of a frame's length marks a pointer.
 const IS_POINTER: u32 = 1 << 31;
 

@@ -16,10 +16,11 @@ use super::hang_detector::{HangDetector, LOOK_EVERY};
 use super::key::Key;
 use super::message::Message;
 use super::seed;
+use crate::git::outlet::Outlet;
 use crate::git::pack_request::PackRequest;
 use crate::history::CacheResult;
 use crate::history::notes::Notes;
-use crate::sys::fd::{self, PollFd, Raw};
+use crate::sys::fd::{self, PollFd};
 use crate::sys::folder::Folder;
 use crate::sys::process::{Launch, send};
 
@@ -37,9 +38,10 @@ pub enum Interruption {
 }
 
 /// How much of a pack has gone to the client.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy)]
 pub struct Sent {
     pub bytes: u64,
+    outlet: Outlet,
     salt: u32,
     checksum: u32,
 }
@@ -95,23 +97,28 @@ impl OwnBuilder {
     }
 
     /// Sends on the frames that follow on the pipe.
-    fn relay(
-        &mut self,
-        sent: &mut Sent,
-        output: BorrowedFd<'static>,
-        client: &[PollFd],
-    ) -> Result<(), Interruption> {
+    fn relay(&mut self, sent: &mut Sent, client: &[PollFd]) -> Result<(), Interruption> {
         let mut decoder = Decoder::new(sent.checksum);
         loop {
             match decoder.next(&mut self.pipe) {
                 Frame::Data(data) => {
-                    Raw(output).write_all(data).map_err(|_| Interruption::ClientLeft)?;
+                    sent.outlet.write_all(data).map_err(|_| Interruption::ClientLeft)?;
                     sent.bytes += data.len() as u64;
                     sent.checksum = decoder.checksum;
                 }
                 Frame::End => return Ok(()),
                 Frame::Damaged => return Err(Interruption::Broken),
                 Frame::Partial => self.sleep(client)?,
+            }
+        }
+    }
+
+    /// For a pack that is whole: waits until the builder has let go of our stderr.
+    fn await_its_end(&mut self, client: &[PollFd]) -> Result<(), Interruption> {
+        loop {
+            match self.listen(client) {
+                Err(Interruption::Broken) => return Ok(()),
+                heard => heard?,
             }
         }
     }
@@ -138,7 +145,12 @@ impl OwnBuilder {
 
 impl PackReader {
     pub fn new(key: &Key, file: File, builder: Option<OwnBuilder>) -> Self {
-        Self { file, seed: None, builder, sent: Sent { bytes: 0, salt: key.salt, checksum: key.salt } }
+        Self {
+            file,
+            seed: None,
+            builder,
+            sent: Sent { bytes: 0, outlet: Outlet::Relayed, salt: key.salt, checksum: key.salt },
+        }
     }
 
     /// Where the bytes of `frame` lie. A frame that only names a seed has none.
@@ -177,22 +189,24 @@ impl PackReader {
         }
     }
 
-    pub fn copy_to(
+    /// A pack that is whole goes straight to the client's `connection`.
+    pub fn send(
         &mut self,
         cache: &Folder,
-        output: BorrowedFd<'static>,
+        mut connection: Option<BorrowedFd<'static>>,
         client: &[PollFd],
     ) -> Result<(), Interruption> {
-        if self.builder.is_none() {
-            self.check(cache).map_err(|_| Interruption::Broken)?;
+        match &mut self.builder {
+            None => self.check(cache).map_err(|_| Interruption::Broken)?,
+            Some(builder) if builder.result == CacheResult::Seeded => builder.await_its_end(client)?,
+            Some(_) => connection = None,
         }
-        frames::widen(output);
         let mut offset = 0;
         loop {
             let Some(frame) = frames::locate(&self.file, offset) else {
                 match &mut self.builder {
                     Some(builder) if builder.is_spilling => {
-                        return builder.relay(&mut self.sent, output, client);
+                        return builder.relay(&mut self.sent, client);
                     }
                     Some(builder) => builder.listen(client)?,
                     None => return Err(Interruption::Broken),
@@ -200,13 +214,20 @@ impl PackReader {
                 continue;
             };
             offset = frame.body.end;
+            let Sent { bytes, mut outlet, .. } = self.sent;
             let Some((file, range)) = self.place_of(cache, &frame).map_err(|_| Interruption::Broken)? else {
                 continue;
             };
             if range.is_empty() {
                 return Ok(());
             }
-            fd::send_file(file, range.clone(), output).map_err(|_| Interruption::ClientLeft)?;
+            // Until the first byte, the fetch can still do without the cache, and needs its stdout for that.
+            if bytes == 0 {
+                outlet = connection.map_or(outlet, Outlet::take_over);
+                frames::widen(outlet.fd());
+            }
+            outlet.send_file(file, range.clone()).map_err(|_| Interruption::ClientLeft)?;
+            self.sent.outlet = outlet;
             self.sent.bytes += range.end - range.start;
             self.sent.checksum = frame.checksum;
         }
@@ -215,7 +236,7 @@ impl PackReader {
 
 impl Sent {
     /// Builds the pack anew and, if it starts with the bytes that were sent, sends the rest.
-    pub fn resume(&self, launch: &Launch, request: &PackRequest, output: BorrowedFd<'static>) -> Result<()> {
+    pub fn resume(mut self, launch: &Launch, request: &PackRequest) -> Result<()> {
         let mut child = launch.child().stdin(request.as_input()?).stdout(Stdio::piped()).spawn()?;
         let mut pack = child.stdout.take().context("no pipe")?;
         let mut start = (&mut pack).take(self.bytes);
@@ -225,7 +246,7 @@ impl Sent {
             checksum = extend_checksum(checksum, &buffer[..length]);
         }
         ensure!(start.limit() == 0 && checksum == self.checksum, "the pack came out differently");
-        io::copy(&mut pack, &mut Raw(output))?;
+        io::copy(&mut pack, &mut self.outlet)?;
         ensure!(child.wait()?.success(), "pack-objects failed");
         Ok(())
     }

@@ -6,6 +6,7 @@ pub mod executable;
 pub mod interrupt;
 pub mod invocation;
 pub mod loose;
+pub mod outlet;
 pub mod pack_file;
 pub mod pack_request;
 pub mod pkt_line;

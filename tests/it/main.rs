@@ -8,6 +8,7 @@ mod budgets;
 mod by_use;
 mod bystanders;
 mod cache;
+mod cache_direct;
 mod cache_faults;
 mod cancel;
 mod classes;

@@ -22,7 +22,7 @@ const CHANGES: [&str; 16] = [
     "cd ..; mv repo.git parent$N.git; git clone -q --mirror --shared parent$N.git repo.git",
 ];
 
-fn gits_and_the_newest() -> Vec<std::path::PathBuf> {
+pub fn gits_and_the_newest() -> Vec<std::path::PathBuf> {
     gits().into_iter().chain(available(&[NEWEST_GIT]).then(|| NEWEST_GIT.into())).collect()
 }
 
