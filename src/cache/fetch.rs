@@ -32,6 +32,7 @@ use crate::sys::process::{Launch, children_cpu, fork_session};
 use crate::sys::signal::keep_children;
 
 pub const CLIENT_HAS_GONE: &str = "the client has gone";
+pub const PACK_IS_LOST: &str = "the server lost the pack that it was sending; retry now";
 /// How many entries or builders a fetch tries before it does without the cache.
 const ATTEMPTS: u32 = 5;
 
@@ -281,7 +282,7 @@ impl Fetch<'_, '_> {
         self.admission.outgrow(SMALL_CPU);
         match self.admission.enter(Stage::BuildPack, &mut self.fetcher).into() {
             Ending::Build if sent.resume(self.launch, self.request).is_ok() => Ending::Exit(0),
-            Ending::Build => Ending::Abort("the server lost the pack that it was sending; retry now".into()),
+            Ending::Build => Ending::Abort(PACK_IS_LOST.into()),
             other => other,
         }
     }

@@ -22,7 +22,7 @@ mod tally;
 
 pub use bounds::Bounds;
 pub use contents::{DiskUsage, Selection};
-pub use fetch::{CLIENT_HAS_GONE, Ending, Fetch, Fetcher};
+pub use fetch::{CLIENT_HAS_GONE, Ending, Fetch, Fetcher, PACK_IS_LOST};
 pub use purge::{Caches, Cleared};
 pub use seed::LEAST_SEEDED_CPU;
 pub use store::Store;

@@ -12,6 +12,7 @@ use std::time::{Duration, Instant};
 use nix::sys::signal::Signal;
 
 use super::invocation::skip_global_options;
+use super::outlet;
 use super::pkt_line::{Band, on_band};
 use crate::host::pinned::Pinned;
 use crate::host::process::{bytes_read, command, executed_name, is_stopped, variable, waits_for_input};
@@ -111,7 +112,10 @@ impl Doomed {
 
 /// For a pack stage, which `upload_pack` has started. `connection` is a copy of the output of `upload_pack`.
 pub fn own_fetch(upload_pack: &Pinned, connection: Option<OwnedFd>, line: &str) {
-    tell(fd::STDERR.try_clone_to_owned().ok().map(File::from), line);
+    match &connection {
+        Some(connection) if outlet::is_direct() => write_on(Band::Progress, connection, line),
+        _ => tell(fd::STDERR.try_clone_to_owned().ok().map(File::from), line),
+    }
     end_fetch(upload_pack, &[], connection.or_else(|| upload_pack.pipe(1).map(OwnedFd::from)), line);
 }
 
@@ -147,6 +151,10 @@ fn write_line(stderr: Option<File>, line: &str) {
     }
 }
 
+fn write_on(band: Band, connection: &OwnedFd, line: &str) {
+    fd::write_if_room(connection.as_fd(), on_band(band, &format!("{line}\n")).as_bytes());
+}
+
 /// Git relays its children's stderr to the client. It reads again only once it has passed on what it read before.
 fn tell(stderr: Option<File>, line: &str) {
     let Some(mut pipe) = stderr else { return };
@@ -180,8 +188,10 @@ fn end(first: &Pinned, signal: Signal, others: &[Pinned]) {
 fn end_fetch(upload_pack: &Pinned, children: &[Pinned], connection: Option<OwnedFd>, line: &str) {
     // libgit2 shows only the progress band, and JGit and dulwich only the error band.
     if let Some(connection) = connection {
-        upload_pack.send(Signal::SIGSTOP);
-        fd::write_if_room(connection.as_fd(), on_band(Band::Error, &format!("{line}\n")).as_bytes());
+        for writer in children.iter().chain([upload_pack]) {
+            writer.send(Signal::SIGSTOP);
+        }
+        write_on(Band::Error, &connection, line);
     }
     // Git's own servers do not report a child that dies of SIGPIPE.
     end(upload_pack, Signal::SIGPIPE, children);

@@ -11,20 +11,23 @@ use std::os::fd::{AsRawFd, BorrowedFd, IntoRawFd};
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::os::unix::process::parent_id;
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 use std::time::Duration;
 
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
-use nix::sys::prctl::set_pdeathsig;
-use nix::sys::signal::Signal;
 use nix::unistd::{dup2_stderr, dup2_stdout, pipe2, read};
 
 use super::invocation::speaks_protocol_2;
 use super::pkt_line::{Band, MOST_ON_A_BAND, data_header, on_band};
 use crate::host::process::upload_pack_above;
 use crate::sys::fd::{self, Raw, STDERR, STDOUT};
+use crate::sys::signal::close_with_parent;
 
 const FIRST_NAP: Duration = Duration::from_micros(100);
 const LONGEST_NAP: Duration = Duration::from_millis(100);
+
+/// The `upload-pack` that this process has gone past.
+static PASSED: OnceLock<u32> = OnceLock::new();
 
 #[derive(Clone, Copy)]
 pub enum Outlet {
@@ -34,6 +37,16 @@ pub enum Outlet {
         connection: BorrowedFd<'static>,
         messages: BorrowedFd<'static>,
     },
+}
+
+/// Whether this pack stage has given up its own stdout and stderr.
+pub fn is_direct() -> bool {
+    PASSED.get().is_some()
+}
+
+/// Whether the `upload-pack` that started this pack stage has gone.
+pub fn is_orphaned() -> bool {
+    PASSED.get().map_or_else(|| fd::abandoned(STDOUT), |&upload_pack| parent_id() != upload_pack)
 }
 
 /// The device and inode of what `path` leads to, if that is a pipe or a socket.
@@ -65,9 +78,10 @@ impl Outlet {
     /// our stdout or stderr. Only with protocol 2 is it known which packets the client expects.
     pub fn take_over(connection: BorrowedFd<'static>) -> Self {
         let parent = parent_id();
-        let blocks =
-            fcntl(connection, FcntlArg::F_GETFL).is_ok_and(|flags| flags & OFlag::O_NONBLOCK.bits() == 0);
-        if !blocks || !speaks_protocol_2() || upload_pack_above(std::process::id()) != Some(parent) {
+        let unfit = OFlag::O_NONBLOCK | OFlag::O_APPEND;
+        let suits_sendfile =
+            fcntl(connection, FcntlArg::F_GETFL).is_ok_and(|flags| flags & unfit.bits() == 0);
+        if !suits_sendfile || !speaks_protocol_2() || upload_pack_above(std::process::id()) != Some(parent) {
             return Self::Relayed;
         }
         let Some(relays) = relays(parent, connection) else { return Self::Relayed };
@@ -77,7 +91,10 @@ impl Outlet {
             return Self::Relayed;
         };
         // Whoever ends `upload-pack` means to end the fetch.
-        let _ = set_pdeathsig(Signal::SIGKILL);
+        if close_with_parent(connection).is_err() || parent_id() != parent {
+            return Self::Relayed;
+        }
+        let _ = PASSED.set(parent);
         let _ = (dup2_stdout(null), dup2_stderr(stderr));
         let mut nap = FIRST_NAP;
         while relays.iter().any(|path| stream(path).is_some()) {

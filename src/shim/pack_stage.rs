@@ -7,11 +7,11 @@ use std::os::unix::process::parent_id;
 use super::callback::Handover;
 use super::exit::{BUSY, become_or_fail};
 use super::identity;
-use crate::cache::{CLIENT_HAS_GONE, Ending, Fetch, Fetcher};
+use crate::cache::{CLIENT_HAS_GONE, Ending, Fetch, Fetcher, PACK_IS_LOST};
 use crate::config::Places;
-use crate::git::interrupt;
 use crate::git::pack_request::PackRequest;
 use crate::git::supervisor::Supervisor;
+use crate::git::{interrupt, outlet};
 use crate::history::End;
 use crate::host::pinned::Pinned;
 use crate::host::process::{bytes_written, cpu_time, upload_pack_above};
@@ -20,7 +20,7 @@ use crate::policy::entry::Flags;
 use crate::policy::operation::{Kind, Stage, Way};
 use crate::pool::{Admission, Pack, Verdict};
 use crate::setup::Setup;
-use crate::sys::fd::{self, STDOUT};
+use crate::sys::fd;
 use crate::sys::panic::surviving;
 use crate::sys::process::{Launch, children_peak_memory, family_cpu};
 
@@ -91,6 +91,7 @@ pub fn run(handover: Handover, command: Vec<OsString>, places: Places) -> u8 {
         Ok(ending)
     });
     match ending.unwrap_or_else(|error| Verdict::after_error(setup, &error).into()) {
+        Ending::Build if outlet::is_direct() => abort(PACK_IS_LOST, handover.from_shim, connection),
         Ending::Build => become_or_fail(&launch),
         Ending::Exit(status) => status,
         Ending::Abort(reason) => abort(&reason, handover.from_shim, connection),
@@ -109,11 +110,11 @@ fn record(ending: &Ending, admission: &mut Admission, from_shim: bool) {
     admission.note_end(match ending {
         Ending::Build => return,
         Ending::Exit(0) => End::Done,
-        _ if fd::abandoned(STDOUT) => End::Left,
+        _ if outlet::is_orphaned() => End::Left,
         Ending::Abort(reason) if reason == CLIENT_HAS_GONE => End::Left,
         Ending::Exit(_) | Ending::Abort(_) => End::Failed,
     });
-    let upload_pack = if from_shim && !fd::abandoned(STDOUT) {
+    let upload_pack = if from_shim && !outlet::is_orphaned() {
         Some(parent_id())
     } else {
         upload_pack_above(std::process::id())
@@ -137,7 +138,7 @@ fn abort(reason: &str, from_shim: bool, connection: Option<BorrowedFd>) -> u8 {
     let parent = from_shim.then(parent_id);
     let upload_pack = Pinned::find(|| upload_pack_above(std::process::id()).or(parent));
     match upload_pack {
-        Some(upload_pack) if !fd::abandoned(STDOUT) => {
+        Some(upload_pack) if !outlet::is_orphaned() => {
             let connection = connection.and_then(|fd| fd.try_clone_to_owned().ok());
             interrupt::own_fetch(&upload_pack, connection, &format!("git-throttle: {reason}"));
         }

@@ -3,6 +3,7 @@
 use std::fs::{self, File};
 
 use crate::cache::{cached, config, is_whole};
+use crate::history::records;
 use crate::seeds_exact::gits_and_the_newest;
 use crate::support::*;
 
@@ -46,7 +47,7 @@ fn the_sending_ends_with_its_client_or_with_upload_pack() {
     let sandbox = cached("");
     let gate = warm(&sandbox);
     let parent = |pid: u32| git_throttle::host::process::parent(pid).unwrap();
-    for is_the_link_cut in [true, false] {
+    for (is_the_link_cut, count) in [(true, 1), (false, 2)] {
         let (mut clone, stage) = halted_clone(&sandbox, &gate);
         let link = parent(descendant(clone.pid(), "flock -s"));
         signal(if is_the_link_cut { link } else { parent(stage) }, Signal::SIGKILL);
@@ -55,7 +56,11 @@ fn the_sending_ends_with_its_client_or_with_upload_pack() {
         }
         until("the pack stage ends", || !alive(stage));
         gate.unlock().unwrap();
-        assert_ne!(clone.wait().code, 0);
+        let ended = clone.wait();
+        assert_ne!(ended.code, 0);
+        lacks(&ended.err, "corruption");
+        let hits: Vec<_> = records(&sandbox).into_iter().filter(|record| record["cache"] == "hit").collect();
+        assert_eq!((hits.len(), hits.last().unwrap()["end"].as_str()), (count, Some("left")));
         sandbox.await_count("cache", "running", 0);
     }
 }
