@@ -41,6 +41,21 @@ fn views_make_no_state_take_no_ticket_and_are_quiet_on_a_broken_pipe() {
 }
 
 #[test]
+fn top_ends_when_its_terminal_hangs_up_in_the_middle_of_a_key() {
+    needs!("tmux");
+    let (sandbox, _work) = busy();
+    let terminal = Terminal::new(&sandbox);
+    terminal.enter("$THROTTLE top");
+    terminal.shows("STRATEGY");
+    let top = descendant(terminal.tmux("display -p '#{pane_pid}'").trim().parse().unwrap(), " top");
+    terminal.tmux("send-keys -H 1b 5b");
+    let reads_its_terminal = format!("{} 0x0 ", libc::SYS_read);
+    until("top waits for the rest", || read(format!("/proc/{top}/syscall")).starts_with(&reads_its_terminal));
+    terminal.tmux("kill-server");
+    until("top has ended", || !alive(top));
+}
+
+#[test]
 fn top_in_a_real_terminal() {
     needs!("tmux");
     let (sandbox, _work) = busy();

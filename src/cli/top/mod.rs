@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use ratatui::crossterm::event::{self, Event, KeyCode, KeyModifiers};
+use crossterm::event::{self, Event, KeyCode, KeyModifiers};
 use ratatui::layout::{Constraint, Layout, Rect};
 use ratatui::style::{Color, Style, Stylize};
 use ratatui::text::Line;
@@ -67,12 +67,10 @@ fn watch(terminal: &mut DefaultTerminal, setup: &Setup) -> Result<()> {
         let next = Instant::now() + REFRESH;
         terminal.draw(|frame| screen.draw(frame, &snapshot))?;
         while Instant::now() < next {
-            // Waiting inside crossterm would spin for ever on a terminal that has hung up.
-            fd::readable(fd::STDIN, Duration::from_millis(100));
             if stop.load(Ordering::Relaxed) || fd::abandoned(fd::STDOUT) {
                 return Ok(());
             }
-            if !event::poll(Duration::from_millis(10))? {
+            if !event::poll(Duration::from_millis(100))? {
                 continue;
             }
             if let Event::Key(key) = event::read()? {
