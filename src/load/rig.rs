@@ -55,6 +55,8 @@ impl Rig {
         command.env(state_variable, self.state_dir(pool)).env(git_variable, &self.git);
         // Cargo's library path would slow every dynamic program down, and so flatter our share.
         command.env_remove("LD_LIBRARY_PATH");
+        // No server has this, with which each error that we expect and handle would cost milliseconds.
+        command.env_remove("RUST_BACKTRACE");
         command.env(scratch_variable, self.files(pool));
         command
     }
