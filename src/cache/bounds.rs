@@ -12,6 +12,7 @@ use anyhow::{Result, anyhow};
 use nix::fcntl::OFlag;
 
 use super::contents::{self, FileKind, Item};
+use super::in_use::{is_in_use, retire};
 use super::{flight, seed, tally};
 use crate::config::CacheSettings;
 use crate::sys::clock::{file_age, modified};
@@ -86,9 +87,13 @@ impl Bounds<'_> {
         let _ = lock.write_all_at(b"\n", 0);
         let before = self.update_total(|total| total).unwrap_or(0);
         let mut items = contents::list(self.folder)?;
-        for expired in items.extract_if(.., |item| self.has_expired(item)) {
-            self.folder.remove_tree(&expired.name);
-        }
+        items.retain_mut(|item| {
+            if !self.has_expired(item) {
+                return true;
+            }
+            item.kind = FileKind::Part;
+            !retire(self.folder, &item.name)
+        });
         let paths: Vec<Item> = items.extract_if(.., |item| item.kind == FileKind::Path).collect();
         let prefixes: BTreeSet<String> = items.iter().map(|item| item.prefix().to_owned()).collect();
         let (paths, unused): (Vec<Item>, Vec<Item>) =
@@ -101,20 +106,20 @@ impl Bounds<'_> {
         items.sort_by_key(|item| std::cmp::Reverse(item.modified));
 
         let tally = self.folder.stat(tally::NAME).map_or(0, |status| status.st_blocks as u64 * 512);
-        let unremovable =
+        let mut unremovable =
             self.folder.metadata()?.blocks() * 512 + (2 + paths.len() as u64) * BLOCK + tally + in_the_making;
         let mut used = unremovable + items.iter().map(|item| item.bytes).sum::<u64>();
         let on_the_disk = i128::from(used) + self.spare_disk()?;
         let room = (on_the_disk.clamp(0, self.settings.max_size.into()) as u64).saturating_sub(wanted);
         if used > room {
+            let in_use = items.extract_if(.., |item| is_in_use(self.folder, &item.name));
+            unremovable += in_use.map(|item| item.bytes).sum::<u64>();
             used = unremovable;
             for item in &items {
                 // The first item that is kept may take all of the room.
                 let most = if used == unremovable { room } else { room - room / 10 };
-                if used + item.bytes <= most {
+                if used + item.bytes <= most || !retire(self.folder, &item.name) {
                     used += item.bytes;
-                } else {
-                    self.folder.remove_tree(&item.name);
                 }
             }
         }

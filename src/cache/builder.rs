@@ -6,6 +6,7 @@ use std::io::{PipeWriter, Write};
 use anyhow::Result;
 
 use super::flight::{Flight, Leader, Role};
+use super::in_use::retire;
 use super::key::{Key, Recipe};
 use super::message::Message;
 use super::output::Output;
@@ -73,7 +74,7 @@ impl<'a> Builder<'a> {
         if let Err(error) = self.queue(&mut admission, flight, &mut part, reader) {
             admission.setup.log().fault(Topic::Cache, &format!("a pack was not cached: {error:#}"));
         }
-        self.store.folder.remove(&part.name);
+        retire(&self.store.folder, &part.name);
         if admission.spent.cache.is_some() {
             admission.spent.cpu = Some(family_cpu());
             admission.spent.memory = children_peak_memory();

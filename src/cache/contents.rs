@@ -1,6 +1,6 @@
 //! What a cache folder holds, and removing it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::ops::AddAssign;
 use std::os::unix::ffi::OsStrExt;
@@ -36,7 +36,7 @@ pub(super) enum FileKind {
     Seed,
     /// Says something about a key.
     Mark,
-    /// Something in the making, which is of use only while it is locked.
+    /// Something in the making, or retired while it is being sent. It is of use only while it is locked.
     Part,
     /// Says which repository a prefix stands for.
     Path,
@@ -59,6 +59,10 @@ pub enum Selection<'a> {
 }
 
 impl Item {
+    fn key(&self) -> &str {
+        self.name.split('.').next().unwrap_or_default()
+    }
+
     pub fn prefix(&self) -> &str {
         self.name.split_inclusive('-').next().unwrap_or_default()
     }
@@ -157,19 +161,14 @@ pub(super) fn remove(folder: &Folder, selection: &Selection) -> io::Result<(Disk
         };
     let has_matched = items.iter().any(|item| is_asked_for(item) == Some(true));
     items.retain(|item| is_asked_for(item) != Some(false));
-    // Parts go first, and a second listing finds any that was given its final name meanwhile.
+    // Parts go first, and a second listing finds any item that was renamed meanwhile.
     items.sort_by_key(|item| item.kind != FileKind::Part);
     for item in &items {
         folder.remove_tree(&item.name);
     }
-    let was_in_the_making = |late: &Item| {
-        let key = |item: &Item| item.name.split('.').next().map(str::to_owned);
-        items.iter().any(|item| item.kind == FileKind::Part && key(item) == key(late))
-    };
-    for late in list(folder)?.iter().filter(|late| matches!(late.kind, FileKind::Entry | FileKind::Seed)) {
-        if was_in_the_making(late) {
-            folder.remove_tree(&late.name);
-        }
+    let keys: BTreeSet<&str> = items.iter().map(Item::key).collect();
+    for late in list(folder)?.iter().filter(|late| late.kind != FileKind::Path && keys.contains(late.key())) {
+        folder.remove_tree(&late.name);
     }
     let is_left = |item: &&Item| {
         folder

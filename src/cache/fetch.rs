@@ -7,11 +7,11 @@ use std::io;
 use std::os::fd::BorrowedFd;
 
 use anyhow::{Context, Result};
-use nix::fcntl::OFlag;
 
 use super::builder::Builder;
 use super::flight::Flight;
 use super::follower::{self, Followed};
+use super::in_use::InUse;
 use super::key::Recipe;
 use super::part::Part;
 use super::reader::{Interruption, OwnBuilder, PackReader, Sent};
@@ -105,8 +105,8 @@ pub struct Fetch<'a, 'b> {
     pub kind: RecordKind,
 }
 
-enum Supply {
-    Entry(PackReader),
+enum Supply<'s> {
+    Entry(PackReader<'s>),
     /// What was being built has gone.
     Lost,
     /// The client has left, or has been refused.
@@ -211,7 +211,7 @@ impl Fetch<'_, '_> {
                 Err(Interruption::Failed) => Ending::Exit(1),
                 Err(Interruption::Overtaken) => continue,
                 Err(Interruption::Broken) => {
-                    store.discard(key, &reader.file);
+                    store.discard(key, &reader.entry.file);
                     if sent.bytes == 0 {
                         continue;
                     }
@@ -223,7 +223,7 @@ impl Fetch<'_, '_> {
         Ok(None)
     }
 
-    fn find_supply(&mut self, builder: Builder) -> Result<Supply> {
+    fn find_supply<'s>(&mut self, builder: Builder<'s>) -> Result<Supply<'s>> {
         let Builder { store, key, .. } = builder;
         if let Some(file) = store.find(key) {
             return Ok(Supply::Entry(PackReader::new(key, file, None)));
@@ -233,7 +233,7 @@ impl Fetch<'_, '_> {
         }
         let flight = Flight::join(&store.folder, &key.name).with_context(|| store.unwritable())?;
         let Some(leader) = flight.leader() else { return self.start_builder(builder, flight) };
-        let Ok(file) = store.folder.file(&leader.subject, OFlag::O_RDONLY) else { return Ok(Supply::Lost) };
+        let Ok(file) = InUse::open(&store.folder, &leader.subject) else { return Ok(Supply::Lost) };
         // Nothing is sent until the pack is whole, so that this fetch can still build its own if that one fails.
         Ok(match follower::follow(&flight, &leader, self.admission, &mut self.fetcher) {
             Followed::ToItsEnd => Supply::Entry(PackReader::new(key, file, None)),
@@ -243,12 +243,12 @@ impl Fetch<'_, '_> {
         })
     }
 
-    fn start_builder(&self, builder: Builder, flight: Flight) -> Result<Supply> {
+    fn start_builder<'s>(&self, builder: Builder<'s>, flight: Flight) -> Result<Supply<'s>> {
         let Builder { store, key, .. } = builder;
         let part = Part::begin(store, key)?;
         let (ours, theirs) = io::pipe()?;
-        let file = store.folder.file(&part.name, OFlag::O_RDONLY)?;
-        let (pipe, pid) = fork_session(ours, || {
+        let file = InUse::open(&store.folder, &part.name)?;
+        let ((pipe, file), pid) = fork_session((ours, file), || {
             // The builder keeps stderr, on which the client hears of the queue and of git's progress.
             fd::let_go(&[STDIN, STDOUT]);
             if let Some(connection) = self.fetcher.connection {
@@ -260,7 +260,7 @@ impl Fetch<'_, '_> {
     }
 
     /// Waits for the pack's first bytes, then sends it under a reader's ticket.
-    fn send(&mut self, store: &Store, reader: &mut PackReader) -> Result<(), Interruption> {
+    fn send<'s>(&mut self, store: &'s Store, reader: &mut PackReader<'s>) -> Result<(), Interruption> {
         let mut fetcher = self.fetcher;
         if let Some(builder) = &mut reader.builder {
             builder.listen(&fetcher.poll_fds())?;

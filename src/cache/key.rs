@@ -63,6 +63,7 @@ pub fn repository_prefix(git_folder: &Path) -> String {
 pub(super) fn is_key(name: &str) -> bool {
     let lengths = name.split_once('-').map(|(prefix, digest)| (prefix.len() + 1, digest.len()));
     lengths == Some((repository_prefix(Path::new("")).len(), 2 * DIGEST_BYTES))
+        && name.bytes().all(|byte| byte == b'-' || byte.is_ascii_hexdigit())
 }
 
 /// Packfile URIs come from configuration, and may be signed or short-lived. A sparse filter may name its

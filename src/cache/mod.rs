@@ -9,6 +9,7 @@ mod flight;
 mod follower;
 mod frames;
 mod hang_detector;
+mod in_use;
 mod key;
 mod message;
 mod output;

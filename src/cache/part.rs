@@ -8,6 +8,7 @@ use fs2::FileExt;
 use nix::fcntl::OFlag;
 
 use super::frames::{self, Pointer};
+use super::in_use::retire;
 use super::key::Key;
 use super::store::Store;
 use crate::git::repository::PackStamp;
@@ -75,13 +76,15 @@ impl<'a> Part<'a> {
     /// does. There is no fsync: an entry that a crash has torn fails its checksums.
     pub fn publish(&mut self, packs: PackStamp) {
         if self.store(bytemuck::bytes_of(&packs)).is_ok() {
-            let _ = self.store.folder.rename(&self.name, &self.key.file("pack"));
+            let entry = self.key.file("pack");
+            retire(&self.store.folder, &entry);
+            let _ = self.store.folder.rename(&self.name, &entry);
         }
     }
 
     /// For a pack that has found no room. Those who have the file open can still read it.
     pub fn give_up(&self) {
         self.store.note_too_large(self.key);
-        self.store.folder.remove(&self.name);
+        retire(&self.store.folder, &self.name);
     }
 }

@@ -13,6 +13,7 @@ use nix::sys::signal::Signal;
 
 use super::frames::{self, Decoder, Frame, Located, MOST_DATA, Pointer, extend_checksum};
 use super::hang_detector::{HangDetector, LOOK_EVERY};
+use super::in_use::InUse;
 use super::key::Key;
 use super::message::Message;
 use super::seed;
@@ -57,10 +58,10 @@ pub struct OwnBuilder {
     pub result: CacheResult,
 }
 
-pub struct PackReader {
-    pub file: File,
+pub struct PackReader<'a> {
+    pub entry: InUse<'a>,
     /// The seed's pack, which the entry's frames point into.
-    seed: Option<File>,
+    seed: Option<(File, InUse<'a>)>,
     pub builder: Option<OwnBuilder>,
     pub sent: Sent,
 }
@@ -143,10 +144,10 @@ impl OwnBuilder {
     }
 }
 
-impl PackReader {
-    pub fn new(key: &Key, file: File, builder: Option<OwnBuilder>) -> Self {
+impl<'a> PackReader<'a> {
+    pub fn new(key: &Key, entry: InUse<'a>, builder: Option<OwnBuilder>) -> Self {
         Self {
-            file,
+            entry,
             seed: None,
             builder,
             sent: Sent { bytes: 0, outlet: Outlet::Relayed, salt: key.salt, checksum: key.salt },
@@ -154,11 +155,11 @@ impl PackReader {
     }
 
     /// Where the bytes of `frame` lie. A frame that only names a seed has none.
-    fn place_of(&mut self, cache: &Folder, frame: &Located) -> Result<Option<(&File, Range<u64>)>> {
+    fn place_of(&mut self, cache: &'a Folder, frame: &Located) -> Result<Option<(&File, Range<u64>)>> {
         Ok(match &frame.pointer {
-            None => Some((&self.file, frame.body.clone())),
+            None => Some((&self.entry.file, frame.body.clone())),
             Some(Pointer::Range(range)) => {
-                Some((self.seed.as_ref().context("no seed is named")?, range.clone()))
+                Some((&self.seed.as_ref().context("no seed is named")?.0, range.clone()))
             }
             Some(Pointer::Seed { folder, pack }) => {
                 if self.seed.is_none() {
@@ -169,12 +170,12 @@ impl PackReader {
         })
     }
 
-    fn check(&mut self, cache: &Folder) -> Result<()> {
+    fn check(&mut self, cache: &'a Folder) -> Result<()> {
         let mut offset = 0;
         let mut checksum = self.sent.salt;
         let mut buffer = vec![0; MOST_DATA];
         loop {
-            let frame = frames::locate(&self.file, offset).context("the entry is cut short")?;
+            let frame = frames::locate(&self.entry.file, offset).context("the entry is cut short")?;
             offset = frame.body.end;
             let Some((file, range)) = self.place_of(cache, &frame)? else { continue };
             let data = buffer
@@ -192,7 +193,7 @@ impl PackReader {
     /// A pack that is whole goes straight to the client's `connection`.
     pub fn send(
         &mut self,
-        cache: &Folder,
+        cache: &'a Folder,
         mut connection: Option<BorrowedFd<'static>>,
         client: &[PollFd],
     ) -> Result<(), Interruption> {
@@ -203,7 +204,7 @@ impl PackReader {
         }
         let mut offset = 0;
         loop {
-            let Some(frame) = frames::locate(&self.file, offset) else {
+            let Some(frame) = frames::locate(&self.entry.file, offset) else {
                 match &mut self.builder {
                     Some(builder) if builder.is_spilling => {
                         return builder.relay(&mut self.sent, client);

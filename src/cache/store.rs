@@ -1,6 +1,4 @@
 //! The cache folder, and finding and adding entries in it. `docs/architecture.md` lists its files.
-//!
-//! Removing a file never disturbs those who have it open.
 
 use std::fs::File;
 use std::io;
@@ -9,10 +7,10 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use bytemuck::Zeroable;
-use nix::fcntl::OFlag;
 
 use super::bounds::Bounds;
 use super::contents::{self, DiskUsage};
+use super::in_use::InUse;
 use super::key::Key;
 use crate::config::CacheSettings;
 use crate::git::repository::PackStamp;
@@ -63,20 +61,20 @@ impl<'a> Store<'a> {
         format!("cannot write to {}", self.folder.path().display())
     }
 
-    fn open_fresh(&self, name: &str) -> Option<File> {
-        let file = self.folder.file(name, OFlag::O_RDONLY).ok()?;
-        (file_age(file.metadata().ok()?.modified().ok()?) < self.settings.max_age).then_some(file)
+    fn open_fresh(&self, name: &str) -> Option<InUse<'_>> {
+        let item = InUse::open(&self.folder, name).ok()?;
+        (file_age(item.file.metadata().ok()?.modified().ok()?) < self.settings.max_age).then_some(item)
     }
 
     /// The complete entry for `key`.
-    pub(super) fn find(&self, key: &Key) -> Option<File> {
-        let file = self.open_fresh(&key.file("pack"))?;
+    pub(super) fn find(&self, key: &Key) -> Option<InUse<'_>> {
+        let entry = self.open_fresh(&key.file("pack"))?;
         let mut packs = PackStamp::zeroed();
-        let offset = file.metadata().ok()?.len().checked_sub(size_of::<PackStamp>() as u64)?;
-        file.read_exact_at(bytemuck::bytes_of_mut(&mut packs), offset).ok()?;
+        let offset = entry.file.metadata().ok()?.len().checked_sub(size_of::<PackStamp>() as u64)?;
+        entry.file.read_exact_at(bytemuck::bytes_of_mut(&mut packs), offset).ok()?;
         // Git copies stored objects without checking them, so a pack from a damaged repository can look whole. A repair
         // removes or rewrites the pack that was damaged.
-        packs.holds().then_some(file)
+        packs.holds().then_some(entry)
     }
 
     /// Makes sure that an entry which has let a reader down is not served again.

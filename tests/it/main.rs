@@ -10,6 +10,7 @@ mod bystanders;
 mod cache;
 mod cache_direct;
 mod cache_faults;
+mod cache_room;
 mod cancel;
 mod classes;
 mod config;

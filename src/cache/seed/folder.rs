@@ -14,6 +14,7 @@ use nix::sys::stat::{UtimensatFlags, utimensat};
 use nix::sys::time::TimeSpec;
 use serde::{Deserialize, Serialize};
 
+use crate::cache::in_use::InUse;
 use crate::config::CacheSettings;
 use crate::git::pack_file::{self, Hash};
 use crate::sys::clock::file_age;
@@ -80,9 +81,10 @@ pub fn is_fresh(path: &Path, settings: &CacheSettings) -> bool {
 }
 
 /// Opens a `file` in the `pack/` of the seed called `name`. In a shared cache, another account may have chosen both names.
-pub fn open_file(cache: &Folder, name: &str, file: &str) -> Result<File> {
+pub fn open_file<'a>(cache: &'a Folder, name: &str, file: &str) -> Result<(File, InUse<'a>)> {
     ensure!(name.ends_with(ENDING) && !name.contains('/'), "{name} is no seed");
-    open_in(&cache.folder(name).context("the seed has gone")?, file)
+    let seed = InUse::open(cache, name)?;
+    Ok((open_in(&cache.folder(name).context("the seed has gone")?, file)?, seed))
 }
 
 fn open_in(seed: &Folder, file: &str) -> Result<File> {

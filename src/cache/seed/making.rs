@@ -15,6 +15,7 @@ use fs2::FileExt;
 
 use super::folder::{BuildCost, MANIFEST, MISSED, Manifest, Reach, Seed, VERSION};
 use super::wanted::git;
+use crate::cache::in_use::retire;
 use crate::cache::key::Key;
 use crate::cache::part;
 use crate::cache::runner::Runner;
@@ -142,7 +143,7 @@ impl<'a> Draft<'a> {
             fs::set_permissions(self.path.join(file), Permissions::from_mode(mode & 0o660))?;
         }
         fs::set_permissions(self.path.join("pack"), Permissions::from_mode(mode))?;
-        self.store.folder.remove_tree(name);
+        retire(&self.store.folder, name);
         Ok(self.store.folder.rename(&self.name, name)?)
     }
 }
