@@ -43,7 +43,8 @@ impl<'a> Retired<'a> {
 impl<'a> InUse<'a> {
     pub fn open(cache: &'a Folder, name: &str) -> io::Result<Self> {
         let file = cache.file(name, OFlag::O_RDONLY)?;
-        lock::share(&file)?;
+        // On NFS, a builder's `flock` is in the way. The file can be sent all the same.
+        let _ = lock::share(&file);
         Ok(Self { _retired: Retired::new(cache, name, &file)?, file })
     }
 }
