@@ -9,7 +9,7 @@ use std::time::SystemTime;
 
 use serde::Serialize;
 
-use super::key::{is_key, repository_prefix};
+use super::key::{key_of, repository_prefix};
 use super::store::Store;
 use super::{flight, seed};
 use crate::policy::pattern::Requester;
@@ -59,10 +59,6 @@ pub enum Selection<'a> {
 }
 
 impl Item {
-    fn key(&self) -> &str {
-        self.name.split('.').next().unwrap_or_default()
-    }
-
     pub fn prefix(&self) -> &str {
         self.name.split_inclusive('-').next().unwrap_or_default()
     }
@@ -98,11 +94,7 @@ fn kind_of(name: &str) -> Option<FileKind> {
             |prefix: &str| prefix.len() == 16 && prefix.bytes().all(|byte| byte.is_ascii_hexdigit());
         return prefixes.split('-').all(is_a_prefix).then_some(FileKind::Path);
     }
-    let (key, rest) = name.split_once('.')?;
-    if !is_key(key) {
-        return None;
-    }
-    match rest.rsplit('.').next()? {
+    match name.strip_prefix(key_of(name)?)?.rsplit('.').next()? {
         "pack" => Some(FileKind::Entry),
         seed::ENDING => Some(FileKind::Seed),
         "seen" | "big" => Some(FileKind::Mark),
@@ -166,8 +158,8 @@ pub(super) fn remove(folder: &Folder, selection: &Selection) -> io::Result<(Disk
     for item in &items {
         folder.remove_tree(&item.name);
     }
-    let keys: BTreeSet<&str> = items.iter().map(Item::key).collect();
-    for late in list(folder)?.iter().filter(|late| late.kind != FileKind::Path && keys.contains(late.key())) {
+    let keys: BTreeSet<&str> = items.iter().filter_map(|item| key_of(&item.name)).collect();
+    for late in list(folder)?.iter().filter(|late| key_of(&late.name).is_some_and(|key| keys.contains(key))) {
         folder.remove_tree(&late.name);
     }
     let is_left = |item: &&Item| {

@@ -7,7 +7,7 @@ use std::os::unix::fs::MetadataExt;
 
 use nix::fcntl::OFlag;
 
-use super::key::is_key;
+use super::key::key_of;
 use crate::sys::folder::Folder;
 use crate::sys::lock;
 
@@ -35,7 +35,7 @@ impl Drop for Retired<'_> {
 impl<'a> Retired<'a> {
     /// In a shared cache, another account may have chosen `name`.
     fn new(cache: &'a Folder, name: &str, file: &File) -> io::Result<Self> {
-        let key = name.split('.').next().filter(|key| is_key(key)).ok_or(io::ErrorKind::InvalidFilename)?;
+        let key = key_of(name).ok_or(io::ErrorKind::InvalidFilename)?;
         Ok(Self { cache, name: format!("{key}.{:x}.part", file.metadata()?.ino()) })
     }
 }
@@ -61,9 +61,9 @@ pub fn is_in_use(cache: &Folder, name: &str) -> bool {
 /// Removes `name`, or leaves that to its last reader. Returns whether it has left the disk.
 pub fn retire(cache: &Folder, name: &str) -> bool {
     let retired = open_if_in_use(cache, name).and_then(|file| Retired::new(cache, name, &file).ok());
-    let is_left = retired.is_some_and(|retired| cache.rename(name, &retired.name).is_ok());
-    if !is_left {
+    let is_renamed = retired.is_some_and(|retired| cache.rename(name, &retired.name).is_ok());
+    if !is_renamed {
         cache.remove_tree(name);
     }
-    !is_left
+    !is_renamed
 }

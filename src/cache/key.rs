@@ -60,10 +60,15 @@ pub fn repository_prefix(git_folder: &Path) -> String {
 }
 
 /// Whether `name` could be a key's.
-pub(super) fn is_key(name: &str) -> bool {
+fn is_key(name: &str) -> bool {
     let lengths = name.split_once('-').map(|(prefix, digest)| (prefix.len() + 1, digest.len()));
     lengths == Some((repository_prefix(Path::new("")).len(), 2 * DIGEST_BYTES))
         && name.bytes().all(|byte| byte == b'-' || byte.is_ascii_hexdigit())
+}
+
+/// The key that the file called `name` belongs to.
+pub(super) fn key_of(name: &str) -> Option<&str> {
+    name.split_once('.').map(|(key, _)| key).filter(|key| is_key(key))
 }
 
 /// Packfile URIs come from configuration, and may be signed or short-lived. A sparse filter may name its

@@ -7,6 +7,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use bytemuck::Zeroable;
+use nix::fcntl::OFlag;
 
 use super::bounds::Bounds;
 use super::contents::{self, DiskUsage};
@@ -61,14 +62,15 @@ impl<'a> Store<'a> {
         format!("cannot write to {}", self.folder.path().display())
     }
 
-    fn open_fresh(&self, name: &str) -> Option<InUse<'_>> {
-        let item = InUse::open(&self.folder, name).ok()?;
-        (file_age(item.file.metadata().ok()?.modified().ok()?) < self.settings.max_age).then_some(item)
+    fn is_fresh(&self, file: &File) -> bool {
+        let modified = file.metadata().and_then(|status| status.modified());
+        modified.is_ok_and(|modified| file_age(modified) < self.settings.max_age)
     }
 
     /// The complete entry for `key`.
     pub(super) fn find(&self, key: &Key) -> Option<InUse<'_>> {
-        let entry = self.open_fresh(&key.file("pack"))?;
+        let entry =
+            InUse::open(&self.folder, &key.file("pack")).ok().filter(|entry| self.is_fresh(&entry.file))?;
         let mut packs = PackStamp::zeroed();
         let offset = entry.file.metadata().ok()?.len().checked_sub(size_of::<PackStamp>() as u64)?;
         entry.file.read_exact_at(bytemuck::bytes_of_mut(&mut packs), offset).ok()?;
@@ -84,7 +86,7 @@ impl<'a> Store<'a> {
 
     /// Whether the pack or the seed for `key` has lately found no room.
     pub(super) fn is_too_large(&self, key: &Key) -> bool {
-        self.open_fresh(&key.file("big")).is_some()
+        self.folder.file(&key.file("big"), OFlag::O_RDONLY).is_ok_and(|mark| self.is_fresh(&mark))
     }
 
     pub(super) fn note_too_large(&self, key: &Key) {

@@ -24,7 +24,6 @@ pub enum Known {
 
 impl Known {
     pub fn of(seed: &Seed) -> Option<Self> {
-        seed.manifest.checksums.get(FILE)?;
         postcard::from_bytes(&seed.read(FILE).ok()?).ok()
     }
 
