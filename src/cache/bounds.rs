@@ -12,18 +12,16 @@ use anyhow::{Result, anyhow};
 use nix::fcntl::OFlag;
 
 use super::contents::{self, FileKind, Item};
-use super::in_use::{is_in_use, retire};
-use super::{flight, seed, tally};
+use super::frames::MOST_FRAME;
+use super::in_use::{is_in_use, retire_by};
+use super::total::{self, OWN_FILES, SWEPT};
+use super::{flight, seed};
 use crate::config::CacheSettings;
 use crate::sys::clock::{file_age, modified};
 use crate::sys::folder::{BLOCK, Folder};
-use crate::sys::lock::{flock_within, is_flocked};
+use crate::sys::lock::is_flocked;
 
-const TOTAL: &str = "size";
-/// This file was last changed at the last sweep.
-const SWEPT: &str = "swept";
 const SWEEP_EVERY: Duration = Duration::from_secs(60);
-const LOCK_PATIENCE: Duration = Duration::from_secs(2);
 /// A new part is locked within this time of being created.
 const LOCKED_WITHIN: Duration = Duration::from_secs(1);
 
@@ -36,18 +34,6 @@ impl Bounds<'_> {
     /// What may be written before `min_free` is reached; negative if it has been passed.
     fn spare_disk(&self) -> io::Result<i128> {
         Ok(i128::from(self.folder.free_bytes()?) - i128::from(self.settings.min_free))
-    }
-
-    /// Changes the running total, and returns the new one. Without the lock, the worst is a total that is wrong until
-    /// the next sweep.
-    fn update_total(&self, change: impl FnOnce(u64) -> u64) -> io::Result<u64> {
-        let file = self.folder.shared_file(TOTAL)?;
-        let mut bytes = [0; 8];
-        flock_within(&file, LOCK_PATIENCE)?;
-        file.read_at(&mut bytes, 0)?;
-        let total = change(u64::from_le_bytes(bytes));
-        file.write_all_at(&total.to_le_bytes(), 0)?;
-        Ok(total)
     }
 
     /// Counts `bytes` that are about to be written, and makes room for them. It fails if there is none to be had.
@@ -65,7 +51,7 @@ impl Bounds<'_> {
             return Ok(Some("min_free"));
         }
         let mut fits = false;
-        self.update_total(|total| {
+        total::update(self.folder, |total| {
             fits = total.saturating_add(bytes) <= self.settings.max_size;
             if fits { total + bytes } else { total }
         })?;
@@ -81,18 +67,17 @@ impl Bounds<'_> {
     /// Removes what has expired or was abandoned. If the rest leaves no room for `wanted` bytes more,
     /// keeps the newest up to nine tenths of the room, so that the next sweep is far off.
     pub fn sweep(&self, wanted: u64) -> io::Result<()> {
-        let lock = self.folder.shared_file(SWEPT)?;
-        flock_within(&lock, LOCK_PATIENCE)?;
+        let lock = total::locked(self.folder, SWEPT)?;
         // On a full disk these files cannot be written, and that is when a sweep matters most.
         let _ = lock.write_all_at(b"\n", 0);
-        let before = self.update_total(|total| total).unwrap_or(0);
+        let before = total::update(self.folder, |total| total).unwrap_or(0);
         let mut items = contents::list(self.folder)?;
         items.retain_mut(|item| {
             if !self.has_expired(item) {
                 return true;
             }
             item.kind = FileKind::Part;
-            !retire(self.folder, &item.name)
+            !self.retire(item)
         });
         let paths: Vec<Item> = items.extract_if(.., |item| item.kind == FileKind::Path).collect();
         let prefixes: BTreeSet<String> = items.iter().map(|item| item.prefix().to_owned()).collect();
@@ -101,13 +86,14 @@ impl Bounds<'_> {
         for path in &unused {
             self.folder.remove(&path.name);
         }
-        let in_the_making: u64 =
-            items.extract_if(.., |item| item.kind == FileKind::Part).map(|item| item.bytes).sum();
+        let in_the_making: u64 = items
+            .extract_if(.., |item| item.kind == FileKind::Part)
+            .map(|item| item.bytes + self.unwritten(&item))
+            .sum();
         items.sort_by_key(|item| std::cmp::Reverse(item.modified));
 
-        let tally = self.folder.stat(tally::NAME).map_or(0, |status| status.st_blocks as u64 * 512);
         let mut unremovable =
-            self.folder.metadata()?.blocks() * 512 + (2 + paths.len() as u64) * BLOCK + tally + in_the_making;
+            self.folder.metadata()?.blocks() * 512 + OWN_FILES + paths.len() as u64 * BLOCK + in_the_making;
         let mut used = unremovable + items.iter().map(|item| item.bytes).sum::<u64>();
         let on_the_disk = i128::from(used) + self.spare_disk()?;
         let room = (on_the_disk.clamp(0, self.settings.max_size.into()) as u64).saturating_sub(wanted);
@@ -118,16 +104,30 @@ impl Bounds<'_> {
             for item in &items {
                 // The first item that is kept may take all of the room.
                 let most = if used == unremovable { room } else { room - room / 10 };
-                if used + item.bytes <= most || !retire(self.folder, &item.name) {
+                if used + item.bytes <= most || !self.retire(item) {
                     used += item.bytes;
                 }
             }
         }
-        self.update_total(|total| used + total.saturating_sub(before)).map(drop)
+        total::update(self.folder, |total| used + total.saturating_sub(before)).map(drop)
+    }
+
+    /// The sweep keeps its own count of what it renames.
+    fn retire(&self, item: &Item) -> bool {
+        retire_by(self.folder, &item.name, Folder::rename)
+    }
+
+    fn has_a_builder(&self, part: &Item) -> bool {
+        self.folder.file(&part.name, OFlag::O_RDONLY).is_ok_and(|file| is_flocked(&file))
+    }
+
+    /// A builder may have counted a frame that it has yet to write.
+    fn unwritten(&self, part: &Item) -> u64 {
+        let is_growing = !part.name.ends_with(flight::ENDING) && self.has_a_builder(part);
+        if is_growing { (MOST_FRAME as u64).next_multiple_of(BLOCK) } else { 0 }
     }
 
     fn has_expired(&self, item: &Item) -> bool {
-        let is_locked = || self.folder.file(&item.name, OFlag::O_RDONLY).is_ok_and(|file| is_flocked(&file));
         match item.kind {
             FileKind::Path => false,
             FileKind::Entry | FileKind::Mark => file_age(item.modified) >= self.settings.max_age,
@@ -135,7 +135,7 @@ impl Bounds<'_> {
             FileKind::Part => {
                 let is_flight = item.name.ends_with(flight::ENDING);
                 let grace = if is_flight { SWEEP_EVERY } else { LOCKED_WITHIN };
-                file_age(item.modified) >= grace && !is_locked()
+                file_age(item.modified) >= grace && !self.has_a_builder(item)
             }
         }
     }

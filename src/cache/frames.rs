@@ -17,6 +17,7 @@ use crate::git::pkt_line::MOST_ON_A_BAND;
 
 const HEAD: usize = 8;
 pub const MOST_DATA: usize = 2 * MOST_ON_A_BAND;
+pub const MOST_FRAME: usize = HEAD + MOST_DATA;
 /// This bit of a frame's length marks a pointer.
 const IS_POINTER: u32 = 1 << 31;
 

@@ -8,6 +8,7 @@ use std::os::unix::fs::MetadataExt;
 use nix::fcntl::OFlag;
 
 use super::key::key_of;
+use super::total;
 use crate::sys::folder::Folder;
 use crate::sys::lock;
 
@@ -60,8 +61,12 @@ pub fn is_in_use(cache: &Folder, name: &str) -> bool {
 
 /// Removes `name`, or leaves that to its last reader. Returns whether it has left the disk.
 pub fn retire(cache: &Folder, name: &str) -> bool {
+    retire_by(cache, name, total::rename)
+}
+
+pub fn retire_by(cache: &Folder, name: &str, rename: fn(&Folder, &str, &str) -> io::Result<()>) -> bool {
     let retired = open_if_in_use(cache, name).and_then(|file| Retired::new(cache, name, &file).ok());
-    let is_renamed = retired.is_some_and(|retired| cache.rename(name, &retired.name).is_ok());
+    let is_renamed = retired.is_some_and(|retired| rename(cache, name, &retired.name).is_ok());
     if !is_renamed {
         cache.remove_tree(name);
     }

@@ -20,6 +20,7 @@ mod runner;
 mod seed;
 mod store;
 mod tally;
+mod total;
 
 pub use bounds::Bounds;
 pub use contents::{DiskUsage, Selection};

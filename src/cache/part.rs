@@ -11,6 +11,7 @@ use super::frames::{self, Pointer};
 use super::in_use::retire;
 use super::key::Key;
 use super::store::Store;
+use super::total;
 use crate::git::repository::PackStamp;
 use crate::sys::clock::Moment;
 use crate::sys::folder::BLOCK;
@@ -78,7 +79,7 @@ impl<'a> Part<'a> {
         if self.store(bytemuck::bytes_of(&packs)).is_ok() {
             let entry = self.key.file("pack");
             retire(&self.store.folder, &entry);
-            let _ = self.store.folder.rename(&self.name, &entry);
+            let _ = total::rename(&self.store.folder, &self.name, &entry);
         }
     }
 

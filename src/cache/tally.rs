@@ -15,8 +15,9 @@ use crate::history::RecordKind;
 use crate::sys::clock::unix_ms;
 use crate::sys::folder::Folder;
 
-pub const NAME: &str = "tally";
+const NAME: &str = "tally";
 const SLOTS: u32 = 4096;
+pub const MOST_BYTES: u64 = 2 * SLOTS as u64 * size_of::<Slot>() as u64;
 /// After this many things in a row that were stored for nothing, the next must have been asked for before.
 const MOST_UNPAID: u32 = 2;
 

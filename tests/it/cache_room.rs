@@ -4,10 +4,12 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::io::{self, Read};
 use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
 
 use git_throttle::host::process::family;
+use nix::sys::signal::Signal;
 
-use crate::cache::{config, files};
+use crate::cache::{cached, config, files};
 use crate::support::*;
 
 /// A clone of `repo` whose client stops reading in mid-pack.
@@ -66,7 +68,61 @@ fn a_seed_that_expires_while_it_is_sent_is_counted_until_its_reader_has_finished
     sandbox.configure(&config("max_age = '1ms'\nseed_max_age = '1ms'"));
     let report = sandbox.json("cache");
     assert_eq!((&report["entries"], &report["seeds"]), (&0.into(), &0.into()));
-    assert!(sandbox.sh("od -An -tu8 cache/*/size").ok().trim().parse::<u64>().unwrap() > 3_000_000);
+    assert!(counted(&sandbox) > 3_000_000);
     finish(clone);
     assert!(on_disk(&sandbox, &[]) < 100_000);
+}
+
+/// What the cache believes that it takes on disk.
+fn counted(sandbox: &Sandbox) -> u64 {
+    sandbox.sh("od -An -tu8 cache/*/size").ok().trim().parse().unwrap()
+}
+
+#[test]
+fn a_pack_that_is_renamed_during_a_sweep_is_still_counted() {
+    needs!("strace");
+    // It is finished, or it fails and is retired.
+    for end in ["tail -c +2900001 $HOME/whole", "exit 1"] {
+        let sandbox = cached("");
+        let hook = format!(
+            r#""$@" > $HOME/whole; head -c 2900000 $HOME/whole
+            until [ -e $HOME/go ] || [ ! -d $HOME ]; do sleep 0.02; done; {end}"#
+        );
+        sandbox.script("gate", &hook);
+        let _clone = stuck_clone(&sandbox, "repo.git");
+        let is_written = |part: &PathBuf| part.metadata().unwrap().len() > 2_900_000;
+        until("most of the pack is written", || files(&sandbox, "part").iter().any(is_written));
+        let part = files(&sandbox, "part").remove(0);
+
+        let stop = format!("-P {} -e inject=getdents64:signal=STOP:when=2", part.parent().unwrap().display());
+        let mut sweep = sandbox.sh(&format!("exec strace -o trace {stop} $THROTTLE cache")).start();
+        until("the sweep has read the names", || read(sandbox.path("trace")).contains("stopped by SIGSTOP"));
+        write(sandbox.path("go"), "");
+        until("the part is renamed", || !part.exists());
+        sweep.signal_group(Signal::SIGCONT);
+        sweep.wait().ok();
+        assert!(counted(&sandbox) > 2_900_000, "{} bytes after `{end}`", counted(&sandbox));
+    }
+}
+
+#[test]
+fn a_frame_that_is_counted_before_a_sweep_and_written_after_it_stays_counted() {
+    needs!("strace");
+    let sandbox = cached("");
+    sandbox.script("gate", r#""$@" > $HOME/whole; until [ -e $HOME/go ] || [ ! -d $HOME ]; do sleep 0.02; done; cat $HOME/whole"#);
+    let mut clone = sandbox.clone_to("clone").start();
+    until("the pack is built", || sandbox.path("whole").exists());
+    let (part, builder) = (files(&sandbox, "part").remove(0), &sandbox.pool("hosting")["holders"][0]["pid"]);
+    // The write is put off by the signal, and made again afterwards.
+    let stop = format!("-P {} -e inject=write:error=EINTR:signal=STOP:when=3", part.display());
+    let strace = sandbox.sh(&format!("exec strace -o trace {stop} -p {builder} 2> attached")).start();
+    until("strace has attached", || read(sandbox.path("attached")).contains("attached"));
+    write(sandbox.path("go"), "");
+    until("the builder is about to write", || read(sandbox.path("trace")).contains("stopped by SIGSTOP"));
+    sandbox.json("cache");
+    sandbox.sh(&format!("kill -CONT {builder} || true")).ok();
+    clone.wait().ok();
+    drop(strace);
+    let taken: u64 = sandbox.sh("du -sB1 cache/* | cut -f1").ok().trim().parse().unwrap();
+    assert!(counted(&sandbox) >= taken, "{} of {taken} bytes are counted", counted(&sandbox));
 }

@@ -20,6 +20,7 @@ use crate::cache::key::Key;
 use crate::cache::part;
 use crate::cache::runner::Runner;
 use crate::cache::store::Store;
+use crate::cache::total;
 use crate::git::pack_file::{Hash, Index};
 use crate::git::repository::{self, ALTERNATES, OBJECT_DIRECTORY};
 use crate::sys::fd;
@@ -144,7 +145,7 @@ impl<'a> Draft<'a> {
         }
         fs::set_permissions(self.path.join("pack"), Permissions::from_mode(mode))?;
         retire(&self.store.folder, name);
-        Ok(self.store.folder.rename(&self.name, name)?)
+        Ok(total::rename(&self.store.folder, &self.name, name)?)
     }
 }
 
