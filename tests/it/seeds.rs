@@ -299,6 +299,17 @@ fn new_files_that_are_alike_are_still_sent_as_deltas() {
 }
 
 #[test]
+fn no_remainder_is_begun_when_large_deltas_have_lost_their_bases() {
+    let sandbox = usual("");
+    pack_pushes(&sandbox);
+    push(&sandbox, "head -c 500000 /dev/urandom > delta; echo more | cat delta - > base", "main");
+    compare(&sandbox, "", &fetch("--depth 1", "main"));
+    push(&sandbox, "rm base", "main");
+    compare(&sandbox, "", &fetch("--depth 1", "main"));
+    assert_eq!(["seed", "remainder", "scratch"].map(|kind| built(&sandbox, kind)), [2, 0, 0]);
+}
+
+#[test]
 fn no_seed_is_left_by_a_small_pack_or_under_an_operators_hook() {
     let sandbox = usual("");
     sandbox.sh("git -C repo.git repack -qad").ok();

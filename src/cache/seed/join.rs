@@ -44,6 +44,8 @@ struct Copied {
     hash: Hash,
     pieces: Vec<Piece>,
     bytes: usize,
+    /// About what the wanted deltas whose bases are not wanted will take as whole objects.
+    orphaned_bytes: usize,
 }
 
 impl Copied {
@@ -53,7 +55,7 @@ impl Copied {
             let file = seed.open_file(seed.file(".pack")?.0)?;
             let pack = fd::map(&file)?;
             ensure!(pack.len() >= HEADER_BYTES + hash.bytes(), DamagedSeed);
-            Ok(Self { file, pack, hash, pieces: Vec::new(), bytes: 0 })
+            Ok(Self { file, pack, hash, pieces: Vec::new(), bytes: 0, orphaned_bytes: 0 })
         };
         open().inspect_err(|_| seed.discard()).ok()
     }
@@ -80,26 +82,35 @@ impl Copied {
         in_order.sort_unstable_by_key(|&(offset, _)| offset);
         let ends = in_order.iter().skip(1).map(|&(offset, _)| offset).chain([self.end()]);
         let mut new_offsets: Vec<Option<usize>> = vec![None; index.count()];
+        // For each object, the size of the whole one at the start of its chain of deltas.
+        let mut whole_bytes: Vec<usize> = vec![0; index.count()];
         for (&(offset, position), end) in in_order.iter().zip(ends) {
+            let head = Head::parse(self.pack.get(offset..end)?, self.hash)?;
+            let base = match head.base {
+                None => None,
+                Some(Base::Back(distance)) => {
+                    let found =
+                        in_order.binary_search_by_key(&offset.checked_sub(distance)?, |&(offset, _)| offset);
+                    Some(in_order[found.ok()?].1)
+                }
+                Some(Base::Id(_)) => return None,
+            };
+            whole_bytes[position] = base.map_or(end - offset, |base| whole_bytes[base]);
             if !is_wanted[position] {
                 continue;
             }
-            let head = Head::parse(self.pack.get(offset..end)?, self.hash)?;
             let new_offset = self.bytes;
             let mut data = offset..end;
-            if let Some(old_base) = head.base {
-                let Base::Back(distance) = old_base else { return None };
-                let found =
-                    in_order.binary_search_by_key(&offset.checked_sub(distance)?, |&(offset, _)| offset);
-                let base = in_order[found.ok()?].1;
+            if let Some(base) = base {
                 if !is_wanted[base] {
+                    self.orphaned_bytes += whole_bytes[position];
                     continue;
                 }
                 let new_base = match new_offsets[base] {
                     Some(base_offset) => Base::Back(new_offset - base_offset),
                     None => Base::Id(index.id(base)),
                 };
-                if new_base != old_base {
+                if head.base != Some(new_base) {
                     let moved = head.with_base(new_base);
                     data.start += head.length;
                     self.bytes += moved.len();
@@ -186,7 +197,9 @@ impl Join {
         } else {
             (self.copied.bytes as f64 * MOST_REMAINDER) as u64
         };
-        if !self.remainder.build(runner, most_bytes, |bytes| writer.data(bytes))? {
+        if self.copied.orphaned_bytes as u64 > most_bytes
+            || !self.remainder.build(runner, most_bytes, |bytes| writer.data(bytes))?
+        {
             return Ok(false);
         }
         self.copied.write(checksum, &mut writer)?;
