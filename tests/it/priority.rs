@@ -91,7 +91,7 @@ fn the_nice_key_lowers_a_session_that_is_the_operations_own() {
     for (config, launcher) in [(String::new(), "exec"), (fixed(1), "SSH_CONNECTION='192.0.2.1 1 ::1 22'")] {
         let sandbox = Sandbox::new(&format!("nice = 12\n{config}")).with_big_repo();
         let (_fetch, pack) = stuck_clone(&sandbox, launcher);
-        assert_eq!(niceness(pack), [(base[0] + 12).min(19), 12]);
+        until("it is lowered", || niceness(pack) == [(base[0] + 12).min(19), 12]);
     }
     assert_eq!(niceness(std::process::id()), base);
 }
