@@ -190,6 +190,8 @@ impl Sandbox {
             .env("REMOTE_USER", client)
             .start();
         job.await_in();
+        // A job that is measured while it starts may be found asleep.
+        until("it spins", || read(format!("/proc/{}/cmdline", job.pid())).starts_with("sh\0-c\0until"));
         job
     }
 
