@@ -9,7 +9,6 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
-use nix::fcntl::OFlag;
 
 use super::contents::{self, FileKind, Item};
 use super::frames::MOST_FRAME;
@@ -19,7 +18,6 @@ use super::{flight, seed};
 use crate::config::CacheSettings;
 use crate::sys::clock::{file_age, modified};
 use crate::sys::folder::{BLOCK, Folder};
-use crate::sys::lock::is_flocked;
 
 const SWEEP_EVERY: Duration = Duration::from_secs(60);
 /// A new part is locked within this time of being created.
@@ -117,13 +115,9 @@ impl Bounds<'_> {
         retire_by(self.folder, &item.name, Folder::rename)
     }
 
-    fn has_a_builder(&self, part: &Item) -> bool {
-        self.folder.file(&part.name, OFlag::O_RDONLY).is_ok_and(|file| is_flocked(&file))
-    }
-
     /// A builder may have counted a frame that it has yet to write.
     fn unwritten(&self, part: &Item) -> u64 {
-        let is_growing = !part.name.ends_with(flight::ENDING) && self.has_a_builder(part);
+        let is_growing = !part.name.ends_with(flight::ENDING) && self.folder.is_flocked(&part.name);
         if is_growing { (MOST_FRAME as u64).next_multiple_of(BLOCK) } else { 0 }
     }
 
@@ -135,7 +129,7 @@ impl Bounds<'_> {
             FileKind::Part => {
                 let is_flight = item.name.ends_with(flight::ENDING);
                 let grace = if is_flight { SWEEP_EVERY } else { LOCKED_WITHIN };
-                file_age(item.modified) >= grace && !self.has_a_builder(item)
+                file_age(item.modified) >= grace && !self.folder.is_flocked(&item.name)
             }
         }
     }

@@ -5,11 +5,9 @@ use std::io;
 use std::os::unix::fs::FileExt;
 use std::time::Duration;
 
-use nix::fcntl::OFlag;
-
 use super::tally;
 use crate::sys::folder::{BLOCK, Folder};
-use crate::sys::lock::{flock_within, is_flocked};
+use crate::sys::lock::flock_within;
 
 const TOTAL: &str = "size";
 /// This file is locked during a sweep, and was last changed at the last one.
@@ -41,7 +39,7 @@ pub fn rename(cache: &Folder, from: &str, to: &str) -> io::Result<()> {
     let mut renamed = None;
     let _ = update(cache, |total| {
         let is_renamed = renamed.insert(cache.rename(from, to)).is_ok();
-        let is_sweeping = cache.file(SWEPT, OFlag::O_RDONLY).is_ok_and(|file| is_flocked(&file));
+        let is_sweeping = cache.is_flocked(SWEPT);
         if is_renamed && is_sweeping { total.saturating_add(cache.size_of_tree(to)) } else { total }
     });
     renamed.unwrap_or_else(|| cache.rename(from, to))

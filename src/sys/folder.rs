@@ -209,6 +209,11 @@ impl Folder {
         matches!((self.stat(name), file.metadata()), (Ok(named), Ok(open)) if named.st_ino == open.ino())
     }
 
+    /// Whether another open file has an exclusive `flock` on `name`.
+    pub fn is_flocked(&self, name: &str) -> bool {
+        self.file(name, OFlag::O_RDONLY).is_ok_and(|file| super::lock::is_flocked(&file))
+    }
+
     /// Removes `name` if it can; a leftover is harmless to every caller.
     pub fn remove(&self, name: &str) {
         let _ = unlinkat(&self.handle, name, UnlinkatFlags::NoRemoveDir);
