@@ -253,11 +253,11 @@ fn listings_of_very_many_refs_count_as_heavy_and_other_listings_pass_them() {
     until("it has proved heavy", || server.pool("refs")["holders"][0]["cost"] == "heavy");
     pollers.extend((0..7).map(|_| poll()));
     let admitted = server.count("refs", "admitted");
-    until("there have been as many turns as pollers", || {
+    until("each poller has had its turn twice", || {
         let pool = server.pool("refs");
         // A listing's cost varies enough to fall in either of two levels, and each has room for two.
         assert!(pool["running"].as_u64().unwrap() - pool["idle"].as_u64().unwrap() <= 4, "{pool}");
-        pool["admitted"].as_u64() > Some(admitted + 8)
+        pool["admitted"].as_u64() > Some(admitted + 16)
     });
     server.shimmed("git ls-remote file://$HOME/tiny.git").ok();
 }

@@ -361,7 +361,7 @@ fn max_size_also_bounds_the_packs_in_the_making() {
         sandbox.shimmed(&script).env("GATE", depth.to_string()).start()
     });
     ["1", "2"].iter().for_each(|gate| sandbox.await_gate(gate));
-    assert!(sandbox.sh("du -sB1 cache/* | cut -f1").ok().trim().parse::<u64>().unwrap() <= 4_000_000);
+    assert!(sandbox.sh("du -sB1 cache | cut -f1").ok().trim().parse::<u64>().unwrap() <= 4_000_000);
     write(sandbox.path("go"), "");
     clones.iter_mut().for_each(|clone| _ = clone.wait().ok());
 }
