@@ -8,11 +8,21 @@ use anyhow::{Context, Result, ensure};
 use nix::fcntl::OFlag;
 
 use super::common::warn;
+use crate::git::repository;
 use crate::host::accounts::Accounts;
 use crate::host::tools::run_as;
 use crate::setup::Setup;
 use crate::sys::process::shell_status;
 use crate::sys::trust::{Place, ensure_only_root_can_change};
+
+/// The work is left to `git gc`, which knows of forks, partial clones and another gc. Nothing may expire, since a fork can
+/// borrow an object that is unreachable here, and the operator may never run gc for that very reason.
+const KEEP_EVERYTHING: [&str; 4] = [
+    "gc.cruftPacks=true",
+    "gc.reflogExpire=never",
+    "gc.reflogExpireUnreachable=never",
+    "gc.worktreePruneExpire=never",
+];
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -43,7 +53,13 @@ pub fn run(arguments: &Arguments, setup: &Setup) -> Result<u8> {
         );
         run_as(&name, executable)
     };
-    command.args(setup.places.flags()?).args(["run", "--", "git", "-C"]).arg(&repo).args(["repack", "-adb"]);
+    let git_folder = repository::find(&repo, "".as_ref());
+    let bitmaps = format!("repack.writeBitmaps={}", repository::can_have_bitmap(&git_folder));
+    command.args(setup.places.flags()?).args(["run", "--", "git", "--git-dir"]).arg(&git_folder);
+    for setting in KEEP_EVERYTHING.into_iter().chain([bitmaps.as_str()]) {
+        command.args(["-c", setting]);
+    }
+    command.args(["gc", "--quiet", "--no-prune"]);
     // The repack is not given this terminal, from which it could read.
     let output = command.output().context("cannot start the repack")?;
     for line in String::from_utf8_lossy(&output.stderr).lines() {

@@ -84,6 +84,16 @@ fn packs_in(objects: &Path) -> impl Iterator<Item = (PathBuf, fs::Metadata)> + u
     packs.filter_map(|path| fs::metadata(&path).ok().map(|status| (path, status)))
 }
 
+/// A bitmap covers a whole history in one pack. A fork, a shallow clone and a partial clone each lack part of theirs.
+pub fn can_have_bitmap(repo: &Path) -> bool {
+    let objects = repo.join("objects");
+    let is_partial = packs_in(&objects).any(|(pack, _)| pack.with_extension("promisor").exists());
+    objects.is_dir()
+        && !is_partial
+        && !objects.join("info/alternates").exists()
+        && !repo.join("shallow").exists()
+}
+
 /// The packs that the repository in the current folder had at one moment.
 #[derive(Clone, Copy, PartialEq, Pod, Zeroable, Serialize, Deserialize)]
 #[repr(C)]

@@ -9,6 +9,7 @@ use super::groups::{Few, Habits, OTHERS};
 use super::robots::MOST_ADDRESSES;
 use super::savings::Savings;
 use super::summary::{LATEST, Summary};
+use crate::git::repository;
 use crate::policy::class::DEFAULT;
 use crate::policy::level::SMALL_CPU;
 use crate::policy::pattern::{Requester, address_of};
@@ -162,10 +163,7 @@ fn neglect(path: &Path) -> Option<&'static str> {
         let names = fs::read_dir(path.join("objects").join(folder)).into_iter().flatten().flatten();
         names.filter(|entry| entry.file_name().as_encoded_bytes().ends_with(ending.as_bytes())).count()
     };
-    // A repository that borrows objects cannot have bitmaps of its own, and a shallow one cannot use them.
-    if !path.join("objects").is_dir()
-        || ["objects/info/alternates", "shallow"].iter().any(|name| path.join(name).exists())
-    {
+    if !repository::can_have_bitmap(path) {
         return None;
     }
     if count("pack", ".bitmap") == 0 {

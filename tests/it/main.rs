@@ -38,6 +38,7 @@ mod pool;
 mod priority;
 mod purge;
 mod readers;
+mod repack;
 mod report;
 mod robots;
 mod root;
