@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, bail, ensure};
 use nix::unistd::geteuid;
 
-use crate::config::{Config, Machine, Mode, Places};
+use crate::config::{Config, Machine, Mode, Places, Switch, switch};
 use crate::history::History;
 use crate::host::accounts::Accounts;
 use crate::host::{Host, programs, var_tmp};
@@ -38,6 +38,7 @@ impl Setup {
         let state_dir = places.state_dir.clone().or_else(|| config.general.state_dir.clone());
         let mut setup = Self { state_dir: state_dir.unwrap_or_else(default_state_dir), places, config };
         setup.keep_to_scratch();
+        setup.read_switch();
         setup
     }
 
@@ -48,13 +49,25 @@ impl Setup {
         surviving("configuration", || Ok(Self::load(places))).ok()
     }
 
-    /// Takes in an edit of the config file. Returns whether there was one.
+    /// Takes in an edit of the config file, or a change of mode. Returns whether there was one.
     pub fn refresh(&mut self) -> bool {
         let edited = self.config.refresh();
         if edited {
             self.keep_to_scratch();
         }
-        edited
+        self.read_switch() || edited
+    }
+
+    /// Where `git-throttle mode` leaves its switch; the first one wins. A pool's own switch is in its state folder, which
+    /// every sandbox can reach, and beside its history, where it outlasts a reboot.
+    pub fn switch_folders(&self) -> [PathBuf; 3] {
+        [switch::HOSTS_FOLDER.into(), self.state_dir.clone(), self.history().path]
+    }
+
+    fn read_switch(&mut self) -> bool {
+        let is_a_storm = self.places.scratch.is_some();
+        let switch = self.switch_folders().iter().find_map(|folder| Switch::read(folder));
+        self.config.set_switch(switch.filter(|_| !is_a_storm))
     }
 
     fn keep_to_scratch(&mut self) {

@@ -41,6 +41,11 @@ pub fn quote(word: &[u8]) -> Vec<u8> {
     quoted
 }
 
+/// [`quote`], for a command that the operator is to paste.
+pub fn quoted(word: &str) -> String {
+    String::from_utf8_lossy(&quote(word.as_bytes())).into_owned()
+}
+
 /// A share from 0 to 1, as `41%`.
 pub fn percent(share: f64) -> String {
     format!("{}%", (share * 100.0).round() as i64)

@@ -54,6 +54,16 @@ pub fn describe(DiskUsage { entries, bytes, seeds, seed_bytes }: DiskUsage) -> S
     format!("{entries} entries and {seeds} seeds, {}", size(bytes + seed_bytes))
 }
 
+/// Clears every cache that this account can reach, and counts those of other accounts as left.
+pub fn clear_all(setup: &Setup, selection: &Selection) -> Cleared {
+    let caches = find(setup);
+    let mut cleared = caches.clear(selection);
+    for path in caches.of_others(&setup.config.general.cache) {
+        cleared.left.push(format!("{}, which is another account's: run this as root", path.display()));
+    }
+    cleared
+}
+
 fn clear(repo: Option<&OsStr>, json: bool, setup: &Setup, out: &mut impl Write) -> Result<()> {
     let existing = repo.map(|spelling| repository::find(Path::new(""), spelling));
     let existing = existing.filter(|path| path.join("HEAD").exists());
@@ -64,12 +74,7 @@ fn clear(repo: Option<&OsStr>, json: bool, setup: &Setup, out: &mut impl Write) 
         (None, Some(pattern)) => Selection::Matching(pattern),
         (None, None) => Selection::All,
     };
-    let caches = find(setup);
-    let Cleared { removed, has_matched, mut left } = caches.clear(&selection);
-    let others = caches.of_others(&setup.config.general.cache);
-    left.extend(
-        others.iter().map(|path| format!("{}, which is another account's: run this as root", path.display())),
-    );
+    let Cleared { removed, has_matched, left } = clear_all(setup, &selection);
     if json {
         print_json(&removed, out)?;
     } else {

@@ -10,7 +10,8 @@ use serde_json::{Map, Value, json};
 use super::common::{FAULTY, print_json, warn};
 use super::target::existing_repo;
 use crate::cache::Store;
-use crate::config::{Plan, Setting};
+use crate::config::{Mode, Plan, Setting};
+use crate::control::pausing::NO_BACKUPS;
 use crate::policy::budget::Budget;
 use crate::policy::class::{Membership, Rule};
 use crate::policy::pattern::Requester;
@@ -154,6 +155,9 @@ pub fn run(arguments: &Arguments, setup: &Setup, state_dir_flag: bool, out: &mut
     for remark in setup.config.remarks(&settings) {
         warn(remark.at(file));
     }
+    if plan.mode != Mode::Enforce {
+        warn(NO_BACKUPS);
+    }
     for fault in &plan.faults {
         warn(fault.at(file));
     }
@@ -167,6 +171,10 @@ fn resolve(setting: &mut Setting, setup: &Setup, state_dir_flag: bool) {
         "git" => {
             setting.value = super::common::real_git(setup).map_or(Value::Null, |git| text(&git.path));
             setup.places.git.as_ref().map(|_| "environment")
+        }
+        "mode" => {
+            setting.value = <&str>::from(setup.config.general.mode).into();
+            setup.config.switch().map(|_| "git-throttle mode")
         }
         "state_dir" => {
             setting.value = text(&setup.state_dir);

@@ -2,21 +2,24 @@
 
 use std::io::{self, IsTerminal, Write};
 use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 
 use super::cache;
-use super::common::ask;
+use super::common::{ask, stop_flag};
 use crate::cache::Selection;
-use crate::enable::{Journal, Made, Reload, Step};
-use crate::host::accounts::Accounts;
-use crate::host::servers::{self, SNIPPET, Server, Software};
-use crate::host::sshd::SshdConfig;
-use crate::host::systemd::{self, Unit};
+use crate::config::{Switch, switch};
+use crate::enable::{Journal, Reload, WayBack};
+use crate::host::servers::{self, Software};
 use crate::host::{running, var_tmp};
 use crate::setup::{HISTORY_NAME, SYSTEM_HISTORY, Setup, private_pools};
 use crate::shim::folder;
 use crate::text::printable;
+
+const WOULD_BREAK: &str = "git would stop working without git-throttle; do what is left, and try again";
+/// How long uninstalling waits for the fetches that still need our binary.
+const PATIENCE: Duration = Duration::from_secs(60);
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -38,53 +41,62 @@ pub fn run(arguments: &Arguments, setup: &Setup, out: &mut impl Write) -> Result
     let journal = may_undo.then(Journal::open).transpose()?;
     let mut journal =
         journal.filter(|journal| !arguments.for_uninstall || Some(&journal.shims) == shims.as_ref());
-    let is_wanted = |software: Software| arguments.server.is_none_or(|server| server == software);
-    let mut included = journal.as_ref().map(included_snippets).unwrap_or_default();
-    included.retain(|&(software, _)| is_wanted(software));
-    let may_go =
-        |software: Software| is_wanted(software) && included.iter().all(|&(other, _)| other != software);
-    let undone = match &mut journal {
-        Some(journal) => undo(journal, may_go, arguments.server.is_none())?,
-        None => Vec::new(),
-    };
-    for made in &undone {
-        writeln!(out, "{}", made.step.describe_undone())?;
-    }
-    let mut needs: Vec<String> = included.iter().map(|(_, task)| task.clone()).collect();
-    if arguments.server.is_none() && included.is_empty() {
-        let ours: Vec<&Path> = shims.as_deref().into_iter().chain([&*executable]).collect();
-        for file in servers::files_that_name(&ours) {
-            needs.push(format!("take git-throttle out of {}", file.display()));
+    let is_enabled_here = journal.is_some();
+    let way_back = journal.as_mut().map(|journal| WayBack::new(journal, arguments.server));
+    let ours: Vec<&Path> = shims.as_deref().into_iter().chain([&*executable]).collect();
+    let mut left = way_back.as_ref().map(|way_back| way_back.obstacles.clone()).unwrap_or_default();
+    if arguments.for_uninstall {
+        if left.is_empty() {
+            left = set_up_by_hand(&ours, way_back.as_ref());
         }
+        say_left(&left, out)?;
+        ensure!(left.is_empty(), WOULD_BREAK);
     }
-    for reload in reloads(&undone, is_wanted, arguments.for_uninstall) {
-        let question = format!("{}?", reload.describe());
-        let is_asking = io::stdin().is_terminal() && !arguments.for_uninstall;
-        if reload.command.is_some()
-            && (!reload.is_a_restart || arguments.yes || is_asking && ask(&question, out)?)
-        {
-            reload.run()?;
-            writeln!(out, "Done: {}", reload.task)?;
-        } else {
-            needs.push(reload.task);
+    let mut has_done_any = false;
+    if let Some(way_back) = way_back {
+        ask_before_restarts(&way_back, arguments, out)?;
+        let outcome = way_back.take(&*stop_flag()?, || {
+            let files = if arguments.for_uninstall { servers::files_that_name(&ours) } else { Vec::new() };
+            ensure!(files.is_empty(), "{} also names git-throttle in a line of your own", files[0].display());
+            Ok(())
+        })?;
+        for step in &outcome.undone {
+            writeln!(out, "{}", step.describe_undone())?;
         }
+        for task in &outcome.reloaded {
+            writeln!(out, "Done: {task}")?;
+        }
+        for software in &outcome.served {
+            writeln!(out, "Tried: git has served a request by {}.", software.name())?;
+        }
+        has_done_any = !outcome.undone.is_empty() || !outcome.served.is_empty();
+        left.extend(outcome.left);
     }
-    for need in &needs {
-        writeln!(out, "Left to do: {need}")?;
-    }
-    if undone.is_empty() && included.is_empty() && !arguments.for_uninstall {
+    if !has_done_any && left.is_empty() && !arguments.for_uninstall {
         writeln!(out, "`enable` has changed nothing here.")?;
     }
-    out.flush()?;
-    ensure!(
-        needs.is_empty() || !arguments.for_uninstall,
-        "git would stop working without git-throttle; do what is left, and try again"
-    );
-    ensure!(included.is_empty(), "a web server still needs our snippet; do what is left, and run this again");
+    say_left(&left, out)?;
+    ensure!(left.is_empty(), "a server still uses git-throttle; do what is left, and run this again");
+    if !arguments.for_uninstall && arguments.server.is_none() {
+        for file in servers::files_that_name(&ours) {
+            writeln!(
+                out,
+                "Left as it is: {}, in which you have named git-throttle yourself",
+                printable_path(&file)
+            )?;
+        }
+    }
     let has_turned_the_cache_off =
         setup.config.general.cache.enabled && !Setup::load(setup.places.clone()).config.general.cache.enabled;
+    if arguments.for_uninstall {
+        await_fetches(&executable, out)?;
+    }
     if arguments.for_uninstall || has_turned_the_cache_off {
         remove_packs(setup, out)?;
+    }
+    // Whoever enables a server again must not find it switched off.
+    if is_enabled_here && !Journal::exists() {
+        Switch::remove(switch::HOSTS_FOLDER.as_ref());
     }
     if arguments.for_uninstall {
         name_what_stays(setup, out)?;
@@ -92,73 +104,71 @@ pub fn run(arguments: &Arguments, setup: &Setup, out: &mut impl Write) -> Result
     Ok(())
 }
 
-/// The web servers that would fail without a snippet of ours, each with what the operator must do first.
-fn included_snippets(journal: &Journal) -> Vec<(Software, String)> {
-    let included = |made: &Made| {
-        let (Step::Add { file, .. }, Some(software)) = (&made.step, made.server) else { return None };
-        let is_a_snippet = software.is_web() && file.file_name()?.to_str()?.starts_with(SNIPPET);
-        let includer = servers::includer(software, file)?;
-        if !is_a_snippet {
-            return None;
-        }
-        let task = format!("take the line that includes {} out of {}", file.display(), includer.display());
-        Some((software, task))
-    };
-    journal.made.iter().filter_map(included).collect()
+fn printable_path(path: &Path) -> String {
+    printable(path.as_os_str().as_encoded_bytes())
 }
 
-/// Undoes the servers that `may_go`, and then what none of the rest needs. With `is_for_all`, a server that the operator
-/// has set up by hand needs nothing.
-fn undo(journal: &mut Journal, may_go: impl Fn(Software) -> bool, is_for_all: bool) -> Result<Vec<Made>> {
-    let mut undone = journal.undo(|made| made.server.is_some_and(&may_go))?;
-    let mut serving = servers::find();
-    serving.retain(|server| server.leads_to_us);
-    let has_others =
-        journal.made.iter().any(|made| made.server.is_some()) || !is_for_all && !serving.is_empty();
-    let accounts = Accounts::read();
-    let is_for = |step: &Step, server: &Server| match step {
-        Step::Member { account, .. } => *account == server.account,
-        Step::Add { file, .. } => accounts
-            .named(&server.account)
-            .is_some_and(|account| *file == Unit::of_logins(account.uid).drop_in()),
-        _ => false,
-    };
-    let is_unused = |made: &Made| {
-        let is_an_accounts = matches!(made.step, Step::Member { .. }) || made.step.is_under(systemd::FOLDER);
-        is_an_accounts && !serving.iter().any(|server| is_for(&made.step, server))
-    };
-    undone.extend(journal.undo(|made| made.server.is_none() && (!has_others || is_unused(made)))?);
-    Ok(undone)
+fn say_left(tasks: &[String], out: &mut impl Write) -> io::Result<()> {
+    for task in tasks {
+        writeln!(out, "Left to do: {}", printable(task.as_bytes()))?;
+    }
+    out.flush()
 }
 
-fn reloads(undone: &[Made], is_wanted: impl Fn(Software) -> bool, is_for_uninstall: bool) -> Vec<Reload> {
-    let has_changed = |path: &str| undone.iter().any(|made| made.step.is_under(path));
-    let mut reloads = Vec::new();
-    if has_changed(systemd::FOLDER) && systemd::is_running() {
-        reloads.push(Reload::of_systemd());
-    }
-    if has_changed(SshdConfig::FILE) {
-        reloads.extend(Reload::of_config(Software::Ssh));
-    }
-    for software in [Software::Nginx, Software::Apache] {
-        if undone.iter().any(|made| made.server == Some(software)) {
-            reloads.extend(Reload::of_config(software));
-        }
-    }
-    if !is_for_uninstall && undone.iter().any(|made| made.server == Some(Software::Nginx)) {
-        // Until it is restarted, fcgiwrap keeps its workers and its groups, which does no harm to git.
-        reloads.extend(Reload::of_service(&servers::web(Software::Nginx, PathBuf::new(), PathBuf::new())));
-    }
-    // A forge that is running may still have our shim for its git.
-    for forge in servers::find()
-        .iter()
-        .filter(|server| server.software == Software::Gitea && is_wanted(Software::Gitea))
+/// What the operator must do before one of `ours` can go, where it was not `enable` that led a server to it.
+fn set_up_by_hand(ours: &[&Path], way_back: Option<&WayBack>) -> Vec<String> {
+    let mut files = servers::files_that_name(ours);
+    files.retain(|file| !way_back.is_some_and(|way_back| way_back.restores(file)));
+    let mut tasks: Vec<String> =
+        files.iter().map(|file| format!("take git-throttle out of {}", file.display())).collect();
+    // Our lines may have left its files, and not the server that runs.
+    for server in
+        servers::find().iter().filter(|server| !way_back.is_some_and(|way_back| way_back.covers(server)))
     {
-        if running::is_stale(forge) {
-            reloads.extend(Reload::of_service(forge));
-        }
+        let reload = match server.software {
+            Software::Gitolite => None,
+            Software::Gitea => running::is_stale(server).then(|| Reload::of_service(server)).flatten(),
+            software => running::master_is_stale(software).then(|| Reload::of_config(software)).flatten(),
+        };
+        tasks.extend(
+            reload.map(|reload| format!("{}, which has not read its config since that changed", reload.task)),
+        );
     }
-    reloads
+    tasks.dedup();
+    tasks
+}
+
+fn ask_before_restarts(way_back: &WayBack, arguments: &Arguments, out: &mut impl Write) -> Result<()> {
+    if arguments.yes || arguments.for_uninstall || !io::stdin().is_terminal() {
+        return Ok(());
+    }
+    for restart in
+        way_back.service_reloads().iter().filter(|reload| reload.is_a_restart && reload.command.is_some())
+    {
+        let question = format!("This must {}, which ends its running requests. Go on?", restart.task);
+        ensure!(ask(&question, out)?, "nothing was changed");
+    }
+    Ok(())
+}
+
+/// A fetch that began through a shim calls this executable again for its pack.
+fn await_fetches(executable: &Path, out: &mut impl Write) -> Result<()> {
+    let started = Instant::now();
+    let mut fetches = running::fetches_that_need(executable);
+    if !fetches.is_empty() {
+        writeln!(out, "Waiting for {} fetches that began through git-throttle.", fetches.len())?;
+        out.flush()?;
+    }
+    while let Some(first) = fetches.first() {
+        ensure!(
+            started.elapsed() < PATIENCE,
+            "{} fetches would fail without git-throttle, such as process {first}; try again when they have ended",
+            fetches.len()
+        );
+        std::thread::sleep(Duration::from_millis(100));
+        fetches = running::fetches_that_need(executable);
+    }
+    Ok(())
 }
 
 /// Cached packs are repository contents, and nothing would expire them any more.
@@ -179,6 +189,7 @@ fn remove_packs(setup: &Setup, out: &mut impl Write) -> Result<()> {
 fn name_what_stays(setup: &Setup, out: &mut impl Write) -> Result<()> {
     let mut kept: Vec<(&str, PathBuf)> = Vec::new();
     kept.extend(setup.config.path().map(|path| ("the config", path.to_owned())));
+    kept.extend(setup.config.switch().map(|switch| ("the mode", switch.file.clone())));
     kept.extend(setup.config.general.log.clone().map(|path| ("the log", path)));
     let mut histories = vec![setup.history().path, SYSTEM_HISTORY.into()];
     histories.extend(glob::glob(&format!("{}/{HISTORY_NAME}*", var_tmp::PATH))?.flatten());
@@ -191,7 +202,7 @@ fn name_what_stays(setup: &Setup, out: &mut impl Write) -> Result<()> {
     let pools = private_pools().into_iter().map(|(_, path)| path).filter(|path| *path != setup.state_dir);
     kept.extend(pools.chain([setup.state_dir.clone()]).map(|path| ("a pool", path)));
     for (what, path) in kept.iter().filter(|(_, path)| path.exists()) {
-        writeln!(out, "Kept {what}: {}", printable(path.as_os_str().as_encoded_bytes()))?;
+        writeln!(out, "Kept {what}: {}", printable_path(path))?;
     }
     Ok(())
 }

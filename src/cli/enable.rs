@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail, ensure};
 
 use super::common::{ask, stop_flag};
-use crate::enable::{Changes, Extras, Journal, Proof, Reload, prove};
+use crate::enable::{CHANGES_WITHIN, Changes, Extras, Journal, Proof, Reload, STARTS_WITHIN, prove};
 use crate::host::accounts::Accounts;
 use crate::host::servers::{self, Server, Software, WEB_ACCOUNTS};
 use crate::host::sshd::SshdConfig;
@@ -18,9 +18,6 @@ use crate::text::printable;
 
 /// These need no `--account` to confirm them, since only root can give an account its name.
 const USUAL_ACCOUNTS: [&str; 5] = ["git", "gitolite", "gitolite3", "gitea", "forgejo"];
-/// How long a server may take to come back, and how long its old processes may go on answering.
-const STARTS_WITHIN: Duration = Duration::from_secs(120);
-const CHANGES_WITHIN: Duration = Duration::from_secs(5);
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -85,12 +82,15 @@ pub fn run(arguments: &Arguments, setup: &Setup, out: &mut impl Write) -> Result
         ensure!(arguments.yes || is_asking, "nothing was changed; add --yes to make these changes");
         ensure!(arguments.yes || ask("Make these changes?", out)?, "nothing was changed");
         out.flush()?;
-        journal.shims = shims;
         stop_flag()?
     };
+    journal.shims = shims;
     let proof = carry_out(&changes, arguments, &mut journal, &stop)?;
     if !changes.steps.is_empty() {
         writeln!(out, "\nDone. `git-throttle disable {}` undoes it.", software.name())?;
+    }
+    for limit in &changes.kept {
+        writeln!(out, "Left as it is: {limit}")?;
     }
     for task in changes.advice.iter().chain(&changes.left) {
         writeln!(out, "Left to do: {task}")?;
@@ -122,7 +122,7 @@ fn carry_out(
 ) -> Result<Option<Proof>> {
     let mut has_reloaded = false;
     let mut proof = None;
-    let made = journal.make(&changes.steps, stop, || {
+    let made = journal.make(&changes.server, &changes.steps, stop, || {
         changes.check()?;
         has_reloaded = true;
         changes.reloads.iter().try_for_each(Reload::run)?;

@@ -14,7 +14,12 @@ pub fn run(setup: Setup, out: &mut impl Write) -> Result<()> {
     // The line gives only a weight, and the rest is a comment. HAProxy would take the word `ready` as an order to end a
     // drain that its own operator has set.
     let weight = match Observer::new(setup, false).snapshot() {
-        Ok(snapshot) if snapshot.paused.is_some() && snapshot.mode == "enforce" => 0,
+        Ok(snapshot)
+            if snapshot.paused.as_ref().is_some_and(|pause| !pause.writes_only)
+                && snapshot.mode == "enforce" =>
+        {
+            0
+        }
         Ok(snapshot) => weight(&snapshot),
         Err(error) => {
             super::common::warn(format_args!("{error:#}"));

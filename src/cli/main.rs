@@ -9,8 +9,8 @@ use clap::{CommandFactory, Parser, Subcommand};
 
 use super::common::{FAILED, FAULTY, pool_name, warn};
 use super::{
-    block, cache, cancel, config, disable, doctor, enable, forget, health, install_shims, metrics, pause,
-    repack, report, shell, simulate, status, storm, top,
+    block, cache, cancel, config, disable, doctor, enable, forget, health, install_shims, metrics, mode,
+    pause, repack, report, shell, simulate, status, storm, top,
 };
 use crate::config::Places;
 use crate::policy::pool::Pool;
@@ -53,6 +53,8 @@ enum Command {
     Metrics(metrics::Arguments),
     /// Print a line for HAProxy's agent check
     Health,
+    /// Show the mode, or switch to enforce, observe or off
+    Mode(mode::Arguments),
     /// Let running work finish, and make new work queue; or do so around a command
     Pause(pause::Arguments),
     /// End a pause
@@ -63,7 +65,7 @@ enum Command {
     Block(block::BlockArguments),
     /// Lift a block
     Unblock(block::UnblockArguments),
-    /// Erase a client from the history, the log and the state
+    /// Erase a client or a repository from the history, the log and the state
     Forget(forget::Arguments),
     /// Show or clear the pack cache
     Cache(cache::Arguments),
@@ -173,6 +175,7 @@ fn operate(command: &Command, cli: &Cli, setup: Setup, out: &mut impl Write) -> 
         Command::Metrics(arguments) => metrics::run(arguments, setup, out),
         Command::Health => health::run(setup, out),
         Command::Pause(arguments) => return pause::pause(arguments, &setup, out),
+        Command::Mode(arguments) => mode::run(arguments, setup, out),
         Command::Resume => pause::resume(&setup, out),
         Command::Cancel(arguments) => cancel::run(arguments, &setup, out),
         Command::Block(arguments) => block::block(arguments, &setup, out),

@@ -13,6 +13,7 @@ mod health;
 mod install_shims;
 mod main;
 mod metrics;
+mod mode;
 mod pause;
 mod repack;
 mod report;

@@ -11,7 +11,7 @@ use signal_hook::iterator::Signals;
 
 use super::common::{FAILED, length, open_or_make_pool, warn, warn_unless_enforcing};
 use crate::control::pausing::{self, OwnPause};
-use crate::host::servers;
+use crate::host::servers::{self, Software};
 use crate::policy::operation::Way;
 use crate::setup::Setup;
 use crate::shim::exit::cannot_run;
@@ -36,13 +36,16 @@ pub struct Arguments {
     /// Return only when running work has finished
     #[arg(long, group = "waits")]
     wait: bool,
+    /// Hold clones and fetches too while COMMAND runs; a pause with no command always does
+    #[arg(long)]
+    all: bool,
     /// End the pause after this long, such as 90s or 10m
     #[arg(long = "for", value_name = "DURATION", value_parser = length)]
     length: Option<Duration>,
     /// Give up the wait, and this pause, after this long [default: that of --for, or else 5m]
     #[arg(long, value_name = "DURATION", value_parser = length, requires = "waits")]
     timeout: Option<Duration>,
-    /// Run this once nothing can write, and end the pause when it ends
+    /// Hold only what may write, run this once the writes have ended, and end the pause with it
     #[arg(last = true, group = "waits", value_name = "COMMAND")]
     command: Vec<OsString>,
 }
@@ -53,13 +56,15 @@ pub fn pause(arguments: &Arguments, setup: &Setup, out: &mut impl Write) -> Resu
         pausing::ensure_enforced(setup)?;
     }
     warn_unless_enforcing(setup, "a pause");
-    let (mut pause, is_kept) = OwnPause::begin(open_or_make_pool(setup)?, arguments.length, has_command)?;
+    let holds_only_writes = has_command && !arguments.all;
+    let (mut pause, is_kept) =
+        OwnPause::begin(open_or_make_pool(setup)?, arguments.length, has_command, holds_only_writes)?;
     if let Err(error) = is_kept {
         warn(format_args!("this pause ends if {} is removed: {error:#}", setup.state_dir.display()));
     }
     // A command's standard output is its own: it may be the backup.
     let out: &mut dyn Write = if has_command { &mut io::stderr() } else { out };
-    say(out, &format!("paused {} {}", setup.state_dir.display(), pause.describe_end()));
+    say(out, &pause.describe());
     if !has_command && !arguments.wait {
         return Ok(0);
     }
@@ -107,12 +112,9 @@ impl Wait<'_> {
             self.until_readers_rest(pause)?;
         }
         pause.ensure_it_holds()?;
-        let unseen = out_of_reach(pause);
-        if unseen.is_empty() {
-            say(self.out, "nothing is running through git-throttle that can change a repository");
-        }
-        for cause in unseen {
-            say(self.out, &format!("what comes through this pool is held, but {cause}"));
+        say(self.out, "the writes that pass through this pool have ended, and new ones are held");
+        for writer in out_of_reach(pause) {
+            say(self.out, &format!("not held: {writer}"));
         }
         Ok(())
     }
@@ -159,26 +161,32 @@ fn list(work: &[String]) -> String {
     }
 }
 
-/// What is known to change repositories here without asking us.
+/// What may change repositories here without asking us.
 fn out_of_reach(pause: &OwnPause) -> Vec<String> {
-    let mut causes = Vec::new();
-    for server in servers::find().into_iter().filter(|server| !server.leads_to_us) {
-        causes.push(format!(
-            "{} may serve git past it: see {}",
-            server.software.name(),
-            server.file.display()
-        ));
+    let mut writers = vec![
+        "a program that runs the real git by its path, or writes files itself, as a cron job, a hook's daemon or an LFS \
+         server may"
+            .into(),
+    ];
+    let servers = servers::find();
+    for server in servers.iter().filter(|server| !server.leads_to_us) {
+        let name = server.software.name();
+        writers.push(format!("{name}, which may serve git past git-throttle: see {}", server.file.display()));
     }
     for (account, _) in pause.setup().other_pools() {
-        causes.push(format!("{account} has a pool of its own, which is not paused"));
+        writers.push(format!("the work of {account}, which has a pool of its own"));
     }
     if pause.setup().is_private_by_default() && !pause.has_seen_git() {
-        causes.push("no request has come through it; is this the account that serves git?".into());
+        writers.push(
+            "perhaps any git, since no request has come through this pool; does this account serve git?"
+                .into(),
+        );
     }
-    if pause.has_seen(Way::Gitea) || pause.has_seen(Way::SoftServe) {
-        causes.push("a forge changes its database, and renames or deletes repositories, without git".into());
+    let has_gitea = servers.iter().any(|server| server.software == Software::Gitea);
+    if has_gitea || pause.has_seen(Way::Gitea) || pause.has_seen(Way::SoftServe) {
+        writers.push("a forge changes its database, stores LFS uploads, and renames or deletes repositories, without git".into());
     }
-    causes
+    writers
 }
 
 /// Returns the command's status, unless it succeeded although the pause did not hold.

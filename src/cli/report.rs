@@ -10,7 +10,7 @@ use super::common::{length, print_json, warn};
 use super::target;
 use super::view::{fit, wrap};
 use crate::config::Mode;
-use crate::history::Record;
+use crate::history::{Coverage, Record};
 use crate::orders::Orders;
 use crate::orders::blocks::Blocks;
 use crate::policy::class::DEFAULT;
@@ -90,6 +90,9 @@ struct Report<'a> {
     /// How long ago the period starts, and how long ago it ends.
     since_seconds: f64,
     until_seconds: f64,
+    /// In Unix time: where the history begins, and where its refusals do. Each is `None` unless that is within the period.
+    begins: Option<f64>,
+    refusals_begin: Option<f64>,
     damaged_lines: u64,
     total: &'a Row,
     observed: Observed,
@@ -122,7 +125,9 @@ pub fn run(arguments: &Arguments, setup: &Setup, out: &mut impl Write) -> Result
     let end = unix_ms() as f64 / 1e3 - until.as_secs_f64();
     let mut summary = Summary::new(arguments.by, end, since - until, &general.cache);
     let mut damaged_lines = 0;
+    let mut coverage = Coverage::default();
     for folder in setup.history_folders()? {
+        history.add_coverage(&folder, &mut coverage)?;
         damaged_lines += history.read(&folder, since, |record| {
             if until.is_zero() || record.time <= end {
                 summary.add(record, arguments.selects(record));
@@ -130,12 +135,15 @@ pub fn run(arguments: &Arguments, setup: &Setup, out: &mut impl Write) -> Result
         })?;
     }
     let timeline = summary.timeline.slices(cpus);
+    let is_too_late = |time: &f64| *time > end - (since - until).as_secs_f64();
     let report = Report {
         version: 1,
         dir: history.path.to_string_lossy().into_owned(),
         by: arguments.by,
         since_seconds: since.as_secs_f64(),
         until_seconds: until.as_secs_f64(),
+        begins: coverage.begins.filter(is_too_late),
+        refusals_begin: coverage.refusals_begin.filter(is_too_late),
         damaged_lines,
         total: &summary.total,
         observed: summary.observed,
@@ -180,19 +188,40 @@ fn print_text(report: &Report, cpus: f64, out: &mut impl Write) -> Result<()> {
     let period = end.as_ref().map_or(format!("last {span}"), |end| format!("{span} up to {end} UTC"));
     if total.operations == 0 {
         let line = format!("No operation of the {period} is in {}.", report.dir);
-        return Ok(writeln!(out, "{}", wrap(&line, ""))?);
+        writeln!(out, "{}", wrap(&line, ""))?;
+        return print_gaps(report, out);
     }
     writeln!(
         out,
-        "The {period}: {} operations, {} of CPU, {} refused\n",
+        "The {period}: {} operations, {} of CPU, {} refused",
         total.operations,
         cpu(total),
         total.refused
     )?;
+    print_gaps(report, out)?;
     print_timeline(report.timeline, cpus, if end.is_some() { "end" } else { "now" }, out)?;
     print_rows(report, out)?;
     print_felt(&report.felt, out)?;
     print_findings(&report.findings, out)
+}
+
+/// Says which part of the period the history does not cover.
+fn print_gaps(report: &Report, out: &mut impl Write) -> Result<()> {
+    if let Some(time) = report.begins {
+        writeln!(
+            out,
+            "The history begins at {} UTC, and has nothing of the time before.",
+            text::minute(time)
+        )?;
+    }
+    if let Some(time) = report.refusals_begin {
+        writeln!(
+            out,
+            "Refusals before {} UTC were dropped to keep within history.max_size.",
+            text::minute(time)
+        )?;
+    }
+    Ok(())
 }
 
 fn print_rows(report: &Report, out: &mut impl Write) -> Result<()> {

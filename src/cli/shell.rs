@@ -6,7 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
 use super::common::warn;
-use crate::config::{Config, Places};
+use crate::config::Places;
 use crate::git::invocation::Invocation;
 use crate::git::ssh_command::{self, LFS_PROGRAMS, SshCommand};
 use crate::host::accounts::Accounts;
@@ -15,6 +15,7 @@ use crate::host::programs;
 use crate::host::sshd::SshdConfig;
 use crate::log::ledger::Topic;
 use crate::setup::Setup;
+use crate::shim::command::run_lfs_upload;
 use crate::shim::connect::{self, Forced};
 use crate::shim::exit::become_or_fail;
 use crate::sys::process::Launch;
@@ -47,12 +48,17 @@ pub fn run(arguments: &Arguments, places: Places) -> u8 {
                 .map_or(REFUSED, |call| connect::serve(&call, places, Some(forced)));
         }
         Ok(SshCommand::Lfs(name, words)) => {
-            let general = Config::load(places.config).general;
+            let setup = Setup::load(places);
+            let general = &setup.config.general;
             let program =
-                if name == LFS_PROGRAMS[0] { general.lfs_authenticate } else { general.lfs_transfer };
+                if name == LFS_PROGRAMS[0] { &general.lfs_authenticate } else { &general.lfs_transfer };
             match program {
                 Some(program) => {
-                    return become_or_fail(&Launch::of([vec![program.into()], words].concat()));
+                    let launch = Launch::of([vec![program.into()], words.clone()].concat());
+                    if words[1] == "download" {
+                        return become_or_fail(&launch);
+                    }
+                    return run_lfs_upload(&launch, name, &words[0], arguments.client.as_deref(), &setup);
                 }
                 None => "git-lfs is not served over SSH here",
             }

@@ -34,7 +34,8 @@ pub fn pause(snapshot: &Snapshot) -> Option<String> {
         (None, Some(left)) => format!("for {} more", text::seconds(left)),
         (None, None) => "until `git-throttle resume`".into(),
     };
-    Some(format!("PAUSED for {}: new work queues {end}", text::seconds(pause.seconds)))
+    let effect = if pause.writes_only { "writes queue" } else { "new work queues" };
+    Some(format!("PAUSED for {}: {effect} {end}", text::seconds(pause.seconds)))
 }
 
 pub fn blocks(snapshot: &Snapshot) -> Vec<String> {

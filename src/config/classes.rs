@@ -5,9 +5,9 @@
 use serde::{Deserialize, Serialize};
 
 use super::document::{Fault, Invalid};
-use super::reader::{Reader, strays};
-use super::toml;
+use super::reader::{BELONGS_AT_THE_TOP, Reader, strays};
 use super::value::{self, Choice};
+use super::{planner, toml};
 use crate::policy::budget::{Budget, Per};
 use crate::policy::class::{Class, Membership, Priority, Rule};
 use crate::policy::pattern::{self, Requester};
@@ -16,7 +16,7 @@ use crate::sys::folder::Folder;
 pub const MOST: usize = 255;
 pub const LONGEST_NAME: usize = 32;
 /// The file in the state folder that has the parsed classes. Its name must change with the layout of [`Classes`].
-const PARSED: &str = "classes.v2";
+const PARSED: &str = "classes.v3";
 const SERVICES: [&str; 7] =
     ["upload-pack", "receive-pack", "upload-archive", "dumb-http", "gc", "run", "cgi"];
 
@@ -27,6 +27,9 @@ impl Choice for Per {}
 pub struct Classes {
     pub rules: Vec<Rule>,
     pub faults: Vec<Fault>,
+    /// The classes that are ignored although each of their keys is valid.
+    #[serde(skip)]
+    pub(super) ignored: Vec<Rule>,
 }
 
 impl Classes {
@@ -94,14 +97,24 @@ impl Classes {
             budget: budget(&mut reader),
             exempt: reader.get("exempt", false, value::switch),
         };
-        let strays = strays(&document, reader.settings.as_deref().unwrap_or_default());
-        let mut faults = [document.faults.clone(), reader.faults, strays].concat();
-        for fault in &mut faults {
-            fault.line = Some(line + fault.line.unwrap_or(0));
+        let in_the_file = |fault: Fault| Fault { line: Some(line + fault.line.unwrap_or(0)), ..fault };
+        // A line that is added at the end of a file lands in its last class, and must not cost the server that class.
+        let mut unasked = document.assignments.iter().filter(|assignment| !assignment.asked.get()).peekable();
+        let other_keys = if unasked.peek().is_some() { planner::every_key() } else { Vec::new() };
+        for assignment in unasked.filter(|assignment| other_keys.contains(&assignment.key)) {
+            assignment.asked.set(true);
+            let cause = format!("`{}` is no key of a class, so it has no effect here", assignment.key);
+            self.faults.push(in_the_file(Fault::new(Some(assignment.line), cause, BELONGS_AT_THE_TOP)));
         }
+        let strays = strays(&document, reader.settings.as_deref().unwrap_or_default());
+        let faults = [document.faults.clone(), reader.faults, strays].concat();
+        let mut faults: Vec<Fault> = faults.into_iter().map(in_the_file).collect();
         if faults.is_empty() {
             match self.objection(&rule) {
-                Some((cause, advice)) => faults.push(Fault::new(Some(line), cause, advice)),
+                Some((cause, advice)) => {
+                    faults.push(Fault::new(Some(line), cause, advice));
+                    self.ignored.push(rule);
+                }
                 None => self.rules.push(rule),
             }
         }
@@ -154,9 +167,7 @@ impl Classes {
 
     /// The first class that matches.
     pub fn of(&self, requester: &Requester, cpus: f64) -> Membership {
-        let Some((rule, number)) =
-            self.rules.iter().zip(1..=u8::MAX).find(|(rule, _)| rule.matches(requester))
-        else {
+        let Some(rule) = self.rules.iter().find(|rule| rule.matches(requester)) else {
             return Membership::default();
         };
         let [max, client_max] = [&rule.max, &rule.client_max].map(|cap| {
@@ -164,7 +175,7 @@ impl Classes {
         });
         Membership {
             name: rule.name.clone(),
-            class: Class { number, priority: rule.priority, max, client_max },
+            class: Class::new(&rule.name, rule.priority, max, client_max),
             budget: rule.budget.clone(),
             exempt: rule.exempt,
         }

@@ -60,6 +60,29 @@ impl Document {
         }
     }
 
+    /// A `line` of the whole document as `FILE:LINE`.
+    pub fn place(&self, line: usize) -> String {
+        let (mut file, mut line) = (None, Some(line));
+        self.locate(&mut file, &mut line);
+        format!("{}:{}", file.unwrap_or_default(), line.unwrap_or_default())
+    }
+
+    /// A file that only observes must not switch on again what an earlier one has switched off.
+    pub fn let_off_win_over_observe(&mut self) {
+        let last_of = |mode: &str| {
+            let is_it = |assignment: &Assignment| {
+                assignment.key == "mode" && assignment.value.eq_ignore_ascii_case(mode)
+            };
+            self.assignments.iter().rposition(is_it)
+        };
+        if let (Some(off), Some(observe)) = (last_of("off"), last_of("observe"))
+            && last_of("enforce") < Some(off)
+            && off < observe
+        {
+            self.assignments[off..=observe].rotate_left(1);
+        }
+    }
+
     pub fn located(&self, mut faults: Vec<Fault>) -> Vec<Fault> {
         for fault in &mut faults {
             self.locate(&mut fault.file, &mut fault.line);

@@ -111,6 +111,7 @@ pub fn load(source: &Source) -> (ConfigFiles, Document) {
         for found in &files.found {
             document.append(&found.path, read(&found.path));
         }
+        document.let_off_win_over_observe();
         let time_to_settle = SETTLE.saturating_sub(age);
         if time_to_settle.is_zero() && find(source) == files {
             return (files, document);

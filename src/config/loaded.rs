@@ -5,11 +5,12 @@ use std::path::Path;
 use super::classes::Classes;
 use super::document::{Document, Fault};
 use super::file::{self, ConfigFiles, Source};
-use super::general::General;
+use super::general::{General, Mode};
 use super::gitaly;
 use super::plan::{Machine, Plan};
 use super::reader::{self, Reader, Setting};
-use super::{decode, planner, properties};
+use super::switch::Switch;
+use super::{decode, overrides, planner, properties};
 use crate::sys::folder::Folder;
 
 #[derive(Clone, Debug)]
@@ -18,6 +19,9 @@ pub struct Config {
     files: ConfigFiles,
     document: Document,
     pub general: General,
+    /// The mode that the files give, and the switch that wins over it.
+    written_mode: Mode,
+    switch: Option<Switch>,
 }
 
 impl Config {
@@ -46,7 +50,22 @@ impl Config {
         let general = General::read(&mut reader);
         let faults = reader.faults;
         document.faults.extend(faults);
-        Self { source, files, document, general }
+        Self { source, files, document, written_mode: general.mode, general, switch: None }
+    }
+
+    pub fn switch(&self) -> Option<&Switch> {
+        self.switch.as_ref()
+    }
+
+    /// Returns whether that is a change.
+    pub fn set_switch(&mut self, switch: Option<Switch>) -> bool {
+        self.general.mode = switch.as_ref().map_or(self.written_mode, |switch| switch.mode);
+        std::mem::replace(&mut self.switch, switch) != self.switch
+    }
+
+    /// The mode that the files give, and `FILE:LINE` if one of them sets it.
+    pub fn written_mode(&self) -> (Mode, Option<String>) {
+        (self.written_mode, Reader::new(&self.document).line("mode").map(|line| self.document.place(line)))
     }
 
     /// Loads the file again if it has been edited, made or removed. Returns whether it was.
@@ -110,7 +129,13 @@ impl Config {
 
     /// What the operator should know of settings that are no faults.
     pub fn remarks(&self, settings: &[Setting]) -> Vec<Fault> {
-        settings.iter().filter_map(Setting::remark).chain(gitaly::remarks(&self.document)).collect()
+        let mut remarks: Vec<Fault> = settings.iter().filter_map(Setting::remark).collect();
+        remarks.extend(gitaly::remarks(&self.document));
+        remarks.extend(overrides::of_keys(&self.document));
+        remarks.extend(overrides::of_classes(&self.document, &self.unlocated_classes(None)));
+        remarks.extend(overrides::of_files(&self.source, &self.files));
+        remarks.extend(self.switch.iter().map(|switch| overrides::of_switch(switch, self.written_mode().1)));
+        remarks
     }
 
     /// The file that a class's `line` is in, and its number there.

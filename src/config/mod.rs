@@ -11,11 +11,13 @@ mod file;
 mod general;
 mod gitaly;
 mod loaded;
+mod overrides;
 mod places;
 mod plan;
 mod planner;
 mod properties;
 mod reader;
+pub mod switch;
 mod toml;
 pub mod value;
 
@@ -26,3 +28,4 @@ pub use loaded::Config;
 pub use places::Places;
 pub use plan::{Machine, Plan, PoolPlan};
 pub use reader::Setting;
+pub use switch::Switch;

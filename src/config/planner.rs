@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use strum::{EnumString, IntoStaticStr};
 
-use super::document::Invalid;
+use super::document::{Document, Invalid};
 use super::expression;
 use super::general::{General, Mode};
 use super::plan::{Basis, Machine, Plan, PoolPlan};
@@ -80,6 +80,15 @@ pub fn plan(reader: &mut Reader, general: &General, machine: &Machine) -> Plan {
         }
     }
     Plan { pools, policy, charging, mode: general.mode, cpus, faults: std::mem::take(&mut reader.faults) }
+}
+
+/// The keys outside the classes.
+pub fn every_key() -> Vec<String> {
+    let document = Document::default();
+    let mut reader = Reader::recording(&document);
+    let general = General::read(&mut reader);
+    plan(&mut reader, &general, &Machine { cpus: 1.0, memory: 0, search_engines: 0 });
+    reader.settings.into_iter().flatten().map(|setting| setting.key).collect()
 }
 
 fn thresholds(reader: &mut Reader) -> Thresholds {

@@ -6,6 +6,9 @@ use super::document::{Assignment, Document, Fault, Invalid};
 use super::gitaly;
 use super::value::Show;
 
+pub const BELONGS_AT_THE_TOP: &str =
+    "put this line at the top of the file, above the first line that starts with [";
+
 /// A setting in force, and where it came from.
 #[derive(Clone, Debug, Serialize)]
 pub struct Setting {
@@ -186,6 +189,9 @@ pub fn strays(document: &Document, known: &[Setting]) -> Vec<Fault> {
             }
             _ if strsim::osa_distance(key.split('.').next().unwrap_or_default(), "class") <= 2 => {
                 "begin each class with a line that says [[class]], in a TOML file".into()
+            }
+            Some((_, known)) if key.ends_with(&[".", known].concat()) => {
+                format!("did you mean `{known}`? Then {BELONGS_AT_THE_TOP}")
             }
             Some((distance, known)) if distance <= 2 + key.len() / 4 => format!("did you mean `{known}`?"),
             _ => "`git-throttle config` lists every key".into(),

@@ -1,16 +1,17 @@
-//! Erasing a client from all that is stored.
+//! Erasing a client or a repository from all that is stored.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use nix::fcntl::OFlag;
 
 use crate::history::balances::Balances;
-use crate::history::{self, erase_lines};
+use crate::history::{self, erase_lines, texts_in};
 use crate::host::accounts::Accounts;
 use crate::host::var_tmp;
 use crate::orders::Orders;
-use crate::orders::blocks::{Blocks, TargetKind};
+use crate::orders::blocks::{Blocks, Target, TargetKind};
 use crate::policy::pattern::Requester;
 use crate::pool::store::labels::Label;
 use crate::pool::{Connection, accounting};
@@ -22,62 +23,103 @@ use crate::sys::trust::Place;
 pub struct Forgotten {
     pub records: u64,
     pub log_lines: u64,
-    /// How many of the client's operations run or wait. Each will leave a record.
+    /// How many of the target's operations run or wait. Each will leave a record.
     pub running: usize,
-    /// The patterns of the blocks that name the client.
+    /// The patterns of the blocks that name the target.
     pub blocks: Vec<String>,
-    /// Each place that may still have the client's name, and why.
+    /// For a client: patterns for the repositories that have its name in their paths, and how many lines name each.
+    pub namesakes: BTreeMap<String, u64>,
+    /// Each place that may still have the target's name, and why.
     pub failures: Vec<String>,
 }
 
-pub fn forget(setup: &Setup, pattern: &str) -> Forgotten {
-    let is_theirs = |client: &str| Requester::called(client).is_client(pattern);
+fn is_named(target: Target, name: &str) -> bool {
+    match target.kind {
+        TargetKind::Repo => target.covers(&Requester { repo: name.into(), ..Requester::default() }),
+        _ => target.covers(&Requester::called(name)),
+    }
+}
+
+fn repos_in(line: &[u8]) -> Vec<String> {
+    [texts_in(line, "repo"), texts_in(line, "repository")].concat()
+}
+
+/// A pattern for `repo` and its neighbours, if a part of its path is a name of the `client`. Gitea writes those in lower
+/// case.
+fn namesake(client: Target, repo: &str) -> Option<String> {
+    let pattern = client.pattern.to_lowercase();
+    let is_theirs = |folder: &&Path| {
+        let name = folder.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
+        let name = name.trim_start_matches('~').trim_end_matches(".git").trim_end_matches(".wiki");
+        !name.is_empty() && Requester::called(name).is_client(&pattern)
+    };
+    let folder = Path::new(repo).ancestors().find(is_theirs)?.to_str()?;
+    Some(glob::Pattern::escape(folder) + if folder == repo { "" } else { "/*" })
+}
+
+pub fn forget(setup: &Setup, target: Target) -> Forgotten {
     let mut forgotten = Forgotten::default();
-    match forget_state(setup, &is_theirs) {
+    match forget_state(setup, target) {
         Ok(running) => forgotten.running = running,
         Err(error) => forgotten.failures.push(format!("{}: {error:#}", setup.state_dir.display())),
     }
+    let mut must_go = |line: &[u8]| {
+        if target.kind == TargetKind::Repo {
+            return repos_in(line).iter().any(|repo| is_named(target, repo));
+        }
+        let is_theirs = texts_in(line, "client").iter().any(|client| is_named(target, client));
+        if !is_theirs && let Some(pattern) = repos_in(line).iter().find_map(|repo| namesake(target, repo)) {
+            *forgotten.namesakes.entry(pattern).or_default() += 1;
+        }
+        is_theirs
+    };
     for folder in histories(setup, &mut forgotten.failures) {
-        for erased in history::erase(&folder, &is_theirs) {
+        for erased in history::erase(&folder, &mut must_go) {
             match erased {
                 Ok(records) => forgotten.records += records,
                 Err(error) => forgotten.failures.push(format!("{error:#}")),
             }
         }
     }
-    if let Some(current_log) = &setup.config.general.log {
-        for log in with_rotated(current_log) {
-            match forget_log(&log, &is_theirs) {
-                Ok(lines) => forgotten.log_lines += lines,
-                Err(error) => forgotten.failures.push(format!("{}: {error:#}", log.display())),
-            }
+    for log in setup.config.general.log.iter().flat_map(|current| with_rotated(current)) {
+        match forget_log(&log, &mut must_go) {
+            Ok(lines) => forgotten.log_lines += lines,
+            Err(error) => forgotten.failures.push(format!("{}: {error:#}", log.display())),
         }
     }
     let state = Folder::open(&setup.state_dir).ok().flatten();
     let blocks = Blocks::read(Orders { setup, state: state.as_ref() });
-    for target in blocks.iter().map(|block| block.target) {
-        if target.kind == TargetKind::Client && (target.pattern == pattern || is_theirs(target.pattern)) {
-            forgotten.blocks.push(target.pattern.to_owned());
+    for blocked in blocks.iter().map(|block| block.target).filter(|blocked| blocked.kind == target.kind) {
+        if blocked == target || is_named(target, blocked.pattern) {
+            forgotten.blocks.push(blocked.pattern.to_owned());
         }
     }
     forgotten
 }
 
-/// Erases the client from the state folder. Returns how many of the client's operations still run or wait.
-fn forget_state(setup: &Setup, is_theirs: &dyn Fn(&str) -> bool) -> Result<usize> {
+/// Erases the target from the state folder. Returns how many of its operations still run or wait.
+fn forget_state(setup: &Setup, target: Target) -> Result<usize> {
     let Some(mut connection) = Connection::open_if_there(setup)? else { return Ok(0) };
     // What has ended goes into the history first, and is erased there.
     if !connection.config_differs() {
         accounting::record_ended(&mut connection, &Default::default())?;
     }
-    Balances::erase(connection.folder(), is_theirs)?;
+    let is_a_client = target.kind == TargetKind::Client;
+    if is_a_client {
+        Balances::erase(connection.folder(), |client| is_named(target, client))?;
+    }
     let accounts = Accounts::read();
     connection.administer(|transaction| {
         transaction.reap_all(|_| true)?;
         let mut running = 0;
         for (seat, label) in Label::read_file(transaction.folder).into_iter().enumerate() {
-            let client = label.requester(&accounts).client;
-            if label.is_unnamed() || !is_theirs(&client) {
+            let Requester { client, repo, .. } = label.requester(&accounts);
+            let is_theirs = if is_a_client {
+                !label.is_unnamed() && is_named(target, &client)
+            } else {
+                is_named(target, &repo)
+            };
+            if !is_theirs {
                 continue;
             }
             let is_live = seat < transaction.seats.count()
@@ -87,8 +129,10 @@ fn forget_state(setup: &Setup, is_theirs: &dyn Fn(&str) -> bool) -> Result<usize
                     .is_some_and(|entry| label.is_of(entry) && !entry.is_dismissed());
             if is_live {
                 running += 1;
-            } else {
-                Label::erase(transaction.folder, seat)?;
+                continue;
+            }
+            Label::erase(transaction.folder, seat)?;
+            if is_a_client {
                 transaction.flows.forget(&client);
             }
         }
@@ -126,11 +170,11 @@ fn with_rotated(log: &Path) -> Vec<PathBuf> {
     logs
 }
 
-fn forget_log(log: &Path, is_theirs: &dyn Fn(&str) -> bool) -> Result<u64> {
+fn forget_log(log: &Path, must_go: &mut dyn FnMut(&[u8]) -> bool) -> Result<u64> {
     let is_compressed =
         log.extension().is_some_and(|ending| ["gz", "xz", "zst", "bz2"].iter().any(|known| ending == *known));
     ensure!(!is_compressed, "it is compressed");
     ensure!(log.metadata()?.is_file(), "it is no file");
     let file = Place::behind(log)?.open(OFlag::O_RDWR, 0).context("cannot open it")?;
-    Ok(erase_lines(&file, is_theirs)?)
+    Ok(erase_lines(&file, must_go)?)
 }

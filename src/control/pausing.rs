@@ -51,6 +51,7 @@ impl OwnPause {
         connection: Connection,
         length: Option<Duration>,
         is_tied: bool,
+        holds_only_writes: bool,
     ) -> Result<(Self, Result<()>)> {
         let setup = &connection.setup;
         let pid = std::process::id();
@@ -59,6 +60,7 @@ impl OwnPause {
             since: Moment::now().0,
             length,
             phase: Phase::Begun,
+            holds_only_writes,
             owner: is_tied.then(|| Owner { pid, started: process::started(pid) }),
         };
         let let_through = Ledger::of(&setup.state_dir).let_through();
@@ -70,16 +72,18 @@ impl OwnPause {
         if own.setup().is_private() {
             kept = kept.and_then(|()| own.connection.orders().ensure_disk_is_seen());
         }
-        own.connection.setup.log().command("pause", &format!("paused {}", own.describe_end()));
+        own.connection.setup.log().command("pause", &own.describe());
         Ok((own, kept))
     }
 
-    pub fn describe_end(&self) -> String {
-        match (self.pause.owner, self.pause.length) {
+    pub fn describe(&self) -> String {
+        let what = if self.pause.holds_only_writes { "writes" } else { "new work" };
+        let end = match (self.pause.owner, self.pause.length) {
             (Some(_), _) => "until the command ends".into(),
             (None, Some(length)) => format!("for {}", text::duration(length)),
             (None, None) => "until `git-throttle resume`".into(),
-        }
+        };
+        format!("paused {what} in {} {end}", self.setup().state_dir.display())
     }
 
     fn change(&mut self, change: impl FnOnce(&mut Vec<Pause>)) -> Result<Result<()>> {
@@ -179,7 +183,7 @@ impl OwnPause {
         self.enter(Phase::AwaitingJobs)?;
         let describe = |pid: u32| {
             let command = printable(process::command(pid).join(" ").trim_end().as_bytes());
-            format!("process {pid}, which a hook, a command or a forge has started: {command}")
+            format!("process {pid}, which may write: {command}")
         };
         Ok(Some(writers::processes(self.connection.folder()).into_iter().map(describe).collect()))
     }
@@ -226,6 +230,10 @@ impl OwnPause {
         Ok(Readers { descriptions, activity: fingerprint(bytemuck::cast_slice(&signs)) })
     }
 }
+
+/// What whoever takes the server out of the mode `enforce` must be told.
+pub const NO_BACKUPS: &str =
+    "Unless the mode is \"enforce\", `pause -- COMMAND` refuses to run, so a backup that uses it will fail.";
 
 pub fn ensure_enforced(setup: &Setup) -> Result<()> {
     let mode = setup.config.general.mode;

@@ -69,6 +69,8 @@ pub struct Paused {
     pub remaining_seconds: Option<f64>,
     /// The process id of each `pause -- COMMAND`.
     pub commands: Vec<u32>,
+    /// Whether clones and fetches go on.
+    pub writes_only: bool,
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -329,6 +331,7 @@ fn assemble(
             seconds: now.since(header.shared.pause.since).as_secs_f64(),
             remaining_seconds: (left != Duration::MAX).then_some(left.as_secs_f64()),
             commands: pauses.owners().map(|owner| owner.pid).collect(),
+            writes_only: pauses.hold_only_writes(),
         }),
         machine: MachineView {
             cpus: header.machine.cpus,

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::file::EditableFile;
 use super::step::Step;
-use crate::host::servers::Software;
+use crate::host::servers::{Server, Software};
 use crate::sys::lock::flock_within;
 use crate::sys::trust::ensure_only_root_can_change;
 
@@ -26,6 +26,14 @@ pub struct Made {
     pub server: Option<Software>,
     /// The earlier content of the file that the step adds to; `None` if there was no such file.
     before: Option<Vec<u8>>,
+}
+
+pub struct Undone {
+    pub made: Made,
+    /// Its place in the journal.
+    index: usize,
+    /// Its file as it was until then, with the operator's own edits.
+    content: Option<Vec<u8>>,
 }
 
 /// Version 1 did not say which server a step was for.
@@ -49,6 +57,9 @@ pub struct Journal {
     /// The shim folder that the changes lead to.
     pub shims: PathBuf,
     pub made: Vec<Made>,
+    /// Each server that `enable` was run for, as it was first found. It stays here until it has stopped using the shims.
+    #[serde(default)]
+    pub servers: Vec<Server>,
     #[serde(skip)]
     _lock: Option<File>,
 }
@@ -76,8 +87,8 @@ impl Journal {
         Ok(Self { version: VERSION, _lock: Some(lock), ..journal })
     }
 
-    fn save(&self) -> Result<()> {
-        if self.made.is_empty() {
+    pub fn save(&self) -> Result<()> {
+        if self.made.is_empty() && self.servers.is_empty() {
             let _ = fs::remove_file(FILE);
             return Ok(());
         }
@@ -86,15 +97,21 @@ impl Journal {
         saved.with_context(|| format!("cannot write {FILE}"))
     }
 
-    /// Makes every step and then runs `check`. If either fails, or `stop` is raised, puts everything back.
+    /// Makes every step for `server` and then runs `check`. If either fails, or `stop` is raised, puts everything back.
     pub fn make(
         &mut self,
+        server: &Server,
         steps: &[(Step, Option<Software>)],
         stop: &AtomicBool,
         check: impl FnOnce() -> Result<()>,
     ) -> Result<()> {
         let earlier = self.made.len();
+        let known = self.servers.len();
+        if !self.servers.iter().any(|other| other.is_same_as(server)) {
+            self.servers.push(server.clone());
+        }
         let make_all = || {
+            self.save()?;
             for (step, server) in steps {
                 ensure!(!stop.load(Ordering::Relaxed), "interrupted");
                 step.make(|before| {
@@ -107,27 +124,43 @@ impl Journal {
             Ok(())
         };
         let Err(error) = make_all() else { return Ok(()) };
-        self.undo_from(earlier, |_| true).with_context(|| {
+        self.servers.truncate(known);
+        self.undo_from(earlier, |_| true, &mut Vec::new()).and_then(|()| self.save()).with_context(|| {
             format!("{error:#}; run `git-throttle disable`, since putting things back failed too")
         })?;
         Err(error.context("nothing was changed"))
     }
 
-    /// Undoes the changes that are `wanted`, the last first, and returns them.
-    pub fn undo(&mut self, wanted: impl Fn(&Made) -> bool) -> Result<Vec<Made>> {
-        self.undo_from(0, wanted)
+    /// Undoes the changes that are `wanted`, the last first, and adds each to `undone`.
+    pub fn undo(&mut self, wanted: impl Fn(&Made) -> bool, undone: &mut Vec<Undone>) -> Result<()> {
+        self.undo_from(0, wanted, undone)
     }
 
-    fn undo_from(&mut self, first: usize, wanted: impl Fn(&Made) -> bool) -> Result<Vec<Made>> {
-        let mut undone = Vec::new();
+    fn undo_from(
+        &mut self,
+        first: usize,
+        wanted: impl Fn(&Made) -> bool,
+        undone: &mut Vec<Undone>,
+    ) -> Result<()> {
         for index in (first..self.made.len()).rev() {
             let made = &self.made[index];
             if wanted(made) {
-                made.step.undo(made.before.as_deref())?;
-                undone.push(self.made.remove(index));
+                let content = made.step.undo(made.before.as_deref())?;
+                undone.push(Undone { made: self.made.remove(index), index, content });
                 self.save()?;
             }
         }
-        Ok(undone)
+        Ok(())
+    }
+
+    /// Makes the changes again that have just been `undone`.
+    pub fn redo(&mut self, undone: Vec<Undone>) -> Result<()> {
+        for Undone { made, index, content } in undone.into_iter().rev() {
+            let step = made.step.clone();
+            self.made.insert(index, made);
+            self.save()?;
+            step.redo(content.as_deref())?;
+        }
+        Ok(())
     }
 }

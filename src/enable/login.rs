@@ -6,7 +6,7 @@ use std::path::Path;
 use anyhow::{Result, bail, ensure};
 
 use super::plan::{Changes, add, add_at_top};
-use super::proof::login_path;
+use super::request::login_path;
 use super::step::Step;
 use crate::host::accounts::Account;
 use crate::host::keys::Keys;
@@ -17,10 +17,15 @@ use crate::host::systemd::{self, Unit};
 
 const STARTUPS: &str = "MaxStartups 500:30:1000";
 
-/// Lets a storm of logins reach the queue, and lets priorities count between them.
+/// Lets a storm of logins reach the queue, and lets priorities count between them. A limit that the operator has set stays.
 pub fn prepare_sshd(changes: &mut Changes, account: &Account) -> Result<()> {
     let is_enough = |settings: SshdSettings| settings.max_startups() >= Some(ENOUGH_STARTUPS);
-    if !is_enough(SshdSettings::ask(account.name)?) {
+    let has_enough = is_enough(SshdSettings::ask(account.name)?);
+    if !has_enough && SshdConfig::read().is_some_and(|sshd| sshd.sets_max_startups()) {
+        changes.kept.push(format!(
+            "your MaxStartups. With it sshd drops clients of a storm before they can queue, so consider `{STARTUPS}`"
+        ));
+    } else if !has_enough {
         // Up to OpenSSH 10.0 the last value wins, and after that the first.
         let mut draft = tempfile::NamedTempFile::new()?;
         write!(draft, "{STARTUPS}\n{}", config_text(Path::new(SshdConfig::FILE))?)?;
@@ -31,7 +36,16 @@ pub fn prepare_sshd(changes: &mut Changes, account: &Account) -> Result<()> {
         }
     }
     if systemd::keeps_logins_apart(account.uid) {
-        changes.share(add(Unit::of_logins(account.uid).drop_in(), '#', "[Slice]\nDisableControllers=cpu"));
+        match systemd::cpu_limit_on_logins(account.uid) {
+            Some(limit) => changes
+                .kept
+                .push(format!("the {limit}. Beside it, CPU priorities do not work between logins")),
+            None => changes.share(add(
+                Unit::of_logins(account.uid).drop_in(),
+                '#',
+                "[Slice]\nDisableControllers=cpu",
+            )),
+        }
     }
     Ok(())
 }

@@ -6,11 +6,14 @@ mod login;
 mod plan;
 mod proof;
 mod reload;
+mod request;
 mod service;
+mod serving;
 mod step;
+mod way_back;
 
-pub use journal::{Journal, Made};
+pub use journal::Journal;
 pub use plan::{Changes, Extras};
 pub use proof::{Proof, prove};
-pub use reload::Reload;
-pub use step::Step;
+pub use reload::{CHANGES_WITHIN, Reload, STARTS_WITHIN};
+pub use way_back::WayBack;

@@ -10,6 +10,7 @@ use super::reload::Reload;
 use super::step::{Step, group_members};
 use super::{login, service};
 use crate::config::{CacheSettings, General};
+use crate::control::pausing::NO_BACKUPS;
 use crate::host::accounts::Accounts;
 use crate::host::keys::Keys;
 use crate::host::servers::{Server, Software, config_text};
@@ -46,6 +47,8 @@ pub struct Changes {
     pub advice: Vec<String>,
     /// What the operator should know before agreeing.
     pub notices: Vec<String>,
+    /// The operator's own limits that are in our way, and are left as they are.
+    pub kept: Vec<String>,
 }
 
 pub(super) fn add(file: impl Into<PathBuf>, comment: char, lines: &str) -> Step {
@@ -100,6 +103,7 @@ impl Changes {
             left: Vec::new(),
             advice: Vec::new(),
             notices: Vec::new(),
+            kept: Vec::new(),
         };
         let general = &setup.config.general;
         if general.state_dir.is_none() {
@@ -109,8 +113,11 @@ impl Changes {
             changes.turn_cache_on(general)?;
         }
         if extras.observe {
-            changes
-                .share(own_config("observe", "# Remove this file to start enforcing.\nmode = \"observe\""));
+            changes.share(own_config(
+                "observe",
+                "# To start enforcing: git-throttle mode enforce\nmode = \"observe\"",
+            ));
+            changes.notices.push(NO_BACKUPS.into());
         }
         let keys = Keys::of(&account, SshdConfig::read().as_ref());
         if changes.server.software.is_login()
@@ -238,7 +245,7 @@ impl Changes {
         match server.software {
             Software::Gitea if is_due => reloads.extend(Reload::of_service(server)),
             // A reload would not start the daemon of a CGI module that has just been turned on.
-            Software::Apache if is_due && is_ready => reloads.extend(Reload::of_service(server)),
+            Software::Apache if is_due && is_ready => reloads.extend(Reload::of_apache(server)),
             Software::Nginx if is_due => {
                 if is_changed || !is_stale {
                     reloads.extend(Reload::of_service(server));
@@ -265,7 +272,7 @@ impl Changes {
             Software::Gitolite => {
                 output_of(run_as(&server.account, "perl").arg("-c").arg(&server.file)).map(drop)
             }
-            Software::Nginx if self.left.is_empty() => output_of(tool("nginx").arg("-t")).map(drop),
+            Software::Nginx if self.left.is_empty() => service::check_nginx(),
             _ => Ok(()),
         }
     }

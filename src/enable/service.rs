@@ -7,11 +7,14 @@ use anyhow::{Result, ensure};
 use super::plan::{Changes, SYSTEM_CACHE, SYSTEM_LOGS, add, is_plain, own_config};
 use crate::git::executable::RealGit;
 use crate::host::procfs::slurp;
-use crate::host::servers::{self, SNIPPET, Software, includer, ini_value, mentions};
+use crate::host::servers::{self, SNIPPET, Server, Software, includer, ini_value, mentions};
+use crate::host::tools::{output_of, tool};
 use crate::host::{programs, running, var_tmp};
 use crate::setup::{SYSTEM_HISTORY, SYSTEM_STATE_DIR, Setup};
 
 const USUAL_SHIMS: &str = "/usr/local/libexec/git-throttle";
+const NGINX_SNIPPETS: &str = "/etc/nginx/snippets";
+const BACKEND: &str = "git-http-backend";
 const FCGIWRAP_OPTIONS: &str = "/etc/default/fcgiwrap";
 /// Enough for the default maximum and a queue, and never fewer than the snippets have.
 const WORKERS_PER_CPU: f64 = 24.0;
@@ -64,7 +67,7 @@ pub fn nginx(changes: &mut Changes, setup: &Setup) {
     if changes.server.leads_to_us {
         return;
     }
-    let [whole, part] = ["", "-backend"].map(|ending| format!("/etc/nginx/snippets/{SNIPPET}{ending}.conf"));
+    let [whole, part] = ["", "-backend"].map(|ending| format!("{NGINX_SNIPPETS}/{SNIPPET}{ending}.conf"));
     // A location of the operator's own keeps its rules of access.
     let has_own_location = changes.server.program.is_absolute();
     let location_file = if has_own_location {
@@ -76,14 +79,10 @@ pub fn nginx(changes: &mut Changes, setup: &Setup) {
         Some(file) => {
             let text = slurp(&file).unwrap_or_default();
             let is_missing = |line: &&str| !mentions(&text, line.rsplit_once(' ').unwrap_or_default().0);
-            let program =
-                format!("fastcgi_param SCRIPT_FILENAME {}/git-http-backend;", changes.shims.display());
+            let program = script_line(&changes.shims.join(BACKEND));
             let lines: Vec<&str> =
                 [&program[..]].into_iter().chain(FOR_QUEUEING.into_iter().filter(is_missing)).collect();
-            let task = format!(
-                "in {}, put `include {part};` in place of git's SCRIPT_FILENAME line",
-                file.display()
-            );
+            let task = replacement(&file, &format!("include {part};"), &script_line(&changes.server.program));
             offer_snippet(changes, &part, &lines.join("\n"), task);
         }
         None => {
@@ -94,18 +93,20 @@ pub fn nginx(changes: &mut Changes, setup: &Setup) {
     }
 }
 
-/// We set fcgiwrap's options only if none of the operator's would be lost, since `-p`, for one, limits what may be run.
+/// We set fcgiwrap's options only if none of the operator's would be lost: `-c` and `-p` are both limits.
 fn add_fcgiwrap_workers(changes: &mut Changes, workers: usize) {
     let text = slurp(FCGIWRAP_OPTIONS).unwrap_or_default();
     let options = ini_value(&text, "", "DAEMON_OPTS").unwrap_or_default();
-    let has_no_others = options.chars().all(|letter| "-fc ".contains(letter) || letter.is_ascii_digit());
+    let has_no_others = ["", "-f"].contains(&options);
     let is_read = running::unit(&changes.server)
         .is_some_and(|unit| unit.property("EnvironmentFiles").contains(FCGIWRAP_OPTIONS));
     if has_no_others && is_read {
         // Debian's unit passes the options as a single argument.
         changes.push(add(FCGIWRAP_OPTIONS, '#', &format!("DAEMON_OPTS=\"-fc{workers}\"")));
     } else {
-        changes.left.push(format!("start fcgiwrap with -c {workers}"));
+        changes.left.push(format!(
+            "start fcgiwrap with -c {workers}, or set http.workers to its number if that is 8 or more"
+        ));
     }
 }
 
@@ -122,12 +123,14 @@ pub fn apache(changes: &mut Changes, setup: &Setup) {
     }
     match changes.server.program.parent().filter(|folder| folder.is_absolute()) {
         // The operator's rules of access may be bound to that folder.
-        Some(folder) => changes.left.push(format!(
-            "in {}, write {} wherever it has {}, and set CGIDScriptTimeout 930",
-            changes.server.file.display(),
-            changes.shims.display(),
-            folder.display()
-        )),
+        Some(folder) => {
+            let task = replacement(
+                &changes.server.file,
+                &changes.shims.to_string_lossy(),
+                &folder.to_string_lossy(),
+            );
+            changes.left.push(format!("{task} everywhere, and let CGIDScriptTimeout be at least 930"));
+        }
         None => {
             let folder = if Path::new("/etc/httpd").is_dir() { "/etc/httpd/conf" } else { "/etc/apache2" };
             let snippet = format!("{folder}/{SNIPPET}.conf");
@@ -137,6 +140,53 @@ pub fn apache(changes: &mut Changes, setup: &Setup) {
             offer_snippet(changes, &snippet, include_str!("../../shims/apache.conf"), task);
         }
     }
+}
+
+/// nginx takes a reload as done even if it has refused its config.
+pub fn check_nginx() -> Result<()> {
+    output_of(tool("nginx").arg("-t")).map(drop)
+}
+
+fn script_line(program: &Path) -> String {
+    format!("fastcgi_param SCRIPT_FILENAME {};", program.display())
+}
+
+fn replacement(file: &Path, new: &str, old: &str) -> String {
+    format!("in {}, put `{new}` in place of `{old}`", file.display())
+}
+
+/// The edit that undoes the one that `enable` has asked for, if that is yet to be made. `before` is the web server as
+/// `enable` first found it.
+pub fn edit_to_undo(before: &Server, shims: &Path) -> Option<String> {
+    let had_its_own = before.program.is_absolute() && !before.leads_to_us;
+    let gits_own = || Some(RealGit::on_path()?.exec_path()?.join(BACKEND));
+    let original =
+        if had_its_own { Some(before.program.clone()) } else { gits_own() }.unwrap_or(BACKEND.into());
+    let includer_of = |name: &str| includer(before.software, Path::new(name));
+    if let Some(file) = includer_of(&format!("{SNIPPET}.conf")) {
+        return Some(format!(
+            "take the line that includes {SNIPPET}.conf out of {}, or serve git there in your own way",
+            file.display()
+        ));
+    }
+    let text = slurp(&before.file).unwrap_or_default();
+    if before.software == Software::Apache {
+        let (ours, theirs) = (shims.to_string_lossy(), original.parent()?.to_string_lossy());
+        let task = replacement(&before.file, &theirs, &ours);
+        return (had_its_own && mentions(&text, &ours)).then(|| format!("{task} everywhere"));
+    }
+    let part = format!("{NGINX_SNIPPETS}/{SNIPPET}-backend.conf");
+    if let Some(file) = includer_of(&part) {
+        return Some(replacement(&file, &script_line(&original), &format!("include {part};")));
+    }
+    let runs_nothing = had_its_own && mentions(&text, "GIT_PROJECT_ROOT") && !mentions(&text, BACKEND);
+    runs_nothing.then(|| {
+        format!(
+            "give git's location in {} its line back: `{}`",
+            before.file.display(),
+            script_line(&original)
+        )
+    })
 }
 
 fn bound_workers(changes: &mut Changes, setup: &Setup, workers: usize) {

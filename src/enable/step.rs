@@ -187,30 +187,48 @@ impl Step {
         }
     }
 
-    pub fn undo(&self, before: Option<&[u8]>) -> Result<()> {
-        match self {
-            Self::Add { file: path, lines, is_at_top } if path.symlink_metadata().is_ok() => {
-                let file = EditableFile::open(path)?;
-                let Some(now) = file.content.as_deref() else { return Ok(()) };
-                let is_untouched = now == with_lines(before.unwrap_or_default(), lines, *is_at_top);
-                let restored = if is_untouched {
-                    before.unwrap_or_default().to_vec()
-                } else {
-                    without_lines(now, lines, before.unwrap_or_default())
-                };
-                if before.is_none() && restored.is_empty() {
-                    file.remove()?;
-                    if self.is_under(systemd::FOLDER)
-                        && let Some(drop_ins) = path.parent()
-                    {
-                        // This fails, as it should, if the unit has other drop-ins.
-                        let _ = fs::remove_dir(drop_ins);
-                    }
-                } else if restored != now && before != Some(now) {
-                    file.replace(&restored, 0o644, |_| Ok(()))?;
-                }
-                Ok(())
+    /// Returns what the step's file held until now, if it has one.
+    pub fn undo(&self, before: Option<&[u8]>) -> Result<Option<Vec<u8>>> {
+        let Self::Add { file: path, lines, is_at_top } = self else {
+            return self.restore_accounts_or_folders().map(|()| None);
+        };
+        if path.symlink_metadata().is_err() {
+            return Ok(None);
+        }
+        let file = EditableFile::open(path)?;
+        let Some(now) = file.content.as_deref() else { return Ok(None) };
+        let is_untouched = now == with_lines(before.unwrap_or_default(), lines, *is_at_top);
+        let restored = if is_untouched {
+            before.unwrap_or_default().to_vec()
+        } else {
+            without_lines(now, lines, before.unwrap_or_default())
+        };
+        if before.is_none() && restored.is_empty() {
+            file.remove()?;
+            if self.is_under(systemd::FOLDER)
+                && let Some(drop_ins) = path.parent()
+            {
+                // This fails, as it should, if the unit has other drop-ins.
+                let _ = fs::remove_dir(drop_ins);
             }
+        } else if restored != now && before != Some(now) {
+            file.replace(&restored, 0o644, |_| Ok(()))?;
+        }
+        Ok(file.content)
+    }
+
+    /// Takes back an [`Step::undo`] that has returned `content`.
+    pub fn redo(&self, content: Option<&[u8]>) -> Result<()> {
+        match (self, content) {
+            (Self::Add { file, .. }, Some(content)) => {
+                EditableFile::open(file)?.replace(content, 0o644, |_| Ok(()))
+            }
+            _ => self.change_accounts_or_folders(),
+        }
+    }
+
+    fn restore_accounts_or_folders(&self) -> Result<()> {
+        match self {
             Self::Group { name } if group_members(name).is_some() => {
                 output_of(tool("groupdel").arg(name)).map(drop)
             }

@@ -60,8 +60,11 @@ pub fn may_write(words: &[&[u8]]) -> bool {
         b"config" => !has(&["--get", "--list", "--global"]),
         b"branch" | b"tag" => !has(&["--contains", "--list", "--points-at", "--merged"]),
         b"bundle" => has(&["unbundle"]),
+        // A new work tree is no repository that anybody serves.
+        b"clone" => has(&["--bare", "--mirror"]),
         b"fsck" => has(&["--lost-found"]),
         b"hash-object" => has(&["-w"]),
+        b"pack-objects" => !has(&["--stdout"]),
         b"read-tree" => !has(&["--index-output"]),
         b"remote" => arguments.first().is_some_and(|&action| action != b"get-url"),
         b"symbolic-ref" => {

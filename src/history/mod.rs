@@ -8,7 +8,7 @@ mod record;
 mod store;
 mod totals;
 
-pub use erase::erase_lines;
+pub use erase::{erase_lines, texts_in};
 pub use record::{CacheResult, End, Record, RecordKind};
-pub use store::{History, erase};
+pub use store::{Coverage, History, erase};
 pub use totals::{Total, Totals};

@@ -194,12 +194,15 @@ pub fn is_service(pid: u32) -> bool {
     runs(&command, "upload-pack") || runs(&command, "receive-pack")
 }
 
+/// Whether the process is git, or one of its helper programs.
+pub fn is_git(pid: u32) -> bool {
+    let program = command(pid).swap_remove(0);
+    program == "git" || program.starts_with("git-") && !program.starts_with("git-throttle")
+}
+
 /// Whether the process is git, other than `receive-pack`. That one runs the operator's hooks, which may start anything.
 pub(super) fn is_git_worker(pid: u32) -> bool {
-    let command = command(pid);
-    (command[0] == "git" || command[0].starts_with("git-"))
-        && !runs(&command, "receive-pack")
-        && !is_ours(pid)
+    is_git(pid) && !is_receive_pack(pid) && !is_ours(pid)
 }
 
 /// Whether `pid` is one of our processes that stays on beside git.

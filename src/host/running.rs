@@ -8,9 +8,11 @@ use super::accounts::Accounts;
 use super::procfs::slurp;
 use super::servers::{Server, Software, cgi_programs, config_option, web_files};
 use super::sshd::{SshdConfig, SshdSettings};
-use super::systemd::Unit;
+use super::systemd::{self, Unit};
+use super::tools::{output_of, tool};
 use super::{nginx, process, programs};
 use crate::sys::clock::last_written;
+use crate::sys::trust::ensure_only_root_can_change;
 
 const APACHE_PID_FILES: [&str; 2] = ["/run/apache2/apache2.pid", "/run/httpd/httpd.pid"];
 /// A forge may write to its own config for this long after it has started.
@@ -83,23 +85,57 @@ fn sshd_pid_file() -> Option<PathBuf> {
     SshdSettings::ask("root").ok()?.pid_file()
 }
 
-/// Whether the server's config has changed since the running server read it. Each reload leaves a trace: sshd and Apache
+/// Whether the config of sshd, nginx or Apache has changed since it read that. Each reload leaves a trace: sshd and Apache
 /// write their pid files, and nginx starts new workers.
-pub fn is_stale(server: &Server) -> bool {
-    let (loaded, changed) = match server.software {
-        Software::Gitolite => return false,
-        Software::Ssh => (
-            master(Software::Ssh).and_then(|_| last_written(sshd_pid_file()?)),
-            SshdConfig::read().filter(|sshd| sshd.leads_to_us(&server.account)).and_then(|sshd| sshd.changed),
-        ),
-        Software::Gitea => (worker(server).and_then(process::start_time), forge_config_changed(&server.file)),
+pub fn master_is_stale(software: Software) -> bool {
+    let (loaded, changed) = match software {
         Software::Nginx => (oldest_accepting_nginx().and_then(process::start_time), nginx::changed()),
         Software::Apache => (
-            master(Software::Apache).and_then(|_| APACHE_PID_FILES.into_iter().find_map(last_written)),
-            web_files(Software::Apache).iter().filter_map(|(file, _)| last_written(file)).max(),
+            master(software).and_then(|_| APACHE_PID_FILES.into_iter().find_map(last_written)),
+            web_files(software).iter().filter_map(|(file, _)| last_written(file)).max(),
+        ),
+        _ => (
+            master(software).and_then(|_| last_written(sshd_pid_file()?)),
+            SshdConfig::read().and_then(|sshd| sshd.changed),
         ),
     };
     loaded.is_some() && changed > loaded
+}
+
+/// Whether the config that says how the server runs git has changed since the running server read it.
+pub fn is_stale(server: &Server) -> bool {
+    match server.software {
+        Software::Gitolite => false,
+        Software::Ssh => {
+            SshdConfig::read().is_some_and(|sshd| sshd.leads_to_us(&server.account))
+                && master_is_stale(Software::Ssh)
+        }
+        Software::Gitea => {
+            let loaded = worker(server).and_then(process::start_time);
+            loaded.is_some() && forge_config_changed(&server.file) > loaded
+        }
+        software => master_is_stale(software),
+    }
+}
+
+/// The script by which a running forge has been started, on a host that has no systemd.
+pub fn init_script_of_forge() -> Option<PathBuf> {
+    let runs_it = |script: &PathBuf| {
+        ensure_only_root_can_change(script).is_ok() && output_of(tool(script).arg("status")).is_ok()
+    };
+    let mut scripts = programs::FORGES.into_iter().map(|name| Path::new("/etc/init.d").join(name));
+    if systemd::is_running() { None } else { scripts.find(runs_it) }
+}
+
+/// The fetches that have yet to call `executable` back for their packs.
+pub fn fetches_that_need(executable: &Path) -> Vec<u32> {
+    let needs_it = |&pid: &u32| {
+        let has_our_hook = process::variable(pid, "GIT_CONFIG_PARAMETERS")
+            .is_some_and(|settings| settings.contains(&*executable.to_string_lossy()));
+        let is_a_waiter = std::fs::read_link(format!("/proc/{pid}/exe")).is_ok_and(|file| file == executable);
+        is_a_waiter || has_our_hook && process::family(pid).is_some_and(|family| family.len() == 1)
+    };
+    process::of_this_host().filter(|&pid| process::is_upload_pack(pid)).filter(needs_it).collect()
 }
 
 /// A forge writes into the file, whereas `enable` and most editors put a new file in its place.

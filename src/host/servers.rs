@@ -67,7 +67,7 @@ impl Software {
     }
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Server {
     pub software: Software,
     /// The account that runs git.
@@ -78,6 +78,18 @@ pub struct Server {
     pub program: PathBuf,
     /// Whether its files say that it runs our shims. Only a request shows whether it really does.
     pub leads_to_us: bool,
+}
+
+impl Server {
+    /// A host may have several forges. A web server's file changes with `enable`'s advice.
+    pub fn is_same_as(&self, other: &Self) -> bool {
+        self.software == other.software
+            && if self.software == Software::Gitea {
+                self.file == other.file
+            } else {
+                self.account == other.account
+            }
+    }
 }
 
 /// Whether a line that is no comment has `part`.
@@ -106,12 +118,36 @@ pub fn ini_value<'a>(text: &'a str, section: &str, key: &str) -> Option<&'a str>
     found.filter(|value| !value.is_empty())
 }
 
+/// The value of an option in a command line.
+fn option<'a>(words: &'a [String], short: &str, long: &str) -> Option<&'a str> {
+    let joined = words.iter().find_map(|word| word.strip_prefix(long)?.strip_prefix('='));
+    let apart = || words.windows(2).find(|pair| pair[0] == short || pair[0] == long).map(|pair| &pair[1][..]);
+    joined.or_else(apart)
+}
+
 /// The file that `-c` or `--config` names in a command line.
 pub fn config_option(words: &[String]) -> Option<PathBuf> {
-    let joined = words.iter().find_map(|word| word.strip_prefix("--config="));
-    let apart =
-        || words.windows(2).find(|pair| pair[0] == "-c" || pair[0] == "--config").map(|pair| &pair[1][..]);
-    joined.or_else(apart).map(PathBuf::from).filter(|path| path.is_absolute())
+    option(words, "-c", "--config").map(PathBuf::from).filter(|path| path.is_absolute())
+}
+
+/// The config file of a running forge, found as the forge finds it. A package may have built another default in.
+fn config_of_forge(pid: u32) -> Option<PathBuf> {
+    let words = process::command(pid);
+    let link = |name: &str| std::fs::read_link(format!("/proc/{pid}/{name}")).ok();
+    if let Some(file) = option(&words, "-c", "--config") {
+        return Some(link("cwd").unwrap_or_default().join(file)).filter(|file| file.is_absolute());
+    }
+    let folder = |short: &str, long: &str, variable: &str| {
+        let set = || {
+            ["FORGEJO", "GITEA"]
+                .iter()
+                .find_map(|forge| process::variable(pid, &format!("{forge}_{variable}")))
+        };
+        option(&words, short, long).map(String::from).or_else(set).map(PathBuf::from)
+    };
+    let work = folder("-w", "--work-path", "WORK_DIR").or_else(|| Some(link("exe")?.parent()?.to_owned()))?;
+    let custom = folder("-C", "--custom-path", "CUSTOM").unwrap_or("custom".into());
+    Some(work.join(custom).join("conf/app.ini"))
 }
 
 /// The text of a server's config file, which may be another account's.
@@ -246,8 +282,10 @@ pub fn find() -> Vec<Server> {
     let of_keys = accounts.iter().filter_map(|account| {
         Keys::of(&account, sshd.as_ref()).commands().find(|words| words.contains(&"serv".into()))
     });
-    let commands = programs::forges().into_iter().map(process::command).chain(of_keys);
-    let named = commands.filter_map(|words| config_option(&words)).filter(|file| is_a_forges_config(file));
+    let running = programs::forges().into_iter().filter_map(config_of_forge);
+    let named = running
+        .chain(of_keys.filter_map(|words| config_option(&words)))
+        .filter(|file| is_a_forges_config(file));
     for file in named.chain(APP_INIS.map(PathBuf::from)) {
         if servers.iter().all(|known| known.file != file)
             && let Ok(server) = gitea(&file)

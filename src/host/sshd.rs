@@ -119,6 +119,11 @@ impl SshdConfig {
         self.lines.iter().filter(applies).map(|line| line.value.as_str())
     }
 
+    /// Whether the operator, or an earlier `enable`, has chosen a `MaxStartups`.
+    pub fn sets_max_startups(&self) -> bool {
+        self.lines.iter().any(|line| line.keyword == "maxstartups")
+    }
+
     pub fn leads_to_us(&self, account: &str) -> bool {
         self.forces_us_on(account)
             || self.value_for(account, "setenv").is_some_and(|settings| settings.contains("git-throttle"))

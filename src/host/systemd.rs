@@ -57,3 +57,18 @@ impl Unit {
 pub fn keeps_logins_apart(uid: u32) -> bool {
     is_running() && !Unit::of_logins(uid).property("DisableControllers").split(' ').any(|name| name == "cpu")
 }
+
+/// A limit of the operator's on the CPU of an account's logins, such as "CPUQuota of user-1001.slice". To put those logins
+/// in one cgroup takes the CPU controller from their slice, and so from each such limit.
+pub fn cpu_limit_on_logins(uid: u32) -> Option<String> {
+    const LIMITS: [(&str, &str); 3] =
+        [("CPUQuota", "CPUQuotaPerSecUSec"), ("CPUWeight", "CPUWeight"), ("CPUShares", "CPUShares")];
+    // Any session will do to see what the drop-ins for all sessions say.
+    let units = [Unit::of_logins(uid), Unit(format!("user@{uid}.service")), Unit("session-0.scope".into())];
+    units.iter().filter(|_| is_running()).find_map(|unit| {
+        let is_set =
+            |property: &str| !["", "infinity", "[not set]"].contains(&unit.property(property).as_str());
+        let (name, _) = LIMITS.into_iter().find(|(_, property)| is_set(property))?;
+        Some(format!("{name} of {}", unit.0))
+    })
+}

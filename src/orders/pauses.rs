@@ -26,6 +26,8 @@ pub struct Pause {
     pub since: u64,
     pub length: Option<Duration>,
     pub phase: Phase,
+    #[serde(default)]
+    pub holds_only_writes: bool,
     pub owner: Option<Owner>,
 }
 
@@ -118,12 +120,17 @@ impl Pauses {
         let end = |pause: &Pause| Some(pause.since + pause.length?.as_micros() as u64);
         let ends: Option<Vec<u64>> = self.0.iter().map(end).collect();
         let is_sealed = self.0.iter().any(|pause| matches!(pause.phase, Phase::Sealed | Phase::Overrun));
+        let awaits_jobs = self.0.iter().any(|pause| pause.phase == Phase::AwaitingJobs);
         table::PauseInForce {
             since: Moment(since),
             micros: ends.and_then(|ends| ends.into_iter().max()).map_or(0, |last| (last - since).max(1)),
             is_sealed: is_sealed.into(),
-            awaits_jobs: self.0.iter().any(|pause| pause.phase == Phase::AwaitingJobs).into(),
+            lets_reads_in: (awaits_jobs || self.hold_only_writes()).into(),
         }
+    }
+
+    pub fn hold_only_writes(&self) -> bool {
+        self.0.iter().all(|pause| pause.holds_only_writes)
     }
 
     pub fn owners(&self) -> impl Iterator<Item = Owner> {

@@ -59,7 +59,7 @@ enum Bucket {
     // In each of these, a holder counts as one.
     Client(Lane, u32),
     Repo(Lane, u32),
-    Class(Lane, u8),
+    Class(Lane, u32),
     IdleOfClient(u32),
     /// Holders that have much memory, or are about to.
     Large,
@@ -158,7 +158,7 @@ impl<'a> Buckets<'a> {
             (Bucket::ClientInLevel(holder.client, level), demand, true),
             (Bucket::Client(lane, holder.client), one, is_capped),
             (Bucket::Repo(lane, holder.repo.map_or(0, u32::from)), one, is_capped),
-            (Bucket::Class(lane, holder.class.number), one, is_capped),
+            (Bucket::Class(lane, holder.class.key), one, is_capped),
             (Bucket::IdleOfClient(holder.client), one, is_idle),
             (Bucket::Large, one, is_large),
             (Bucket::Lean(level), one, !is_large && !is_idle),
@@ -227,7 +227,7 @@ impl<'a> Buckets<'a> {
                 entry.repo.and(self.rules.per_repo),
             ),
             (WaitReason::ClientCap, Bucket::Client(lane, entry.client), class_cap(entry.class.client_max)),
-            (WaitReason::ClassCap, Bucket::Class(lane, entry.class.number), class_cap(entry.class.max)),
+            (WaitReason::ClassCap, Bucket::Class(lane, entry.class.key), class_cap(entry.class.max)),
             match self.rules.by_use {
                 Some(_) => (WaitReason::Limit, Bucket::IdleOfClient(entry.client), Some(MOST_IDLE)),
                 None => (WaitReason::Limit, Bucket::All, Some(limit)),
@@ -249,7 +249,7 @@ impl<'a> Buckets<'a> {
         } else if entry.is(Flags::WRITES) {
             entry.is(Flags::EXEMPT) && shared.pause.is_sealed == 0
         } else {
-            entry.is(Flags::EXEMPT) || self.has_a_push || shared.pause.awaits_jobs != 0
+            entry.is(Flags::EXEMPT) || self.has_a_push || shared.pause.lets_reads_in != 0
         }
     }
 

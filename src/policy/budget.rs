@@ -138,7 +138,7 @@ impl Budget {
         let shares_budget = |entry: &&Entry| {
             entry.id != own.id
                 && entry.is(Flags::UNBILLED)
-                && entry.class.number == own.class.number
+                && entry.class.key == own.class.key
                 && (self.per == Per::Class || entry.client == own.client)
                 && (entry.counts() || matches!(entry.state, State::Stalled | State::Ended))
                 && !entry.flags.intersects(Flags::SETTLED | Flags::WOULD_WAIT)

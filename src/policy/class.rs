@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 use strum::{EnumCount, EnumString, IntoStaticStr, VariantArray};
 
 use super::budget::Budget;
+use super::operation::short_key;
 use super::pattern::{Requester, matches};
 
 /// The name of the class that work is in if no rule matches it.
@@ -27,13 +28,20 @@ pub enum Priority {
 #[derive(Clone, Copy, Debug, Default, PartialEq, NoUninit, CheckedBitPattern)]
 #[repr(C)]
 pub struct Class {
-    /// Its rule's place in the config file, from 1; 0 for the default class.
-    pub number: u8,
-    pub priority: Priority,
+    /// A digest of its name, which no edit of the other classes changes; 0 for the default class.
+    pub key: u32,
     /// The most tickets for the whole class in each lane of a heavy pool; 0 if there is no cap.
     pub max: u16,
     /// The same for each of its clients.
     pub client_max: u16,
+    pub priority: Priority,
+    padding: [u8; 3],
+}
+
+impl Class {
+    pub fn new(name: &str, priority: Priority, max: u16, client_max: u16) -> Self {
+        Self { key: short_key(name.as_bytes()), max, client_max, priority, padding: [0; _] }
+    }
 }
 
 /// One `[[class]]`. A request must match one pattern of each list that is not empty.

@@ -81,6 +81,8 @@ bitflags::bitflags! {
         const UNBILLED = 32768;
         /// A pack on trial that holds little memory, and will ask again if it comes to hold more.
         const LEAN = 65536;
+        /// A pause has held it up.
+        const PAUSED = 131072;
     }
 }
 
@@ -123,7 +125,7 @@ pub struct Entry {
     pub niceness: u8,
     /// How many tickets have gone to others while it was the oldest that could have had them.
     pub passes: u8,
-    pub spare: [u8; 3],
+    pub spare: [u8; 5],
     /// Tells its process from any other with that `pid`. Only a command has one, since it may close its ticket's
     /// descriptor.
     pub birth: Option<NonZeroU32>,

@@ -387,7 +387,10 @@ impl<'a> Stepper<'a> {
         {
             let entry = self.table.seats[seat];
             reason = buckets.obstacle(self.table.shared, &entry).unwrap_or(reason);
-            has_timed_out = waited >= rules.timeout;
+            if reason == WaitReason::Pause {
+                self.table.seats.update(seat, |entry| entry.flags |= Flags::PAUSED);
+            }
+            has_timed_out = waited >= self.policy.timeout(pool, self.table.seats[seat].is(Flags::PAUSED));
             if is_new && let Some(ahead) = self.with_extra_room(&buckets, &entry) {
                 self.table.seats.replace(seat, Some(ahead));
                 self.grant(&mut buckets, seat);

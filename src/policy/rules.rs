@@ -116,4 +116,11 @@ impl Policy {
     pub fn rules(&self, pool: Pool) -> Option<&Rules> {
         self.pools[pool].as_ref()
     }
+
+    /// How long a waiter in `pool` may wait in all. A pause lasts as long for every pool, so whoever has met one gets at
+    /// least the time-out of `hosting`.
+    pub fn timeout(&self, pool: Pool, has_met_a_pause: bool) -> Duration {
+        let of = |pool: Pool| self.rules(pool).map_or(Duration::ZERO, |rules| rules.timeout);
+        if has_met_a_pause { of(pool).max(of(Pool::Hosting)) } else { of(pool) }
+    }
 }

@@ -45,8 +45,8 @@ pub struct PauseInForce {
     pub micros: u64,
     /// Not 0 if it holds back even exempt work that may write.
     pub is_sealed: u32,
-    /// Not 0 if it waits for background jobs, and so lets reads in.
-    pub awaits_jobs: u32,
+    /// Not 0 if it holds only writes, or waits for background jobs, which may be reading.
+    pub lets_reads_in: u32,
 }
 
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]

@@ -42,6 +42,11 @@ impl Ancestry {
         !self.pids.is_empty()
     }
 
+    /// Whether this process or an ancestor holds a ticket.
+    pub fn has_a_holder(&self, tickets: &Tickets) -> io::Result<bool> {
+        Ok(tickets.all()?.iter().any(|(.., pid)| pid.is_some_and(|pid| self.pids.contains(&pid))))
+    }
+
     /// What is held on entering `stage`. At any stage after the first, a fetch above us yields its light ticket.
     pub fn enter(&self, transaction: &mut Transaction, stage: Stage) -> io::Result<AncestorsTickets> {
         let mut held = AncestorsTickets::default();

@@ -11,7 +11,6 @@ use super::driver::{Deferred, Transaction};
 use super::monitor::lease;
 use super::store::files::Files;
 use super::store::header::Header;
-use super::store::takeover::OldTable;
 use super::store::wake::{self, WakeFifo};
 use super::store::writers;
 use crate::config::{Machine, Plan};
@@ -20,7 +19,7 @@ use crate::host::accounts::Accounts;
 use crate::log::ledger::Topic;
 use crate::orders::Orders;
 use crate::orders::blocks::{self, Blocks};
-use crate::orders::pauses::{self, Pause, Pauses, Phase};
+use crate::orders::pauses::{self, Pauses};
 use crate::policy::class::Membership;
 use crate::policy::operation::{Kind, Operation};
 use crate::setup::Setup;
@@ -104,16 +103,9 @@ impl Connection {
         Orders { setup: &self.setup, state: Some(self.folder()) }
     }
 
-    /// Takes over the last release's pause, and brings the orders in the state folder and on disk into line.
+    /// Brings the orders in the state folder and on disk into line.
     pub(super) fn restore_orders(&self) {
         let orders = self.orders();
-        let inherited = OldTable::open(self.folder()).and_then(|old| old.pause());
-        if let Some((since, length, boot)) = inherited
-            && self.folder().stat(pauses::FILE.name).is_err()
-        {
-            let pause = Pause { boot, since: since.0, length, phase: Phase::Begun, owner: None };
-            let _ = Pauses::change(orders, |pauses| *pauses = vec![pause]);
-        }
         for order in [&blocks::FILE, &pauses::FILE] {
             if let Err(error) = orders.reconcile(order) {
                 self.setup
@@ -142,15 +134,17 @@ impl Connection {
         })
     }
 
-    /// Makes any pause wait for this process, a git command that may write and takes no ticket. Returns false if a pause
-    /// has been sealed already, so that the command must wait.
-    pub fn count_as_writer(&self) -> Result<bool> {
+    /// Makes any pause wait for this process, which may write and has no ticket for that. Returns false if it must itself
+    /// wait for a pause. If it `may_be_awaited` by a running push, it does so only once that pause has been sealed.
+    pub fn count_as_writer(&self, may_be_awaited: bool) -> Result<bool> {
         if writers::is_inherited(self.folder()) {
             return Ok(true);
         }
         let descriptor = writers::join(self.folder())?;
         let pauses = Pauses::read(self.orders());
-        let may_run = pauses.as_one().is_sealed == 0 || pauses.let_us_pass(self.orders(), true);
+        let may_run = pauses.0.is_empty()
+            || may_be_awaited && pauses.as_one().is_sealed == 0
+            || pauses.let_us_pass(self.orders(), true);
         if may_run {
             std::mem::forget(descriptor);
         }

@@ -211,7 +211,8 @@ impl<'a> Waiter<'a> {
                 None => return self.leave(transaction, Outcome::Covered),
             }
         }
-        let Some(rules) = transaction.plan.and_then(|plan| plan.policy.rules(self.pool)) else {
+        let policy = transaction.plan.map(|plan| &plan.policy);
+        let Some((policy, rules)) = policy.and_then(|policy| Some((policy, policy.rules(self.pool)?))) else {
             return self.leave(transaction, Outcome::Covered);
         };
         let seat = match kept {
@@ -273,7 +274,7 @@ impl<'a> Waiter<'a> {
                     self.fifo = Some(WakeFifo::create(transaction.folder, self.id)?);
                 }
                 self.watcher = Watcher::take_duty(self.watcher.take(), transaction)?;
-                Ok(Visit::Wait { entry, timeout: rules.timeout })
+                Ok(Visit::Wait { entry, timeout: policy.timeout(self.pool, entry.is(Flags::PAUSED)) })
             }
         }
     }
@@ -430,8 +431,10 @@ fn relay_cpu(stage: Stage) -> Duration {
 fn refuse(transaction: &mut Transaction, entry: &Entry, reason: RefuseReason, waited: Duration) -> Refusal {
     *transaction.header.shared.pools[entry.pool].refused(reason) += 1;
     let now = transaction.now;
-    let pause =
-        if entry.is(Flags::CONTINUES) { None } else { transaction.header.shared.pause.remaining(now) };
+    let pause = transaction.header.shared.pause;
+    let passes = entry.is(Flags::CONTINUES)
+        || pause.lets_reads_in != 0 && !entry.flags.intersects(Flags::WRITES | Flags::PAUSED);
+    let pause = if passes { None } else { pause.remaining(now) };
     let backlog = match pause {
         Some(Duration::MAX) => Duration::from_secs(60),
         Some(left) => left,

@@ -13,7 +13,7 @@ use crate::git::repository;
 use crate::policy::class::DEFAULT;
 use crate::policy::level::SMALL_CPU;
 use crate::policy::pattern::{Requester, address_of};
-use crate::text::{self, quote};
+use crate::text::{self, quoted};
 
 /// Less CPU time than this is not worth a finding.
 const LEAST_SECONDS: f64 = 1.0;
@@ -117,10 +117,6 @@ fn robots(summary: &Summary, present: &Present) -> Vec<Finding> {
     findings
 }
 
-fn quoted(text: &str) -> String {
-    String::from_utf8_lossy(&quote(text.as_bytes())).into_owned()
-}
-
 fn observed(summary: &Summary) -> Option<Finding> {
     let (client, habits) = summary.spared.sorted().into_iter().next()?;
     let counts = summary.observed;
@@ -131,8 +127,8 @@ fn observed(summary: &Summary) -> Option<Finding> {
     Some(Finding {
         topic: "observed",
         evidence,
-        command: None,
-        fix: Some("If that is as it should be, remove `mode` from the config file.".into()),
+        command: Some("git-throttle mode enforce".into()),
+        fix: None,
     })
 }
 

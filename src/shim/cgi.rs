@@ -39,7 +39,16 @@ pub fn run(command: Vec<OsString>, places: Places) -> u8 {
     let Some(setup) = Setup::for_shim(places) else { return become_or_fail(&launch) };
     let (repo, page) = repository_and_page();
     let operation = identity::operation(&setup, Kind::Archive, CGI_SERVICE, Way::Run, None, repo);
-    under_ticket(&launch, &setup, Operation { form: page, ..operation })
+    under_ticket(&launch, &setup, Operation { form: page, writes: may_write(), ..operation })
+}
+
+/// The program is unknown, so HTTP's own rule decides, but for the reads that git and LFS send as a POST.
+fn may_write() -> bool {
+    let path = variable("PATH_INFO");
+    let is_a_read = ["/git-upload-pack", "/git-upload-archive", "/objects/batch"]
+        .iter()
+        .any(|end| path.ends_with(end.as_bytes()));
+    !is_a_read && !matches!(&variable("REQUEST_METHOD")[..], b"" | b"GET" | b"HEAD" | b"OPTIONS")
 }
 
 /// The repository and the page, as cgit and gitweb name them. Only the program knows where the repository is, so here

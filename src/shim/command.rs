@@ -1,8 +1,10 @@
-//! Commands that take a ticket though they are no service: those of `run`, `throttle_commands` and `page_commands`.
+//! Commands that are no service. Those of `run`, `throttle_commands` and `page_commands` take a ticket, and any other that
+//! may write only waits for a pause.
 
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
-use std::path::PathBuf;
+use std::os::unix::process::parent_id;
+use std::path::{Path, PathBuf};
 
 use super::exit::{BUSY, become_or_fail};
 use super::{gc, identity};
@@ -10,13 +12,13 @@ use crate::config::{Config, Places, Plan};
 use crate::git::command::may_write;
 use crate::git::invocation::skip_global_options;
 use crate::git::repository;
+use crate::host::process;
 use crate::log::say;
 use crate::policy::operation::{Kind, Operation, Stage, Way};
 use crate::policy::pool::Pool;
-use crate::pool::{Admission, Connection, NoPeer, Peer, Verdict};
+use crate::pool::{Admission, NoPeer, Peer, Verdict};
 use crate::setup::Setup;
 use crate::sys::fd::PollFd;
-use crate::sys::panic::surviving;
 use crate::sys::process::Launch;
 
 /// The client of a forge's walks.
@@ -37,26 +39,51 @@ pub fn run(command: Vec<OsString>, pool: Pool, places: Places) -> u8 {
 pub fn run_git(launch: &Launch, words: &[&[u8]], places: Places) -> u8 {
     let name = words.first().and_then(|name| str::from_utf8(name).ok()).unwrap_or_default();
     let writes = may_write(words);
-    let is_servers_write = writes && (gc::is_under_push() || identity::is_started_by_a_forge());
-    let is_of_interest = is_servers_write || Config::mentions(&places.config, &["_commands", name]);
-    if !is_of_interest {
+    // What git starts for itself is part of the command that started it.
+    let is_a_new_write = writes && !process::is_git(parent_id());
+    if !is_a_new_write && !Config::mentions(&places.config, &["_commands", name]) {
         return become_or_fail(launch);
     }
     let Some(setup) = &Setup::for_shim(places).filter(|setup| !setup.is_off()) else {
         return become_or_fail(launch);
     };
-    let is_listed = setup.config.general.throttle_commands.iter().any(|listed| listed == name);
-    if !is_listed && !writes && is_a_walk(setup, name) {
-        return walk(launch, setup, name, words);
+    let operation = || {
+        let operation =
+            identity::operation(setup, Kind::Archive, name, Way::Run, None, repository_of(&launch.argv));
+        Operation { form: name.into(), writes, ..operation }
+    };
+    if setup.config.general.throttle_commands.iter().any(|listed| listed == name) {
+        under_ticket(launch, setup, operation())
+    } else if !writes && is_a_walk(setup, name) {
+        walk(launch, setup, name, words)
+    } else if is_a_new_write {
+        let exempt = gc::is_under_push() || identity::is_started_by_a_forge();
+        after_pauses(launch, setup, Operation { exempt, ..operation() })
+    } else {
+        become_or_fail(launch)
     }
-    let may_run = || surviving("admission", || Connection::open(setup)?.count_as_writer()).unwrap_or(true);
-    if !is_listed && (!is_servers_write || may_run()) {
+}
+
+/// Runs the `program` that takes an LFS upload for `repo`. The client has a push open meanwhile, which waits for it.
+pub fn run_lfs_upload(
+    launch: &Launch,
+    program: &str,
+    repo: &OsStr,
+    client: Option<&str>,
+    setup: &Setup,
+) -> u8 {
+    let repo = repository::find(Path::new(""), repo);
+    let service = program.trim_start_matches("git-");
+    let operation = identity::operation(setup, Kind::Archive, service, Way::ForceCommand, client, repo);
+    after_pauses(launch, setup, Operation { writes: true, exempt: true, ..operation })
+}
+
+/// Runs what may write and takes no ticket. It makes no pool, since any account may have the shims on its PATH.
+fn after_pauses(launch: &Launch, setup: &Setup, operation: Operation) -> u8 {
+    if setup.is_off() || !setup.state_dir.exists() {
         return become_or_fail(launch);
     }
-    // A command that is not listed waits for nothing but the end of the pause.
-    let operation =
-        identity::operation(setup, Kind::Archive, name, Way::Run, None, repository_of(&launch.argv));
-    under_ticket(launch, setup, Operation { form: name.into(), writes, exempt: !is_listed, ..operation })
+    obey(Admission::new(setup, operation).wait_for_pauses(&mut NoPeer), launch)
 }
 
 /// A command that looks at a push in quarantine is part of that push, which is waiting for it.
@@ -112,7 +139,11 @@ fn repository_of(argv: &[OsString]) -> PathBuf {
 }
 
 fn under_ticket(launch: &Launch, setup: &Setup, operation: Operation) -> u8 {
-    match Admission::new(setup, operation).enter(Stage::Connect, &mut NoPeer) {
+    obey(Admission::new(setup, operation).enter(Stage::Connect, &mut NoPeer), launch)
+}
+
+fn obey(verdict: Verdict, launch: &Launch) -> u8 {
+    match verdict {
         Verdict::Go => return become_or_fail(launch),
         Verdict::Refuse(reason) => say(reason),
         Verdict::Left => {}

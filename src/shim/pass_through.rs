@@ -1,5 +1,5 @@
-//! Every git command that is not a service: no ticket and no state, and the config is parsed only if it names the
-//! command or git is lost.
+//! Every git command that is not a service. The config is parsed only if it names the command, if the command may write,
+//! or if git is lost.
 //!
 //! The programs that such a command starts are led through the shims, or `clone file://`, `daemon`,
 //! `http-backend` and `shell` would go past them.

@@ -70,7 +70,7 @@ impl World {
         );
         for number in 1..=random.u8(..4) {
             let priority = try_cast::<u8, Priority>(random.u8(..3)).unwrap();
-            world.classes.push(Class { number, priority, max: random.u16(..4), client_max: 0 });
+            world.classes.push(Class::new(&format!("class {number}"), priority, random.u16(..4), 0));
         }
         world
     }

@@ -167,6 +167,28 @@ fn a_damaged_copy_of_the_parsed_classes_is_not_used() {
     for _ in 0..2 {
         job_of(&sandbox, "ci-1").ok();
         assert_eq!(sandbox.logged("decision").pop().unwrap()["class"], "ci");
-        sandbox.sh("sed -i s/ci-/xx-/ state/classes.v2").ok();
+        sandbox.sh("sed -i s/ci-/xx-/ state/classes.v3").ok();
     }
+}
+
+#[test]
+fn a_class_that_is_put_above_another_takes_over_none_of_its_running_work() {
+    let class = |name: &str| format!("[[class]]\nname = '{name}'\nclient = '{name}'\nmax = 1\n");
+    let sandbox = Sandbox::new(&format!("{}{}", fixed(8), class("old")));
+    let job = |client: &str| {
+        let mut job = sandbox.job("hosting");
+        job.env("REMOTE_USER", client);
+        job
+    };
+    let running = job("old").start();
+    running.await_in();
+    sandbox.configure(&format!("{}{}{}", fixed(8), class("new"), class("old")));
+    let mut second = job("old").start();
+    until("it waits", || {
+        assert!(!second.is_in(), "the class has a fresh cap");
+        sandbox.count("hosting", "queued") == 1
+    });
+    job("new").finish().ok();
+    drop(running);
+    second.finish().ok();
 }

@@ -38,7 +38,7 @@ impl Life {
         let holder = sandbox.hold("hosting");
         let mut _bystanders = Vec::new();
         match role {
-            Role::Watcher => _ = sandbox.sh("rm state/table.v3").ok(),
+            Role::Watcher => _ = sandbox.sh("rm state/table.v4").ok(),
             Role::Sleeper => {
                 _bystanders = vec![sandbox.hold("refs"), sandbox.job("refs").start()];
                 sandbox.await_count("refs", "queued", 1);

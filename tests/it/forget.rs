@@ -79,3 +79,23 @@ fn a_closed_output_does_not_turn_a_failure_into_a_success() {
     };
     assert_eq!([status(&["forget", "--client", "alice"]), status(&["status"])], [Some(1), Some(0)]);
 }
+
+#[test]
+fn a_name_that_stays_in_a_repositorys_path_is_pointed_out_and_erased_with_the_repository() {
+    let config = "log = '$HOME/log'\nhistory.dir = '$HOME/history'\n[pack_objects_cache]\nenabled = true\ndir = '$HOME/cache'\nmin_free = 0";
+    let sandbox = Sandbox::new(config).with_repo();
+    let clones = "git clone -q --bare repo.git alice/notes.git
+        for repo in alice/notes repo; do REMOTE_USER=bob shims/git clone -q file://$HOME/$repo.git bobs/$repo; done";
+    sandbox.sh(clones).ok();
+    until("all has ended", || sandbox.throttle(&["status"]).ok().matches(" 0 running").count() == 3);
+    let result = sandbox.throttle(&["forget", "--client", "Alice"]).finish();
+    assert_eq!(result.code, 1);
+    has(&result.err, "git-throttle forget --repo '");
+
+    let command = result.err.split('`').nth(1).unwrap().replace("git-throttle forget", "$THROTTLE forget");
+    has(&sandbox.sh(&format!("$THROTTLE block --repo alice/notes; {command}")).ok(), "kept: the block of");
+    sandbox.sh("$THROTTLE unblock --all; sed -i '/\"command\"/d' log").ok();
+    assert_eq!(sandbox.sh("grep -rlas alice state history log cache || true").ok(), "");
+    assert_eq!(sandbox.json("report")["total"]["operations"], 1);
+    sandbox.throttle(&["forget", "--client", "Alice"]).ok();
+}

@@ -126,7 +126,11 @@ fn it_waits_out_a_pause_with_no_lock_in_the_repository_and_only_one_waits() {
     for git in three_gits() {
         // The pushes are exempt, so only their gcs are held up.
         let sandbox = overgrown("[[class]]\nname = 'pushes'\nservice = 'receive-pack'\nexempt = true", &git);
-        sandbox.shimmed(&format!("$THROTTLE pause; for n in 1 2 3; do {PUSH}; done")).ok();
+        // The client is not on the server, so its own commands are not held.
+        let push =
+            PUSH.replace("git -C", "/usr/bin/git -C").replace("push", "push --receive-pack=\"$SERVE\"");
+        let serve = "SERVE=\"env -u GIT_EXEC_PATH PATH=$PATH git-receive-pack\"";
+        sandbox.shimmed(&format!("$THROTTLE pause; {serve}; for n in 1 2 3; do {push}; done")).ok();
         let locks = sandbox.sh("$THROTTLE pause -- find repo.git -name '*.lock' -o -name 'gc.*'").ok();
         assert_eq!(locks, "", "{git}");
         sandbox.await_count("hosting", "queued", 1);

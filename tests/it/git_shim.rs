@@ -19,7 +19,7 @@ fn services_are_throttled_after_any_global_options() {
 }
 
 #[test]
-fn other_commands_touch_no_state() {
+fn commands_that_only_read_touch_no_state() {
     needs!("strace");
     let sandbox = Sandbox::new("").with_repo();
     sandbox.sh("mkdir upload-pack").ok();
@@ -27,7 +27,7 @@ fn other_commands_touch_no_state() {
         "-C upload-pack version",
         "-C work log -- upload-pack",
         "--exec-path",
-        "-C work nonsense",
+        "-C work rev-parse nonsense",
         "--version upload-pack",
         "",
     ] {

@@ -212,3 +212,29 @@ fn a_finished_clone_teaches_the_scheduler_its_cost() {
     // It would pass a trial, which runs no hook.
     sandbox.enqueue(&mut sandbox.clone_to("second"));
 }
+
+#[test]
+fn a_flood_of_refusals_displaces_no_other_record_and_the_report_says_what_it_lacks() {
+    let sandbox = Sandbox::new("history = { dir = '$HOME/history', max_size = '32KiB' }");
+    let people = "for n in $(seq 40); do REMOTE_USER=alice $THROTTLE run -- true; done; $THROTTLE report";
+    sandbox.sh(people).ok();
+    let flood = "$THROTTLE block --client bot; for n in $(seq 400); do REMOTE_USER=bot $THROTTLE run -- true || true; done";
+    sandbox.sh(flood).ok();
+    assert!(sandbox.sh("cat history/*.jsonl").ok().len() <= 32 << 10);
+    let report = |flags: &str| {
+        sandbox.sh(&format!("$THROTTLE report --since 7d {flags} | xargs -0 echo | tr -s '\\n ' '  '")).ok()
+    };
+    has(&report("--client alice"), "40 operations");
+    has(&report(""), "The history begins at ");
+    has(&report(""), "Refusals before ");
+    let json = sandbox.json("report");
+    assert!(
+        json["begins"].as_f64() <= json["refusals_begin"].as_f64()
+            && json["total"]["refused"].as_u64() > Some(10)
+    );
+
+    let old = r#"{"version":1,"id":"1","time":1,"client":"a","class":"default","repo":"","kind":"clone","end":"done","wait":0}"#;
+    write(sandbox.path("history/2001-01-01.jsonl"), format!("{old}\n"));
+    lacks(&report(""), "The history begins at ");
+    has(&sandbox.sh("$THROTTLE report --since 60d").ok(), "The history begins at ");
+}

@@ -4,6 +4,7 @@
 mod support;
 
 mod aimd;
+mod backup;
 mod budgets;
 mod by_use;
 mod bystanders;
@@ -50,5 +51,6 @@ mod shim;
 mod simulate;
 mod soak;
 mod stalls;
+mod switch;
 mod transparency;
 mod upgrade;

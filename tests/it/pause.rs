@@ -7,12 +7,12 @@ pub fn gate(name: &str) -> String {
     format!(": > $HOME/{name}.in; until [ -e $HOME/{name}.go ] || [ ! -d $HOME ]; do sleep 0.02; done")
 }
 
-fn around(sandbox: &Sandbox, script: &str) -> Process {
+pub fn around(sandbox: &Sandbox, script: &str) -> Process {
     sandbox.throttle(&["pause", "--", "sh", "-ec", script]).start()
 }
 
 /// A `pause -- COMMAND` whose command has begun, and stands at the gate `name`.
-fn backup(sandbox: &Sandbox, name: &str) -> Process {
+pub fn backup(sandbox: &Sandbox, name: &str) -> Process {
     let backup = around(sandbox, &gate(name));
     sandbox.await_gate(name);
     backup
@@ -27,7 +27,7 @@ fn is_paused(sandbox: &Sandbox) -> bool {
 }
 
 #[track_caller]
-fn is_held(sandbox: &Sandbox, command: &mut std::process::Command) -> Process {
+pub fn is_held(sandbox: &Sandbox, command: &mut std::process::Command) -> Process {
     let process = sandbox.enqueue(command);
     assert_eq!(sandbox.pool("hosting")["waiters"][0]["waiting_for"], "pause");
     process

@@ -53,7 +53,7 @@ fn trying_a_forge_runs_no_program_that_another_account_has_named() {
     let _runner = guest.serve("exec /srv/gitea-runner TCP-LISTEN:3000,bind=127.0.0.1,fork EXEC:true", 3000);
     assert_eq!(guest.sh("git-throttle enable >/dev/null; cat /tmp/ran").ok(), "");
     let doctor = guest.sh("git-throttle doctor --json").finish().out;
-    has(&doctor, "is not a shim that only root can change");
+    has(&doctor, "is not a git that only root can change");
     // Root's doctor would start another as root, without end.
     lacks(&doctor, "\"topic\": \"account\"");
     assert_eq!(guest.sh("cat /tmp/ran").ok(), "");

@@ -7,7 +7,9 @@ use serde_json::Value;
 
 use crate::support::*;
 
-const RELEASED: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/target/tools/release-66be0f7/bin/git-throttle");
+const RELEASED: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/target/tools/release-0d72198/bin/git-throttle");
+/// It wrote version 1 of the history, the blocks and `enable`'s journal.
+const EARLIER: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/target/tools/release-66be0f7/bin/git-throttle");
 const CACHE: &str = "[pack_objects_cache]\nenabled = true\ndir = '$HOME/cache'\nmin_free = 0\n";
 
 /// A sandbox whose shims lead to `bin/git-throttle`, which is the released binary until [`upgrade`].
@@ -68,7 +70,7 @@ fn an_upgrade_under_load_keeps_the_limit_and_the_pause_and_removes_the_old_files
         assert_eq!(running.len(), 1);
         running[0].finish();
     }
-    lacks(&sandbox.sh("ls state").ok(), "v2");
+    lacks(&sandbox.sh("ls state | grep -v classes.v3").ok(), ".v3");
 }
 
 #[test]
@@ -86,42 +88,49 @@ fn a_fetch_that_began_before_the_upgrade_gets_its_pack_through_the_operators_hoo
 }
 
 #[test]
-fn the_released_versions_history_and_blocks_are_still_read_and_its_packs_removed() {
-    needs!(RELEASED);
-    let sandbox = released(CACHE).with_gate();
-    sandbox.clone_to("before").ok();
-    old(&sandbox, "block --client eve").ok();
-    until("the builder has ended", || old(&sandbox, "status").ok().matches("0 running").count() == 3);
-    let report = |mut command: Command| serde_json::from_str::<Value>(&command.ok()).unwrap()["rows"].take();
-    let before = report(old(&sandbox, "report --json"));
-    upgrade(&sandbox);
-    assert_eq!(report(sandbox.throttle(&["report", "--json"])), before);
-    sandbox.sh("cp -a cache old; touch -d '6 minutes ago' cache/*/*").ok();
-    sandbox.clone_to("after").ok();
-    until("the old pack has gone", || crate::cache::files(&sandbox, "pack").len() == 1);
-    sandbox.await_count("hosting", "running", 0);
-    sandbox.sh("rm -r cache; mv old cache").ok();
-    // The block is on disk by now.
-    let after_a_reboot = sandbox.sh("mv state gone; REMOTE_USER=eve $THROTTLE run -- true").finish();
-    has(&after_a_reboot.err, "blocked");
-    // That version did not note the repository's path.
-    has(&sandbox.throttle(&["cache", "clear", "re*"]).finish().out, "removed 1 entries");
+fn each_earlier_versions_history_and_blocks_are_still_read_and_its_packs_removed() {
+    needs!(RELEASED, EARLIER);
+    for binary in [RELEASED, EARLIER] {
+        let sandbox = released(CACHE).with_gate();
+        sandbox.sh(&format!("cp {binary} bin")).ok();
+        let old = |arguments: &str| sandbox.sh(&format!("exec {binary} {arguments}"));
+        sandbox.clone_to("before").ok();
+        old("block --client eve").ok();
+        until("the builder has ended", || old("status").ok().matches("0 running").count() == 3);
+        let report =
+            |mut command: Command| serde_json::from_str::<Value>(&command.ok()).unwrap()["rows"].take();
+        let before = report(old("report --json"));
+        upgrade(&sandbox);
+        assert_eq!(report(sandbox.throttle(&["report", "--json"])), before);
+        sandbox.sh("cp -a cache old; touch -d '6 minutes ago' cache/*/*").ok();
+        sandbox.clone_to("after").ok();
+        until("the old pack has gone", || crate::cache::files(&sandbox, "pack").len() == 1);
+        sandbox.await_count("hosting", "running", 0);
+        sandbox.sh("rm -r cache; mv old cache").ok();
+        // The block is on disk by now.
+        let after_a_reboot = sandbox.sh("mv state gone; REMOTE_USER=eve $THROTTLE run -- true").finish();
+        has(&after_a_reboot.err, "blocked");
+        has(&sandbox.throttle(&["cache", "clear", "re*"]).finish().out, "removed 1 entries");
+    }
 }
 
 #[test]
-fn what_the_released_version_has_enabled_is_disabled() {
-    needs!(RELEASED, "root", "sshd", "ip");
-    let guest = Guest::with_program("", RELEASED.as_ref());
-    crate::hosts::enable::unshared(&guest);
-    let _sshd = crate::hosts::ssh::sshd(&guest, "");
-    let before = crate::hosts::enable::state(&guest);
-    let install = "/mnt/project/install.sh --binary";
-    let enable =
-        format!("{install} /mnt/git-throttle; git-throttle enable ssh --yes --cache; {install} /mnt/binary");
-    for disable in ["git-throttle disable", "git-throttle disable ssh"] {
-        has(&guest.sh(&format!("{enable}; git-throttle disable gitea")).ok(), "has changed nothing");
-        guest.sh(disable).ok();
-        assert_eq!(crate::hosts::enable::state(&guest), before);
+fn what_each_earlier_version_has_enabled_is_disabled() {
+    needs!(RELEASED, EARLIER, "root", "sshd", "ip");
+    for binary in [RELEASED, EARLIER] {
+        let guest = Guest::with_program("", binary.as_ref());
+        crate::hosts::enable::unshared(&guest);
+        let _sshd = crate::hosts::ssh::sshd(&guest, "");
+        let before = crate::hosts::enable::state(&guest);
+        let install = "/mnt/project/install.sh --binary";
+        let enable = format!(
+            "{install} /mnt/git-throttle; git-throttle enable ssh --yes --cache; {install} /mnt/binary"
+        );
+        for disable in ["git-throttle disable", "git-throttle disable ssh"] {
+            has(&guest.sh(&format!("{enable}; git-throttle disable gitea")).ok(), "has changed nothing");
+            guest.sh(disable).ok();
+            assert_eq!(crate::hosts::enable::state(&guest), before);
+        }
     }
 }
 
@@ -134,8 +143,6 @@ fn a_server_is_upgraded_under_load_with_its_history_blocks_pause_and_journal_and
     let untouched = crate::hosts::enable::state(&guest);
     let install = "/mnt/project/install.sh --binary";
     guest.sh(&format!("{install} /mnt/git-throttle; git-throttle enable ssh --yes --cache; git-throttle block --client eve")).ok();
-    // That version left the reload to the operator.
-    signal(descendant(sshd.pid(), "sshd"), Signal::SIGHUP);
     until("sshd is back", || sshd.err().matches("Server listening").count() == 2);
     let url = crate::hosts::ssh::URL;
     let mut runners = [1, 2, 3].map(|number| {

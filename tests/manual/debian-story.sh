@@ -43,7 +43,7 @@ protect() {
 takes_a_ticket() {
     git ls-remote "$1" >/dev/null
     printf 'refs.timeout = 0\n' >/etc/git-throttle/conf.d/story.toml
-    git-throttle pause >/dev/null
+    git-throttle pause --all >/dev/null
     says 'paused for maintenance' git ls-remote "$1"
     git-throttle resume >/dev/null
     rm /etc/git-throttle/conf.d/story.toml

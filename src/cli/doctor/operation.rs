@@ -2,8 +2,9 @@
 
 use std::time::Duration;
 
-use super::findings::Findings;
+use super::findings::{Findings, Severity};
 use crate::cli::view;
+use crate::control::pausing::NO_BACKUPS;
 use crate::control::snapshot::Snapshot;
 use crate::host::{nginx, programs};
 use crate::policy::pool::Pool;
@@ -43,12 +44,9 @@ pub fn pool(findings: &mut Findings, snapshot: &Snapshot) {
     if let Some(alarm) = view::pause(snapshot) {
         findings.problem(alarm, "git-throttle resume");
     }
-    match view::mode(snapshot) {
-        Some(alarm) if snapshot.mode == "off" => {
-            findings.problem(alarm, "remove `mode` from the config file")
-        }
-        Some(alarm) => findings.note(alarm, "to protect the server, remove `mode` from the config file"),
-        None => {}
+    if let Some(alarm) = view::mode(snapshot) {
+        let severity = if snapshot.mode == "off" { Severity::Problem } else { Severity::Note };
+        findings.add(severity, format!("{alarm}. {NO_BACKUPS}"), Some("git-throttle mode enforce"));
     }
     for alarm in view::blocks(snapshot) {
         findings.note(alarm, "git-throttle unblock");

@@ -9,6 +9,7 @@ use crate::host::accounts::Accounts;
 use crate::host::keys::Keys;
 use crate::host::servers::{self, Server, Software};
 use crate::host::sshd::SshdConfig;
+use crate::host::systemd::Unit;
 use crate::host::{process, programs, systemd};
 use crate::shim::folder;
 use crate::text;
@@ -72,15 +73,19 @@ pub fn priorities(findings: &mut Findings, tried: &[Tried]) {
         let name = describe(server);
         let has_logins =
             server.software.is_login() || Keys::of(&account, sshd.as_ref()).authoriser().is_some();
-        if has_logins && systemd::keeps_logins_apart(account.uid) {
-            findings.note(
-                format!(
-                    "CPU priorities do not work for {name}: systemd gives each SSH connection the same weight"
-                ),
-                &enable_command(server),
-            );
-        } else {
-            findings.ok(format!("CPU priorities work for {name}"));
+        let is_apart = has_logins && systemd::keeps_logins_apart(account.uid);
+        let limit = if has_logins { systemd::cpu_limit_on_logins(account.uid) } else { None };
+        let text = format!(
+            "CPU priorities do not work for {name}: systemd gives each SSH connection the same weight"
+        );
+        match (is_apart, limit) {
+            (true, None) => findings.note(text, &enable_command(server)),
+            (true, Some(limit)) => findings.note(text, &format!("none that would keep the {limit}")),
+            (false, Some(limit)) => findings.problem(
+                format!("the {limit} has no effect, since DisableControllers=cpu puts that account's logins in one cgroup"),
+                &format!("rm {}; systemctl daemon-reload", Unit::of_logins(account.uid).drop_in().display()),
+            ),
+            (false, None) => findings.ok(format!("CPU priorities work for {name}")),
         }
     }
 }

@@ -44,7 +44,12 @@ pub fn startups(findings: &mut Findings, snapshot: &Snapshot, has_logins: bool) 
         Some(count) if count < ENOUGH_STARTUPS => {
             let text =
                 format!("MaxStartups is {count}, so sshd drops clients of a storm before they can queue");
-            if surely_ssh {
+            if SshdConfig::read().is_some_and(|sshd| sshd.sets_max_startups()) {
+                findings.note(
+                    text,
+                    "if that limit of yours can go, use the line in shims/sshd-startups.conf in its place",
+                );
+            } else if surely_ssh {
                 findings.problem(text, fix);
             } else {
                 findings.note(text, &format!("if Gitea uses this sshd, {fix}"));

@@ -107,8 +107,11 @@ pub fn as_account(findings: &mut Findings, setup: &Setup, account: &str, service
         findings.problem(format!("{account} uses another pool, in {}", report.state_dir), SHARE);
     }
     if report.config != setup.config.path().map(ours) {
-        let text =
-            format!("{account} reads another config file: {}", report.config.as_deref().unwrap_or("none"));
+        let text = format!(
+            "{account} reads another config file: {}, in place of {}",
+            report.config.as_deref().unwrap_or("none"),
+            setup.config.path().map_or("none".into(), ours)
+        );
         findings.problem(text, "keep one file, /etc/git-throttle/config.toml, readable by all");
     }
     if findings.all.len() == before {

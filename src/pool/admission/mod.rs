@@ -2,6 +2,7 @@
 
 mod draw;
 mod record;
+mod unticketed;
 
 use std::time::{Duration, Instant};
 
@@ -78,6 +79,8 @@ pub struct Admission<'a> {
     tickets: Vec<Entry>,
     /// Whether no ancestor holds a ticket. Priority is inherited, so only then is it set.
     is_outermost: bool,
+    /// Whether an ancestor's ticket may cover it.
+    may_ride: bool,
     class: String,
     notes: Notes,
     /// The id of the operation's first entry, if an earlier process made that entry.
@@ -96,6 +99,8 @@ impl<'a> Admission<'a> {
             notes: Notes::of(&operation),
             // What an operator or git asks a ticket for is never small.
             least_ms: if matches!(operation.kind, Kind::Command | Kind::Gc) { SMALL_MS } else { 0 },
+            // A gc outlives the push that started it.
+            may_ride: operation.kind != Kind::Gc,
             waited_before: Duration::ZERO,
             overhead_before: Duration::ZERO,
             first_entry: None,
@@ -176,7 +181,14 @@ impl<'a> Admission<'a> {
 
     /// Waits for every ticket that `stage` needs and does not have.
     pub fn enter(&mut self, stage: Stage, peer: &mut dyn Peer) -> Verdict {
-        self.enter_with(stage, peer, !probe::is_one())
+        let verdict = self.enter_with(stage, peer, !probe::is_one());
+        let is_unticketed = matches!(verdict, Verdict::Go) && self.tickets.is_empty() && !self.setup.is_off();
+        if is_unticketed && self.operation.writes && self.connection.is_some() {
+            // The ticket on which it rides may be a reader's, for which no backup waits.
+            self.operation.exempt = true;
+            return self.wait_for_pauses(peer);
+        }
+        verdict
     }
 
     /// Like [`Admission::enter`], but leaves unless the tickets can be had at once.
@@ -290,12 +302,10 @@ impl<'a> Admission<'a> {
 
     /// Waits for one ticket. `pool` is corrected if the tickets of ancestors call for another.
     fn wait(&mut self, request: &Request, pool: &mut Pool, peer: &mut dyn Peer) -> Result<Outcome> {
-        let notes = self.notes;
+        let (notes, may_ride) = (self.notes, self.may_ride);
         let connection = self.connection()?;
-        let ancestry = match request.operation.kind {
-            Kind::Gc => Ancestry::default(),
-            _ => Ancestry::trace(&connection.files.tickets)?,
-        };
+        let ancestry =
+            if may_ride { Ancestry::trace(&connection.files.tickets)? } else { Ancestry::default() };
         sampler::run_due_checks(
             connection,
             Caller::Arrival { entering: ancestry.saw_any_holder().then_some(*pool) },

@@ -49,7 +49,7 @@ mod tests {
     fn entry() -> Entry {
         Entry {
             repo: 5.try_into().ok(),
-            class: Class { number: 200, priority: Priority::High, max: 900, client_max: 3 },
+            class: Class::new("ci", Priority::High, 900, 3),
             niceness: 15,
             memory_mib: u32::MAX,
             flags: Flags::CONTINUES,

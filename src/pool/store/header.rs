@@ -14,7 +14,7 @@ use crate::policy::pool::Pool;
 use crate::policy::table::Shared;
 use crate::sys::clock::Moment;
 
-const VERSION: u32 = 3;
+const VERSION: u32 = 4;
 const MAGIC: [u8; 8] = *b"GTHROTTL";
 
 pub const MAX_SEATS: usize = 1 << 17;

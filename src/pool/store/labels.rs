@@ -16,7 +16,7 @@ use crate::policy::pattern::Requester;
 use crate::sys::folder::Folder;
 use crate::text::{padded, unpadded};
 
-const LABELS: &str = "labels.v3";
+const LABELS: &str = "labels.v4";
 
 /// Stands at the same index as its seat. Texts are padded with zeros.
 #[derive(Clone, Copy, Pod, Zeroable)]

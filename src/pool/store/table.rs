@@ -19,7 +19,7 @@ use crate::policy::seats::Seats;
 use crate::sys::folder::{self, Folder};
 use crate::sys::lock;
 
-const NAME: &str = "table.v3";
+const NAME: &str = "table.v4";
 const FLOWS_START: usize = 4096;
 const SEATS_START: usize = 8192;
 // The kernel writes within one page whole or not at all, even for a process that is being killed.

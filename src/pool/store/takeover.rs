@@ -1,7 +1,7 @@
-//! Taking over from the last release, whose table is `table.v2`.
+//! Taking over from 1.0.0, whose table is `table.v3`.
 //!
 //! Its waiters go on being served from their own table. Until the last has gone, each version must count the other's
-//! holders and obey the same pause. Then its files are removed.
+//! holders. Then its files are removed. Both versions read the same file of pauses.
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
@@ -14,16 +14,16 @@ use super::header::Header;
 use super::wake::Waker;
 use crate::policy::entry::{Entry, Flags, State};
 use crate::policy::operation::{Kind, Stage};
-use crate::sys::clock::Moment;
 use crate::sys::folder::Folder;
 use crate::sys::lock;
 
-const TABLE: &str = "table.v2";
-const FIFO_PREFIX: &str = "wake.v2.";
-const OLD_FILES: [&str; 6] = [TABLE, FIFO_PREFIX, "labels.v2", "table.v1", "labels.v1", "bell.v1."];
-const HEADER_BYTES: usize = 3992;
-const SEATS_START: u64 = 4032;
+const TABLE: &str = "table.v3";
+const FIFO_PREFIX: &str = "wake.v3.";
+const OLD_FILES: [&str; 4] = [TABLE, FIFO_PREFIX, "labels.v3", "classes.v2"];
+const HEADER_BYTES: usize = 3976;
+const SEATS_START: u64 = 8192;
 const YIELDED: u8 = 6;
+const WRITES: u32 = 256;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -34,31 +34,24 @@ struct OldHeader {
     needs_repair: u32,
     commits: u64,
     last_id: u64,
-    unused: [u64; 7],
-    paused_since: Moment,
-    /// 0 lasts until `resume`.
-    paused_micros: u64,
-    boot: u64,
-    rest: [u8; HEADER_BYTES - 120],
+    rest: [u8; HEADER_BYTES - 40],
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct OldCell {
     id: u64,
-    unused: [u8; 48],
-    pool_and_state: u8,
-    kind_and_stage: u8,
-    rest: [u8; 6],
+    since_and_pool: [u8; 9],
+    kind: u8,
+    stage: u8,
+    state: u8,
+    flags: u32,
+    rest: [u8; 104],
 }
 
 impl OldHeader {
     fn right_checksum(&self) -> u32 {
-        const GOLDEN: u64 = 0x9e37_79b9_7f4a_7c15;
-        let words: &[u64] = &bytemuck::cast_slice(bytemuck::bytes_of(self))[2..];
-        let weight = |index: usize| GOLDEN.rotate_left(index as u32 * 7).wrapping_mul(index as u64 + 1) | 1;
-        let products = words.iter().enumerate().map(|(index, word)| word.wrapping_mul(weight(index)));
-        (products.fold(GOLDEN, u64::wrapping_add) >> 32) as u32 | 1
+        crc32fast::hash(&bytemuck::bytes_of(self)[std::mem::offset_of!(Self, seats)..])
     }
 }
 
@@ -85,30 +78,23 @@ impl OldTable {
         Some(Self { file, header })
     }
 
-    /// When its pause began, how long it lasts if it has an end, and in which boot.
-    pub fn pause(&self) -> Option<(Moment, Option<Duration>, u64)> {
-        let OldHeader { paused_since, paused_micros, boot, .. } = *self.header;
-        let length = (paused_micros > 0).then(|| Duration::from_micros(paused_micros));
-        (paused_since != Moment::NEVER).then_some((paused_since, length, boot))
-    }
-
     /// Adds what a ticket's lock does not say: what kind of work holds it, and whether it has been given up.
     pub fn describe(&self, holders: &mut [Entry]) {
         let mut cells = vec![OldCell::zeroed(); self.header.seats as usize];
         let _ = self.file.read_at(bytemuck::cast_slice_mut(&mut cells), SEATS_START);
         for entry in holders {
             let Some(cell) = cells.iter().find(|cell| cell.id == entry.id) else { continue };
-            entry.kind = Kind::from_repr(cell.kind_and_stage >> 4).unwrap_or(entry.kind);
-            entry.stage = Stage::from_repr(cell.kind_and_stage & 15).unwrap_or(entry.stage);
-            entry.flags.set(Flags::WRITES, entry.kind.may_write());
-            if cell.pool_and_state & 15 == YIELDED {
+            entry.kind = Kind::from_repr(cell.kind).unwrap_or(entry.kind);
+            entry.stage = Stage::from_repr(cell.stage).unwrap_or(entry.stage);
+            entry.flags.set(Flags::WRITES, cell.flags & WRITES != 0);
+            if cell.state == YIELDED {
                 entry.state = State::Yielded;
             }
         }
     }
 
-    /// Has the old table's waiters obey our pause and look for our holders. If it has no waiters, removes the old files
-    /// instead. Returns whether it has waiters.
+    /// Has the old table's waiters look for our holders and pauses. If it has no waiters, removes the old files instead.
+    /// Returns whether it has waiters.
     pub fn hand_on(mut self, folder: &Folder, header: &Header) -> bool {
         let names = folder.names().unwrap_or_default();
         let is_alive = |name: &String| {
@@ -121,8 +107,6 @@ impl OldTable {
             return false;
         }
         let old = &mut self.header;
-        old.paused_since = header.shared.pause.since;
-        old.paused_micros = header.shared.pause.micros;
         old.needs_repair = 1;
         old.last_id = old.last_id.max(header.last_id);
         old.checksum = old.right_checksum();

@@ -12,7 +12,7 @@ use nix::fcntl::OFlag;
 use crate::sys::folder::{self, Folder};
 
 /// Versioned like the table, whose waiters these are.
-const PREFIX: &str = "wake.v3.";
+const PREFIX: &str = "wake.v4.";
 
 fn name(id: u64) -> String {
     format!("{PREFIX}{id}")

@@ -31,7 +31,7 @@ fn ssh_is_enabled_by_the_right_way_for_its_shell_and_disabled_to_the_byte() {
         let guest = Guest::new("");
         unshared(&guest);
         let setup = format!(
-            "usermod --shell {shell} git; printf 'SetEnv \"KEPT=a b\"\\nPidFile /tmp/pid\\nMaxStartups 20' >> /etc/ssh/sshd_config"
+            "usermod --shell {shell} git; printf 'SetEnv \"KEPT=a b\"\\nPidFile /tmp/pid' >> /etc/ssh/sshd_config"
         );
         let _sshd = sshd(&guest, &setup);
         let before = state(&guest);

@@ -5,7 +5,7 @@ use super::is_protected;
 use super::ssh::{STARTUPS, sshd};
 use crate::support::*;
 
-const API: &str = r#"api() { curl -fsS -u alice:secret-123 -H content-type:application/json -d "$2" 127.0.0.1:3000/api/v1/$1; }"#;
+pub const API: &str = r#"api() { curl -fsS -u alice:secret-123 -H content-type:application/json -d "$2" 127.0.0.1:3000/api/v1/$1; }"#;
 const WEB: &str = "exec su - git -c 'exec /mnt/gitea -c /srv/gitea/app.ini web'";
 const REMOTES: [(&str, &str); 2] =
     [("http://alice:secret-123@127.0.0.1:3000/alice/web.git", "web"), ("git@127.0.0.1:alice/ssh.git", "ssh")];
@@ -15,7 +15,8 @@ fn gitea() -> (Guest, [Process; 2]) {
     gitea_with(&format!("cat $SHIMS/gitea.ini >> /srv/gitea/app.ini; {STARTUPS}"))
 }
 
-fn gitea_with(snippets: &str) -> (Guest, [Process; 2]) {
+/// sshd, and a Gitea that has a user and is not running.
+pub fn gitea_installed(snippets: &str) -> (Guest, Process) {
     let guest = Guest::with_program("", &find_program("gitea").unwrap());
     let setup = r#"install -d -o git /srv/gitea; rm /home/git/.ssh/authorized_keys
         printf '%s\n' 'WORK_PATH = /srv/gitea' 'RUN_USER = git' '[server]' 'HTTP_ADDR = 127.0.0.1' 'OFFLINE_MODE = true' \
@@ -23,7 +24,13 @@ fn gitea_with(snippets: &str) -> (Guest, [Process; 2]) {
         install -o git app.ini /srv/gitea/app.ini
         su - git -c '/mnt/gitea -c /srv/gitea/app.ini migrate
             /mnt/gitea -c /srv/gitea/app.ini admin user create --username alice --password secret-123 --email a@example.com --must-change-password=false'"#;
-    let servers = [sshd(&guest, &format!("{setup}; {snippets}")), guest.serve(WEB, 3000)];
+    let sshd = sshd(&guest, &format!("{setup}; {snippets}"));
+    (guest, sshd)
+}
+
+fn gitea_with(snippets: &str) -> (Guest, [Process; 2]) {
+    let (guest, sshd) = gitea_installed(snippets);
+    let servers = [sshd, guest.serve(WEB, 3000)];
     let fill = r#"api user/keys "{\"title\":\"k\",\"key\":\"$(cat key.pub)\"}"
         api user/repos '{"name":"web","private":true}'; api user/repos '{"name":"ssh"}'"#;
     guest.sh(&format!("{API}; {fill}")).ok();
@@ -91,10 +98,13 @@ fn a_running_gitea_is_found_enabled_and_disabled() {
     has(&guest.sh("git-throttle enable gitea").ok(), "Protected: ");
 
     let refused = guest.sh("/mnt/project/install.sh --uninstall").finish();
-    assert_eq!((refused.code, state(&guest)), (1, before));
+    assert_eq!(refused.code, 1);
     has(&refused.out, "Left to do: restart Gitea");
+    guest.sh(&format!("git clone -q {} still", REMOTES[0].0)).ok();
+    has(&guest.sh("/mnt/project/install.sh --uninstall").finish().out, "Left to do: restart Gitea");
     stop(web);
     guest.sh("/mnt/project/install.sh --uninstall").ok();
+    assert_eq!(state(&guest), before);
 }
 
 #[test]
@@ -105,7 +115,7 @@ fn giteas_own_commits_wait_for_a_backup_which_says_what_it_cannot_hold() {
     let mut backup = guest.sh(&format!("exec git-throttle pause -- sh -c '{sums}; cat; {sums}'")).start();
     until("the backup has begun", || !backup.out().is_empty());
     has(&backup.err(), "a forge changes its database");
-    lacks(&backup.err(), "nothing is running");
+    has(&backup.err(), "LFS uploads");
     let mut changes = [
         r#"api repos/alice/ssh/contents/new '{"content":"aGk="}'"#,
         r#"api repos/alice/web/tags '{"tag_name":"v1","target":"main"}'"#,

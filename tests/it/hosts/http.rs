@@ -228,7 +228,7 @@ fn nginx_is_protected_by_one_command_and_one_include_in_the_operators_own_locati
     until("it waits", || guest.status()["pools"]["refs"]["queued"] == 1);
 
     let refused = guest.sh("git-throttle disable").finish();
-    has(&refused.out, "out of /etc/nginx/git.conf");
+    has(&refused.out, &format!("in place of `{include}`"));
     assert_eq!(refused.code, 1);
     guest.sh("nginx -t").ok();
 }

@@ -7,6 +7,7 @@ mod http;
 pub mod ssh;
 mod statuses;
 mod stock;
+mod way_back;
 
 use crate::support::*;
 

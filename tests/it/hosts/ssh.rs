@@ -106,6 +106,8 @@ fn our_git_shell_runs_no_command_of_ours_that_a_client_asks_for() {
 #[test]
 fn doctor_finds_what_sshd_would_break_or_widen() {
     needs!("root", "sshd", "ip");
+    // A limit that the operator has chosen is pointed out, and is no problem.
+    const CHOSEN: &str = "MaxStartups is 20";
     let own_shell = "usermod --shell /usr/bin/git-shell git";
     let included =
         "echo 'Include sshd_config.d/*.conf' >> /etc/ssh/sshd_config; mkdir -p /etc/ssh/sshd_config.d
@@ -116,7 +118,7 @@ fn doctor_finds_what_sshd_would_break_or_widen() {
         (format!("{KEYED}; {own_shell}"), "git-shell refuses"),
         (format!("{FORCED}; {restricted}"), "overrides the commands in"),
         (KEYED.to_owned(), "MaxStartups is 10"),
-        (format!("{FORCED}; echo Match all >> /etc/ssh/sshd_config; {included}"), "MaxStartups is 20"),
+        (format!("{FORCED}; echo Match all >> /etc/ssh/sshd_config; {included}"), CHOSEN),
     ] {
         let guest = Guest::new("");
         let _sshd = sshd(&guest, &setup);
@@ -126,7 +128,7 @@ fn doctor_finds_what_sshd_would_break_or_widen() {
         for doctor in &doctors[..if problem.starts_with("Max") { 1 } else { 2 }] {
             let report = guest.sh(&format!("{doctor} --json")).finish();
             has(&report.out, problem);
-            assert_eq!(report.code, 1);
+            assert_eq!(report.code, i32::from(problem != CHOSEN));
         }
     }
 }

@@ -34,7 +34,7 @@ fn enable_has_its_way_with_an_old_and_a_new_sshd_and_a_hardening_drop_in() {
         let setup = format!(
             "mkdir -p /usr/local/sbin /etc/ssh/sshd_config.d; ln -s {program} /usr/local/sbin/sshd
             sed -i '1i Include /etc/ssh/sshd_config.d/*.conf' /etc/ssh/sshd_config; echo 'PidFile /run/pid' >> /etc/ssh/sshd_config
-            echo 'MaxStartups 10:30:60' > /etc/ssh/sshd_config.d/hardening.conf"
+            echo 'LoginGraceTime 60' > /etc/ssh/sshd_config.d/hardening.conf"
         );
         let _sshd = super::ssh::serve(&guest, program, &setup);
         has(&guest.sh("git-throttle enable ssh --yes").ok(), "Protected");
