@@ -9,7 +9,7 @@ use git_throttle::host::process::{family, usage};
 
 use crate::Bench;
 use crate::report::{self, median, spread, target};
-use crate::run::{Contender, Server, Wave};
+use crate::run::{Contender, Server};
 
 /// A server whose cache is empty.
 pub fn cold(bench: &Bench) -> Result<Server<'_>> {
@@ -18,10 +18,9 @@ pub fn cold(bench: &Bench) -> Result<Server<'_>> {
 
 pub fn herd(bench: &Bench) -> Result<()> {
     let (repo, request) = (&bench.plain, bench.plain.clone_request());
-    let wave = [Wave { repo, bytes_per_second: None }];
     let (mut plain, mut cached, mut builds, mut misses) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
     let all_done = |server: &Server| {
-        let tally = server.run(&wave, &[])?.total();
+        let tally = server.run(repo, None)?.clones;
         ensure!(tally.failed == 0, "{} clones failed", tally.failed);
         Ok(tally.percentile(1.0))
     };

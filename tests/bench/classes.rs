@@ -33,8 +33,7 @@ fn in_a_storm(bench: &Bench, contender: &Contender) -> Result<f64> {
         let (mut command, started) = (server.access().upload_pack(number), Instant::now());
         let piped = std::process::Stdio::piped;
         let mut child = command.arg(&bench.plain.path).stdin(piped()).stdout(piped()).spawn()?;
-        let is_served =
-            client::fetch(&mut child, &bench.plain.clone_request(), None) & child.wait()?.success();
+        let is_served = client::fetch(&mut child, &bench.plain.clone_request()) & child.wait()?.success();
         ensure!(is_served || is_over.load(Ordering::Relaxed), "a clone failed");
         Ok(started.elapsed().as_secs_f64())
     };

@@ -2,14 +2,11 @@
 //! autogroups and no cgroup, and the benchmark then runs as an ordinary account.
 
 use std::fs;
-use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
 use nix::mount::{MsFlags, mount};
 use nix::sched::{CloneFlags, unshare};
-use nix::sys::prctl;
-use nix::unistd::{User, geteuid, setgid, setgroups, setuid};
 
 const SWITCH: &str = "/proc/sys/kernel/sched_autogroup_enabled";
 
@@ -40,17 +37,6 @@ impl Host {
         }
         Ok(())
     }
-}
-
-/// If this is root, it becomes `nobody`, and gives that account `folders`.
-pub fn become_ordinary(folders: &[&Path]) -> Result<()> {
-    if !geteuid().is_root() {
-        return Ok(());
-    }
-    let User { uid, gid, .. } = User::from_name("nobody")?.context("there is no account `nobody`")?;
-    folders.iter().try_for_each(|folder| nix::unistd::chown(*folder, Some(uid), Some(gid)))?;
-    setgroups(&[]).and_then(|()| setgid(gid)).and_then(|()| setuid(uid))?;
-    Ok(prctl::set_dumpable(true)?)
 }
 
 fn hide_autogroups() -> Result<()> {

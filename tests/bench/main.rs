@@ -1,14 +1,17 @@
-//! The benchmark: `cargo bench`. It prints Markdown tables, and draws a plot for each workload.
+//! The benchmark: `cargo bench`. It prints Markdown tables, and draws a plot of the heavy clones.
 //! `docs/performance.md` has the method and the results.
 #![allow(clippy::print_stdout, clippy::print_stderr)]
 
 mod cache;
 mod classes;
 mod client;
+mod compare;
+#[path = "../comparison/mod.rs"]
+mod comparison;
 mod cost;
-mod field;
 mod fleet;
 mod forge;
+mod heavy;
 mod history;
 mod hog;
 mod host;
@@ -18,13 +21,14 @@ mod run;
 mod seeds;
 mod sized;
 mod small;
-mod workloads;
 
 use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use clap::{Parser, ValueEnum};
+use clap::error::ErrorKind;
+use clap::{CommandFactory, Parser, ValueEnum};
+use comparison::account::become_ordinary;
 use git_throttle::git::executable::RealGit;
 use git_throttle::load::{Rig, sample};
 
@@ -33,15 +37,13 @@ const COMMITS: u32 = 17_500;
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Part {
-    /// Every other part
+    /// Every other part but `compare`
     All,
+    /// Drawn workloads beside plain git; this runs alone
+    Compare,
     Small,
-    Field,
     Hog,
     Heavy,
-    Slow,
-    Phases,
-    Mixed,
     Cache,
     Fleet,
     Forge,
@@ -82,25 +84,22 @@ pub struct Options {
     /// Passed by cargo
     #[arg(long, hide = true)]
     bench: bool,
+    #[command(flatten)]
+    comparing: compare::Comparing,
 }
 
 impl Options {
     /// With no part named, they are narrowed to what the README shows.
     fn read() -> Self {
         let mut options = Self::parse();
+        if options.parts.contains(&Part::Compare) && options.parts.len() > 1 {
+            Self::command().error(ErrorKind::ArgumentConflict, "`compare` runs alone").exit();
+        }
         if options.parts.contains(&Part::All) {
             options.parts = Part::value_variants().to_vec();
         } else if options.parts.is_empty() {
-            options.parts = vec![
-                Part::Small,
-                Part::Heavy,
-                Part::Slow,
-                Part::Hog,
-                Part::Cache,
-                Part::Cost,
-                Part::Fleet,
-                Part::Forge,
-            ];
+            options.parts =
+                vec![Part::Small, Part::Heavy, Part::Hog, Part::Cache, Part::Cost, Part::Fleet, Part::Forge];
             options.repeats = 1;
             options.storms = vec!["shallow fetches".into()];
             options.only = ["plain git", "default", "git-throttle"].map(String::from).into();
@@ -119,25 +118,32 @@ pub struct Bench {
     pub rig: Rig,
     pub cpus: u32,
     pub plain: client::Repo,
-    pub bitmaps: client::Repo,
 }
 
 fn main() -> Result<()> {
     let options = Options::read();
     // A copy, as every installer makes: the linker's own output lies in the page cache in smaller pieces.
     let installed = tempfile::tempdir()?;
-    fs::copy(BINARY, installed.path().join("git-throttle"))?;
-    fs::create_dir_all(&options.out)?;
+    let binary = installed.path().join("git-throttle");
+    fs::copy(options.comparing.binary.as_deref().unwrap_or(Path::new(BINARY)), &binary)?;
     options.host.imitate()?;
-    host::become_ordinary(&[installed.path(), &options.out])?;
+    if options.parts == [Part::Compare] {
+        compare::raise_priority();
+        become_ordinary(&[installed.path()])?;
+        // That account may not be able to enter the checkout.
+        std::env::set_current_dir(installed.path())?;
+        return compare::all(&options.comparing, options.host, &binary);
+    }
+    fs::create_dir_all(&options.out)?;
+    become_ordinary(&[installed.path(), &options.out])?;
     // SAFETY: there is no other thread yet.
     #[allow(unsafe_code)]
     unsafe {
         std::env::set_var("HOME", installed.path());
     }
-    let rig = Rig::new(&installed.path().join("git-throttle"), &RealGit::on_path().context("no git")?)?;
+    let rig = Rig::new(&binary, &RealGit::on_path().context("no git")?)?;
     let git = |folder: &Path, arguments: &[&str]| git_throttle::load::git(&rig.git, folder, arguments);
-    let (plain, bitmaps) = (rig.path("plain.git"), rig.path("bitmaps.git"));
+    let plain = rig.path("plain.git");
     eprintln!("preparing the repositories");
     match &options.repo {
         // That part makes its own.
@@ -150,8 +156,6 @@ fn main() -> Result<()> {
         }
         None => sample::make(&rig.git, &plain, COMMITS)?,
     }
-    git(&plain, &["clone", "-q", "--bare", ".", &bitmaps.to_string_lossy()])?;
-    git(&bitmaps, &["repack", "-q", "-a", "-d", "-b"])?;
     let size = git(&plain, &["count-objects", "-vH"])?;
     let facts: Vec<&str> =
         size.lines().filter(|line| line.starts_with("in-pack") || line.starts_with("size-pack")).collect();
@@ -164,18 +168,14 @@ fn main() -> Result<()> {
         facts.join(", ")
     );
 
-    let (plain, bitmaps) = (client::Repo::at(&rig, plain)?, client::Repo::at(&rig, bitmaps)?);
-    let bench = Bench { options, binary: installed.path().join("git-throttle"), rig, cpus, plain, bitmaps };
+    let plain = client::Repo::at(&rig, plain)?;
+    let bench = Bench { options, binary, rig, cpus, plain };
     for part in &bench.options.parts {
         match part {
-            Part::All => Ok(()),
+            Part::All | Part::Compare => Ok(()),
             Part::Small => small::all(&bench),
-            Part::Field => field::all(&bench),
             Part::Hog => hog::clone_beside_it(&bench),
-            Part::Heavy => workloads::heavy(&bench),
-            Part::Slow => workloads::slow(&bench),
-            Part::Phases => workloads::phases(&bench),
-            Part::Mixed => workloads::mixed(&bench),
+            Part::Heavy => heavy::clones(&bench),
             Part::Cache => cache::herd(&bench),
             Part::Fleet => fleet::all(&bench),
             Part::Forge => forge::crawled(&bench),

@@ -1,4 +1,4 @@
-//! One run: a contender, a fresh pool, one or more waves of clients, and probes beside them.
+//! One run: a contender, a fresh pool, a wave of clones, and a probe beside them.
 
 use std::fs;
 use std::path::PathBuf;
@@ -49,12 +49,6 @@ pub struct Server<'a> {
     pool: String,
 }
 
-#[derive(Clone, Copy)]
-pub struct Wave<'a> {
-    pub repo: &'a Repo,
-    pub bytes_per_second: Option<f64>,
-}
-
 /// Something small that is timed again and again during a run.
 pub type Probe<'a> = &'a (dyn Fn(&Server) -> bool + Sync);
 
@@ -68,9 +62,9 @@ pub struct Point {
 }
 
 pub struct Run {
-    pub waves: Vec<HerdResult>,
-    /// For each probe, its times in seconds.
-    pub probes: Vec<Vec<f64>>,
+    pub clones: HerdResult,
+    /// The probe's times in seconds.
+    pub probes: Vec<f64>,
     pub trace: Vec<Point>,
 }
 
@@ -138,44 +132,40 @@ impl<'a> Server<'a> {
 
     pub fn fetch(&self, repo: &Repo, request: &str) -> bool {
         self.serve(repo).spawn().is_ok_and(|mut child| {
-            client::fetch(&mut child, request, None) & child.wait().is_ok_and(|status| status.success())
+            client::fetch(&mut child, request) & child.wait().is_ok_and(|status| status.success())
         })
     }
 
-    /// Times each probe in turn until `done`. A probe that fails counts as endless.
-    pub fn probe(&self, probes: &[Probe], pause: Duration, done: impl Fn(usize) -> bool) -> Vec<Vec<f64>> {
-        let mut times = vec![Vec::new(); probes.len()];
-        while times.first().is_some_and(|first| !done(first.len())) {
-            for (probe, times) in probes.iter().zip(&mut times) {
-                std::thread::sleep(pause);
-                let started = Instant::now();
-                times.push(if probe(self) { started.elapsed().as_secs_f64() } else { f64::INFINITY });
-            }
+    /// Times `probe` until `done`. A probe that fails counts as endless.
+    pub fn probe(&self, probe: Probe, pause: Duration, done: impl Fn(usize) -> bool) -> Vec<f64> {
+        let mut times = Vec::new();
+        while !done(times.len()) {
+            std::thread::sleep(pause);
+            let started = Instant::now();
+            times.push(if probe(self) { started.elapsed().as_secs_f64() } else { f64::INFINITY });
         }
         times
     }
 
-    /// Each wave arrives at once, when the one before has finished.
-    pub fn run(&self, waves: &[Wave], probes: &[Probe]) -> Result<Run> {
+    /// All clients clone `repo` at once.
+    pub fn run(&self, repo: &Repo, probe: Option<Probe>) -> Result<Run> {
         let over = AtomicBool::new(false);
+        let time = |probe| self.probe(probe, Duration::from_millis(300), |_| over.load(Ordering::Relaxed));
         std::thread::scope(|scope| {
-            let pause = Duration::from_millis(300) / probes.len().max(1) as u32;
-            let over = &over;
-            let prober = scope.spawn(move || self.probe(probes, pause, |_| over.load(Ordering::Relaxed)));
-            let (mut trace, started) = (Vec::new(), Instant::now());
-            let waves: Result<Vec<HerdResult>> =
-                waves.iter().map(|wave| self.wave(wave, started, &mut trace)).collect();
+            let prober = scope.spawn(|| probe.map(time).unwrap_or_default());
+            let mut trace = Vec::new();
+            let clones = self.wave(repo, &mut trace);
             over.store(true, Ordering::Relaxed);
-            Ok(Run { waves: waves?, probes: prober.join().expect("the prober panicked"), trace })
+            Ok(Run { clones: clones?, probes: prober.join().expect("the prober panicked"), trace })
         })
     }
 
-    fn wave(&self, wave: &Wave, run_started: Instant, trace: &mut Vec<Point>) -> Result<HerdResult> {
+    fn wave(&self, repo: &Repo, trace: &mut Vec<Point>) -> Result<HerdResult> {
         let clients = self.bench.options.clients;
         let (mut herd, started, setup) = (Herd::default(), Instant::now(), self.setup());
         for _ in 0..clients {
-            let (request, rate) = (wave.repo.clone_request(), wave.bytes_per_second);
-            herd.spawn(&mut self.serve(wave.repo), move |child| client::fetch(child, &request, rate))?;
+            let request = repo.clone_request();
+            herd.spawn(&mut self.serve(repo), move |child| client::fetch(child, &request))?;
         }
         let mut observer = Observer::new(setup.clone(), false);
         let mut earlier = setup.host().read().counters;
@@ -185,7 +175,7 @@ impl<'a> Server<'a> {
             let snapshot = self.config.as_ref().map(|_| observer.snapshot()).transpose()?;
             let pool = snapshot.as_ref().map(|snapshot| &snapshot.pools["hosting"]);
             trace.push(Point {
-                seconds: run_started.elapsed().as_secs_f64(),
+                seconds: started.elapsed().as_secs_f64(),
                 limit: pool.map(|pool| pool.limit),
                 running: pool.map_or(running, |pool| pool.running),
                 queued: pool.map_or(0, |pool| pool.queued),
@@ -197,19 +187,5 @@ impl<'a> Server<'a> {
             }
         }
         Ok(herd.finish())
-    }
-}
-
-impl Run {
-    /// All waves as one.
-    pub fn total(&self) -> HerdResult {
-        let mut total = HerdResult::default();
-        for wave in &self.waves {
-            total.seconds.extend(&wave.seconds);
-            total.failed += wave.failed;
-            total.peak_memory = total.peak_memory.max(wave.peak_memory);
-        }
-        total.seconds.sort_by(f64::total_cmp);
-        total
     }
 }

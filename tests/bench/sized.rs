@@ -30,12 +30,7 @@ fn make(bench: &Bench, name: &str, files: usize) -> Result<Repo> {
     ] {
         run(line)?;
     }
-    // `Repo` needs a few commits before the tip.
-    for _ in 0..6 {
-        run(
-            "-c user.name=Sample -c user.email=sample@example.com -c gc.auto=0 commit -q --allow-empty -m Files",
-        )?;
-    }
+    run("-c user.name=Sample -c user.email=sample@example.com -c gc.auto=0 commit -q -m Files")?;
     Repo::at(&bench.rig, work.join(".git"))
 }
 
@@ -43,7 +38,7 @@ fn make(bench: &Bench, name: &str, files: usize) -> Result<Repo> {
 pub fn time_clone(access: &Access, repo: &Repo) -> Result<f64> {
     let started = Instant::now();
     let mut server = client::serve(access, 0, repo).spawn()?;
-    let is_whole = client::fetch(&mut server, &repo.clone_request(), None) & server.wait()?.success();
+    let is_whole = client::fetch(&mut server, &repo.clone_request()) & server.wait()?.success();
     Ok(if is_whole { started.elapsed().as_secs_f64() } else { f64::INFINITY })
 }
 

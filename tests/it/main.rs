@@ -14,6 +14,7 @@ mod cache_faults;
 mod cache_room;
 mod cancel;
 mod classes;
+mod comparison;
 mod config;
 mod doctor;
 mod fairness;
