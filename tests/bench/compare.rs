@@ -75,7 +75,9 @@ pub fn all(options: &Comparing, host: Host, binary: &Path) -> Result<()> {
     for &seed in &seeds {
         let (draw, started) = (Draw::new(seed, options.work.into()), Instant::now());
         let comparison = rig.compare(&draw)?;
-        let verdicts = promises::judge(&draw, &comparison);
+        let mut verdicts = promises::judge(&draw, &comparison);
+        // Plain git does not look at what is available.
+        verdicts.retain(|verdict| !(options.noise && verdict.promise == Promise::MemoryAvailable));
         println!("{}", line(seed, started.elapsed(), &verdicts)?);
         let shown: Vec<&Verdict> =
             verdicts.iter().filter(|verdict| options.verbose || !verdict.is_kept()).collect();

@@ -33,6 +33,7 @@ use run::Run;
 use server::Server;
 use templates::Templates;
 
+const SCRATCH_PREFIX: &str = "git-throttle.comparison.";
 /// Only a hang takes so long, however busy the machine is.
 const PATIENCE_WITH_PLAIN_GIT: Duration = Duration::from_secs(600);
 
@@ -63,7 +64,7 @@ pub struct Rig {
 
 impl Rig {
     pub fn new(setting: Setting) -> Result<Self> {
-        let scratch = tempfile::Builder::new().prefix("git-throttle.comparison.").tempdir()?;
+        let scratch = TempDir::with_prefix(SCRATCH_PREFIX)?;
         Ok(Self { setting, templates: Templates::new(scratch.path().join("templates")), scratch })
     }
 

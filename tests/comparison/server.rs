@@ -13,7 +13,7 @@ use tempfile::TempDir;
 
 use super::draw::Draw;
 use super::request::AGENT;
-use super::{Setting, git};
+use super::{SCRATCH_PREFIX, Setting, git};
 
 const GIT_CONFIG: &str = "[core]\nfsync = none\n[http]\nreceivePack = true\n\
     [uploadpack]\nallowFilter = true\nallowAnySHA1InWant = true\n[uploadarchive]\nallowUnreachable = true\n";
@@ -67,13 +67,15 @@ pub struct Caller<'a> {
 impl Server {
     pub fn new(scratch: &Path, binary: Option<&Path>, setting: &Setting, draw: &Draw) -> Result<Self> {
         let folder = tempfile::tempdir_in(scratch)?;
+        let run_folder =
+            TempDir::with_prefix_in(SCRATCH_PREFIX, "/dev/shm").or_else(|_| TempDir::new_in(scratch))?;
         let programs = match binary {
             Some(_) => folder.path().join("shims"),
             None => git::run(scratch, "--exec-path")?.concat().into(),
         };
         let server = Self {
             folder,
-            run_folder: tempfile::tempdir_in("/dev/shm").or_else(|_| tempfile::tempdir_in(scratch))?,
+            run_folder,
             binary: binary.map(PathBuf::from),
             programs,
             search_path: search_path()?,
