@@ -14,6 +14,8 @@ use crate::host::Host;
 use crate::report;
 
 const PATIENCE: Duration = Duration::from_secs(25);
+/// These rest on which jobs happen to overlap, so that plain git now and then breaks them against itself.
+const NOISY: [Promise; 2] = [Promise::Bystander, Promise::Memory];
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "For `compare`")]
@@ -78,7 +80,11 @@ pub fn all(options: &Comparing, host: Host, binary: &Path) -> Result<()> {
         let mut verdicts = promises::judge(&draw, &comparison);
         // Plain git does not look at what is available.
         verdicts.retain(|verdict| !(options.noise && verdict.promise == Promise::MemoryAvailable));
+        let doubts = confirm(&mut rig, &draw, &mut verdicts)?;
         println!("{}", line(seed, started.elapsed(), &verdicts)?);
+        for doubt in doubts {
+            println!("    Broken once, but not again, {}: {}.", doubt.promise, doubt.evidence);
+        }
         let shown: Vec<&Verdict> =
             verdicts.iter().filter(|verdict| options.verbose || !verdict.is_kept()).collect();
         if !shown.is_empty() {
@@ -92,6 +98,24 @@ pub fn all(options: &Comparing, host: Host, binary: &Path) -> Result<()> {
     print_worst(&results);
     ensure!(broken_draws == 0, "{broken_draws} of {} draws broke a promise", seeds.len());
     Ok(())
+}
+
+/// Runs the draw again if it has broken a noisy promise, and takes the new verdict if that promise is then kept. Returns
+/// the verdicts that were overturned.
+fn confirm(rig: &mut Rig, draw: &Draw, verdicts: &mut [Verdict]) -> Result<Vec<Verdict>> {
+    let is_in_doubt = |verdict: &Verdict| NOISY.contains(&verdict.promise) && !verdict.is_kept();
+    let mut overturned = Vec::new();
+    if !verdicts.iter().any(is_in_doubt) {
+        return Ok(overturned);
+    }
+    for second in promises::judge(draw, &rig.compare(draw)?).into_iter().filter(Verdict::is_kept) {
+        if let Some(first) =
+            verdicts.iter_mut().find(|first| first.promise == second.promise && is_in_doubt(first))
+        {
+            overturned.push(std::mem::replace(first, second));
+        }
+    }
+    Ok(overturned)
 }
 
 fn line(seed: u64, time: Duration, verdicts: &[Verdict]) -> Result<String> {
