@@ -17,6 +17,7 @@ pub mod orders;
 pub mod policy;
 pub mod pool;
 pub mod report;
+pub mod runner;
 pub mod setup;
 pub mod shim;
 #[cfg(test)]

@@ -7,11 +7,11 @@ use anyhow::Result;
 
 use super::flight::{Flight, Leader, Role};
 use super::in_use::retire;
+use super::job::Job;
 use super::key::{Key, Recipe};
 use super::message::Message;
 use super::output::Output;
 use super::part::Part;
-use super::runner::Runner;
 use super::seed::{Seeding, Seeds};
 use super::store::Store;
 use super::{contents, follower};
@@ -20,7 +20,8 @@ use crate::history::{CacheResult, End};
 use crate::log::ledger::Topic;
 use crate::log::say;
 use crate::policy::operation::Stage;
-use crate::pool::{Admission, Pack, Peer, Progress, Verdict};
+use crate::pool::{Admission, Peer, Progress, Verdict};
+use crate::runner::Stop;
 use crate::sys::fd::{self, PollFd};
 use crate::sys::process::{children_cpu, children_peak_memory, family_cpu};
 
@@ -89,24 +90,14 @@ impl<'a> Builder<'a> {
         part: &mut Part,
         mut reader: PipeWriter,
     ) -> Result<()> {
-        let Recipe { pack_objects, request, .. } = *self.recipe;
         let mut queued = Queued { reader: &reader, flight, is_quiet: self.is_quiet };
-        let verdict = match self.seeds {
-            // A trial would measure a pack from scratch, which is not what is about to be built.
-            Some(seeds) if seeds.exist() => admission.enter(Stage::BuildCached, &mut queued),
-            _ => Pack { pack_objects, request }.enter_after_measuring(
-                admission,
-                Stage::BuildCached,
-                &mut queued,
-            ),
-        };
+        let verdict = admission.enter(Stage::BuildCached, &mut queued);
         drop(queued);
         let _ = reader.write_all(&Message::Waited(admission.take_wait()).encode());
         let message = match verdict {
             Verdict::Go => match Flight::elect(&self.store.folder, &self.key.name, &part.name)? {
                 Role::Leader(lead) if self.store.find(self.key).is_none() => {
-                    return self
-                        .build(&mut Runner::new(admission, reader, lead, self.store.settings.max_age), part);
+                    return self.build(&mut Job::new(admission, reader, lead, self.is_quiet), part);
                 }
                 _ => Message::Overtaken,
             },
@@ -117,29 +108,29 @@ impl<'a> Builder<'a> {
         Ok(())
     }
 
-    fn build(self, runner: &mut Runner, part: &mut Part) -> Result<()> {
+    fn build(self, job: &mut Job, part: &mut Part) -> Result<()> {
         let packs = PackStamp::now();
-        runner.admission.spent.cache = Some(CacheResult::Miss);
+        job.admission.spent.cache = Some(CacheResult::Miss);
         let is_noted = self.note_paths().is_ok();
         let seeding = match self.seeds {
-            Some(seeds) if is_noted => self.build_from_a_seed(seeds, runner, part),
+            Some(seeds) if is_noted => self.build_from_a_seed(seeds, job, part),
             _ => None,
         };
-        if seeding.is_none() && !self.build_from_scratch(runner, part)? {
+        if seeding.is_none() && !self.build_from_scratch(job, part)? {
             return Ok(());
         }
-        runner.admission.note_end(End::Done);
-        let is_worth_keeping = self.is_worth_keeping || seeding.is_some() || runner.has_lost_its_client();
+        job.admission.note_end(End::Done);
+        let is_worth_keeping = self.is_worth_keeping || seeding.is_some() || job.has_lost_its_client();
         // A tag that changes during the build may or may not be in the pack, which is then not kept.
         if is_worth_keeping && self.recipe.key().as_ref() == Some(self.key) {
             part.publish(packs);
         }
         // `upload-pack` waits to see stderr closed. What follows delays no client.
         fd::let_go(&[fd::STDERR]);
-        runner.serve();
+        job.serve();
         if let Some(seeding) = seeding {
-            runner.start_afresh();
-            seeding.finish(runner, part)?;
+            job.start_afresh();
+            seeding.finish(job, part)?;
         }
         Ok(self.store.bounds().sweep_if_due()?)
     }
@@ -155,34 +146,27 @@ impl<'a> Builder<'a> {
     }
 
     /// Nothing is sent until the pack is whole, so git can still build it whatever goes wrong here.
-    fn build_from_a_seed(
-        self,
-        seeds: Seeds<'a>,
-        runner: &mut Runner,
-        part: &mut Part,
-    ) -> Option<Seeding<'a>> {
-        let mut wait = |runner: &mut Runner, flight: &Flight, leader: &Leader| {
-            follower::follow(flight, leader, runner.admission, &mut Listener { is_quiet: self.is_quiet });
-            let waited = runner.admission.take_wait();
-            runner.tell(&Message::Waited(waited));
-            runner.start_afresh();
+    fn build_from_a_seed(self, seeds: Seeds<'a>, job: &mut Job, part: &mut Part) -> Option<Seeding<'a>> {
+        let mut wait = |job: &mut Job, flight: &Flight, leader: &Leader| {
+            follower::follow(flight, leader, job.admission, &mut Listener { is_quiet: self.is_quiet });
+            let waited = job.admission.take_wait();
+            job.tell(&Message::Waited(waited));
+            job.start_afresh();
         };
-        let built = Seeding::new(seeds, self.recipe, runner).and_then(|mut seeding| {
-            Ok(seeding.build(runner, part, &mut wait)?.map(|result| (seeding, result)))
-        });
+        let built = Seeding::new(seeds, self.recipe, job)
+            .and_then(|mut seeding| Ok(seeding.build(job, part, &mut wait)?.map(|result| (seeding, result))));
         seeds.note_help(matches!(built, Ok(Some((_, CacheResult::Seeded)))));
         match built {
             Ok(Some((seeding, result))) => {
-                runner.admission.spent.cache = Some(result);
+                job.admission.spent.cache = Some(result);
                 if result == CacheResult::Seeded {
-                    runner.tell(&Message::Seeded);
+                    job.tell(&Message::Seeded);
                 }
-                runner.tell(&Message::Grown);
+                job.tell(&Message::Grown);
                 return Some(seeding);
             }
-            Err(error) if !runner.is_given_up() => {
-                runner
-                    .admission
+            Err(error) if !job.is_given_up() => {
+                job.admission
                     .setup
                     .log()
                     .fault(Topic::Cache, &format!("a pack is built without a seed: {error:#}"));
@@ -193,23 +177,28 @@ impl<'a> Builder<'a> {
     }
 
     /// Returns whether the part has a whole pack.
-    fn build_from_scratch(self, runner: &mut Runner, part: &mut Part) -> Result<bool> {
-        if runner.is_given_up() {
+    fn build_from_scratch(self, job: &mut Job, part: &mut Part) -> Result<bool> {
+        if job.is_given_up() {
             return Ok(false);
         }
         part.clear()?;
-        runner.start_afresh();
+        job.start_afresh();
         let cpu_before = children_cpu();
-        let mut output = Output { runner, part, spilled: None };
-        let is_whole = output.run(self.recipe)?;
+        let mut output = Output { job, part, spilled: None };
+        let (is_whole, failure) = match output.run(self.recipe).map_err(anyhow::Error::downcast) {
+            Ok(is_whole) => (is_whole, Message::Failed),
+            Err(Ok(Stop::Ceiling(line))) => (false, Message::Refused(line)),
+            Err(Ok(_)) => return Ok(false),
+            Err(Err(error)) => return Err(error),
+        };
         if let Some(cause) = output.spilled {
             if is_whole {
-                runner.admission.note_end(End::Done);
+                job.admission.note_end(End::Done);
             }
             return Err(cause);
         }
         if !is_whole {
-            runner.tell(&runner.supervisor.breach.clone().map_or(Message::Failed, Message::Refused));
+            job.tell(&failure);
         } else if let Some(seeds) = self.seeds {
             seeds.note_cost(children_cpu() - cpu_before);
         }

@@ -19,14 +19,12 @@ use super::seed::Seeds;
 use super::store::Store;
 use super::tally::{Counter, Tally};
 use crate::git::pack_request::PackRequest;
-use crate::git::supervisor::Supervisor;
-use crate::git::trial::Trial;
 use crate::history::{CacheResult, End, RecordKind};
 use crate::log::ledger::Topic;
 use crate::log::say;
-use crate::policy::level::SMALL_CPU;
 use crate::policy::operation::Stage;
 use crate::pool::{Admission, Peer, Progress, Verdict};
+use crate::runner::Stop;
 use crate::sys::fd::{self, PollFd, STDIN, STDOUT};
 use crate::sys::process::{Launch, children_cpu, fork_session};
 use crate::sys::signal::keep_children;
@@ -66,22 +64,12 @@ pub enum Ending {
     Abort(String),
 }
 
-impl Ending {
-    /// Sends a pack that has passed its trial.
-    pub fn of_trial(mut trial: Trial, admission: &mut Admission) -> Self {
-        let (status, bytes) = trial.send();
-        admission.spent.bytes = Some(bytes);
-        Self::of_breach(&trial.supervisor, admission).unwrap_or(Self::Exit(status))
-    }
-
-    /// `None` unless the pack was ended at a ceiling.
-    pub fn of_breach(supervisor: &Supervisor, admission: &mut Admission) -> Option<Self> {
-        if supervisor.was_spared {
-            admission.note_would_end();
+impl From<Stop> for Ending {
+    fn from(stop: Stop) -> Self {
+        match stop {
+            Stop::Abandoned => Verdict::Left.into(),
+            Stop::Refused(line) | Stop::Ceiling(line) => Self::Abort(line),
         }
-        let breach = supervisor.breach.clone()?;
-        admission.note_end(End::Ceiling);
-        Some(Self::Abort(breach))
     }
 }
 
@@ -279,11 +267,13 @@ impl Fetch<'_, '_> {
 
     /// Building a pack again mostly gives the same bytes, so the fetch can go on where it was.
     fn resume(&mut self, sent: Sent) -> Ending {
-        self.admission.outgrow(SMALL_CPU);
-        match self.admission.enter(Stage::BuildPack, &mut self.fetcher).into() {
-            Ending::Build if sent.resume(self.launch, self.request).is_ok() => Ending::Exit(0),
-            Ending::Build => Ending::Abort(PACK_IS_LOST.into()),
-            other => other,
+        let verdict = self.admission.enter(Stage::BuildPack, &mut self.fetcher);
+        if !matches!(verdict, Verdict::Go) {
+            return verdict.into();
+        }
+        match sent.resume(self.launch, self.request, &mut self.admission.on_behalf_of(&mut self.fetcher)) {
+            Ok(()) => Ending::Exit(0),
+            Err(error) => error.downcast::<Stop>().map_or(Ending::Abort(PACK_IS_LOST.into()), Ending::from),
         }
     }
 }

@@ -5,13 +5,14 @@ use std::time::Duration;
 
 use super::flight::{Flight, Leader};
 use crate::host::activity::ActivityReader;
+use crate::host::process::holds_a_child;
 use crate::policy::operation::Stage;
 use crate::pool::{Admission, Peer, Progress, Verdict};
 use crate::sys::clock::Moment;
 use crate::sys::fd::PollFd;
 
 /// Waiting saves only work. So a leader that has slept for nine tenths of the time since it began, or since the last look,
-/// is not worth waiting for. Looks are this far apart.
+/// is not worth waiting for, unless it is waiting its turn. Looks are this far apart.
 const PATIENCE: Duration = Duration::from_millis(300);
 
 pub enum Followed {
@@ -69,7 +70,9 @@ impl Peer for Follower<'_> {
         let has_worked = u128::from(self.cpu_ms.abs_diff(before_ms)) >= elapsed.as_millis() / 10;
         if !self.flight.is_led() {
             self.outcome = Some(Followed::ToItsEnd);
-        } else if seen.is_some_and(|seen| !has_worked && !seen.is_runnable && !reader.waits_for_a_disk) {
+        } else if seen.is_some_and(|seen| !has_worked && !seen.is_runnable && !reader.waits_for_a_disk)
+            && !holds_a_child(self.leader)
+        {
             self.flight.close();
             self.outcome = Some(Followed::UntilItHung);
         }

@@ -2,17 +2,18 @@
 //! more, straight to the fetch that started it.
 
 use std::io::Read;
-use std::process::{Child, Stdio};
+use std::process::Stdio;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 
 use super::frames::{self, MOST_DATA};
+use super::job::Job;
 use super::key::Recipe;
 use super::message::Message;
 use super::part::Part;
-use super::runner::Runner;
 use crate::git::trailer::TrailerCheck;
+use crate::runner::Work;
 use crate::sys::fd;
 
 /// Git writes 8 KiB at a time. Gathering for this long wakes the reader far less often.
@@ -21,36 +22,31 @@ const GATHER: Duration = Duration::from_millis(20);
 const NAP: Duration = Duration::from_micros(400);
 
 pub struct Output<'o, 'a, 'b, 'p> {
-    pub runner: &'o mut Runner<'a, 'b>,
+    pub job: &'o mut Job<'a, 'b>,
     pub part: &'o mut Part<'p>,
     /// Why the rest of the pack goes straight to the reader.
     pub spilled: Option<anyhow::Error>,
 }
 
 impl Output<'_, '_, '_, '_> {
-    /// Returns whether a whole pack came out.
+    /// Returns whether a whole pack came out. The error is a [`crate::runner::Stop`] if git has had to be ended.
     pub fn run(&mut self, recipe: &Recipe) -> Result<bool> {
         let mut command = recipe.launch.child();
         command.stdin(recipe.request.as_input()?).stdout(Stdio::piped()).stderr(Stdio::piped());
-        let mut child = self.runner.supervisor.spawn(&mut command)?;
+        let mut work = self.job.start(&mut command)?;
         // Git itself fails if its pack is not whole, but a hook need not.
         let mut trailer = recipe.has_hook().then(|| TrailerCheck::new(recipe.request.shape.hash));
-        let pumped = self.pump(&mut child, &mut trailer);
-        if pumped.is_err() {
-            let _ = child.kill();
-        }
-        let status = child.wait()?;
-        let is_whole = pumped? && status.success() && trailer.is_none_or(TrailerCheck::is_right);
+        self.pump(&mut work, &mut trailer)?;
+        let is_whole = self.job.finish(work)? == 0 && trailer.is_none_or(TrailerCheck::is_right);
         if is_whole {
             self.emit(&[]);
         }
         Ok(is_whole)
     }
 
-    /// Returns false if `child` has had to be ended.
-    fn pump(&mut self, child: &mut Child, trailer: &mut Option<TrailerCheck>) -> Result<bool> {
-        let mut pack = child.stdout.take().context("no pipe")?;
-        let mut stderr = child.stderr.take();
+    fn pump(&mut self, work: &mut Work, trailer: &mut Option<TrailerCheck>) -> Result<()> {
+        let mut pack = work.process.stdout.take().context("no pipe")?;
+        let mut stderr = work.process.stderr.take();
         frames::widen(&pack);
         let mut buffer = vec![0; MOST_DATA];
         let mut filled = 0;
@@ -59,10 +55,7 @@ impl Output<'_, '_, '_, '_> {
         while is_open || stderr.is_some() {
             let fds = [is_open.then(|| fd::for_input(&pack)), stderr.as_ref().map(fd::for_input)];
             let timeout = if filled > 0 { GATHER } else { Duration::MAX };
-            let Some(events) = self.runner.wait(child.id(), fds.into_iter().flatten().collect(), timeout)
-            else {
-                return Ok(false);
-            };
+            let events = self.job.wait_for(work, fds.into_iter().flatten().collect(), timeout)?;
             if let Some(pipe) = &mut stderr
                 && events[usize::from(is_open)]
             {
@@ -89,25 +82,25 @@ impl Output<'_, '_, '_, '_> {
                 flushed = Instant::now();
             }
         }
-        Ok(true)
+        Ok(())
     }
 
     fn emit(&mut self, data: &[u8]) {
         let frame = self.part.frame(data);
         if self.spilled.is_none() {
             match self.part.store(&frame) {
-                Ok(()) => return self.runner.tell(&Message::Grown),
+                Ok(()) => return self.job.tell(&Message::Grown),
                 Err(cause) => self.spill(cause),
             }
         }
-        self.runner.send(&frame);
+        self.job.send(&frame);
     }
 
     /// Followers have sent nothing yet, so they can build their own packs, each at its own client's pace.
     fn spill(&mut self, cause: anyhow::Error) {
         self.part.give_up();
-        self.runner.lead = None;
+        self.job.audience.lead = None;
         self.spilled = Some(cause);
-        self.runner.send(&Message::Spilling.encode());
+        self.job.send(&Message::Spilling.encode());
     }
 }

@@ -1,11 +1,11 @@
 //! Sending a pack on from an entry: a complete one, or one that this fetch's own builder is writing.
 
 use std::fs::File;
-use std::io::{self, BufRead, BufReader, PipeReader, Read, Write};
+use std::io::{self, BufRead, BufReader, PipeReader, Write};
 use std::ops::Range;
 use std::os::fd::BorrowedFd;
 use std::os::unix::fs::FileExt;
-use std::process::Stdio;
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
@@ -21,6 +21,7 @@ use crate::git::outlet::Outlet;
 use crate::git::pack_request::PackRequest;
 use crate::history::CacheResult;
 use crate::history::notes::Notes;
+use crate::runner::{Runner, Scheduler};
 use crate::sys::fd::{self, PollFd};
 use crate::sys::folder::Folder;
 use crate::sys::process::{Launch, send};
@@ -237,18 +238,27 @@ impl<'a> PackReader<'a> {
 
 impl Sent {
     /// Builds the pack anew and, if it starts with the bytes that were sent, sends the rest.
-    pub fn resume(mut self, launch: &Launch, request: &PackRequest) -> Result<()> {
-        let mut child = launch.child().stdin(request.as_input()?).stdout(Stdio::piped()).spawn()?;
-        let mut pack = child.stdout.take().context("no pipe")?;
-        let mut start = (&mut pack).take(self.bytes);
-        let mut checksum = self.salt;
-        let mut buffer = vec![0; MOST_DATA];
-        while let length @ 1.. = start.read(&mut buffer)? {
-            checksum = extend_checksum(checksum, &buffer[..length]);
-        }
-        ensure!(start.limit() == 0 && checksum == self.checksum, "the pack came out differently");
-        io::copy(&mut pack, &mut self.outlet)?;
-        ensure!(child.wait()?.success(), "pack-objects failed");
+    pub fn resume(
+        mut self,
+        launch: &Launch,
+        request: &PackRequest,
+        scheduler: &mut dyn Scheduler,
+    ) -> Result<()> {
+        let (mut left, mut checksum) = (self.bytes, self.salt);
+        let mut command = launch.child();
+        let status = Runner::default().read(
+            command.stdin(request.as_input()?),
+            (MOST_DATA, Duration::MAX),
+            scheduler,
+            |_, bytes| {
+                let (sent, new) = bytes.split_at(left.min(bytes.len() as u64) as usize);
+                checksum = extend_checksum(checksum, sent);
+                left -= sent.len() as u64;
+                ensure!(left > 0 || checksum == self.checksum, "the pack came out differently");
+                Ok(self.outlet.write_all(new)?)
+            },
+        )?;
+        ensure!(status == 0 && left == 0, "pack-objects failed");
         Ok(())
     }
 }

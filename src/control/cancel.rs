@@ -98,12 +98,6 @@ pub fn cancel(
             else {
                 continue;
             };
-            // A builder goes on for others who wait for its pack. The note tells it not to go on for nobody.
-            for entry in seats.iter().map(|&seat| transaction.seats[seat]) {
-                if entry.stage == Stage::BuildCached {
-                    transaction.note(entry.id, |notes| notes.note_end(End::Cancelled));
-                }
-            }
             let has_lost_its_client = first.stage == Stage::BuildCached
                 && transaction
                     .tickets

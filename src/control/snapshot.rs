@@ -372,7 +372,7 @@ fn pool_view(
     let shared = &header.shared;
     let mut pool_state = shared.pools[pool];
     let counters = pool_state.counters;
-    let is_lent = |entry: &Entry| entry.is(Flags::LENT) && !buckets.level(shared, entry).is_heavy();
+    let is_lent = |entry: &Entry| buckets.is_lent(shared, entry);
     let (mut holders, mut waiters) = (Vec::new(), Vec::new());
     for (entry, work) in work {
         let cost = if plan.rules.by_use.is_none() {

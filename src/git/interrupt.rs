@@ -22,7 +22,7 @@ use crate::sys::fd;
 /// How long a process may take to pass a line on, to stop or to end.
 const PATIENCE: Duration = Duration::from_secs(2);
 /// Git sets this for a push's children until it has accepted the objects, which is before it touches any ref.
-const QUARANTINE: &str = "GIT_QUARANTINE_PATH";
+pub const QUARANTINE: &str = "GIT_QUARANTINE_PATH";
 /// Git sets this for the `pre-receive` and `post-receive` hooks alone.
 const PUSH_OPTIONS: &str = "GIT_PUSH_OPTION_COUNT";
 
@@ -117,6 +117,14 @@ pub fn own_fetch(upload_pack: &Pinned, connection: Option<OwnedFd>, line: &str) 
         _ => tell(fd::STDERR.try_clone_to_owned().ok().map(File::from), line),
     }
     end_fetch(upload_pack, &[], connection.or_else(|| upload_pack.pipe(1).map(OwnedFd::from)), line);
+}
+
+/// For a step of a push that is in quarantine. `receive-pack` removes what it has received.
+pub fn own_push(receive_pack: &Pinned, line: Option<String>) {
+    if let Some(line) = line {
+        tell(fd::STDERR.try_clone_to_owned().ok().map(File::from), &line);
+    }
+    end(receive_pack, Signal::SIGTERM, &[]);
 }
 
 /// Ends `child` and all that it has started. The child must not have been waited for yet.

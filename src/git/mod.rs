@@ -12,6 +12,4 @@ pub mod pack_request;
 pub mod pkt_line;
 pub mod repository;
 pub mod ssh_command;
-pub mod supervisor;
 pub mod trailer;
-pub mod trial;

@@ -133,6 +133,11 @@ pub fn object_store() -> Option<PathBuf> {
     Some(fs::canonicalize(object_folders().pop()?).ok()?.parent()?.to_owned())
 }
 
+/// The sizes of the packs that `repo` has of its own.
+pub fn pack_sizes(repo: &Path) -> impl Iterator<Item = u64> + use<> {
+    packs_in(&repo.join("objects")).map(|(_, status)| status.len())
+}
+
 /// The name of the largest pack in the [`object_store`]. A full repack changes it, and a push seldom does.
 pub fn largest_pack() -> Option<String> {
     let (path, _) = packs_in(&object_folders().pop()?).max_by_key(|(_, status)| status.len())?;

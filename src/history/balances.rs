@@ -2,7 +2,8 @@
 //! that has a budget.
 //!
 //! Clients that are known only by an address have half of the file, so that no number of them can push a named client
-//! out. In each half, the smallest debt makes way for a new balance. A balance that is used up never makes way.
+//! out. In each half, the smallest debt makes way for a new balance. A balance that is used up never makes way: clients that
+//! find no place share one balance.
 
 use std::fs::File;
 use std::io;
@@ -23,6 +24,8 @@ use crate::text::{fingerprint, padded, unpadded};
 const NAME: &str = "budgets.v1";
 const SETS: u64 = 1024;
 const WAYS: usize = 8;
+/// How long after a partial clone its client may fetch the files for its checkout, whatever its balance.
+const GRACE: Duration = Duration::from_secs(60);
 /// The lock is held for microseconds, unless its holder has been stopped.
 const LOCK_PATIENCE: Duration = Duration::from_millis(100);
 
@@ -65,6 +68,21 @@ impl Payer {
         Self { class: class.into(), client, is_anonymous: is_own && requester.is_anonymous }
     }
 
+    /// Never 0.
+    pub fn short_key(&self) -> u32 {
+        (self.key() as u32).max(1)
+    }
+
+    /// For the clients of its class that have found no place.
+    fn shared(&self) -> Self {
+        Self { class: self.class.clone(), client: "(others)".into(), is_anonymous: false }
+    }
+
+    /// A grace is stored as a balance of no class, which lasts until it is full.
+    fn for_grace(&self) -> Self {
+        Self { class: String::new(), ..self.clone() }
+    }
+
     fn key(&self) -> u64 {
         // An operation is charged by the name in its label, which has only the end of a long one.
         let client: [u8; 96] = padded(self.client.as_bytes());
@@ -100,36 +118,52 @@ impl Balances {
         Ok(set)
     }
 
-    pub fn get(&self, payer: &Payer) -> io::Result<Balance> {
-        let found = self.read_set(payer)?.into_iter().find(|stored| stored.key == payer.key());
-        Ok(found.map_or(Balance::zeroed(), |stored| stored.balance))
+    /// Where the balance of `payer` is or can be put, and what it is; `None` if there is no place for it.
+    fn find(&self, payer: &Payer, now: Moment) -> io::Result<Option<(u64, StoredBalance)>> {
+        let key = payer.key();
+        let set = self.read_set(payer)?.into_iter().enumerate();
+        let places = set.filter(|(_, stored)| stored.key == key || stored.used_up_until <= now);
+        Ok(places.min_by_key(|(_, stored)| (stored.key != key, stored.full_at)).map(|(way, stored)| {
+            let (class, client) = (padded(payer.class.as_bytes()), padded(payer.client.as_bytes()));
+            let own = if stored.key == key {
+                stored
+            } else {
+                StoredBalance { key, class, client, ..Zeroable::zeroed() }
+            };
+            (payer.offset() + (way * size_of::<StoredBalance>()) as u64, own)
+        }))
     }
 
-    pub fn charge(&self, payer: &Payer, budget: &Budget, amounts: Amounts, now: Moment) -> io::Result<()> {
-        let set = self.read_set(payer)?;
-        let key = payer.key();
-        let candidates =
-            set.iter().enumerate().filter(|(_, stored)| stored.key == key || stored.used_up_until <= now);
-        let Some((way, old)) = candidates.min_by_key(|(_, stored)| (stored.key != key, stored.full_at))
-        else {
-            return Ok(());
+    pub fn get(&self, payer: &Payer, now: Moment) -> io::Result<Balance> {
+        let found = match self.find(payer, now)? {
+            None => self.find(&payer.shared(), now)?,
+            own => own,
         };
-        let mut balance = if old.key == key { old.balance } else { Balance::zeroed() };
-        budget.charge(&mut balance, amounts, now);
-        let stored = StoredBalance {
-            key,
-            balance,
-            full_at: now.after(budget.time_to_fill(&balance, now)),
-            used_up_until: budget
-                .overdraft(&balance, true, now)
-                .map_or(Moment::NEVER, |overdraft| now.after(overdraft.wait)),
-            class: padded(payer.class.as_bytes()),
-            client: padded(payer.client.as_bytes()),
-        };
-        self.0.write_all_at(
-            bytemuck::bytes_of(&stored),
-            payer.offset() + (way * size_of::<StoredBalance>()) as u64,
-        )
+        Ok(found.map_or(Balance::zeroed(), |(_, stored)| stored.balance))
+    }
+
+    /// Returns whether `payer` has a balance of its own.
+    pub fn charge(&self, payer: &Payer, budget: &Budget, amounts: Amounts, now: Moment) -> io::Result<bool> {
+        let own = self.find(payer, now)?;
+        let found = if own.is_some() { own } else { self.find(&payer.shared(), now)? };
+        if let Some((offset, mut stored)) = found {
+            budget.charge(&mut stored.balance, amounts, now);
+            stored.full_at = now.after(budget.time_to_fill(&stored.balance, now));
+            let overdraft = budget.overdraft(&stored.balance, true, now);
+            stored.used_up_until = overdraft.map_or(Moment::NEVER, |overdraft| now.after(overdraft.wait));
+            self.0.write_all_at(bytemuck::bytes_of(&stored), offset)?;
+        }
+        Ok(own.is_some())
+    }
+
+    pub fn give_grace(&self, payer: &Payer, now: Moment) -> io::Result<()> {
+        let Some((offset, stored)) = self.find(&payer.for_grace(), now)? else { return Ok(()) };
+        self.0
+            .write_all_at(bytemuck::bytes_of(&StoredBalance { full_at: now.after(GRACE), ..stored }), offset)
+    }
+
+    pub fn has_grace(&self, payer: &Payer, now: Moment) -> io::Result<bool> {
+        Ok(self.find(&payer.for_grace(), now)?.is_some_and(|(_, stored)| stored.full_at > now))
     }
 
     fn read_file(file: &File) -> Vec<StoredBalance> {
@@ -142,7 +176,7 @@ impl Balances {
     pub fn read_all(folder: &Folder, now: Moment) -> Vec<StoredBalance> {
         let mut balances =
             folder.file(NAME, OFlag::O_RDONLY).map(|file| Self::read_file(&file)).unwrap_or_default();
-        balances.retain(|stored| stored.full_at > now);
+        balances.retain(|stored| stored.full_at > now && stored.class[0] != 0);
         balances
     }
 
@@ -189,8 +223,12 @@ mod tests {
             let clones = if number % 2 == 0 { 1.0 } else { 9.0 };
             balances.charge(&payer(&number.to_string(), true), &budget, [0.0, clones, 0.0], now).unwrap();
         }
-        let left = known.map(|(payer, _)| budget.left(&balances.get(&payer).unwrap(), now).next().unwrap().1);
+        let left =
+            known.map(|(payer, _)| budget.left(&balances.get(&payer, now).unwrap(), now).next().unwrap().1);
         assert_eq!(left, [4.0, 0.0]);
+        let newcomer = payer("192.0.2.2", true);
+        assert!(!balances.charge(&newcomer, &budget, [0.0, 5.0, 0.0], now).unwrap(), "it has no place");
+        assert!(budget.overdraft(&balances.get(&newcomer, now).unwrap(), true, now).is_some());
         assert!(folder.stat(NAME).unwrap().st_size < 4 << 20);
     }
 }

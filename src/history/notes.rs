@@ -87,6 +87,12 @@ impl Notes {
         self.waited_micros += time.as_micros() as u64;
     }
 
+    /// Takes in that its processes have used at least `cpu`, our own included.
+    pub fn note_cpu(&mut self, cpu: Duration) {
+        self.cpu_micros =
+            self.cpu_micros.max((cpu.as_micros() as u64).saturating_sub(self.overhead_micros.into()));
+    }
+
     /// `load` is the share of the CPUs in use.
     pub fn note_hold_up(&mut self, reason: WaitReason, load: Option<f64>) {
         if self.waited_for == 0 {
@@ -108,6 +114,12 @@ impl Notes {
         if self.end == End::Unknown as u8 {
             self.end = end as u8;
         }
+    }
+
+    /// Takes in how a step of the operation has waited, and whether it was ended.
+    pub fn take_in_step(&mut self, step: &Self) {
+        let end = if self.end == End::Unknown as u8 { step.end } else { self.end };
+        self.continue_from(&Self { arrived_ms: self.arrived_ms, end, ..*step });
     }
 
     /// Takes in the notes of the operation's first stage.

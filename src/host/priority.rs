@@ -14,7 +14,7 @@ use nix::unistd::{Pid, getpgid, getpgrp, getpid, getppid, getsid, setpgid, setsi
 use super::cgroup::Cgroups;
 use super::process::{family, is_git_worker, is_ours, threads};
 use super::procfs::slurp;
-use crate::sys::scheduling::{self, raise_niceness_to, schedule_as_idle, set_time_slice};
+use crate::sys::scheduling::{self, lower_niceness_to, raise_niceness_to, schedule_as_idle, set_time_slice};
 
 /// Since Linux 6.12, a thread that wakes takes the CPU at once from one with a longer slice. Otherwise it waits that
 /// slice out, however low the other's priority is, and a small job wakes many times. The usual slice is up to 3 ms.
@@ -91,10 +91,10 @@ pub fn add_niceness(pid: u32, amount: u8) {
     }
 }
 
-/// Lowers this process, which is about to do heavy work for the operation whose first process is `root`.
-pub fn lower_self(root: u32, niceness: u8) {
+/// Lowers this process, which is about to do heavy work.
+pub fn lower_self(niceness: u8) {
     let own = std::process::id();
-    lower_worker(own, niceness, session(own) == Some(root) && *AUTOGROUPS_APPLY);
+    lower_worker(own, niceness, session(own) == Some(own) && *AUTOGROUPS_APPLY);
 }
 
 /// Only the autogroup is lowered, so the programs that this process starts inherit nothing that would outlast the session.
@@ -115,17 +115,24 @@ pub fn lower_child(child: u32, niceness: u8) {
 }
 
 /// Lowers git's processes in a holder, and renices its sessions but for those in which we stay on. Returns false if it
-/// must be tried again.
+/// must be tried again, or if they keep the greater niceness that they were `given`.
 pub fn renice_family(root: u32, given: u8, niceness: u8) -> bool {
     let family = family(root).unwrap_or_default();
     let our_sessions: Vec<u32> =
         family.iter().copied().filter(|&pid| is_ours(pid)).filter_map(session).collect();
     let is_own_group =
         |leader: &u32| *AUTOGROUPS_APPLY && family.contains(leader) && !our_sessions.contains(leader);
-    if niceness > 0 {
-        for &pid in family.iter().filter(|&&pid| is_git_worker(pid)) {
-            lower_worker(pid, niceness, session(pid).is_some_and(|leader| is_own_group(&leader)));
+    let mut is_done = true;
+    for &pid in family.iter().filter(|&&pid| is_git_worker(pid)) {
+        let has_own_group = session(pid).is_some_and(|leader| is_own_group(&leader));
+        // Within a group of its own, a process's niceness makes no difference.
+        if niceness < given && !has_own_group && scheduling::niceness(pid) == i32::from(given) {
+            is_done &= threads(pid).into_iter().all(|thread| lower_niceness_to(thread, niceness.into()));
+        }
+        if niceness > 0 {
+            lower_worker(pid, niceness, has_own_group);
         }
     }
     family.iter().filter(|leader| is_own_group(leader)).all(|&leader| renice_session(leader, given, niceness))
+        && is_done
 }

@@ -224,6 +224,11 @@ pub fn is_stopped(pid: u32) -> bool {
     stat(pid).is_some_and(|stat| matches!(stat.state, 'T' | 't'))
 }
 
+/// Whether the process is a runner that holds its child.
+pub fn holds_a_child(pid: u32) -> bool {
+    !is_stopped(pid) && children(pid).is_some_and(|children| children.into_iter().any(is_stopped))
+}
+
 pub fn is_zombie(pid: u32) -> bool {
     stat(pid).is_some_and(|stat| stat.state == 'Z')
 }
@@ -232,9 +237,26 @@ pub fn cpu_time(pid: u32) -> Option<Duration> {
     Some(stat(pid)?.cpu_time(pid))
 }
 
-/// The bytes written by this process and by the children that it has waited for.
-pub fn bytes_written() -> Option<u64> {
-    field(&slurp("/proc/self/io")?, "wchar")
+/// The bytes written by the children that this process has waited for, and by theirs. It must have started no thread.
+pub fn bytes_written_by_children() -> Option<u64> {
+    let [all, own] =
+        ["self", "thread-self"].map(|whose| field(&slurp(format!("/proc/{whose}/io"))?, "wchar"));
+    all?.checked_sub(own?)
+}
+
+/// Whether the process has a lock of the kernel's, or has a lock file open, or cannot be looked into. What it has inherited
+/// from this process does not count.
+pub fn holds_a_lock(pid: u32) -> bool {
+    let is_a_lock = |number: u32| {
+        let [theirs, ours] = [pid.to_string(), "self".into()]
+            .map(|whose| fs::read_link(format!("/proc/{whose}/fd/{number}")).ok());
+        let is_locked =
+            || slurp(format!("/proc/{pid}/fdinfo/{number}")).is_some_and(|text| text.contains("\nlock:"));
+        theirs != ours
+            && (theirs.is_some_and(|file| file.extension().is_some_and(|end| end == "lock")) || is_locked())
+    };
+    fs::read_dir(format!("/proc/{pid}/fd")).is_err() && stat(pid).is_some_and(|stat| stat.state != 'Z')
+        || numbers_in(&format!("/proc/{pid}/fd")).into_iter().any(is_a_lock)
 }
 
 pub fn bytes_read(pid: u32) -> Option<u64> {
@@ -279,8 +301,9 @@ pub fn family(root: u32) -> Option<Vec<u32>> {
 }
 
 /// What a process and its descendants have used.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Usage {
+    pub processes: usize,
     pub cpu_seconds: f64,
     /// Anonymous memory: mapped packs are page cache, and shared besides.
     pub memory_bytes: u64,
@@ -295,6 +318,7 @@ pub fn usage(root: u32) -> Option<Usage> {
     let family = family(root)?;
     let statuses = family.iter().filter_map(|pid| slurp(format!("/proc/{pid}/status")));
     Some(Usage {
+        processes: family.len(),
         cpu_seconds: family.iter().filter_map(|&pid| Some(cpu_time(pid)?.as_secs_f64())).sum(),
         memory_bytes: statuses.map(|status| anonymous_memory(&status)).sum(),
     })

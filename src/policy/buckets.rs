@@ -7,6 +7,7 @@ use strum::{FromRepr, IntoStaticStr};
 use super::class::Priority;
 use super::entry::{Entry, Flags, WHOLE};
 use super::level::{Cost, Level, SMALL_MEMORY, SMALL_MS};
+use super::memory::Memory;
 use super::operation::{Kind, Stage};
 use super::pool::Pool;
 use super::rules::{ByUse, Rules};
@@ -37,6 +38,8 @@ pub enum WaitReason {
     Turn,
     /// Another process is building the pack or the seed that the waiter wants.
     Pack,
+    /// Its client's budget is nearly used up, and other work that draws on it is under way.
+    Budget,
 }
 
 /// Pushes are counted apart from all else, so that neither can use up the other's share.
@@ -51,20 +54,21 @@ enum Bucket {
     // In each of these, a holder counts for the CPU that it wants.
     All,
     Heavy,
-    Lane(Lane),
     HeavyInLane(Lane),
+    /// Work of any pool that is neither heavy nor lowered.
+    Small,
+    /// Work that cannot be held.
+    Unchecked(Lane),
     Level(Level),
     Ahead(Level, Priority),
     ClientInLevel(u32, Level),
-    // In each of these, a holder counts as one.
+    KindInLevel(u32, Level),
+    // In each of these, a holder counts as one, and so does held work.
     Client(Lane, u32),
     Repo(Lane, u32),
     Class(Lane, u32),
+    Payer(u32),
     IdleOfClient(u32),
-    /// Holders that have much memory, or are about to.
-    Large,
-    /// The other holders that are not idle.
-    Lean(Level),
 }
 
 /// How full the buckets of one pool are.
@@ -76,7 +80,8 @@ pub struct Buckets<'a> {
     used: BTreeMap<Bucket, u32>,
     /// What is left once the holders of all pools have shown their CPU use, and grown.
     spare_cpus: f64,
-    spare_bytes: u64,
+    /// `None` if memory holds nothing back.
+    memory: Option<Memory>,
     has_a_push: bool,
 }
 
@@ -88,11 +93,16 @@ impl<'a> Buckets<'a> {
             now,
             used: BTreeMap::new(),
             spare_cpus: rules.by_use.map_or(f64::INFINITY, |terms| shared.load.spare_cpus(terms.cpu_target)),
-            spare_bytes: shared.load.available(),
+            memory: rules
+                .memory_per_ticket
+                .map(|estimate| Memory::new(pool, estimate, shared.load.available(seats), seats)),
             has_a_push: seats.holders().any(|(_, holder)| holder.kind == Kind::Push),
         };
         for holder in seats.counted() {
             buckets.add(shared, holder);
+        }
+        for held in seats.held().filter(|held| held.pool == pool) {
+            buckets.count_under_caps(held);
         }
         buckets
     }
@@ -102,8 +112,7 @@ impl<'a> Buckets<'a> {
     }
 
     pub fn cost<'s>(&self, shared: &'s Shared, entry: &Entry) -> Option<&'s Cost> {
-        let is_judged = !entry.is(Flags::UNPREDICTABLE) || entry.own_size_ms() >= SMALL_MS;
-        if is_judged { shared.costs.get(entry.cost_key, self.now) } else { None }
+        shared.costs.get(entry.cost_key, self.now)
     }
 
     /// The CPU time that it is expected to need. Where every ticket counts alike, so does every size.
@@ -118,50 +127,73 @@ impl<'a> Buckets<'a> {
         Level::of(self.size_ms(shared, entry))
     }
 
-    fn expected_memory(&self, shared: &Shared, entry: &Entry, level: Level) -> u64 {
-        match self.rules.memory_per_ticket {
-            None => 0,
-            Some(_) if !level.is_heavy() || entry.is(Flags::LEAN) => SMALL_MEMORY,
-            Some(estimate) => self.cost(shared, entry).map_or(estimate, |cost| cost.memory(estimate)),
+    /// Whether it is expected to need much memory.
+    pub fn is_large(&self, shared: &Shared, entry: &Entry) -> bool {
+        let need = |memory: &Memory| memory.need(entry, self.level(shared, entry), self.cost(shared, entry));
+        self.memory.as_ref().is_some_and(|memory| need(memory) > SMALL_MEMORY)
+    }
+
+    /// The memory that it may have if it goes on now; `None` if it must wait for memory.
+    pub fn allowance(&self, shared: &Shared, entry: &Entry) -> Option<u64> {
+        let Some(memory) = &self.memory else { return Some(u64::MAX) };
+        memory.allowance(entry, self.level(shared, entry), self.cost(shared, entry))
+    }
+
+    /// Counts a waiter that has just been granted a ticket.
+    pub fn admit(&mut self, shared: &Shared, entry: &Entry) {
+        self.count_use(shared, entry);
+        if !entry.has_begun() {
+            self.count_under_caps(entry);
         }
     }
 
-    /// Whether it is expected to need much memory.
-    pub fn is_large(&self, shared: &Shared, entry: &Entry) -> bool {
-        self.expected_memory(shared, entry, self.level(shared, entry)) > SMALL_MEMORY
+    fn add(&mut self, shared: &Shared, holder: &Entry) {
+        self.count_use(shared, holder);
+        if holder.pool == self.pool && !holder.is_dormant() {
+            self.count_under_caps(holder);
+        }
     }
 
-    pub fn add(&mut self, shared: &Shared, holder: &Entry) {
-        let level = self.level(shared, holder);
-        let is_idle = holder.is_idle();
-        let expected = if is_idle { 0 } else { self.expected_memory(shared, holder, level) };
-        self.spare_bytes = self.spare_bytes.saturating_sub(expected.saturating_sub(holder.memory()));
-        if !is_idle {
+    fn count_under_caps(&mut self, entry: &Entry) {
+        let lane = self.lane(entry);
+        let repo = entry.repo.map_or(0, u32::from);
+        let caps = [
+            Bucket::Client(lane, entry.client),
+            Bucket::Repo(lane, repo),
+            Bucket::Class(lane, entry.class.key),
+        ];
+        for bucket in caps.into_iter().chain([Bucket::Payer(entry.payer)]) {
+            *self.used.entry(bucket).or_default() += u32::from(WHOLE);
+        }
+    }
+
+    fn count_use(&mut self, shared: &Shared, holder: &Entry) {
+        let (level, cost) = (self.level(shared, holder), self.cost(shared, holder));
+        if let Some(memory) = &mut self.memory {
+            memory.add(holder, level, cost);
+        }
+        if !holder.is_idle() {
             self.spare_cpus -= shared.load.unseen(holder) * f64::from(holder.demand) / f64::from(WHOLE);
+        }
+        if !level.is_heavy() && holder.niceness == 0 {
+            *self.used.entry(Bucket::Small).or_default() += u32::from(holder.demand);
         }
         if holder.pool != self.pool {
             return;
         }
         let lane = self.lane(holder);
         let demand = u32::from(holder.demand);
-        let one = u32::from(WHOLE);
-        let is_heavy = level.is_heavy();
-        let is_large = expected.max(holder.memory()) > SMALL_MEMORY;
-        let is_capped = !holder.is_dormant();
+        let (is_ahead, is_holdable) = (holder.is(Flags::AHEAD), holder.is(Flags::HOLDABLE));
         let shares = [
             (Bucket::All, demand, true),
-            (Bucket::Heavy, demand, is_heavy),
-            (Bucket::Lane(lane), demand, true),
-            (Bucket::HeavyInLane(lane), demand, is_heavy),
-            (Bucket::Level(level), demand, !holder.is(Flags::AHEAD)),
-            (Bucket::Ahead(level, holder.class.priority), demand, holder.is(Flags::AHEAD)),
+            (Bucket::Heavy, demand, level.is_heavy()),
+            (Bucket::HeavyInLane(lane), demand, level.is_heavy()),
+            (Bucket::Unchecked(lane), demand, !is_holdable),
+            (Bucket::Level(level), demand, !is_ahead && (level > Level::LOWEST || !is_holdable)),
+            (Bucket::Ahead(level, holder.class.priority), demand, is_ahead),
             (Bucket::ClientInLevel(holder.client, level), demand, true),
-            (Bucket::Client(lane, holder.client), one, is_capped),
-            (Bucket::Repo(lane, holder.repo.map_or(0, u32::from)), one, is_capped),
-            (Bucket::Class(lane, holder.class.key), one, is_capped),
-            (Bucket::IdleOfClient(holder.client), one, is_idle),
-            (Bucket::Large, one, is_large),
-            (Bucket::Lean(level), one, !is_large && !is_idle),
+            (Bucket::KindInLevel(holder.cost_key, level), demand, holder.cost_key != 0),
+            (Bucket::IdleOfClient(holder.client), u32::from(WHOLE), holder.is_idle()),
         ];
         for (bucket, share, applies) in shares {
             if applies && share > 0 {
@@ -184,12 +216,20 @@ impl<'a> Buckets<'a> {
         self.count(if self.rules.by_use.is_some() { Bucket::Heavy } else { Bucket::All })
     }
 
-    /// Whether its holders want as many CPUs as one level may have, or would leave no memory if all proved large.
-    pub fn is_contended(&self) -> bool {
-        let busy = u64::from(self.count(Bucket::All));
-        self.is_full(Bucket::All, self.rules.by_use.map(|terms| terms.level_room))
-            || busy > 0
-                && self.rules.memory_per_ticket.is_some_and(|each| self.spare_bytes / (busy + 1) < each)
+    /// Whether `entry` is small work that runs beside enough heavy work to fill the CPUs.
+    pub fn is_lent(&self, shared: &Shared, entry: &Entry) -> bool {
+        self.pool == Pool::Hosting
+            && !self.level(shared, entry).is_heavy()
+            && self.is_full(Bucket::Heavy, self.rules.by_use.map(|terms| terms.level_room))
+    }
+
+    /// Whether the payer of `entry`, which has been granted a ticket, now has more than its ration.
+    pub fn is_over_its_ration(&self, entry: &Entry) -> bool {
+        self.count(Bucket::Payer(entry.payer)) > entry.ration.into()
+    }
+
+    pub fn small_work_is_rare(&self) -> bool {
+        self.rules.by_use.is_none_or(|terms| self.count(Bucket::Small) <= terms.level_room.saturating_mul(2))
     }
 
     /// Whether the CPUs are full, and `level` has over twice its room. Work that was let in asleep can wake up all at once.
@@ -228,17 +268,25 @@ impl<'a> Buckets<'a> {
             ),
             (WaitReason::ClientCap, Bucket::Client(lane, entry.client), class_cap(entry.class.client_max)),
             (WaitReason::ClassCap, Bucket::Class(lane, entry.class.key), class_cap(entry.class.max)),
+            (
+                WaitReason::Budget,
+                Bucket::Payer(entry.payer),
+                (entry.payer != 0).then_some(entry.ration.into()),
+            ),
             match self.rules.by_use {
                 Some(_) => (WaitReason::Limit, Bucket::IdleOfClient(entry.client), Some(MOST_IDLE)),
                 None => (WaitReason::Limit, Bucket::All, Some(limit)),
             },
         ];
-        if let Some((reason, ..)) = caps.into_iter().find(|&(_, bucket, room)| self.is_full(bucket, room)) {
+        // Held work has kept its place under each cap.
+        if !entry.has_begun()
+            && let Some((reason, ..)) = caps.into_iter().find(|&(_, bucket, room)| self.is_full(bucket, room))
+        {
             return Some(reason);
         }
         let level = self.level(shared, entry);
         let for_cpu = self.rules.by_use.and_then(|terms| self.lack_of_cpu(&terms, limit, entry, level));
-        for_cpu.or_else(|| self.lack_of_memory(shared, entry))
+        for_cpu.or_else(|| self.allowance(shared, entry).is_none().then_some(WaitReason::Memory))
     }
 
     /// A push's hook may read from this server over a new connection, which looks like any stranger's. So reads
@@ -254,25 +302,11 @@ impl<'a> Buckets<'a> {
     }
 
     fn lack_of_cpu(&self, terms: &ByUse, limit: u32, entry: &Entry, level: Level) -> Option<WaitReason> {
-        let lane = self.lane(entry);
-        let is_ahead = entry.is(Flags::AHEAD);
-        let lowest_room = terms.lowest_room.unwrap_or(limit);
-        let own_bucket =
-            if is_ahead { Bucket::Ahead(level, entry.class.priority) } else { Bucket::Level(level) };
-        let reserve = if is_ahead { entry.class.priority as u32 } else { 0 };
-        if level.is_heavy() && self.count(Bucket::HeavyInLane(lane)) == 0 {
-            return None;
-        }
-        let is_over_the_maximum = if level.is_heavy() {
-            self.count(Bucket::Heavy) >= terms.heavy_room.saturating_add(reserve)
-        } else {
-            // A push that proves heavy cannot be sent back to the queue, so small work must not pile up without end.
-            !is_ahead && self.count(Bucket::Lane(lane)) >= terms.heavy_room.saturating_add(lowest_room)
-        };
-        let room = if level == Level::LOWEST { lowest_room } else { terms.level_room.min(limit) };
-        if is_over_the_maximum {
+        if level.is_heavy() && self.count(Bucket::HeavyInLane(self.lane(entry))) == 0 {
+            None
+        } else if self.is_at_the_maximum(terms, limit, entry, level) {
             Some(WaitReason::Limit)
-        } else if self.count(own_bucket) < room {
+        } else if self.level_has_room(terms, limit, entry, level) {
             None
         } else if self.count(Bucket::All) >= limit {
             Some(WaitReason::Limit)
@@ -281,13 +315,33 @@ impl<'a> Buckets<'a> {
         }
     }
 
-    /// One large operation can always run, and a lean one of each level. Otherwise a server that is short of memory would
-    /// serve nobody.
-    pub fn lack_of_memory(&self, shared: &Shared, entry: &Entry) -> Option<WaitReason> {
-        let level = self.level(shared, entry);
-        let expected = self.expected_memory(shared, entry, level);
-        let alike = self.count(if expected > SMALL_MEMORY { Bucket::Large } else { Bucket::Lean(level) });
-        (alike > 0 && self.spare_bytes < expected.saturating_sub(entry.memory()))
-            .then_some(WaitReason::Memory)
+    fn is_at_the_maximum(&self, terms: &ByUse, limit: u32, entry: &Entry, level: Level) -> bool {
+        let is_ahead = entry.is(Flags::AHEAD);
+        if level.is_heavy() {
+            let reserve = if is_ahead { entry.class.priority as u32 } else { 0 };
+            return self.count(Bucket::Heavy) >= terms.heavy_room.saturating_add(reserve);
+        }
+        // What cannot be held runs on however heavy it proves, so it must not pile up without end.
+        let most = terms.heavy_room.saturating_add(terms.lowest_room.unwrap_or(limit));
+        !is_ahead && !entry.is(Flags::HOLDABLE) && self.count(Bucket::Unchecked(self.lane(entry))) >= most
+    }
+
+    fn level_has_room(&self, terms: &ByUse, limit: u32, entry: &Entry, level: Level) -> bool {
+        let room = if level == Level::LOWEST {
+            terms.lowest_room.unwrap_or(limit)
+        } else {
+            terms.level_room.min(limit)
+        };
+        if entry.is(Flags::AHEAD) {
+            return self.count(Bucket::Ahead(level, entry.class.priority)) < room;
+        }
+        if level > Level::LOWEST {
+            return self.count(Bucket::Level(level)) < room;
+        }
+        // Work of unknown size starts at once. But of many that are alike, the first few can tell the size of the rest.
+        let few = terms.level_room.saturating_mul(2).max(4);
+        self.count(Bucket::ClientInLevel(entry.client, level)) < few
+            && self.count(Bucket::KindInLevel(entry.cost_key, level)) < few
+            && (entry.is(Flags::HOLDABLE) || self.count(Bucket::Level(level)) < room)
     }
 }

@@ -12,6 +12,11 @@ use super::level::SMALL_CPU;
 use super::seats::Seats;
 use crate::sys::clock::Moment;
 
+/// What a dear operation is taken to cost, before its cost is known.
+const DEAR_SECONDS: f64 = 5.0;
+const DEAR_BYTES: u64 = 64 << 20;
+const LEAST_RATION: u16 = 2;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, EnumCount, IntoStaticStr, VariantArray)]
 #[strum(serialize_all = "lowercase")]
 pub enum Resource {
@@ -132,21 +137,30 @@ impl Budget {
         overdrafts.max_by_key(|overdraft| overdraft.wait)
     }
 
-    /// The CPU time of other work that shares this budget with `own`, and that the balance does not show yet. Each
-    /// entry counts for what its flows have been charged.
-    pub fn in_flight(&self, seats: &Seats, own: &Entry) -> Amounts {
-        let shares_budget = |entry: &&Entry| {
-            entry.id != own.id
-                && entry.is(Flags::UNBILLED)
-                && entry.class.key == own.class.key
-                && (self.per == Per::Class || entry.client == own.client)
-                && (entry.counts() || matches!(entry.state, State::Stalled | State::Ended))
-                && !entry.flags.intersects(Flags::SETTLED | Flags::WOULD_WAIT)
-        };
-        let entries = seats.iter().map(|(_, entry)| entry).filter(shares_budget);
-        let cpu_seconds = entries.map(|entry| f64::from(entry.charged_ms) / 1e3).sum();
-        [cpu_seconds, 0.0, 0.0]
+    /// How many operations may be under way at once. Their cost is known only afterwards, so this bounds the debt.
+    /// `repository_bytes` is the most that one of them is likely to send.
+    pub fn ration(&self, balance: &Balance, repository_bytes: u64, now: Moment) -> u16 {
+        let affordable = self.left(balance, now).map(|(resource, left)| match resource {
+            Resource::Cpu => left / DEAR_SECONDS,
+            Resource::Bytes => left / repository_bytes.max(DEAR_BYTES) as f64,
+            Resource::Clones => f64::INFINITY,
+        });
+        (affordable.fold(f64::INFINITY, f64::min) as u16).max(LEAST_RATION)
     }
+}
+
+/// The CPU time of other work that has the payer of `own`, and that the balance does not show yet. Each entry counts for
+/// what its flows have been charged.
+pub fn in_flight(seats: &Seats, own: &Entry) -> Amounts {
+    let shares_budget = |entry: &&Entry| {
+        entry.id != own.id
+            && entry.payer == own.payer
+            && (entry.counts() || entry.has_begun() || matches!(entry.state, State::Stalled | State::Ended))
+            && !entry.is(Flags::WOULD_WAIT)
+    };
+    let entries = seats.iter().map(|(_, entry)| entry).filter(shares_budget);
+    let cpu_seconds = entries.map(|entry| f64::from(entry.charged_ms) / 1e3).sum();
+    [cpu_seconds, 0.0, 0.0]
 }
 
 #[cfg(test)]

@@ -6,18 +6,21 @@ use std::time::Duration;
 use bytemuck::{CheckedBitPattern, NoUninit, Pod, Zeroable};
 
 use super::class::Class;
-use super::level::{SMALL_MEMORY, SMALL_MS};
+use super::level::{Level, SMALL_MEMORY, SMALL_MS};
 use super::operation::{Kind, Stage};
 use super::pool::Pool;
 use crate::sys::clock::Moment;
 
 /// A whole ticket, in the hundredths in which [`Entry::demand`] counts.
 pub const WHOLE: u8 = 100;
+/// To ask again sooner than this would cost more than it saves.
+const FIRST_ASK: Duration = Duration::from_millis(25);
 /// A holder that wants less than this is idle.
 const IDLE_DEMAND: u8 = 10;
 
 /// `docs/architecture.md` has the transitions. The numbers are stored in the table.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, NoUninit, CheckedBitPattern)]
+#[cfg_attr(test, derive(strum::EnumCount))]
 #[repr(u8)]
 pub enum State {
     Waiting = 1,
@@ -28,7 +31,7 @@ pub enum State {
     Running = 4,
     /// Running but idle, and set aside so that it does not count against the limit.
     Stalled = 5,
-    /// A connection whose pack stage has begun. It still has its lock, but no longer counts.
+    /// A connection whose work goes on in a later stage. It still has its lock, but does not count meanwhile.
     Yielded = 6,
     /// Put out of a full queue, and yet to learn of it.
     Evicted = 7,
@@ -51,14 +54,14 @@ bitflags::bitflags! {
         const CONTINUES = 1;
         /// Has stalled for too long, and somebody has set about ending it.
         const TERMINATING = 2;
-        /// Was let in as small work while heavier work filled the CPUs.
-        const LENT = 4;
-        /// A pack whose size is in doubt. It holds its output back, and asks again at the end of each level.
-        const ON_TRIAL = 8;
+        /// Its work runs under a runner, which can hold it.
+        const HOLDABLE = 4;
+        /// Its client has no checked name.
+        const ANONYMOUS = 8;
         /// Has the extra room that its level keeps for a newcomer whose turn is first.
         const AHEAD = 16;
-        /// Requests of its form vary so much that it is taken for small until it proves otherwise.
-        const UNPREDICTABLE = 32;
+        /// A pause has held it up.
+        const PAUSED = 32;
         /// Has had to queue.
         const WAITED = 64;
         /// Runs only because the mode is `observe`.
@@ -69,20 +72,8 @@ bitflags::bitflags! {
         const EXEMPT = 512;
         /// It occupies one of a web server's workers.
         const CGI = 1024;
-        /// Its processes have been given its niceness.
-        const RENICED = 2048;
         /// Its own process runs at a low priority, and so makes a poor watcher.
-        const LOWERED = 4096;
-        /// Its exact CPU time has been reported.
-        const SETTLED = 8192;
-        /// Whoever last tried to change its niceness was not allowed to.
-        const OWED_RENICE = 16384;
-        /// It draws on a budget, which has yet to be charged for it.
-        const UNBILLED = 32768;
-        /// A pack on trial that holds little memory, and will ask again if it comes to hold more.
-        const LEAN = 65536;
-        /// A pause has held it up.
-        const PAUSED = 131072;
+        const LOWERED = 2048;
     }
 }
 
@@ -110,22 +101,30 @@ pub struct Entry {
     pub cost_key: u32,
     /// The CPU time that its processes had used when it was admitted. That was our work, and is not charged.
     pub overhead_ms: u32,
-    /// The CPU time that it is known to need, from an earlier attempt or from its kind.
+    /// The CPU time that it was expected to need when it was last granted a ticket.
     pub least_ms: u32,
     /// Its CPU time when it was last measured, how long after `since` that was, and its most memory.
     pub cpu_ms: u32,
     pub measured_at_ms: u32,
     pub memory_mib: u32,
+    /// The memory that is kept free for it. Work that can be held asks again before it takes more.
+    pub allowed_mib: u32,
     /// What its flows have been charged for it.
     pub charged_ms: u32,
+    /// Names the balance that is yet to be charged for it; 0 if there is none.
+    pub payer: u32,
     pub class: Class,
     /// The share of one CPU that it wants now. It is [`WHOLE`] until it has been measured.
     pub demand: u8,
     /// The niceness at which its work is to run.
     pub niceness: u8,
+    /// The niceness that a review last gave to its processes.
+    pub given_niceness: u8,
     /// How many tickets have gone to others while it was the oldest that could have had them.
     pub passes: u8,
-    pub spare: [u8; 5],
+    /// How many operations its payer may have under way in one pool.
+    pub ration: u16,
+    pub spare: [u8; 2],
     /// Tells its process from any other with that `pid`. Only a command has one, since it may close its ticket's
     /// descriptor.
     pub birth: Option<NonZeroU32>,
@@ -154,7 +153,11 @@ impl Entry {
             cpu_ms: 0,
             measured_at_ms: 0,
             memory_mib: 0,
+            allowed_mib: 0,
             charged_ms: 0,
+            payer: 0,
+            ration: u16::MAX,
+            given_niceness: 0,
             demand: WHOLE,
             niceness: 0,
             passes: 0,
@@ -169,6 +172,11 @@ impl Entry {
 
     pub fn is_queued(&self) -> bool {
         matches!(self.state, State::Waiting | State::Unresponsive)
+    }
+
+    /// Whether it is the rest of work that has been let in before. If such an entry waits, it is *held*.
+    pub fn has_begun(&self) -> bool {
+        self.cpu_ms > 0 || self.stage == Stage::Step
     }
 
     /// Whether it neither has a ticket nor can get one.
@@ -195,11 +203,21 @@ impl Entry {
 
     /// Whether it is a mere connection that does nothing, such as a push whose hook sleeps. No cap counts it.
     pub fn is_dormant(&self) -> bool {
-        self.is_idle() && self.stage == Stage::Connect && self.kind != Kind::Command
+        self.is_idle() && matches!(self.stage, Stage::Connect | Stage::Step) && self.kind != Kind::Command
     }
 
     pub fn memory(&self) -> u64 {
         u64::from(self.memory_mib) << 20
+    }
+
+    pub fn allowed_memory(&self) -> u64 {
+        u64::from(self.allowed_mib) << 20
+    }
+
+    /// The CPU time and the memory at which it must ask again; `None` if it cannot be held.
+    pub fn allowance(&self) -> Option<(Duration, u64)> {
+        let cpu = Level::of(self.own_size_ms()).end().max(FIRST_ASK);
+        self.is(Flags::HOLDABLE).then_some((cpu, self.allowed_memory()))
     }
 
     /// The CPU time that it is known to need by itself. Much memory makes it heavy too.
@@ -217,12 +235,26 @@ impl Entry {
         Duration::from_millis(self.measured_at_ms.wrapping_sub(self.active_at_ms).into())
     }
 
+    /// Whether the kernel has refused to lower it, so that another process should try.
+    pub fn is_owed_a_renice(&self) -> bool {
+        self.state == State::Running && self.measured_at_ms > 0 && self.given_niceness < self.niceness
+    }
+
     pub fn is_push(&self) -> bool {
         matches!(self.kind, Kind::Push | Kind::PushListing)
     }
 
-    /// Whether it is a fetch on a light ticket, which it gives up when its pack stage begins.
-    pub fn yields(&self) -> bool {
+    /// Whether it is a fetch on a light ticket.
+    pub fn is_light(&self) -> bool {
         (self.kind, self.pool) == (Kind::Fetch, Pool::Refs)
+    }
+
+    /// Whether it makes way for a `later` stage below it.
+    pub fn yields_to(&self, later: Stage) -> bool {
+        match later {
+            Stage::Connect => false,
+            Stage::Step => self.stage == Stage::Connect && matches!(self.kind, Kind::Push | Kind::Archive),
+            _ => self.is_light(),
+        }
     }
 }

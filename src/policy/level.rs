@@ -7,14 +7,14 @@ use bytemuck::{Pod, Zeroable};
 use crate::sys::clock::Moment;
 
 /// The lowest level ends here, and each further one at four times the one before.
-const FIRST_END_MS: u32 = 25;
+const FIRST_END_MICROS: u64 = 6250;
 /// Work that needs more than either of these is heavy.
 pub const SMALL_CPU: Duration = Duration::from_millis(SMALL_MS as u64);
 pub const SMALL_MS: u32 = 100;
 pub const SMALL_MEMORY: u64 = 32 << 20;
 
 const REMEMBERED_SECONDS: u32 = 600;
-const SETS: usize = 16;
+const SETS: usize = 64;
 const WAYS: usize = 4;
 
 /// Work of about one size, by its CPU time.
@@ -25,12 +25,13 @@ impl Level {
     pub const LOWEST: Self = Self(0);
 
     pub fn of(cpu_ms: u32) -> Self {
-        (cpu_ms / FIRST_END_MS).checked_ilog(4).map_or(Self::LOWEST, |steps| Self(steps as u8 + 1))
+        let steps = (u64::from(cpu_ms) * 1000 / FIRST_END_MICROS).checked_ilog(4);
+        steps.map_or(Self::LOWEST, |steps| Self(steps as u8 + 1))
     }
 
     /// The least CPU time that is too much for it.
     pub fn end(self) -> Duration {
-        Duration::from_millis(u64::from(FIRST_END_MS) << (2 * self.0))
+        Duration::from_micros(FIRST_END_MICROS << (2 * self.0))
     }
 
     pub fn is_heavy(self) -> bool {
@@ -54,8 +55,12 @@ impl Cost {
     /// The memory to keep free for one more request, given the operator's `estimate`. It has a margin, because
     /// peaks fall between looks.
     pub fn memory(&self, estimate: u64) -> u64 {
-        let seen = u64::from(self.memory_mib) << 20;
+        let seen = self.memory_seen();
         if self.is_settled() { (seen + seen / 2).max(SMALL_MEMORY) } else { seen.max(estimate) }
+    }
+
+    pub fn memory_seen(&self) -> u64 {
+        u64::from(self.memory_mib) << 20
     }
 
     pub fn is_settled(&self) -> bool {
@@ -136,8 +141,8 @@ mod tests {
     #[test]
     fn each_level_is_four_times_the_one_before() {
         assert_eq!(
-            [0, 24, 25, 99, 100, 399, 400, 16_000].map(|ms| Level::of(ms).0),
-            [0, 0, 1, 1, 2, 2, 3, 5]
+            [6, 7, 24, 25, 99, 100, 399, 400, 16_000].map(|ms| Level::of(ms).0),
+            [0, 1, 1, 2, 2, 3, 3, 4, 6]
         );
         assert_eq!(Level::of(100).end(), Duration::from_millis(400));
     }
@@ -156,7 +161,7 @@ mod tests {
     #[test]
     fn the_longest_unseen_kind_makes_way() {
         let mut costs = Costs::zeroed();
-        let keys = [1, 17, 33, 49, 1, 65];
+        let keys = [1, 65, 129, 193, 1, 257];
         (0..).zip(keys).for_each(|(seconds, key)| costs.note_growth(key, 500, at(seconds)));
         assert_eq!(keys.map(|key| costs.get(key, at(9)).is_some()), [true, false, true, true, true, true]);
     }

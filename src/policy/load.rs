@@ -5,6 +5,7 @@ use std::time::Duration;
 use bytemuck::{Pod, Zeroable};
 
 use super::entry::Entry;
+use super::seats::Seats;
 use crate::sys::clock::Moment;
 
 /// How often the load is read while it decides who gets in. `/proc/stat` counts in steps of 10 ms.
@@ -23,15 +24,24 @@ pub struct Load {
     busy: f64,
     /// `u64::MAX` if it cannot be read.
     available: u64,
+    /// The memory that our entries were known to hold at the time.
+    ours: u64,
 }
 
 impl Load {
     /// `cpu` is the use since the last reading, over `cpus` processors.
-    pub fn update(&mut self, now: Moment, cpus: f64, cpu: Option<f64>, available: Option<u64>) {
+    pub fn update(
+        &mut self,
+        now: Moment,
+        cpus: f64,
+        cpu: Option<f64>,
+        available: Option<u64>,
+        seats: &Seats,
+    ) {
         // After a quiet spell, assume the worst until the next reading.
         let is_recent = now.since(self.at) <= RECENT;
         let busy = cpu.map_or(-1.0, |cpu| if is_recent { cpu } else { 1.0 });
-        *self = Self { at: now, cpus, busy, available: available.unwrap_or(u64::MAX) };
+        *self = Self { at: now, cpus, busy, available: available.unwrap_or(u64::MAX), ours: seats.memory() };
     }
 
     /// The share of the CPUs in use, if that has been read lately.
@@ -45,8 +55,10 @@ impl Load {
         if is_known { ((1.0 + target) / 2.0 - self.busy) * self.cpus } else { f64::INFINITY }
     }
 
-    pub fn available(&self) -> u64 {
-        if self.at == Moment::NEVER { u64::MAX } else { self.available }
+    /// The memory that is available, less what our entries have taken since the reading.
+    pub fn available(&self, seats: &Seats) -> u64 {
+        let available = if self.at == Moment::NEVER { u64::MAX } else { self.available };
+        available.saturating_sub(seats.memory().saturating_sub(self.ours))
     }
 
     /// The share of a holder's CPU use that this reading cannot have seen.

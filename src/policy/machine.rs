@@ -7,11 +7,12 @@ use strum::EnumCount;
 use super::buckets::{Buckets, WaitReason};
 use super::class::{Class, Priority};
 use super::entry::{Entry, Flags, State, WHOLE};
-use super::level::{Level, SMALL_MS};
+use super::level::{Level, SMALL_MEMORY, SMALL_MS};
 use super::limit::sample::Sample;
+use super::memory;
 use super::niceness;
-use super::operation::{Kind, Stage};
-use super::order::{LEAST_CHARGE_MS, Turn};
+use super::operation::Stage;
+use super::order::{LEAST_CHARGE_MS, MOST_PASSES, Turn};
 use super::overflow;
 use super::pool::Pool;
 use super::rules::{Policy, Rules};
@@ -20,7 +21,6 @@ use crate::sys::clock::Moment;
 
 /// A waiter that has not taken up its grant in this time is stopped, and is passed over.
 pub const GRANT_LAPSES: Duration = Duration::from_secs(1);
-const MOST_GRACE_MS: u32 = 1000;
 /// An ended entry keeps its running time in `active_at_ms`, or this value if the time is unknown.
 pub const UNTIMED: u32 = u32::MAX;
 
@@ -37,6 +37,7 @@ pub struct Measurement {
 
 /// An event that names a seat is about the entry in that seat.
 #[derive(Clone, Copy, Debug)]
+#[cfg_attr(test, derive(strum::EnumDiscriminants), strum_discriminants(name(EventKind), derive(EnumCount)))]
 pub enum Event {
     /// A seat is taken by a new waiter, or by a holder that only the kernel knew of.
     Arrived(Entry),
@@ -47,6 +48,8 @@ pub enum Event {
         is_exempt: bool,
         is_blocked: bool,
     },
+    /// The budget of a waiter allows this many operations at once.
+    Rationed(usize, u16),
     /// The budget of a waiter has nothing left.
     Overdrew(usize),
     /// The budget of an entry is being charged for its whole operation.
@@ -63,8 +66,13 @@ pub enum Event {
         seat: usize,
         overhead_ms: u32,
     },
-    /// A connection's pack stage has begun.
+    /// A later stage of a connection has begun.
     Yielded(usize),
+    /// That stage has ended, and has answered for `cpu_ms` itself.
+    Resumed {
+        seat: usize,
+        cpu_ms: u32,
+    },
     /// A waiter has let a grant lapse, or fallen silent as the watcher.
     FellSilent(usize),
     /// The operator puts a waiter out of the queue.
@@ -80,16 +88,18 @@ pub enum Event {
     Reviewed,
     /// The kernel has refused an [`Action::Renice`], so the holder still has this niceness.
     NotReniced(usize, u8),
-    /// A pack on trial has reached the end of its level, or is no longer lean.
+    /// A runner's child has reached the end of its level or of its allowance. Its entry gives its ticket back, and waits
+    /// for another.
     Outgrew {
         seat: usize,
         cpu_ms: u32,
-        is_lean: bool,
+        memory: u64,
     },
-    /// A holder has done all its work, and its processes have used this much.
+    /// A holder has done all its work, and its processes have used this much. `memory` is 0 unless a runner has seen it.
     Finished {
         seat: usize,
         cpu_ms: u32,
+        memory: u64,
     },
     /// An entry's process has gone.
     Died(usize),
@@ -110,8 +120,7 @@ pub enum Decision {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Action {
     Wake(usize),
-    /// The answer to [`Event::Asked`] or [`Event::Outgrew`]. A pack that has outgrown its level and is told to
-    /// wait must give its ticket back and start again.
+    /// The answer to [`Event::Asked`].
     Answer(Decision),
     /// What keeps whoever asked from being let in at once.
     HeldUp(WaitReason),
@@ -174,18 +183,30 @@ impl<'a> Stepper<'a> {
                     entry.state = State::Blocked;
                 }
             }),
-            Event::Billed(seat) => seats.update(seat, |entry| entry.flags.remove(Flags::UNBILLED)),
+            Event::Billed(seat) => seats.update(seat, |entry| entry.payer = 0),
+            Event::Rationed(seat, ration) => self.ration(seat, ration),
             Event::Overdrew(seat) => seats.update(seat, |entry| {
                 if entry.is_queued() || entry.state == State::Granted {
                     entry.state = State::OverBudget;
                 }
             }),
             Event::Asked { seat, waited, is_new, may_wait } => self.answer(seat, waited, is_new, may_wait),
-            Event::TookUp { seat, overhead_ms } => {
-                seats.replace(seat, Some(Entry { state: State::Running, overhead_ms, ..seats[seat] }))
-            }
+            Event::TookUp { seat, overhead_ms } => seats.update(seat, |entry| {
+                entry.state = State::Running;
+                if entry.cpu_ms == 0 {
+                    entry.overhead_ms = overhead_ms;
+                }
+            }),
+            Event::Resumed { seat, cpu_ms } => seats.update(seat, |entry| {
+                entry.overhead_ms = entry.overhead_ms.saturating_add(cpu_ms);
+                if entry.state == State::Yielded {
+                    entry.state = State::Running;
+                }
+            }),
             Event::Yielded(seat) => {
-                self.learn_from_connection(seat);
+                if self.table.seats[seat].is_light() {
+                    self.learn_from_connection(seat);
+                }
                 self.table.seats.set_state(seat, State::Yielded);
             }
             Event::FellSilent(seat) => self.tell(seat, State::Unresponsive),
@@ -196,11 +217,11 @@ impl<'a> Stepper<'a> {
             }
             Event::Reviewed => Pool::all().for_each(|pool| self.renice(pool)),
             Event::NotReniced(seat, niceness) => seats.update(seat, |entry| {
-                entry.niceness = niceness;
-                entry.flags |= Flags::OWED_RENICE;
+                entry.given_niceness = niceness;
+                entry.niceness = entry.niceness.max(niceness);
             }),
-            Event::Outgrew { seat, cpu_ms, is_lean } => self.outgrow(seat, cpu_ms, is_lean),
-            Event::Finished { seat, cpu_ms } => self.finish(seat, cpu_ms),
+            Event::Outgrew { seat, cpu_ms, memory } => self.outgrow(seat, cpu_ms, memory),
+            Event::Finished { seat, cpu_ms, memory } => self.finish(seat, cpu_ms, memory),
             Event::Died(seat) => self.bury(seat),
             Event::Left(seat) => seats.free(seat),
             Event::Sampled(sample) => self.resize(sample),
@@ -211,13 +232,10 @@ impl<'a> Stepper<'a> {
     /// Observe mode: whoever would wait or be refused is let in and counted, and stands for the queue.
     fn only_observe(&mut self, event: Event) {
         self.actions.retain(|action| !matches!(action, Action::Renice(..) | Action::End(_)));
-        let (Event::Asked { seat, .. } | Event::Outgrew { seat, .. }) = event else { return };
+        let Event::Asked { seat, .. } = event else { return };
         let Some(Action::Answer(decision)) = self.actions.pop() else { return };
         let entry = self.table.seats[seat];
-        self.table.seats.update(seat, |entry| {
-            entry.niceness = 0;
-            entry.flags.remove(Flags::ON_TRIAL);
-        });
+        self.table.seats.update(seat, |entry| entry.niceness = 0);
         if matches!(decision, Decision::Admit | Decision::Refuse(RefuseReason::Cancelled)) {
             return self.actions.push(Action::Answer(decision));
         }
@@ -235,10 +253,10 @@ impl<'a> Stepper<'a> {
         }
         self.table.seats.update(seat, |entry| {
             entry.flags |= Flags::WOULD_WAIT;
-            if !entry.holds_lock() {
-                entry.state = State::Granted;
-                entry.since = self.now;
-            }
+            // It stands for a waiter from here on, so it is not to ask again.
+            entry.flags -= Flags::HOLDABLE;
+            entry.state = State::Granted;
+            entry.since = self.now;
         });
         self.actions.extend([Action::Spared(would), Action::Answer(Decision::Admit)]);
     }
@@ -287,26 +305,30 @@ impl<'a> Stepper<'a> {
         }
     }
 
-    /// The waiter with room whose turn is first. One that lacks only memory keeps its place against other large work.
+    /// The waiter with room whose turn is first. One that lacks only memory keeps its place against other large work that
+    /// has yet to take its memory.
     fn next(&mut self, pool: Pool, buckets: &Buckets) -> Option<usize> {
         let (shared, seats) = (&*self.table.shared, &*self.table.seats);
-        let mut ready = Vec::new();
-        let mut first_short_of_memory: Option<Turn> = None;
+        let (mut ready, mut short_of_memory) = (Vec::new(), Vec::new());
         for (seat, entry) in seats.queue(pool).filter(|(_, entry)| entry.state == State::Waiting) {
             match buckets.obstacle(shared, entry) {
                 None => ready.push((self.turn(buckets, entry), seat)),
                 Some(WaitReason::Memory) if buckets.is_large(shared, entry) => {
-                    let turn = self.turn(buckets, entry);
-                    first_short_of_memory = Some(first_short_of_memory.map_or(turn, |first| first.min(turn)));
+                    short_of_memory.push((self.turn(buckets, entry), seat))
                 }
                 Some(_) => {}
             }
         }
-        if let Some(first) = first_short_of_memory {
-            let may_pass = |entry: &Entry| entry.is(Flags::EXEMPT) || !buckets.is_large(shared, entry);
+        if let Some(&(first, _)) = short_of_memory.iter().min() {
+            let may_pass = |entry: &Entry| {
+                entry.is(Flags::EXEMPT) || !buckets.is_large(shared, entry) || memory::is_large(entry)
+            };
             ready.retain(|&(turn, seat)| turn < first || may_pass(&seats[seat]));
         }
         let &(_, chosen) = ready.iter().min()?;
+        if buckets.is_large(shared, &seats[chosen]) {
+            ready.extend(short_of_memory);
+        }
         self.count_passes(&ready, chosen);
         Some(chosen)
     }
@@ -331,17 +353,20 @@ impl<'a> Stepper<'a> {
 
     fn grant(&mut self, buckets: &mut Buckets, seat: usize) {
         let shared = &*self.table.shared;
-        let mut entry = Entry { state: State::Granted, since: self.now, passes: 0, ..self.table.seats[seat] };
-        let size_ms = buckets.size_ms(shared, &entry);
-        let is_size_known = buckets.cost(shared, &entry).is_some_and(|cost| cost.is_settled());
-        let is_a_pack = matches!(entry.stage, Stage::BuildPack | Stage::BuildCached);
-        let is_in_doubt =
-            is_a_pack && (!is_size_known || entry.is(Flags::UNPREDICTABLE)) && !entry.is(Flags::EXEMPT);
-        let is_lent = buckets.is_contended() && size_ms < SMALL_MS && entry.pool == Pool::Hosting;
-        entry.flags.set(Flags::LENT, is_lent);
-        entry.flags.set(Flags::ON_TRIAL, buckets.is_contended() && is_in_doubt || entry.is(Flags::LEAN));
-        entry.niceness = self.niceness(buckets, &entry);
-        buckets.add(shared, &entry);
+        let waiter = self.table.seats[seat];
+        let size_ms = buckets.size_ms(shared, &waiter);
+        // Exempt work is let in whatever it needs.
+        let allowance = buckets.allowance(shared, &waiter).unwrap_or(waiter.memory() * 2 + SMALL_MEMORY);
+        let mut entry = Entry {
+            state: State::Granted,
+            since: self.now,
+            passes: 0,
+            allowed_mib: allowance.div_ceil(1 << 20).try_into().unwrap_or(u32::MAX),
+            least_ms: if waiter.is(Flags::HOLDABLE) { size_ms } else { waiter.least_ms },
+            ..waiter
+        };
+        entry.niceness = self.niceness(buckets, &entry).max(entry.niceness);
+        buckets.admit(shared, &entry);
         self.table.flows.charge(&mut entry, size_ms.max(LEAST_CHARGE_MS), self.now);
         self.table.seats.replace(seat, Some(entry));
         self.actions.push(Action::Wake(seat));
@@ -352,12 +377,16 @@ impl<'a> Stepper<'a> {
             return 0;
         }
         let level = buckets.level(self.table.shared, entry);
-        let is_in_a_flood = level > Level::LOWEST
+        // A tiny connection is never lowered, since all that it goes on to do would be too.
+        let is_tiny = level == Level::LOWEST;
+        let is_in_a_flood = (!is_tiny || entry.is(Flags::HOLDABLE))
             && self.now.since(self.table.shared.starved) > niceness::STARVED_FOR
             && !entry.is(Flags::AHEAD)
-            && (buckets.is_crowded(level) && entry.class.priority < Priority::High
-                || self.rivals(buckets, entry, 1).any(|waiter| niceness::is_part_of(entry, waiter)));
-        niceness::of(entry, level, is_in_a_flood)
+            && (!is_tiny && buckets.is_crowded(level) && entry.class.priority < Priority::High
+                || self
+                    .rivals(buckets, entry, (!is_tiny).into())
+                    .any(|waiter| niceness::is_part_of(entry, waiter)));
+        niceness::of(entry, level, is_in_a_flood, buckets.small_work_is_rare())
     }
 
     /// Each level has as much room again for a newcomer whose turn is first. So two long clones keep nobody else
@@ -367,11 +396,21 @@ impl<'a> Stepper<'a> {
         let ahead = Entry { flags: entry.flags | Flags::AHEAD, ..*entry };
         let is_first = || {
             // A waiter that is overdue is owed the next regular ticket, but has no claim to the extra room.
-            let turn = |entry: &Entry| self.turn(buckets, &Entry { passes: 0, ..*entry });
+            let turn = |entry: &Entry| self.turn(buckets, entry).regardless_of_age();
             self.rivals(buckets, entry, 0).all(|rival| turn(entry) < turn(rival))
         };
-        (buckets.is_newcomer(shared, entry) && buckets.obstacle(shared, &ahead).is_none() && is_first())
-            .then_some(ahead)
+        let would_starve = |other: &Entry| {
+            other.passes >= MOST_PASSES && buckets.obstacle(shared, other) == Some(WaitReason::Memory)
+        };
+        let takes_what_is_owed = || {
+            buckets.is_large(shared, entry)
+                && self.table.seats.queue(entry.pool).any(|(_, other)| would_starve(other))
+        };
+        (buckets.is_newcomer(shared, entry)
+            && buckets.obstacle(shared, &ahead).is_none()
+            && is_first()
+            && !takes_what_is_owed())
+        .then_some(ahead)
     }
 
     fn answer(&mut self, seat: usize, waited: Duration, is_new: bool, may_wait: bool) {
@@ -422,8 +461,28 @@ impl<'a> Stepper<'a> {
         entry.cpu_ms = entry.cpu_ms.max(cpu_ms.saturating_sub(entry.overhead_ms));
         let size_ms = entry.own_size_ms();
         self.table.flows.charge(entry, entry.cpu_ms, self.now);
-        if Level::of(size_ms) > before && (size_ms >= SMALL_MS || !entry.is(Flags::UNPREDICTABLE)) {
+        if Level::of(size_ms) > before {
             self.table.shared.costs.note_growth(entry.cost_key, size_ms, self.now);
+        }
+    }
+
+    fn note_memory(&mut self, entry: &mut Entry, memory: u64) {
+        if memory >> 20 > entry.memory_mib.into() {
+            entry.memory_mib = (memory >> 20) as u32;
+            self.table.shared.costs.note_memory(entry.cost_key, entry.memory_mib, self.now);
+        }
+    }
+
+    /// A grant that was made under a larger ration is taken back.
+    fn ration(&mut self, seat: usize, ration: u16) {
+        self.table.seats.update(seat, |entry| entry.ration = ration);
+        let entry = self.table.seats[seat];
+        if entry.state == State::Granted
+            && !entry.has_begun()
+            && !entry.is(Flags::EXEMPT)
+            && self.buckets(entry.pool).is_some_and(|buckets| buckets.is_over_its_ration(&entry))
+        {
+            self.table.seats.set_state(seat, State::Waiting);
         }
     }
 
@@ -446,18 +505,8 @@ impl<'a> Stepper<'a> {
             let before_ms = entry.cpu_ms;
             self.note_cpu(&mut entry, seen.cpu_ms);
             let used = u64::from(entry.cpu_ms - before_ms) * u64::from(WHOLE) / u64::from(elapsed_ms);
-            // A client needs a moment to start sending. Without this grace, a flood of pushes would get in as sleepers.
-            let expected_ms =
-                self.table.shared.costs.get(entry.cost_key, self.now).map_or(0, |cost| cost.cpu_ms);
-            let is_about_to_work = entry.kind == Kind::Push
-                && age_ms < expected_ms.min(MOST_GRACE_MS)
-                && entry.cpu_ms < expected_ms / 2;
-            entry.demand =
-                if seen.is_runnable || is_about_to_work { WHOLE } else { used.min(WHOLE.into()) as u8 };
-            if seen.memory >> 20 > entry.memory_mib.into() {
-                entry.memory_mib = (seen.memory >> 20) as u32;
-                self.table.shared.costs.note_memory(entry.cost_key, entry.memory_mib, self.now);
-            }
+            entry.demand = if seen.is_runnable { WHOLE } else { used.min(WHOLE.into()) as u8 };
+            self.note_memory(&mut entry, seen.memory);
             let has_precedence = |other: &Entry| !other.is_idle() && other.niceness < entry.niceness;
             if seen.is_runnable
                 && niceness::is_starved(&entry)
@@ -473,8 +522,7 @@ impl<'a> Stepper<'a> {
     fn renice(&mut self, pool: Pool) {
         let was_measured = |(seat, entry): (usize, &Entry)| {
             let is_fresh = entry.state == State::Running && entry.measured_at_ms == entry.age_ms(self.now);
-            (entry.pool == pool && (is_fresh && !entry.is_idle() || entry.is(Flags::OWED_RENICE)))
-                .then_some(seat)
+            (entry.pool == pool && (is_fresh && !entry.is_idle() || entry.is_owed_a_renice())).then_some(seat)
         };
         let seats: Vec<usize> = self.table.seats.holders().filter_map(was_measured).collect();
         if seats.is_empty() {
@@ -484,14 +532,12 @@ impl<'a> Stepper<'a> {
         for seat in seats {
             let entry = self.table.seats[seat];
             let niceness = self.niceness(&buckets, &entry);
-            if niceness != entry.niceness
-                || niceness > 0 && !entry.is(Flags::RENICED)
-                || entry.is(Flags::OWED_RENICE)
-            {
-                let reniced =
-                    Entry { niceness, flags: (entry.flags | Flags::RENICED) - Flags::OWED_RENICE, ..entry };
+            if niceness != entry.niceness || niceness != entry.given_niceness {
+                let reniced = Entry { niceness, given_niceness: niceness, ..entry };
                 self.table.seats.replace(seat, Some(reniced));
-                self.actions.push(Action::Renice(reniced, entry.niceness));
+                // Work lowers itself as it starts, so it may have a niceness that no review has given it.
+                let before = if niceness < entry.niceness { entry.niceness } else { entry.given_niceness };
+                self.actions.push(Action::Renice(reniced, before));
             }
         }
     }
@@ -513,43 +559,33 @@ impl<'a> Stepper<'a> {
         }
     }
 
-    /// A pack on trial goes on if it would be let in at its new level, or has memory enough at its old one. Otherwise it
-    /// can start again, since it has sent nothing yet.
-    fn outgrow(&mut self, seat: usize, cpu_ms: u32, is_lean: bool) {
+    fn outgrow(&mut self, seat: usize, cpu_ms: u32, memory: u64) {
         let mut entry = self.table.seats[seat];
-        let has_risen = Level::of(cpu_ms) > Level::of(entry.least_ms);
-        entry.least_ms = entry.least_ms.max(cpu_ms);
-        entry.flags -= if has_risen { Flags::AHEAD | Flags::LENT } else { Flags::empty() };
-        entry.flags.set(Flags::LEAN, is_lean);
-        self.table.shared.costs.note_growth(entry.cost_key, cpu_ms, self.now);
-        self.table.flows.charge(&mut entry, cpu_ms, self.now);
-        self.table.seats.free(seat);
-        let mut decision = Decision::Admit;
-        if let Some(buckets) = self.buckets(entry.pool) {
-            let running = Entry { flags: entry.flags | Flags::CONTINUES, ..entry };
-            let check = if has_risen { Buckets::obstacle } else { Buckets::lack_of_memory };
-            if let Some(reason) = check(&buckets, self.table.shared, &running) {
-                match self.with_extra_room(&buckets, &running) {
-                    Some(_) => entry.flags |= Flags::AHEAD,
-                    None => decision = Decision::Wait(reason),
-                }
-            }
-            entry.niceness = self.niceness(&buckets, &entry);
-        }
-        self.table.seats.replace(seat, Some(entry));
-        self.actions.push(Action::Answer(decision));
+        let with_overhead_ms = cpu_ms.max(1).saturating_add(entry.overhead_ms);
+        self.note_cpu(&mut entry, with_overhead_ms);
+        self.note_memory(&mut entry, memory);
+        let held = Entry {
+            state: State::Waiting,
+            since: self.now,
+            flags: (entry.flags | Flags::CONTINUES) - Flags::AHEAD,
+            demand: WHOLE,
+            active_at_ms: 0,
+            measured_at_ms: 0,
+            ..entry
+        };
+        self.table.seats.replace(seat, Some(held));
     }
 
-    fn finish(&mut self, seat: usize, cpu_ms: u32) {
+    fn finish(&mut self, seat: usize, cpu_ms: u32, memory: u64) {
         let mut entry = self.table.seats[seat];
         let seen_ms = entry.cpu_ms;
         self.note_cpu(&mut entry, cpu_ms);
-        if entry.cpu_ms >= SMALL_MS || !entry.is(Flags::UNPREDICTABLE) {
-            let was_watched = seen_ms.saturating_mul(2) >= entry.cpu_ms || entry.cpu_ms < SMALL_MS;
-            let memory_mib = was_watched.then_some(entry.memory_mib);
-            self.table.shared.costs.note_end(entry.cost_key, [entry.cpu_ms; 2], memory_mib, self.now);
-        }
-        entry.flags |= Flags::SETTLED;
+        self.note_memory(&mut entry, memory);
+        let was_watched = memory > 0 || seen_ms.saturating_mul(2) >= entry.cpu_ms || entry.cpu_ms < SMALL_MS;
+        let memory_mib = was_watched.then_some(entry.memory_mib);
+        self.table.shared.costs.note_end(entry.cost_key, [entry.cpu_ms; 2], memory_mib, self.now);
+        // Nothing more is to be learnt from it.
+        entry.cost_key = 0;
         self.table.seats.replace(seat, Some(entry));
     }
 
@@ -557,10 +593,7 @@ impl<'a> Stepper<'a> {
     /// needed at least the CPU time that was measured, and at most all the time for which it ran.
     fn learn_from_connection(&mut self, seat: usize) {
         let entry = self.table.seats[seat];
-        if entry.stage == Stage::Connect
-            && matches!(entry.state, State::Running | State::Stalled)
-            && !entry.is(Flags::SETTLED)
-        {
+        if entry.stage == Stage::Connect && matches!(entry.state, State::Running | State::Stalled) {
             let age_ms = entry.age_ms(self.now);
             let was_watched = entry.measured_at_ms.saturating_mul(2) >= age_ms;
             let unseen_ms = age_ms.wrapping_sub(entry.measured_at_ms);

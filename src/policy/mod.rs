@@ -16,6 +16,7 @@ pub mod level;
 pub mod limit;
 pub mod load;
 pub mod machine;
+pub mod memory;
 pub mod niceness;
 pub mod operation;
 pub mod order;

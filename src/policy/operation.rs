@@ -38,6 +38,8 @@ pub struct Operation {
     pub repo: Vec<u8>,
     /// Whatever in the request tells one kind from another, such as a shallow clone from a full one.
     pub form: Vec<u8>,
+    /// Whether requests of its form cost about the same each time.
+    pub is_predictable: bool,
     /// The pool that `run --pool` has named.
     pub named_pool: Option<Pool>,
     /// Whether it is counted, but let in whatever the limit.
@@ -76,7 +78,7 @@ pub enum Kind {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, FromRepr, NoUninit, CheckedBitPattern)]
 #[repr(u8)]
 pub enum Stage {
-    /// Every operation starts here, and only a [`Kind::Fetch`] has more stages.
+    /// Every operation starts here, and a listing or a page has no other stage.
     Connect = 0,
     /// Building a pack that goes straight to the client.
     BuildPack = 1,
@@ -85,6 +87,8 @@ pub enum Stage {
     SendCached = 3,
     /// Waiting for a pack or a seed that another process is building. It never gets a ticket.
     Follow = 4,
+    /// What a push or an archive has git start for its heavy work, such as `index-pack`.
+    Step = 5,
 }
 
 impl Kind {
@@ -94,14 +98,14 @@ impl Kind {
 }
 
 impl Stage {
-    /// Whether its output reaches the client through its parent, `upload-pack`.
+    /// Whether its output reaches the client through its parent, which is git's service.
     pub fn is_relayed(self) -> bool {
-        matches!(self, Self::BuildPack | Self::SendCached)
+        matches!(self, Self::BuildPack | Self::SendCached | Self::Step)
     }
 
     /// What an operation of `service` is shown as at this stage.
     pub fn shown_service(self, service: &str) -> &str {
-        if self == Self::Connect { service } else { "pack-objects" }
+        if matches!(self, Self::Connect | Self::Step) { service } else { "pack-objects" }
     }
 }
 
@@ -144,7 +148,7 @@ impl Operation {
             (Stage::SendCached, _) => Pool::Cache,
             (Stage::Connect, Kind::Listing | Kind::PushListing) => Pool::Refs,
             (Stage::Connect, Kind::Fetch) => charging.connect,
-            (Stage::Connect, _) => self.named_pool.unwrap_or(Pool::Hosting),
+            (Stage::Connect | Stage::Step, _) => self.named_pool.unwrap_or(Pool::Hosting),
         };
         // These stages ride on any ticket.
         held.is_none().then_some(wanted)
@@ -230,6 +234,7 @@ mod tests {
             uid: 0,
             repo: Vec::new(),
             form: Vec::new(),
+            is_predictable: true,
             named_pool: None,
             exempt: false,
             writes: false,

@@ -44,19 +44,26 @@ pub struct Turn {
     id: u64,
 }
 
+impl Turn {
+    /// The same, but equal for two waiters who differ only in when they came.
+    pub fn regardless_of_age(self) -> Self {
+        Self { is_not_overdue: true, id: 0, ..self }
+    }
+}
+
 /// A repository's key is inverted, because a client and a repository may have the same name.
 fn keys(entry: &Entry) -> impl Iterator<Item = u32> {
     [Some(entry.client), entry.repo.map(|repo| !repo.get())].into_iter().flatten()
 }
 
 impl Flows {
-    /// For an entry that is expected to need `size_ms`.
+    /// For an entry that is expected to need `size_ms`. What it has used itself is part of that.
     pub fn turn(&self, entry: &Entry, size_ms: u32) -> Turn {
         let used = |key: u32| {
             self.sets[key as usize % SETS]
                 .iter()
                 .find(|flow| flow.key == key)
-                .map_or(0, |flow| u64::from(flow.cpu_ms))
+                .map_or(0, |flow| u64::from(flow.cpu_ms.saturating_sub(entry.charged_ms)))
         };
         Turn {
             is_not_overdue: entry.passes < MOST_PASSES,

@@ -12,8 +12,8 @@ use super::seats::Seats;
 /// The seat that must go, if `arrival` has made its lane's queue too long.
 ///
 /// A forge's walk goes before any other waiter, since it then runs with no ticket. Next goes the lowest priority, and
-/// within that the youngest of the waiters whose client and repository have most waiters between them. So a flood gets
-/// only the flooder refused.
+/// within that a waiter of the largest crowds. A waiter's crowd is those who share its client, those who share its
+/// repository and, if it has no checked name, all who have none. Of these, a newcomer goes before held work.
 pub fn victim(seats: &Seats, rules: &Rules, buckets: &Buckets, arrival: &Entry) -> Option<usize> {
     let lane = buckets.lane(arrival);
     let is_alike = |entry: &Entry| {
@@ -39,12 +39,18 @@ pub fn victim(seats: &Seats, rules: &Rules, buckets: &Buckets, arrival: &Entry) 
         *by_client.entry(entry.client).or_insert(0) += 1;
         *by_repo.entry(entry.repo).or_insert(0) += 1;
     }
+    let anonymous = candidates().filter(|(_, entry)| entry.is(Flags::ANONYMOUS)).count();
     let crowd = |entry: &Entry| {
-        by_client[&entry.client] + if entry.repo.is_some() { by_repo[&entry.repo] } else { 1 }
+        by_client[&entry.client]
+            + if entry.repo.is_some() { by_repo[&entry.repo] } else { 1 }
+            + if entry.is(Flags::ANONYMOUS) { anonymous } else { 0 }
     };
+    let rank = |entry: &Entry| (entry.kind == Kind::Walk, Reverse(entry.class.priority));
+    let (_, largest) = candidates().map(|(_, entry)| (rank(entry), crowd(entry))).max()?;
     candidates()
         .max_by_key(|(_, entry)| {
-            (entry.kind == Kind::Walk, Reverse(entry.class.priority), crowd(entry), entry.id)
+            let is_in_the_flood = crowd(entry) * 4 > largest * 3;
+            (rank(entry), is_in_the_flood, !entry.has_begun(), crowd(entry), entry.id)
         })
         .map(|(seat, _)| seat)
 }

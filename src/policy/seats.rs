@@ -12,6 +12,7 @@ pub struct Seats {
     entries: Vec<Option<Entry>>,
     queued: PerPool<u32>,
     holders: Vec<usize>,
+    held: Vec<usize>,
     changed: Vec<usize>,
 }
 
@@ -30,6 +31,7 @@ impl Seats {
         self.entries.reserve(capacity);
         self.queued = PerPool::default();
         self.holders.clear();
+        self.held.clear();
         self.changed.clear();
     }
 
@@ -41,7 +43,10 @@ impl Seats {
 
     fn tally(&mut self, seat: usize, entry: Option<&Entry>) {
         match entry {
-            Some(entry) if entry.is_queued() => self.queued[entry.pool] += 1,
+            Some(entry) if entry.is_queued() => {
+                self.queued[entry.pool] += 1;
+                self.held.extend(entry.has_begun().then_some(seat));
+            }
             Some(entry) if !entry.is_dismissed() => self.holders.push(seat),
             _ => {}
         }
@@ -79,13 +84,26 @@ impl Seats {
         self.holders().map(|(_, entry)| entry).filter(|entry| entry.counts())
     }
 
+    /// The waiters whose work has begun.
+    pub fn held(&self) -> impl Iterator<Item = &Entry> {
+        self.held.iter().map(|&seat| &self[seat])
+    }
+
+    /// What all work that has begun has been seen to hold.
+    pub fn memory(&self) -> u64 {
+        self.holders().map(|(_, entry)| entry).chain(self.held()).map(Entry::memory).sum()
+    }
+
     pub fn find(&self, id: u64) -> Option<usize> {
         self.iter().find(|(_, entry)| entry.id == id).map(|(seat, _)| seat)
     }
 
     pub fn replace(&mut self, seat: usize, entry: Option<Entry>) {
         match std::mem::replace(&mut self.entries[seat], entry) {
-            Some(old) if old.is_queued() => self.queued[old.pool] -= 1,
+            Some(old) if old.is_queued() => {
+                self.queued[old.pool] -= 1;
+                self.held.retain(|&held| held != seat);
+            }
             None => {}
             _ => self.holders.retain(|&holder| holder != seat),
         }

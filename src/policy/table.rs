@@ -32,6 +32,7 @@ pub struct Shared {
     /// When work that makes way was last seen to get next to no CPU.
     pub starved: Moment,
     pub pools: PerPool<PoolState>,
+    /// It comes last, beyond the header's checksum: any value is harmless, and fades.
     pub costs: Costs,
 }
 

@@ -1,6 +1,6 @@
 //! Recording finished operations.
 //!
-//! Whoever sees an operation's end records it: a fetch's pack stage, the gc's supervisor, the last command that a push
+//! Whoever sees an operation's end records it: a fetch's pack stage, a runner, the gc's supervisor, the last command that a push
 //! starts, or a shim that is refused. The rest became git and ended unseen. Their entries stay in the table as `Ended`
 //! for a moment, and are then recorded together, so that one shim seldom pays for another's record.
 
@@ -28,6 +28,8 @@ use crate::sys::folder::Folder;
 pub struct Spent {
     pub duration: Option<Duration>,
     pub cpu: Option<Duration>,
+    /// What our code has used in the operation's earlier processes.
+    pub overhead_before: Duration,
     /// The CPU time that the scheduler expected of an operation whose end was not seen.
     pub expected_cpu: Duration,
     pub memory: Option<u64>,
@@ -35,6 +37,8 @@ pub struct Spent {
     pub cache: Option<CacheResult>,
     pub request: Option<u32>,
     pub form: Option<u32>,
+    /// Whether its client will come back for the files that it has left out.
+    pub is_a_partial_clone: bool,
     /// Whether the operation has another record.
     pub is_extra: bool,
 }
@@ -68,6 +72,10 @@ impl Finished {
             wait: seconds(Duration::from_micros(notes.waited_micros)),
             duration: spent.duration.map(seconds),
             cpu: spent.cpu.or(seen_cpu).map(seconds),
+            overhead: Some(seconds(
+                Duration::from_micros(notes.overhead_micros.into()) + spent.overhead_before,
+            ))
+            .filter(|&overhead| overhead > 0.0),
             memory: spent.memory.or(seen(notes.memory)),
             bytes: spent.bytes,
             at_least: spent.cpu.is_none() && seen_cpu.is_some() && notes.metered_micros == 0,
@@ -113,25 +121,25 @@ pub fn record_ended(connection: &mut Connection, alive: &HashSet<u64>) -> Result
     })
 }
 
-/// Notes that the processes of the push `id` have used `cpu`. If that `is_all`, records the push. Returns the niceness
-/// that its work is to have.
-pub fn note_cpu(connection: &mut Connection, id: u64, cpu: Duration, is_all: bool) -> Result<u8> {
+/// Records the push `id`, whose processes have used at least `cpu`.
+pub fn record_push(connection: &mut Connection, id: u64, cpu: Duration) -> Result<()> {
     connection.transact(|transaction| {
         let label = transaction.note(id, |notes| {
-            notes.cpu_micros = (cpu.as_micros() as u64).saturating_sub(notes.overhead_micros.into());
-            notes.is_recorded += u8::from(is_all);
+            notes.note_cpu(cpu);
+            notes.is_recorded += 1;
         });
-        if let Some(mut label) = label.filter(|label| is_all && label.notes.is_recorded == 1) {
-            transaction.step_on(id, |seat| Event::Finished { seat, cpu_ms: cpu.as_millis() as u32 })?;
+        if let Some(mut label) = label.filter(|label| label.notes.is_recorded == 1) {
+            transaction.step_on(id, |seat| Event::Finished {
+                seat,
+                cpu_ms: cpu.as_millis() as u32,
+                memory: 0,
+            })?;
+            transaction.step_on(id, Event::Billed)?;
             label.notes.note_end(End::Done);
             let cpu = Some(Duration::from_micros(label.notes.cpu_micros));
             let spent = Spent { cpu, duration: Some(label.notes.age()), ..Spent::default() };
             transaction.deferred.finished.push(Finished { label, spent });
         }
-        let is_enforcing = transaction.plan.is_some_and(|plan| plan.policy.is_enforcing);
-        match transaction.seats.find(id) {
-            Some(seat) if is_enforcing => Ok(transaction.seats[seat].niceness),
-            _ => Ok(0),
-        }
+        Ok(())
     })
 }

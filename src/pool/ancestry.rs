@@ -6,7 +6,7 @@ use super::driver::Transaction;
 use super::store::files::live_command;
 use super::store::tickets::Tickets;
 use crate::host::process;
-use crate::policy::entry::{Entry, State};
+use crate::policy::entry::{Entry, Flags, State};
 use crate::policy::machine::Event;
 use crate::policy::operation::Stage;
 use crate::policy::pool::Pool;
@@ -27,6 +27,8 @@ pub struct AncestorsTickets {
     pub highest: Option<Pool>,
     /// Whether one of them was admitted, even if it has since yielded its ticket.
     pub was_admitted: bool,
+    /// Whether this is a step of an operation that is exempt.
+    pub is_exempt: bool,
 }
 
 impl Ancestry {
@@ -47,7 +49,7 @@ impl Ancestry {
         Ok(tickets.all()?.iter().any(|(.., pid)| pid.is_some_and(|pid| self.pids.contains(&pid))))
     }
 
-    /// What is held on entering `stage`. At any stage after the first, a fetch above us yields its light ticket.
+    /// What is held on entering `stage`. The first entry of our own operation may make way for it.
     pub fn enter(&self, transaction: &mut Transaction, stage: Stage) -> io::Result<AncestorsTickets> {
         let mut held = AncestorsTickets::default();
         let mut yielding = Vec::new();
@@ -56,7 +58,8 @@ impl Ancestry {
                 continue;
             }
             held.was_admitted = true;
-            if stage != Stage::Connect && entry.yields() {
+            if entry.yields_to(stage) {
+                held.is_exempt |= stage == Stage::Step && entry.is(Flags::EXEMPT);
                 yielding.push(seat);
             } else if entry.state != State::Yielded {
                 held.highest = held.highest.max(Some(entry.pool));

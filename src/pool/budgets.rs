@@ -7,7 +7,8 @@ use super::driver::Transaction;
 use crate::history::balances::{Balances, Payer};
 use crate::history::{End, Record};
 use crate::host::accounts::Accounts;
-use crate::policy::budget::{Budget, Overdraft};
+use crate::log::ledger::Topic;
+use crate::policy::budget::{Budget, Overdraft, in_flight};
 use crate::policy::entry::Entry;
 use crate::setup::Setup;
 use crate::sys::clock::Moment;
@@ -18,26 +19,46 @@ use crate::sys::folder::Folder;
 pub struct Allowance {
     pub budget: Budget,
     pub payer: Payer,
+    /// The size of the operation's repository, if the budget limits bytes.
+    pub repository_bytes: u64,
+}
+
+/// What a request is for, as far as a budget cares.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Purpose {
+    /// A clone that is yet to be counted.
+    Clone,
+    /// A request that may be for the files of a partial clone: a lazy fetch, or one that has yet to say what it wants.
+    MaybeFiles,
+    Other,
 }
 
 impl Allowance {
-    /// `None` if the work of `own` may begin. If it `is_a_clone`, the clone is charged in the same step.
+    /// `None` if the work of `own` may begin. A clone is charged in the same step.
     pub fn draw(
         &self,
         transaction: &Transaction,
         own: &Entry,
-        is_a_clone: bool,
+        purpose: Purpose,
     ) -> io::Result<Option<Overdraft>> {
         let now = transaction.now;
         let balances = Balances::open(transaction.folder)?;
         // Work in flight is charged only to this copy. The stored balance is charged when that work is recorded.
-        let mut balance = balances.get(&self.payer)?;
-        self.budget.charge(&mut balance, self.budget.in_flight(transaction.seats, own), now);
-        let overdraft = self.budget.overdraft(&balance, is_a_clone, now);
-        if is_a_clone && overdraft.is_none() {
-            balances.charge(&self.payer, &self.budget, [0.0, 1.0, 0.0], now)?;
+        let mut balance = balances.get(&self.payer, now)?;
+        let own = Entry { payer: self.payer.short_key(), ..*own };
+        self.budget.charge(&mut balance, in_flight(transaction.seats, &own), now);
+        let overdraft = self.budget.overdraft(&balance, purpose == Purpose::Clone, now);
+        match (purpose, overdraft) {
+            (Purpose::Clone, None) => _ = balances.charge(&self.payer, &self.budget, [0.0, 1.0, 0.0], now)?,
+            (Purpose::MaybeFiles, Some(_)) if balances.has_grace(&self.payer, now)? => return Ok(None),
+            _ => {}
         }
         Ok(overdraft)
+    }
+
+    pub fn ration(&self, transaction: &Transaction) -> io::Result<u16> {
+        let balance = Balances::open(transaction.folder)?.get(&self.payer, transaction.now)?;
+        Ok(self.budget.ration(&balance, self.repository_bytes, transaction.now))
     }
 }
 
@@ -70,7 +91,16 @@ pub fn settle(setup: &Setup, state: &Folder, finished: &[Finished], records: &[R
             [cpu, 0.0, record.bytes.unwrap_or(0) as f64]
         };
         let payer = Payer::of(&record.class, budget, &label.requester(&accounts));
-        balances.charge(&payer, budget, amounts, Moment::now())?;
+        if !balances.charge(&payer, budget, amounts, Moment::now())? {
+            let message = format!(
+                "too many clients of the class {} are over their budgets, so some share one",
+                record.class
+            );
+            setup.log().fault(Topic::Pool, &message);
+        }
+        if spent.is_a_partial_clone && record.end == End::Done {
+            balances.give_grace(&payer, Moment::now())?;
+        }
     }
     Ok(())
 }

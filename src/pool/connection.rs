@@ -1,6 +1,9 @@
 //! One process's connection to the pools: their files, and its own config.
 
+use std::ffi::OsStr;
 use std::io;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -11,9 +14,11 @@ use super::driver::{Deferred, Transaction};
 use super::monitor::lease;
 use super::store::files::Files;
 use super::store::header::Header;
+use super::store::labels::Label;
 use super::store::wake::{self, WakeFifo};
 use super::store::writers;
 use crate::config::{Machine, Plan};
+use crate::git::repository;
 use crate::history::balances::Payer;
 use crate::host::accounts::Accounts;
 use crate::log::ledger::Topic;
@@ -199,12 +204,22 @@ impl Connection {
         let allowance = match &membership.budget {
             Some(budget) if is_charged => Some(Allowance {
                 payer: Payer::of(&membership.name, budget, &requester),
+                repository_bytes: budget.bytes.as_ref().map_or(0, |_| {
+                    repository::pack_sizes(Path::new(OsStr::from_bytes(&operation.repo))).sum()
+                }),
                 budget: budget.clone(),
             }),
             _ => None,
         };
         let blocked_for = if may_be_barred { blocks.against(&requester) } else { None };
         Standing { membership, blocked_for, allowance }
+    }
+
+    /// Takes no lock.
+    pub(super) fn label_of(&mut self, id: u64) -> Option<Label> {
+        self.files.table.peek().ok()?;
+        let seat = self.files.table.seats.find(id)?;
+        Label::read(&self.files.folder, seat, &self.files.table.seats[seat])
     }
 
     /// Runs `work` on the whole table, then grants whatever that has made possible.

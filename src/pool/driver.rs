@@ -140,7 +140,7 @@ impl<'a> Transaction<'a> {
             self.header.next_look =
                 holders::by_urgency(self.seats, &plan.policy).map(|(due, _)| due).min().unwrap_or_default();
         }
-        self.header.owes_renice = self.seats.holders().any(|(_, entry)| entry.is(Flags::OWED_RENICE)).into();
+        self.header.owes_renice = self.seats.holders().any(|(_, entry)| entry.is_owed_a_renice()).into();
         // After an operator's command, the granting is left to the watcher.
         let mut has_news = self.plan.is_none() || self.has_granted;
         for pool in Pool::all() {

@@ -6,12 +6,12 @@ use anyhow::Result;
 
 use super::connection::Connection;
 use super::outcome::CANCELLED;
-use super::store::files::live_command;
+use super::store::files::{live_command, service_above};
 use super::store::tickets::Tickets;
 use crate::git::interrupt::Doomed;
 use crate::history::End;
 use crate::host::pinned::Pinned;
-use crate::host::process::{is_receive_pack, upload_pack_above};
+use crate::host::process::is_receive_pack;
 use crate::policy::entry::{Entry, Flags};
 use crate::policy::operation::{Kind, Stage};
 use crate::sys::process::may_signal;
@@ -82,7 +82,7 @@ fn hold(tickets: &Tickets, entry: &Entry, cause: Cause) -> Result<Doomed, Option
     let is_a_stalled_builder = matches!((cause, entry.stage), (Cause::Stalled, Stage::BuildCached));
     let is_its_own_root = entry.stage == Stage::Connect || is_a_stalled_builder;
     let root =
-        || lock()?.pid.and_then(|pid| if is_its_own_root { Some(pid) } else { upload_pack_above(pid) });
+        || lock()?.pid.and_then(|pid| if is_its_own_root { Some(pid) } else { service_above(entry, pid) });
     let Some(root) = Pinned::find(root).filter(|root| may_signal(root.pid)) else {
         let is_for_others = entry.stage == Stage::BuildCached && root().is_none();
         let is_alive = lock().is_some() || live_command(entry).is_some();

@@ -21,12 +21,10 @@ mod outcome;
 mod peer;
 pub mod probe;
 pub(crate) mod store;
-mod trials;
 mod waiter;
 
-pub use admission::{Admission, Verdict};
+pub use admission::{Admission, Oversight, Verdict};
 pub use connection::Connection;
 pub use outcome::{Progress, Refusal};
 pub use peer::{NoPeer, Peer};
 pub use store::header::CacheCounters;
-pub use trials::Pack;

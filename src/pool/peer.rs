@@ -22,6 +22,11 @@ pub trait Peer {
         false
     }
 
+    /// If it would take a refusal for a success, its work goes on with no ticket instead.
+    fn can_be_refused(&self) -> bool {
+        true
+    }
+
     fn tell(&mut self, _progress: &Progress) {}
 
     /// Sends a keepalive if one is due, and returns the time until the next.

@@ -12,6 +12,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 
 use super::ancestry::{AncestorsTickets, Ancestry};
+use super::budgets::Purpose;
 use super::connection::{Connection, Standing};
 use super::driver::Transaction;
 use super::meter;
@@ -26,7 +27,8 @@ use super::store::wake::{self, WakeFifo};
 use super::store::writers;
 use crate::history::notes::Notes;
 use crate::host::process::{self, cpu_time};
-use crate::policy::budget::Overdraft;
+use crate::policy::buckets::Buckets;
+use crate::policy::budget::{Overdraft, Resource};
 use crate::policy::class::Membership;
 use crate::policy::entry::{Entry, Flags, State};
 use crate::policy::load::LOAD_EVERY;
@@ -36,6 +38,7 @@ use crate::policy::pool::Pool;
 use crate::policy::rules::Rules;
 use crate::policy::seats::Seats;
 use crate::policy::table::RefuseReason;
+use crate::runner::Use;
 use crate::sys::clock::Moment;
 use crate::sys::fd;
 use crate::sys::folder::Folder;
@@ -52,11 +55,15 @@ pub struct Request<'a> {
     pub operation: &'a Operation,
     pub stage: Stage,
     pub charging: Charging,
-    pub flags: Flags,
+    /// Whether this process stays on as the runner of the work, and whether it may hold that work.
+    pub has_runner: bool,
+    pub may_hold: bool,
     /// If false, the waiter leaves unless it gets a ticket at once.
     pub may_wait: bool,
     /// Whether there is a history for the operation to go into.
     pub is_recorded: bool,
+    /// What it is for, as far as its budget cares.
+    pub purpose: Purpose,
     /// The CPU time that it is known to need.
     pub least_ms: u32,
     pub arrived: Instant,
@@ -73,6 +80,8 @@ impl Request<'_> {
 #[derive(Clone, Copy)]
 enum WaitPhase {
     Asking,
+    /// It has a ticket, and its work has used this much: more than that ticket allows.
+    Outgrown(Use),
     /// Its peer has left, and its entry is yet to be removed.
     Leaving,
     /// It has taken the ticket's lock. That counts only if the table it was granted in is still the table.
@@ -96,6 +105,13 @@ pub struct Waiter<'a> {
     /// Its lock among the writers, once it has its ticket.
     writer: Option<OwnedFd>,
     pub standing: Standing,
+    /// Whether it was let in as small work beside heavy work. This is known only if the `nice` key is set.
+    pub is_lent: bool,
+    is_nice: bool,
+    /// Stops its work, if that is running. Work that cannot be stopped is let in.
+    hold: Option<&'a mut dyn FnMut() -> bool>,
+    must_go_on: bool,
+    can_be_refused: bool,
     /// Whether it is to have a meter.
     pub is_metered: bool,
     /// What would have kept it waiting or refused it, if the mode were not `observe`.
@@ -126,6 +142,11 @@ impl<'a> Waiter<'a> {
             has_begun: false,
             writer: None,
             standing: Standing::default(),
+            is_lent: false,
+            is_nice: false,
+            hold: None,
+            must_go_on: false,
+            can_be_refused: true,
             is_metered: false,
             spared: None,
             birth: if request.operation.way == Way::Run { process::birth("self") } else { None },
@@ -139,6 +160,11 @@ impl<'a> Waiter<'a> {
         }
     }
 
+    /// Makes this a waiter for the next ticket of the entry `id`, whose work has `used` all that the last allows.
+    pub fn outgrown(self, id: u64, used: Use, hold: &'a mut dyn FnMut() -> bool) -> Self {
+        Self { id, phase: WaitPhase::Outgrown(used), has_begun: true, hold: Some(hold), ..self }
+    }
+
     /// Once admitted, this process holds the ticket until it ends, through any `exec`.
     pub fn run(&mut self, connection: &mut Connection, peer: &mut dyn Peer) -> Result<Outcome> {
         let outcome = self.wait(connection, peer);
@@ -149,6 +175,8 @@ impl<'a> Waiter<'a> {
     fn wait(&mut self, connection: &mut Connection, peer: &mut dyn Peer) -> Result<Outcome> {
         let mut edits = None;
         self.is_lowered = connection.files.table.is_lowered;
+        self.can_be_refused = peer.can_be_refused();
+        self.is_nice = connection.setup.config.general.nice != 0;
         loop {
             if edits != Some(connection.edits) {
                 edits = Some(connection.edits);
@@ -159,6 +187,10 @@ impl<'a> Waiter<'a> {
                 Visit::Done(outcome) => return Ok(outcome),
                 Visit::Wait { entry, timeout } => (entry, timeout),
             };
+            if self.hold.take().is_some_and(|hold| !hold()) {
+                self.must_go_on = true;
+                continue;
+            }
             let mut deadline =
                 Instant::now() + timeout.saturating_sub(self.request.waited()).min(LONGEST_SLEEP);
             if let Some(watcher) = &mut self.watcher {
@@ -182,7 +214,14 @@ impl<'a> Waiter<'a> {
     fn visit(&mut self, transaction: &mut Transaction) -> io::Result<Visit> {
         let Request { operation, stage, ref charging, may_wait, .. } = *self.request;
         transaction.own_id = self.id;
+        let has_outgrown = matches!(self.phase, WaitPhase::Outgrown(_));
         match self.phase {
+            WaitPhase::Outgrown(Use { cpu, memory }) => {
+                transaction.tickets.give_back(self.pool, self.id);
+                let cpu_ms = cpu.as_millis() as u32;
+                transaction.step_on(self.id, |seat| Event::Outgrew { seat, cpu_ms, memory })?;
+                self.phase = WaitPhase::Asking;
+            }
             WaitPhase::Leaving => {
                 if stage != Stage::Follow {
                     transaction.header.shared.pools[self.pool].counters.departed += 1;
@@ -221,13 +260,14 @@ impl<'a> Waiter<'a> {
         };
         let Membership { class, exempt, .. } = self.standing.membership;
         let is_relabelled = is_new || class != transaction.seats[seat].class;
-        let is_exempt = exempt || operation.exempt;
-        let is_blocked = self.standing.blocked_for.is_some();
+        let is_exempt = exempt || operation.exempt || self.held.is_exempt || self.must_go_on;
+        let is_blocked = self.standing.blocked_for.is_some() && !transaction.seats[seat].has_begun();
         transaction.step(Event::Classified { seat, class, is_exempt, is_blocked })?;
         let overdraft = self.overdraft(transaction, seat)?;
         if overdraft.is_some() {
             transaction.step(Event::Overdrew(seat))?;
         }
+        let is_new = is_new || has_outgrown;
         self.clear_the_dead(transaction, rules, seat, is_new)?;
 
         let waited = self.request.waited();
@@ -247,11 +287,17 @@ impl<'a> Waiter<'a> {
         }
         let entry = transaction.seats[seat];
         match decision {
-            Decision::Admit => Ok(Visit::Done(Outcome::Admitted(self.take_ticket(transaction, seat)?))),
+            Decision::Admit => {
+                let shared = &transaction.header.shared;
+                self.is_lent = self.is_nice
+                    && Buckets::new(self.pool, rules, shared, transaction.seats, transaction.now)
+                        .is_lent(shared, &entry);
+                Ok(Visit::Done(Outcome::Admitted(self.take_ticket(transaction, seat)?)))
+            }
             Decision::Wait(_) if !may_wait => self.leave(transaction, Outcome::Left),
             // A follower can still build the pack itself, and a forge's walk runs with no ticket.
             Decision::Refuse(RefuseReason::Timeout | RefuseReason::QueueFull)
-                if stage == Stage::Follow || operation.kind == Kind::Walk =>
+                if stage == Stage::Follow || operation.kind == Kind::Walk || !self.can_be_refused =>
             {
                 self.leave(transaction, Outcome::Covered)
             }
@@ -280,20 +326,23 @@ impl<'a> Waiter<'a> {
     }
 
     /// Other work may have used the budget up during the wait. Work that has begun to run may finish.
-    fn overdraft(&self, transaction: &Transaction, seat: usize) -> io::Result<Option<Overdraft>> {
-        let is_yet_to_run = match self.request.stage {
-            Stage::Connect => true,
-            Stage::BuildPack | Stage::BuildCached => self.request.least_ms == 0,
-            Stage::SendCached | Stage::Follow => false,
-        };
-        match &self.standing.allowance {
-            Some(allowance) if is_yet_to_run => allowance.draw(transaction, &transaction.seats[seat], false),
-            _ => Ok(None),
+    fn overdraft(&self, transaction: &mut Transaction, seat: usize) -> io::Result<Option<Overdraft>> {
+        let (entry, stage) = (transaction.seats[seat], self.request.stage);
+        let Some(allowance) = &self.standing.allowance else { return Ok(None) };
+        if entry.has_begun() || stage == Stage::Follow {
+            return Ok(None);
         }
+        if self.pool != Pool::Refs {
+            let ration = allowance.ration(transaction)?;
+            transaction.step(Event::Rationed(seat, ration))?;
+        }
+        let overdraft = allowance.draw(transaction, &entry, self.request.purpose)?;
+        // A pack that is only sent takes no CPU time, but building it may just have taken the last.
+        Ok(overdraft.filter(|overdraft| stage != Stage::SendCached || overdraft.resource == Resource::Bytes))
     }
 
     fn join(&mut self, transaction: &mut Transaction) -> io::Result<usize> {
-        let Request { operation, stage, mut flags, least_ms, .. } = *self.request;
+        let Request { operation, stage, may_hold, least_ms, .. } = *self.request;
         transaction.reap_some()?;
         if transaction.header.shared.pause.since != Moment::NEVER {
             // Reads pass while a push runs, so a push that has ended must not seem to be running.
@@ -303,11 +352,13 @@ impl<'a> Waiter<'a> {
             self.id = transaction.now.0.max(transaction.header.last_id + 1);
             transaction.own_id = self.id;
         }
+        let mut flags = Flags::empty();
+        flags.set(Flags::HOLDABLE, may_hold && self.pool == Pool::Hosting);
+        flags.set(Flags::ANONYMOUS, operation.is_anonymous);
         flags.set(Flags::CONTINUES, self.held.was_admitted || self.has_begun);
         flags.set(Flags::WRITES, operation.writes);
         flags.set(Flags::CGI, operation.is_cgi);
         flags.set(Flags::LOWERED, self.is_lowered);
-        flags.set(Flags::UNBILLED, self.standing.allowance.is_some());
         transaction.add(Entry {
             kind: operation.kind,
             stage,
@@ -317,7 +368,12 @@ impl<'a> Waiter<'a> {
             repo: operation.repo_key(),
             pid: std::process::id(),
             birth: self.birth,
-            cost_key: if self.pool == Pool::Cache { 0 } else { operation.cost_key() },
+            payer: self.standing.allowance.as_ref().map_or(0, |allowance| allowance.payer.short_key()),
+            cost_key: if self.pool == Pool::Cache || !operation.is_predictable {
+                0
+            } else {
+                operation.cost_key()
+            },
             ..Entry::new(self.id, self.pool, State::Waiting, transaction.now)
         })
     }
@@ -364,18 +420,27 @@ impl<'a> Waiter<'a> {
         if entry.is(Flags::WRITES) && !writers::is_inherited(folder) {
             self.writer = Some(writers::join(folder)?);
         }
-        header.shared.pools[self.pool].counters.count_admission(self.request.arrived.elapsed());
+        let counters = &mut header.shared.pools[self.pool].counters;
+        if entry.has_begun() {
+            counters.waited_micros += self.request.arrived.elapsed().as_micros() as u64;
+        } else {
+            counters.count_admission(self.request.arrived.elapsed());
+        }
         if !entry.is(Flags::CONTINUES) {
             header.ways[self.request.operation.way as usize].note(self.request.operation);
         }
-        // The end of any other work is seen by a later stage, or by its supervisor.
-        let ends_unseen =
-            entry.stage == Stage::Connect && !matches!(entry.kind, Kind::Push | Kind::Gc | Kind::Command);
+        // The end of any other work is seen by a later stage, by its runner or by its supervisor.
+        let ends_unseen = entry.stage == Stage::Connect
+            && !self.request.has_runner
+            && !matches!(entry.kind, Kind::Push | Kind::Gc | Kind::Command | Kind::Archive);
         self.is_metered =
             ends_unseen && self.request.is_recorded && meter::take_turn(header, entry.id, Moment::now());
         let own = own_cpu();
         self.notes.overhead_micros = own.as_micros().try_into().unwrap_or(u32::MAX);
-        self.write_label(folder, seat, &entry);
+        // Held work has its label, in which others may have made notes.
+        if entry.cpu_ms == 0 {
+            self.write_label(folder, seat, &entry);
+        }
         self.remove_fifo(folder);
         transaction.step(Event::TookUp { seat, overhead_ms: (own + self.cpu_before).as_millis() as u32 })?;
         Ok(transaction.seats[seat])
@@ -422,7 +487,7 @@ impl<'a> Waiter<'a> {
     }
 }
 
-/// A pack that goes through `upload-pack` is measured together with that process.
+/// Work whose output goes through a service is measured together with that process.
 fn relay_cpu(stage: Stage) -> Duration {
     if stage.is_relayed() { cpu_time(parent_id()).unwrap_or_default() } else { Duration::ZERO }
 }

@@ -91,7 +91,7 @@ impl Aggregate for Row {
     fn add(&mut self, record: &Record) {
         self.absorb(Self {
             operations: (!record.extra).into(),
-            cpu_seconds: record.cpu,
+            cpu_seconds: record.cpu.map(|cpu| cpu + record.overhead.unwrap_or(0.0)),
             unmeasured: (record.cpu.is_none() || record.at_least).into(),
             peak_memory_bytes: record.memory,
             bytes: record.bytes,

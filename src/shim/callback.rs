@@ -26,7 +26,7 @@ const VARIABLES: [&str; 4] =
 /// The id of the entry that an operation's shim has made, for what git starts below it.
 pub const FIRST_ENTRY: &str = "GIT_THROTTLE_ENTRY";
 
-/// What the shim tells the pack stage. None of it is known if the operator has named our hook in git's config.
+/// What the shim tells a later stage. None of it is known if the operator has named our hook in git's config.
 #[derive(Default)]
 pub struct Handover {
     pub from_shim: bool,
@@ -46,6 +46,10 @@ impl Handover {
         if argv.get(1)? != "git" || !argv.iter().any(|word| word == "pack-objects") {
             return None;
         }
+        Self::from_environment()
+    }
+
+    pub fn from_environment() -> Option<Self> {
         let [operation, operator_hook, client, client_fd] = VARIABLES.map(env::var_os);
         let text = |value: Option<OsString>| value?.into_string().ok();
         Some(Self {
@@ -98,6 +102,12 @@ pub fn install(
         launch.env.push((PARAMETERS, Some(OsString::from_vec(all.join(&b' ')))));
     }
     Ok(())
+}
+
+/// Tells the steps that `launch` starts whose they are.
+pub fn name_the_operation(launch: &mut Launch, operation: OperationId, client: Option<&str>) {
+    let values = [Some(operation.to_string().into()), None, client.map(OsString::from), None];
+    launch.env.extend(VARIABLES.into_iter().zip(values));
 }
 
 /// Variables that lead whatever git starts to the config and the pools that flags or variables gave this process.

@@ -1,5 +1,6 @@
 //! A ticket for a whole CGI request, and a refusal in HTTP. `cgi` runs a program such as cgit or gitweb under one.
 
+use std::cell::Cell;
 use std::env;
 use std::ffi::{OsStr, OsString};
 use std::io::Write;
@@ -8,11 +9,13 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use super::exit::{BUSY, become_or_fail};
-use super::identity;
+use super::{identity, page};
 use crate::config::Places;
+use crate::history::RecordKind;
+use crate::log::say;
 use crate::policy::operation::{CGI_SERVICE, Kind, Operation, Stage, Way};
 use crate::policy::table::RefuseReason;
-use crate::pool::{Admission, Peer, Refusal, Verdict};
+use crate::pool::{Admission, Oversight, Peer, Refusal, Verdict};
 use crate::setup::Setup;
 use crate::sys::fd::{self, PollFd, Raw, STDOUT};
 use crate::sys::process::Launch;
@@ -39,7 +42,7 @@ pub fn run(command: Vec<OsString>, places: Places) -> u8 {
     let Some(setup) = Setup::for_shim(places) else { return become_or_fail(&launch) };
     let (repo, page) = repository_and_page();
     let operation = identity::operation(&setup, Kind::Archive, CGI_SERVICE, Way::Run, None, repo);
-    under_ticket(&launch, &setup, Operation { form: page, writes: may_write(), ..operation })
+    under_runner(&launch, &setup, Operation { form: page, writes: may_write(), ..operation }, false)
 }
 
 /// The program is unknown, so HTTP's own rule decides, but for the reads that git and LFS send as a POST.
@@ -70,12 +73,49 @@ fn repository_and_page() -> (PathBuf, Vec<u8>) {
     (repo, page)
 }
 
+/// For a request for refs, which is not worth a runner.
 pub(super) fn under_ticket(launch: &Launch, setup: &Setup, operation: Operation) -> u8 {
     let mut admission = Admission::new(setup, operation);
     match admission.enter(Stage::Connect, &mut WebClient) {
-        Verdict::Go => return become_or_fail(launch),
-        Verdict::Refuse(reason) => _ = Raw(STDOUT).write_all(reply(&reason, admission.refusal).as_bytes()),
-        Verdict::Left => {}
+        Verdict::Go => become_or_fail(launch),
+        verdict => refuse(verdict, &admission),
+    }
+}
+
+pub(super) fn under_runner(launch: &Launch, setup: &Setup, operation: Operation, is_a_clone: bool) -> u8 {
+    let writes = operation.writes;
+    let mut admission = Admission::new(setup, operation);
+    admission.oversight = if writes { Oversight::Counts } else { Oversight::HoldsUnlessLocked };
+    let mut verdict = admission.enter(Stage::Connect, &mut WebClient);
+    if is_a_clone && admission.entry().is_some() {
+        admission.continue_from(None, RecordKind::Clone);
+        verdict = admission.draw(RecordKind::Clone);
+        if !matches!(verdict, Verdict::Go) {
+            admission.finish();
+        }
+    }
+    if !matches!(verdict, Verdict::Go) {
+        return refuse(verdict, &admission);
+    }
+    let sent = Cell::new(0);
+    let mut client = Reader { sent: &sent, may_leave: !writes };
+    let outcome = if admission.operation.service == CGI_SERVICE {
+        page::relay(launch, &mut admission, &mut client, &sent)
+    } else {
+        page::run(launch, &mut admission, &mut client)
+    };
+    outcome.unwrap_or_else(|reason| {
+        if admission.spent.bytes == Some(0) {
+            return refuse(Verdict::Refuse(reason), &admission);
+        }
+        say(format_args!("a reply is cut short: {reason}"));
+        BUSY
+    })
+}
+
+fn refuse(verdict: Verdict, admission: &Admission) -> u8 {
+    if let Verdict::Refuse(reason) = verdict {
+        let _ = Raw(STDOUT).write_all(reply(&reason, admission.refusal).as_bytes());
     }
     BUSY
 }
@@ -106,5 +146,23 @@ struct WebClient;
 impl Peer for WebClient {
     fn poll_fds(&self) -> Vec<PollFd<'_>> {
         vec![fd::for_hang_up(&STDOUT)]
+    }
+}
+
+/// The same client, once its program runs.
+struct Reader<'a> {
+    /// What it has been sent of a reply whose length it is not told.
+    sent: &'a Cell<u64>,
+    /// What may write is left to finish without its client.
+    may_leave: bool,
+}
+
+impl Peer for Reader<'_> {
+    fn poll_fds(&self) -> Vec<PollFd<'_>> {
+        if self.may_leave { WebClient.poll_fds() } else { Vec::new() }
+    }
+
+    fn can_be_refused(&self) -> bool {
+        self.sent.get() == 0
     }
 }

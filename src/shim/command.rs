@@ -2,13 +2,14 @@
 //! may write only waits for a pause.
 
 use std::ffi::{OsStr, OsString};
+use std::fs::File;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::parent_id;
 use std::path::{Path, PathBuf};
 
 use super::exit::{BUSY, become_or_fail};
-use super::{gc, identity};
-use crate::config::{Config, Places, Plan};
+use super::{gc, identity, page};
+use crate::config::{Config, Places};
 use crate::git::command::may_write;
 use crate::git::invocation::skip_global_options;
 use crate::git::repository;
@@ -16,7 +17,7 @@ use crate::host::process;
 use crate::log::say;
 use crate::policy::operation::{Kind, Operation, Stage, Way};
 use crate::policy::pool::Pool;
-use crate::pool::{Admission, NoPeer, Peer, Verdict};
+use crate::pool::{Admission, NoPeer, Oversight, Peer, Verdict};
 use crate::setup::Setup;
 use crate::sys::fd::PollFd;
 use crate::sys::process::Launch;
@@ -53,7 +54,12 @@ pub fn run_git(launch: &Launch, words: &[&[u8]], places: Places) -> u8 {
         Operation { form: name.into(), writes, ..operation }
     };
     if setup.config.general.throttle_commands.iter().any(|listed| listed == name) {
-        under_ticket(launch, setup, operation())
+        // A runner's child has no terminal.
+        if writes || File::open("/dev/tty").is_ok() {
+            under_ticket(launch, setup, operation())
+        } else {
+            under_runner(launch, setup, operation())
+        }
     } else if !writes && is_a_walk(setup, name) {
         walk(launch, setup, name, words)
     } else if is_a_new_write {
@@ -104,16 +110,15 @@ fn walk(launch: &Launch, setup: &Setup, name: &str, words: &[&[u8]]) -> u8 {
     let form = [name.as_bytes()].into_iter().chain(options).collect::<Vec<_>>().join(&0);
     let mut admission = Admission::new(setup, Operation { form, ..operation });
     // Where a sleeping ticket counts, a page could wait for a push or another page that is waiting for it.
-    let is_by_use =
-        |plan: &Plan| plan.policy.rules(Pool::Hosting).is_some_and(|rules| rules.by_use.is_some());
-    if admission.plan().is_ok_and(is_by_use) {
+    if admission.is_by_use() {
+        admission.oversight = Oversight::HoldsUnlessLocked;
         admission.enter(Stage::Connect, &mut Forge);
-        if let Some(refusal) = admission.refusal {
-            say(refusal);
-            return BUSY;
-        }
     }
-    become_or_fail(launch)
+    match admission.refusal {
+        Some(refusal) => Err(refusal.to_string()),
+        None => page::run(launch, &mut admission, &mut Forge),
+    }
+    .unwrap_or_else(|reason| obey(Verdict::Refuse(reason), launch))
 }
 
 /// A forge takes whatever a command says on stderr for a failure, and ends the command if its own client leaves.
@@ -140,6 +145,16 @@ fn repository_of(argv: &[OsString]) -> PathBuf {
 
 fn under_ticket(launch: &Launch, setup: &Setup, operation: Operation) -> u8 {
     obey(Admission::new(setup, operation).enter(Stage::Connect, &mut NoPeer), launch)
+}
+
+fn under_runner(launch: &Launch, setup: &Setup, operation: Operation) -> u8 {
+    let mut admission = Admission::new(setup, operation);
+    admission.oversight = Oversight::HoldsUnlessLocked;
+    match admission.enter(Stage::Connect, &mut NoPeer) {
+        Verdict::Go => page::run(launch, &mut admission, &mut NoPeer)
+            .unwrap_or_else(|reason| obey(Verdict::Refuse(reason), launch)),
+        verdict => obey(verdict, launch),
+    }
 }
 
 fn obey(verdict: Verdict, launch: &Launch) -> u8 {

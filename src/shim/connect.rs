@@ -4,7 +4,7 @@ use std::path::Path;
 
 use super::client::Client;
 use super::exit::{BUSY, become_or_fail, no_real_git};
-use super::{callback, gc, identity};
+use super::{callback, gc, identity, step};
 use crate::config::Places;
 use crate::git::executable::{EXEC_PATH, RealGit, is_shim_folder};
 use crate::git::invocation::{Invocation, Service, speaks_protocol_2};
@@ -64,12 +64,12 @@ pub fn serve(call: &Invocation, places: Places, forced: Option<Forced>) -> u8 {
         if !asks_little
             && admission
                 .plan()
-                .is_ok_and(|plan| plan.charging.needs_hook || is_measured || kind == Kind::Push)
+                .is_ok_and(|plan| plan.charging.needs_hook || is_measured || kind != Kind::WholeFetch)
         {
             arrange_later_work(&mut launch, &mut admission.operation, call, &git, setup, name);
         }
         let verdict = admission.enter(Stage::Connect, &mut client);
-        if matches!(admission.operation.kind, Kind::Fetch | Kind::Push) {
+        if matches!(admission.operation.kind, Kind::Fetch | Kind::Push | Kind::Archive) {
             launch.env.push((callback::FIRST_ENTRY, admission.entry().map(|id| id.to_string().into())));
         }
         Ok(verdict)
@@ -91,7 +91,7 @@ pub fn serve(call: &Invocation, places: Places, forced: Option<Forced>) -> u8 {
     BUSY
 }
 
-/// Has git come back to us for a fetch's pack, or for a push's gc.
+/// Has git come back to us for a fetch's pack, for the steps of a push or an archive, and for a push's gc.
 fn arrange_later_work(
     launch: &mut Launch,
     operation: &mut Operation,
@@ -101,7 +101,14 @@ fn arrange_later_work(
     client: Option<&str>,
 ) {
     match operation.kind {
-        Kind::Push => gc::intercept(launch, git, setup),
+        Kind::Push => {
+            gc::intercept(launch, git, setup);
+            callback::name_the_operation(launch, operation.id, client);
+        }
+        Kind::Archive => {
+            step::intercept(launch, git, setup);
+            callback::name_the_operation(launch, operation.id, client);
+        }
         Kind::WholeFetch if !operation.exempt => {
             match callback::install(launch, call, git, setup, operation.id, client) {
                 Ok(()) => operation.kind = Kind::Fetch,

@@ -17,7 +17,7 @@ use fs2::FileExt;
 use nix::sys::socket::{MsgFlags, recv};
 use nix::sys::wait::{WaitStatus, wait};
 
-use super::{callback, command, folder, identity, push_meter};
+use super::{command, identity, step};
 use crate::config::Places;
 use crate::git::executable::RealGit;
 use crate::git::interrupt;
@@ -39,25 +39,18 @@ const SUPERVISOR: &str = "GIT_THROTTLE_GC_FD";
 /// A gc's client is not the pusher, whose next push would then wait for this gc under `per_client.max`.
 const CLIENT: &str = "(gc)";
 
-/// Makes the `receive-pack` that `launch` runs start its gc through the shim, with the same config and pools.
+/// Makes the `receive-pack` that `launch` runs start its gc through the shim.
 pub fn intercept(launch: &mut Launch, git: &RealGit, setup: &Setup) {
-    // A wrapper script would have to be run to learn its exec folder, and may set another anyway.
-    if git.is_script {
-        return;
-    }
-    let Some(real) = git.exec_path() else { return };
-    let Some(shims) = folder::in_use().filter(|shims| shims.join(folder::LIBRARIES[0]).exists()) else {
-        return;
-    };
-    if folder::lead_through(launch, &shims, &real) {
-        launch.env.extend(callback::places_for_descendants(setup));
+    if step::intercept(launch, git, setup) {
         launch.env.push((UNDER_PUSH, Some("1".into())));
     }
 }
 
 /// Runs any git command. `words` are its arguments from the subcommand on.
 pub fn run_under_push(mut launch: Launch, words: &[&[u8]], places: Places) -> u8 {
-    push_meter::look(words, &places);
+    if let Some(status) = step::run(&launch, words, &places) {
+        return status;
+    }
     if let Some(socket) = env::var(SUPERVISOR).ok().and_then(|number| number.parse().ok()) {
         // The supervisor answers by closing its end, so one that has died holds nothing up.
         if nix::sys::socket::send(socket, &[1], MsgFlags::MSG_NOSIGNAL).is_ok() {

@@ -48,11 +48,20 @@ pub fn serve(mut launch: Launch, bare: &Launch, places: Places) -> u8 {
     };
     let Some(setup) = Setup::for_shim(places) else { return become_or_fail(bare) };
     let way = if service == "dumb-http" { Way::Http } else { identity::way(true) };
-    let operation = identity::operation(&setup, kind, service, way, None, repo.unwrap_or_default());
+    let repo = repo.unwrap_or_default();
+    // A dumb client that wants the largest pack has next to nothing yet.
+    let size = || Some(Path::new(OsStr::from_bytes(&path)).metadata().ok()?.len());
+    let is_a_clone =
+        kind == Kind::WholeFetch && size().is_some() && size() == repository::pack_sizes(&repo).max();
+    let operation = identity::operation(&setup, kind, service, way, None, repo);
     // Protocol 2 lists no refs in its first reply.
     let speaks_protocol_2 = variable("HTTP_GIT_PROTOCOL").ends_with(b"version=2");
     let form = [service.as_bytes(), &[speaks_protocol_2.into()]].concat();
-    cgi::under_ticket(bare, &setup, Operation { form, ..operation })
+    if service == "dumb-http" {
+        cgi::under_runner(bare, &setup, Operation { form, ..operation }, is_a_clone)
+    } else {
+        cgi::under_ticket(bare, &setup, Operation { form, ..operation })
+    }
 }
 
 /// The repository that `file` is in. The path may leave out the repository's `.git`.

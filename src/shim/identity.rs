@@ -44,6 +44,7 @@ pub fn operation(
         is_cgi: var_os("REQUEST_METHOD").is_some(),
         repo: repo.into_os_string().into_vec(),
         form: Vec::new(),
+        is_predictable: true,
         named_pool: None,
         exempt: false,
         writes: kind.may_write(),

@@ -18,6 +18,7 @@ mod gc;
 mod http;
 mod identity;
 pub mod pack_stage;
+mod page;
 mod pass_through;
-mod push_meter;
 mod spool;
+mod step;

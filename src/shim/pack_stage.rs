@@ -6,19 +6,18 @@ use std::os::unix::process::parent_id;
 
 use super::callback::Handover;
 use super::exit::{BUSY, become_or_fail};
-use super::identity;
+use super::{identity, page};
 use crate::cache::{CLIENT_HAS_GONE, Ending, Fetch, Fetcher, PACK_IS_LOST};
 use crate::config::Places;
 use crate::git::pack_request::PackRequest;
-use crate::git::supervisor::Supervisor;
 use crate::git::{interrupt, outlet};
-use crate::history::End;
+use crate::history::{End, RecordKind};
 use crate::host::pinned::Pinned;
-use crate::host::process::{bytes_written, cpu_time, upload_pack_above};
+use crate::host::process::{bytes_written_by_children, cpu_time, upload_pack_above};
 use crate::log::say;
-use crate::policy::entry::Flags;
 use crate::policy::operation::{Kind, Stage, Way};
-use crate::pool::{Admission, Pack, Verdict};
+use crate::pool::{Admission, Oversight, Verdict};
+use crate::runner::Runner;
 use crate::setup::Setup;
 use crate::sys::fd;
 use crate::sys::panic::surviving;
@@ -33,8 +32,7 @@ pub fn run(handover: Handover, command: Vec<OsString>, places: Places) -> u8 {
     let pack_objects = Launch::of(command.clone());
     let launch = through_hook(handover.operator_hook.clone(), command);
     let Some(setup) = setup.as_ref().filter(|setup| !setup.is_off()) else { return become_or_fail(&launch) };
-    // This name tells whoever measures the fetch that our waking up is not work.
-    let _ = nix::sys::prctl::set_name(c"git-throttle");
+    page::become_a_runner();
 
     let ending = surviving("the pack stage", || {
         let request = PackRequest::take_from_stdin()?;
@@ -43,27 +41,19 @@ pub fn run(handover: Handover, command: Vec<OsString>, places: Places) -> u8 {
         let mut operation = identity::operation(setup, Kind::Fetch, "upload-pack", Way::Hook, client, repo);
         operation.id = handover.operation.unwrap_or(operation.id);
         operation.form = request.shape.form(&pack_objects.argv);
+        operation.is_predictable = !request.shape.is_unpredictable(&pack_objects.argv);
         let mut admission = Admission::new(setup, operation);
-        admission.flags.set(Flags::UNPREDICTABLE, request.shape.is_unpredictable(&pack_objects.argv));
+        admission.oversight =
+            if handover.operator_hook.is_some() { Oversight::HoldsUnlessLocked } else { Oversight::Holds };
         let kind = request.kind(&pack_objects.argv);
         admission.continue_from(handover.first_entry, kind);
         admission.spent.request = request.digest(&admission.operation.repo, &admission.operation.form);
         if handover.operator_hook.is_none() && request.shape.can_be_seeded(&pack_objects.argv) {
             admission.spent.form = Some(admission.operation.cost_key());
         }
-        let pack = Pack { pack_objects: &pack_objects, request: &request };
-        let without_cache = |admission: &mut Admission| {
-            let mut fetcher = fetcher;
-            let entered = match handover.operator_hook {
-                Some(_) => (pack.enter_after_measuring(admission, Stage::BuildPack, &mut fetcher), None),
-                None => pack.enter(admission, &mut fetcher),
-            };
-            match entered {
-                (_, Some(trial)) => Ending::of_trial(trial, admission),
-                (Verdict::Go, None) => build(&launch, admission),
-                (verdict, None) => verdict.into(),
-            }
-        };
+        admission.spent.is_a_partial_clone = matches!(kind, RecordKind::Clone | RecordKind::ShallowClone)
+            && !admission.operation.is_predictable;
+        let without_cache = |admission: &mut Admission| build(&launch, admission, fetcher);
         // Work that rides on another operation's ticket is part of that operation's cost.
         let is_its_own = handover.first_entry.is_some() || !handover.from_shim;
         let verdict = if is_its_own { admission.draw(kind) } else { Verdict::Go };
@@ -98,12 +88,19 @@ pub fn run(handover: Handover, command: Vec<OsString>, places: Places) -> u8 {
     }
 }
 
-fn build(launch: &Launch, admission: &mut Admission) -> Ending {
-    let mut supervisor = Supervisor::new(admission.terms());
-    let written = bytes_written();
-    let status = supervisor.run(launch);
-    admission.spent.bytes = bytes_written().zip(written).map(|(after, before)| after - before);
-    Ending::of_breach(&supervisor, admission).unwrap_or(status.map_or(Ending::Build, Ending::Exit))
+fn build(launch: &Launch, admission: &mut Admission, mut fetcher: Fetcher) -> Ending {
+    let verdict = admission.enter(Stage::BuildPack, &mut fetcher);
+    if !matches!(verdict, Verdict::Go) {
+        return verdict.into();
+    }
+    let mut runner = Runner::default();
+    let before = bytes_written_by_children();
+    let Ok(outcome) = runner.run(launch, &mut admission.on_behalf_of(&mut fetcher)) else {
+        return Ending::Build;
+    };
+    admission.spent.bytes = bytes_written_by_children().zip(before).map(|(after, before)| after - before);
+    admission.note_run(&runner, outcome.as_ref().err());
+    outcome.map_or_else(Ending::from, Ending::Exit)
 }
 
 fn record(ending: &Ending, admission: &mut Admission, from_shim: bool) {

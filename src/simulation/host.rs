@@ -8,7 +8,6 @@ use bytemuck::Zeroable;
 use super::traffic::{BUSY_MS, Job, Mishap, Traffic};
 use crate::config::{Config, Machine};
 use crate::policy::entry::{Entry, Flags, State};
-use crate::policy::level::{Level, SMALL_CPU, SMALL_MEMORY};
 use crate::policy::limit::sample::Sample;
 use crate::policy::load::LOAD_EVERY;
 use crate::policy::machine::{self, Action, Decision, Event, GRANT_LAPSES, Measurement, measure_every};
@@ -46,6 +45,8 @@ pub struct JobResult {
 enum JobPhase {
     Due,
     Waiting,
+    /// It waits, with the work that it has done so far.
+    Held,
     Stopped,
     Running,
     Done,
@@ -59,32 +60,20 @@ struct Process {
     started_ms: u32,
     ended_ms: u32,
     cpu_ms: f64,
-    /// The CPU time that the job is known to need, from an attempt that was sent back.
-    least_ms: u32,
-    is_lean: bool,
     is_runnable: bool,
 }
 
 impl Process {
     fn new(job: Job) -> Self {
         let phase = JobPhase::Due;
-        Self {
-            job,
-            phase,
-            seat: 0,
-            started_ms: 0,
-            ended_ms: 0,
-            cpu_ms: 0.0,
-            least_ms: 0,
-            is_lean: false,
-            is_runnable: false,
-        }
+        Self { job, phase, seat: 0, started_ms: 0, ended_ms: 0, cpu_ms: 0.0, is_runnable: false }
     }
 
     fn start(&mut self, now_ms: u32) {
+        if self.phase != JobPhase::Held {
+            self.started_ms = now_ms;
+        }
         self.phase = JobPhase::Running;
-        self.started_ms = now_ms;
-        self.cpu_ms = 0.0;
     }
 
     fn works(&self, now_ms: u32) -> bool {
@@ -93,7 +82,11 @@ impl Process {
 
     fn memory(&self) -> u64 {
         let grown = (self.cpu_ms / f64::from(self.job.grows_for_ms)).min(1.0);
-        if self.phase == JobPhase::Running { (self.job.memory as f64 * grown) as u64 } else { 0 }
+        if matches!(self.phase, JobPhase::Running | JobPhase::Held) {
+            (self.job.memory as f64 * grown) as u64
+        } else {
+            0
+        }
     }
 }
 
@@ -113,7 +106,10 @@ pub fn run(traffic: &Traffic, mut throttle: Option<Throttle>) -> JobResult {
             let is_killed =
                 matches!(mishap, Some(Mishap::Killed(after_ms)) if now_ms >= arrives_ms + after_ms);
             let is_done = process.phase == JobPhase::Running && process.cpu_ms >= cpu_ms.into();
-            if is_done || is_killed && matches!(process.phase, JobPhase::Waiting | JobPhase::Running) {
+            if is_done
+                || is_killed
+                    && matches!(process.phase, JobPhase::Waiting | JobPhase::Held | JobPhase::Running)
+            {
                 if let Some(throttle) = &mut throttle {
                     throttle.end(process, is_done);
                 }
@@ -175,7 +171,7 @@ impl Meter {
     }
 }
 
-/// Does what the waiters, the watcher and the pack stages do, with the default config.
+/// Does what the waiters, the watcher and the runners do, with the default config.
 pub struct Throttle {
     policy: Policy,
     shared: Shared,
@@ -245,7 +241,7 @@ impl Throttle {
         for process in processes.iter_mut() {
             match process.phase {
                 JobPhase::Due if is_due(process) => self.arrive(process, now_ms),
-                JobPhase::Running => self.review_trial(process, now_ms),
+                JobPhase::Running => self.review(process, now_ms),
                 _ => {}
             }
         }
@@ -254,11 +250,13 @@ impl Throttle {
         }
         for process in processes
             .iter_mut()
-            .filter(|process| matches!(process.phase, JobPhase::Waiting | JobPhase::Stopped))
+            .filter(|process| matches!(process.phase, JobPhase::Waiting | JobPhase::Held | JobPhase::Stopped))
         {
             let entry = self.seats[process.seat];
             match (process.phase, entry.state) {
-                (JobPhase::Waiting, state) if state != State::Waiting => self.ask(process, now_ms, false),
+                (JobPhase::Waiting | JobPhase::Held, state) if state != State::Waiting => {
+                    self.ask(process, now_ms, false)
+                }
                 (_, State::Granted) if self.now.since(entry.since) > GRANT_LAPSES => {
                     self.step(Event::FellSilent(process.seat));
                 }
@@ -270,7 +268,7 @@ impl Throttle {
     fn read_the_machine(&mut self, since_load: Duration, since_sample: Duration, available: u64) {
         if since_load >= LOAD_EVERY {
             let available = (!self.hides(Blindfold::Room)).then_some(available);
-            self.shared.load.update(self.now, self.cpus, Some(self.for_load.take()), available);
+            self.shared.load.update(self.now, self.cpus, Some(self.for_load.take()), available, &self.seats);
             self.has_news = true;
         }
         let clients_wait = self.seats.queued(Pool::Hosting) > 0;
@@ -312,11 +310,11 @@ impl Throttle {
         self.step(Event::Arrived(Entry {
             kind,
             stage,
-            flags: if process.is_lean { Flags::LEAN } else { Flags::empty() },
+            flags: if job.is_a_pack { Flags::HOLDABLE } else { Flags::empty() },
             client,
             repo: repo.try_into().ok(),
             cost_key: job.repo * 20_011 + job.cpu_ms,
-            least_ms: if self.hides(Blindfold::Size) { 16_000 } else { process.least_ms },
+            least_ms: if self.hides(Blindfold::Size) { 16_000 } else { 0 },
             ..Entry::new(self.last_id, Pool::Hosting, State::Waiting, self.now)
         }));
         process.seat = self.seats.find(self.last_id).unwrap();
@@ -331,6 +329,7 @@ impl Throttle {
                 self.step(Event::TookUp { seat, overhead_ms: 0 });
                 process.start(now_ms);
             }
+            Decision::Wait(_) if process.phase == JobPhase::Held => {}
             Decision::Wait(_) if process.job.mishap == Some(Mishap::Stopped) => {
                 process.phase = JobPhase::Stopped
             }
@@ -342,29 +341,21 @@ impl Throttle {
         }
     }
 
-    /// A pack whose client is slow has filled what can be held back, and is past being sent back.
-    fn review_trial(&mut self, process: &mut Process, now_ms: u32) {
-        let seat = process.seat;
-        let cpu_ms = process.cpu_ms as u32;
-        let budget = Level::of(self.seats[seat].least_ms).end().max(SMALL_CPU);
-        let is_lean = process.memory() <= SMALL_MEMORY;
-        if self.seats[seat].is(Flags::ON_TRIAL)
-            && process.job.pace == 1.0
-            && (cpu_ms >= budget.as_millis() as u32 || process.is_lean && !is_lean)
-        {
-            process.least_ms = cpu_ms;
-            process.is_lean = is_lean;
-            if self.step(Event::Outgrew { seat, cpu_ms, is_lean }) != Some(Decision::Admit) {
-                self.step(Event::Died(seat));
-                self.arrive(process, now_ms);
-            }
+    /// What a runner does.
+    fn review(&mut self, process: &mut Process, now_ms: u32) {
+        let (seat, cpu_ms, memory) = (process.seat, process.cpu_ms as u32, process.memory());
+        let is_past = |(cpu, most): (Duration, u64)| u128::from(cpu_ms) >= cpu.as_millis() || memory >= most;
+        if self.seats[seat].allowance().is_some_and(is_past) {
+            self.step(Event::Outgrew { seat, cpu_ms, memory });
+            process.phase = JobPhase::Held;
+            self.ask(process, now_ms, true);
         }
     }
 
     fn end(&mut self, process: &Process, is_done: bool) {
         let seat = process.seat;
         if is_done && process.job.is_a_pack {
-            self.step(Event::Finished { seat, cpu_ms: process.job.cpu_ms });
+            self.step(Event::Finished { seat, cpu_ms: process.job.cpu_ms, memory: process.memory() });
         }
         self.step(Event::Died(seat));
         self.step(Event::Left(seat));

@@ -1,4 +1,4 @@
-//! Random events in any order, under random configs. They reach every state, and after each the table is checked
+//! Random events in any order, under random configs. Every event is sent and every state reached, and after each the table is checked
 //! against plain counts. At the end the queue must drain.
 
 use std::collections::BTreeSet;
@@ -7,12 +7,13 @@ use std::time::Duration;
 use bytemuck::Zeroable;
 use bytemuck::checked::try_cast;
 use fastrand::Rng;
+use strum::EnumCount;
 
 use crate::config::{Config, Machine};
 use crate::policy::class::{Class, Priority};
 use crate::policy::entry::{Entry, Flags, State};
 use crate::policy::limit::sample::Sample;
-use crate::policy::machine::{self, Action, Decision, Event, Measurement};
+use crate::policy::machine::{self, Action, Decision, Event, EventKind, Measurement};
 use crate::policy::operation::{Kind, Stage};
 use crate::policy::order::{Flows, MOST_PASSES};
 use crate::policy::pool::Pool;
@@ -32,6 +33,7 @@ struct World {
     seats: Seats,
     now: Moment,
     last_id: u64,
+    sent: BTreeSet<u8>,
 }
 
 impl World {
@@ -50,6 +52,7 @@ impl World {
             seats: Seats::default(),
             now: Moment(1),
             last_id: 0,
+            sent: BTreeSet::new(),
         }
     }
 
@@ -96,20 +99,30 @@ impl World {
     /// Whether the pause and the operator's caps allow `more` tickets like that of `entry`.
     fn is_allowed(&self, entry: &Entry, more: u32) -> bool {
         let is_within = |cap: Option<u32>, is_alike: &dyn Fn(&Entry) -> bool| {
-            let is_held =
-                |other: &Entry| other.counts() && !other.is_dormant() && self.is_in_lane(other, entry);
+            let is_held = |other: &Entry| {
+                (other.counts() && !other.is_dormant() || other.is_queued() && other.has_begun())
+                    && self.is_in_lane(other, entry)
+            };
             cap.is_none_or(|cap| self.count(|other| is_held(other) && is_alike(other)) + more <= cap)
         };
-        (self.shared.pause.since == Moment::NEVER || entry.is(Flags::CONTINUES))
-            && is_within(self.rules().per_client, &|other| other.client == entry.client)
-            && is_within(self.rules().per_repo, &|other| other.repo == entry.repo)
-            && is_within(Some(entry.class.max.into()).filter(|&max| max > 0), &|other| {
-                other.class == entry.class
-            })
+        if self.shared.pause.since != Moment::NEVER && !entry.is(Flags::CONTINUES) {
+            return false;
+        }
+        // Held work has kept its place.
+        entry.has_begun()
+            || is_within(self.rules().per_client, &|other| other.client == entry.client)
+                && is_within((more > 0 && entry.payer != 0).then_some(entry.ration.into()), &|other| {
+                    other.payer == entry.payer
+                })
+                && is_within(self.rules().per_repo, &|other| other.repo == entry.repo)
+                && is_within(Some(entry.class.max.into()).filter(|&max| max > 0), &|other| {
+                    other.class == entry.class
+                })
     }
 
     /// Gives the machine an event, and checks each grant that comes of it.
     fn step(&mut self, event: Event) -> Vec<Action> {
+        self.sent.insert(EventKind::from(event) as u8);
         let table = Table { shared: &mut self.shared, flows: &mut self.flows, seats: &mut self.seats };
         let actions = machine::step(table, &self.policy, event, self.now);
         for action in &actions {
@@ -168,10 +181,11 @@ impl World {
         use State::*;
         self.now.0 += self.random.u64(..200_000);
         let mut random = self.random.fork();
-        match random.u32(..100) {
+        match random.u32(..112) {
             0..30 => {
                 // One client floods, and some are never seen again.
                 let client = [1, 1, 1, 2, 3, 100 + self.last_id as u32][random.usize(..6)];
+                let has_a_runner = self.rules().by_use.is_some();
                 self.arrive(client, |entry| {
                     entry.repo = random.u32(1..4).try_into().ok();
                     entry.cost_key = random.u32(..8);
@@ -180,7 +194,9 @@ impl World {
                     entry.kind =
                         if is_first { Kind::from_repr(random.u8(..8)).unwrap() } else { Kind::Fetch };
                     entry.flags.set(Flags::CONTINUES, !is_first && random.bool());
-                    entry.flags.set(Flags::UNPREDICTABLE, !is_first && random.bool());
+                    entry.flags.set(Flags::HOLDABLE, has_a_runner && random.bool());
+                    entry.flags.set(Flags::ANONYMOUS, client > 2);
+                    entry.payer = client;
                 });
             }
             30..54 => {
@@ -206,10 +222,38 @@ impl World {
             89 => self.step_on(&[Waiting, Unresponsive, Granted], Event::Died),
             90 => self.step_on(&[Granted, Waiting], Event::FellSilent),
             91 => self.step_on(&[Running], Event::Yielded),
-            92 => self.step_on(&[Running], |seat| Event::Finished { seat, cpu_ms: 1 << random.u32(..12) }),
+            92 => self.step_on(&[Running], |seat| Event::Finished {
+                seat,
+                cpu_ms: 1 << random.u32(..12),
+                memory: 0,
+            }),
             93 => self.shared.pause.since = if random.u32(..4) == 0 { self.now } else { Moment::NEVER },
+            100..106 => {
+                if let Some(seat) = self.pick(|entry| entry.state == Running && entry.is(Flags::HOLDABLE)) {
+                    let (cpu_ms, memory) = (1 << random.u32(..12), random.u64(..300) << 20);
+                    self.step(Event::Outgrew { seat, cpu_ms, memory });
+                    self.ask(seat, true);
+                }
+            }
+            106 => self.step_on(&[Yielded], |seat| Event::Resumed { seat, cpu_ms: random.u32(..100) }),
+            107 => self.step_on(&[Waiting, Granted], Event::Overdrew),
+            108 => self.step_on(&[Running], Event::Billed),
+            109 => self.step_on(&[Waiting, Granted], |seat| Event::Rationed(seat, random.u16(2..5))),
+            110 => self.step_on(&[Running], |seat| Event::NotReniced(seat, random.u8(..16))),
+            111 => {
+                if let Some(seat) = self.pick(Entry::is_queued) {
+                    let class = self.seats[seat].class;
+                    self.step(Event::Classified { seat, class, is_exempt: false, is_blocked: random.bool() });
+                }
+            }
             94..97 => _ = self.step(Event::Sampled(Sample { cpu: Some(random.f64()), ..Sample::default() })),
-            _ => self.shared.load.update(self.now, 2.0, Some(random.f64()), Some(random.u64(..2 << 30))),
+            _ => self.shared.load.update(
+                self.now,
+                2.0,
+                Some(random.f64()),
+                Some(random.u64(..2 << 30)),
+                &self.seats,
+            ),
         }
         self.step(Event::Schedule);
     }
@@ -248,7 +292,7 @@ impl World {
 
 #[test]
 fn caps_pauses_and_limits_hold_under_random_events_and_the_queue_drains() {
-    let mut reached = BTreeSet::new();
+    let (mut reached, mut sent) = (BTreeSet::new(), BTreeSet::new());
     for seed in 0..24 {
         let mut world = World::at_random(seed);
         let mut stored = Vec::new();
@@ -264,8 +308,9 @@ fn caps_pauses_and_limits_hold_under_random_events_and_the_queue_drains() {
             world.step(Event::Schedule);
         }
         assert_eq!(world.count(|_| true), 0, "seed {seed}: the queue did not drain");
+        sent.extend(world.sent);
     }
-    assert_eq!(reached.len(), State::Ended as usize);
+    assert_eq!((reached.len(), sent.len()), (State::COUNT, EventKind::COUNT));
 }
 
 #[test]
@@ -292,7 +337,7 @@ fn a_storm_after_a_quiet_spell_is_held_to_the_cpus_before_the_next_reading() {
     let mut world = World::new(0, "git-throttle.hosting.interval=1s");
     for second in 1..=20 {
         world.now = Moment(0).after(Duration::from_secs(second));
-        world.shared.load.update(world.now, 2.0, Some(0.0), None);
+        world.shared.load.update(world.now, 2.0, Some(0.0), None, &world.seats);
         world.step(Event::Sampled(Sample { cpu: Some(0.0), ..Sample::default() }));
     }
     assert!(world.shared.pools[POOL].controller.limit() > 4);
@@ -301,4 +346,31 @@ fn a_storm_after_a_quiet_spell_is_held_to_the_cpus_before_the_next_reading() {
         world.arrive(1, |entry| entry.least_ms = 500);
     }
     assert_eq!(world.count(Entry::counts), 2);
+}
+
+#[test]
+fn work_that_waits_for_memory_gets_its_turn_while_large_work_keeps_coming() {
+    let mut world = World::new(0, "");
+    world.shared.load.update(world.now, 2.0, Some(0.0), Some(235 << 20), &world.seats);
+    world.shared.costs.note_end(7, [500; 2], Some(40), world.now);
+    let clone = |world: &mut World, client| world.arrive(client, |entry| entry.cost_key = 7);
+    clone(&mut world, 2);
+    assert_ne!(world.arrive(1, |entry| entry.least_ms = 16_000), Decision::Admit);
+    let mut passes = 0;
+    while world.count(|entry| entry.client == 1 && entry.is_queued()) > 0 {
+        passes += 1;
+        assert!(passes < 20, "it starves");
+        clone(&mut world, 2 + passes);
+        let oldest = world.seats.holders().min_by_key(|(_, entry)| entry.id).unwrap().0;
+        world.step(Event::Left(oldest));
+        world.step(Event::Schedule);
+    }
+}
+
+#[test]
+fn the_table_keeps_a_niceness_that_the_kernel_will_not_take_back() {
+    let mut world = World::new(0, "");
+    world.arrive(1, |entry| entry.kind = Kind::Archive);
+    world.step(Event::NotReniced(0, 15));
+    assert_eq!((world.seats[0].niceness, world.seats[0].is_owed_a_renice()), (15, false));
 }

@@ -18,7 +18,7 @@ pub struct Job {
     pub arrives_ms: u32,
     pub client: u32,
     pub repo: u32,
-    /// A job that is no pack is a push, which cannot be sent back to the queue.
+    /// A job that is no pack is a push whose work is in its hooks, and so cannot be held.
     pub is_a_pack: bool,
     /// It sleeps first, as for a hook or a silent client, and then works.
     pub sleep_ms: u32,

@@ -91,6 +91,10 @@ pub fn readable(fd: BorrowedFd, timeout: Duration) -> bool {
     wait(vec![for_input(&fd)], timeout)[0]
 }
 
+pub fn is_socket(fd: BorrowedFd) -> bool {
+    fstat(fd).is_ok_and(|status| status.st_mode & libc::S_IFMT == libc::S_IFSOCK)
+}
+
 /// Whether the reader of `fd` has gone.
 pub fn abandoned(fd: BorrowedFd) -> bool {
     wait(vec![for_hang_up(&fd)], Duration::ZERO)[0]

@@ -14,6 +14,11 @@ pub fn raise_niceness_to(thread: u32, wanted: i32) {
     }
 }
 
+/// Returns false if the kernel refuses, as it does to all but root unless RLIMIT_NICE allows it.
+pub fn lower_niceness_to(thread: u32, wanted: i32) -> bool {
+    setpriority_process(Pid::from_raw(thread as i32), wanted) != Err(rustix::io::Errno::ACCESS)
+}
+
 /// Asks the scheduler for time slices of `length`. Linux before 6.12 ignores the request.
 pub fn set_time_slice(thread: u32, length: Duration) {
     let attributes = libc::sched_attr {

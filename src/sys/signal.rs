@@ -1,15 +1,18 @@
 //! Borrowing signals for a moment, and giving them back as they were.
 
-use std::os::fd::{AsRawFd, BorrowedFd};
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::{AtomicBool, AtomicI32, Ordering};
 use std::time::Duration;
 
+use nix::errno::Errno;
+use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::sys::prctl::set_pdeathsig;
 use nix::sys::signal::{
     SaFlags, SigAction, SigEvent, SigHandler, SigSet, SigevNotify, SigmaskHow, Signal, sigaction, signal,
 };
 use nix::sys::timer::{Expiration, Timer, TimerSetTimeFlags};
 use nix::time::ClockId;
+use nix::unistd::Pid;
 
 /// The signals by which a failed write kills, and whether we are the ones who ignore each.
 static SHIELDED: [(Signal, AtomicBool); 2] =
@@ -64,6 +67,34 @@ pub fn close_with_parent(output: BorrowedFd<'static>) -> nix::Result<()> {
     unsafe { sigaction(Signal::SIGUSR1, &handler) }?;
     SigSet::from(Signal::SIGUSR1).thread_unblock()?;
     set_pdeathsig(Signal::SIGUSR1)
+}
+
+/// Has the kernel kill a process group if this process dies before this is dropped.
+///
+/// It is both ends of a pipe. Whichever end is closed first, the kernel signals the owner of the other.
+pub struct Tether([OwnedFd; 2]);
+
+impl Tether {
+    pub fn to(group: Pid) -> nix::Result<Self> {
+        const F_SETSIG: libc::c_int = 10;
+        let tether = Self(nix::unistd::pipe2(OFlag::O_CLOEXEC)?.into());
+        for end in &tether.0 {
+            for (command, value) in [(libc::F_SETOWN, -group.as_raw()), (F_SETSIG, libc::SIGKILL)] {
+                // SAFETY: each of these commands takes one integer.
+                Errno::result(unsafe { libc::fcntl(end.as_raw_fd(), command, value) })?;
+            }
+            fcntl(end, FcntlArg::F_SETFL(OFlag::O_ASYNC))?;
+        }
+        Ok(tether)
+    }
+}
+
+impl Drop for Tether {
+    fn drop(&mut self) {
+        for end in &self.0 {
+            let _ = fcntl(end, FcntlArg::F_SETFL(OFlag::empty()));
+        }
+    }
 }
 
 /// Holds back the signals that ask a process to end, until it is dropped.

@@ -271,3 +271,50 @@ fn no_user_agent_gets_a_client_out_of_its_budget_or_of_gitalys_limits() {
         assert_eq!(said.contains("gives more for a user agent alone"), is_a_loophole, "{terms}: {said}");
     }
 }
+
+#[test]
+fn pages_archives_and_bundles_are_charged_what_they_use() {
+    let sandbox =
+        budgeted("throttle_commands = ['bundle']", "budget.cpu = '150ms/d'\nbudget.bytes = '1MiB/d'");
+    sandbox.script("page", &format!("{BURN}; {BURN}"));
+    let jobs = [
+        ("$THROTTLE cgi -- $HOME/page", "server time"),
+        ("git archive --remote=file://$HOME/repo.git main > tar", "downloads"),
+        ("git -C repo.git bundle create -q - main > bundle", "downloads"),
+    ];
+    for (number, (job, what)) in jobs.into_iter().enumerate() {
+        let run = || sandbox.shimmed(job).env("REMOTE_USER", format!("crawler{number}")).finish();
+        run().ok();
+        let again = run();
+        has(&(again.out + &again.err), &format!("over the budget for {what}"));
+    }
+}
+
+#[test]
+fn a_dumb_clone_is_a_clone_and_its_bytes_are_charged() {
+    for (budget, what) in [("clones = '1/d'", "clones"), ("bytes = '1MiB/d'", "downloads")] {
+        let sandbox = budgeted("", &format!("budget.{budget}"));
+        let get = "REQUEST_METHOD=GET GIT_HTTP_EXPORT_ALL=1 GIT_PROJECT_ROOT=$HOME \
+            PATH_INFO=/$(echo repo.git/objects/pack/*.pack) git http-backend | head -c 4000000 | tr -d '\\0' | cut -c 1-200 | sed -n 1p";
+        lacks(&sandbox.shimmed(get).ok(), "Status");
+        has(&sandbox.shimmed(get).ok(), &format!("over the budget for {what}"));
+    }
+}
+
+#[test]
+fn many_clones_at_once_overspend_bytes_by_only_a_few() {
+    for more in ["", crate::by_use::CACHE] {
+        let sandbox = budgeted(more, "budget.bytes = '3MiB/d'");
+        let mut clones: Vec<Process> = (0..24).map(|_| clone_as(&sandbox, "crawler").start()).collect();
+        let served = clones.iter_mut().map(Process::wait).filter(|ended| ended.code == 0).count();
+        assert!((1..=5).contains(&served), "{served} were served");
+    }
+}
+
+#[test]
+fn a_partial_clone_that_uses_up_the_bytes_still_gets_its_files() {
+    let sandbox = budgeted("", "budget.bytes = '100/d'");
+    sandbox.sh("git config --global uploadpack.allowFilter true").ok();
+    sandbox.shimmed("git clone -q --filter=blob:none file://$HOME/repo.git lazy; cmp lazy/big work/big").ok();
+    is_over(sandbox.clone_to("more").finish(), "downloads");
+}

@@ -33,7 +33,7 @@ impl Server {
 
     /// Its maximum of two, and the ticket that it keeps for a newcomer, are taken by work that does not end. A clone of
     /// `repo.git` is heavy.
-    fn full(config: &str) -> (Self, [Process; 3]) {
+    pub fn full(config: &str) -> (Self, [Process; 3]) {
         let server = Self::new(65536, &format!("hosting.adaptive.limit.max = 2\n{config}"));
         let heavy =
             "cd work; seq 1200000 > numbers; git add .; git commit -qm numbers; git push -q ../repo.git main";
@@ -42,13 +42,13 @@ impl Server {
         (server, holders)
     }
 
-    /// Starts a client, and waits until the queue has grown by it and nothing is on trial.
+    /// Starts a client, and waits until the queue has grown by it.
     fn queue_up(&self, script: &str) -> Process {
         let before = self.count("hosting", "queued");
         let client = self.shimmed(script).start();
         until(script, || {
             let pool = self.pool("hosting");
-            pool["queued"] == before + 1 && pool["lent"] == 0
+            pool["queued"] == before + 1
         });
         client
     }
@@ -118,12 +118,12 @@ fn heavy_work_queues_however_it_is_dressed_and_the_operators_hook_runs_once() {
         server.queue_up("git clone -q file://$HOME/repo.git first"),
     ];
     server.shimmed("git clone -q file://$HOME/tiny.git small").ok();
-    assert_eq!(server.packs_built(), 1);
+    assert_eq!(server.packs_built(), 4);
 
-    // What a clone of this repository costs is known by now, so the next needs no trial.
-    let trials = server.count("hosting", "admitted");
+    // What a clone of this repository costs is known by now, so the next is not even started.
+    let admitted = server.count("hosting", "admitted");
     let mut second = server.queue_up("git clone -q file://$HOME/repo.git second");
-    assert_eq!(server.count("hosting", "admitted"), trials);
+    assert_eq!(server.count("hosting", "admitted"), admitted);
     write(server.path("stop"), "");
     heavy.iter_mut().chain([&mut second]).for_each(|client| _ = client.wait().ok());
     assert_eq!(server.packs_built(), 5);
@@ -200,22 +200,17 @@ fn sleeping_hooks_slow_uploads_and_silent_connections_keep_nobody_out_of_a_small
 }
 
 #[test]
-fn on_a_small_host_a_heavy_pack_waits_for_memory_only_once_it_takes_much_or_cannot_be_held_back() {
+fn on_a_small_host_a_heavy_pack_waits_for_memory_only_once_it_takes_much() {
     let server = Server::new(370, "");
     let commits = "git init -q -b main lean; cd lean
         for n in $(seq 40); do seq ${n}00000 ${n}50000 | tr 1-8 0 > $n; done; git add .; git commit -qm lean
-        git clone -q . ../long; cd ../long; head -c 3M /dev/urandom > noise; git add .; git commit -qm long
         git clone -q ../lean ../greedy; cd ../greedy
         for n in 1 2 3; do seq $n 4000000 > large; git add .; git commit -qm $n; done";
     server.sh(commits).ok();
     let _large = server.spin_as("one");
     server.shimmed("git clone -q file://$HOME/lean a").ok();
-    for repo in ["greedy", "long"] {
-        let clone = server.queue_up(&format!("git clone -q file://$HOME/{repo} {repo}-clone"));
-        until("it waits for memory", || server.pool("hosting")["waiters"][0]["waiting_for"] == "memory");
-        drop(clone);
-        server.await_count("hosting", "queued", 0);
-    }
+    let _clone = server.queue_up("git clone -q file://$HOME/greedy greedy-clone");
+    until("it waits for memory", || server.pool("hosting")["waiters"][0]["waiting_for"] == "memory");
 }
 
 #[test]

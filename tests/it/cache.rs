@@ -107,40 +107,9 @@ fn the_pack_outlives_its_first_client_but_one_that_has_cost_nothing_not_all_of_t
     assert!(files(&sandbox, "part").is_empty() && files(&sandbox, "pack").is_empty());
 }
 
-/// Starts a clone, and ends it once its pack has proved heavy. Returns the process that builds that.
-fn give_up(sandbox: &Sandbox) -> u32 {
-    let clone = sandbox.gated_clone("g");
-    sandbox.await_gate("g");
-    let work = descendant(clone.pid(), "/gate git pack-objects");
-    until("it is heavy", || cpu_time(work) > Some(Duration::from_millis(150)));
-    work
-}
-
 #[test]
-fn a_heavy_pack_is_finished_for_the_retry_of_a_client_that_gave_up() {
+fn a_heavy_pack_is_ended_when_it_is_cancelled() {
     let sandbox = cached("");
-    let work = give_up(&sandbox);
-    (0..4).for_each(|_| drop(follower(&sandbox, &format!("x{}", fastrand::u64(..)))));
-    sandbox.await_count("cache", "queued", 0);
-    assert!(alive(work));
-    sandbox.open_gate("g");
-    until("the pack is stored", || files(&sandbox, "pack").len() == 1);
-    sandbox.clone_to("retry").ok();
-    assert_eq!(sandbox.packs_built(), 1);
-}
-
-#[test]
-fn a_pack_that_nobody_waits_for_is_given_up_after_max_age_or_when_it_is_cancelled() {
-    let sandbox = cached("max_age = 1");
-    let work = give_up(&sandbox);
-    until("the work stops", || !alive(work));
-
-    let sandbox = cached("");
-    let work = give_up(&sandbox);
-    until("its client has gone", || sandbox.json("report")["total"]["operations"] == 1);
-    has(&sandbox.throttle(&["cancel", "--repo", "repo"]).ok(), "cancelled");
-    until("the work stops", || !alive(work));
-
     let clone = sandbox.gated_clone("h");
     sandbox.await_gate("h");
     let work = descendant(clone.pid(), "/gate git pack-objects");

@@ -42,7 +42,7 @@ fn each_kind_of_operation_gets_one_record_and_an_unknown_is_left_out() {
             "command",
         ];
         assert_eq!(column(&all, "kind"), kinds);
-        assert_eq!(column(&all, "end"), [["done"; 6].as_slice(), &["unknown"; 3]].concat());
+        assert_eq!(column(&all, "end"), [["done"; 6].as_slice(), &["unknown", "done", "unknown"]].concat());
         assert!(
             all[..6]
                 .iter()
@@ -53,7 +53,8 @@ fn each_kind_of_operation_gets_one_record_and_an_unknown_is_left_out() {
             "{}",
             all[0]
         );
-        assert!(all[6..].iter().all(|record| record["cpu"] != 0.0 && record["bytes"].is_null()));
+        assert!([&all[6], &all[8]].iter().all(|record| record["cpu"] != 0.0 && record["bytes"].is_null()));
+        assert!(all[7]["bytes"].as_u64() > Some(10_000));
         assert_eq!([&all[0]["client"], &all[0]["class"]], ["al\\u{1b}[2Jice", "default"]);
         assert_eq!(all[0]["id"], sandbox.logged("decision")[0]["operation"]);
         assert_eq!(sandbox.logged("operation")[0]["record"], all[0]);
@@ -209,8 +210,9 @@ fn a_finished_clone_teaches_the_scheduler_its_cost() {
     sandbox.sh("git config --global uploadpack.packObjectsHook $HOME/hook").ok();
     sandbox.clone_to("first").ok();
     let _holders = ["one", "two"].map(|name| sandbox.spin_as(name));
-    // It would pass a trial, which runs no hook.
-    sandbox.enqueue(&mut sandbox.clone_to("second"));
+    let admitted = sandbox.count("hosting", "admitted");
+    let _second = sandbox.enqueue(&mut sandbox.clone_to("second"));
+    assert_eq!(sandbox.count("hosting", "admitted"), admitted, "it was not started");
 }
 
 #[test]

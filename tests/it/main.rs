@@ -24,6 +24,7 @@ mod forget;
 mod gc;
 mod git_shim;
 mod history;
+mod holding;
 mod hosts;
 mod install;
 mod layers;

@@ -89,9 +89,12 @@ fn a_command_that_closes_its_descriptors_keeps_its_ticket_to_its_end() {
         job.await_in();
         assert_eq!((sandbox.count("hosting", "running"), job.err().as_str()), (1, "nested\n"));
         assert_eq!(sandbox.count("hosting", "admitted"), 1);
-        let cancel = sandbox.throttle(&["cancel", "--client", "*"]).finish();
-        assert_eq!(cancel.code, 1);
-        has(&cancel.out, "out of reach");
+        // A page's runner still has the lock.
+        if command == "run" {
+            let cancel = sandbox.throttle(&["cancel", "--client", "*"]).finish();
+            assert_eq!(cancel.code, 1);
+            has(&cancel.out, "out of reach");
+        }
         let waiter = sandbox.waiter();
         assert!(!waiter.is_in());
         job.finish();

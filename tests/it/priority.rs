@@ -139,21 +139,3 @@ fn pushes_that_were_let_in_asleep_and_all_wake_up_make_way_though_nobody_waits()
     });
     assert_eq!(server.count("hosting", "queued"), 0);
 }
-
-#[test]
-fn the_commands_of_a_push_that_is_known_to_be_heavy_begin_lowered() {
-    needs!("root");
-    let sandbox = Sandbox::new("").with_repo();
-    sandbox.script("repo.git/hooks/pre-receive", "head -c 100000000 /dev/zero | sha256sum; exec sleep 600");
-    let push = sandbox.shimmed("git -C work push -q file://$HOME/repo.git main:new").start();
-    let hook = descendant(push.pid(), "sleep 600");
-    until("its kind is known", || sandbox.pool("hosting")["holders"][0]["cost"] != serde_json::Value::Null);
-    signal(hook, Signal::SIGKILL);
-
-    let mut next = sandbox.sh("exec shims/git-receive-pack repo.git").start_piped();
-    let command = format!("{} {} refs/heads/other", "0".repeat(40), "1".repeat(40));
-    next.send(git_throttle::git::pkt_line::packet(&command) + "0000PACK\0\0\0\x02\0\0\x01\0");
-    let index_pack = descendant(next.pid(), "index-pack");
-    until("it is lowered", || FOR_SIZE.contains(&niceness(index_pack)[0]));
-    assert_eq!(niceness(next.pid())[0], niceness(std::process::id())[0]);
-}

@@ -71,6 +71,7 @@ impl Soak {
         let exchange = match random.u32(..100) {
             ..10 => Some(&self.exchanges[0]),
             10..13 => Some(&self.exchanges[1]),
+            13 if random.u32(..10) == 0 => return self.page(random),
             _ => None,
         };
         let mut child = match exchange {
@@ -93,6 +94,22 @@ impl Soak {
         let output = child.wait_with_output().unwrap();
         assert!(output.status.success(), "{}", output.status);
         assert_eq!(output.stdout, exchange.map_or(&[][..], |exchange| &exchange.reply));
+    }
+
+    /// A page that outgrows its level, and so may be held. Whether or not its runner is killed, it must come to an end.
+    fn page(&self, random: &mut fastrand::Rng) {
+        let script = "head -c 20000000 /dev/zero | sha256sum >/dev/null; echo whole";
+        let mut command = self.sandbox.throttle(&["cgi", "--", "sh", "-c", script]);
+        let mut child =
+            start(command.env("PATH_INFO", random.u32(..).to_string()).stderr(Stdio::piped()), "");
+        let is_killed = random.bool();
+        if is_killed {
+            std::thread::sleep(Duration::from_millis(random.u64(..300)));
+            child.kill().unwrap();
+        }
+        // A process that stayed stopped would keep stderr open.
+        let output = child.wait_with_output().unwrap();
+        assert!(is_killed || output.stdout == b"whole\n", "{output:?}");
     }
 
     /// A new bound, then limits up to it while the queue is live. The default has no bound for idle jobs.

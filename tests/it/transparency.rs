@@ -111,7 +111,7 @@ fn with_no_config() {
 }
 
 #[test]
-fn with_every_pack_built_in_a_trial() {
+fn with_every_pack_built_beside_heavy_work() {
     let config =
         "hosting.adaptive.limit = { min = 1, max = 1 }\nhosting.stall.after = 'off'\nlog = '$HOME/log'";
     compare_beside(

@@ -52,6 +52,18 @@ wait
 [ "$(echo served.* | wc -w) $(oom_kills)" = '4 0' ] || fail "the storm: $(echo served.*), $(oom_kills) OOM kills"
 echo "ok: every clone is served, and nothing is killed"
 
+# Each archive and each push holds a file of 100 MiB.
+rm -f served.*
+for n in $(seq 6); do
+    git init -q --bare "target$n.git"
+    git -C "target$n.git" config receive.unpackLimit 1
+    { REMOTE_USER=reader$n git archive --exec /shims/git-upload-archive --remote /file.git main >/dev/null && touch "served.a$n"; } &
+    { REMOTE_USER=writer$n /shims/git-receive-pack --stateless-rpc "target$n.git" </push | grep -q 'ok refs' && touch "served.p$n"; } &
+done
+wait
+[ "$(echo served.* | wc -w) $(oom_kills)" = '12 0' ] || fail "archives and pushes: $(echo served.*), $(oom_kills) OOM kills"
+echo "ok: every archive and push is served, and nothing is killed"
+
 storm /usr/bin/git-upload-pack
 wait
 [ "$(oom_kills)" -gt 0 ] || fail "the storm is too light to show anything"

@@ -30,6 +30,7 @@ boot qemu-cgroups.sh 1536
 cp -L --parents /usr/bin/git $(ldd /usr/bin/git | grep -o '/[^ ]*') root
 ln -s git root/usr/bin/git-upload-pack
 ln -s git root/usr/bin/git-receive-pack
+ln -s git root/usr/bin/git-upload-archive
 # Twelve loose versions of a large file: the search for deltas holds ten of them at once.
 git init -q -b main work
 for n in $(seq 12); do
@@ -39,4 +40,11 @@ for n in $(seq 12); do
 done
 mv work/.git root/heavy.git
 git clone -q --bare --no-local root/heavy.git root/packed.git
+git init -q -b main file
+yes | head -c 100M >file/large
+git -C file add large
+git -C file -c user.name=A -c user.email=a@example.com commit -q -m large
+git clone -q --bare --no-local file root/file.git
+printf '0074%040d %s refs/heads/main\0 report-status0000' 0 "$(git -C file rev-parse main)" >root/push
+cat root/file.git/objects/pack/*.pack >>root/push
 boot qemu-small-host.sh 512

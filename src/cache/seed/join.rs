@@ -11,8 +11,8 @@ use super::folder::{Index, Seed};
 use super::listing::Listing;
 use super::remainder::Remainder;
 use crate::cache::frames::{MOST_DATA, Pointer};
+use crate::cache::job::Job;
 use crate::cache::part::Part;
-use crate::cache::runner::Runner;
 use crate::git::pack_file::{self, Base, HEADER_BYTES, Hash, Head};
 use crate::sys::fd;
 
@@ -187,7 +187,7 @@ impl Join {
     }
 
     /// Writes the whole entry into the empty `part`. Returns false if the pack would be too large.
-    pub fn write(&mut self, runner: &mut Runner, part: &mut Part) -> Result<bool> {
+    pub fn write(&mut self, job: &mut Job, part: &mut Part) -> Result<bool> {
         let (name, checksum) = self.seed.file(".pack")?;
         part.add_pointer(&Pointer::Seed { folder: self.seed.name.clone(), pack: name.into() }, &[])?;
         let mut writer = Writer { part, hasher: self.copied.hash.hasher(), pending: Vec::new() };
@@ -198,7 +198,7 @@ impl Join {
             (self.copied.bytes as f64 * MOST_REMAINDER) as u64
         };
         if self.copied.orphaned_bytes as u64 > most_bytes
-            || !self.remainder.build(runner, most_bytes, |bytes| writer.data(bytes))?
+            || !self.remainder.build(job, most_bytes, |bytes| writer.data(bytes))?
         {
             return Ok(false);
         }

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::folder::{Index, Seed};
 use super::listing::Listing;
 use super::wanted::Wanted;
-use crate::cache::runner::Runner;
+use crate::cache::job::Job;
 use crate::git::pack_file::Id;
 
 pub const FILE: &str = "known";
@@ -29,19 +29,19 @@ impl Known {
 
     /// For a new seed with the objects in `listing`. It also gives their paths back to those that were known before.
     pub fn learn(
-        runner: &mut Runner,
+        job: &mut Job,
         wanted: &Wanted,
         maker: String,
         listing: &mut Listing,
     ) -> Result<Option<Self>> {
-        if listing.objects.len() == wanted.wants.len() && wanted.has_only_files(runner)? {
+        if listing.objects.len() == wanted.wants.len() && wanted.has_only_files(job)? {
             return Ok(Some(Self::Files));
         }
-        let tags = if wanted.filter.is_none() { wanted.wanted_tags(runner)? } else { Vec::new() };
+        let tags = if wanted.filter.is_none() { wanted.wanted_tags(job)? } else { Vec::new() };
         if tags.is_empty() {
             return Ok(None);
         }
-        let tagged = wanted.list(runner, &tags, &[])?;
+        let tagged = wanted.list(job, &tags, &[])?;
         let ids = tagged.ids();
         listing.objects.retain(|object| !ids.contains(&object.id));
         let others = listing.objects.iter().map(|object| object.id).collect();

@@ -16,9 +16,9 @@ use fs2::FileExt;
 use super::folder::{BuildCost, MANIFEST, MISSED, Manifest, Reach, Seed, VERSION};
 use super::wanted::git;
 use crate::cache::in_use::retire;
+use crate::cache::job::Job;
 use crate::cache::key::Key;
 use crate::cache::part;
-use crate::cache::runner::Runner;
 use crate::cache::store::Store;
 use crate::cache::total;
 use crate::git::pack_file::{Hash, Index};
@@ -79,9 +79,9 @@ impl<'a> Draft<'a> {
         git
     }
 
-    fn run(&mut self, runner: &mut Runner, mut command: Command, input: &[u8]) -> Result<()> {
+    fn run(&mut self, job: &mut Job, mut command: Command, input: &[u8]) -> Result<()> {
         with_file_size_limit(&mut command, self.reserved);
-        runner.read(command, input, |child, _| {
+        job.read(command, input, |child, _| {
             let bytes = self.store.folder.size_of_tree(&self.name);
             self.store.bounds().reserve(bytes.saturating_sub(self.reserved))?;
             self.reserved = self.reserved.max(bytes);
@@ -93,7 +93,7 @@ impl<'a> Draft<'a> {
     /// Runs `pack-objects` with more `options`. Git copies from `parent` the objects that are compressed there already.
     pub fn fill(
         &mut self,
-        runner: &mut Runner,
+        job: &mut Job,
         options: &[&str],
         input: &[u8],
         parent: Option<&Seed>,
@@ -101,13 +101,13 @@ impl<'a> Draft<'a> {
         let mut command = self.git(&["pack-objects", "--quiet", "--delta-base-offset", "--index-version=2"]);
         command.args(options).arg(self.path.join("pack/pack"));
         command.env(ALTERNATES, alternates(parent.map(|parent| parent.folder.path())));
-        self.run(runner, command, input)
+        self.run(job, command, input)
     }
 
     /// Makes the seed fit to be a parent. Git looks in a multi-pack index first, but otherwise in the pack that it used
     /// last.
-    pub fn add_multi_pack_index(&mut self, runner: &mut Runner) -> Result<()> {
-        self.run(runner, self.git(&["multi-pack-index", "write"]), b"")
+    pub fn add_multi_pack_index(&mut self, job: &mut Job) -> Result<()> {
+        self.run(job, self.git(&["multi-pack-index", "write"]), b"")
     }
 
     pub fn add_file(&self, name: &str, content: &[u8]) -> Result<()> {

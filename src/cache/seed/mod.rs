@@ -28,9 +28,9 @@ pub use self::slots::{LEAST_SEEDED_CPU, Seeds};
 use self::wanted::{Wanted, parse_ids, range};
 use super::contents::note_paths_of_seeds;
 use super::flight::{Flight, Lead, Leader, Role};
+use super::job::Job;
 use super::key::{Recipe, repository_prefix};
 use super::part::Part;
-use super::runner::Runner;
 use crate::git::loose::Loose;
 use crate::git::pack_file::{Hash, Id};
 use crate::history::CacheResult;
@@ -43,7 +43,7 @@ const FIRST_MARGIN: u32 = 32;
 const MOST_WAITS: u32 = 2;
 
 /// Waits for a flight that another process leads.
-pub type AwaitFlight<'w> = &'w mut dyn FnMut(&mut Runner, &Flight, &Leader);
+pub type AwaitFlight<'w> = &'w mut dyn FnMut(&mut Job, &Flight, &Leader);
 
 /// One builder's use of the seeds.
 pub struct Seeding<'a> {
@@ -68,18 +68,18 @@ struct Used {
 }
 
 impl<'a> Seeding<'a> {
-    pub fn new(seeds: Seeds<'a>, recipe: &'a Recipe<'a>, runner: &mut Runner) -> Result<Self> {
+    pub fn new(seeds: Seeds<'a>, recipe: &'a Recipe<'a>, job: &mut Job) -> Result<Self> {
         let (hash, wanted) = (recipe.request.shape.hash, Wanted::of(recipe)?);
         let mut seeding = Self { seeds, recipe, hash, wanted, listing: None, margin: 0, used: None };
-        seeding.listing = seeding.list_with_a_seed(runner)?;
+        seeding.listing = seeding.list_with_a_seed(job)?;
         if seeding.listing.is_none() {
-            seeding.wanted.find_named_files(runner)?;
+            seeding.wanted.find_named_files(job)?;
             if !seeding.wanted.is_a_history() {
-                seeding.listing = Some(seeding.wanted.list(runner, &seeding.wanted.wants, &[])?);
+                seeding.listing = Some(seeding.wanted.list(job, &seeding.wanted.wants, &[])?);
             }
         }
         if let Some(listing) = &mut seeding.listing {
-            seeding.wanted.add_tags(runner, listing, |_| false)?;
+            seeding.wanted.add_tags(job, listing, |_| false)?;
         }
         Ok(seeding)
     }
@@ -89,7 +89,7 @@ impl<'a> Seeding<'a> {
     }
 
     /// If a seed knows what most of the wants lead to, git lists only the others.
-    fn list_with_a_seed(&self, runner: &mut Runner) -> Result<Option<Listing>> {
+    fn list_with_a_seed(&self, job: &mut Job) -> Result<Option<Listing>> {
         let resolve = |seed: Seed| {
             let (known, index) = (Known::of(&seed)?, seed.index(self.hash)?);
             let mut others = self.wanted.wants.clone();
@@ -101,7 +101,7 @@ impl<'a> Seeding<'a> {
         };
         let is_a_new_file = |&id: &Id| Loose::open(id).is_some_and(|object| object.kind == "blob");
         let (files, others): (Vec<Id>, Vec<Id>) = others.into_iter().partition(is_a_new_file);
-        let mut listing = self.wanted.list(runner, &others, &[])?;
+        let mut listing = self.wanted.list(job, &others, &[])?;
         listing.merge(Listing { objects: files.into_iter().map(Into::into).collect(), ..Listing::default() });
         listing
             .objects
@@ -115,7 +115,7 @@ impl<'a> Seeding<'a> {
     /// from scratch after all.
     pub fn build(
         &mut self,
-        runner: &mut Runner,
+        job: &mut Job,
         part: &mut Part,
         wait: AwaitFlight,
     ) -> Result<Option<CacheResult>> {
@@ -124,17 +124,17 @@ impl<'a> Seeding<'a> {
             let seen = self.seeds.all();
             let newest = seen.first().map(|seed| seed.manifest.checksums.clone());
             let mut parent = None;
-            if let Some(mut join) = self.plan(runner, seen)? {
-                if self.write(runner, part, &mut join)? {
-                    self.note_use(runner, join);
+            if let Some(mut join) = self.plan(job, seen)? {
+                if self.write(job, part, &mut join)? {
+                    self.note_use(job, join);
                     return Ok(Some(CacheResult::Seeded));
                 }
                 parent = Some(join.seed);
             }
-            let (name, _lead) = match self.take_slot(runner, waits < MOST_WAITS)? {
+            let (name, _lead) = match self.take_slot(job, waits < MOST_WAITS)? {
                 Vacancy::Ours(name, lead) => (name, lead),
                 Vacancy::Awaited(flight, leader) => {
-                    wait(runner, &flight, &leader);
+                    wait(job, &flight, &leader);
                     waits += 1;
                     continue;
                 }
@@ -149,14 +149,14 @@ impl<'a> Seeding<'a> {
                 waits += 1;
                 continue;
             }
-            if !self.is_worth_a_seed(parent.is_some()) || !self.make(runner, part, &name, parent.as_ref())? {
+            if !self.is_worth_a_seed(parent.is_some()) || !self.make(job, part, &name, parent.as_ref())? {
                 return Ok(None);
             }
             let own = Seed::open(&self.seeds.store.folder, name.clone());
-            let Some(mut join) = self.plan(runner, own.into_iter().collect())? else { return Ok(None) };
+            let Some(mut join) = self.plan(job, own.into_iter().collect())? else { return Ok(None) };
             let BuildCost { to_make, from_scratch } = join.seed.manifest.cost;
             let result = if to_make * 2 <= from_scratch { CacheResult::Seeded } else { CacheResult::Miss };
-            let is_written = self.write(runner, part, &mut join)?;
+            let is_written = self.write(job, part, &mut join)?;
             self.used = Some(Used { seed: join.seed, remainder: join.remainder, is_worn: false });
             return Ok(is_written.then_some(result));
         }
@@ -166,10 +166,10 @@ impl<'a> Seeding<'a> {
         !self.seeds.store.is_too_large(self.seeds.key) && (has_parent || !self.seeds.is_of_a_small_kind())
     }
 
-    fn plan(&mut self, runner: &mut Runner, seeds: Vec<Seed>) -> Result<Option<Join>> {
+    fn plan(&mut self, job: &mut Job, seeds: Vec<Seed>) -> Result<Option<Join>> {
         match &self.listing {
             Some(listing) => Ok(self.plan_with_the_nearest(listing, seeds)),
-            None => self.plan_with_the_largest(runner, seeds),
+            None => self.plan_with_the_largest(job, seeds),
         }
     }
 
@@ -190,28 +190,28 @@ impl<'a> Seeding<'a> {
     }
 
     /// All of the seed must be wanted, or deleted, hidden or another fork's objects would be sent.
-    fn plan_with_the_largest(&mut self, runner: &mut Runner, mut seeds: Vec<Seed>) -> Result<Option<Join>> {
+    fn plan_with_the_largest(&mut self, job: &mut Job, mut seeds: Vec<Seed>) -> Result<Option<Join>> {
         seeds.sort_by_key(|seed| Reverse(seed.manifest.objects));
         for seed in seeds {
             let Some(reach) = &seed.manifest.history else { continue };
             let Ok(tips) = parse_ids(&reach.tips) else { continue };
             let is_ours = reach.maker == self.repository();
-            if !self.wanted.reaches(runner, &tips) || !is_ours && !Wanted::has_all_of(runner, &tips) {
+            if !self.wanted.reaches(job, &tips) || !is_ours && !Wanted::has_all_of(job, &tips) {
                 self.margin =
                     self.margin.max(FIRST_MARGIN).max(reach.margin.saturating_mul(4).min(u32::MAX / 4));
                 continue;
             }
             let Some(index) = seed.index(self.hash) else { continue };
             self.margin = reach.margin;
-            let rest = self.wanted.beyond(runner, &tips, |id| index.has(id))?;
+            let rest = self.wanted.beyond(job, &tips, |id| index.has(id))?;
             return Ok(Join::with_all_of(seed, self.hash, &rest));
         }
         Ok(None)
     }
 
     /// If it returns false, `part` is empty again.
-    fn write(&self, runner: &mut Runner, part: &mut Part, join: &mut Join) -> Result<bool> {
-        let is_written = match join.write(runner, part) {
+    fn write(&self, job: &mut Job, part: &mut Part, join: &mut Join) -> Result<bool> {
+        let is_written = match join.write(job, part) {
             Err(error) if error.is::<DamagedSeed>() => {
                 join.seed.discard();
                 false
@@ -224,9 +224,9 @@ impl<'a> Seeding<'a> {
         Ok(is_written)
     }
 
-    fn note_use(&mut self, runner: &mut Runner, Join { seed, remainder, .. }: Join) {
+    fn note_use(&mut self, job: &mut Job, Join { seed, remainder, .. }: Join) {
         seed.note_use();
-        runner.admission.count_cache(|_, seeds| seeds.used += 1);
+        job.admission.count_cache(|_, seeds| seeds.used += 1);
         let left_out = seed.manifest.history.as_ref().map_or(0, |reach| reach.left_out);
         let is_worn = seed.count_missed(remainder.avoidable_cpu(left_out)).unwrap_or(false);
         self.used = Some(Used { seed, remainder, is_worn });
@@ -234,26 +234,26 @@ impl<'a> Seeding<'a> {
 
     /// Keeps the remainder, and makes a new seed if the one that was used is worn. The request's own client has been
     /// served by now.
-    pub fn finish(mut self, runner: &mut Runner, part: &Part) -> Result<()> {
+    pub fn finish(mut self, job: &mut Job, part: &Part) -> Result<()> {
         let Some(Used { seed, remainder, is_worn }) = self.used.take() else { return Ok(()) };
         // Once `cache clear` has removed the pack, nothing of it may stay behind.
         if !is_unlinked(&part.file) {
             remainder.keep(self.seeds.store, &seed)?;
         }
-        if is_worn { self.renew(runner, part, &seed) } else { Ok(()) }
+        if is_worn { self.renew(job, part, &seed) } else { Ok(()) }
     }
 
-    fn renew(&self, runner: &mut Runner, part: &Part, worn: &Seed) -> Result<()> {
+    fn renew(&self, job: &mut Job, part: &Part, worn: &Seed) -> Result<()> {
         if self.seeds.store.is_too_large(self.seeds.key) {
             return Ok(());
         }
         if let Some(reach) = &worn.manifest.history
-            && self.wanted.tips(runner, self.margin)? == parse_ids(&reach.tips)?
+            && self.wanted.tips(job, self.margin)? == parse_ids(&reach.tips)?
         {
             return Ok(());
         }
-        if let Vacancy::Ours(name, _lead) = self.take_slot(runner, true)? {
-            self.make(runner, part, &name, Some(worn))?;
+        if let Vacancy::Ours(name, _lead) = self.take_slot(job, true)? {
+            self.make(job, part, &name, Some(worn))?;
         }
         Ok(())
     }
@@ -265,15 +265,15 @@ impl<'a> Seeding<'a> {
         listing.objects.iter().rev().step_by(step).map(|object| object.id.to_string()).collect()
     }
 
-    fn would_use(&self, runner: &mut Runner, landmarks: &[Id]) -> bool {
+    fn would_use(&self, job: &mut Job, landmarks: &[Id]) -> bool {
         let Some(listing) = &self.listing else {
-            return landmarks.first().is_some_and(|&commit| self.wanted.shares_history_with(runner, commit));
+            return landmarks.first().is_some_and(|&commit| self.wanted.shares_history_with(job, commit));
         };
         listing.objects.iter().filter(|object| landmarks.contains(&object.id)).count() * 2 >= landmarks.len()
     }
 
     /// Takes an empty slot, or else the longest unused.
-    fn take_slot(&self, runner: &mut Runner, may_wait: bool) -> Result<Vacancy<'a>> {
+    fn take_slot(&self, job: &mut Job, may_wait: bool) -> Result<Vacancy<'a>> {
         let cache = &self.seeds.store.folder;
         let mut names: Vec<String> = (0..SLOTS).map(|slot| self.seeds.name(slot)).collect();
         names.sort_by_cached_key(|name| folder::last_used(&cache.path().join(name)));
@@ -283,7 +283,7 @@ impl<'a> Seeding<'a> {
                 Role::Follower(flight) => {
                     let Some(leader) = flight.leader() else { continue };
                     let landmarks: Vec<Id> = leader.subject.split(' ').filter_map(Id::parse).collect();
-                    if may_wait && self.would_use(runner, &landmarks) {
+                    if may_wait && self.would_use(job, &landmarks) {
                         return Ok(Vacancy::Awaited(flight, leader));
                     }
                 }
@@ -293,11 +293,11 @@ impl<'a> Seeding<'a> {
     }
 
     /// Returns false if the new seed has proved not to be worth keeping.
-    fn make(&self, runner: &mut Runner, part: &Part, name: &str, parent: Option<&Seed>) -> Result<bool> {
+    fn make(&self, job: &mut Job, part: &Part, name: &str, parent: Option<&Seed>) -> Result<bool> {
         let Seeds { store, key, .. } = self.seeds;
         let cpu_before = children_cpu();
-        let filled = self.fill(runner, parent);
-        if filled.is_err() && !runner.is_given_up() {
+        let filled = self.fill(job, parent);
+        if filled.is_err() && !job.is_given_up() {
             store.note_too_large(key);
         }
         let (draft, reach) = filled.context("cannot make a seed")?;
@@ -318,35 +318,35 @@ impl<'a> Seeding<'a> {
             return Ok(false);
         }
         draft.publish(name, self.hash, cost, reach)?;
-        runner.admission.count_cache(|_, seeds| seeds.made += 1);
+        job.admission.count_cache(|_, seeds| seeds.made += 1);
         Ok(true)
     }
 
-    fn fill(&self, runner: &mut Runner, parent: Option<&Seed>) -> Result<(Draft<'a>, Option<Reach>)> {
+    fn fill(&self, job: &mut Job, parent: Option<&Seed>) -> Result<(Draft<'a>, Option<Reach>)> {
         let mut draft = Draft::begin(self.seeds.store, self.seeds.key)?;
         // Until there was a draft, a sweep could take these notes for unused, and `cache clear` needs them.
         note_paths_of_seeds(self.seeds.store, &self.recipe.folder)?;
         if let Some(listing) = &self.listing {
             let parent = parent.filter(|parent| parent.is_intact());
             let mut listing = listing.clone();
-            if let Some(known) = Known::learn(runner, &self.wanted, self.repository(), &mut listing)? {
+            if let Some(known) = Known::learn(job, &self.wanted, self.repository(), &mut listing)? {
                 draft.add_file(known::FILE, &postcard::to_stdvec(&known)?)?;
             }
-            draft.fill(runner, &[], &listing.as_input(), parent)?;
-            draft.add_multi_pack_index(runner)?;
+            draft.fill(job, &[], &listing.as_input(), parent)?;
+            draft.add_multi_pack_index(job)?;
             return Ok((draft, None));
         }
-        let tips = self.wanted.tips(runner, self.margin)?;
+        let tips = self.wanted.tips(job, self.margin)?;
         let filter = self.wanted.filter.as_deref();
         // Only since git 2.43 can a filtered pack be written to a file.
         if filter.is_none() || self.recipe.git.version().1 >= Some((2, 43)) {
             let options: Vec<&str> = ["--revs", "--use-bitmap-index"].into_iter().chain(filter).collect();
-            draft.fill(runner, &options, &range(&tips, &[]), None)?;
+            draft.fill(job, &options, &range(&tips, &[]), None)?;
         } else {
-            let listing = self.wanted.list(runner, &tips, &[])?;
-            draft.fill(runner, &[], &listing.as_input(), None)?;
+            let listing = self.wanted.list(job, &tips, &[])?;
+            draft.fill(job, &[], &listing.as_input(), None)?;
         }
-        let left_out = self.wanted.list(runner, &self.wanted.wants, &tips)?.objects.len() as u64;
+        let left_out = self.wanted.list(job, &self.wanted.wants, &tips)?.objects.len() as u64;
         let (tips, maker) = (tips.iter().map(Id::to_string).collect(), self.repository());
         Ok((draft, Some(Reach { tips, margin: self.margin, left_out, maker })))
     }

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::folder::{MANIFEST, Seed};
 use super::listing::{Listing, Object};
 use super::wanted::git;
-use crate::cache::runner::Runner;
+use crate::cache::job::Job;
 use crate::cache::store::Store;
 use crate::git::loose::Loose;
 use crate::git::pack_file::{self, HEADER_BYTES, Hash, Id};
@@ -116,7 +116,7 @@ impl Remainder {
     /// Gives `take` the bytes of all the objects. Returns false if they come to more than `most_bytes`.
     pub fn build(
         &mut self,
-        runner: &mut Runner,
+        job: &mut Job,
         most_bytes: u64,
         mut take: impl FnMut(&[u8]) -> Result<()>,
     ) -> Result<bool> {
@@ -130,7 +130,7 @@ impl Remainder {
             take(&batch.bytes)?;
         }
         if !self.lacking.objects.is_empty() && bytes <= most_bytes {
-            bytes = self.have_git_add(runner, bytes, most_bytes, take)?;
+            bytes = self.have_git_add(job, bytes, most_bytes, take)?;
         }
         self.built.take_if(|_| bytes > MOST_KEPT);
         self.cpu = family_cpu() - cpu_before;
@@ -140,7 +140,7 @@ impl Remainder {
     /// Returns `bytes` with what git has added. Git is ended once that passes `most_bytes`.
     fn have_git_add(
         &mut self,
-        runner: &mut Runner,
+        job: &mut Job,
         mut bytes: u64,
         most_bytes: u64,
         mut take: impl FnMut(&[u8]) -> Result<()>,
@@ -152,7 +152,7 @@ impl Remainder {
         }
         let mut header = Vec::<u8>::new();
         let mut tail = Tail::new(self.hash);
-        let read = runner.read(command, &self.lacking.as_input(), |_, output| {
+        let read = job.read(command, &self.lacking.as_input(), |_, output| {
             let passed = tail.pass(output);
             let (start, objects) = passed.split_at(passed.len().min(HEADER_BYTES - header.len()));
             header.extend(start);

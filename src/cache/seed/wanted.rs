@@ -8,8 +8,8 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 
 use super::listing::Listing;
+use crate::cache::job::{Failed, Job};
 use crate::cache::key::Recipe;
-use crate::cache::runner::{Failed, Runner};
 use crate::git::pack_file::Id;
 use crate::git::repository;
 use crate::sys::fd;
@@ -35,17 +35,17 @@ pub fn git(arguments: &[&str]) -> Command {
     Launch::of(words.map(Into::into).collect()).child()
 }
 
-fn ask(runner: &mut Runner, arguments: &[&str], input: &[u8]) -> Result<Vec<String>> {
-    Ok(String::from_utf8(runner.ask(git(arguments), input)?)?.lines().map(str::to_owned).collect())
+fn ask(job: &mut Job, arguments: &[&str], input: &[u8]) -> Result<Vec<String>> {
+    Ok(String::from_utf8(job.ask(git(arguments), input)?)?.lines().map(str::to_owned).collect())
 }
 
 /// The id and the type of the object that each line of `names` stands for.
-fn look_up(runner: &mut Runner, names: &[u8]) -> Result<Vec<(Id, String)>> {
+fn look_up(job: &mut Job, names: &[u8]) -> Result<Vec<(Id, String)>> {
     let parse = |line: String| {
         let (id, kind) = line.split_once(' ').filter(|&(_, kind)| kind != "missing")?;
         Some((Id::parse(id)?, kind.to_owned()))
     };
-    let answers = ask(runner, &["cat-file", "--buffer", "--batch-check=%(objectname) %(objecttype)"], names)?;
+    let answers = ask(job, &["cat-file", "--buffer", "--batch-check=%(objectname) %(objecttype)"], names)?;
     answers.into_iter().map(|line| parse(line).context("a wanted object is missing")).collect()
 }
 
@@ -57,13 +57,13 @@ struct Tag {
 }
 
 /// Git takes no notice of namespaces or of hidden refs here.
-fn tags(runner: &mut Runner) -> Result<Vec<Tag>> {
+fn tags(job: &mut Job) -> Result<Vec<Tag>> {
     let mut text = Vec::new();
-    let listed = runner
-        .read(git(&["show-ref", "--tags", "--dereference"]), b"", |_, bytes| Ok(text.write_all(bytes)?));
+    let listed =
+        job.read(git(&["show-ref", "--tags", "--dereference"]), b"", |_, bytes| Ok(text.write_all(bytes)?));
     match listed {
         // There is no tag.
-        Err(error) if error.downcast_ref::<Failed>().is_some_and(|failed| failed.0 == Some(1)) => {}
+        Err(error) if error.downcast_ref::<Failed>().is_some_and(|failed| failed.0 == 1) => {}
         listed => listed?,
     }
     let mut tags: Vec<Tag> = Vec::new();
@@ -99,9 +99,9 @@ impl Wanted {
         })
     }
 
-    pub fn find_named_files(&mut self, runner: &mut Runner) -> Result<()> {
+    pub fn find_named_files(&mut self, job: &mut Job) -> Result<()> {
         if self.shallows.is_none() && self.filter.is_some() {
-            let peeled = look_up(runner, &lines("", &self.wants, "^{}"))?;
+            let peeled = look_up(job, &lines("", &self.wants, "^{}"))?;
             self.named_files =
                 peeled.into_iter().filter(|(_, kind)| kind != "commit").map(|(id, _)| id).collect();
         }
@@ -113,25 +113,25 @@ impl Wanted {
         self.shallows.is_none() && self.named_files.len() < self.wants.len()
     }
 
-    pub fn has_only_files(&self, runner: &mut Runner) -> Result<bool> {
-        Ok(look_up(runner, &range(&self.wants, &[]))?.iter().all(|(_, kind)| kind == "blob"))
+    pub fn has_only_files(&self, job: &mut Job) -> Result<bool> {
+        Ok(look_up(job, &range(&self.wants, &[]))?.iter().all(|(_, kind)| kind == "blob"))
     }
 
     /// What `wants` lead to and `unwanted` do not, but for what the filter takes out.
-    pub fn list(&self, runner: &mut Runner, wants: &[Id], unwanted: &[Id]) -> Result<Listing> {
+    pub fn list(&self, job: &mut Job, wants: &[Id], unwanted: &[Id]) -> Result<Listing> {
         if wants.is_empty() {
             return Ok(Listing::default());
         }
         let options = ["rev-list", "--objects-edge", "--parents", "--stdin"];
         let options: Vec<&str> = options.into_iter().chain(self.filter.as_deref()).collect();
         let Some(shallows) = &self.shallows else {
-            return Listing::parse(&runner.ask(git(&options), &range(wants, unwanted))?);
+            return Listing::parse(&job.ask(git(&options), &range(wants, unwanted))?);
         };
         let file = fd::file_with(&range(shallows, &[]))?;
         fd::keep_across_exec(&file, true)?;
         let path = format!("/proc/self/fd/{}", file.as_raw_fd());
         let command = git(&[&["--shallow-file", &path], &options[..]].concat());
-        let listing = Listing::parse(&runner.ask(command, &range(wants, unwanted))?)?;
+        let listing = Listing::parse(&job.ask(command, &range(wants, unwanted))?)?;
         // Git says nothing if it cannot open the shallow file, so check that the cut was made.
         let cuts: HashSet<&Id> = shallows.iter().collect();
         let is_cut = listing.parents.iter().all(|(commit, _)| !cuts.contains(commit));
@@ -140,17 +140,12 @@ impl Wanted {
     }
 
     /// All that the request wants and that is not in a seed, which has the whole history of `tips`.
-    pub fn beyond(
-        &self,
-        runner: &mut Runner,
-        tips: &[Id],
-        is_in_seed: impl Fn(&Id) -> bool,
-    ) -> Result<Listing> {
-        let mut listing = self.list(runner, &self.wants, tips)?;
+    pub fn beyond(&self, job: &mut Job, tips: &[Id], is_in_seed: impl Fn(&Id) -> bool) -> Result<Listing> {
+        let mut listing = self.list(job, &self.wants, tips)?;
         listing.edges.get_or_insert_default();
         // A filter lets through a file that is named. That may be one of the tips' files, which git has left out.
         if !self.named_files.is_empty() {
-            listing.merge(self.list(runner, &self.named_files, &[])?);
+            listing.merge(self.list(job, &self.named_files, &[])?);
         }
         // The pack must have the base of each delta, and the filter may have taken out a file's last version.
         if !self.named_files.is_empty()
@@ -158,7 +153,7 @@ impl Wanted {
         {
             listing.edges = None;
         }
-        self.add_tags(runner, &mut listing, &is_in_seed)?;
+        self.add_tags(job, &mut listing, &is_in_seed)?;
         // Git looks only at the newest trees of the tips, so a file that a revert has brought back seems new.
         listing.objects.retain(|object| !is_in_seed(&object.id));
         Ok(listing)
@@ -167,14 +162,14 @@ impl Wanted {
     /// Does what `--include-tag` does: adds each tag of an object that is sent.
     pub fn add_tags(
         &self,
-        runner: &mut Runner,
+        job: &mut Job,
         listing: &mut Listing,
         is_in_seed: impl Fn(&Id) -> bool,
     ) -> Result<()> {
         if !self.includes_tags {
             return Ok(());
         }
-        let mut tags = tags(runner)?;
+        let mut tags = tags(job)?;
         tags.retain(|tag| tag.id != tag.target);
         if tags.is_empty() {
             return Ok(());
@@ -186,35 +181,35 @@ impl Wanted {
         if !due.is_empty() {
             // This adds the tags that lie between a tag and its target.
             let command = git(&["rev-list", "--objects", "--no-walk", "--filter=tree:0", "--stdin"]);
-            listing.merge(Listing::parse(&runner.ask(command, &range(&due, &[]))?)?);
+            listing.merge(Listing::parse(&job.ask(command, &range(&due, &[]))?)?);
         }
         Ok(())
     }
 
     /// Those of several wants that are tags.
-    pub fn wanted_tags(&self, runner: &mut Runner) -> Result<Vec<Id>> {
+    pub fn wanted_tags(&self, job: &mut Job) -> Result<Vec<Id>> {
         if self.wants.len() == 1 {
             return Ok(Vec::new());
         }
         let wants: HashSet<&Id> = self.wants.iter().collect();
-        Ok(tags(runner)?.into_iter().map(|tag| tag.id).filter(|id| wants.contains(id)).collect())
+        Ok(tags(job)?.into_iter().map(|tag| tag.id).filter(|id| wants.contains(id)).collect())
     }
 
     /// Whether the request wants the whole history of each of `tips`.
-    pub fn reaches(&self, runner: &mut Runner, tips: &[Id]) -> bool {
-        ask(runner, &["rev-list", "-1", "--stdin"], &range(tips, &self.wants))
+    pub fn reaches(&self, job: &mut Job, tips: &[Id]) -> bool {
+        ask(job, &["rev-list", "-1", "--stdin"], &range(tips, &self.wants))
             .is_ok_and(|unwanted| unwanted.is_empty())
     }
 
     /// Whether this repository has all that `tips` lead to. A push can leave a commit behind without its files.
-    pub fn has_all_of(runner: &mut Runner, tips: &[Id]) -> bool {
+    pub fn has_all_of(job: &mut Job, tips: &[Id]) -> bool {
         let command = git(&["rev-list", "--objects", "--quiet", "--stdin", "--not", "--all"]);
-        runner.ask(command, &range(tips, &[])).is_ok()
+        job.ask(command, &range(tips, &[])).is_ok()
     }
 
     /// Whether the request wants any of the history of `commit`.
-    pub fn shares_history_with(&self, runner: &mut Runner, commit: Id) -> bool {
-        ask(runner, &["merge-base", &commit.to_string(), &self.main_want().to_string()], b"").is_ok()
+    pub fn shares_history_with(&self, job: &mut Job, commit: Id) -> bool {
+        ask(job, &["merge-base", &commit.to_string(), &self.main_want().to_string()], b"").is_ok()
     }
 
     /// The commit at HEAD if that is wanted, and otherwise the first want.
@@ -227,14 +222,14 @@ impl Wanted {
 
     /// The commits for a seed of the wanted history. With a `margin`, only those that are likely to stay: the tags, and
     /// the main branch but for that many commits.
-    pub fn tips(&self, runner: &mut Runner, margin: u32) -> Result<Vec<Id>> {
+    pub fn tips(&self, job: &mut Job, margin: u32) -> Result<Vec<Id>> {
         let mut tips = self.wants.clone();
         if margin > 0 {
-            tips = self.wanted_tags(runner)?;
+            tips = self.wanted_tags(job)?;
             let (count, main) = (format!("--max-count={}", margin + 1), self.main_want().to_string());
-            let newest_first = ask(runner, &["rev-list", "--first-parent", &count, &main], b"")?;
+            let newest_first = ask(job, &["rev-list", "--first-parent", &count, &main], b"")?;
             tips.extend(newest_first.last().and_then(Id::parse));
         }
-        parse_ids(&ask(runner, &["rev-list", "--no-walk", "--stdin"], &range(&tips, &[]))?)
+        parse_ids(&ask(job, &["rev-list", "--no-walk", "--stdin"], &range(&tips, &[]))?)
     }
 }

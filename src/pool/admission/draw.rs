@@ -7,6 +7,7 @@ use crate::history::notes::Would;
 use crate::history::{End, RecordKind};
 use crate::policy::entry::{Entry, State};
 use crate::policy::pool::Pool;
+use crate::pool::budgets::Purpose;
 use crate::pool::connection::Standing;
 use crate::pool::outcome::Refusal;
 use crate::sys::clock::Moment;
@@ -14,6 +15,7 @@ use crate::sys::clock::Moment;
 impl Admission<'_> {
     /// Checks the budget as a pack stage begins, and counts a clone. Only now is a fetch known to be a clone.
     pub fn draw(&mut self, kind: RecordKind) -> Verdict {
+        self.purpose = if kind == RecordKind::LazyFetch { Purpose::MaybeFiles } else { Purpose::Other };
         let may_have_budget = if self.first_entry.is_some() {
             self.notes.has_budget != 0
         } else {
@@ -28,9 +30,14 @@ impl Admission<'_> {
             return Verdict::Go;
         };
         let is_a_clone = matches!(kind, RecordKind::Clone | RecordKind::ShallowClone);
+        let purpose = if is_a_clone { Purpose::Clone } else { self.purpose };
         let is_enforcing = self.is_enforcing();
-        let own = Entry::new(self.first_entry.unwrap_or(0), Pool::Hosting, State::Waiting, Moment::now());
-        let own = Entry { class: membership.class, client: operation.client_key(), ..own };
+        let own = Entry::new(
+            self.first_entry.or(self.entry()).unwrap_or(0),
+            Pool::Hosting,
+            State::Waiting,
+            Moment::now(),
+        );
         self.class = membership.name;
         self.notes.has_budget = 1;
         // A transaction starts over if its table is replaced, and the clone must be charged only once.
@@ -39,7 +46,7 @@ impl Admission<'_> {
             if is_drawn.get() {
                 return Ok(None);
             }
-            let overdraft = allowance.draw(transaction, &own, is_a_clone)?;
+            let overdraft = allowance.draw(transaction, &own, purpose)?;
             is_drawn.set(overdraft.is_none());
             let counters = &mut transaction.header.shared.pools[Pool::Hosting].interventions;
             match overdraft {
@@ -53,6 +60,7 @@ impl Admission<'_> {
         match overdraft {
             Some(overdraft) if is_enforcing => {
                 self.note_end(End::OverBudget);
+                self.refusal = Some(overdraft.into());
                 return Verdict::Refuse(Refusal::from(overdraft).to_string());
             }
             Some(_) => self.notes.note_would(Would::Refuse),

@@ -2,6 +2,7 @@
 
 mod draw;
 mod record;
+mod running;
 mod unticketed;
 
 use std::time::{Duration, Instant};
@@ -10,25 +11,23 @@ use anyhow::{Result, ensure};
 
 use super::accounting::Spent;
 use super::ancestry::Ancestry;
+use super::budgets::Purpose;
 use super::connection::Connection;
 use super::driver::Transaction;
 use super::monitor::sampler::{self, Caller};
 use super::outcome::{Outcome, Refusal};
 use super::peer::{NoPeer, Peer};
-use super::store::files::Files;
-use super::store::labels::Label;
 use super::waiter::{Request, Waiter};
 use super::{meter, probe};
 use crate::config::{General, Mode, OnError, Plan};
-use crate::git::supervisor::Terms;
 use crate::history::End;
 use crate::history::notes::Notes;
 use crate::host::priority;
 use crate::log::ledger::{Ledger, Topic};
 use crate::policy::class;
-use crate::policy::entry::{Entry, Flags};
+use crate::policy::entry::Entry;
 use crate::policy::level::SMALL_MS;
-use crate::policy::machine::{Action, Decision, Event};
+use crate::policy::machine::Decision;
 use crate::policy::operation::{Kind, Operation, Stage};
 use crate::policy::pool::Pool;
 use crate::setup::Setup;
@@ -63,17 +62,30 @@ impl Verdict {
     }
 }
 
+/// What this process does for the work that it gets tickets for.
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+pub enum Oversight {
+    /// It becomes that work.
+    None,
+    /// It stays on as a runner, but the work may write, and is never stopped.
+    Counts,
+    /// The work is a program that may take locks, as git's own workers do not.
+    HoldsUnlessLocked,
+    Holds,
+}
+
 /// One operation's dealings with the pools, in one process.
 pub struct Admission<'a> {
     pub setup: &'a Setup,
     pub operation: Operation,
-    /// What is known of its pack: whether it is unpredictable, and whether it is lean.
-    pub flags: Flags,
-    /// The CPU time that its work is known to need.
-    least_ms: u32,
-    /// How long the operation has waited, and what our code has used, in earlier processes.
+    pub oversight: Oversight,
+    purpose: Purpose,
+    /// Whether it was let in as small work beside heavy work.
+    is_lent: bool,
+    /// The most memory that a runner has seen its work hold.
+    most_memory: u64,
+    /// How long the operation has waited in earlier processes.
     waited_before: Duration,
-    overhead_before: Duration,
     connection: Option<Connection>,
     /// The tickets of the present stage, each as it was granted.
     tickets: Vec<Entry>,
@@ -97,17 +109,17 @@ impl<'a> Admission<'a> {
     pub fn new(setup: &'a Setup, operation: Operation) -> Self {
         Self {
             notes: Notes::of(&operation),
-            // What an operator or git asks a ticket for is never small.
-            least_ms: if matches!(operation.kind, Kind::Command | Kind::Gc) { SMALL_MS } else { 0 },
+            purpose: Purpose::Other,
+            is_lent: false,
+            most_memory: 0,
             // A gc outlives the push that started it.
             may_ride: operation.kind != Kind::Gc,
             waited_before: Duration::ZERO,
-            overhead_before: Duration::ZERO,
             first_entry: None,
             spent: Spent::default(),
             setup,
             operation,
-            flags: Flags::empty(),
+            oversight: Oversight::None,
             connection: None,
             tickets: Vec::new(),
             is_outermost: true,
@@ -120,9 +132,9 @@ impl<'a> Admission<'a> {
     /// For a forked process, which must not use its parent's files: a descriptor's copy shares its `flock`.
     pub fn for_child(&self) -> Self {
         let mut child = Self::new(self.setup, self.operation.clone());
-        child.flags = self.flags;
+        child.oversight = self.oversight;
+        child.purpose = self.purpose;
         child.notes.kind = self.notes.kind;
-        child.least_ms = self.least_ms;
         child.waited_before = self.waited();
         child.spent =
             Spent { request: self.spent.request, form: self.spent.form, is_extra: true, ..child.spent };
@@ -157,21 +169,15 @@ impl<'a> Admission<'a> {
         self.general().mode == Mode::Enforce
     }
 
-    /// The ceilings and the priority for the pack that has been admitted.
-    pub fn terms(&self) -> Terms {
-        let ticket = self.tickets.first();
-        Terms {
-            ceilings: self.general().ceilings,
-            is_enforcing: self.is_enforcing(),
-            niceness: ticket.map_or(0, |ticket| ticket.niceness),
-            added_niceness: ticket.map_or(0, |ticket| self.added_niceness(ticket)),
-            may_be_lowered: ticket.is_some() && self.is_enforcing(),
-        }
+    /// Whether `hosting` goes by use and size. Otherwise a ticket is held from start to end, and nothing is ever stopped.
+    pub fn is_by_use(&mut self) -> bool {
+        self.plan()
+            .is_ok_and(|plan| plan.policy.rules(Pool::Hosting).is_some_and(|rules| rules.by_use.is_some()))
     }
 
     /// What the `nice` key adds. It spares a fetch's light ticket and small work, which are meant to be quick.
     fn added_niceness(&self, ticket: &Entry) -> u8 {
-        let applies = self.is_enforcing() && self.is_outermost && !ticket.yields() && !ticket.is(Flags::LENT);
+        let applies = self.is_enforcing() && self.is_outermost && !ticket.is_light() && !self.is_lent;
         if applies { self.general().nice as u8 } else { 0 }
     }
 
@@ -200,26 +206,12 @@ impl<'a> Admission<'a> {
         if self.setup.is_off() {
             return Verdict::Go;
         }
-        let charging = match self.plan() {
-            Ok(plan) => plan.charging,
-            Err(_) => self.setup.config.general.charging(false),
-        };
         if stage == Stage::Connect {
             // The operation's kind is only now settled.
             self.notes = Notes::of(&self.operation);
         }
         let operation = self.operation.clone();
-        let request = Request {
-            operation: &operation,
-            stage,
-            charging,
-            flags: self.flags,
-            may_wait,
-            is_recorded: self.general().history.enabled,
-            least_ms: if matches!(stage, Stage::SendCached | Stage::Follow) { 0 } else { self.least_ms },
-            arrived: Instant::now(),
-            waited_before: self.waited(),
-        };
+        let request = Request { may_wait, ..self.request(&operation, stage) };
         let verdict = self.take_tickets(&request, peer);
         self.notes.add_wait(request.arrived.elapsed());
         let is_over = matches!(verdict, Verdict::Refuse(_)) || may_wait && matches!(verdict, Verdict::Left);
@@ -229,44 +221,28 @@ impl<'a> Admission<'a> {
         verdict
     }
 
-    /// Whether its pack has been let in on condition that it asks again at the end of each level.
-    pub fn is_on_trial(&self) -> bool {
-        self.tickets.iter().any(|ticket| ticket.is(Flags::ON_TRIAL))
-    }
-
-    /// Whether it has been let in as heavy work.
-    pub fn is_taken_for_heavy(&self) -> bool {
-        !self.tickets.iter().any(|ticket| ticket.is(Flags::LENT))
-    }
-
-    /// The CPU time that its work is known to need.
-    pub fn least(&self) -> Duration {
-        Duration::from_millis(self.least_ms.into())
-    }
-
-    /// Whether the operator has cancelled the operation while this process held its ticket.
-    pub fn was_cancelled(&mut self) -> bool {
-        let Some((id, connection)) = self.entry().zip(self.connection.as_mut()) else { return false };
-        let _ = connection.files.table.peek();
-        let Files { table, folder, .. } = &connection.files;
-        let label = table.seats.find(id).and_then(|seat| Label::read(folder, seat, &table.seats[seat]));
-        label.is_some_and(|label| label.notes.end == End::Cancelled as u8)
-    }
-
-    /// Says that its pack has proved to need `cpu`, and returns whether it may go on. If not, it must end the pack,
-    /// [`Admission::release`] its tickets and enter again.
-    pub fn outgrow(&mut self, cpu: Duration) -> bool {
-        self.least_ms = self.least_ms.max(cpu.as_millis() as u32);
-        let Some(id) = self.entry() else { return true };
-        let (cpu_ms, is_lean) = (self.least_ms, self.flags.contains(Flags::LEAN));
-        let answer = self.update(|transaction| {
-            let actions = transaction.step_on(id, |seat| Event::Outgrew { seat, cpu_ms, is_lean })?;
-            let must_wait = actions.iter().any(|action| matches!(action, Action::Answer(Decision::Wait(_))));
-            Ok((transaction.seats.find(id).map(|seat| transaction.seats[seat]), must_wait))
-        });
-        let Some((Some(ticket), must_wait)) = answer else { return true };
-        self.tickets[0] = ticket;
-        !must_wait
+    fn request<'r>(&mut self, operation: &'r Operation, stage: Stage) -> Request<'r> {
+        let charging = match self.plan() {
+            Ok(plan) => plan.charging,
+            Err(_) => self.setup.config.general.charging(false),
+        };
+        Request {
+            operation,
+            stage,
+            charging,
+            has_runner: self.oversight != Oversight::None,
+            may_hold: self.oversight >= Oversight::HoldsUnlessLocked && self.is_by_use(),
+            may_wait: true,
+            is_recorded: self.general().history.enabled,
+            purpose: match (stage, operation.kind) {
+                (Stage::Connect, Kind::Listing | Kind::Fetch) => Purpose::MaybeFiles,
+                _ => self.purpose,
+            },
+            // What an operator or git asks a ticket for is never small.
+            least_ms: if matches!(operation.kind, Kind::Command | Kind::Gc) { SMALL_MS } else { 0 },
+            arrived: Instant::now(),
+            waited_before: self.waited(),
+        }
     }
 
     fn take_tickets(&mut self, request: &Request, peer: &mut dyn Peer) -> Verdict {
@@ -279,25 +255,41 @@ impl<'a> Admission<'a> {
                 probe::reply(&outcome, self.is_enforcing());
                 return Verdict::Left;
             }
-            self.log(request, pool, &outcome);
-            match outcome {
-                Ok(Outcome::Admitted(ticket)) => self.tickets.push(ticket),
-                Ok(Outcome::Covered) => break,
-                Ok(Outcome::Refused(refusal)) => {
-                    self.note_end(refusal.reason.into());
-                    self.refusal = Some(refusal);
-                    return Verdict::Refuse(refusal.to_string());
-                }
-                Ok(Outcome::Left) => {
-                    if stage == Stage::Connect {
-                        self.note_end(End::Left);
-                    }
-                    return Verdict::Left;
-                }
-                Err(error) => return Verdict::after_error(self.setup, &error),
+            // A step that is let in at once is no decision of its own.
+            if stage != Stage::Step
+                || self.notes.waited_for != 0
+                || !matches!(outcome, Ok(Outcome::Admitted(_)))
+            {
+                self.log(request, pool, &outcome);
+            }
+            if let Some(verdict) = self.take_in(outcome, stage) {
+                return verdict;
             }
         }
         Verdict::Go
+    }
+
+    /// `None` if it has got the ticket.
+    fn take_in(&mut self, outcome: Result<Outcome>, stage: Stage) -> Option<Verdict> {
+        Some(match outcome {
+            Ok(Outcome::Admitted(ticket)) => {
+                self.tickets.push(ticket);
+                return None;
+            }
+            Ok(Outcome::Covered) => Verdict::Go,
+            Ok(Outcome::Refused(refusal)) => {
+                self.note_end(refusal.reason.into());
+                self.refusal = Some(refusal);
+                Verdict::Refuse(refusal.to_string())
+            }
+            Ok(Outcome::Left) => {
+                if stage == Stage::Connect {
+                    self.note_end(End::Left);
+                }
+                Verdict::Left
+            }
+            Err(error) => Verdict::after_error(self.setup, &error),
+        })
     }
 
     /// Waits for one ticket. `pool` is corrected if the tickets of ancestors call for another.
@@ -321,6 +313,7 @@ impl<'a> Admission<'a> {
         let is_by_use = connection.view().0.policy.rules(*pool).is_some_and(|rules| rules.by_use.is_some());
         if self.tickets.is_empty() {
             self.is_outermost = waiter.held.highest.is_none();
+            self.is_lent = waiter.is_lent;
         }
         if let Outcome::Admitted(ticket) = &outcome
             && waiter.is_metered
@@ -328,13 +321,15 @@ impl<'a> Admission<'a> {
         {
             meter::start(self.setup, ticket.id);
         }
-        // A pack stage and a gc's supervisor stay on, and use the table again. They lower only what they start.
+        // A runner and a gc's supervisor stay on, and use the table again. They lower only what they start.
         if let Outcome::Admitted(ticket) = &outcome
             && ticket.stage == Stage::Connect
+            && !request.has_runner
             && self.is_enforcing()
         {
             self.lower_self(ticket, is_by_use);
         }
+        self.operation.exempt |= waiter.held.is_exempt;
         self.class = waiter.standing.membership.name;
         self.spared = waiter.spared;
         self.notes = waiter.notes;
@@ -351,7 +346,7 @@ impl<'a> Admission<'a> {
         if ticket.niceness > 0 && ticket.kind != Kind::Gc {
             // A push's hooks may start services, which must not inherit its priority.
             if !ticket.is_push() {
-                priority::lower_self(std::process::id(), ticket.niceness);
+                priority::lower_self(ticket.niceness);
             }
             priority::lower_own_session(ticket.niceness);
         }

@@ -6,13 +6,11 @@ use anyhow::Result;
 use serde_json::json;
 
 use super::Admission;
-use crate::history::notes::{Notes, Would};
+use crate::history::notes::Notes;
 use crate::history::{End, RecordKind};
 use crate::host::accounts::Accounts;
 use crate::log::ledger::Topic;
-use crate::policy::entry::Flags;
-use crate::policy::level::SMALL_MS;
-use crate::policy::machine::{Action, Decision, Event};
+use crate::policy::machine::{Decision, Event};
 use crate::policy::operation::{Operation, Stage};
 use crate::policy::pool::Pool;
 use crate::pool::accounting::{Finished, Spent};
@@ -20,10 +18,11 @@ use crate::pool::outcome::Outcome;
 use crate::pool::store::header::{CacheCounters, SeedCounters};
 use crate::pool::store::labels::Label;
 use crate::pool::waiter::Request;
+use crate::sys::process::{children_peak_memory, family_cpu};
 use crate::text::printable;
 
 impl Admission<'_> {
-    /// Makes this the pack stage of the operation that began with `first_entry`, and notes the `kind` of fetch.
+    /// Makes this the last stage of the operation that began with `first_entry`, and notes its `kind`.
     pub fn continue_from(&mut self, first_entry: Option<u64>, kind: RecordKind) {
         self.first_entry = first_entry;
         self.notes.kind = kind as u8;
@@ -36,7 +35,7 @@ impl Admission<'_> {
             self.class = label.class();
             self.notes.has_budget = label.notes.has_budget;
             self.waited_before = Duration::from_micros(label.notes.waited_micros);
-            self.overhead_before = Duration::from_micros(label.notes.overhead_micros.into());
+            self.spent.overhead_before = Duration::from_micros(label.notes.overhead_micros.into());
         }
     }
 
@@ -44,15 +43,15 @@ impl Admission<'_> {
         self.notes.note_end(end);
     }
 
-    /// For a pack that met a ceiling and was let go on.
-    pub fn note_would_end(&mut self) {
-        self.notes.note_would(Would::End);
-    }
-
     /// Takes in how another process has waited for this operation.
     pub fn note_wait(&mut self, mut wait: Notes) {
         wait.arrived_ms = self.notes.arrived_ms;
         self.notes.continue_from(&wait);
+    }
+
+    /// Whether it has been held up since [`Admission::take_wait`].
+    pub fn has_waited(&self) -> bool {
+        self.notes.waited_for != 0
     }
 
     /// Hands over the notes on how the operation has waited so far, and on whether it was refused. This process
@@ -68,7 +67,7 @@ impl Admission<'_> {
 
     /// Records the operation. `spent.cpu` is that of all its processes, of which ours is taken off here.
     pub fn finish(&mut self) {
-        let overhead = self.overhead_before + Duration::from_micros(self.notes.overhead_micros.into());
+        let overhead = self.spent.overhead_before + Duration::from_micros(self.notes.overhead_micros.into());
         let spent = Spent { cpu: self.spent.cpu.map(|cpu| cpu.saturating_sub(overhead)), ..self.spent };
         let is_done = self.notes.end == End::Done as u8;
         let whole_ms = self.spent.cpu.map(|cpu| cpu.as_millis() as u32);
@@ -76,23 +75,11 @@ impl Admission<'_> {
         let is_continued = self.first_entry.is_some();
         let entry = self.first_entry.or(ticket);
         let own = Label::new(&self.operation, &self.class, self.notes);
-        let was_spared_a_trial =
-            !self.is_enforcing() && self.tickets.iter().any(|ticket| ticket.is(Flags::LENT));
-        let heavy_ms =
-            spent.cpu.map(|cpu| cpu.as_millis() as u32).filter(|&ms| ms >= SMALL_MS && was_spared_a_trial);
+        let memory = self.most_memory;
         self.update(|transaction| {
             let mut label = own;
-            if is_continued && let Some((id, cpu_ms)) = ticket.zip(heavy_ms) {
-                for action in
-                    transaction.step_on(id, |seat| Event::Outgrew { seat, cpu_ms, is_lean: false })?
-                {
-                    if let Action::Spared(would) = action {
-                        label.notes.note_spared(would);
-                    }
-                }
-            }
             if is_done && let Some((id, cpu_ms)) = ticket.zip(whole_ms) {
-                transaction.step_on(id, |seat| Event::Finished { seat, cpu_ms })?;
+                transaction.step_on(id, |seat| Event::Finished { seat, cpu_ms, memory })?;
             }
             if label.notes.has_budget != 0 {
                 for id in [ticket, entry].into_iter().flatten() {
@@ -107,6 +94,37 @@ impl Admission<'_> {
             let is_extra = spent.is_extra || is_continued && first.is_none();
             let spent = Spent { duration: Some(label.notes.age()), is_extra, ..spent };
             transaction.deferred.finished.push(Finished { label, spent });
+            Ok(())
+        });
+    }
+
+    /// Makes this a step of the push that began with `first_entry`.
+    pub fn step_into(&mut self, first_entry: u64) {
+        self.first_entry = Some(first_entry);
+        if let Some(label) = self.connection().ok().and_then(|connection| connection.label_of(first_entry)) {
+            self.waited_before = Duration::from_micros(label.notes.waited_micros);
+        }
+    }
+
+    /// Ends that step. The push's first entry counts again, and takes in its notes. `before` is the CPU time of the push
+    /// without this step.
+    pub fn step_out(&mut self, before: Duration) {
+        let (Some(first), own, memory) = (self.first_entry, self.notes, self.most_memory) else { return };
+        let (ticket, cpu) = (self.tickets.pop(), family_cpu());
+        self.update(|transaction| {
+            let cpu_ms = cpu.as_millis() as u32;
+            if let Some(ticket) = ticket {
+                transaction.step_on(ticket.id, |seat| Event::Finished { seat, cpu_ms, memory })?;
+                transaction.step_on(ticket.id, Event::Left)?;
+                transaction.tickets.give_back(ticket.pool, ticket.id);
+            }
+            transaction.step_on(first, |seat| Event::Resumed { seat, cpu_ms })?;
+            transaction.note(first, |notes| {
+                notes.note_cpu(before);
+                notes.cpu_micros += cpu.as_micros() as u64;
+                notes.memory = notes.memory.max(children_peak_memory().unwrap_or(0));
+                notes.take_in_step(&own);
+            });
             Ok(())
         });
     }

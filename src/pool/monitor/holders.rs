@@ -136,8 +136,7 @@ fn report(
         None => transaction.reap(seat)?,
         Some(seen) if entry.stage == Stage::Connect && seen.activity != entry.activity => {
             transaction.note(id, |notes| {
-                let cpu_micros = (u64::from(seen.cpu_ms) * 1000).saturating_sub(notes.overhead_micros.into());
-                notes.cpu_micros = notes.cpu_micros.max(cpu_micros);
+                notes.note_cpu(Duration::from_millis(seen.cpu_ms.into()));
                 notes.memory = notes.memory.max(seen.memory);
             });
         }

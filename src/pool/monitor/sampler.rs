@@ -140,7 +140,7 @@ fn store_reading(
     header.machine = Machine::of(reading, search_engines.unwrap_or(header.machine.search_engines));
     if at.since(header.load_counters.at) >= LOAD_EVERY / 2 {
         let cpu = reading.since(&header.load_counters).cpu;
-        header.shared.load.update(at, reading.cpus, cpu, reading.memory_available);
+        header.shared.load.update(at, reading.cpus, cpu, reading.memory_available, transaction.seats);
         header.load_counters = reading.counters;
     }
     if !sample_is_due(header, plan, at) {

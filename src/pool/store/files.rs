@@ -10,6 +10,7 @@ use super::tickets::Tickets;
 use super::wake::Waker;
 use crate::host::process::{self, upload_pack_above};
 use crate::policy::entry::{Entry, State};
+use crate::policy::operation::Stage;
 use crate::sys::folder::Folder;
 
 const MOST_RESTARTS: u32 = 8;
@@ -40,6 +41,15 @@ pub fn live_command(entry: &Entry) -> Option<u32> {
     is_the_same.then_some(entry.pid)
 }
 
+/// The git service that has started the later stage `entry`, whose process is `pid`.
+pub fn service_above(entry: &Entry, pid: u32) -> Option<u32> {
+    if entry.stage == Stage::Step {
+        process::parent(pid).filter(|&parent| process::is_git(parent))
+    } else {
+        upload_pack_above(pid)
+    }
+}
+
 /// Asks the kernel whether an entry's process lives.
 pub fn is_alive(entry: &Entry, tickets: &Tickets, folder: &Folder) -> io::Result<bool> {
     if entry.state == State::Ended {
@@ -68,7 +78,7 @@ impl Files {
     /// The process at the top of a holder's work, if it is alive and we can see it.
     pub fn root_process(&self, entry: &Entry) -> Option<u32> {
         let pid = self.tickets.holder(entry.pool, entry.id).ok()??.pid?;
-        Some(if entry.stage.is_relayed() { upload_pack_above(pid).unwrap_or(pid) } else { pid })
+        Some(if entry.stage.is_relayed() { service_above(entry, pid).unwrap_or(pid) } else { pid })
     }
 
     /// Runs `work` with the table locked. If the table was replaced meanwhile, `work` runs again on the new one.

@@ -17,6 +17,7 @@ use crate::sys::clock::Moment;
 const VERSION: u32 = 4;
 const MAGIC: [u8; 8] = *b"GTHROTTL";
 
+pub const CHECKED_BYTES: usize = std::mem::offset_of!(Header, shared.costs);
 pub const MAX_SEATS: usize = 1 << 17;
 
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
@@ -114,7 +115,7 @@ impl Header {
     }
 
     fn right_checksum(&self) -> u32 {
-        crc32fast::hash(&bytemuck::bytes_of(self)[std::mem::offset_of!(Self, seats)..])
+        crc32fast::hash(&bytemuck::bytes_of(self)[std::mem::offset_of!(Self, seats)..CHECKED_BYTES])
     }
 
     pub fn seal(&mut self) {

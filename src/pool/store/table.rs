@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use bytemuck::{Zeroable, bytes_of, bytes_of_mut};
 
 use super::cell::{Cell, Damaged};
-use super::header::Header;
+use super::header::{CHECKED_BYTES, Header};
 use crate::host::priority::is_lowered;
 use crate::policy::entry::Entry;
 use crate::policy::order::Flows;
@@ -20,11 +20,12 @@ use crate::sys::folder::{self, Folder};
 use crate::sys::lock;
 
 const NAME: &str = "table.v4";
-const FLOWS_START: usize = 4096;
-const SEATS_START: usize = 8192;
+const FLOWS_START: usize = 8192;
+const SEATS_START: usize = 12288;
 // The kernel writes within one page whole or not at all, even for a process that is being killed.
-// So the header has the first page, the flows have the second, and no cell crosses a page.
-const _: () = assert!(size_of::<Header>() <= FLOWS_START && size_of::<Flows>() <= SEATS_START - FLOWS_START);
+// So all that the header's checksum covers is in the first page, and no cell crosses a page.
+const _: () = assert!(CHECKED_BYTES <= 4096 && size_of::<Header>() <= FLOWS_START);
+const _: () = assert!(size_of::<Flows>() <= SEATS_START - FLOWS_START);
 /// The cells are read through a buffer of this many bytes.
 const READ_AT_ONCE: usize = 16 << 10;
 

@@ -1,0 +1,144 @@
+//! Whether there is memory for more work.
+//!
+//! Work is given an allowance, which is kept free for it. Work that can be held starts on little, and asks for more as it
+//! grows. Held work keeps its memory, so the largest operation must be able to finish: room is kept for
+//! it, and it can always go on.
+
+use std::cmp::Reverse;
+use std::collections::BTreeSet;
+
+use super::entry::{Entry, Flags, State};
+use super::level::{Cost, Level, SMALL_MEMORY};
+use super::operation::Stage;
+use super::pool::Pool;
+use super::seats::Seats;
+
+const LEAST_ALLOWANCE: u64 = 8 << 20;
+/// Work up to this size has a share of its own.
+const TINY: u64 = 16 << 20;
+
+pub struct Memory {
+    pool: Pool,
+    /// `adaptive.memory.per_ticket`.
+    estimate: u64,
+    /// What would be available if none of our work ran.
+    total: u64,
+    available: u64,
+    /// What is left once the holders of all pools have taken their allowances.
+    spare: u64,
+    /// The size and the id of the largest work that is running or held.
+    largest: Option<(u64, Reverse<u64>)>,
+    /// What idle holders have, and will free without taking more.
+    asleep: u64,
+    /// What tiny work that can be held has or may take.
+    tiny_bytes: u64,
+    /// The levels at which work under [`SMALL_MEMORY`] runs that cannot be held, and whether that is in the extra room.
+    lean_work: BTreeSet<(Level, bool)>,
+}
+
+/// Whether it has much memory, or has been allowed much.
+pub fn is_large(entry: &Entry) -> bool {
+    entry.allowed_memory().max(entry.memory()) > SMALL_MEMORY
+}
+
+impl Memory {
+    pub fn new(pool: Pool, estimate: u64, available: u64, seats: &Seats) -> Self {
+        let held = || seats.held().filter(|entry| entry.pool == pool && entry.state == State::Waiting);
+        Self {
+            pool,
+            estimate,
+            total: available.saturating_add(seats.memory()),
+            spare: available,
+            available,
+            tiny_bytes: held().filter(|entry| entry.allowed_memory() <= TINY).map(Entry::memory).sum(),
+            largest: held()
+                .map(|entry| (entry.allowed_memory().max(entry.memory()), Reverse(entry.id)))
+                .max(),
+            asleep: 0,
+            lean_work: BTreeSet::new(),
+        }
+    }
+
+    pub fn add(&mut self, holder: &Entry, level: Level, cost: Option<&Cost>) {
+        let is_holdable = holder.is(Flags::HOLDABLE);
+        let allowed = if is_holdable { holder.allowed_memory() } else { self.need(holder, level, cost) };
+        // A push that waits for its client goes on growing at that client's pace.
+        let grows = !holder.is_idle() || holder.stage == Stage::Step && holder.is_push();
+        if grows {
+            self.spare = self.spare.saturating_sub(allowed.saturating_sub(holder.memory()));
+        }
+        if holder.pool != self.pool {
+            return;
+        }
+        let size = allowed.max(holder.memory());
+        if is_holdable && size <= TINY && grows {
+            self.tiny_bytes += size;
+        }
+        if holder.is_idle() && !(grows && size > SMALL_MEMORY) {
+            self.asleep += if grows { size } else { holder.memory() };
+        } else if is_holdable || size > SMALL_MEMORY {
+            self.largest = self.largest.max(Some((size, Reverse(holder.id))));
+        } else {
+            self.lean_work.insert((level, holder.is(Flags::AHEAD)));
+        }
+    }
+
+    /// The memory that `entry` needs in all, to go on for now.
+    pub fn need(&self, entry: &Entry, level: Level, cost: Option<&Cost>) -> u64 {
+        if !entry.is(Flags::HOLDABLE) {
+            return match cost {
+                _ if !level.is_heavy() => SMALL_MEMORY,
+                Some(cost) => cost.memory(self.estimate),
+                None => self.estimate,
+            };
+        }
+        let known = cost.map_or(0, Cost::memory_seen).max(entry.memory());
+        let more = (known / 4).max(entry.memory().clamp(LEAST_ALLOWANCE, SMALL_MEMORY));
+        if known < self.estimate { (known + more).min(self.estimate) } else { known + more }
+    }
+
+    /// The memory that `entry` may have if it goes on now; `None` if it must wait.
+    pub fn allowance(&self, entry: &Entry, level: Level, cost: Option<&Cost>) -> Option<u64> {
+        let (need, held) = (self.need(entry, level, cost), entry.memory());
+        let (is_lean, is_holdable, is_ahead) =
+            (need <= SMALL_MEMORY, entry.is(Flags::HOLDABLE), entry.is(Flags::AHEAD));
+        if held < entry.allowed_memory() && !is_large(entry) && is_lean {
+            return Some(entry.allowed_memory());
+        }
+        let more = need.saturating_sub(held);
+        let largest_size = self.largest.map_or(0, |(size, _)| size);
+        let for_the_largest = self.estimate.min(self.total / 3 * 2).saturating_sub(largest_size.max(need));
+        let for_tiny_work = (3 * SMALL_MEMORY).min(self.total / 6);
+        let kept_free = match is_holdable {
+            false => 0,
+            true if is_ahead && is_lean => for_the_largest / 4 * 3,
+            true => for_the_largest + for_tiny_work,
+        };
+        if self.spare >= more + kept_free {
+            // With plenty of memory, small work need not ask again.
+            let is_plenty = self.spare > self.total / 2 + self.estimate && entry.stage != Stage::Step;
+            return Some(if is_plenty { need.max(SMALL_MEMORY) } else { need });
+        }
+        if is_lean && !is_holdable {
+            return (!self.lean_work.contains(&(level, is_ahead))).then_some(need);
+        }
+        // Tiny work has its share whatever has been promised to the rest, and a quarter of that is kept for a newcomer.
+        let share = for_tiny_work.min(self.available) / 4 * if is_ahead { 4 } else { 3 };
+        if need <= TINY && self.tiny_bytes + more <= share {
+            return Some(need);
+        }
+        let is_the_largest = match self.largest {
+            Some((size, Reverse(id))) => id == entry.id || size <= SMALL_MEMORY && !is_lean,
+            None => true,
+        };
+        if !is_the_largest {
+            None
+        } else if self.asleep <= SMALL_MEMORY {
+            Some(need)
+        } else {
+            // Those that sleep will free memory in the end, so it takes only what there is.
+            let least = if cost.is_some_and(Cost::is_settled) { more } else { more.min(SMALL_MEMORY) };
+            (self.spare >= least).then_some(need.min(held + self.spare))
+        }
+    }
+}
