@@ -220,9 +220,13 @@ impl Entry {
         self.is(Flags::HOLDABLE).then_some((cpu, self.allowed_memory()))
     }
 
-    /// The CPU time that it is known to need by itself. Much memory makes it heavy too.
+    /// The CPU time that it has been seen to need. Much memory makes it heavy too.
+    pub fn seen_size_ms(&self) -> u32 {
+        self.cpu_ms.max(if self.memory() > SMALL_MEMORY { SMALL_MS } else { 0 })
+    }
+
     pub fn own_size_ms(&self) -> u32 {
-        self.cpu_ms.max(self.least_ms).max(if self.memory() > SMALL_MEMORY { SMALL_MS } else { 0 })
+        self.seen_size_ms().max(self.least_ms)
     }
 
     /// The age wraps after 49 days, but the wrapping difference of two ages stays right.

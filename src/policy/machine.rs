@@ -455,21 +455,17 @@ impl<'a> Stepper<'a> {
         self.actions.push(Action::Answer(decision));
     }
 
-    /// Takes in the CPU time of a holder's processes, and charges for it.
-    fn note_cpu(&mut self, entry: &mut Entry, cpu_ms: u32) {
-        let before = Level::of(entry.own_size_ms());
+    /// Takes in what a holder's processes have used, and charges for it.
+    fn note_use(&mut self, entry: &mut Entry, cpu_ms: u32, memory: u64) {
+        let (before, costs) = (*entry, &mut self.table.shared.costs);
         entry.cpu_ms = entry.cpu_ms.max(cpu_ms.saturating_sub(entry.overhead_ms));
-        let size_ms = entry.own_size_ms();
+        entry.memory_mib = entry.memory_mib.max((memory >> 20) as u32);
         self.table.flows.charge(entry, entry.cpu_ms, self.now);
-        if Level::of(size_ms) > before {
-            self.table.shared.costs.note_growth(entry.cost_key, size_ms, self.now);
+        if Level::of(entry.seen_size_ms()) > Level::of(before.seen_size_ms()) {
+            costs.note_growth(entry.cost_key, entry.seen_size_ms(), self.now);
         }
-    }
-
-    fn note_memory(&mut self, entry: &mut Entry, memory: u64) {
-        if memory >> 20 > entry.memory_mib.into() {
-            entry.memory_mib = (memory >> 20) as u32;
-            self.table.shared.costs.note_memory(entry.cost_key, entry.memory_mib, self.now);
+        if entry.memory_mib > before.memory_mib {
+            costs.note_memory(entry.cost_key, entry.memory_mib, self.now);
         }
     }
 
@@ -503,10 +499,9 @@ impl<'a> Stepper<'a> {
         }
         if rules.by_use.is_some() {
             let before_ms = entry.cpu_ms;
-            self.note_cpu(&mut entry, seen.cpu_ms);
+            self.note_use(&mut entry, seen.cpu_ms, seen.memory);
             let used = u64::from(entry.cpu_ms - before_ms) * u64::from(WHOLE) / u64::from(elapsed_ms);
             entry.demand = if seen.is_runnable { WHOLE } else { used.min(WHOLE.into()) as u8 };
-            self.note_memory(&mut entry, seen.memory);
             let has_precedence = |other: &Entry| !other.is_idle() && other.niceness < entry.niceness;
             if seen.is_runnable
                 && niceness::is_starved(&entry)
@@ -562,8 +557,7 @@ impl<'a> Stepper<'a> {
     fn outgrow(&mut self, seat: usize, cpu_ms: u32, memory: u64) {
         let mut entry = self.table.seats[seat];
         let with_overhead_ms = cpu_ms.max(1).saturating_add(entry.overhead_ms);
-        self.note_cpu(&mut entry, with_overhead_ms);
-        self.note_memory(&mut entry, memory);
+        self.note_use(&mut entry, with_overhead_ms, memory);
         let held = Entry {
             state: State::Waiting,
             since: self.now,
@@ -579,8 +573,7 @@ impl<'a> Stepper<'a> {
     fn finish(&mut self, seat: usize, cpu_ms: u32, memory: u64) {
         let mut entry = self.table.seats[seat];
         let seen_ms = entry.cpu_ms;
-        self.note_cpu(&mut entry, cpu_ms);
-        self.note_memory(&mut entry, memory);
+        self.note_use(&mut entry, cpu_ms, memory);
         let was_watched = memory > 0 || seen_ms.saturating_mul(2) >= entry.cpu_ms || entry.cpu_ms < SMALL_MS;
         let memory_mib = was_watched.then_some(entry.memory_mib);
         self.table.shared.costs.note_end(entry.cost_key, [entry.cpu_ms; 2], memory_mib, self.now);

@@ -28,8 +28,9 @@ pub struct Memory {
     spare: u64,
     /// The size and the id of the largest work that is running or held.
     largest: Option<(u64, Reverse<u64>)>,
-    /// What idle holders have, and will free without taking more.
+    /// What idle holders have, and will free in the end.
     asleep: u64,
+    has_a_slow_push: bool,
     /// What tiny work that can be held has or may take.
     tiny_bytes: u64,
     /// The levels at which work under [`SMALL_MEMORY`] runs that cannot be held, and whether that is in the extra room.
@@ -55,6 +56,7 @@ impl Memory {
                 .map(|entry| (entry.allowed_memory().max(entry.memory()), Reverse(entry.id)))
                 .max(),
             asleep: 0,
+            has_a_slow_push: false,
             lean_work: BTreeSet::new(),
         }
     }
@@ -75,6 +77,7 @@ impl Memory {
             self.tiny_bytes += size;
         }
         if holder.is_idle() && !(grows && size > SMALL_MEMORY) {
+            self.has_a_slow_push |= grows;
             self.asleep += if grows { size } else { holder.memory() };
         } else if is_holdable || size > SMALL_MEMORY {
             self.largest = self.largest.max(Some((size, Reverse(holder.id))));
@@ -129,7 +132,8 @@ impl Memory {
         }
         let is_the_largest = match self.largest {
             Some((size, Reverse(id))) => id == entry.id || size <= SMALL_MEMORY && !is_lean,
-            None => true,
+            // Slow pushes must not take this way in one after another, and then all grow at once.
+            None => !(self.has_a_slow_push && entry.stage == Stage::Step),
         };
         if !is_the_largest {
             None

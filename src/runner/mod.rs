@@ -250,9 +250,12 @@ impl Runner {
 
     fn ask(&mut self, work: &Work, scheduler: &mut dyn Scheduler) -> Result<(), Stop> {
         let (child, may_lock) = (work.process.id(), self.terms.may_lock);
-        let mut hold = None;
+        // Memory can go far past its allowance in the time that an answer takes.
+        let is_urgent = self.terms.is_enforcing
+            && self.terms.allowance.is_some_and(|most| self.used.memory >= most.memory);
+        let mut hold = if is_urgent { Hold::begin(child, may_lock) } else { None };
         scheduler.ask(self.used, work.ended.as_deref().map(AsFd::as_fd), &mut || {
-            hold = Hold::begin(child, may_lock);
+            hold = hold.take().or_else(|| Hold::begin(child, may_lock));
             hold.is_some()
         })?;
         let before = std::mem::replace(&mut self.terms, scheduler.terms());

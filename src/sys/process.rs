@@ -93,10 +93,15 @@ pub fn shell_status(status: ExitStatus) -> u8 {
     status.code().or(status.signal().map(|signal| 128 + signal)).map_or(1, |code| code as u8)
 }
 
-/// Makes `command` start a process session of its own.
+/// Makes `command` start a process session of its own, or at least a process group where a sandbox allows no more.
 pub fn in_own_session(command: &mut Command) {
-    // SAFETY: the closure makes one system call, and does not allocate.
-    unsafe { command.pre_exec(|| Ok(nix::unistd::setsid().map(drop)?)) };
+    let prepare = || {
+        let _ = nix::unistd::setsid();
+        let _ = nix::unistd::setpgid(Pid::from_raw(0), Pid::from_raw(0));
+        Ok(())
+    };
+    // SAFETY: the closure makes only system calls, and does not allocate.
+    unsafe { command.pre_exec(prepare) };
 }
 
 /// Makes a write fail that would take any one file of `command` past `bytes`. [`limit_file_size`] can change that.

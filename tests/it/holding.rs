@@ -97,7 +97,11 @@ fn nothing_stays_stopped_whoever_is_killed_and_a_push_is_then_absent() {
             let runner = above.iter().position(is_the_runner).unwrap();
             let is_the_client = generations == 3 || generations == 2 && script == PAGE;
             let victim = if is_the_client { client.pid() } else { above[runner + generations - 1] };
-            signal(victim, Signal::SIGKILL);
+            // A pusher's own child shares its connection.
+            let sender = (is_the_client && script == PUSH).then(|| descendant(client.pid(), "pack-objects"));
+            for victim in [victim].into_iter().chain(sender) {
+                signal(victim, Signal::SIGKILL);
+            }
             until(&format!("nothing is left of {worker} after {generations}"), || {
                 !stopped.iter().any(|&pid| alive(pid))
             });
