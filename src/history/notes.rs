@@ -35,6 +35,9 @@ pub struct Notes {
     pub via: u32,
     /// The CPU time that our own process had used when it was last admitted.
     pub overhead_micros: u32,
+    /// What `git-http-backend` had used before it started the service, and what the steps of a push have used.
+    pub backend_micros: u32,
+    pub steps_millis: u32,
     /// How long it ran, if a meter has watched it to its end.
     pub metered_micros: u32,
     /// A [`RecordKind`].
@@ -74,6 +77,7 @@ impl Notes {
             arrived_ms: unix_ms(),
             kind: kind as u8,
             via: operation.via,
+            backend_micros: operation.backend_micros,
             is_anonymous: operation.is_anonymous.into(),
             ..Self::zeroed()
         }
@@ -91,6 +95,12 @@ impl Notes {
     pub fn note_cpu(&mut self, cpu: Duration) {
         self.cpu_micros =
             self.cpu_micros.max((cpu.as_micros() as u64).saturating_sub(self.overhead_micros.into()));
+    }
+
+    /// The same for a push, whose `receive-pack` has used `own` by itself and `all` with its children. The kernel rounds the
+    /// children's time down to its clock ticks, so the steps' own figure may be the better one.
+    pub fn note_cpu_of_push(&mut self, [own, all]: [Duration; 2]) {
+        self.note_cpu(all.max(own + Duration::from_millis(self.steps_millis.into())));
     }
 
     /// `load` is the share of the CPUs in use.
@@ -126,6 +136,7 @@ impl Notes {
     pub fn continue_from(&mut self, first: &Self) {
         self.arrived_ms = first.arrived_ms;
         self.would = self.would.max(first.would);
+        self.backend_micros = self.backend_micros.max(first.backend_micros);
         self.waited_micros += first.waited_micros;
         if first.waited_for != 0 {
             self.waited_for = first.waited_for;

@@ -85,7 +85,7 @@ pub struct Record<'a> {
     pub duration: Option<f64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cpu: Option<f64>,
-    /// What git-throttle used to let the operation in. It is no part of `cpu`, and no budget is charged for it.
+    /// What git-throttle and `git-http-backend` used around the operation. It is no part of `cpu`, and no budget is charged for it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub overhead: Option<f64>,
     #[serde(skip_serializing_if = "Option::is_none")]

@@ -237,6 +237,13 @@ pub fn cpu_time(pid: u32) -> Option<Duration> {
     Some(stat(pid)?.cpu_time(pid))
 }
 
+/// The CPU time of the process alone, and with the children that it has waited for.
+pub fn cpu_times(pid: u32) -> Option<[Duration; 2]> {
+    let stat = stat(pid)?;
+    let all = stat.cpu_time(pid);
+    Some([all - tick() * stat.reaped_ticks as u32, all])
+}
+
 /// The bytes written by the children that this process has waited for, and by theirs. It must have started no thread.
 pub fn bytes_written_by_children() -> Option<u64> {
     let [all, own] =

@@ -189,7 +189,7 @@ impl<'a> Buckets<'a> {
             (Bucket::Heavy, demand, level.is_heavy()),
             (Bucket::HeavyInLane(lane), demand, level.is_heavy()),
             (Bucket::Unchecked(lane), demand, !is_holdable),
-            (Bucket::Level(level), demand, !is_ahead && (level > Level::LOWEST || !is_holdable)),
+            (Bucket::Level(level), demand, !is_ahead),
             (Bucket::Ahead(level, holder.class.priority), demand, is_ahead),
             (Bucket::ClientInLevel(holder.client, level), demand, true),
             (Bucket::KindInLevel(holder.cost_key, level), demand, holder.cost_key != 0),
@@ -242,6 +242,12 @@ impl<'a> Buckets<'a> {
     pub fn is_newcomer(&self, shared: &Shared, entry: &Entry) -> bool {
         self.rules.by_use.is_some()
             && self.count(Bucket::ClientInLevel(entry.client, self.level(shared, entry))) == 0
+    }
+
+    /// Whether the extra room of its level has a place left beside those for newcomers whose turn is first.
+    pub fn has_room_for_an_outsider(&self, shared: &Shared, entry: &Entry) -> bool {
+        let ahead = Bucket::Ahead(self.level(shared, entry), entry.class.priority);
+        !self.is_full(ahead, self.rules.by_use.map(|terms| terms.level_room))
     }
 
     /// `None` if `entry` can be granted a ticket now.
@@ -333,7 +339,7 @@ impl<'a> Buckets<'a> {
             terms.level_room.min(limit)
         };
         if entry.is(Flags::AHEAD) {
-            return self.count(Bucket::Ahead(level, entry.class.priority)) < room;
+            return self.count(Bucket::Ahead(level, entry.class.priority)) < room.saturating_add(room / 2);
         }
         if level > Level::LOWEST {
             return self.count(Bucket::Level(level)) < room;
@@ -342,6 +348,6 @@ impl<'a> Buckets<'a> {
         let few = terms.level_room.saturating_mul(2).max(4);
         self.count(Bucket::ClientInLevel(entry.client, level)) < few
             && self.count(Bucket::KindInLevel(entry.cost_key, level)) < few
-            && (entry.is(Flags::HOLDABLE) || self.count(Bucket::Level(level)) < room)
+            && (self.pool == Pool::Hosting || self.count(Bucket::Level(level)) < room)
     }
 }

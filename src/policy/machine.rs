@@ -389,8 +389,8 @@ impl<'a> Stepper<'a> {
         niceness::of(entry, level, is_in_a_flood, buckets.small_work_is_rare())
     }
 
-    /// Each level has as much room again for a newcomer whose turn is first. So two long clones keep nobody else
-    /// waiting, and a person does not wait for a flood.
+    /// Each level has extra room for a newcomer whose turn is first, or who has nothing to do with those who wait there. So
+    /// two long clones keep nobody else waiting, and a person does not wait for a flood.
     fn with_extra_room(&self, buckets: &Buckets, entry: &Entry) -> Option<Entry> {
         let shared = &*self.table.shared;
         let ahead = Entry { flags: entry.flags | Flags::AHEAD, ..*entry };
@@ -398,6 +398,12 @@ impl<'a> Stepper<'a> {
             // A waiter that is overdue is owed the next regular ticket, but has no claim to the extra room.
             let turn = |entry: &Entry| self.turn(buckets, entry).regardless_of_age();
             self.rivals(buckets, entry, 0).all(|rival| turn(entry) < turn(rival))
+        };
+        let is_an_outsider = || {
+            let is_apart = |rival: &Entry| {
+                !niceness::is_alike(entry, rival) && rival.class.priority <= entry.class.priority
+            };
+            buckets.has_room_for_an_outsider(shared, entry) && self.rivals(buckets, entry, 0).all(is_apart)
         };
         let would_starve = |other: &Entry| {
             other.passes >= MOST_PASSES && buckets.obstacle(shared, other) == Some(WaitReason::Memory)
@@ -408,7 +414,7 @@ impl<'a> Stepper<'a> {
         };
         (buckets.is_newcomer(shared, entry)
             && buckets.obstacle(shared, &ahead).is_none()
-            && is_first()
+            && (is_first() || is_an_outsider())
             && !takes_what_is_owed())
         .then_some(ahead)
     }

@@ -38,8 +38,12 @@ pub fn is_starved(entry: &Entry) -> bool {
         && entry.measured_at_ms > GRACE_MS.saturating_add(entry.cpu_ms.saturating_mul(10))
 }
 
+/// Whether `entry` has had to wait too, or has the client or the repository of `waiter`.
+pub fn is_alike(entry: &Entry, waiter: &Entry) -> bool {
+    entry.is(Flags::WAITED) || entry.client == waiter.client || entry.repo == waiter.repo
+}
+
 /// Whether `holder` belongs to the flood that keeps `waiter` waiting.
 pub fn is_part_of(holder: &Entry, waiter: &Entry) -> bool {
-    let is_alike = holder.is(Flags::WAITED) || holder.client == waiter.client || holder.repo == waiter.repo;
-    is_alike && holder.class.priority <= waiter.class.priority
+    is_alike(holder, waiter) && holder.class.priority <= waiter.class.priority
 }

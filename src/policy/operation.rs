@@ -34,6 +34,8 @@ pub struct Operation {
     /// A digest of `agent` and of the address that a proxy says the request came from; 0 if there is neither.
     pub via: u32,
     pub is_cgi: bool,
+    /// The CPU time of the `git-http-backend` that has started it.
+    pub backend_micros: u32,
     /// Empty if there is none.
     pub repo: Vec<u8>,
     /// Whatever in the request tells one kind from another, such as a shallow clone from a full one.
@@ -228,6 +230,7 @@ mod tests {
             agent: Vec::new(),
             via: 0,
             is_cgi: false,
+            backend_micros: 0,
             way: Way::Local,
             client: Vec::new(),
             is_anonymous: true,

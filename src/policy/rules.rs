@@ -56,7 +56,7 @@ pub struct Stall {
 pub struct ByUse {
     /// The CPUs that each level may want, however busy the machine is.
     pub level_room: u32,
-    /// The same for work of the lowest level that cannot be held; `None` is the pool's limit.
+    /// The room for newcomers at the lowest level, and for small work beyond `heavy_room`; `None` is the pool's limit.
     pub lowest_room: Option<u32>,
     /// The most that all heavy work may want.
     pub heavy_room: u32,

@@ -22,6 +22,7 @@ use crate::policy::buckets::WaitReason;
 use crate::policy::machine::Event;
 use crate::setup::Setup;
 use crate::sys::folder::Folder;
+use crate::sys::process::own_cpu;
 
 /// What was seen at an operation's end.
 #[derive(Clone, Copy, Debug, Default)]
@@ -30,6 +31,8 @@ pub struct Spent {
     pub cpu: Option<Duration>,
     /// What our code has used in the operation's earlier processes.
     pub overhead_before: Duration,
+    /// How much of this process's own CPU time is counted so far; `None` if it is no part of the operation.
+    pub own_cpu_counted: Option<Duration>,
     /// The CPU time that the scheduler expected of an operation whose end was not seen.
     pub expected_cpu: Duration,
     pub memory: Option<u64>,
@@ -59,6 +62,9 @@ impl Finished {
         // A pack stage that comes too late for the operation's record adds an extra record with all that it has used.
         let seen = |figure: u64| Some(figure).filter(|&figure| figure > 0 && notes.has_pack_stage == 0);
         let seen_cpu = seen(notes.cpu_micros).map(Duration::from_micros);
+        let since = spent.own_cpu_counted.map_or(Duration::ZERO, |counted| own_cpu().saturating_sub(counted));
+        let noted = u64::from(notes.overhead_micros) + u64::from(notes.backend_micros);
+        let overhead = spent.overhead_before + Duration::from_micros(noted) + since;
         Record {
             version: Record::VERSION,
             id: self.label.operation().to_string().into(),
@@ -72,10 +78,7 @@ impl Finished {
             wait: seconds(Duration::from_micros(notes.waited_micros)),
             duration: spent.duration.map(seconds),
             cpu: spent.cpu.or(seen_cpu).map(seconds),
-            overhead: Some(seconds(
-                Duration::from_micros(notes.overhead_micros.into()) + spent.overhead_before,
-            ))
-            .filter(|&overhead| overhead > 0.0),
+            overhead: Some(seconds(overhead)).filter(|&overhead| overhead > 0.0),
             memory: spent.memory.or(seen(notes.memory)),
             bytes: spent.bytes,
             at_least: spent.cpu.is_none() && seen_cpu.is_some() && notes.metered_micros == 0,
@@ -121,23 +124,28 @@ pub fn record_ended(connection: &mut Connection, alive: &HashSet<u64>) -> Result
     })
 }
 
-/// Records the push `id`, whose processes have used at least `cpu`.
-pub fn record_push(connection: &mut Connection, id: u64, cpu: Duration) -> Result<()> {
+/// Records the push `id`, given the `cpu_times` of its `receive-pack`.
+pub fn record_push(connection: &mut Connection, id: u64, cpu: [Duration; 2]) -> Result<()> {
     connection.transact(|transaction| {
         let label = transaction.note(id, |notes| {
-            notes.note_cpu(cpu);
+            notes.note_cpu_of_push(cpu);
             notes.is_recorded += 1;
         });
         if let Some(mut label) = label.filter(|label| label.notes.is_recorded == 1) {
             transaction.step_on(id, |seat| Event::Finished {
                 seat,
-                cpu_ms: cpu.as_millis() as u32,
+                cpu_ms: cpu[1].as_millis() as u32,
                 memory: 0,
             })?;
             transaction.step_on(id, Event::Billed)?;
             label.notes.note_end(End::Done);
             let cpu = Some(Duration::from_micros(label.notes.cpu_micros));
-            let spent = Spent { cpu, duration: Some(label.notes.age()), ..Spent::default() };
+            let spent = Spent {
+                cpu,
+                duration: Some(label.notes.age()),
+                own_cpu_counted: Some(Duration::ZERO),
+                ..Spent::default()
+            };
             transaction.deferred.finished.push(Finished { label, spent });
         }
         Ok(())

@@ -1,5 +1,6 @@
 //! The first stage of an operation: work out what is asked, take a ticket, and become the real git.
 
+use std::os::unix::process::parent_id;
 use std::path::Path;
 
 use super::client::Client;
@@ -9,6 +10,7 @@ use crate::config::Places;
 use crate::git::executable::{EXEC_PATH, RealGit, is_shim_folder};
 use crate::git::invocation::{Invocation, Service, speaks_protocol_2};
 use crate::git::repository;
+use crate::host::process::{cpu_time, is_git};
 use crate::log::ledger::Topic;
 use crate::policy::operation::{Kind, Operation, Stage, Way};
 use crate::pool::{Admission, Verdict};
@@ -54,6 +56,9 @@ pub fn serve(call: &Invocation, places: Places, forced: Option<Forced>) -> u8 {
         let name = forced.and_then(|forced| forced.client);
         let mut operation = identity::operation(setup, kind, call.service.name(), way, name, repo);
         operation.exempt = !asks_little && !call.stateless && identity::is_forges_own_work();
+        if operation.is_cgi && is_git(parent_id()) {
+            operation.backend_micros = cpu_time(parent_id()).map_or(0, |cpu| cpu.as_micros() as u32);
+        }
         // Protocol 2 lists only the refs that are asked for, and none in its first reply.
         operation.form = [call.stateless, call.advertises, speaks_protocol_2()].map(u8::from).into();
         let mut admission = Admission::new(setup, operation);

@@ -42,6 +42,7 @@ pub fn operation(
         },
         agent,
         is_cgi: var_os("REQUEST_METHOD").is_some(),
+        backend_micros: 0,
         repo: repo.into_os_string().into_vec(),
         form: Vec::new(),
         is_predictable: true,

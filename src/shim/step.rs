@@ -17,7 +17,7 @@ use crate::git::executable::RealGit;
 use crate::git::{interrupt, repository};
 use crate::history::RecordKind;
 use crate::host::pinned::Pinned;
-use crate::host::process::{bytes_written_by_children, cpu_time, is_receive_pack, is_upload_archive};
+use crate::host::process::{bytes_written_by_children, cpu_times, is_receive_pack, is_upload_archive};
 use crate::log::say;
 use crate::policy::operation::{Kind, Stage, Way};
 use crate::pool::{Admission, Connection, Oversight, Peer, Progress, Verdict, accounting};
@@ -119,10 +119,10 @@ pub fn run(launch: &Launch, words: &[&[u8]], places: &Places) -> Option<u8> {
         Verdict::Refuse(reason) => Err(Stop::Refused(reason)),
         Verdict::Left => Err(Stop::Abandoned),
     };
-    let service_cpu = cpu_time(service.pid).unwrap_or_default();
+    let service_cpu = cpu_times(service.pid).unwrap_or_default();
     if step == Step::Archive {
         admission.spent.bytes = bytes_written_by_children();
-        page::record(&mut admission, &runner, &outcome, service_cpu);
+        page::record(&mut admission, &runner, &outcome, service_cpu[1]);
     } else {
         admission.note_run(&runner, outcome.as_ref().err());
         admission.step_out(service_cpu);
@@ -146,7 +146,7 @@ fn fail(step: Step, stop: Stop, service: &Pinned) -> u8 {
 
 /// `receive-pack` ends by starting a gc. By then the kernel has added the CPU time of its other children to its own.
 fn record_push(entry: u64, places: &Places) {
-    if let Some(cpu) = cpu_time(parent_id())
+    if let Some(cpu) = cpu_times(parent_id())
         && let Some(setup) = Setup::for_shim(places.clone())
     {
         let _ = surviving("the record of a push", || {

@@ -18,7 +18,7 @@ use crate::pool::outcome::Outcome;
 use crate::pool::store::header::{CacheCounters, SeedCounters};
 use crate::pool::store::labels::Label;
 use crate::pool::waiter::Request;
-use crate::sys::process::{children_peak_memory, family_cpu};
+use crate::sys::process::{children_peak_memory, family_cpu, own_cpu};
 use crate::text::printable;
 
 impl Admission<'_> {
@@ -68,7 +68,11 @@ impl Admission<'_> {
     /// Records the operation. `spent.cpu` is that of all its processes, of which ours is taken off here.
     pub fn finish(&mut self) {
         let overhead = self.spent.overhead_before + Duration::from_micros(self.notes.overhead_micros.into());
-        let spent = Spent { cpu: self.spent.cpu.map(|cpu| cpu.saturating_sub(overhead)), ..self.spent };
+        let spent = Spent {
+            cpu: self.spent.cpu.map(|cpu| cpu.saturating_sub(overhead)),
+            own_cpu_counted: self.spent.cpu.map(|_| own_cpu()),
+            ..self.spent
+        };
         let is_done = self.notes.end == End::Done as u8;
         let whole_ms = self.spent.cpu.map(|cpu| cpu.as_millis() as u32);
         let ticket = self.entry();
@@ -106,9 +110,9 @@ impl Admission<'_> {
         }
     }
 
-    /// Ends that step. The push's first entry counts again, and takes in its notes. `before` is the CPU time of the push
-    /// without this step.
-    pub fn step_out(&mut self, before: Duration) {
+    /// Ends that step. The push's first entry counts again, and takes in its notes. `service` has the `cpu_times` of its
+    /// `receive-pack`.
+    pub fn step_out(&mut self, service: [Duration; 2]) {
         let (Some(first), own, memory) = (self.first_entry, self.notes, self.most_memory) else { return };
         let (ticket, cpu) = (self.tickets.pop(), family_cpu());
         self.update(|transaction| {
@@ -120,8 +124,9 @@ impl Admission<'_> {
             }
             transaction.step_on(first, |seat| Event::Resumed { seat, cpu_ms })?;
             transaction.note(first, |notes| {
-                notes.note_cpu(before);
-                notes.cpu_micros += cpu.as_micros() as u64;
+                notes.note_cpu(service[1] + cpu);
+                notes.steps_millis += cpu.as_micros().div_ceil(1000) as u32;
+                notes.note_cpu_of_push(service);
                 notes.memory = notes.memory.max(children_peak_memory().unwrap_or(0));
                 notes.take_in_step(&own);
             });
