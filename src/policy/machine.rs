@@ -383,9 +383,9 @@ impl<'a> Stepper<'a> {
             && self.now.since(self.table.shared.starved) > niceness::STARVED_FOR
             && !entry.is(Flags::AHEAD)
             && (!is_tiny && buckets.is_crowded(level) && entry.class.priority < Priority::High
-                || self
-                    .rivals(buckets, entry, (!is_tiny).into())
-                    .any(|waiter| niceness::is_part_of(entry, waiter)));
+                || self.rivals(buckets, entry, (!is_tiny).into()).any(|waiter| {
+                    niceness::is_part_of((entry, level), (waiter, buckets.level(self.table.shared, waiter)))
+                }));
         niceness::of(entry, level, is_in_a_flood, buckets.small_work_is_rare())
     }
 
@@ -401,9 +401,11 @@ impl<'a> Stepper<'a> {
         };
         let is_an_outsider = || {
             let is_apart = |rival: &Entry| {
-                !niceness::is_alike(entry, rival) && rival.class.priority <= entry.class.priority
+                !niceness::are_alike(entry, rival) && rival.class.priority <= entry.class.priority
             };
-            buckets.has_room_for_an_outsider(shared, entry) && self.rivals(buckets, entry, 0).all(is_apart)
+            !entry.is(Flags::WAITED)
+                && buckets.has_room_for_an_outsider(shared, entry)
+                && self.rivals(buckets, entry, 0).all(is_apart)
         };
         let would_starve = |other: &Entry| {
             other.passes >= MOST_PASSES && buckets.obstacle(shared, other) == Some(WaitReason::Memory)

@@ -125,8 +125,8 @@ impl Memory {
         if is_lean && !is_holdable {
             return (!self.lean_work.contains(&(level, is_ahead))).then_some(need);
         }
-        // Tiny work has its share whatever has been promised to the rest, and a quarter of that is kept for a newcomer.
-        let share = for_tiny_work.min(self.available) / 4 * if is_ahead { 4 } else { 3 };
+        // Tiny work has its share whatever has been promised to the rest, and a newcomer can go beyond that.
+        let share = if is_ahead { for_tiny_work * 2 } else { for_tiny_work / 4 * 3 }.min(self.available);
         if need <= TINY && self.tiny_bytes + more <= share {
             return Some(need);
         }

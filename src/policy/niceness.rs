@@ -38,12 +38,15 @@ pub fn is_starved(entry: &Entry) -> bool {
         && entry.measured_at_ms > GRACE_MS.saturating_add(entry.cpu_ms.saturating_mul(10))
 }
 
-/// Whether `entry` has had to wait too, or has the client or the repository of `waiter`.
-pub fn is_alike(entry: &Entry, waiter: &Entry) -> bool {
-    entry.is(Flags::WAITED) || entry.client == waiter.client || entry.repo == waiter.repo
+/// Whether they have the same client or the same repository.
+pub fn are_alike(one: &Entry, other: &Entry) -> bool {
+    one.client == other.client || one.repo == other.repo
 }
 
-/// Whether `holder` belongs to the flood that keeps `waiter` waiting.
-pub fn is_part_of(holder: &Entry, waiter: &Entry) -> bool {
-    is_alike(holder, waiter) && holder.class.priority <= waiter.class.priority
+/// Whether `holder` belongs to the flood that keeps `waiter` waiting. Each comes with its level.
+pub fn is_part_of((holder, own): (&Entry, Level), (waiter, level): (&Entry, Level)) -> bool {
+    // Lowering cannot be undone. So having waited is no sign in work that may yet outgrow the flood, or has done so.
+    let is_of_its_size = own <= level && (own.is_heavy() || !holder.is(Flags::HOLDABLE));
+    (are_alike(holder, waiter) || holder.is(Flags::WAITED) && is_of_its_size)
+        && holder.class.priority <= waiter.class.priority
 }

@@ -12,6 +12,8 @@ use anyhow::Result;
 use super::connection::Connection;
 use super::store::header::Header;
 use crate::host::process::{is_zombie, usage};
+use crate::policy::entry::Entry;
+use crate::policy::level::Level;
 use crate::setup::Setup;
 use crate::sys::clock::Moment;
 use crate::sys::fd;
@@ -24,11 +26,18 @@ const LEAST_GAP: Duration = Duration::from_micros(300);
 /// Longer work is measured by its pack stage, or by the scheduler.
 const LONGEST: Duration = Duration::from_secs(10);
 
-/// Whether the entry `id` is to have a meter.
-pub fn take_turn(header: &mut Header, id: u64, now: Moment) -> bool {
+/// Whether `entry` is to have a meter.
+pub fn take_turn(header: &mut Header, entry: &Entry, now: Moment) -> bool {
     let owed = header.meters_earned.left(now);
     // The first request after a gap is often a client's cheapest, so chance has a say once meters are scarce.
-    let most_owed = ONE_EVERY * if id.is_multiple_of(2) { MOST_SAVED - 1 } else { MOST_SAVED - 2 };
+    let usual = if entry.id.is_multiple_of(2) { MOST_SAVED - 1 } else { MOST_SAVED - 2 };
+    // Cheap requests must leave some for the kinds that cost most.
+    let is_dear = header
+        .shared
+        .costs
+        .get(entry.cost_key, now)
+        .is_some_and(|cost| Level::of(cost.cpu_ms) > Level::LOWEST);
+    let most_owed = ONE_EVERY * if is_dear { usual + MOST_SAVED } else { usual };
     // In a container with no init, nobody waits for an orphan, so every meter would stay behind as a zombie.
     if owed > most_owed || header.last_meter != 0 && is_zombie(header.last_meter as u32) {
         return false;

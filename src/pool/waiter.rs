@@ -434,7 +434,7 @@ impl<'a> Waiter<'a> {
             && !self.request.has_runner
             && !matches!(entry.kind, Kind::Push | Kind::Gc | Kind::Command | Kind::Archive);
         self.is_metered =
-            ends_unseen && self.request.is_recorded && meter::take_turn(header, entry.id, Moment::now());
+            ends_unseen && self.request.is_recorded && meter::take_turn(header, &entry, Moment::now());
         let own = own_cpu();
         self.notes.overhead_micros = own.as_micros().try_into().unwrap_or(u32::MAX);
         // Held work has its label, in which others may have made notes.

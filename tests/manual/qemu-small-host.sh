@@ -6,7 +6,7 @@ mount -t proc proc /proc
 mount -t sysfs sys /sys
 mount -t devtmpfs dev /dev
 mkdir /dev/shm
-export HOME=/tmp PATH=/usr/bin:/bin GIT_EXEC_PATH=/usr/bin GIT_TEMPLATE_DIR=
+export HOME=/tmp PATH=/usr/bin:/bin GIT_TEMPLATE_DIR=
 
 fail() {
     echo "FAILED: $1"

@@ -31,6 +31,8 @@ cp -L --parents /usr/bin/git $(ldd /usr/bin/git | grep -o '/[^ ]*') root
 ln -s git root/usr/bin/git-upload-pack
 ln -s git root/usr/bin/git-receive-pack
 ln -s git root/usr/bin/git-upload-archive
+mkdir -p root/usr/lib/git-core
+ln -s ../../bin/git root/usr/lib/git-core/git
 # Twelve loose versions of a large file: the search for deltas holds ten of them at once.
 git init -q -b main work
 for n in $(seq 12); do

@@ -153,12 +153,14 @@ fn one_server_is_disabled_and_the_other_stays_protected() {
 #[test]
 fn a_holder_is_lowered_by_its_own_account_when_the_watcher_may_not() {
     needs!("root", "ip", "autogroups");
-    let guest = Guest::new("");
+    // A runner would lower its child by itself.
+    let guest = Guest::new("fetch_ticket = 'connection'\nhistory.enabled = false");
     let hook = "printf '#!/bin/sh\\nuntil [ -e /tmp/go ]; do sleep 0.1; done\\nexec sh -c \"while :; do :; done\" spin\\n' > /srv/hook
         chmod 755 /srv/hook; git config --system uploadpack.packObjectsHook /srv/hook";
     guest.sh(hook).ok();
     let as_git = "runuser -u git -- /usr/local/libexec/git-throttle/git";
-    let clone = guest.sh(&format!("exec {as_git} clone -q file:///srv/git/repo.git /tmp/x")).start();
+    let serve = "--upload-pack 'setsid git-upload-pack'";
+    let clone = guest.sh(&format!("exec {as_git} clone -q {serve} file:///srv/git/repo.git /tmp/x")).start();
     guest.await_count("running", 1);
     let _watcher =
         guest.sh("git-throttle pause; exec runuser -u www-data -- git-throttle run -- true").start();
