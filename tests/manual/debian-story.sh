@@ -42,7 +42,7 @@ protect() {
 # takes_a_ticket URL: only the pool can say that the server is paused.
 takes_a_ticket() {
     git ls-remote "$1" >/dev/null
-    printf 'refs.timeout = 0\n' >/etc/git-throttle/conf.d/story.toml
+    printf '%s.timeout = 0\n' refs hosting >/etc/git-throttle/conf.d/story.toml
     git-throttle pause --all >/dev/null
     says 'paused for maintenance' git ls-remote "$1"
     git-throttle resume >/dev/null
@@ -80,7 +80,6 @@ set_up_servers() {
     useradd -m -p '*' -s /bin/bash git
     install -D -o git .ssh/plain.pub /home/git/.ssh/authorized_keys
     runuser -u git -- git init -q --bare -b main /home/git/repo.git
-    echo 'MaxStartups 10:30:60' >/etc/ssh/sshd_config.d/hardening.conf
 
     echo "gitolite3 gitolite3/adminkey string $(cat .ssh/gitolite.pub)" | debconf-set-selections
     dpkg-reconfigure -f noninteractive gitolite3 >/dev/null 2>&1
@@ -112,6 +111,27 @@ set_up_servers() {
     state >before
     dpkg -i first.deb >/dev/null
     git-throttle enable
+}
+
+# The kernel's own file says whether the quota holds.
+keep_limits() {
+    slice=user-$(id -u git).slice
+    echo 'MaxStartups 10:30:60' >/etc/ssh/sshd_config.d/hardening.conf
+    systemctl set-property "$slice" CPUQuota=50%
+    protect ssh --no-cache
+    grep -F "CPUQuota of $slice" said
+    takes_a_ticket $SSH
+    sshd -T | grep -i '^maxstartups 10:30:60'
+    says '50000 100000' ssh git@localhost cat "/sys/fs/cgroup/user.slice/$slice/cpu.max"
+
+    rm /etc/ssh/sshd_config.d/hardening.conf
+    systemctl set-property "$slice" CPUQuota=
+    protect ssh --no-cache
+    systemctl set-property "$slice" CPUQuota=50%
+    says "the CPUQuota of $slice has no effect" git-throttle doctor
+    git-throttle disable ssh --yes >/dev/null
+    says '50000 100000' ssh git@localhost cat "/sys/fs/cgroup/user.slice/$slice/cpu.max"
+    systemctl set-property "$slice" CPUQuota=
 }
 
 protect_logins() {
@@ -189,6 +209,8 @@ run_units() {
 }
 
 storm() {
+    # Under emulation the storm takes minutes.
+    printf '%s.timeout = "10m"\n' refs hosting >/etc/git-throttle/conf.d/story.toml
     rm -rf clones
     clients=''
     for url in $ALL; do
@@ -199,6 +221,7 @@ storm() {
     done
     "$@"
     for client in $clients; do wait "$client"; done
+    rm /etc/git-throttle/conf.d/story.toml
     [ "$(cat clones/*/numbers | wc -l)" = $((24 * 300000)) ]
     is_well
     git-throttle status | grep admitted
@@ -228,7 +251,9 @@ purge() {
     says 'take the line that includes' dpkg --purge git-throttle
     sed -i /git-throttle/d /etc/nginx/sites-available/default /etc/apache2/sites-available/000-default.conf
     sed -i 's|\*:8080>|*:80>|' /etc/apache2/sites-available/000-default.conf
+    gitea=$(systemctl show --value -p MainPID forge)
     git-throttle disable --yes
+    [ "$(systemctl show --value -p MainPID forge)" != "$gitea" ]
     dpkg --purge git-throttle >/dev/null
     [ ! -e /etc/git-throttle ]
     [ ! -e /var/cache/git-throttle ]

@@ -58,7 +58,7 @@ await_boot ''
 cp tests/manual/debian-story.sh "$scratch"
 cp -L target/tools/usr/bin/gitea "$scratch"
 tar -C "$scratch" -c first.deb second.deb debian-story.sh gitea | guest tar -x
-guest sh debian-story.sh set_up_servers protect_logins protect_gitea protect_web_servers run_units storm
+guest sh debian-story.sh set_up_servers keep_limits protect_logins protect_gitea protect_web_servers run_units storm
 guest systemctl reboot || true
 await_boot "$boot"
 guest sh debian-story.sh after_a_boot upgrade purge
