@@ -3,12 +3,13 @@
 //! A running total of its size is kept in a file. The folder is listed only once the total is too high, or now and then
 //! to find what has expired, so the number of entries does not slow a miss.
 
+use std::cmp::Reverse;
 use std::collections::BTreeSet;
 use std::io;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::time::Duration;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, bail};
 
 use super::contents::{self, FileKind, Item};
 use super::frames::MOST_FRAME;
@@ -23,6 +24,25 @@ const SWEEP_EVERY: Duration = Duration::from_secs(60);
 /// A new part is locked within this time of being created.
 const LOCKED_WITHIN: Duration = Duration::from_secs(1);
 
+/// What may be removed to make room. Each also covers those before it, which go first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Evicts {
+    Nothing,
+    Packs,
+    UntriedSeeds,
+    Anything,
+}
+
+/// `max_size` leaves no room.
+#[derive(Debug)]
+pub struct Full;
+
+impl std::fmt::Display for Full {
+    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
+        out.write_str("max_size leaves no room")
+    }
+}
+
 pub struct Bounds<'a> {
     pub(super) folder: &'a Folder,
     pub(super) settings: &'a CacheSettings,
@@ -35,36 +55,49 @@ impl Bounds<'_> {
     }
 
     /// Counts `bytes` that are about to be written, and makes room for them. It fails if there is none to be had.
-    pub(super) fn reserve(&self, bytes: u64) -> Result<()> {
-        if bytes == 0 || self.try_count(bytes)?.is_none() {
-            return Ok(());
+    pub(super) fn reserve(&self, bytes: u64, evicts: Evicts) -> Result<()> {
+        let counted = self.try_count(bytes);
+        if counted.is_ok() || evicts == Evicts::Nothing {
+            return counted;
         }
-        self.sweep(bytes)?;
-        self.try_count(bytes)?.map_or(Ok(()), |bound| Err(anyhow!("{bound} leaves no room")))
+        self.sweep(bytes, evicts)?;
+        self.try_count(bytes)
     }
 
-    /// Counts `bytes` if they fit, and otherwise names the config key that is in their way.
-    fn try_count(&self, bytes: u64) -> io::Result<Option<&'static str>> {
+    fn try_count(&self, bytes: u64) -> Result<()> {
+        if bytes == 0 {
+            return Ok(());
+        }
         if self.spare_disk()? < bytes.into() {
-            return Ok(Some("min_free"));
+            bail!("min_free leaves no room");
         }
         let mut fits = false;
         total::update(self.folder, |total| {
             fits = total.saturating_add(bytes) <= self.settings.max_size;
             if fits { total + bytes } else { total }
         })?;
-        Ok((!fits).then_some("max_size"))
+        if fits { Ok(()) } else { bail!(Full) }
     }
 
-    pub(super) fn sweep_if_due(&self) -> io::Result<()> {
+    /// Whether a sweep is due. If so, it is the caller's to make.
+    pub(super) fn take_turn_to_sweep(&self) -> bool {
         let is_recent =
             |status: libc::stat| file_age(modified(&status)) < SWEEP_EVERY.min(self.settings.max_age);
-        if self.folder.stat(SWEPT).is_ok_and(is_recent) { Ok(()) } else { self.sweep(0) }
+        !self.folder.stat(SWEPT).is_ok_and(is_recent)
+            && self.folder.shared_file(SWEPT).and_then(|file| file.set_len(1)).is_ok()
     }
 
-    /// Removes what has expired or was abandoned. If the rest leaves no room for `wanted` bytes more,
-    /// keeps the newest up to nine tenths of the room, so that the next sweep is far off.
-    pub fn sweep(&self, wanted: u64) -> io::Result<()> {
+    fn goes_under(&self, item: &Item) -> Evicts {
+        match item.kind {
+            FileKind::Seed if seed::has_paid(&self.folder.path().join(&item.name)) => Evicts::Anything,
+            FileKind::Seed => Evicts::UntriedSeeds,
+            _ => Evicts::Packs,
+        }
+    }
+
+    /// Removes what has expired or was abandoned. If the rest leaves no room for `wanted` bytes more, and enough of it may
+    /// go, keeps the best up to nine tenths of the room, so that the next sweep is far off.
+    pub(super) fn sweep(&self, wanted: u64, evicts: Evicts) -> io::Result<()> {
         let lock = total::locked(self.folder, SWEPT)?;
         // On a full disk these files cannot be written, and that is when a sweep matters most.
         let _ = lock.write_all_at(b"\n", 0);
@@ -88,7 +121,6 @@ impl Bounds<'_> {
             .extract_if(.., |item| item.kind == FileKind::Part)
             .map(|item| item.bytes + self.unwritten(&item))
             .sum();
-        items.sort_by_key(|item| std::cmp::Reverse(item.modified));
 
         let mut unremovable =
             self.folder.metadata()?.blocks() * 512 + OWN_FILES + paths.len() as u64 * BLOCK + in_the_making;
@@ -96,8 +128,12 @@ impl Bounds<'_> {
         let on_the_disk = i128::from(used) + self.spare_disk()?;
         let room = (on_the_disk.clamp(0, self.settings.max_size.into()) as u64).saturating_sub(wanted);
         if used > room {
-            let in_use = items.extract_if(.., |item| is_in_use(self.folder, &item.name));
-            unremovable += in_use.map(|item| item.bytes).sum::<u64>();
+            let stays =
+                |item: &mut Item| self.goes_under(item) > evicts || is_in_use(self.folder, &item.name);
+            unremovable += items.extract_if(.., stays).map(|item| item.bytes).sum::<u64>();
+        }
+        if used > room && (unremovable <= room || wanted == 0) {
+            items.sort_by_cached_key(|item| Reverse((self.goes_under(item), item.modified)));
             used = unremovable;
             for item in &items {
                 // The first item that is kept may take all of the room.
@@ -124,7 +160,8 @@ impl Bounds<'_> {
     fn has_expired(&self, item: &Item) -> bool {
         match item.kind {
             FileKind::Path => false,
-            FileKind::Entry | FileKind::Mark => file_age(item.modified) >= self.settings.max_age,
+            FileKind::Entry => file_age(item.modified) >= self.settings.max_age,
+            FileKind::Outdated => true,
             FileKind::Seed => !seed::is_fresh(&self.folder.path().join(&item.name), self.settings),
             FileKind::Part => {
                 let is_flight = item.name.ends_with(flight::ENDING);

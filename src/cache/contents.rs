@@ -9,6 +9,7 @@ use std::time::SystemTime;
 
 use serde::Serialize;
 
+use super::bounds::Evicts;
 use super::key::{key_of, repository_prefix};
 use super::store::Store;
 use super::{flight, seed};
@@ -34,8 +35,8 @@ pub struct DiskUsage {
 pub(super) enum FileKind {
     Entry,
     Seed,
-    /// Says something about a key.
-    Mark,
+    /// A file of an earlier release.
+    Outdated,
     /// Something in the making, or retired while it is being sent. It is of use only while it is locked.
     Part,
     /// Says which repository a prefix stands for.
@@ -71,7 +72,7 @@ impl DiskUsage {
             match kind {
                 FileKind::Entry => usage += Self { entries: 1, bytes, ..Self::default() },
                 FileKind::Seed => usage += Self { seeds: 1, seed_bytes: bytes, ..Self::default() },
-                FileKind::Mark | FileKind::Part | FileKind::Path => {}
+                FileKind::Outdated | FileKind::Part | FileKind::Path => {}
             }
         }
         usage
@@ -89,6 +90,9 @@ impl AddAssign for DiskUsage {
 
 /// The folder may be the operator's, with other files in it.
 fn kind_of(name: &str) -> Option<FileKind> {
+    if name == "tally" {
+        return Some(FileKind::Outdated);
+    }
     if let Some(prefixes) = name.strip_suffix(PATH_FILE).and_then(|prefixes| prefixes.strip_suffix('-')) {
         let is_a_prefix =
             |prefix: &str| prefix.len() == 16 && prefix.bytes().all(|byte| byte.is_ascii_hexdigit());
@@ -97,7 +101,7 @@ fn kind_of(name: &str) -> Option<FileKind> {
     match name.strip_prefix(key_of(name)?)?.rsplit('.').next()? {
         "pack" => Some(FileKind::Entry),
         seed::ENDING => Some(FileKind::Seed),
-        "seen" | "big" => Some(FileKind::Mark),
+        "big" => Some(FileKind::Outdated),
         "part" | flight::ENDING => Some(FileKind::Part),
         _ => None,
     }
@@ -122,7 +126,7 @@ pub(super) fn note_path(store: &Store, owner: &Path, git_folder: &Path) -> anyho
     let second = if owner == git_folder { String::new() } else { repository_prefix(git_folder) };
     let name = repository_prefix(owner) + &second + PATH_FILE;
     if store.folder.stat(&name).is_err() {
-        store.bounds().reserve(BLOCK)?;
+        store.bounds().reserve(BLOCK, Evicts::Packs)?;
         store.folder.replace(&name, git_folder.as_os_str().as_bytes(), |_| Ok(()))?;
     }
     Ok(())

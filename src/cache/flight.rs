@@ -4,6 +4,7 @@
 //! for reading, and only peek at what the leader wrote. So the kernel tells all of them when the work begins and when
 //! it ends, and tells the leader when they have all left. The leader needs one descriptor, however many wait.
 
+use std::cell::RefCell;
 use std::fs::File;
 use std::io::{self, ErrorKind, Write};
 use std::os::fd::AsFd;
@@ -13,7 +14,6 @@ use fs2::FileExt;
 use nix::fcntl::OFlag;
 use serde::{Deserialize, Serialize};
 
-use super::hang_detector::LOOK_EVERY;
 use crate::sys::clock::Moment;
 use crate::sys::fd::{self, PollFd};
 use crate::sys::folder::Folder;
@@ -22,6 +22,8 @@ use crate::sys::process::family_cpu;
 
 pub const ENDING: &str = "flight";
 const ATTEMPTS: u32 = 3;
+/// A new leader says who it is within this time.
+const INTRODUCED_WITHIN: Duration = Duration::from_millis(500);
 
 #[derive(Serialize, Deserialize)]
 pub struct Leader {
@@ -40,7 +42,7 @@ pub struct Flight<'a> {
 }
 
 /// The flight ends when this is dropped.
-pub struct Lead<'a>(Flight<'a>);
+pub struct Lead<'a>(RefCell<Option<Flight<'a>>>);
 
 pub enum Role<'a> {
     Leader(Lead<'a>),
@@ -49,7 +51,7 @@ pub enum Role<'a> {
 
 impl<'a> Flight<'a> {
     /// `stem` names what is to be made.
-    pub fn join(folder: &'a Folder, stem: &str) -> io::Result<Self> {
+    pub(super) fn join(folder: &'a Folder, stem: &str) -> io::Result<Self> {
         let name = [stem, ".", ENDING].concat();
         for _ in 0..ATTEMPTS {
             if let Err(error) = folder.make_fifo(&name)
@@ -70,18 +72,22 @@ impl<'a> Flight<'a> {
         Err(io::Error::other(format!("{name} keeps being removed")))
     }
 
+    pub(super) fn is_under_way(folder: &Folder, stem: &str) -> bool {
+        folder.is_flocked(&[stem, ".", ENDING].concat())
+    }
+
     /// Leads the flight, unless another process does.
-    pub fn elect(folder: &'a Folder, stem: &str, subject: &str) -> io::Result<Role<'a>> {
+    pub(super) fn elect(folder: &'a Folder, stem: &str, subject: &str) -> io::Result<Role<'a>> {
         let flight = Self::join(folder, stem)?;
         let Some(mut fifo) = flight.try_lock() else {
             // The winner may not yet have said who it is.
-            fd::readable(flight.fifo.as_fd(), LOOK_EVERY);
+            fd::readable(flight.fifo.as_fd(), INTRODUCED_WITHIN);
             return Ok(Role::Follower(flight));
         };
         let (began, cpu_ms) = (Moment::now().0, family_cpu().as_millis() as u32);
         let leader = Leader { pid: std::process::id(), began, cpu_ms, subject: subject.to_owned() };
         fifo.write_all(&postcard::to_stdvec(&leader).map_err(io::Error::other)?)?;
-        Ok(Role::Leader(Lead(Self { fifo, ..flight })))
+        Ok(Role::Leader(Lead(RefCell::new(Some(Self { fifo, ..flight })))))
     }
 
     /// Opens the FIFO for writing and locks it. `None` if another process has the lock, or the FIFO has been replaced.
@@ -120,12 +126,23 @@ impl<'a> Flight<'a> {
 
 impl Lead<'_> {
     pub fn has_followers(&self) -> bool {
-        !fd::abandoned(self.0.fifo.as_fd())
+        self.0.borrow().as_ref().is_some_and(|flight| !fd::abandoned(flight.fifo.as_fd()))
+    }
+
+    pub(super) fn end(&self) {
+        if let Some(flight) = self.0.take() {
+            flight.close();
+        }
+    }
+
+    /// Leaves the lead to a copy of this process.
+    pub(super) fn hand_over(self) {
+        self.0.take();
     }
 }
 
 impl Drop for Lead<'_> {
     fn drop(&mut self) {
-        self.0.close();
+        self.end();
     }
 }

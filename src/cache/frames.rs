@@ -5,7 +5,6 @@
 //! pack is whole.
 
 use std::fs::File;
-use std::io::{ErrorKind, Read};
 use std::ops::Range;
 use std::os::fd::AsFd;
 use std::os::unix::fs::FileExt;
@@ -13,10 +12,8 @@ use std::os::unix::fs::FileExt;
 use nix::fcntl::{FcntlArg, fcntl};
 use serde::{Deserialize, Serialize};
 
-use crate::git::pkt_line::MOST_ON_A_BAND;
-
 const HEAD: usize = 8;
-pub const MOST_DATA: usize = 2 * MOST_ON_A_BAND;
+pub const MOST_DATA: usize = 128 << 10;
 pub const MOST_FRAME: usize = HEAD + MOST_DATA;
 /// This bit of a frame's length marks a pointer.
 const IS_POINTER: u32 = 1 << 31;
@@ -34,7 +31,7 @@ pub fn widen(pipe: impl AsFd) {
     let _ = fcntl(pipe, FcntlArg::F_SETPIPE_SZ(2 * MOST_DATA as i32));
 }
 
-pub fn extend_checksum(checksum: u32, data: &[u8]) -> u32 {
+fn extend_checksum(checksum: u32, data: &[u8]) -> u32 {
     let mut hasher = crc32fast::Hasher::new_with_initial(checksum);
     hasher.update(data);
     hasher.finalize()
@@ -83,58 +80,4 @@ pub fn locate(entry: &File, offset: u64) -> Option<Located> {
     let mut pointer = vec![0; length as usize];
     entry.read_exact_at(&mut pointer, start).ok()?;
     Some(Located { body, pointer: Some(postcard::from_bytes(&pointer).ok()?), checksum })
-}
-
-pub enum Frame<'a> {
-    Data(&'a [u8]),
-    End,
-    /// The source has no more for now.
-    Partial,
-    Damaged,
-}
-
-/// Reads frames of data from a pipe.
-pub struct Decoder {
-    buffer: Vec<u8>,
-    filled: usize,
-    /// The checksum of the data that has been handed out.
-    pub checksum: u32,
-}
-
-impl Decoder {
-    pub fn new(salt: u32) -> Self {
-        Self { buffer: vec![0; HEAD + MOST_DATA], filled: 0, checksum: salt }
-    }
-
-    fn word(&self, index: usize) -> u32 {
-        u32::from_le_bytes(self.buffer.as_chunks().0[index])
-    }
-
-    pub fn next(&mut self, source: &mut impl Read) -> Frame<'_> {
-        loop {
-            let wanted = if self.filled < HEAD { HEAD } else { HEAD + self.word(0) as usize };
-            if wanted > self.buffer.len() {
-                return Frame::Damaged;
-            }
-            if self.filled == wanted {
-                break;
-            }
-            match source.read(&mut self.buffer[self.filled..wanted]) {
-                Ok(0) => return Frame::Partial,
-                Ok(length) => self.filled += length,
-                Err(error) if error.kind() == ErrorKind::WouldBlock => return Frame::Partial,
-                Err(_) => return Frame::Damaged,
-            }
-        }
-        let data = &self.buffer[HEAD..std::mem::take(&mut self.filled)];
-        let checksum = advance(self.checksum, data);
-        if checksum != self.word(1) {
-            return Frame::Damaged;
-        }
-        if data.is_empty() {
-            return Frame::End;
-        }
-        self.checksum = checksum;
-        Frame::Data(data)
-    }
 }

@@ -9,6 +9,7 @@ use anyhow::{Context, Result};
 use sha2::{Digest, Sha256};
 
 use crate::git::executable::RealGit;
+use crate::git::pack_file::Hash;
 use crate::git::pack_request::{self, PackRequest};
 use crate::git::{config, repository};
 use crate::history::RecordKind;
@@ -16,7 +17,7 @@ use crate::sys::process::Launch;
 use crate::text::fingerprint;
 
 /// Changes whenever the format of an entry does.
-const FORMAT: &str = "git-throttle pack 2";
+const FORMAT: &str = "git-throttle pack 3";
 /// A longer request, of some 400,000 objects, is served without the cache.
 const LONGEST_REQUEST: usize = 16 << 20;
 const DIGEST_BYTES: usize = 20;
@@ -93,55 +94,73 @@ fn identity(path: &Path) -> String {
     format!("{identity:?}")
 }
 
-/// All that goes into a pack of the repository in the current folder.
-pub struct Recipe<'a> {
+/// What `upload-pack` asks for.
+#[derive(Clone, Copy)]
+pub struct Order<'a> {
     /// The bare command, and what builds the pack: the same command, or a hook around it.
     pub pack_objects: &'a Launch,
     pub launch: &'a Launch,
     pub request: &'a PackRequest,
+    pub kind: RecordKind,
+    pub state_dir: &'a Path,
+}
+
+impl<'a> Order<'a> {
+    pub(super) fn has_hook(self) -> bool {
+        self.launch.argv != self.pack_objects.argv
+    }
+
+    pub(super) fn has(self, option: &str) -> bool {
+        pack_request::has(&self.pack_objects.argv, option)
+    }
+
+    pub(super) fn filter(self) -> Option<&'a str> {
+        pack_request::filter(&self.pack_objects.argv)
+    }
+
+    /// An operator's hook must see the real request, and may change what is sent.
+    pub fn can_be_seeded(self) -> bool {
+        !self.has_hook() && self.request.shape.can_be_seeded(&self.pack_objects.argv)
+    }
+}
+
+/// All that goes into a pack of the repository in the current folder.
+pub struct Recipe<'a> {
+    pub order: Order<'a>,
     pub folder: PathBuf,
-    pub git: RealGit,
+    git: RealGit,
     /// The part of git's own configuration that shapes packs.
     config: Vec<u8>,
 }
 
 impl<'a> Recipe<'a> {
-    pub fn new(
-        pack_objects: &'a Launch,
-        launch: &'a Launch,
-        request: &'a PackRequest,
-        state_dir: &Path,
-    ) -> Result<Self> {
+    pub fn new(order: Order<'a>) -> Result<Self> {
         let git = RealGit::on_path().context("no git on PATH")?;
-        let config = config::about_packs(&git, state_dir)?;
-        Ok(Self { pack_objects, launch, request, folder: env::current_dir()?, git, config })
+        let config = config::about_packs(&git, order.state_dir)?;
+        Ok(Self { order, folder: env::current_dir()?, git, config })
     }
 
-    pub fn has_hook(&self) -> bool {
-        self.launch.argv != self.pack_objects.argv
+    pub fn hash(&self) -> Hash {
+        self.order.request.shape.hash
     }
 
-    pub fn has(&self, option: &str) -> bool {
-        pack_request::has(&self.pack_objects.argv, option)
-    }
-
-    pub fn filter(&self) -> Option<&str> {
-        pack_request::filter(&self.pack_objects.argv)
+    pub fn prefix(&self) -> String {
+        repository_prefix(&self.folder)
     }
 
     fn words(&self) -> impl Iterator<Item = &[u8]> {
-        pack_request::shaping(&self.launch.argv).map(|word| word.as_bytes())
+        pack_request::shaping(&self.order.launch.argv).map(|word| word.as_bytes())
     }
 
     /// `None` if the pack must not be cached.
     pub fn key(&self) -> Option<Key> {
-        if self.words().any(depends_on_more) || self.request.length > LONGEST_REQUEST {
+        if self.words().any(depends_on_more) || self.order.request.length > LONGEST_REQUEST {
             return None;
         }
         // `--include-tag` adds whatever tags point into the pack, and the request does not name them.
-        let tags = if self.has("--include-tag") { repository::tags_version()? } else { String::new() };
+        let tags = if self.order.has("--include-tag") { repository::tags_version()? } else { String::new() };
         let mut digest = self.digest_of_graph(&self.folder);
-        add(&mut digest, self.request.normalised().ok()?);
+        add(&mut digest, self.order.request.normalised().ok()?);
         add(&mut digest, self.words().collect::<Vec<_>>().join(&0));
         add(&mut digest, tags);
         add(&mut digest, identity(Path::new("config")));
@@ -155,22 +174,21 @@ impl<'a> Recipe<'a> {
     }
 
     /// The key of the seeds for requests of this kind, which the forks of one object store share. `None` if only git can
-    /// build the pack. An operator's hook must see the real request, and may change what is sent.
-    pub fn seed_key(&self, kind: RecordKind) -> Option<Key> {
-        let shape = self.request.shape;
+    /// build the pack.
+    pub fn seed_key(&self) -> Option<Key> {
+        let (shape, kind) = (self.order.request.shape, self.order.kind);
         // Bitmaps, from which a seed may be made, take no notice of grafts.
         let has_grafts = env::var_os("GIT_GRAFT_FILE").is_some() || Path::new("info/grafts").exists();
-        if self.has_hook()
-            || has_grafts
-            || !shape.can_be_seeded(&self.pack_objects.argv)
-            || !repository::has_usual_object_folder()
-        {
+        if !self.order.can_be_seeded() || has_grafts || !repository::has_usual_object_folder() {
             return None;
         }
         let store = repository::object_store()?;
         let mut digest = self.digest_of_graph(&store);
-        let depth = (self.has("--shallow-file"), self.request.is_at_depth_1());
-        add(&mut digest, format!("seed {kind:?} {depth:?} {:?} {}", self.filter(), shape.wants.ilog(16)));
+        let depth = (self.order.has("--shallow-file"), self.order.request.is_at_depth_1());
+        add(
+            &mut digest,
+            format!("seed {kind:?} {depth:?} {:?} {}", self.order.filter(), shape.wants.ilog(16)),
+        );
         Some(Key::new(&store, digest))
     }
 

@@ -1,30 +1,30 @@
-//! One pack for many identical fetches, and a head start for similar ones. `docs/cache.md` gives the rules, and `fetch`
-//! follows one request.
+//! One pack for many identical fetches, and a head start for similar ones. `docs/cache.md` gives the rules, `visit`
+//! follows one request, and `accounts` decides what is worth doing for it. Nothing here knows of tickets.
 
+mod accounts;
+mod books;
 mod bounds;
-mod builder;
 mod contents;
-mod fetch;
+mod entry;
 mod flight;
-mod follower;
 mod frames;
-mod hang_detector;
 mod in_use;
 mod job;
 mod key;
-mod message;
 mod output;
 mod part;
 mod purge;
-mod reader;
+mod sealed;
 mod seed;
 mod store;
-mod tally;
 mod total;
+mod visit;
 
-pub use bounds::Bounds;
 pub use contents::{DiskUsage, Selection};
-pub use fetch::{CLIENT_HAS_GONE, Ending, Fetch, Fetcher, PACK_IS_LOST};
+pub use entry::Entry;
+pub use flight::{Flight, Lead, Leader};
+pub use job::Job;
+pub use key::Order;
 pub use purge::{Caches, Cleared};
-pub use seed::LEAST_SEEDED_CPU;
 pub use store::Store;
+pub use visit::{Answer, Built, Visit};

@@ -1,50 +1,63 @@
-//! Where a builder puts a pack that git builds from scratch: into a file at full speed or, once the file can take no
-//! more, straight to the fetch that started it.
+//! A pack that git builds from scratch. It goes into a file at full speed, and from there to the client at the client's
+//! pace. Once the file can take no more, the rest goes straight to the client.
 
-use std::io::Read;
+use std::io::{Read, Write};
 use std::process::Stdio;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 
+use super::entry::Entry;
 use super::frames::{self, MOST_DATA};
 use super::job::Job;
-use super::key::Recipe;
-use super::message::Message;
-use super::part::Part;
+use super::key::Order;
 use crate::git::trailer::TrailerCheck;
 use crate::runner::Work;
-use crate::sys::fd;
+use crate::sys::fd::{self, Raw, STDOUT, WithoutWaiting};
 
-/// Git writes 8 KiB at a time. Gathering for this long wakes the reader far less often.
+/// Git writes 8 KiB at a time. Gathering for this long makes far fewer frames.
 const GATHER: Duration = Duration::from_millis(20);
 /// Letting the pipe fill for this long spares both its ends most of their wake-ups.
 const NAP: Duration = Duration::from_micros(400);
 
-pub struct Output<'o, 'a, 'b, 'p> {
-    pub job: &'o mut Job<'a, 'b>,
-    pub part: &'o mut Part<'p>,
-    /// Why the rest of the pack goes straight to the reader.
-    pub spilled: Option<anyhow::Error>,
+pub struct Output<'o, 'a> {
+    entry: &'o mut Entry<'a>,
+    /// Adds a frame to the entry, and returns whether there was room.
+    store: &'o mut dyn FnMut(&[u8]) -> bool,
+    /// `None` once the file can take no more.
+    storing: Option<WithoutWaiting>,
+    is_client_behind: bool,
+    pub bytes: u64,
 }
 
-impl Output<'_, '_, '_, '_> {
-    /// Returns whether a whole pack came out. The error is a [`crate::runner::Stop`] if git has had to be ended.
-    pub fn run(&mut self, recipe: &Recipe) -> Result<bool> {
-        let mut command = recipe.launch.child();
-        command.stdin(recipe.request.as_input()?).stdout(Stdio::piped()).stderr(Stdio::piped());
-        let mut work = self.job.start(&mut command)?;
-        // Git itself fails if its pack is not whole, but a hook need not.
-        let mut trailer = recipe.has_hook().then(|| TrailerCheck::new(recipe.request.shape.hash));
-        self.pump(&mut work, &mut trailer)?;
-        let is_whole = self.job.finish(work)? == 0 && trailer.is_none_or(TrailerCheck::is_right);
-        if is_whole {
-            self.emit(&[]);
-        }
-        Ok(is_whole)
+impl<'o, 'a> Output<'o, 'a> {
+    pub fn new(entry: &'o mut Entry<'a>, store: &'o mut dyn FnMut(&[u8]) -> bool) -> Result<Self> {
+        frames::widen(STDOUT);
+        Ok(Self {
+            entry,
+            store,
+            storing: Some(WithoutWaiting::on(STDOUT)?),
+            is_client_behind: false,
+            bytes: 0,
+        })
     }
 
-    fn pump(&mut self, work: &mut Work, trailer: &mut Option<TrailerCheck>) -> Result<()> {
+    /// Returns git's exit status. The error is a [`crate::runner::Stop`] if git has had to be ended.
+    pub fn run(&mut self, job: &mut Job, order: &Order) -> Result<u8> {
+        let mut command = order.launch.child();
+        // Git's progress is passed on from here, since git would die of writing it to a client who has left.
+        command.stdin(order.request.as_input()?).stdout(Stdio::piped()).stderr(Stdio::piped());
+        let mut work = job.runner.start(&mut command, job.scheduler)?;
+        // Git itself fails if its pack is not whole, but a hook need not.
+        let mut trailer = order.has_hook().then(|| TrailerCheck::new(order.request.shape.hash));
+        self.pump(job, &mut work, &mut trailer)?;
+        match job.runner.finish(work, job.scheduler)? {
+            0 if trailer.is_none_or(TrailerCheck::is_right) => self.emit(&[]).map(|()| 0),
+            status => Ok(status.max(1)),
+        }
+    }
+
+    fn pump(&mut self, job: &mut Job, work: &mut Work, trailer: &mut Option<TrailerCheck>) -> Result<()> {
         let mut pack = work.process.stdout.take().context("no pipe")?;
         let mut stderr = work.process.stderr.take();
         frames::widen(&pack);
@@ -53,9 +66,17 @@ impl Output<'_, '_, '_, '_> {
         let mut flushed = Instant::now();
         let mut is_open = true;
         while is_open || stderr.is_some() {
-            let fds = [is_open.then(|| fd::for_input(&pack)), stderr.as_ref().map(fd::for_input)];
+            let fds = [
+                is_open.then(|| fd::for_input(&pack)),
+                stderr.as_ref().map(fd::for_input),
+                self.is_client_behind.then(|| fd::for_output(&STDOUT)),
+            ];
             let timeout = if filled > 0 { GATHER } else { Duration::MAX };
-            let events = self.job.wait_for(work, fds.into_iter().flatten().collect(), timeout)?;
+            let events =
+                job.runner.wait_for(work, fds.into_iter().flatten().collect(), timeout, job.scheduler)?;
+            if self.is_client_behind && events.last() == Some(&true) {
+                self.pass_on();
+            }
             if let Some(pipe) = &mut stderr
                 && events[usize::from(is_open)]
             {
@@ -69,7 +90,7 @@ impl Output<'_, '_, '_, '_> {
                 let length = pack.read(&mut buffer[filled..])?;
                 filled += length;
                 is_open = length > 0;
-                if is_open && filled < MOST_DATA && !self.part.is_empty() {
+                if is_open && filled < MOST_DATA && self.bytes > 0 {
                     std::thread::sleep(NAP);
                 }
             }
@@ -77,7 +98,7 @@ impl Output<'_, '_, '_, '_> {
                 if let Some(trailer) = trailer {
                     trailer.update(&buffer[..filled]);
                 }
-                self.emit(&buffer[..filled]);
+                self.emit(&buffer[..filled])?;
                 filled = 0;
                 flushed = Instant::now();
             }
@@ -85,22 +106,23 @@ impl Output<'_, '_, '_, '_> {
         Ok(())
     }
 
-    fn emit(&mut self, data: &[u8]) {
-        let frame = self.part.frame(data);
-        if self.spilled.is_none() {
-            match self.part.store(&frame) {
-                Ok(()) => return self.job.tell(&Message::Grown),
-                Err(cause) => self.spill(cause),
-            }
-        }
-        self.job.send(&frame);
+    /// If the client has left, the scheduler says whether the pack goes on for others.
+    fn pass_on(&mut self) {
+        self.is_client_behind = matches!(self.entry.send(STDOUT), Ok(false));
     }
 
-    /// Followers have sent nothing yet, so they can build their own packs, each at its own client's pace.
-    fn spill(&mut self, cause: anyhow::Error) {
-        self.part.give_up();
-        self.job.audience.lead = None;
-        self.spilled = Some(cause);
-        self.job.send(&Message::Spilling.encode());
+    fn emit(&mut self, data: &[u8]) -> Result<()> {
+        self.bytes += data.len() as u64;
+        if self.storing.is_some() && (self.store)(data) {
+            self.pass_on();
+            return Ok(());
+        }
+        if self.storing.take().is_some() {
+            self.is_client_behind = false;
+            self.entry.send(STDOUT)?;
+        }
+        Raw(STDOUT).write_all(data)?;
+        self.entry.sent_bytes += data.len() as u64;
+        Ok(())
     }
 }

@@ -5,15 +5,15 @@ use std::io;
 use std::os::unix::fs::FileExt;
 use std::time::Duration;
 
-use super::tally;
+use super::books;
 use crate::sys::folder::{BLOCK, Folder};
 use crate::sys::lock::flock_within;
 
 const TOTAL: &str = "size";
 /// This file is locked during a sweep, and was last changed at the last one.
 pub const SWEPT: &str = "swept";
-/// Those two files, and the tally at its largest.
-pub const OWN_FILES: u64 = 2 * BLOCK + tally::MOST_BYTES;
+/// Those two files, and the accounts at their largest.
+pub const OWN_FILES: u64 = 2 * BLOCK + books::MOST_BYTES.next_multiple_of(BLOCK);
 const LOCK_PATIENCE: Duration = Duration::from_secs(2);
 
 /// Opens and locks `name`. Without the lock, the worst is a total that is wrong until the next sweep.

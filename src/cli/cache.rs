@@ -8,12 +8,17 @@ use anyhow::{Result, anyhow, ensure};
 use serde_json::json;
 
 use super::common::print_json;
+use super::report::USUAL_SPAN;
 use super::target;
+use super::view::fit;
 use crate::cache::{Caches, Cleared, DiskUsage, Selection, Store};
 use crate::control::snapshot::Observer;
 use crate::git::repository;
+use crate::report::{Accounts, RepoAccount, Saved};
 use crate::setup::Setup;
-use crate::text::{printable, size};
+use crate::text::{printable, seconds, size};
+
+const MOST_ACCOUNTS: usize = 10;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -87,16 +92,45 @@ fn clear(repo: Option<&OsStr>, json: bool, setup: &Setup, out: &mut impl Write) 
     Ok(())
 }
 
+/// What the history says of the last day.
+fn accounts(setup: &Setup) -> Result<Accounts> {
+    let mut saved = Saved::default();
+    for folder in setup.history_folders()? {
+        setup.history().read(&folder, USUAL_SPAN, |record| saved.add(record))?;
+    }
+    Ok(saved.accounts())
+}
+
+/// Prints nothing if the cache has neither saved nor spent.
+pub fn print_accounts(accounts: &Accounts, heading: &str, most: usize, out: &mut impl Write) -> Result<()> {
+    let line = |name: &str, saved: f64| {
+        let sign = if saved < 0.0 { "-" } else { "" };
+        format!("{} {:>8}", fit(name, 60), format!("{sign}{}", seconds(saved.abs())))
+    };
+    if accounts.repos.is_empty() {
+        return Ok(());
+    }
+    writeln!(out, "\n{}", line(&format!("{heading}, NET"), accounts.saved_seconds))?;
+    for RepoAccount { repo, saved_seconds } in accounts.repos.iter().take(most) {
+        writeln!(out, "{}", line(repo, *saved_seconds))?;
+    }
+    if accounts.repos.len() > most {
+        writeln!(out, "and {} more: see --json", accounts.repos.len() - most)?;
+    }
+    Ok(())
+}
+
 fn show(json: bool, setup: Setup, out: &mut impl Write) -> Result<()> {
     let settings = setup.config.general.cache.clone();
     let caches = find(&setup);
     let store = Store::open_existing(&settings)?;
     let path = Store::path(&settings);
+    let accounts = accounts(&setup)?;
     let snapshot = Observer::new(setup, false).snapshot()?;
     if let Some(store) = store
         && !snapshot.config_differs
     {
-        store.bounds().sweep(0)?;
+        store.sweep()?;
     }
     let mut folders = caches.usage();
     folders.retain(|(_, usage)| usage.entries + usage.seeds > 0);
@@ -116,6 +150,7 @@ fn show(json: bool, setup: Setup, out: &mut impl Write) -> Result<()> {
             "entries": usage.entries, "bytes": usage.bytes, "max_size": settings.max_size,
             "seeds": usage.seeds, "seed_bytes": usage.seed_bytes,
             "seeds_made": snapshot.seeds.made, "seeded": snapshot.seeds.used, "folders": folders,
+            "accounts": accounts,
         });
         for (name, value) in facts.as_object().into_iter().flatten() {
             report[name] = value.clone();
@@ -139,6 +174,7 @@ fn show(json: bool, setup: Setup, out: &mut impl Write) -> Result<()> {
         let seeded = snapshot.seeds.used;
         writeln!(out, "seeds    {seeds}, {} ({seeded} packs built from one)", size(usage.seed_bytes))?;
         writeln!(out, "saved    {}", size(counts.bytes_saved))?;
+        print_accounts(&accounts, "CPU SAVED IN THE LAST 24 HOURS", MOST_ACCOUNTS, out)?;
     }
     ensure!(caches.out_of_reach.is_empty(), "cannot look in {}", caches.out_of_reach.join("; or in "));
     Ok(())

@@ -7,8 +7,8 @@ use anyhow::{Result, ensure};
 use serde::Serialize;
 
 use super::common::{length, print_json, warn};
-use super::target;
 use super::view::{fit, wrap};
+use super::{cache, target};
 use crate::config::Mode;
 use crate::history::{Coverage, Record};
 use crate::orders::Orders;
@@ -18,13 +18,14 @@ use crate::policy::operation::CGI_SERVICE;
 use crate::policy::pattern::Requester;
 use crate::pool::{Connection, accounting};
 use crate::report::findings::{self, Finding, Present};
-use crate::report::{By, COLUMNS, Durations, FeltRow, Observed, Row, Slice, Summary};
+use crate::report::{Accounts, By, COLUMNS, Durations, FeltRow, Observed, Row, Slice, Summary};
 use crate::setup::Setup;
 use crate::sys::clock::unix_ms;
 use crate::text;
 
 const MOST_ROWS: usize = 6;
-const USUAL_SPAN: Duration = Duration::from_secs(86400);
+pub const USUAL_SPAN: Duration = Duration::from_secs(86400);
+const MOST_ACCOUNTS: usize = 3;
 const MOST_KINDS: usize = 5;
 const MOST_FINDINGS: usize = 4;
 const BARS: [char; 9] = [' ', '▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
@@ -97,6 +98,7 @@ struct Report<'a> {
     total: &'a Row,
     observed: Observed,
     felt: Vec<FeltRow>,
+    cache: Accounts,
     findings: Vec<Finding>,
     timeline: &'a [Slice],
     rows: Vec<NamedRow<'a>>,
@@ -148,6 +150,7 @@ pub fn run(arguments: &Arguments, setup: &Setup, out: &mut impl Write) -> Result
         total: &summary.total,
         observed: summary.observed,
         felt: summary.felt.rows(cpus),
+        cache: summary.saved.accounts(),
         findings: find(&summary, setup, &blocks),
         timeline: &timeline,
         rows: summary.rows.sorted().into_iter().map(|(name, row)| NamedRow { name, row }).collect(),
@@ -202,6 +205,7 @@ fn print_text(report: &Report, cpus: f64, out: &mut impl Write) -> Result<()> {
     print_timeline(report.timeline, cpus, if end.is_some() { "end" } else { "now" }, out)?;
     print_rows(report, out)?;
     print_felt(&report.felt, out)?;
+    cache::print_accounts(&report.cache, "CPU THAT THE CACHE SAVED", MOST_ACCOUNTS, out)?;
     print_findings(&report.findings, out)
 }
 

@@ -12,7 +12,6 @@ use std::time::{Duration, Instant};
 use nix::sys::signal::Signal;
 
 use super::invocation::skip_global_options;
-use super::outlet;
 use super::pkt_line::{Band, on_band};
 use crate::host::pinned::Pinned;
 use crate::host::process::{bytes_read, command, executed_name, is_stopped, variable, waits_for_input};
@@ -112,10 +111,7 @@ impl Doomed {
 
 /// For a pack stage, which `upload_pack` has started. `connection` is a copy of the output of `upload_pack`.
 pub fn own_fetch(upload_pack: &Pinned, connection: Option<OwnedFd>, line: &str) {
-    match &connection {
-        Some(connection) if outlet::is_direct() => write_on(Band::Progress, connection, line),
-        _ => tell(fd::STDERR.try_clone_to_owned().ok().map(File::from), line),
-    }
+    tell(fd::STDERR.try_clone_to_owned().ok().map(File::from), line);
     end_fetch(upload_pack, &[], connection.or_else(|| upload_pack.pipe(1).map(OwnedFd::from)), line);
 }
 

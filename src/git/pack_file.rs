@@ -1,21 +1,15 @@
 //! Git's packs and their indexes, as far as it takes to copy objects from one pack to another.
 
 use std::fmt;
-use std::io::{self, Write};
 use std::ops::Deref;
 
 use anyhow::{Context, Result, ensure};
-use flate2::Compression;
-use flate2::bufread::ZlibDecoder;
-use flate2::write::ZlibEncoder;
 use serde::{Deserialize, Serialize};
 use sha1::Sha1;
 use sha2::Sha256;
 use sha2::digest::DynDigest;
 
 pub const HEADER_BYTES: usize = 12;
-/// The types of whole objects, which are numbered from 1.
-const TYPES: [&str; 4] = ["commit", "tree", "blob", "tag"];
 const OFFSET_DELTA: u8 = 6;
 const ID_DELTA: u8 = 7;
 /// In each byte of a number, this bit says that another follows.
@@ -53,8 +47,14 @@ pub fn header(count: u32) -> Vec<u8> {
     [*b"PACK", 2_u32.to_be_bytes(), count.to_be_bytes()].concat()
 }
 
+/// How many objects follow the `header`.
+pub fn count(header: &[u8]) -> Option<u64> {
+    let count = u32::from_be_bytes(*header.last_chunk()?);
+    (header == self::header(count)).then_some(count.into())
+}
+
 /// An object's id, of either hash.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Id {
     bytes: [u8; 32],
     length: u8,
@@ -146,69 +146,11 @@ impl<'a> Head<'a> {
         }
         head
     }
-
-    /// What git hashes before the content of a whole object. `None` for a delta.
-    fn preamble(&self) -> Option<String> {
-        let (first, rest) = self.type_and_size.split_first()?;
-        let name = TYPES.get(usize::from(first >> 4 & 7).checked_sub(1)?)?;
-        let high = rest.iter().rev().fold(0, |high, digit| high << 7 | u64::from(digit & !MORE));
-        Some(format!("{name} {}\0", high << 4 | u64::from(first & 15)))
-    }
 }
 
 fn number_at_start(bytes: &[u8]) -> Option<&[u8]> {
     let last = bytes.iter().take(9).position(|digit| digit & MORE == 0)?;
     Some(&bytes[..=last])
-}
-
-struct Hashing(Box<dyn DynDigest>);
-
-impl Write for Hashing {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.0.update(bytes);
-        Ok(bytes.len())
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
-}
-
-/// The id of an object, and the bytes that store it whole. `None` if git has no such `kind`.
-pub fn whole_object(kind: &str, content: &[u8], hash: Hash) -> Option<(Id, Vec<u8>)> {
-    let number = TYPES.iter().position(|&name| name == kind)? as u8 + 1;
-    let mut head = vec![number << 4 | content.len() as u8 & 15];
-    let mut high = content.len() >> 4;
-    while high > 0 {
-        *head.last_mut()? |= MORE;
-        head.push(high as u8 & !MORE);
-        high >>= 7;
-    }
-    let mut hasher = hash.hasher();
-    hasher.update(format!("{kind} {}\0", content.len()).as_bytes());
-    hasher.update(content);
-    let mut encoder = ZlibEncoder::new(head, Compression::default());
-    encoder.write_all(content).ok()?;
-    Some((Id::of(&hasher.finalize()), encoder.finish().ok()?))
-}
-
-/// Of the objects that lie end to end in `bytes`, those that are stored whole: the id of each, and its bytes.
-pub fn whole_objects(mut bytes: &[u8], hash: Hash) -> Result<Vec<(Id, &[u8])>> {
-    let mut objects = Vec::new();
-    while !bytes.is_empty() {
-        let head = Head::parse(bytes, hash).context("the pack is cut short")?;
-        let preamble = head.preamble();
-        let mut hashing = Hashing(hash.hasher());
-        hashing.0.update(preamble.as_deref().unwrap_or_default().as_bytes());
-        let mut content = ZlibDecoder::new(&bytes[head.length..]);
-        io::copy(&mut content, &mut hashing)?;
-        let (object, rest) = bytes.split_at(head.length + content.total_in() as usize);
-        if preamble.is_some() {
-            objects.push((Id::of(&hashing.0.finalize()), object));
-        }
-        bytes = rest;
-    }
-    Ok(objects)
 }
 
 /// An index of version 2. An object's position is its place among the sorted ids.
@@ -267,10 +209,6 @@ impl<Bytes: Deref<Target = [u8]>> Index<Bytes> {
         None
     }
 
-    pub fn has(&self, id: &[u8]) -> bool {
-        self.position(id).is_some()
-    }
-
     /// Where the object starts in the pack.
     pub fn offset(&self, position: usize) -> Result<u64> {
         let word = self.word(self.offsets_start() + 4 * position);
@@ -298,34 +236,6 @@ mod tests {
             let moved = Head::parse(&bytes, Hash::Sha1).unwrap();
             assert_eq!((moved.base, moved.length), (Some(base), bytes.len()));
             assert_eq!((bytes[0] & 0x8f, bytes[1]), (0x85, 0x03));
-        }
-    }
-
-    #[test]
-    fn whole_objects_get_gits_ids_and_deltas_none() {
-        let packed = |head: &[u8], content: &[u8]| {
-            let mut encoder = ZlibEncoder::new(head.to_vec(), Default::default());
-            encoder.write_all(content).unwrap();
-            encoder.finish().unwrap()
-        };
-        let (file, tree) = (packed(&[0x36], b"hello\n"), packed(&[0x20], b""));
-        let bytes = [&file[..], &packed(&[0x63, 9], b"abc"), &tree].concat();
-        let id = |text: &str| Id::parse(text).unwrap();
-        assert_eq!(
-            whole_objects(&bytes, Hash::Sha1).unwrap(),
-            [
-                (id("ce013625030ba8dba906f756967f9e9ca394464a"), &file[..]),
-                (id("4b825dc642cb6eb9a060e54bf8d69288fbee4904"), &tree[..])
-            ]
-        );
-        assert!(whole_objects(&bytes[..bytes.len() - 1], Hash::Sha1).is_err());
-    }
-
-    #[test]
-    fn a_whole_object_of_any_size_reads_back() {
-        for size in [0, 15, 16, 2047, 2048, 1 << 18] {
-            let (id, bytes) = whole_object("tag", &vec![7; size], Hash::Sha256).unwrap();
-            assert_eq!(whole_objects(&bytes, Hash::Sha256).unwrap(), [(id, &bytes[..])]);
         }
     }
 

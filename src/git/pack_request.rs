@@ -8,7 +8,7 @@ use std::io::{self, Read};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
 
-use super::loose::Loose;
+use super::loose;
 use super::pack_file::{Hash, Id};
 use super::repository;
 use crate::history::RecordKind;
@@ -182,8 +182,8 @@ impl PackRequest {
         if shallows.is_empty() {
             return repository::head().is_none_or(|head| !wants.contains(&head));
         }
-        if let Some(object) = Id::parse(first).and_then(Loose::open) {
-            return matches!(&object.kind[..], "blob" | "tree");
+        if let Some(kind) = Id::parse(first).and_then(loose::kind) {
+            return matches!(&kind[..], "blob" | "tree");
         }
         let mut git = Launch::of(["git", "cat-file", "-t", first].map(Into::into).into()).child();
         git.output().is_ok_and(|output| matches!(output.stdout.trim_ascii(), b"blob" | b"tree"))

@@ -49,14 +49,6 @@ pub enum Band {
     Error = 3,
 }
 
-/// The most bytes that one packet carries on a side band.
-pub const MOST_ON_A_BAND: usize = 65515;
-
-/// What comes before `length` bytes of a pack.
-pub fn data_header(length: usize) -> String {
-    format!("{:04x}{}", length + 5, char::from(Band::Data as u8))
-}
-
 pub fn packet(text: &str) -> String {
     format!("{:04x}{text}", text.len() + 4)
 }

@@ -9,12 +9,8 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use bytemuck::{Pod, Zeroable};
-use serde::{Deserialize, Serialize};
-
 use crate::host::accounts::Accounts;
 use crate::sys::clock::file_age;
-use crate::text::fingerprint;
 
 pub const OBJECT_DIRECTORY: &str = "GIT_OBJECT_DIRECTORY";
 pub const ALTERNATES: &str = "GIT_ALTERNATE_OBJECT_DIRECTORIES";
@@ -94,37 +90,9 @@ pub fn can_have_bitmap(repo: &Path) -> bool {
         && !repo.join("shallow").exists()
 }
 
-/// The packs that the repository in the current folder had at one moment.
-#[derive(Clone, Copy, PartialEq, Pod, Zeroable, Serialize, Deserialize)]
-#[repr(C)]
-pub struct PackStamp {
-    /// When the last of them was changed, in nanoseconds since 1970.
-    newest: u64,
-    digest: u64,
-}
-
-impl PackStamp {
-    pub fn now() -> Self {
-        Self::up_to(u64::MAX)
-    }
-
-    /// Whether none of those packs has been removed or written to. Others may have been added.
-    pub fn holds(self) -> bool {
-        Self::up_to(self.newest) == self
-    }
-
-    fn up_to(moment: u64) -> Self {
-        let mut stamp = Self::zeroed();
-        for (_, status) in object_folders().iter().flat_map(|folder| packs_in(folder)) {
-            let time = status.ctime() as u64 * 1_000_000_000 + status.ctime_nsec() as u64;
-            if time <= moment {
-                stamp.newest = stamp.newest.max(time);
-                stamp.digest =
-                    stamp.digest.wrapping_add(fingerprint(bytemuck::bytes_of(&[status.ino(), time])));
-            }
-        }
-        stamp
-    }
+/// The packs of the repository in the current folder, and those that it borrows.
+pub fn packs() -> impl Iterator<Item = (PathBuf, fs::Metadata)> {
+    object_folders().into_iter().flat_map(|folder| packs_in(&folder))
 }
 
 /// The repository from which the one in the current folder borrows its objects in the end, or else the current one

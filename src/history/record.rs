@@ -100,6 +100,9 @@ pub struct Record<'a> {
     pub extra: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cache: Option<CacheResult>,
+    /// The CPU time that the cache saved, net of what it spent. It is negative for a loss.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub saved: Option<f64>,
     /// The same for identical requests for a pack.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub request: Option<u32>,

@@ -84,13 +84,15 @@ pub enum Stage {
     Connect = 0,
     /// Building a pack that goes straight to the client.
     BuildPack = 1,
-    /// Building a pack into the cache, in a process that may outlive the client.
+    /// Building a pack into the cache. That goes on without its client, if others wait for it.
     BuildCached = 2,
     SendCached = 3,
     /// Waiting for a pack or a seed that another process is building. It never gets a ticket.
     Follow = 4,
     /// What a push or an archive has git start for its heavy work, such as `index-pack`.
     Step = 5,
+    /// Making a seed, in a process that no client waits for.
+    MakeSeed = 6,
 }
 
 impl Kind {
@@ -102,7 +104,7 @@ impl Kind {
 impl Stage {
     /// Whether its output reaches the client through its parent, which is git's service.
     pub fn is_relayed(self) -> bool {
-        matches!(self, Self::BuildPack | Self::SendCached | Self::Step)
+        matches!(self, Self::BuildPack | Self::BuildCached | Self::SendCached | Self::Step)
     }
 
     /// What an operation of `service` is shown as at this stage.
@@ -143,7 +145,7 @@ impl Operation {
     /// pool in which this process or an ancestor holds a ticket.
     pub fn next_ticket(&self, stage: Stage, charging: &Charging, held: Option<Pool>) -> Option<Pool> {
         let wanted = match (stage, self.kind) {
-            (Stage::BuildPack | Stage::BuildCached, _) => {
+            (Stage::BuildPack | Stage::BuildCached | Stage::MakeSeed, _) => {
                 return charging.pack.iter().copied().find(|&pool| held < Some(pool));
             }
             (Stage::Follow, _) => return Some(Pool::Cache),

@@ -38,6 +38,7 @@ pub struct Spent {
     pub memory: Option<u64>,
     pub bytes: Option<u64>,
     pub cache: Option<CacheResult>,
+    pub saved_micros: Option<i64>,
     pub request: Option<u32>,
     pub form: Option<u32>,
     /// Whether its client will come back for the files that it has left out.
@@ -84,6 +85,7 @@ impl Finished {
             at_least: spent.cpu.is_none() && seen_cpu.is_some() && notes.metered_micros == 0,
             extra: spent.is_extra,
             cache: spent.cache,
+            saved: spent.saved_micros.map(|micros| micros as f64 / 1e6),
             request: spent.request,
             form: spent.form,
             via: Some(notes.via).filter(|&via| via != 0),

@@ -47,7 +47,7 @@ pub fn end(connection: &mut Connection, holders: &[Entry], cause: Cause) -> Resu
     // To be interrupted half way would leave pushes stopped.
     let _deferred = DeferredSignals::begin();
     let tickets = &connection.files.tickets;
-    let held = in_threads(holders.to_vec(), |holder| hold(tickets, &holder, cause));
+    let held = in_threads(holders.to_vec(), |holder| hold(tickets, &holder));
     // This comes before the signals, since an operation is recorded as soon as it ends.
     connection.administer(|transaction| {
         for (holder, _) in holders.iter().zip(&held).filter(|(_, held)| held.is_ok()) {
@@ -75,12 +75,10 @@ pub fn end(connection: &mut Connection, holders: &[Entry], cause: Cause) -> Resu
 }
 
 /// If the operation is not to be ended, the error is its fate.
-fn hold(tickets: &Tickets, entry: &Entry, cause: Cause) -> Result<Doomed, Option<Fate>> {
+fn hold(tickets: &Tickets, entry: &Entry) -> Result<Doomed, Option<Fate>> {
     // Only the kernel's word on the lock proves who the holder is.
     let lock = || tickets.holder(entry.pool, entry.id).ok()?;
-    // A builder works for others too, so it goes only if it has stalled itself.
-    let is_a_stalled_builder = matches!((cause, entry.stage), (Cause::Stalled, Stage::BuildCached));
-    let is_its_own_root = entry.stage == Stage::Connect || is_a_stalled_builder;
+    let is_its_own_root = matches!(entry.stage, Stage::Connect | Stage::MakeSeed);
     let root =
         || lock()?.pid.and_then(|pid| if is_its_own_root { Some(pid) } else { service_above(entry, pid) });
     let Some(root) = Pinned::find(root).filter(|root| may_signal(root.pid)) else {
@@ -92,7 +90,7 @@ fn hold(tickets: &Tickets, entry: &Entry, cause: Cause) -> Result<Doomed, Option
     // A push that `run` has started, or that was found in a rebuilt table, is a push all the same.
     let kind = if is_receive_pack(root.pid) && entry.is(Flags::WRITES) {
         Kind::Push
-    } else if is_a_stalled_builder {
+    } else if entry.stage == Stage::MakeSeed {
         Kind::Command
     } else {
         entry.kind

@@ -191,7 +191,8 @@ fn repacks(summary: &Summary) -> Vec<Finding> {
 }
 
 fn cache(summary: &Summary, present: &Present) -> Option<Finding> {
-    let Savings { saved, would_save, lookups, cpu_of_lookups, .. } = summary.savings;
+    let Savings { would_save, lookups, cpu_of_lookups, .. } = summary.savings;
+    let saved = summary.saved.accounts().saved_seconds;
     let total = summary.total.cpu_seconds?;
     if !present.is_caching && would_save >= LEAST_SECONDS.max(total / 10.0) {
         let time = text::seconds(would_save);
@@ -217,7 +218,7 @@ fn cache(summary: &Summary, present: &Present) -> Option<Finding> {
             fix: Some("It stores little while that lasts. To stop it, set enabled = false under [pack_objects_cache].".into()),
         });
     }
-    let evidence = format!("The cache saved about {} of CPU.", text::seconds(saved));
+    let evidence = format!("The cache saved {} of CPU, net of all that it spent.", text::seconds(saved));
     (present.is_caching && saved >= LEAST_SECONDS).then_some(Finding {
         topic: "cache_saved",
         evidence,

@@ -5,11 +5,13 @@ pub mod findings;
 mod groups;
 mod polls;
 mod robots;
+mod saved;
 mod savings;
 mod summary;
 mod timeline;
 
 pub use felt::{Durations, FeltRow};
 pub use groups::{By, Row};
+pub use saved::{Accounts, RepoAccount, Saved};
 pub use summary::{Observed, Summary};
 pub use timeline::{COLUMNS, Slice};

@@ -9,6 +9,7 @@ use super::felt::Felt;
 use super::groups::{Aggregate, By, Clones, Groups, Habits, Row};
 use super::polls::Polls;
 use super::robots::Robots;
+use super::saved::Saved;
 use super::savings::Savings;
 use super::timeline::Timeline;
 use crate::config::CacheSettings;
@@ -41,6 +42,7 @@ pub struct Summary {
     pub rows: Groups<Row>,
     pub observed: Observed,
     pub felt: Felt,
+    pub saved: Saved,
     polls: Polls,
     pub(super) robots: Robots,
     /// When each of the last few operations arrived.
@@ -64,6 +66,7 @@ impl Summary {
             rows: Groups::default(),
             observed: Observed::default(),
             felt: Felt::default(),
+            saved: Saved::default(),
             polls: Polls::default(),
             robots: Robots::default(),
             latest: VecDeque::new(),
@@ -93,9 +96,11 @@ impl Summary {
         self.felt.add(record);
         self.total.add(record);
         self.rows.add(self.by.name(record), record);
+        self.saved.add(record);
         self.savings.add(record);
         self.timeline.add(record);
-        let was_built = record.extra || matches!(record.cache, None | Some(CacheResult::Bypass));
+        let was_built =
+            !record.extra && !matches!(record.cache, Some(CacheResult::Hit | CacheResult::Seeded));
         if record.kind == RecordKind::Clone && record.end == End::Done && was_built {
             self.clones.add(&record.repo, record);
         }

@@ -71,6 +71,10 @@ pub fn for_input(fd: &impl AsFd) -> PollFd<'_> {
     PollFd::new(fd, PollFlags::IN)
 }
 
+pub fn for_output(fd: &impl AsFd) -> PollFd<'_> {
+    PollFd::new(fd, PollFlags::OUT)
+}
+
 /// Watches `fd` only for its other end to close, which `poll` reports unasked.
 pub fn for_hang_up(fd: &impl AsFd) -> PollFd<'_> {
     PollFd::new(fd, PollFlags::empty())
@@ -103,7 +107,7 @@ pub fn abandoned(fd: BorrowedFd) -> bool {
 /// Writes a short message if `fd` has room, and drops it otherwise.
 pub fn write_if_room(fd: BorrowedFd, bytes: &[u8]) {
     for piece in bytes.chunks(libc::PIPE_BUF) {
-        if wait(vec![PollFd::new(&fd, PollFlags::OUT)], Duration::ZERO)[0] {
+        if wait(vec![for_output(&fd)], Duration::ZERO)[0] {
             let _ = write(fd, piece);
         }
     }
@@ -128,15 +132,32 @@ impl io::Write for Raw {
     }
 }
 
-/// Writes a `part` of `file` to `output`, with no copy if that is a pipe.
-pub fn send_file(file: &File, part: std::ops::Range<u64>, output: BorrowedFd) -> io::Result<()> {
-    let mut offset = part.start as i64;
-    while let left @ 1.. = part.end - offset as u64 {
-        if sendfile64(output, file, Some(&mut offset), left as usize)? == 0 {
-            return Err(io::ErrorKind::UnexpectedEof.into());
+/// Writes a `part` of `file` to `output`, with no copy if that is a pipe. On an error, `part` is what is left.
+pub fn send_file(file: &File, part: &mut std::ops::Range<u64>, output: BorrowedFd) -> io::Result<()> {
+    while !part.is_empty() {
+        match sendfile64(output, file, Some(&mut (part.start as i64)), (part.end - part.start) as usize)? {
+            0 => return Err(io::ErrorKind::UnexpectedEof.into()),
+            sent => part.start += sent as u64,
         }
     }
     Ok(())
+}
+
+/// Until this is dropped, a write to an inherited pipe takes only what there is room for.
+pub struct WithoutWaiting(BorrowedFd<'static>, OFlag);
+
+impl WithoutWaiting {
+    pub fn on(fd: BorrowedFd<'static>) -> io::Result<Self> {
+        let flags = OFlag::from_bits_retain(fcntl(fd, FcntlArg::F_GETFL)?);
+        fcntl(fd, FcntlArg::F_SETFL(flags | OFlag::O_NONBLOCK))?;
+        Ok(Self(fd, flags))
+    }
+}
+
+impl Drop for WithoutWaiting {
+    fn drop(&mut self) {
+        let _ = fcntl(self.0, FcntlArg::F_SETFL(self.1));
+    }
 }
 
 /// The content of a file that is written only once. The caller must check it against a checksum.

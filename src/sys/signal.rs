@@ -1,12 +1,11 @@
 //! Borrowing signals for a moment, and giving them back as they were.
 
-use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
-use std::sync::atomic::{AtomicBool, AtomicI32, Ordering};
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
-use nix::sys::prctl::set_pdeathsig;
 use nix::sys::signal::{
     SaFlags, SigAction, SigEvent, SigHandler, SigSet, SigevNotify, SigmaskHow, Signal, sigaction, signal,
 };
@@ -51,22 +50,6 @@ pub fn is_ignored(number: libc::c_int) -> bool {
         libc::sigaction(number, std::ptr::null(), action.as_mut_ptr());
         action.assume_init().sa_sigaction == libc::SIG_IGN
     }
-}
-
-static CLOSED_WITH_PARENT: AtomicI32 = AtomicI32::new(-1);
-
-extern "C" fn close_output(_: libc::c_int) {
-    let _ = nix::unistd::close(CLOSED_WITH_PARENT.swap(-1, Ordering::Relaxed));
-}
-
-/// Closes the inherited `output` when our parent dies. A write that is blocked on it then fails too.
-pub fn close_with_parent(output: BorrowedFd<'static>) -> nix::Result<()> {
-    CLOSED_WITH_PARENT.store(output.as_raw_fd(), Ordering::Relaxed);
-    let handler = SigAction::new(SigHandler::Handler(close_output), SaFlags::SA_RESTART, SigSet::empty());
-    // SAFETY: the handler only swaps an atomic and calls `close`.
-    unsafe { sigaction(Signal::SIGUSR1, &handler) }?;
-    SigSet::from(Signal::SIGUSR1).thread_unblock()?;
-    set_pdeathsig(Signal::SIGUSR1)
 }
 
 /// Has the kernel kill a process group if this process dies before this is dropped.

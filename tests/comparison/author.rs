@@ -54,11 +54,10 @@ impl Author {
         Ok(())
     }
 
-    /// Two more commits on the main branch, and force-pushes to a branch and to a pull request.
-    pub fn write_news(&mut self, out: &mut impl Write) -> io::Result<()> {
+    /// A commit on the main branch, and perhaps force-pushes to a branch and to a pull request.
+    pub fn write_news(&mut self, out: &mut impl Write, has_force_pushes: bool) -> io::Result<()> {
         self.write_edits(out, Some("refs/heads/main^0"))?;
-        self.write_edits(out, None)?;
-        for name in ["refs/heads/release-1", "refs/pull/1/head"] {
+        for name in ["refs/heads/release-1", "refs/pull/1/head"].into_iter().filter(|_| has_force_pushes) {
             self.write_side_commit(out, name, &format!("{name}~1"))?;
         }
         Ok(())

@@ -20,6 +20,10 @@ const TRIES: usize = 30;
 const HTTP_CPU_SECONDS: f64 = 0.006;
 const PLENTY_MIB: u64 = 16 << 10;
 
+/// In a long run, the repositories that move do so this many times before the flood. Otherwise they do twice.
+pub const MOVES: usize = 12;
+const USUAL_MOVES: usize = 2;
+
 /// Those that are listed twice are drawn twice as often.
 const SHAPES: [Shape; 10] = [
     Shape::Tiny,
@@ -42,7 +46,7 @@ pub struct Repository {
     pub shape: Shape,
     /// One pack with a bitmap, or else the packs and loose objects that pushes have left.
     pub is_tended: bool,
-    /// Whether it gets new commits and force-pushes between the warm-up and the flood.
+    /// Whether it gets new commits and force-pushes before the flood.
     pub moves: bool,
     /// The repository whose objects it borrows.
     pub fork_of: Option<usize>,
@@ -79,6 +83,8 @@ pub struct Request {
     pub manner: Manner,
     /// It is not made before the machine has had time for so many CPU seconds.
     pub due: f64,
+    /// How often the repositories have moved before it.
+    pub moves: usize,
 }
 
 pub struct Draw {
@@ -127,6 +133,9 @@ impl Draw {
         if random.u8(..3) == 0 {
             draw.make_memory_short(random);
         }
+        if random.u8(..3) == 0 {
+            draw.add_long_run(random);
+        }
         draw
     }
 
@@ -166,6 +175,7 @@ impl Draw {
             variant: random.usize(..variants),
             manner: Manner::Prompt,
             due: 0.0,
+            moves: USUAL_MOVES,
         };
         self.requests = (0..self.clients).map(request).collect();
         let mut fitting = Vec::new();
@@ -238,9 +248,40 @@ impl Draw {
                 break;
             }
             cpu += self.estimate(&fetch).cpu_seconds;
-            warm_up.push(Request { role: Role::WarmUp, manner: Manner::Prompt, due: 0.0, ..fetch });
+            warm_up.push(Request { role: Role::WarmUp, manner: Manner::Prompt, due: 0.0, moves: 0, ..fetch });
         }
         self.requests.extend(warm_up);
+    }
+
+    /// In place of a warm-up, a few of the flood's fetches are made after every move of their repositories, as by CI.
+    fn add_long_run(&mut self, random: &mut Rng) {
+        let mut fetches: Vec<Request> =
+            self.with_role(Role::Flood).filter(|request| request.job.is_fetch()).copied().collect();
+        random.shuffle(&mut fetches);
+        let mut cpu = 0.0;
+        fetches.retain(|fetch| {
+            cpu += self.estimate(fetch).cpu_seconds * MOVES as f64;
+            cpu <= self.work
+        });
+        fetches.truncate(random.usize(1..=MOVES));
+        if fetches.is_empty() {
+            return;
+        }
+        self.requests.retain(|request| request.role != Role::WarmUp);
+        self.requests.iter_mut().for_each(|request| request.moves = MOVES);
+        for (number, &fetch) in fetches.iter().enumerate() {
+            let fetch =
+                Request { role: Role::WarmUp, client: number % 2, manner: Manner::Prompt, due: 0.0, ..fetch };
+            self.requests.extend((0..MOVES).map(|moves| Request { moves, ..fetch }));
+        }
+        // A fork moves with the repository whose objects it borrows.
+        let stores: Vec<usize> = (0..self.repositories.len())
+            .map(|index| self.repositories[index].fork_of.unwrap_or(index))
+            .collect();
+        let moving: Vec<usize> = fetches.iter().map(|fetch| stores[fetch.repository]).collect();
+        for (repository, store) in self.repositories.iter_mut().zip(stores) {
+            repository.moves |= moving.contains(&store);
+        }
     }
 
     /// Its jobs come at fixed times, so that both runs do the same work. They come in the flood's first half, since near
@@ -264,6 +305,7 @@ impl Draw {
                 variant: 0,
                 manner: Manner::Prompt,
                 due: start + (end - start) * number as f64 / jobs.len() as f64,
+                moves: USUAL_MOVES,
             });
         }
     }

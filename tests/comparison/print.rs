@@ -51,7 +51,7 @@ fn workload(draw: &Draw) -> Vec<String> {
     let protocol = if draw.is_protocol_2 { 2 } else { 0 };
     let warmth = match draw.with_role(Role::WarmUp).count() {
         0 => "cold".into(),
-        fetches => format!("warmed by {fetches} fetches"),
+        fetches => format!("warmed by {fetches} fetches over {} moves", draw.requests[0].moves),
     };
     let room = draw.tight_cache.map_or("roomy".into(), |kib| format!("holds {kib} KiB"));
     vec![

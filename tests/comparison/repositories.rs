@@ -5,7 +5,7 @@ use std::path::Path;
 
 use anyhow::Result;
 
-use super::draw::{Draw, Repository, Request, Role};
+use super::draw::{Draw, Repository, Request};
 use super::job::Job;
 use super::templates::{State, Templates, link, link_files};
 
@@ -23,13 +23,13 @@ pub fn name_for(number: usize, request: &Request) -> String {
 pub fn state_for<'a>(draw: &Draw, templates: &'a Templates, request: &Request) -> &'a State {
     let repository = &draw.repositories[request.repository];
     let template = templates.of(repository);
-    if repository.moves && request.role != Role::WarmUp { &template.after } else { &template.before }
+    &template.states[if repository.moves { request.moves } else { 0 }]
 }
 
 pub fn lay_out(draw: &Draw, templates: &Templates, root: &Path) -> Result<()> {
     for (index, repository) in draw.repositories.iter().enumerate() {
         let path = root.join(name(index));
-        copy(repository, &templates.of(repository).before, &path)?;
+        copy(repository, &templates.of(repository).states[0], &path)?;
         if let Some(parent) = repository.fork_of {
             fs::create_dir_all(path.join("objects/info"))?;
             fs::write(path.join("objects/info/alternates"), format!("../../{}/objects\n", name(parent)))?;
@@ -46,11 +46,11 @@ pub fn lay_out(draw: &Draw, templates: &Templates, root: &Path) -> Result<()> {
     Ok(())
 }
 
-/// Gives the repositories that move their new commits and force-pushes.
-pub fn move_on(draw: &Draw, templates: &Templates, root: &Path) -> Result<()> {
+/// Gives the repositories that move their commits and force-pushes, up to so many `moves`.
+pub fn move_on(draw: &Draw, templates: &Templates, root: &Path, moves: usize) -> Result<()> {
     for (index, repository) in draw.repositories.iter().enumerate().filter(|(_, repository)| repository.moves)
     {
-        copy(repository, &templates.of(repository).after, &root.join(name(index)))?;
+        copy(repository, &templates.of(repository).states[moves], &root.join(name(index)))?;
     }
     Ok(())
 }

@@ -34,7 +34,7 @@ impl<'a> Script<'a> {
             Job::Listing if is_protocol_2 => Self::UploadPack(vec![list_refs(job)]),
             Job::Listing => Self::UploadPack(Vec::new()),
             Job::Push => {
-                let (old, new) = ("0".repeat(commit.len()), &template.before.commits[0]);
+                let (old, new) = ("0".repeat(commit.len()), &template.states[0].commits[0]);
                 let update =
                     packet(&format!("{old} {new} refs/heads/main\0 report-status side-band-64k quiet"));
                 Self::ReceivePack { commands: update + FLUSH, pack: &template.pack }

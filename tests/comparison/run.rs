@@ -1,13 +1,13 @@
 //! One run of a draw on one server: the warm-up, and then the flood with the bystander beside it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::thread;
 use std::time::Duration;
 
 use anyhow::Result;
 
 use super::client::Client;
-use super::draw::{Draw, Role};
+use super::draw::Draw;
 use super::packs::Packs;
 use super::reply::{End, Reply};
 use super::repositories;
@@ -49,9 +49,11 @@ pub fn run(
     repositories::lay_out(draw, templates, &server.repositories())?;
     let play = |clock: &Clock| {
         let clients = Clients { draw, templates, server, packs, clock };
-        let mut replies = clients.play(&[Role::WarmUp])?;
-        repositories::move_on(draw, templates, &server.repositories())?;
-        replies.extend(clients.play(&[Role::Flood, Role::Bystander])?);
+        let mut replies = BTreeMap::new();
+        for moves in draw.requests.iter().map(|request| request.moves).collect::<BTreeSet<usize>>() {
+            repositories::move_on(draw, templates, &server.repositories(), moves)?;
+            replies.extend(clients.play(moves)?);
+        }
         Ok(replies.into_values().collect())
     };
     let (replies, usage) = watch(patience, |bytes| server.show_memory_in_use(bytes), play)?;
@@ -59,11 +61,11 @@ pub fn run(
 }
 
 impl Clients<'_> {
-    /// Makes the requests that have these `roles`. Returns their replies, by their numbers.
-    fn play(&self, roles: &[Role]) -> Result<BTreeMap<usize, Reply>> {
+    /// Makes the requests that come after so many `moves`. Returns their replies, by their numbers.
+    fn play(&self, moves: usize) -> Result<BTreeMap<usize, Reply>> {
         let mut clients: BTreeMap<usize, Vec<usize>> = BTreeMap::new();
         for (number, request) in self.draw.requests.iter().enumerate() {
-            if roles.contains(&request.role) {
+            if request.moves == moves {
                 clients.entry(request.client).or_default().push(number);
             }
         }

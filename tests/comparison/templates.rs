@@ -11,10 +11,12 @@ use anyhow::Result;
 use git_throttle::sys::fd::file_with;
 
 use super::author::Author;
-use super::draw::{Draw, Repository};
+use super::draw::{Draw, MOVES, Repository};
 use super::git;
 use super::shape::Shape;
 use super::watch::cpu_of_children;
+
+const FORCE_PUSHED_EVERY: usize = 5;
 
 /// A repository at one time, and what its clients know of it.
 pub struct State {
@@ -28,10 +30,9 @@ pub struct State {
 }
 
 pub struct Template {
-    pub before: State,
-    /// After new commits and force-pushes.
-    pub after: State,
-    /// What a client sends to push the main branch, as it was `before`, to an empty repository.
+    /// At first, and after each of [`MOVES`].
+    pub states: Vec<State>,
+    /// What a client sends to push the main branch, as it was at first, to an empty repository.
     pub pack: Vec<u8>,
     /// The CPU seconds that git needs to write the whole history to a new pack.
     pub seed_cpu: f64,
@@ -69,8 +70,10 @@ fn build(shape: Shape, folder: &Path) -> Result<[Template; 2]> {
     author.write_past(&mut past)?;
     let mut past = past.into_inner()?;
     past.rewind()?;
-    let mut news = Vec::new();
-    author.write_news(&mut news)?;
+    let mut news = vec![Vec::new(); MOVES];
+    for (number, news) in news.iter_mut().enumerate() {
+        author.write_news(news, number % FORCE_PUSHED_EVERY == 0)?;
+    }
 
     fs::create_dir_all(&untended)?;
     git::run(&untended, "init --quiet --bare --template= --initial-branch=main")?;
@@ -98,17 +101,21 @@ fn add_old_pulls(repository: &Path, count: usize) -> Result<()> {
 }
 
 impl Template {
-    fn new(before: PathBuf, news: &[u8], pack: Vec<u8>) -> Result<Self> {
-        let after = before.with_extension("after");
-        link_files(&before, &after)?;
-        git::run_with_input(&after, "fast-import --quiet --force", file_with(news)?)?;
-
+    fn new(first: PathBuf, news: &[Vec<u8>], pack: Vec<u8>) -> Result<Self> {
+        let mut states = vec![State::read(first.clone())?];
+        let mut after = first.clone();
+        for (number, news) in news.iter().enumerate() {
+            let before = std::mem::replace(&mut after, first.with_extension(number.to_string()));
+            link_files(&before, &after)?;
+            git::run_with_input(&after, "fast-import --quiet --force", file_with(news)?)?;
+            states.push(State::read(after.clone())?);
+        }
         let seed = tempfile::tempdir_in(&after)?;
         let cpu_before = cpu_of_children()?;
         let mut packer = git::command(&after, "pack-objects --quiet --all --delta-base-offset");
         git::output(packer.arg(seed.path().join("seed")))?;
         let seed_cpu = cpu_of_children()? - cpu_before;
-        Ok(Self { before: State::read(before)?, after: State::read(after)?, pack, seed_cpu })
+        Ok(Self { states, pack, seed_cpu })
     }
 }
 

@@ -9,15 +9,33 @@ use git_throttle::host::process::cpu_time;
 
 use crate::support::*;
 
+/// Makes a script spin until it has used `$cost` clock ticks.
+pub const SPEND: &str = "until read -r _ _ _ _ _ _ _ _ _ _ _ _ _ user system _ < /proc/$$/stat && [ $((user + system)) -ge $cost ]; do :; done";
+
 pub fn config(more: &str) -> String {
     format!(
-        "log = '$HOME/log'\n{}[pack_objects_cache]\nenabled = true\ndir = '$HOME/cache'\nmin_free = 0\n{more}",
-        fixed(2)
+        "log = '$HOME/log'\n[pack_objects_cache]\nenabled = true\ndir = '$HOME/cache'\nmin_free = 0\n{more}"
     )
 }
 
+/// Waits until every seed has been made and every sweep is over. Those are the processes of ours that have no input.
+pub fn settle(sandbox: &Sandbox) {
+    let is_a_chore = |pid: u32| {
+        let link = |name: &str| fs::read_link(format!("/proc/{pid}/{name}")).unwrap_or_default();
+        link("cwd").starts_with(sandbox.root())
+            && link("exe").ends_with("git-throttle")
+            && link("fd/0").ends_with("null")
+    };
+    until("the chores are done", || !git_throttle::host::process::all().into_iter().any(is_a_chore));
+    sandbox.await_count("hosting", "running", 0);
+}
+
+/// Each pack costs enough for the accounts to let it be stored.
 pub fn cached(more: &str) -> Sandbox {
-    Sandbox::new(&config(more)).with_big_repo().with_gate()
+    let sandbox = Sandbox::new(&config(more)).with_big_repo().with_gate();
+    sandbox.script("dear", &format!("cost=40; {SPEND}; exec $HOME/gate \"$@\""));
+    sandbox.sh("git config --global uploadpack.packObjectsHook $HOME/dear").ok();
+    sandbox
 }
 
 pub fn files(sandbox: &Sandbox, ending: &str) -> Vec<PathBuf> {
@@ -61,13 +79,14 @@ fn a_herd_builds_one_pack_and_a_small_fetch_does_not_wait_for_it() {
     sandbox.clone_to("late").ok();
     ["first", "c47", "late"].iter().for_each(|clone| is_whole(&sandbox, clone));
     let report = sandbox.json("cache");
-    assert_eq!((sandbox.packs_built(), &report["hits"], &report["entries"]), (2, &48.into(), &2.into()));
+    assert_eq!((sandbox.packs_built(), &report["hits"], &report["entries"]), (2, &48.into(), &1.into()));
     assert!(report["bytes_saved"].as_u64() > Some(48 * 3_000_000));
 }
 
 #[test]
 fn the_builder_returns_its_ticket_however_slowly_clients_read_and_readers_are_bounded() {
-    let sandbox = cached("max_readers = 1");
+    let sandbox = cached("");
+    sandbox.configure(&(fixed(2) + &config("max_readers = 1")));
     let mut readers = [0; 2].map(|_| sandbox.shim("git-upload-pack").arg("repo.git").start_piped());
     readers[0].send(sandbox.clone_request());
     until("the pack is stored", || files(&sandbox, "pack").len() == 1);
@@ -185,7 +204,7 @@ fn max_age_min_occurrences_and_max_size_hold() {
     let sandbox = cached("min_occurrences = 1\nmax_size = '4MB'");
     let clone = |options: &str| {
         sandbox.shimmed(&format!("rm -rf x; git clone -q {options} file://$HOME/repo.git x")).ok();
-        sandbox.await_count("hosting", "running", 0);
+        settle(&sandbox);
         (sandbox.packs_built(), files(&sandbox, "pack").len())
     };
     assert_eq!(["", "", ""].map(clone), [(1, 0), (2, 1), (2, 1)]);
@@ -207,7 +226,7 @@ fn one_repositorys_entries_can_be_cleared() {
 
 #[test]
 fn a_refused_builder_gets_its_clients_a_readable_refusal() {
-    let sandbox = Sandbox::new(&format!("hosting.timeout = '200ms'\n{}", config(""))).with_repo();
+    let sandbox = Sandbox::new(&format!("hosting.timeout = '200ms'\n{}{}", fixed(2), config(""))).with_repo();
     let _holders = [sandbox.hold("hosting"), sandbox.hold("hosting")];
     let mut clones = ["a", "b", "c"].map(|name| sandbox.clone_to(name).start());
     clones.iter_mut().for_each(|clone| clone.wait().was_refused());
@@ -215,8 +234,7 @@ fn a_refused_builder_gets_its_clients_a_readable_refusal() {
 
 #[test]
 fn one_clients_cap_holds_up_no_other_who_wants_the_same_pack() {
-    let capped =
-        config("").replace("[pack_objects_cache]", "hosting.per_client.max = 1\n[pack_objects_cache]");
+    let capped = format!("hosting.per_client.max = 1\n{}", config(""));
     let sandbox = Sandbox::new(&capped).with_big_repo();
     let mut holder = sandbox.job("hosting").env("REMOTE_USER", "alice").start();
     holder.await_in();
@@ -245,7 +263,7 @@ fn a_filter_that_names_a_ref_follows_that_ref() {
 #[test]
 fn clients_who_are_all_at_their_caps_still_share_one_pack() {
     let sandbox = cached("");
-    sandbox.configure(&config("").replace("limit = 2", "limit = 9\nhosting.per_client.max = 1"));
+    sandbox.configure(&format!("hosting.per_client.max = 1\n{}", config("")));
     let names = ["a", "b", "c", "d", "e"];
     let mut holders = names.map(|name| sandbox.job("hosting").env("REMOTE_USER", name).start());
     holders.iter().for_each(Process::await_in);
@@ -262,7 +280,7 @@ fn clients_who_are_all_at_their_caps_still_share_one_pack() {
 #[test]
 fn a_client_keeps_its_own_place_though_another_has_asked_for_the_same_pack() {
     let sandbox = cached("");
-    sandbox.configure(&config("").replace("limit = 2", "limit = 1"));
+    sandbox.configure(&(fixed(1) + &config("")));
     let mut holder = sandbox.hold("hosting");
     let backlog = [0; 3].map(|_| sandbox.enqueue(sandbox.job("hosting").env("REMOTE_USER", "flood")));
     let mut flood = sandbox.enqueue(sandbox.clone_to("flood").env("REMOTE_USER", "flood"));
@@ -289,7 +307,7 @@ fn the_tags_are_never_listed_for_a_key() {
         [":", ":", "git -C repo.git tag -am a deep/er/v1", "git -C repo.git tag -fam b deep/er/v1", ":"];
     assert_eq!(changes.map(fetch), [1, 1, 2, 3, 3]);
     assert_eq!(["git -C repo.git pack-refs --all", "git -C repo.git tag -d deep/er/v1"].map(fetch), [4, 5]);
-    lacks(&read(sandbox.path("trace")), "for-each-ref");
+    lacks(&read(sandbox.path("trace")), "show-ref");
 }
 
 #[test]
@@ -297,7 +315,7 @@ fn max_size_counts_blocks_and_a_miss_does_not_list_the_folder() {
     needs!("strace");
     let sandbox = Sandbox::new(&config("max_size = '1MiB'")).with_repo();
     sandbox.clone_to("first").ok();
-    sandbox.await_count("hosting", "running", 0);
+    settle(&sandbox);
     sandbox.configure(&config("max_size = '1MiB'\nseed_max_age = 'off'"));
     let folder = files(&sandbox, "pack")[0].with_file_name("");
     (0..1000).for_each(|number| write(folder.join(format!("{:016}-{number:040}.pack", 0)), "x"));
@@ -353,20 +371,4 @@ fn a_builder_needs_no_descriptor_for_each_follower() {
     sandbox.open_gate("g");
     herd.iter_mut().chain([&mut first]).for_each(|fetch| _ = fetch.wait().ok());
     assert_eq!(sandbox.packs_built(), 1);
-}
-
-#[test]
-fn packs_are_stored_at_first_sight_only_while_some_are_asked_for_again() {
-    let sandbox = Sandbox::new(&config("")).with_big_repo();
-    let fetch = |(old, new): (u32, u32)| {
-        let script = format!(
-            "git -C repo.git branch -f old main~{old}; git -C repo.git branch -f new main~{new}; rm -rf x
-            git clone -q --no-local --single-branch -b old repo.git x; shims/git -C x fetch -q file://$HOME/repo.git new"
-        );
-        sandbox.sh(&script).ok();
-        sandbox.await_count("hosting", "running", 0);
-        files(&sandbox, "pack").len()
-    };
-    assert_eq!([(3, 2), (2, 1), (1, 0), (3, 1), (1, 0), (1, 0), (3, 0)].map(fetch), [1, 2, 2, 2, 3, 3, 4]);
-    assert_eq!(sandbox.json("cache")["hits"], 1);
 }

@@ -27,39 +27,33 @@ fn halting(sandbox: &Sandbox, ending: &str) {
 fn followers_take_over_from_a_builder_that_is_killed_or_stopped() {
     for fault in [Signal::SIGKILL, Signal::SIGSTOP] {
         let sandbox = cached("");
-        let first = sandbox.gated_clone("first");
+        let mut first = sandbox.gated_clone("first");
         sandbox.await_gate("first");
-        let mut clones = [first, follower(&sandbox, "second"), follower(&sandbox, "third")];
+        let mut clones = [follower(&sandbox, "second"), follower(&sandbox, "third")];
         let victim = builder(&sandbox);
         signal(victim, fault);
         sandbox.open_gate("first");
         clones.iter_mut().for_each(|clone| _ = clone.wait().ok());
         is_whole(&sandbox, "third");
         assert_eq!(sandbox.packs_built(), 2);
-        assert!(!alive(victim));
+        // Its own client fares as it would if git's `pack-objects` had met the same.
+        if fault == Signal::SIGSTOP {
+            signal(victim, Signal::SIGCONT);
+        }
+        assert_eq!(first.wait().code == 0, fault == Signal::SIGSTOP);
     }
 }
 
 #[test]
-fn a_builder_killed_in_mid_pack_costs_a_rebuild_or_at_worst_a_clear_failure() {
-    for comes_out_the_same in [true, false] {
-        let sandbox = cached("");
-        halting(&sandbox, "");
-        let later = if comes_out_the_same { "" } else { "--no-reuse-object --compression=0" };
-        let mut clone = sandbox.clone_to("x").env("LATER", later).start();
-        descendant(clone.pid(), "index-pack");
-        sandbox.await_gate("half");
-        signal(builder(&sandbox), Signal::SIGKILL);
-        let result = clone.wait();
-        if comes_out_the_same {
-            result.ok();
-            is_whole(&sandbox, "x");
-        } else {
-            assert_ne!(result.code, 0);
-            has(&result.err, "lost the pack that it was sending");
-        }
-        assert!(files(&sandbox, "pack").is_empty());
-    }
+fn a_builder_killed_in_mid_pack_fails_its_client_and_stores_nothing() {
+    let sandbox = cached("");
+    halting(&sandbox, "");
+    let mut clone = sandbox.clone_to("x").start();
+    descendant(clone.pid(), "index-pack");
+    sandbox.await_gate("half");
+    signal(builder(&sandbox), Signal::SIGKILL);
+    assert_ne!(clone.wait().code, 0);
+    assert!(files(&sandbox, "pack").is_empty());
 }
 
 #[test]
@@ -174,7 +168,7 @@ fn a_follower_loses_nothing_when_a_rebuilt_pack_comes_out_differently() {
 #[test]
 fn a_pack_objects_that_hangs_keeps_only_its_own_client() {
     let sandbox = cached("");
-    sandbox.configure(&config("").replace("limit = 2", "limit = 1\nhosting.stall.after = '11s'"));
+    sandbox.configure(&format!("{}hosting.stall.after = '11s'\n{}", fixed(1), config("")));
     sandbox.script(
         "gate",
         "mkdir $HOME/once 2>/dev/null && { : > $HOME/hung.in; exec sleep 120; }; exec \"$@\"",
@@ -200,9 +194,7 @@ fn a_request_that_cannot_be_copied_is_still_served() {
 #[test]
 fn a_builder_that_spills_to_a_client_who_has_stopped_is_set_aside() {
     let sandbox = cached("");
-    sandbox.configure(
-        &config("max_size = '1MB'").replace("limit = 2", "limit = 1\nhosting.stall.after = '1500ms'"),
-    );
+    sandbox.configure(&format!("{}hosting.stall.after = '1500ms'\n{}", fixed(1), config("max_size = '1MB'")));
     let mut stopped = sandbox.shim("git-upload-pack").arg("repo.git").start_piped();
     stopped.send(sandbox.clone_request());
     sandbox.await_count("hosting", "stalled", 1);

@@ -46,7 +46,7 @@ fn packs_that_are_being_sent_stay_within_max_size() {
     // They make way for others, expire, or find no room.
     for (most, more) in [(4_000_000, ""), (4_000_000, "max_age = '1ms'"), (2_000_000, "")] {
         let settings = format!("max_size = {most}\nseed_max_age = 'off'\n{more}");
-        let sandbox = Sandbox::new(&config(&settings).replace("limit = 2", "limit = 8")).with_big_repo();
+        let sandbox = Sandbox::new(&config(&settings)).with_big_repo();
         sandbox.sh("for n in 1 2 3; do cp -r repo.git $n.git; done").ok();
         let clones = ["1.git", "2.git", "3.git"].map(|repo| stuck_clone(&sandbox, repo));
         let bytes = on_disk(&sandbox, &clones);

@@ -9,7 +9,7 @@ mod budgets;
 mod by_use;
 mod bystanders;
 mod cache;
-mod cache_direct;
+mod cache_accounts;
 mod cache_faults;
 mod cache_room;
 mod cancel;

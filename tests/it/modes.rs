@@ -6,7 +6,7 @@ use crate::support::*;
 #[test]
 fn observe_decides_and_records_but_delays_refuses_ends_and_caches_nothing() {
     let strict = "mode = 'observe'\nnice = 7\nhosting.queue.max = 1\nhosting.stall.kill_after = '100ms'\noperation.max_time = '1ms'\n";
-    let sandbox = Sandbox::new(&format!("{strict}{}", config(""))).with_big_repo();
+    let sandbox = Sandbox::new(&format!("{strict}{}{}", fixed(2), config(""))).with_big_repo();
     let mut holders = [0; 3].map(|_| sandbox.hold("hosting"));
     assert_eq!(sandbox.logged("decision").pop().unwrap()["would"], "wait: limit");
     let status = sandbox.throttle(&["status"]).ok();

@@ -2,28 +2,28 @@
 
 use std::fs;
 
-use crate::cache::{config, files};
+use crate::cache::{SPEND, config, files, settle};
 use crate::support::*;
 
-/// Stands in for git below `upload-pack`. It makes all packs but remainders heavy. It notes each pack, how many objects
-/// each remainder has, and how many wants each listing starts from.
+/// Stands in for git below `upload-pack`. It notes each pack and each seed, and makes each cost so many clock ticks. It
+/// also notes how many wants each listing starts from.
 const GIT: &str = r#"case "$*" in
-        *pack-objects*--revs*--stdout*) kind=scratch ;;
-        *pack-objects*--stdout*) kind=remainder ;;
-        *pack-objects*) kind=seed ;;
+        *pack-objects*--revs*--stdout*) kind=scratch; cost=${COST:-25} ;;
+        *pack-objects*--stdout*) kind=remainder; cost=${REMAINDER_COST:-0} ;;
+        *pack-objects*) kind=renewal; cost=0 ;;
+        *index-pack* | *--use-bitmap-index*) kind=seed; cost=${SEED_COST:-0} ;;
         *rev-list*--objects-edge*) grep -vc '\^' /dev/stdin >> $HOME/listed; exec REAL "$@" ;;
         *) exec REAL "$@" ;;
     esac
     echo $kind >> $HOME/built
-    [ $kind != remainder ] || { COST=${REMAINDER_COST:-0}; grep -vc '^-' /dev/stdin >> $HOME/compressed; }
-    until read -r _ _ _ _ _ _ _ _ _ _ _ _ _ user system _ < /proc/$$/stat && [ $((user + system)) -ge ${COST:-11} ]; do :; done
+    SPEND
     eval "${DURING:-}"
     exec REAL "$@""#;
 
 /// `work` and `repo.git`, with 80 files and then 24 commits that each change one. `serve` is the throttled server.
 pub fn site(git: std::path::PathBuf, hash: &str, more: &str) -> Sandbox {
     let sandbox = Sandbox::with_git(&config(more), git.clone());
-    sandbox.script("exec/git", &GIT.replace("REAL", git.to_str().unwrap()));
+    sandbox.script("exec/git", &GIT.replace("SPEND", SPEND).replace("REAL", git.to_str().unwrap()));
     sandbox.script("serve", "GIT_EXEC_PATH=$HOME/exec exec $HOME/shims/git-upload-pack \"$@\"");
     sandbox.script("text", "awk \"BEGIN { srand($1); for (i = 0; i < 400; i++) print int(rand() * 1e9) }\"");
     let script = format!(
@@ -66,10 +66,6 @@ pub fn commit(sandbox: &Sandbox, back: usize) -> String {
     sandbox.sh(&format!("git -C work rev-parse main~{back}")).ok().trim().to_owned()
 }
 
-pub fn settle(sandbox: &Sandbox) {
-    sandbox.await_count("hosting", "running", 0);
-}
-
 /// Runs a job through the cache, and compares what it gets with what plain git sends.
 #[track_caller]
 pub fn compare(sandbox: &Sandbox, prefix: &str, commands: &str) {
@@ -88,29 +84,18 @@ pub fn built(sandbox: &Sandbox, kind: &str) -> usize {
     read(sandbox.path("built")).lines().filter(|&line| line == kind).count()
 }
 
-/// The heavy builds: for a seed, or for a client alone.
 pub fn heavy(sandbox: &Sandbox) -> usize {
-    built(sandbox, "seed") + built(sandbox, "scratch")
+    built(sandbox, "scratch")
 }
 
 pub fn push(sandbox: &Sandbox, change: &str, branch: &str) {
     sandbox.sh(&format!("cd work; {change}; git add .; git commit -qm next; git push -qf ../repo.git HEAD:refs/heads/{branch}")).ok();
 }
 
-fn on_disk(sandbox: &Sandbox) -> u64 {
-    sandbox
-        .sh("find cache -name '*.pack' -printf '%s\\n'")
-        .ok()
-        .lines()
-        .map(|size| size.parse::<u64>().unwrap())
-        .sum()
-}
-
 #[test]
 fn a_cold_herd_of_different_commits_builds_one_pack_from_scratch_and_writes_nothing_to_the_repository() {
     for (git, hash) in gits().into_iter().zip(["sha256", "sha1"].into_iter().cycle()) {
         let sandbox = site(git, hash, "");
-        sandbox.configure(&config("").replace("limit = 2", "limit = 8"));
         let state = || sandbox.sh("find repo.git -printf '%p %T@ %s\\n'").ok();
         let before = state();
         let start = |back: usize| {
@@ -179,51 +164,10 @@ fn a_push_to_another_branch_or_a_new_tag_does_not_throw_the_work_away() {
 }
 
 #[test]
-fn where_nothing_repeats_next_to_nothing_is_stored() {
-    let newest_first: Vec<usize> = (0..24).collect();
-    let oldest_first: Vec<usize> = (0..24).rev().collect();
-    // The last is too cheap for a seed.
-    for (order, cost) in [(&oldest_first, "11"), (&newest_first, "11"), (&oldest_first, "0")] {
-        let sandbox = usual("");
-        let sizes = order.iter().map(|&back| {
-            let listing = sandbox.sh(&job("x", &fetch("", &commit(&sandbox, back)))).env("COST", cost).ok();
-            listing.lines().last().unwrap().parse::<u64>().unwrap()
-        });
-        let sent: u64 = sizes.sum();
-        settle(&sandbox);
-        assert!(on_disk(&sandbox) < sent / 6, "{} of {sent}", on_disk(&sandbox));
-    }
-}
-
-#[test]
-fn a_crawler_that_clones_each_repository_once_leaves_two_seeds() {
-    let sandbox = usual("");
-    for number in 0..6 {
-        let script =
-            format!("cp -r repo.git r{number}.git; REPO=r{number}.git; {}", job("x", &fetch("", "main")));
-        sandbox.sh(&script).ok();
-    }
-    settle(&sandbox);
-    assert_eq!((files(&sandbox, "seed").len(), heavy(&sandbox)), (2, 6));
-    compare(&sandbox, "REPO=r5.git", &fetch("", "main"));
-    assert_eq!(files(&sandbox, "seed").len(), 3);
-}
-
-#[test]
-fn seeds_that_keep_failing_to_help_are_tried_ever_more_seldom() {
-    let sandbox = usual("");
-    for round in 0..12 {
-        push(&sandbox, &format!("for file in d*/*; do echo {round} >> $file; done"), "main");
-        sandbox.sh(&job("x", &fetch("--depth 1", "main"))).ok();
-        settle(&sandbox);
-    }
-    assert_eq!([built(&sandbox, "seed"), built(&sandbox, "scratch")], [6, 6]);
-}
-
-#[test]
 fn forks_share_a_seed_and_none_of_their_own_objects() {
-    for (options, builds) in [("--depth 1", 1), ("", 2)] {
+    for options in ["--depth 1", ""] {
         let sandbox = usual("");
+        compare(&sandbox, "", &fetch(options, "main"));
         for number in 0..6 {
             let script = format!(
                 "git clone -q --bare --shared repo.git fork{number}.git; cd work; git checkout -q --detach main
@@ -232,7 +176,7 @@ fn forks_share_a_seed_and_none_of_their_own_objects() {
             sandbox.sh(&script).ok();
             compare(&sandbox, &format!("REPO=fork{number}.git"), &fetch(options, "main"));
         }
-        assert_eq!(heavy(&sandbox), builds);
+        assert_eq!(heavy(&sandbox), 1);
 
         // A fork may have another's commit and trees, left behind by a push, and not its file.
         let plant = "git -C fork0.git rev-parse main main^{tree} main:d0 | git -C fork0.git pack-objects --stdout | git -C fork1.git unpack-objects";
@@ -254,7 +198,9 @@ fn forks_share_a_seed_and_none_of_their_own_objects() {
 #[test]
 fn branches_that_differ_each_get_a_seed() {
     let sandbox = usual("");
-    compare(&sandbox, "", &fetch("--depth 1", "main"));
+    for back in [1, 0] {
+        compare(&sandbox, "", &fetch("--depth 1", &commit(&sandbox, back)));
+    }
     for branch in ["a", "b", "c", "d"] {
         push(&sandbox, &format!("for file in d*/*; do echo {branch} >> $file; done"), branch);
         // The second time, a seed has been used again.
@@ -270,22 +216,20 @@ fn branches_that_differ_each_get_a_seed() {
 }
 
 #[test]
-fn a_seed_is_renewed_once_its_remainders_have_cost_as_much_as_it_did() {
-    for (git, options) in gits().into_iter().zip(["--depth 1", "", "--filter=blob:none"].into_iter().cycle())
-    {
+fn a_seed_is_replaced_once_a_join_costs_more_than_the_mean_of_its_packs() {
+    let successors = [("--depth 1", [1, 1]), ("", [2, 0]), ("--filter=blob:none", [2, 0])];
+    for (git, (options, builds)) in Vec::from_iter(gits()).into_iter().cycle().zip(successors) {
         let sandbox = site(git, "sha1", "");
         pack_pushes(&sandbox);
         sandbox.configure(&config("").replace("/cache'", "/odd:\"cache'"));
-        compare(&sandbox, "export COST=50", &fetch(options, "main"));
-        let made = |remainder_cost: u32| {
-            push(&sandbox, "echo more >> d0/f4", "main");
-            // As when requests for other branches keep pushing the last remainder out.
-            let prefix = format!("rm -f ./*cache/*/*.seed/remainder; export REMAINDER_COST={remainder_cost}");
-            compare(&sandbox, &prefix, &fetch(options, "main"));
-            sandbox.json("cache")["seeds_made"].take()
+        compare(&sandbox, "export COST=80", &fetch(options, "main"));
+        let builds_after = |remainder_cost: u32| {
+            sandbox.sh("cd work; git commit -q --allow-empty -m next; git push -q ../repo.git main").ok();
+            compare(&sandbox, &format!("export REMAINDER_COST={remainder_cost}"), &fetch(options, "main"));
+            ["scratch", "renewal"].map(|kind| built(&sandbox, kind))
         };
-        assert_eq!([20, 70, 0].map(made), [1, 2, 2]);
-        assert_eq!((built(&sandbox, "scratch"), sandbox.logged("fault").len()), (0, 0));
+        assert_eq!([0, 0, 70, 0].map(builds_after), [[1, 0], [1, 0], [1, 0], builds], "{options}");
+        assert_eq!(sandbox.logged("fault").len(), 0);
     }
 }
 
@@ -295,7 +239,7 @@ fn new_files_that_are_alike_are_still_sent_as_deltas() {
     compare(&sandbox, "", &fetch("--depth 1", "main"));
     push(&sandbox, "head -c 500000 /dev/urandom > a; echo | cat a - > b", "main");
     compare(&sandbox, "", &fetch("--depth 1", "main"));
-    assert_eq!(built(&sandbox, "scratch"), 0);
+    assert_eq!(built(&sandbox, "scratch"), 1);
 }
 
 #[test]
@@ -306,16 +250,12 @@ fn no_remainder_is_begun_when_large_deltas_have_lost_their_bases() {
     compare(&sandbox, "", &fetch("--depth 1", "main"));
     push(&sandbox, "rm base", "main");
     compare(&sandbox, "", &fetch("--depth 1", "main"));
-    assert_eq!(["seed", "remainder", "scratch"].map(|kind| built(&sandbox, kind)), [2, 0, 0]);
+    assert_eq!(["renewal", "remainder", "scratch"].map(|kind| built(&sandbox, kind)), [1, 0, 1]);
 }
 
 #[test]
-fn no_seed_is_left_by_a_small_pack_or_under_an_operators_hook() {
+fn no_seed_is_left_when_they_are_off_or_under_an_operators_hook() {
     let sandbox = usual("");
-    sandbox.sh("git -C repo.git repack -qad").ok();
-    compare(&sandbox, "export COST=0", &fetch("--depth 1", "main"));
-    compare(&sandbox, "export COST=0", &fetch("--depth 1", &commit(&sandbox, 1)));
-    assert_eq!(built(&sandbox, "seed"), 1);
     sandbox.configure(&config("seed_max_age = 'off'"));
     compare(&sandbox, "", &fetch("", "main"));
     sandbox.configure(&config(""));
@@ -327,9 +267,9 @@ fn no_seed_is_left_by_a_small_pack_or_under_an_operators_hook() {
 fn a_damaged_half_written_or_vanishing_seed_costs_only_time() {
     let damages = [
         "echo rot | dd of=$(echo $S/pack/*.pack) bs=1 seek=90000 conv=notrunc",
-        "echo rot | dd of=$(echo $S/pack/*.idx) bs=1 seek=1100 conv=notrunc",
+        "echo rot | dd of=$(echo $S/pack/*.idx $S/pack/ids | xargs ls 2>/dev/null) bs=1 seek=1100 conv=notrunc",
         "truncate -s 500 $S/pack/*.pack",
-        "truncate -s 9 $S/manifest.json",
+        "truncate -s 9 $S/manifest",
         "rm -r $S",
     ];
     for options in ["--depth 1", ""] {
@@ -401,7 +341,7 @@ fn nobody_waits_for_the_seed_of_a_build_that_sleeps_or_of_another_tree() {
         for (wait, other) in [("sleep 0.2", commit(&sandbox, 1)), (":", "site".into())] {
             sandbox.sh("rm -rf cache").ok();
             let during = format!(
-                "[ $kind != seed ] || {{ : > $HOME/slow.in; while [ -e $HOME/slow.in ]; do {wait}; done; }}"
+                "[ $kind != scratch ] || {{ : > $HOME/slow.in; while [ -e $HOME/slow.in ]; do {wait}; done; }}"
             );
             let mut slow = sandbox.sh(&job("slow", &fetch(options, "main"))).env("DURING", during).start();
             sandbox.await_gate("slow");

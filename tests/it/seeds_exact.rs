@@ -1,9 +1,9 @@
 //! A pack from a seed has exactly the objects that plain git sends, each once, for any client.
 
-use crate::seeds::{built, commit, compare, fetch, job, site, usual};
+use crate::seeds::{built, commit, compare, fetch, job, push, site, usual};
 use crate::support::*;
 
-const CHANGES: [&str; 16] = [
+const CHANGES: [&str; 19] = [
     "echo $N >> d$((N % 4))/f$((N % 4 + 8)); git commit -qam edit; git push -qf ../repo.git main",
     "echo secret $N > secret; git add secret; git commit -qm secret; git push -qf ../repo.git main",
     "git checkout -q HEAD~9 -- d0; git commit -q --allow-empty -m revert; git push -qf ../repo.git main",
@@ -16,7 +16,10 @@ const CHANGES: [&str; 16] = [
     "git -C ../repo.git tag -fam $N v$((N % 2)) main~$((N % 3))",
     "cd ../repo.git; git tag -fam inner inner main~1; git -c advice.nestedTag=false tag -fam outer outer inner; git tag -d inner",
     "git -C ../repo.git tag -fam file file main:d1/f9; git -C ../repo.git tag -fam tree tree main~1:d2",
-    "git -C ../repo.git tag -d v0 v1 file || true",
+    "git -C ../repo.git tag -fam in inside main:d2/f10; git -C ../repo.git tag -fam tree tree main:d2; git -C ../repo.git repack -qadb",
+    "mkdir -p d3; git mv d3 moved$N; for file in moved$N/*; do echo $N >> $file; done; mkdir d3; cp moved$N/f11 d3; git add .; git commit -qm moved; git push -qf ../repo.git main",
+    "git -C ../repo.git repack -qadfb",
+    "git -C ../repo.git tag -d v0 v1 file tree inside || true",
     "git -C ../repo.git update-ref refs/hidden/h main; git -C ../repo.git config transfer.hideRefs refs/hidden; git reset -q --hard HEAD~1; git push -qf ../repo.git main",
     "git -C ../repo.git replace -f main main~2",
     "cd ..; mv repo.git parent$N.git; git clone -q --mirror --shared parent$N.git repo.git",
@@ -52,6 +55,9 @@ fn over_random_histories_a_fetch_holds_exactly_what_plain_git_sends() {
         (first_seed..).zip(gits_and_the_newest().into_iter().zip(["sha1", "sha256"].into_iter().cycle()))
     {
         let (sandbox, mut random) = (site(git, hash, ""), fastrand::Rng::with_seed(seed));
+        if *sandbox.real_git == *NEWEST_GIT {
+            sandbox.sh("git config --global init.defaultRefFormat reftable; rm -r repo.git; git clone -q --bare work repo.git; [ -d repo.git/reftable ]").ok();
+        }
         let mut order = CHANGES;
         random.shuffle(&mut order);
         // A few jobs keep coming back, so that they find their seeds.
@@ -91,7 +97,7 @@ fn a_file_that_a_revert_brings_back_is_sent_once_and_tags_of_old_commits_are_sen
             sandbox.sh(&format!("N=2; cd work; {change}")).ok();
             compare(&sandbox, "", &fetch("", "main"));
         }
-        assert_eq!([built(&sandbox, "seed"), built(&sandbox, "scratch")], [2, 0]);
+        assert_eq!([built(&sandbox, "seed"), built(&sandbox, "scratch")], [2, 2]);
     }
 }
 
@@ -126,4 +132,49 @@ fn jgit_libgit2_and_dulwich_take_a_joined_pack() {
     sandbox.sh(&job("x", &fetch("--depth 2", "main"))).ok();
     let index = format!("git init -q y; cd y; cat ../x/.git/objects/pack/*.pack | {JGIT} index-pack");
     sandbox.sh(&format!("{index}; git cat-file -e $(git -C ../work rev-parse main:d0/f4)")).ok();
+}
+
+#[test]
+fn nothing_of_an_earlier_join_reaches_a_client_that_does_not_want_it() {
+    for options in ["--depth 1", "--depth 5", ""] {
+        let sandbox = usual("");
+        let check = || compare(&sandbox, "", &fetch(options, "main"));
+        check();
+        push(&sandbox, "echo first >> d0/f4", "main");
+        sandbox.sh("git -C repo.git tag -am secret secret main").ok();
+        check();
+        push(&sandbox, "echo second >> d0/f4", "main");
+        check();
+        sandbox.sh("git -C repo.git tag -d secret").ok();
+        push(&sandbox, "git checkout -q HEAD~1 -- d0; echo secret > secret", "main");
+        check();
+        push(&sandbox, "git reset -q --hard HEAD~1; echo third >> d0/f4", "main");
+        check();
+        assert_eq!(
+            (&sandbox.json("cache")["seeded"], sandbox.logged("fault").len()),
+            (&4.into(), 0),
+            "{options}"
+        );
+    }
+}
+
+#[test]
+fn a_tagged_file_in_a_tagged_tree_passes_a_filter_as_it_does_with_bitmaps() {
+    let sandbox = usual("");
+    sandbox
+        .sh("cd repo.git; git tag -am tree a main:d1; git tag -am file b main:d1/f9; git repack -qadb")
+        .ok();
+    for _ in 0..2 {
+        compare(&sandbox, "", &fetch("--tags --filter=blob:none", "main"));
+        push(&sandbox, "echo more >> d0/f4", "main");
+    }
+}
+
+#[test]
+fn a_folder_that_was_moved_and_edited_is_not_sent_twice() {
+    let sandbox = usual("");
+    push(&sandbox, "mkdir new; git mv d? new; for file in new/*/*; do echo edit >> $file; done", "main");
+    sandbox.sh("git -C repo.git repack -qadf").ok();
+    compare(&sandbox, "", &fetch("", &commit(&sandbox, 1)));
+    compare(&sandbox, "", &fetch("", "main"));
 }

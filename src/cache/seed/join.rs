@@ -9,14 +9,15 @@ use sha2::digest::DynDigest;
 
 use super::folder::{Index, Seed};
 use super::listing::Listing;
-use super::remainder::Remainder;
+use super::wanted::git;
 use crate::cache::frames::{MOST_DATA, Pointer};
 use crate::cache::job::Job;
 use crate::cache::part::Part;
 use crate::git::pack_file::{self, Base, HEADER_BYTES, Hash, Head};
+use crate::git::trailer::Tail;
 use crate::sys::fd;
 
-/// If a remainder cannot have deltas against the seed, only its size bounds how much larger than git's own the pack is.
+/// Git might have found deltas for all of a remainder, so only its size bounds how much larger than git's own the pack is.
 const MOST_REMAINDER: f64 = 0.09;
 /// A shorter run of the seed costs less to write into the entry than to point to.
 const LEAST_POINTED_TO: usize = 8 << 10;
@@ -144,18 +145,17 @@ impl Copied {
 pub struct Join {
     pub seed: Seed,
     copied: Copied,
-    pub remainder: Remainder,
+    remainder: Listing,
     /// How many objects the whole pack has.
     objects: usize,
 }
 
 impl Join {
     /// For a request that wants all of `seed`, and the `rest`.
-    pub fn with_all_of(seed: Seed, hash: Hash, rest: &Listing) -> Option<Self> {
+    pub fn with_all_of(seed: Seed, hash: Hash, remainder: Listing) -> Option<Self> {
         let mut copied = Copied::nothing(&seed, hash)?;
         copied.add(HEADER_BYTES..copied.end());
-        let objects = seed.manifest.objects as usize + rest.objects.len();
-        let remainder = Remainder::plan(&seed, hash, rest);
+        let objects = seed.manifest.objects as usize + remainder.objects.len();
         Some(Self { seed, copied, remainder, objects })
     }
 
@@ -176,35 +176,64 @@ impl Join {
             seed.discard();
             return None;
         };
-        let mut rest = Listing::default();
+        let mut remainder = Listing::default();
         for (object, position) in wanted.objects.iter().zip(positions) {
             if position.is_none_or(|position| new_offsets[position].is_none()) {
-                rest.objects.push(object.clone());
+                remainder.objects.push(object.clone());
             }
         }
-        let remainder = Remainder::plan(&seed, hash, &rest);
         Some(Self { seed, copied, remainder, objects: wanted.objects.len() })
     }
 
-    /// Writes the whole entry into the empty `part`. Returns false if the pack would be too large.
-    pub fn write(&mut self, job: &mut Job, part: &mut Part) -> Result<bool> {
+    /// Writes all frames into the empty `part`, and returns the pack's size. `None` if the pack would be too large.
+    pub fn write(&self, job: &mut Job, part: &mut Part) -> Result<Option<u64>> {
         let (name, checksum) = self.seed.file(".pack")?;
         part.add_pointer(&Pointer::Seed { folder: self.seed.name.clone(), pack: name.into() }, &[])?;
         let mut writer = Writer { part, hasher: self.copied.hash.hasher(), pending: Vec::new() };
         writer.data(&pack_file::header(self.objects.try_into().context("the pack has too many objects")?))?;
-        let most_bytes = if self.remainder.is_thin() {
-            u64::MAX
-        } else {
-            (self.copied.bytes as f64 * MOST_REMAINDER) as u64
-        };
-        if self.copied.orphaned_bytes as u64 > most_bytes
-            || !self.remainder.build(job, most_bytes, |bytes| writer.data(bytes))?
-        {
-            return Ok(false);
+        let most_bytes = (self.copied.bytes as f64 * MOST_REMAINDER) as usize;
+        if self.copied.orphaned_bytes > most_bytes {
+            return Ok(None);
         }
+        let Some(bytes) = self.write_remainder(job, &mut writer, most_bytes)? else { return Ok(None) };
         self.copied.write(checksum, &mut writer)?;
         writer.finish()?;
-        Ok(true)
+        Ok(Some((self.copied.bytes + bytes) as u64))
+    }
+
+    /// Returns its size. Git is ended once that passes `most_bytes`.
+    fn write_remainder(
+        &self,
+        job: &mut Job,
+        writer: &mut Writer,
+        most_bytes: usize,
+    ) -> Result<Option<usize>> {
+        if self.remainder.objects.is_empty() {
+            return Ok(Some(0));
+        }
+        let mut command = git(&["pack-objects", "--quiet", "--stdout", "--delta-base-offset"]);
+        if self.remainder.edges.is_none() {
+            // Among a few unrelated files, the search for deltas costs much and finds little.
+            command.arg("--window=0");
+        }
+        let (mut header, mut tail, mut bytes) = (Vec::<u8>::new(), Tail::new(self.copied.hash), 0);
+        let read = job.read(command, &self.remainder.as_input(), |_, output| {
+            let passed = tail.pass(output);
+            let (start, objects) = passed.split_at(passed.len().min(HEADER_BYTES - header.len()));
+            header.extend(start);
+            bytes += objects.len();
+            ensure!(bytes <= most_bytes, "the remainder is too large");
+            writer.data(objects)
+        });
+        if bytes > most_bytes {
+            return Ok(None);
+        }
+        read?;
+        ensure!(
+            pack_file::count(&header) == Some(self.remainder.objects.len() as u64),
+            "git has packed other objects"
+        );
+        Ok(Some(bytes))
     }
 }
 

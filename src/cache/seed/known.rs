@@ -6,7 +6,6 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
 use super::folder::{Index, Seed};
-use super::listing::Listing;
 use super::wanted::Wanted;
 use crate::cache::job::Job;
 use crate::git::pack_file::Id;
@@ -27,26 +26,18 @@ impl Known {
         postcard::from_bytes(&seed.read(FILE).ok()?).ok()
     }
 
-    /// For a new seed with the objects in `listing`. It also gives their paths back to those that were known before.
-    pub fn learn(
-        job: &mut Job,
-        wanted: &Wanted,
-        maker: String,
-        listing: &mut Listing,
-    ) -> Result<Option<Self>> {
-        if listing.objects.len() == wanted.wants.len() && wanted.has_only_files(job)? {
+    /// For a new seed with these objects.
+    pub fn learn(job: &mut Job, wanted: &Wanted, maker: String, objects: &[Id]) -> Result<Option<Self>> {
+        if objects.len() == wanted.wants.len() && wanted.has_only_files(job)? {
             return Ok(Some(Self::Files));
         }
         let tags = if wanted.filter.is_none() { wanted.wanted_tags(job)? } else { Vec::new() };
         if tags.is_empty() {
             return Ok(None);
         }
-        let tagged = wanted.list(job, &tags, &[])?;
-        let ids = tagged.ids();
-        listing.objects.retain(|object| !ids.contains(&object.id));
-        let others = listing.objects.iter().map(|object| object.id).collect();
-        listing.objects.extend(tagged.objects);
-        let cuts = wanted.shallows.iter().flatten().filter(|cut| ids.contains(cut)).copied().collect();
+        let tagged = wanted.list(job, &tags, &[])?.ids();
+        let others = objects.iter().filter(|id| !tagged.contains(id)).copied().collect();
+        let cuts = wanted.shallows.iter().flatten().filter(|cut| tagged.contains(cut)).copied().collect();
         Ok(Some(Self::Tags { maker, tags, cuts, others }))
     }
 

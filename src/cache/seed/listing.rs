@@ -33,6 +33,10 @@ pub struct Listing {
 }
 
 impl Listing {
+    pub fn of(ids: impl IntoIterator<Item = Id>) -> Self {
+        Self { objects: ids.into_iter().map(Object::from).collect(), ..Self::default() }
+    }
+
     /// Reads what `rev-list --objects-edge --parents` prints.
     pub fn parse(text: &[u8]) -> Result<Self> {
         let parse_id = |text: &[u8]| Id::parse(text).context("git has listed something that is no object");
@@ -76,19 +80,12 @@ impl Listing {
 
     /// Adds the objects of `other` that this listing lacks.
     pub fn merge(&mut self, other: Self) {
-        let listed = self.ids();
-        self.objects.extend(other.objects.into_iter().filter(|object| !listed.contains(&object.id)));
-    }
-
-    /// What is left once the objects in `packed` are in the pack. Its edges are the parents of the commits that are left,
-    /// since a file makes the smallest delta against its last version.
-    pub fn without(&self, packed: &HashSet<Id>) -> Self {
-        let objects = self.objects.iter().filter(|object| !packed.contains(&object.id)).cloned().collect();
-        let edges = self.edges.as_ref().map(|edges| {
-            let mut candidates: HashSet<&Id> = packed.iter().chain(edges).collect();
-            let parents = self.parents.iter().filter(|(commit, _)| !packed.contains(commit));
-            parents.map(|&(_, parent)| parent).filter(|parent| candidates.remove(parent)).collect()
-        });
-        Self { objects, parents: Vec::new(), edges }
+        if self.objects.is_empty() {
+            self.objects = other.objects;
+            return;
+        }
+        let mut new = other.ids();
+        self.objects.iter().for_each(|object| _ = new.remove(&object.id));
+        self.objects.extend(other.objects.into_iter().filter(|object| new.contains(&object.id)));
     }
 }

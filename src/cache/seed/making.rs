@@ -1,156 +1,158 @@
-//! Having git write a seed. Git writes the index as it goes, and checks each object that it copies. So no seed carries
-//! a repository's damage past the repair.
+//! Making a seed of a pack that git has just sent, or of an earlier seed and what is new.
 
-use std::collections::BTreeMap;
-use std::env;
-use std::ffi::{OsStr, OsString};
-use std::fs::{self, File, Permissions};
-use std::os::unix::ffi::{OsStrExt, OsStringExt};
-use std::os::unix::fs::{MetadataExt, PermissionsExt};
-use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::fs::File;
+use std::io::Write;
+use std::time::SystemTime;
 
 use anyhow::{Context, Result};
-use fs2::FileExt;
 
-use super::folder::{BuildCost, MANIFEST, MISSED, Manifest, Reach, Seed, VERSION};
-use super::wanted::git;
-use crate::cache::in_use::retire;
+use super::draft::Draft;
+use super::folder::{IDS, Manifest, Reach, Seed, made_at};
+use super::known::{self, Known};
+use super::listing::Listing;
+use super::slots::Seeds;
+use super::wanted::{Peeled, Wanted};
+use crate::cache::contents::note_paths_of_seeds;
+use crate::cache::entry::Entry;
+use crate::cache::flight::Lead;
 use crate::cache::job::Job;
-use crate::cache::key::Key;
-use crate::cache::part;
-use crate::cache::store::Store;
-use crate::cache::total;
-use crate::git::pack_file::{Hash, Index};
-use crate::git::repository::{self, ALTERNATES, OBJECT_DIRECTORY};
-use crate::sys::fd;
-use crate::sys::process::{limit_file_size, with_file_size_limit};
+use crate::cache::key::Recipe;
+use crate::git::pack_file::{self, HEADER_BYTES, Id};
+use crate::git::pack_stamp::PackStamp;
+use crate::sys::folder::{BLOCK, is_unlinked};
+use crate::sys::process::family_cpu;
 
-/// Room is kept this far ahead of what git has written. That is more than git can write between two measurements.
-const AHEAD: u64 = 64 << 20;
-/// A file with no data, as long as the room that is kept ahead, so that whoever lists the cache counts that room.
-const ROOM: &str = "room";
+const PACK: &str = "sent.pack";
+/// The most that an object takes in an index.
+const INDEXED_BYTES: u64 = 48;
+/// The room that is kept ahead of git, for what it writes between two measurements.
+const LEAST_AHEAD: u64 = 8 << 20;
+const MOST_AHEAD: u64 = 64 << 20;
 
-/// The folders in which git is to look for objects: `first`, and then the repository's own.
-fn alternates(first: Option<&Path>) -> OsString {
-    let quoted = |path: &Path| {
-        let mut escaped = Vec::new();
-        for &byte in path.as_os_str().as_bytes() {
-            if matches!(byte, b'"' | b'\\') {
-                escaped.push(b'\\');
-            }
-            escaped.push(byte);
+/// A pack that git has built from scratch. Similar requests wait for the `lead` to end.
+pub struct Sent<'a> {
+    pub lead: Lead<'a>,
+    pub entry: Entry<'a>,
+    pub salt: u32,
+    pub bytes: u64,
+}
+
+impl Seeds<'_> {
+    /// Returns whether there is a new seed.
+    pub fn make_of(&self, job: &mut Job, recipe: &Recipe, sent: &mut Sent) -> Result<bool> {
+        let (wanted, began) = (Wanted::of(recipe.order)?, family_cpu());
+        let is_shallow = wanted.shallows.is_some();
+        let peeled = if is_shallow && wanted.filter.is_none() {
+            Peeled::default()
+        } else {
+            Peeled::of(job, &wanted.wants)?
+        };
+        if wanted.is_in_doubt(&peeled) {
+            return Ok(false);
         }
-        OsString::from_vec([b"\"", &escaped[..], b"\""].concat())
-    };
-    let folders = first.map(quoted).into_iter().chain(["objects".into()]).chain(env::var_os(ALTERNATES));
-    folders.collect::<Vec<_>>().join(OsStr::new(":"))
-}
+        let mut draft = self.begin_draft(recipe)?;
+        let (mut file, mut header) = (draft.add_file(PACK, sent.bytes)?, Vec::new());
+        let footer = sent.entry.read(sent.salt, |bytes| {
+            header.extend(bytes.iter().take(HEADER_BYTES - header.len()));
+            file.write_all(bytes)
+        })?;
+        let objects = pack_file::count(&header).context("git has sent no pack")?;
+        let mut manifest = Manifest::new(objects, sent.bytes, footer.price);
+        if is_shallow || peeled.commits().is_empty() {
+            draft.index(job, PACK, objects * INDEXED_BYTES + BLOCK)?;
+            prepare_for_copying(job, &mut draft, recipe)?;
+        } else {
+            let Some(reach) = list_history(job, &mut draft, recipe, &peeled, (objects, footer.packs))? else {
+                return Ok(false);
+            };
+            manifest.history = Some(reach);
+            // Its successor is another such pack.
+            manifest.to_make = footer.price;
+        }
+        manifest.to_make += family_cpu() - began;
+        // Once `cache clear` has removed the pack, nothing of it may stay behind in a seed.
+        if is_unlinked(&sent.entry.own.file) {
+            return Ok(false);
+        }
+        draft.publish(&self.vacancy(), manifest, SystemTime::now())?;
+        Ok(true)
+    }
 
-/// A seed in the making. It is removed unless it is published.
-pub struct Draft<'a> {
-    store: &'a Store<'a>,
-    name: String,
-    path: PathBuf,
-    _lock: File,
-    /// What the draft has been measured to take on disk, with the room ahead.
-    reserved: u64,
-}
+    /// Has git pack the objects in `listing`, and copy from `parent` those that are compressed there already. The new seed
+    /// expires when the parent would, so that git's price is measured again.
+    pub(super) fn renew(
+        &self,
+        job: &mut Job,
+        recipe: &Recipe,
+        listing: &Listing,
+        parent: &Seed,
+    ) -> Result<Option<Seed>> {
+        let Some(priced_at) = made_at(parent.folder.path()).filter(|_| parent.is_intact()) else {
+            return Ok(None);
+        };
+        let (began, mut draft) = (family_cpu(), self.begin_draft(recipe)?);
+        let ahead =
+            (2 * parent.manifest.bytes).clamp(LEAST_AHEAD, MOST_AHEAD).min(self.store.settings.max_size / 2);
+        draft.fill(job, &listing.as_input(), parent, ahead)?;
+        prepare_for_copying(job, &mut draft, recipe)?;
+        let bytes = draft.open(".pack")?.metadata()?.len();
+        let mut manifest =
+            Manifest::new(listing.objects.len() as u64, bytes, parent.manifest.price_of(bytes));
+        manifest.to_make = family_cpu() - began;
+        let name = self.vacancy();
+        draft.publish(&name, manifest, priced_at)?;
+        Ok(Seed::open(&self.store.folder, name))
+    }
 
-impl<'a> Draft<'a> {
-    pub fn begin(store: &'a Store<'a>, key: &Key) -> Result<Self> {
-        let name = part::name_for(key);
-        let path = store.folder.make_folder(&name)?;
-        let lock = File::open(&path)?;
-        lock.lock_exclusive()?;
-        let ahead = AHEAD.min(store.settings.max_size / 2);
-        let draft = Self { store, name, path, _lock: lock, reserved: ahead };
-        fs::create_dir(draft.path.join("pack"))?;
-        store.bounds().reserve(ahead)?;
-        File::create(draft.path.join(ROOM))?.set_len(ahead)?;
+    fn begin_draft(&self, recipe: &Recipe) -> Result<Draft<'_>> {
+        let draft = Draft::begin(self.store, &self.key)?;
+        // Until there was a draft, a sweep could take these notes for unused, and `cache clear` needs them.
+        note_paths_of_seeds(self.store, &recipe.folder)?;
         Ok(draft)
     }
-
-    /// Git is given the draft as its object folder, so that not even a temporary file goes into the repository.
-    fn git(&self, arguments: &[&str]) -> Command {
-        let settings = ["core.fsync=none", "pack.packSizeLimit=0", "pack.writeReverseIndex=false"];
-        let mut git = git(&[&settings.map(|setting| ["-c", setting]).concat(), arguments].concat());
-        git.env(OBJECT_DIRECTORY, &self.path).env_remove(ALTERNATES);
-        git
-    }
-
-    fn run(&mut self, job: &mut Job, mut command: Command, input: &[u8]) -> Result<()> {
-        with_file_size_limit(&mut command, self.reserved);
-        job.read(command, input, |child, _| {
-            let bytes = self.store.folder.size_of_tree(&self.name);
-            self.store.bounds().reserve(bytes.saturating_sub(self.reserved))?;
-            self.reserved = self.reserved.max(bytes);
-            limit_file_size(child, self.reserved);
-            Ok(())
-        })
-    }
-
-    /// Runs `pack-objects` with more `options`. Git copies from `parent` the objects that are compressed there already.
-    pub fn fill(
-        &mut self,
-        job: &mut Job,
-        options: &[&str],
-        input: &[u8],
-        parent: Option<&Seed>,
-    ) -> Result<()> {
-        let mut command = self.git(&["pack-objects", "--quiet", "--delta-base-offset", "--index-version=2"]);
-        command.args(options).arg(self.path.join("pack/pack"));
-        command.env(ALTERNATES, alternates(parent.map(|parent| parent.folder.path())));
-        self.run(job, command, input)
-    }
-
-    /// Makes the seed fit to be a parent. Git looks in a multi-pack index first, but otherwise in the pack that it used
-    /// last.
-    pub fn add_multi_pack_index(&mut self, job: &mut Job) -> Result<()> {
-        self.run(job, self.git(&["multi-pack-index", "write"]), b"")
-    }
-
-    pub fn add_file(&self, name: &str, content: &[u8]) -> Result<()> {
-        Ok(fs::write(self.path.join("pack").join(name), content)?)
-    }
-
-    /// Gives the draft the `name` of a slot, in place of whatever is there.
-    pub fn publish(self, name: &str, hash: Hash, cost: BuildCost, reach: Option<Reach>) -> Result<()> {
-        let mode = self.path.metadata()?.mode() & 0o7777;
-        let mut checksums = BTreeMap::new();
-        let mut objects = None;
-        for file in fs::read_dir(self.path.join("pack"))? {
-            let path = file?.path();
-            let bytes = fd::map(&File::open(&path)?)?;
-            if path.extension() == Some(OsStr::new("idx")) {
-                objects = Some(Index::parse(&bytes[..], hash)?.count() as u64);
-            }
-            let name = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
-            checksums.insert(name, crc32fast::hash(&bytes));
-            fs::set_permissions(&path, Permissions::from_mode(mode & 0o660))?;
-        }
-        let objects = objects.context("git has written no index")?;
-        let manifest = Manifest {
-            version: VERSION,
-            checksums,
-            objects,
-            cost,
-            stored_as: repository::largest_pack(),
-            history: reach,
-        };
-        fs::remove_file(self.path.join(ROOM))?;
-        for (file, content) in [(MISSED, Vec::new()), (MANIFEST, serde_json::to_vec(&manifest)?)] {
-            fs::write(self.path.join(file), content)?;
-            fs::set_permissions(self.path.join(file), Permissions::from_mode(mode & 0o660))?;
-        }
-        fs::set_permissions(self.path.join("pack"), Permissions::from_mode(mode))?;
-        retire(&self.store.folder, name);
-        Ok(total::rename(&self.store.folder, &self.name, name)?)
-    }
 }
 
-impl Drop for Draft<'_> {
-    fn drop(&mut self) {
-        self.store.folder.remove_tree(&self.name);
+/// For a draft that has its index.
+fn prepare_for_copying(job: &mut Job, draft: &mut Draft, recipe: &Recipe) -> Result<()> {
+    let index = pack_file::Index::parse(crate::sys::fd::map(&draft.open(".idx")?)?, recipe.hash())?;
+    let ids: Vec<Id> = (0..index.count()).map(|position| index.id(position)).collect();
+    if let Some(known) = Known::learn(job, &Wanted::of(recipe.order)?, recipe.prefix(), &ids)? {
+        add(draft, known::FILE, &postcard::to_stdvec(&known)?)?;
     }
+    draft.add_multi_pack_index(job)
+}
+
+fn add(draft: &mut Draft, name: &str, content: &[u8]) -> Result<()> {
+    let mut file: File = draft.add_file(name, content.len() as u64)?;
+    Ok(file.write_all(content)?)
+}
+
+/// A history is only ever copied whole, so it needs no index but only the ids of its `objects`. `None` if git now lists
+/// others than it has sent.
+fn list_history(
+    job: &mut Job,
+    draft: &mut Draft,
+    recipe: &Recipe,
+    peeled: &Peeled,
+    (objects, packs): (u64, PackStamp),
+) -> Result<Option<Reach>> {
+    let wanted = Wanted::of(recipe.order)?;
+    let mut ids = wanted.all_ids(job)?;
+    ids.sort_unstable();
+    let mut followed = Listing::default();
+    wanted.add_tags(job, &mut followed, |id| ids.binary_search(id).is_ok())?;
+    let followed: Vec<Id> = followed.ids().into_iter().filter(|id| ids.binary_search(id).is_err()).collect();
+    ids.extend(&followed);
+    ids.sort_unstable();
+    if ids.len() as u64 != objects {
+        return Ok(None);
+    }
+    add(draft, IDS, &ids.iter().flat_map(|id| id.iter().copied()).collect::<Vec<u8>>())?;
+    Ok(Some(Reach {
+        commits: peeled.commits(),
+        tags: [peeled.tags_of_commits(), followed].concat(),
+        named_files: peeled.wants_of_files(),
+        maker: recipe.prefix(),
+        packs,
+    }))
 }

@@ -9,11 +9,14 @@ use anyhow::{Context, Result, ensure};
 
 use super::listing::Listing;
 use crate::cache::job::{Failed, Job};
-use crate::cache::key::Recipe;
+use crate::cache::key::Order;
 use crate::git::pack_file::Id;
 use crate::git::repository;
 use crate::sys::fd;
 use crate::sys::process::Launch;
+
+/// A request waits for the seed of a commit that is at most this many commits away from its own.
+const NEAR: usize = 100;
 
 /// Each of `ids` between `before` and `after`, on a line of its own.
 fn lines(before: &str, ids: &[Id], after: &str) -> Vec<u8> {
@@ -21,11 +24,11 @@ fn lines(before: &str, ids: &[Id], after: &str) -> Vec<u8> {
 }
 
 /// What leads from `wants`, and not from `unwanted`.
-pub fn range(wants: &[Id], unwanted: &[Id]) -> Vec<u8> {
+fn range(wants: &[Id], unwanted: &[Id]) -> Vec<u8> {
     [lines("", wants, ""), lines("^", unwanted, "")].concat()
 }
 
-pub fn parse_ids(texts: &[String]) -> Result<Vec<Id>> {
+fn parse_ids(texts: &[String]) -> Result<Vec<Id>> {
     texts.iter().map(|text| Id::parse(text).context("that is no object id")).collect()
 }
 
@@ -78,39 +81,73 @@ fn tags(job: &mut Job) -> Result<Vec<Tag>> {
     Ok(tags)
 }
 
+/// Each want, with the object that it leads to past any tags, and that object's type.
+#[derive(Default)]
+pub struct Peeled(Vec<(Id, (Id, String))>);
+
+impl Peeled {
+    pub fn of(job: &mut Job, wants: &[Id]) -> Result<Self> {
+        let targets = if wants.is_empty() { Vec::new() } else { look_up(job, &lines("", wants, "^{}"))? };
+        Ok(Self(wants.iter().copied().zip(targets).collect()))
+    }
+
+    /// The wants that lead to a commit, or those that do not, each with its target.
+    fn pairs(&self, of_commits: bool) -> impl Iterator<Item = (Id, Id)> {
+        let chosen = self.0.iter().filter(move |(_, (_, kind))| (kind == "commit") == of_commits);
+        chosen.map(|&(want, (target, _))| (want, target))
+    }
+
+    pub fn commits(&self) -> Vec<Id> {
+        self.pairs(true).map(|(_, commit)| commit).collect()
+    }
+
+    pub fn tags_of_commits(&self) -> Vec<Id> {
+        self.pairs(true).filter(|(want, commit)| want != commit).map(|(tag, _)| tag).collect()
+    }
+
+    /// Trees count as files.
+    pub fn files(&self) -> Vec<Id> {
+        self.pairs(false).map(|(_, file)| file).collect()
+    }
+
+    pub fn wants_of_files(&self) -> Vec<Id> {
+        self.pairs(false).map(|(want, _)| want).collect()
+    }
+}
+
 pub struct Wanted {
     pub wants: Vec<Id>,
     pub shallows: Option<Vec<Id>>,
     pub filter: Option<String>,
     includes_tags: bool,
-    /// Under a filter, the files and trees that a request for a history names, as a tag can do.
-    named_files: Vec<Id>,
 }
 
 impl Wanted {
-    pub fn of(recipe: &Recipe) -> Result<Self> {
-        let (wants, shallows) = recipe.request.wants_and_shallows()?;
+    pub fn of(order: Order) -> Result<Self> {
+        let (wants, shallows) = order.request.wants_and_shallows()?;
         Ok(Self {
             wants: parse_ids(&wants)?,
-            shallows: recipe.has("--shallow-file").then_some(parse_ids(&shallows)?),
-            filter: recipe.filter().map(|filter| format!("--filter={filter}")),
-            includes_tags: recipe.has("--include-tag"),
-            named_files: Vec::new(),
+            shallows: order.has("--shallow-file").then_some(parse_ids(&shallows)?),
+            filter: order.filter().map(|filter| format!("--filter={filter}")),
+            includes_tags: order.has("--include-tag"),
         })
     }
 
-    pub fn find_named_files(&mut self, job: &mut Job) -> Result<()> {
-        if self.shallows.is_none() && self.filter.is_some() {
-            let peeled = look_up(job, &lines("", &self.wants, "^{}"))?;
-            self.named_files =
-                peeled.into_iter().filter(|(_, kind)| kind != "commit").map(|(id, _)| id).collect();
-        }
-        Ok(())
+    /// A filter lets through what is named. But whether git sends a named object that is also in a named tree depends on
+    /// the order of its walk, and on whether it has bitmaps.
+    pub fn is_in_doubt(&self, peeled: &Peeled) -> bool {
+        self.filter.is_some() && self.wants.len() > 1 && peeled.0.iter().any(|(_, (_, kind))| kind == "tree")
     }
 
-    /// Whether the request wants commits with all their ancestors. A lazy fetch wants only named files.
-    pub fn is_a_history(&self) -> bool {
-        self.shallows.is_none() && self.named_files.len() < self.wants.len()
+    /// All that the wants lead to, for a whole history.
+    pub fn all_ids(&self, job: &mut Job) -> Result<Vec<Id>> {
+        let mut command =
+            git(&["rev-list", "--objects", "--no-object-names", "--use-bitmap-index", "--stdin"]);
+        command.args(&self.filter);
+        let text = job.ask(command, &range(&self.wants, &[]))?;
+        let ids: Option<Vec<Id>> =
+            text.trim_ascii_end().split(|&byte| byte == b'\n').map(Id::parse).collect();
+        ids.context("git has listed something that is no object")
     }
 
     pub fn has_only_files(&self, job: &mut Job) -> Result<bool> {
@@ -139,16 +176,22 @@ impl Wanted {
         Ok(listing)
     }
 
-    /// All that the request wants and that is not in a seed, which has the whole history of `tips`.
-    pub fn beyond(&self, job: &mut Job, tips: &[Id], is_in_seed: impl Fn(&Id) -> bool) -> Result<Listing> {
-        let mut listing = self.list(job, &self.wants, tips)?;
+    /// All that the request wants and that is not in a seed, which has the whole history of `tips`. `named_files` are those
+    /// of its files that pass a filter because it names them.
+    pub fn beyond(
+        &self,
+        job: &mut Job,
+        tips: &[Id],
+        named_files: &[Id],
+        is_in_seed: impl Fn(&Id) -> bool,
+    ) -> Result<Listing> {
+        let new = |ids: &[Id]| -> Vec<Id> { ids.iter().filter(|id| !is_in_seed(id)).copied().collect() };
+        let mut listing = self.list(job, &new(&self.wants), tips)?;
         listing.edges.get_or_insert_default();
-        // A filter lets through a file that is named. That may be one of the tips' files, which git has left out.
-        if !self.named_files.is_empty() {
-            listing.merge(self.list(job, &self.named_files, &[])?);
-        }
+        // A named file may be one of the tips' files, which git has left out.
+        listing.merge(self.list(job, &new(named_files), &[])?);
         // The pack must have the base of each delta, and the filter may have taken out a file's last version.
-        if !self.named_files.is_empty()
+        if !new(named_files).is_empty()
             || self.filter.as_ref().is_some_and(|filter| filter.contains("blob:limit"))
         {
             listing.edges = None;
@@ -195,10 +238,20 @@ impl Wanted {
         Ok(tags(job)?.into_iter().map(|tag| tag.id).filter(|id| wants.contains(id)).collect())
     }
 
+    /// Whether git would add each of `ids`, which are tags, to a pack that has their targets.
+    pub fn follows(&self, job: &mut Job, ids: &[Id]) -> Result<bool> {
+        if ids.is_empty() || !self.includes_tags {
+            return Ok(ids.is_empty());
+        }
+        let present: HashSet<Id> = tags(job)?.into_iter().map(|tag| tag.id).collect();
+        Ok(ids.iter().all(|id| present.contains(id)))
+    }
+
     /// Whether the request wants the whole history of each of `tips`.
     pub fn reaches(&self, job: &mut Job, tips: &[Id]) -> bool {
-        ask(job, &["rev-list", "-1", "--stdin"], &range(tips, &self.wants))
-            .is_ok_and(|unwanted| unwanted.is_empty())
+        tips.is_empty()
+            || ask(job, &["rev-list", "-1", "--stdin"], &range(tips, &self.wants))
+                .is_ok_and(|unwanted| unwanted.is_empty())
     }
 
     /// Whether this repository has all that `tips` lead to. A push can leave a commit behind without its files.
@@ -207,9 +260,13 @@ impl Wanted {
         job.ask(command, &range(tips, &[])).is_ok()
     }
 
-    /// Whether the request wants any of the history of `commit`.
-    pub fn shares_history_with(&self, job: &mut Job, commit: Id) -> bool {
-        ask(job, &["merge-base", &commit.to_string(), &self.main_want().to_string()], b"").is_ok()
+    /// Whether a seed for `other` is likely to have most of what this request wants.
+    pub fn is_near(&self, job: &mut Job, other: Id) -> bool {
+        let own = self.main_want();
+        let (most, between) = (format!("--max-count={}", NEAR + 1), format!("{own}...{other}"));
+        own == other
+            || ask(job, &["rev-list", "--first-parent", "--parents", &most, &between], b"")
+                .is_ok_and(|commits| commits.len() <= NEAR && commits.iter().all(|line| line.contains(' ')))
     }
 
     /// The commit at HEAD if that is wanted, and otherwise the first want.
@@ -218,18 +275,5 @@ impl Wanted {
             .and_then(Id::parse)
             .filter(|head| self.wants.contains(head))
             .unwrap_or(self.wants[0])
-    }
-
-    /// The commits for a seed of the wanted history. With a `margin`, only those that are likely to stay: the tags, and
-    /// the main branch but for that many commits.
-    pub fn tips(&self, job: &mut Job, margin: u32) -> Result<Vec<Id>> {
-        let mut tips = self.wants.clone();
-        if margin > 0 {
-            tips = self.wanted_tags(job)?;
-            let (count, main) = (format!("--max-count={}", margin + 1), self.main_want().to_string());
-            let newest_first = ask(job, &["rev-list", "--first-parent", &count, &main], b"")?;
-            tips.extend(newest_first.last().and_then(Id::parse));
-        }
-        parse_ids(&ask(job, &["rev-list", "--no-walk", "--stdin"], &range(&tips, &[]))?)
     }
 }

@@ -27,12 +27,13 @@ use crate::log::ledger::{Ledger, Topic};
 use crate::policy::class;
 use crate::policy::entry::Entry;
 use crate::policy::level::SMALL_MS;
-use crate::policy::machine::Decision;
+use crate::policy::machine::{Decision, Event};
 use crate::policy::operation::{Kind, Operation, Stage};
 use crate::policy::pool::Pool;
 use crate::setup::Setup;
 use crate::sys::fd::has_room_above_git;
 use crate::sys::panic::surviving;
+use crate::sys::process::family_cpu;
 
 /// What a client is told when `on_error` refuses. The cause is the operator's business.
 const UNAVAILABLE: &str = "the server is busy (it cannot admit work just now); retry in 60s";
@@ -129,15 +130,14 @@ impl<'a> Admission<'a> {
         }
     }
 
-    /// For a forked process, which must not use its parent's files: a descriptor's copy shares its `flock`.
-    pub fn for_child(&self) -> Self {
-        let mut child = Self::new(self.setup, self.operation.clone());
+    /// For a forked process, which must not use its parent's files: a descriptor's copy shares its `flock`. What it does
+    /// is an extra cost of the operation, and says nothing of the next one's size.
+    pub fn for_a_seed(&self) -> Self {
+        let mut child = Self::new(self.setup, Operation { is_predictable: false, ..self.operation.clone() });
         child.oversight = self.oversight;
-        child.purpose = self.purpose;
+        child.may_ride = false;
         child.notes.kind = self.notes.kind;
-        child.waited_before = self.waited();
-        child.spent =
-            Spent { request: self.spent.request, form: self.spent.form, is_extra: true, ..child.spent };
+        child.spent.is_extra = true;
         child
     }
 
@@ -352,11 +352,15 @@ impl<'a> Admission<'a> {
         }
     }
 
-    /// Makes the fetch above this process yield its light ticket.
-    pub fn begin_pack_stage(&mut self) -> Result<()> {
-        let connection = self.connection()?;
-        let ancestry = Ancestry::trace(&connection.files.tickets)?;
-        connection.transact(|transaction| ancestry.enter(transaction, Stage::BuildPack).map(drop))
+    /// Returns the tickets of work that is done, and tells the scheduler what it took.
+    pub fn end_the_build(&mut self) {
+        if let Some(id) = self.entry() {
+            let (cpu_ms, memory) = (family_cpu().as_millis() as u32, self.most_memory);
+            self.update(|transaction| {
+                transaction.step_on(id, |seat| Event::Finished { seat, cpu_ms, memory })
+            });
+        }
+        self.release();
     }
 
     /// Returns the present stage's tickets before this process ends.

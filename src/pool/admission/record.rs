@@ -43,28 +43,6 @@ impl Admission<'_> {
         self.notes.note_end(end);
     }
 
-    /// Takes in how another process has waited for this operation.
-    pub fn note_wait(&mut self, mut wait: Notes) {
-        wait.arrived_ms = self.notes.arrived_ms;
-        self.notes.continue_from(&wait);
-    }
-
-    /// Whether it has been held up since [`Admission::take_wait`].
-    pub fn has_waited(&self) -> bool {
-        self.notes.waited_for != 0
-    }
-
-    /// Hands over the notes on how the operation has waited so far, and on whether it was refused. This process
-    /// then no longer records them.
-    pub fn take_wait(&mut self) -> Notes {
-        let mut fresh = Notes::of(&self.operation);
-        fresh.kind = self.notes.kind;
-        fresh.overhead_micros = self.notes.overhead_micros;
-        fresh.has_budget = self.notes.has_budget;
-        self.waited_before = self.waited();
-        std::mem::replace(&mut self.notes, fresh)
-    }
-
     /// Records the operation. `spent.cpu` is that of all its processes, of which ours is taken off here.
     pub fn finish(&mut self) {
         let overhead = self.spent.overhead_before + Duration::from_micros(self.notes.overhead_micros.into());

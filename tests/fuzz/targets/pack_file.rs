@@ -1,15 +1,12 @@
 #![no_main]
 
-use git_throttle::git::pack_file::{Hash, Head, Index, whole_objects};
+use git_throttle::git::pack_file::{Hash, Head, Index};
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     if let Some(head) = Head::parse(bytes, Hash::Sha1)
         && let Some(base) = head.base
     {
         assert_eq!(head.with_base(base), bytes[..head.length]);
-    }
-    if let Ok(objects) = whole_objects(bytes, Hash::Sha1) {
-        assert!(objects.iter().map(|(_, object)| object.len()).sum::<usize>() <= bytes.len());
     }
     // With a good start and a small count, so that the tables behind it are reached.
     let count = u32::from(bytes.first().copied().unwrap_or(0) % 8);

@@ -1,27 +1,65 @@
 //! The pack stage: `upload-pack` calls us as its `packObjectsHook`, in place of `git pack-objects`.
 
+mod cached;
+mod follower;
+mod peers;
+
 use std::ffi::OsString;
 use std::os::fd::BorrowedFd;
 use std::os::unix::process::parent_id;
+use std::time::Duration;
 
+use self::cached::Cached;
+use self::peers::Fetcher;
 use super::callback::Handover;
 use super::exit::{BUSY, become_or_fail};
 use super::{identity, page};
-use crate::cache::{CLIENT_HAS_GONE, Ending, Fetch, Fetcher, PACK_IS_LOST};
+use crate::cache::{Order, Store, Visit};
 use crate::config::Places;
+use crate::git::interrupt;
 use crate::git::pack_request::PackRequest;
-use crate::git::{interrupt, outlet};
-use crate::history::{End, RecordKind};
+use crate::history::{CacheResult, End, RecordKind};
 use crate::host::pinned::Pinned;
 use crate::host::process::{bytes_written_by_children, cpu_time, upload_pack_above};
+use crate::log::ledger::Topic;
 use crate::log::say;
 use crate::policy::operation::{Kind, Stage, Way};
 use crate::pool::{Admission, Oversight, Verdict};
-use crate::runner::Runner;
+use crate::runner::{Runner, Stop};
 use crate::setup::Setup;
 use crate::sys::fd;
 use crate::sys::panic::surviving;
-use crate::sys::process::{Launch, children_peak_memory, family_cpu};
+use crate::sys::process::{Launch, children_cpu, children_peak_memory, family_cpu};
+
+const CLIENT_HAS_GONE: &str = "the client has gone";
+
+/// How a pack stage ends.
+enum Ending {
+    /// This process is to become git.
+    Build,
+    Exit(u8),
+    /// End the fetch, with this line for the client.
+    Abort(String),
+}
+
+impl From<Stop> for Ending {
+    fn from(stop: Stop) -> Self {
+        match stop {
+            Stop::Abandoned => Verdict::Left.into(),
+            Stop::Refused(line) | Stop::Ceiling(line) => Self::Abort(line),
+        }
+    }
+}
+
+impl From<Verdict> for Ending {
+    fn from(verdict: Verdict) -> Self {
+        match verdict {
+            Verdict::Go => Self::Build,
+            Verdict::Refuse(reason) => Self::Abort(reason),
+            Verdict::Left => Self::Abort(CLIENT_HAS_GONE.into()),
+        }
+    }
+}
 
 /// `command` is `git pack-objects` and its arguments. Returns only with an exit status.
 pub fn run(handover: Handover, command: Vec<OsString>, places: Places) -> u8 {
@@ -36,6 +74,8 @@ pub fn run(handover: Handover, command: Vec<OsString>, places: Places) -> u8 {
 
     let ending = surviving("the pack stage", || {
         let request = PackRequest::take_from_stdin()?;
+        // It may have gone by the end.
+        let upload_pack_before = upload_pack_cpu(handover.from_shim);
         let client = handover.client.as_deref();
         let repo = std::env::current_dir().unwrap_or_default();
         let mut operation = identity::operation(setup, Kind::Fetch, "upload-pack", Way::Hook, client, repo);
@@ -48,44 +88,77 @@ pub fn run(handover: Handover, command: Vec<OsString>, places: Places) -> u8 {
         let kind = request.kind(&pack_objects.argv);
         admission.continue_from(handover.first_entry, kind);
         admission.spent.request = request.digest(&admission.operation.repo, &admission.operation.form);
-        if handover.operator_hook.is_none() && request.shape.can_be_seeded(&pack_objects.argv) {
+        let order = Order {
+            pack_objects: &pack_objects,
+            launch: &launch,
+            request: &request,
+            kind,
+            state_dir: &setup.state_dir,
+        };
+        if order.can_be_seeded() {
             admission.spent.form = Some(admission.operation.cost_key());
         }
         admission.spent.is_a_partial_clone = matches!(kind, RecordKind::Clone | RecordKind::ShallowClone)
             && !admission.operation.is_predictable;
-        let without_cache = |admission: &mut Admission| build(&launch, admission, fetcher);
         // Work that rides on another operation's ticket is part of that operation's cost.
         let is_its_own = handover.first_entry.is_some() || !handover.from_shim;
         let verdict = if is_its_own { admission.draw(kind) } else { Verdict::Go };
         let ending = if !matches!(verdict, Verdict::Go) {
             verdict.into()
         } else if setup.config.general.cache.enabled && admission.is_enforcing() {
-            Fetch {
-                admission: &mut admission,
-                fetcher,
-                pack_objects: &pack_objects,
-                launch: &launch,
-                request: &request,
-                kind,
-            }
-            .serve(without_cache)
+            serve_with_the_cache(order, &mut admission, fetcher)
         } else {
-            without_cache(&mut admission)
+            build(&launch, &mut admission, fetcher)
         };
         if is_its_own {
             let _ = surviving("the record of a fetch", || {
-                record(&ending, &mut admission, handover.from_shim);
+                record(&ending, &mut admission, upload_pack_before.max(upload_pack_cpu(handover.from_shim)));
                 Ok(())
             });
         }
         Ok(ending)
     });
     match ending.unwrap_or_else(|error| Verdict::after_error(setup, &error).into()) {
-        Ending::Build if outlet::is_direct() => abort(PACK_IS_LOST, handover.from_shim, connection),
         Ending::Build => become_or_fail(&launch),
         Ending::Exit(status) => status,
         Ending::Abort(reason) => abort(&reason, handover.from_shim, connection),
     }
+}
+
+fn serve_with_the_cache(order: Order, admission: &mut Admission, fetcher: Fetcher) -> Ending {
+    let setup = admission.setup;
+    let log = |error: &anyhow::Error| {
+        setup.log().fault(Topic::Cache, &format!("serving without the cache: {error:#}"))
+    };
+    let bypass = |admission: &mut Admission| {
+        admission.spent.cache = Some(CacheResult::Bypass);
+        admission.count_cache(|counters, _| counters.bypasses += 1);
+        build(order.launch, admission, fetcher)
+    };
+    let (digest, form) = (admission.spent.request.unwrap_or(0), admission.operation.cost_key());
+    let store = Store::open(&setup.config.general.cache).inspect_err(log).ok();
+    let Some(visit) =
+        store.as_ref().and_then(|store| Visit::begin(store, order, digest, form).inspect_err(log).ok())
+    else {
+        return bypass(admission);
+    };
+    let mut cached = Cached { admission, visit, fetcher };
+    let ending = cached.serve().inspect_err(log).unwrap_or(None).unwrap_or_else(|| {
+        let before = children_cpu();
+        let ending = bypass(cached.admission);
+        if let Ending::Exit(0) = ending {
+            cached.visit.note_price(children_cpu() - before, cached.admission.spent.bytes.unwrap_or(0));
+        }
+        ending
+    });
+    cached.start_chores();
+    cached.admission.spent.saved_micros = Some(cached.visit.saved).filter(|&saved| saved != 0);
+    ending
+}
+
+/// Whether the `upload-pack` that started this pack stage has gone.
+fn is_orphaned() -> bool {
+    fd::abandoned(fd::STDOUT)
 }
 
 fn build(launch: &Launch, admission: &mut Admission, mut fetcher: Fetcher) -> Ending {
@@ -103,20 +176,21 @@ fn build(launch: &Launch, admission: &mut Admission, mut fetcher: Fetcher) -> En
     outcome.map_or_else(Ending::from, Ending::Exit)
 }
 
-fn record(ending: &Ending, admission: &mut Admission, from_shim: bool) {
+fn upload_pack_cpu(from_shim: bool) -> Duration {
+    let upload_pack =
+        if from_shim && !is_orphaned() { Some(parent_id()) } else { upload_pack_above(std::process::id()) };
+    upload_pack.and_then(cpu_time).unwrap_or_default()
+}
+
+fn record(ending: &Ending, admission: &mut Admission, upload_pack_cpu: Duration) {
     admission.note_end(match ending {
         Ending::Build => return,
         Ending::Exit(0) => End::Done,
-        _ if outlet::is_orphaned() => End::Left,
+        _ if is_orphaned() => End::Left,
         Ending::Abort(reason) if reason == CLIENT_HAS_GONE => End::Left,
         Ending::Exit(_) | Ending::Abort(_) => End::Failed,
     });
-    let upload_pack = if from_shim && !outlet::is_orphaned() {
-        Some(parent_id())
-    } else {
-        upload_pack_above(std::process::id())
-    };
-    admission.spent.cpu = Some(family_cpu() + upload_pack.and_then(cpu_time).unwrap_or_default());
+    admission.spent.cpu = Some(family_cpu() + upload_pack_cpu);
     admission.spent.memory = children_peak_memory();
     admission.finish();
 }
@@ -135,7 +209,7 @@ fn abort(reason: &str, from_shim: bool, connection: Option<BorrowedFd>) -> u8 {
     let parent = from_shim.then(parent_id);
     let upload_pack = Pinned::find(|| upload_pack_above(std::process::id()).or(parent));
     match upload_pack {
-        Some(upload_pack) if !outlet::is_orphaned() => {
+        Some(upload_pack) if !is_orphaned() => {
             let connection = connection.and_then(|fd| fd.try_clone_to_owned().ok());
             interrupt::own_fetch(&upload_pack, connection, &format!("git-throttle: {reason}"));
         }

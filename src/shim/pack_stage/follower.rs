@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use super::flight::{Flight, Leader};
+use crate::cache::{Flight, Leader};
 use crate::host::activity::ActivityReader;
 use crate::host::process::holds_a_child;
 use crate::policy::operation::Stage;

@@ -1,0 +1,173 @@
+//! A fetch's way through the cache. This is where the cache, the pools and the runner meet.
+//!
+//! Until somebody has a ticket and begins the pack, each fetch queues for one in its own name. So sharing never costs a
+//! client its place. Whoever waits for another's pack or seed has no ticket.
+
+use anyhow::Result;
+use nix::unistd::{Pid, setpgid};
+
+use super::Ending;
+use super::follower::{Followed, follow};
+use super::peers::{Audience, Fetcher, Queued};
+use crate::cache::{Answer, Built, Entry, Flight, Job, Leader, Visit};
+use crate::history::{CacheResult, End};
+use crate::log::ledger::Topic;
+use crate::policy::operation::Stage;
+use crate::pool::{Admission, NoPeer, Verdict};
+use crate::runner::Runner;
+use crate::sys::fd::{self, STDERR, STDIN, STDOUT};
+use crate::sys::process::{children_peak_memory, family_cpu, fork_session};
+
+/// How often a fetch goes back to the cache before it does without.
+const ATTEMPTS: u32 = 6;
+
+pub struct Cached<'c, 'a> {
+    pub admission: &'c mut Admission<'a>,
+    pub visit: Visit<'c>,
+    pub fetcher: Fetcher,
+}
+
+/// What comes of one step.
+enum Next {
+    LookAgain,
+    /// Nothing has been sent.
+    DoWithout,
+    End(Ending),
+}
+
+impl<'c> Cached<'c, '_> {
+    /// `None` if the cache cannot help, and nothing has been sent. The fetch may have its tickets by then.
+    pub fn serve(&mut self) -> Result<Option<Ending>> {
+        if !self.visit.may_be_helped() {
+            return Ok(None);
+        }
+        for _ in 0..ATTEMPTS {
+            let next = match self.visit.look()? {
+                Answer::Send(entry) => self.send_stored(entry)?,
+                Answer::Wait(flight, leader, entry) => self.wait(&flight, &leader, Some(entry))?,
+                Answer::Build(flight) => self.build(flight)?,
+                Answer::Pass => Next::DoWithout,
+            };
+            match next {
+                Next::LookAgain => self.admission.release(),
+                Next::DoWithout => break,
+                Next::End(ending) => return Ok(Some(ending)),
+            }
+        }
+        Ok(None)
+    }
+
+    fn send_stored(&mut self, mut entry: Entry) -> Result<Next> {
+        let verdict = self.admission.enter(Stage::SendCached, &mut self.fetcher);
+        Ok(match verdict {
+            Verdict::Go if self.visit.check(&mut entry)? => self.send(entry, CacheResult::Hit),
+            Verdict::Go => Next::LookAgain,
+            verdict => Next::End(verdict.into()),
+        })
+    }
+
+    fn send(&mut self, mut entry: Entry, result: CacheResult) -> Next {
+        let sent = self.visit.send(&mut entry);
+        self.admission.spent.cache = Some(result);
+        self.admission.spent.bytes = Some(entry.sent_bytes);
+        if sent.is_err() {
+            return Next::End(Verdict::Left.into());
+        }
+        self.admission.count_cache(|counters, seeds| {
+            counters.count_pack(result != CacheResult::Hit, entry.sent_bytes);
+            seeds.used += u64::from(result == CacheResult::Seeded);
+        });
+        Next::End(Ending::Exit(0))
+    }
+
+    /// Nothing is sent until the `entry` is whole, so that this fetch can still build its own if that one fails. A seed has
+    /// no entry.
+    fn wait(&mut self, flight: &Flight, leader: &Leader, entry: Option<Entry>) -> Result<Next> {
+        self.admission.release();
+        Ok(match (follow(flight, leader, self.admission, &mut self.fetcher), entry) {
+            (Followed::ToItsEnd, Some(entry)) => self.send_stored(entry)?,
+            (Followed::ToItsEnd | Followed::UntilItHung, _) => Next::LookAgain,
+            (Followed::UntilTimeRanOut, _) => Next::DoWithout,
+            (Followed::Interrupted(verdict), _) => Next::End(verdict.into()),
+        })
+    }
+
+    fn build(&mut self, flight: Flight) -> Result<Next> {
+        let mut queued = Queued { client: self.fetcher, flight, is_overtaken: false };
+        match self.admission.enter(Stage::BuildCached, &mut queued) {
+            Verdict::Go => drop(queued),
+            Verdict::Left if queued.is_overtaken => return Ok(Next::LookAgain),
+            verdict => return Ok(Next::End(verdict.into())),
+        }
+        let Some((lead, part)) = self.visit.lead()? else { return Ok(Next::LookAgain) };
+        // A server may kill the whole group of a client who has left, and others may still want the pack.
+        let _ = setpgid(Pid::from_raw(0), Pid::from_raw(0));
+        let (mut runner, mut audience) =
+            (Runner::default(), Audience { client: Some(self.fetcher), lead: &lead });
+        let scheduler = &mut self.admission.on_behalf_of(&mut audience);
+        let built = self.visit.build(&mut Job::new(&mut runner, scheduler), &lead, part);
+        drop(lead);
+        let stop = if let Ok(Built::Broken { outcome: Err(stop), .. }) = &built { Some(stop) } else { None };
+        self.admission.note_run(&runner, stop);
+        Ok(match built? {
+            Built::Pack { entry, is_from_a_seed } => {
+                self.start_chores();
+                self.admission.end_the_build();
+                // It may be in mid-pack, so it waits for no other reader.
+                self.admission.operation.exempt = true;
+                self.admission.enter(Stage::SendCached, &mut self.fetcher);
+                self.send(entry, if is_from_a_seed { CacheResult::Seeded } else { CacheResult::Miss })
+            }
+            Built::Wait(flight, leader) => self.wait(&flight, &leader, None)?,
+            Built::Pass => Next::DoWithout,
+            Built::Broken { outcome, sent_bytes } => {
+                self.admission.spent.cache = Some(CacheResult::Miss);
+                self.admission.spent.bytes = Some(sent_bytes);
+                Next::End(outcome.map_or_else(Ending::from, Ending::Exit))
+            }
+        })
+    }
+
+    /// Leaves what no client should wait for to a copy of this process.
+    pub fn start_chores(&mut self) {
+        self.log_faults();
+        if self.visit.has_chores() {
+            let _ = fork_session((), || {
+                fd::let_go(&[STDIN, STDOUT, STDERR]);
+                self.fetcher.connection.into_iter().for_each(fd::close_inherited);
+                if self.visit.has_a_seed_to_make() {
+                    self.make_a_seed();
+                }
+                self.visit.sweep();
+            });
+            self.visit.leave_chores();
+        }
+    }
+
+    fn make_a_seed(&mut self) {
+        let (mut admission, mut runner, mut nobody) =
+            (self.admission.for_a_seed(), Runner::default(), NoPeer);
+        self.visit.saved = 0;
+        if !matches!(admission.enter(Stage::MakeSeed, &mut nobody), Verdict::Go) {
+            self.visit.make_a_seed(None);
+            return;
+        }
+        if self.visit.make_a_seed(Some(&mut Job::new(&mut runner, &mut admission.on_behalf_of(&mut nobody))))
+        {
+            admission.count_cache(|_, seeds| seeds.made += 1);
+        }
+        self.log_faults();
+        admission.note_run(&runner, None);
+        admission.note_end(End::Done);
+        admission.spent.cpu = Some(family_cpu());
+        admission.spent.memory = children_peak_memory();
+        admission.spent.saved_micros = Some(self.visit.saved);
+        admission.finish();
+    }
+
+    fn log_faults(&mut self) {
+        for fault in self.visit.faults.drain(..) {
+            self.admission.setup.log().fault(Topic::Cache, &format!("{fault:#}"));
+        }
+    }
+}
