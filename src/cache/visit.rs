@@ -20,7 +20,7 @@ use super::store::Store;
 use crate::git::pack_stamp::PackStamp;
 use crate::git::repository;
 use crate::runner::Stop;
-use crate::sys::fd::STDOUT;
+use crate::sys::fd::{STDOUT, WithoutWaiting};
 use crate::sys::process::{children_cpu, family_cpu};
 
 /// A stored pack's stamp has the checksums of twice its own size in the repository's packs, and at least of this much.
@@ -146,6 +146,12 @@ impl<'a> Visit<'a> {
         let price = footer.as_ref().map_or(0, |footer| micros(footer.price));
         self.book(price - micros(family_cpu() - before));
         Ok(footer.is_some())
+    }
+
+    /// Sends what `upload-pack` takes without a wait, and returns whether that was all of a whole pack.
+    pub fn send_at_once(&self, entry: &mut Entry) -> bool {
+        super::frames::widen(STDOUT);
+        WithoutWaiting::on(STDOUT).is_ok_and(|_until_sent| matches!(entry.send(STDOUT), Ok(true)))
     }
 
     /// Sends the rest of a whole pack. It fails if the client has left.

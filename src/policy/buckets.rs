@@ -1,10 +1,10 @@
 //! Whether there is room. Every cap is a bucket, and the first of a waiter's buckets that is full is its reason to wait.
 
-use std::collections::BTreeMap;
+use std::collections::HashMap;
 
+use foldhash::fast::FixedState;
 use strum::{FromRepr, IntoStaticStr};
 
-use super::class::Priority;
 use super::entry::{Entry, Flags, WHOLE};
 use super::level::{Cost, Level, SMALL_MEMORY, SMALL_MS};
 use super::memory::Memory;
@@ -18,6 +18,9 @@ use crate::sys::clock::Moment;
 /// Each transaction reads every entry, so even idle holders are capped. The cap is for each client, so that
 /// only the client who has them waits.
 const MOST_IDLE: u32 = 4096;
+
+/// The CPU time of the least that git is asked for.
+const LEAST_MS: u32 = 3;
 
 /// The names are those that `status` and `top` show. The numbers are stored in the labels.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, IntoStaticStr, FromRepr)]
@@ -43,13 +46,13 @@ pub enum WaitReason {
 }
 
 /// Pushes are counted apart from all else, so that neither can use up the other's share.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Lane {
     Pushes,
     Others,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 enum Bucket {
     // In each of these, a holder counts for the CPU that it wants.
     All,
@@ -57,10 +60,10 @@ enum Bucket {
     HeavyInLane(Lane),
     /// Work of any pool that is neither heavy nor lowered.
     Small,
-    /// Work that cannot be held.
+    /// Work that cannot be held, and the steps that stand in for it until they first ask again.
     Unchecked(Lane),
     Level(Level),
-    Ahead(Level, Priority),
+    Ahead(Level, u8),
     ClientInLevel(u32, Level),
     KindInLevel(u32, Level),
     // In each of these, a holder counts as one, and so does held work.
@@ -77,12 +80,13 @@ pub struct Buckets<'a> {
     rules: &'a Rules,
     now: Moment,
     /// In hundredths of a ticket.
-    used: BTreeMap<Bucket, u32>,
+    used: HashMap<Bucket, u32, FixedState>,
     /// What is left once the holders of all pools have shown their CPU use, and grown.
     spare_cpus: f64,
     /// `None` if memory holds nothing back.
     memory: Option<Memory>,
     has_a_push: bool,
+    has_class_caps: bool,
 }
 
 impl<'a> Buckets<'a> {
@@ -91,11 +95,12 @@ impl<'a> Buckets<'a> {
             pool,
             rules,
             now,
-            used: BTreeMap::new(),
+            used: HashMap::with_capacity_and_hasher(4 * seats.holders().count(), FixedState::default()),
             spare_cpus: rules.by_use.map_or(f64::INFINITY, |terms| shared.load.spare_cpus(terms.cpu_target)),
             memory: rules
                 .memory_per_ticket
                 .map(|estimate| Memory::new(pool, estimate, shared.load.available(seats), seats)),
+            has_class_caps: seats.iter().any(|(_, entry)| entry.class.max > 0 || entry.class.client_max > 0),
             has_a_push: seats.holders().any(|(_, holder)| holder.kind == Kind::Push),
         };
         for holder in seats.counted() {
@@ -136,7 +141,12 @@ impl<'a> Buckets<'a> {
     /// The memory that it may have if it goes on now; `None` if it must wait for memory.
     pub fn allowance(&self, shared: &Shared, entry: &Entry) -> Option<u64> {
         let Some(memory) = &self.memory else { return Some(u64::MAX) };
-        memory.allowance(entry, self.level(shared, entry), self.cost(shared, entry))
+        memory.allowance(
+            entry,
+            self.level(shared, entry),
+            self.cost(shared, entry),
+            self.is_due(shared, entry),
+        )
     }
 
     /// Counts a waiter that has just been granted a ticket.
@@ -158,11 +168,12 @@ impl<'a> Buckets<'a> {
         let lane = self.lane(entry);
         let repo = entry.repo.map_or(0, u32::from);
         let caps = [
-            Bucket::Client(lane, entry.client),
-            Bucket::Repo(lane, repo),
-            Bucket::Class(lane, entry.class.key),
+            (Bucket::Client(lane, entry.client), self.rules.per_client.is_some() || self.has_class_caps),
+            (Bucket::Repo(lane, repo), self.rules.per_repo.is_some()),
+            (Bucket::Class(lane, entry.class.key), self.has_class_caps),
+            (Bucket::Payer(entry.payer), entry.payer != 0),
         ];
-        for bucket in caps.into_iter().chain([Bucket::Payer(entry.payer)]) {
+        for (bucket, _) in caps.into_iter().filter(|&(_, is_capped)| is_capped) {
             *self.used.entry(bucket).or_default() += u32::from(WHOLE);
         }
     }
@@ -188,9 +199,13 @@ impl<'a> Buckets<'a> {
             (Bucket::All, demand, true),
             (Bucket::Heavy, demand, level.is_heavy()),
             (Bucket::HeavyInLane(lane), demand, level.is_heavy()),
-            (Bucket::Unchecked(lane), demand, !is_holdable),
+            (
+                Bucket::Unchecked(lane),
+                demand,
+                !is_holdable || holder.stage == Stage::Step && level == Level::LOWEST,
+            ),
             (Bucket::Level(level), demand, !is_ahead),
-            (Bucket::Ahead(level, holder.class.priority), demand, is_ahead),
+            (Bucket::Ahead(level, holder.class.priority as u8), demand, is_ahead),
             (Bucket::ClientInLevel(holder.client, level), demand, true),
             (Bucket::KindInLevel(holder.cost_key, level), demand, holder.cost_key != 0),
             (Bucket::IdleOfClient(holder.client), u32::from(WHOLE), holder.is_idle()),
@@ -244,10 +259,10 @@ impl<'a> Buckets<'a> {
             && self.count(Bucket::ClientInLevel(entry.client, self.level(shared, entry))) == 0
     }
 
-    /// Whether the extra room of its level has a place left beside those for newcomers whose turn is first.
-    pub fn has_room_for_an_outsider(&self, shared: &Shared, entry: &Entry) -> bool {
-        let ahead = Bucket::Ahead(self.level(shared, entry), entry.class.priority);
-        !self.is_full(ahead, self.rules.by_use.map(|terms| terms.level_room))
+    /// Whether a waiter has waited for as long as plain git would have needed for what is known of its work.
+    pub fn is_due(&self, shared: &Shared, entry: &Entry) -> bool {
+        let plain_ms = self.size_ms(shared, entry).max(LEAST_MS).saturating_mul(entry.slowdown.into());
+        plain_ms > 0 && entry.is_queued() && entry.age_ms(self.now) >= plain_ms
     }
 
     /// `None` if `entry` can be granted a ticket now.
@@ -291,7 +306,10 @@ impl<'a> Buckets<'a> {
             return Some(reason);
         }
         let level = self.level(shared, entry);
-        let for_cpu = self.rules.by_use.and_then(|terms| self.lack_of_cpu(&terms, limit, entry, level));
+        let for_cpu = self
+            .rules
+            .by_use
+            .and_then(|terms| self.lack_of_cpu(&terms, limit, entry, level, self.is_due(shared, entry)));
         for_cpu.or_else(|| self.allowance(shared, entry).is_none().then_some(WaitReason::Memory))
     }
 
@@ -307,12 +325,19 @@ impl<'a> Buckets<'a> {
         }
     }
 
-    fn lack_of_cpu(&self, terms: &ByUse, limit: u32, entry: &Entry, level: Level) -> Option<WaitReason> {
+    fn lack_of_cpu(
+        &self,
+        terms: &ByUse,
+        limit: u32,
+        entry: &Entry,
+        level: Level,
+        is_due: bool,
+    ) -> Option<WaitReason> {
         if level.is_heavy() && self.count(Bucket::HeavyInLane(self.lane(entry))) == 0 {
             None
         } else if self.is_at_the_maximum(terms, limit, entry, level) {
             Some(WaitReason::Limit)
-        } else if self.level_has_room(terms, limit, entry, level) {
+        } else if is_due || self.level_has_room(terms, limit, entry, level) {
             None
         } else if self.count(Bucket::All) >= limit {
             Some(WaitReason::Limit)
@@ -339,15 +364,18 @@ impl<'a> Buckets<'a> {
             terms.level_room.min(limit)
         };
         if entry.is(Flags::AHEAD) {
-            return self.count(Bucket::Ahead(level, entry.class.priority)) < room.saturating_add(room / 2);
+            return self.count(Bucket::Ahead(level, entry.class.priority as u8))
+                < room.saturating_add(room / 2);
         }
         if level > Level::LOWEST {
             return self.count(Bucket::Level(level)) < room;
         }
-        // Work of unknown size starts at once. But of many that are alike, the first few can tell the size of the rest.
+        // Work of unknown size starts at once, unless it is of a crowd. Of many that are alike, the first few can tell the size
+        // of the rest.
         let few = terms.level_room.saturating_mul(2).max(4);
         self.count(Bucket::ClientInLevel(entry.client, level)) < few
             && self.count(Bucket::KindInLevel(entry.cost_key, level)) < few
+            && (entry.slowdown > 0 || self.count(Bucket::Level(level)) < few)
             && (self.pool == Pool::Hosting || self.count(Bucket::Level(level)) < room)
     }
 }

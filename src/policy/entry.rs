@@ -85,6 +85,8 @@ pub struct Entry {
     pub id: u64,
     /// When it arrived or, once granted, when it was granted.
     pub since: Moment,
+    /// The same for requests of one form, whatever their repository.
+    pub form: u64,
     pub pool: Pool,
     pub kind: Kind,
     pub stage: Stage,
@@ -124,7 +126,9 @@ pub struct Entry {
     pub passes: u8,
     /// How many operations its payer may have under way in one pool.
     pub ration: u16,
-    pub spare: [u8; 2],
+    /// How many operations wanted each CPU when it last asked, which is how much slower plain git would have run it. It is
+    /// 0 if the entry is owed no such pace, as in a crowd.
+    pub slowdown: u16,
     /// Tells its process from any other with that `pid`. Only a command has one, since it may close its ticket's
     /// descriptor.
     pub birth: Option<NonZeroU32>,
@@ -161,7 +165,8 @@ impl Entry {
             demand: WHOLE,
             niceness: 0,
             passes: 0,
-            spare: [0; _],
+            slowdown: 0,
+            form: 0,
             birth: None,
         }
     }
@@ -208,6 +213,11 @@ impl Entry {
 
     pub fn memory(&self) -> u64 {
         u64::from(self.memory_mib) << 20
+    }
+
+    /// What it has, or has been allowed.
+    pub fn memory_claimed(&self) -> u64 {
+        self.allowed_memory().max(self.memory())
     }
 
     pub fn allowed_memory(&self) -> u64 {

@@ -18,7 +18,7 @@ const SETS: usize = 64;
 const WAYS: usize = 4;
 
 /// Work of about one size, by its CPU time.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Level(pub u8);
 
 impl Level {

@@ -7,11 +7,12 @@ use strum::EnumCount;
 use super::buckets::{Buckets, WaitReason};
 use super::class::{Class, Priority};
 use super::entry::{Entry, Flags, State, WHOLE};
+use super::flood;
 use super::level::{Level, SMALL_MEMORY, SMALL_MS};
 use super::limit::sample::Sample;
 use super::memory;
 use super::niceness;
-use super::operation::Stage;
+use super::operation::{Kind, Stage};
 use super::order::{LEAST_CHARGE_MS, MOST_PASSES, Turn};
 use super::overflow;
 use super::pool::Pool;
@@ -272,7 +273,8 @@ impl<'a> Stepper<'a> {
     }
 
     fn turn(&self, buckets: &Buckets, entry: &Entry) -> Turn {
-        self.table.flows.turn(entry, buckets.size_ms(self.table.shared, entry))
+        let turn = self.table.flows.turn(entry, buckets.size_ms(self.table.shared, entry));
+        if buckets.is_due(self.table.shared, entry) { turn.when_due() } else { turn }
     }
 
     /// The other waiters that lack nothing but room, and whose level is within `spread` of the level of `entry`.
@@ -379,17 +381,26 @@ impl<'a> Stepper<'a> {
         let level = buckets.level(self.table.shared, entry);
         // A tiny connection is never lowered, since all that it goes on to do would be too.
         let is_tiny = level == Level::LOWEST;
+        let is_one_of_many = || {
+            self.table.flows.most_used_ms(entry) >= flood::BUSY_MS
+                || flood::is_in_a_crowd(self.table.seats, entry)
+        };
+        let fills_its_level =
+            || !is_tiny && buckets.is_crowded(level) && entry.class.priority < Priority::High;
+        let keeps_others_waiting = || {
+            let with_level = |waiter| (waiter, buckets.level(self.table.shared, waiter));
+            self.rivals(buckets, entry, (!is_tiny).into())
+                .any(|waiter| niceness::is_part_of((entry, level), with_level(waiter)))
+        };
         let is_in_a_flood = (!is_tiny || entry.is(Flags::HOLDABLE))
             && self.now.since(self.table.shared.starved) > niceness::STARVED_FOR
             && !entry.is(Flags::AHEAD)
-            && (!is_tiny && buckets.is_crowded(level) && entry.class.priority < Priority::High
-                || self.rivals(buckets, entry, (!is_tiny).into()).any(|waiter| {
-                    niceness::is_part_of((entry, level), (waiter, buckets.level(self.table.shared, waiter)))
-                }));
+            && is_one_of_many()
+            && (fills_its_level() || keeps_others_waiting());
         niceness::of(entry, level, is_in_a_flood, buckets.small_work_is_rare())
     }
 
-    /// Each level has extra room for a newcomer whose turn is first, or who has nothing to do with those who wait there. So
+    /// Each level has extra room for a newcomer whose turn is first. So
     /// two long clones keep nobody else waiting, and a person does not wait for a flood.
     fn with_extra_room(&self, buckets: &Buckets, entry: &Entry) -> Option<Entry> {
         let shared = &*self.table.shared;
@@ -398,14 +409,6 @@ impl<'a> Stepper<'a> {
             // A waiter that is overdue is owed the next regular ticket, but has no claim to the extra room.
             let turn = |entry: &Entry| self.turn(buckets, entry).regardless_of_age();
             self.rivals(buckets, entry, 0).all(|rival| turn(entry) < turn(rival))
-        };
-        let is_an_outsider = || {
-            let is_apart = |rival: &Entry| {
-                !niceness::are_alike(entry, rival) && rival.class.priority <= entry.class.priority
-            };
-            !entry.is(Flags::WAITED)
-                && buckets.has_room_for_an_outsider(shared, entry)
-                && self.rivals(buckets, entry, 0).all(is_apart)
         };
         let would_starve = |other: &Entry| {
             other.passes >= MOST_PASSES && buckets.obstacle(shared, other) == Some(WaitReason::Memory)
@@ -416,15 +419,39 @@ impl<'a> Stepper<'a> {
         };
         (buckets.is_newcomer(shared, entry)
             && buckets.obstacle(shared, &ahead).is_none()
-            && (is_first() || is_an_outsider())
+            && is_first()
             && !takes_what_is_owed())
         .then_some(ahead)
+    }
+
+    /// Nobody outside a crowd is to wait for longer than plain git would take. Those who came first are of a crowd too.
+    fn set_the_pace(&mut self, seat: usize) {
+        let (entry, seats) = (self.table.seats[seat], &mut *self.table.seats);
+        let Some(terms) = self.policy.rules(entry.pool).and_then(|rules| rules.by_use) else { return };
+        let is_in_a_crowd = flood::is_in_a_crowd(seats, &entry);
+        let is_owed = !is_in_a_crowd
+            && entry.class.priority > Priority::Low
+            && !matches!(entry.kind, Kind::Command | Kind::Gc);
+        let slowdown =
+            if is_owed { flood::competitors(seats).div_ceil(terms.level_room.max(1) as usize) } else { 0 };
+        seats.update(seat, |entry| entry.slowdown = slowdown.try_into().unwrap_or(u16::MAX));
+        if is_in_a_crowd {
+            let early = seats.queue(entry.pool).filter(|(_, other)| {
+                other.slowdown > 0 && flood::are_alike(&entry, other) && flood::is_in_a_crowd(seats, other)
+            });
+            for seat in early.map(|(seat, _)| seat).collect::<Vec<_>>() {
+                seats.update(seat, |entry| entry.slowdown = 0);
+            }
+        }
     }
 
     fn answer(&mut self, seat: usize, waited: Duration, is_new: bool, may_wait: bool) {
         let pool = self.table.seats[seat].pool;
         if self.table.seats[seat].state == State::Unresponsive {
             self.table.seats.set_state(seat, State::Waiting);
+        }
+        if is_new {
+            self.set_the_pace(seat);
         }
         self.schedule(pool);
         let mut reason = WaitReason::Turn;

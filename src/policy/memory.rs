@@ -33,13 +33,15 @@ pub struct Memory {
     has_a_slow_push: bool,
     /// What tiny work that can be held has or may take.
     tiny_bytes: u64,
+    /// The forms of request that have outgrown their memory, and are held for it.
+    hungry_forms: BTreeSet<u64>,
     /// The levels at which work under [`SMALL_MEMORY`] runs that cannot be held, and whether that is in the extra room.
     lean_work: BTreeSet<(Level, bool)>,
 }
 
 /// Whether it has much memory, or has been allowed much.
 pub fn is_large(entry: &Entry) -> bool {
-    entry.allowed_memory().max(entry.memory()) > SMALL_MEMORY
+    entry.memory_claimed() > SMALL_MEMORY
 }
 
 impl Memory {
@@ -52,9 +54,11 @@ impl Memory {
             spare: available,
             available,
             tiny_bytes: held().filter(|entry| entry.allowed_memory() <= TINY).map(Entry::memory).sum(),
-            largest: held()
-                .map(|entry| (entry.allowed_memory().max(entry.memory()), Reverse(entry.id)))
-                .max(),
+            largest: held().map(|entry| (entry.memory_claimed(), Reverse(entry.id))).max(),
+            hungry_forms: held()
+                .filter(|entry| entry.memory() >= entry.allowed_memory())
+                .map(|entry| entry.form)
+                .collect(),
             asleep: 0,
             has_a_slow_push: false,
             lean_work: BTreeSet::new(),
@@ -101,10 +105,10 @@ impl Memory {
     }
 
     /// The memory that `entry` may have if it goes on now; `None` if it must wait.
-    pub fn allowance(&self, entry: &Entry, level: Level, cost: Option<&Cost>) -> Option<u64> {
+    pub fn allowance(&self, entry: &Entry, level: Level, cost: Option<&Cost>, is_due: bool) -> Option<u64> {
         let (need, held) = (self.need(entry, level, cost), entry.memory());
-        let (is_lean, is_holdable, is_ahead) =
-            (need <= SMALL_MEMORY, entry.is(Flags::HOLDABLE), entry.is(Flags::AHEAD));
+        let (is_lean, is_holdable) = (need <= SMALL_MEMORY, entry.is(Flags::HOLDABLE));
+        let is_ahead = entry.is(Flags::AHEAD) || is_due && !self.hungry_forms.contains(&entry.form);
         if held < entry.allowed_memory() && !is_large(entry) && is_lean {
             return Some(entry.allowed_memory());
         }
@@ -123,7 +127,7 @@ impl Memory {
             return Some(if is_plenty { need.max(SMALL_MEMORY) } else { need });
         }
         if is_lean && !is_holdable {
-            return (!self.lean_work.contains(&(level, is_ahead))).then_some(need);
+            return (!self.lean_work.contains(&(level, entry.is(Flags::AHEAD)))).then_some(need);
         }
         // Tiny work has its share whatever has been promised to the rest, and a newcomer can go beyond that.
         let share = if is_ahead { for_tiny_work * 2 } else { for_tiny_work / 4 * 3 }.min(self.available);

@@ -12,6 +12,7 @@ pub mod buckets;
 pub mod budget;
 pub mod class;
 pub mod entry;
+mod flood;
 pub mod level;
 pub mod limit;
 pub mod load;

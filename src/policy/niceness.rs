@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use super::class::Priority;
 use super::entry::{Entry, Flags};
+use super::flood::are_alike;
 use super::level::Level;
 use super::operation::Kind;
 
@@ -36,11 +37,6 @@ pub fn is_starved(entry: &Entry) -> bool {
     entry.niceness == MAKING_WAY
         && !entry.is_idle()
         && entry.measured_at_ms > GRACE_MS.saturating_add(entry.cpu_ms.saturating_mul(10))
-}
-
-/// Whether they have the same client or the same repository.
-pub fn are_alike(one: &Entry, other: &Entry) -> bool {
-    one.client == other.client || one.repo == other.repo
 }
 
 /// Whether `holder` belongs to the flood that keeps `waiter` waiting. Each comes with its level.

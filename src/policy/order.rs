@@ -45,6 +45,11 @@ pub struct Turn {
 }
 
 impl Turn {
+    /// The same, for a waiter that is due: first come, first served.
+    pub fn when_due(self) -> Self {
+        Self { cpu_ms: 0, ..self }
+    }
+
     /// The same, but equal for two waiters who differ only in when they came.
     pub fn regardless_of_age(self) -> Self {
         Self { is_not_overdue: true, id: 0, ..self }
@@ -57,14 +62,18 @@ fn keys(entry: &Entry) -> impl Iterator<Item = u32> {
 }
 
 impl Flows {
+    fn used_ms(&self, key: u32) -> u32 {
+        self.sets[key as usize % SETS].iter().find(|flow| flow.key == key).map_or(0, |flow| flow.cpu_ms)
+    }
+
+    /// What the client of `entry` or its repository has used lately, whichever is more.
+    pub fn most_used_ms(&self, entry: &Entry) -> u32 {
+        keys(entry).map(|key| self.used_ms(key)).max().unwrap_or(0)
+    }
+
     /// For an entry that is expected to need `size_ms`. What it has used itself is part of that.
     pub fn turn(&self, entry: &Entry, size_ms: u32) -> Turn {
-        let used = |key: u32| {
-            self.sets[key as usize % SETS]
-                .iter()
-                .find(|flow| flow.key == key)
-                .map_or(0, |flow| u64::from(flow.cpu_ms.saturating_sub(entry.charged_ms)))
-        };
+        let used = |key: u32| u64::from(self.used_ms(key).saturating_sub(entry.charged_ms));
         Turn {
             is_not_overdue: entry.passes < MOST_PASSES,
             priority: Reverse(entry.class.priority),

@@ -13,6 +13,7 @@ use serde_json::json;
 
 use super::budgets;
 use super::connection::Connection;
+use super::store::header::Header;
 use super::store::labels::Label;
 use crate::history::notes::Would;
 use crate::history::{CacheResult, End, Record, RecordKind, Totals};
@@ -39,12 +40,34 @@ pub struct Spent {
     pub bytes: Option<u64>,
     pub cache: Option<CacheResult>,
     pub saved_micros: Option<i64>,
+    pub has_made_a_seed: bool,
     pub request: Option<u32>,
     pub form: Option<u32>,
     /// Whether its client will come back for the files that it has left out.
     pub is_a_partial_clone: bool,
     /// Whether the operation has another record.
     pub is_extra: bool,
+}
+
+impl Spent {
+    /// Adds it to the cache's counters. A pack counts only if it `is_done`.
+    pub(super) fn count_in(&self, header: &mut Header, is_done: bool) {
+        let (cache, bytes) = (&mut header.cache, self.bytes.unwrap_or(0));
+        header.seeds.made += u64::from(self.has_made_a_seed);
+        match self.cache {
+            Some(CacheResult::Bypass) => cache.bypasses += 1,
+            Some(CacheResult::Hit) if is_done => {
+                cache.hits += 1;
+                cache.bytes_saved += bytes;
+            }
+            Some(result) if is_done => {
+                cache.misses += 1;
+                cache.bytes_built += bytes;
+                header.seeds.used += u64::from(result == CacheResult::Seeded);
+            }
+            _ => {}
+        }
+    }
 }
 
 pub struct Finished {

@@ -29,6 +29,8 @@ pub struct AncestorsTickets {
     pub was_admitted: bool,
     /// Whether this is a step of an operation that is exempt.
     pub is_exempt: bool,
+    /// The niceness of the operation whose step this is.
+    pub niceness: u8,
 }
 
 impl Ancestry {
@@ -59,7 +61,9 @@ impl Ancestry {
             }
             held.was_admitted = true;
             if entry.yields_to(stage) {
-                held.is_exempt |= stage == Stage::Step && entry.is(Flags::EXEMPT);
+                if stage == Stage::Step {
+                    (held.is_exempt, held.niceness) = (entry.is(Flags::EXEMPT), entry.niceness);
+                }
                 yielding.push(seat);
             } else if entry.state != State::Yielded {
                 held.highest = held.highest.max(Some(entry.pool));

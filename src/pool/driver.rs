@@ -104,6 +104,11 @@ impl<'a> Transaction<'a> {
             machine::step(table, self.plan.map_or(&NO_POLICY, |plan| &plan.policy), event, self.now);
         self.must_schedule = match event {
             Event::Schedule => false,
+            // Its own pool has just been scheduled.
+            Event::Asked { seat, .. } => {
+                self.must_schedule
+                    && Pool::all().any(|pool| pool != self.seats[seat].pool && self.seats.queued(pool) > 0)
+            }
             Event::TookUp { .. } => self.must_schedule,
             _ => true,
         };

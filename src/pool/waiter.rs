@@ -66,6 +66,8 @@ pub struct Request<'a> {
     pub purpose: Purpose,
     /// The CPU time that it is known to need.
     pub least_ms: u32,
+    /// For a last stage: the operation's first entry, and what the operation has turned out to be.
+    pub continues: Option<(u64, u8)>,
     pub arrived: Instant,
     /// How long its operation had waited before. The time-out is for the whole wait.
     pub waited_before: Duration,
@@ -245,6 +247,9 @@ impl<'a> Waiter<'a> {
                 transaction.step(Event::Left(stale))?;
             }
             self.held = self.ancestry.enter(transaction, stage)?;
+            if let Some((first, kind)) = self.request.continues {
+                transaction.note(first, |notes| (notes.kind, notes.has_pack_stage) = (kind, 1));
+            }
             match operation.next_ticket(stage, charging, self.held.highest) {
                 Some(pool) => self.pool = pool,
                 None => return self.leave(transaction, Outcome::Covered),
@@ -364,6 +369,8 @@ impl<'a> Waiter<'a> {
             stage,
             flags,
             least_ms,
+            form: fingerprint(&[&[operation.kind as u8], &operation.form[..]].concat()),
+            niceness: self.held.niceness,
             client: operation.client_key(),
             repo: operation.repo_key(),
             pid: std::process::id(),
@@ -395,18 +402,22 @@ impl<'a> Waiter<'a> {
         if transaction.header.watcher == self.id {
             self.watcher.get_or_insert_default().reap_ended(transaction)?;
         }
+        let is_first_waiter = is_new && transaction.header.shared.pools[self.pool].queued == 0;
+        let may_overflow =
+            is_new && (transaction.seats.queued(self.pool) > rules.queue_max || rules.http_workers.is_some());
+        let checks_waiters = may_overflow
+            && transaction.now.since(transaction.header.waiters_checked) >= WAITERS_CHECKED_EVERY;
+        if !checks_waiters && !is_first_waiter && self.request.waited() < rules.timeout {
+            return Ok(());
+        }
         transaction.schedule()?;
         if !transaction.seats[seat].is_queued() {
             return Ok(());
         }
-        let is_first_waiter = is_new && transaction.header.shared.pools[self.pool].queued == 0;
-        let may_overflow =
-            is_new && (transaction.seats.queued(self.pool) > rules.queue_max || rules.http_workers.is_some());
-        if may_overflow && transaction.now.since(transaction.header.waiters_checked) >= WAITERS_CHECKED_EVERY
-        {
+        if checks_waiters {
             transaction.header.waiters_checked = transaction.now;
             transaction.reap_all(|entry| entry.pool == self.pool)?;
-        } else if is_first_waiter || self.request.waited() >= rules.timeout {
+        } else {
             transaction.reap_all(|entry| entry.pool == self.pool && entry.counts() && !entry.is_dormant())?;
         }
         Ok(())

@@ -374,3 +374,43 @@ fn the_table_keeps_a_niceness_that_the_kernel_will_not_take_back() {
     world.step(Event::NotReniced(0, 15));
     assert_eq!((world.seats[0].niceness, world.seats[0].is_owed_a_renice()), (15, false));
 }
+
+/// A server whose two CPUs are full of heavy work, and the answers to heavy requests of these clients and repositories.
+fn behind_heavy_work(requests: &[(u32, u32)]) -> World {
+    let mut world = World::new(0, "");
+    world.shared.load.update(world.now, 2.0, Some(1.0), None, &world.seats);
+    for &(client, repo) in [(101, 101), (102, 102), (103, 103)].iter().chain(requests) {
+        world.arrive(client, |entry| {
+            (entry.kind, entry.repo, entry.least_ms) = (Kind::Archive, repo.try_into().ok(), 200);
+        });
+    }
+    assert_eq!(world.seats.queued(POOL) as usize, requests.len());
+    world
+}
+
+/// The clients who still wait after so long.
+fn waiting_after(world: &mut World, milliseconds: u64) -> Vec<u32> {
+    world.now = world.now.after(Duration::from_millis(milliseconds));
+    world.step(Event::Schedule);
+    world.seats.queue(POOL).map(|(_, entry)| entry.client).collect()
+}
+
+#[test]
+fn a_waiter_outside_any_crowd_goes_on_when_plain_git_would_have_finished() {
+    // Four operations want two CPUs, and then five.
+    let mut world = behind_heavy_work(&[(1, 1), (2, 2)]);
+    assert_eq!([399, 1, 200].map(|more| waiting_after(&mut world, more)), [vec![1, 2], vec![2], vec![]]);
+}
+
+#[test]
+fn a_crowd_is_owed_no_pace_and_neither_are_its_first() {
+    let at_a_repository: Vec<(u32, u32)> = (1..=4).map(|client| (client, 7)).collect();
+    let of_a_client: Vec<(u32, u32)> = (1..=12).map(|repo| (7, repo)).collect();
+    for crowd in [at_a_repository, of_a_client] {
+        let mut world = behind_heavy_work(&[&crowd[..], &[(50, 50)]].concat());
+        assert_eq!(
+            waiting_after(&mut world, 4000),
+            crowd.iter().map(|&(client, _)| client).collect::<Vec<_>>()
+        );
+    }
+}

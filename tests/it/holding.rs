@@ -112,6 +112,32 @@ fn nothing_stays_stopped_whoever_is_killed_and_a_push_is_then_absent() {
     }
 }
 
+/// Its runner is killed at each call by which it stops its child and lets it go on again.
+#[test]
+fn nothing_stays_stopped_at_whichever_step_of_holding_the_runner_is_killed() {
+    needs!("strace");
+    let (server, _holders) = full("hosting.timeout = '300ms'");
+    server.script("page", &format!("echo $$ > $HOME/pid; {SPIN}"));
+    let run = |round: usize, inject: &str| {
+        let script = format!("exec strace -o trace {inject} $THROTTLE cgi -- $HOME/page");
+        server.shimmed(&script).env("PATH_INFO", format!("/{round}")).finish();
+        let page = read(server.path("pid")).trim().parse().unwrap();
+        until(&format!("the page has ended after `{inject}`"), || !alive(page));
+        server.await_count("hosting", "queued", 0);
+    };
+    run(0, "");
+    let trace = read(server.path("trace"));
+    let calls: Vec<&str> = trace.lines().collect();
+    let stop = calls.iter().position(|call| call.contains("SIGSTOP)")).unwrap();
+    let go_on = calls.iter().position(|call| call.contains("SIGCONT)")).unwrap();
+    let name = |call: &str| call.split('(').next().unwrap().to_owned();
+    let steps: Vec<usize> = (stop - 10..=stop + 2).chain(go_on - 2..=go_on + 6).collect();
+    for step in steps.into_iter().filter(|&step| !calls[step].starts_with("---")) {
+        let count = calls[..=step].iter().filter(|call| name(call) == name(calls[step])).count();
+        run(step, &format!("-e inject={}:signal=KILL:when={count}", name(calls[step])));
+    }
+}
+
 #[test]
 fn held_work_is_refused_at_the_time_out_and_can_be_cancelled() {
     for (script, worker) in KINDS {

@@ -240,6 +240,10 @@ impl<'a> Admission<'a> {
             },
             // What an operator or git asks a ticket for is never small.
             least_ms: if matches!(operation.kind, Kind::Command | Kind::Gc) { SMALL_MS } else { 0 },
+            continues: self
+                .first_entry
+                .filter(|_| self.operation.kind != Kind::Push)
+                .zip(Some(self.notes.kind)),
             arrived: Instant::now(),
             waited_before: self.waited(),
         }
@@ -352,25 +356,20 @@ impl<'a> Admission<'a> {
         }
     }
 
-    /// Returns the tickets of work that is done, and tells the scheduler what it took.
-    pub fn end_the_build(&mut self) {
-        if let Some(id) = self.entry() {
-            let (cpu_ms, memory) = (family_cpu().as_millis() as u32, self.most_memory);
-            self.update(|transaction| {
-                transaction.step_on(id, |seat| Event::Finished { seat, cpu_ms, memory })
-            });
+    /// Returns the present stage's tickets before this process ends. If its work `is_done`, the scheduler learns what that took.
+    pub fn release(&mut self, is_done: bool) {
+        let tickets = std::mem::take(&mut self.tickets);
+        let Some(first) = tickets.first() else { return };
+        let (cpu_ms, memory) = (family_cpu().as_millis() as u32, self.most_memory);
+        if let Some(connection) = &self.connection {
+            tickets.iter().for_each(|ticket| connection.files.tickets.give_back(ticket.pool, ticket.id));
         }
-        self.release();
-    }
-
-    /// Returns the present stage's tickets before this process ends.
-    pub fn release(&mut self) {
-        for ticket in std::mem::take(&mut self.tickets) {
-            if let Some(connection) = &self.connection {
-                connection.files.tickets.give_back(ticket.pool, ticket.id);
+        self.update(|transaction| {
+            if is_done {
+                transaction.step_on(first.id, |seat| Event::Finished { seat, cpu_ms, memory })?;
             }
-            self.update(|transaction| transaction.reap_all(|entry| entry.id == ticket.id));
-        }
+            transaction.reap_all(|entry| tickets.iter().any(|ticket| ticket.id == entry.id))
+        });
     }
 
     /// For bookkeeping, whose failure is not worth reporting.

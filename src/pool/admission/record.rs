@@ -6,7 +6,6 @@ use anyhow::Result;
 use serde_json::json;
 
 use super::Admission;
-use crate::history::notes::Notes;
 use crate::history::{End, RecordKind};
 use crate::host::accounts::Accounts;
 use crate::log::ledger::Topic;
@@ -15,7 +14,6 @@ use crate::policy::operation::{Operation, Stage};
 use crate::policy::pool::Pool;
 use crate::pool::accounting::{Finished, Spent};
 use crate::pool::outcome::Outcome;
-use crate::pool::store::header::{CacheCounters, SeedCounters};
 use crate::pool::store::labels::Label;
 use crate::pool::waiter::Request;
 use crate::sys::process::{children_peak_memory, family_cpu, own_cpu};
@@ -26,12 +24,7 @@ impl Admission<'_> {
     pub fn continue_from(&mut self, first_entry: Option<u64>, kind: RecordKind) {
         self.first_entry = first_entry;
         self.notes.kind = kind as u8;
-        let Some(id) = first_entry else { return };
-        let note = |notes: &mut Notes| {
-            notes.kind = kind as u8;
-            notes.has_pack_stage = 1;
-        };
-        if let Some(label) = self.update(|transaction| Ok(transaction.note(id, note))).flatten() {
+        if let Some(label) = first_entry.and_then(|id| self.connection().ok()?.label_of(id)) {
             self.class = label.class();
             self.notes.has_budget = label.notes.has_budget;
             self.waited_before = Duration::from_micros(label.notes.waited_micros);
@@ -60,6 +53,7 @@ impl Admission<'_> {
         let memory = self.most_memory;
         self.update(|transaction| {
             let mut label = own;
+            spent.count_in(transaction.header, is_done);
             if is_done && let Some((id, cpu_ms)) = ticket.zip(whole_ms) {
                 transaction.step_on(id, |seat| Event::Finished { seat, cpu_ms, memory })?;
             }
@@ -92,15 +86,17 @@ impl Admission<'_> {
     /// `receive-pack`.
     pub fn step_out(&mut self, service: [Duration; 2]) {
         let (Some(first), own, memory) = (self.first_entry, self.notes, self.most_memory) else { return };
-        let (ticket, cpu) = (self.tickets.pop(), family_cpu());
+        let ticket = self.tickets.pop();
         self.update(|transaction| {
-            let cpu_ms = cpu.as_millis() as u32;
+            let cpu_ms = family_cpu().as_millis() as u32;
             if let Some(ticket) = ticket {
                 transaction.step_on(ticket.id, |seat| Event::Finished { seat, cpu_ms, memory })?;
                 transaction.step_on(ticket.id, Event::Left)?;
                 transaction.tickets.give_back(ticket.pool, ticket.id);
             }
             transaction.step_on(first, |seat| Event::Resumed { seat, cpu_ms })?;
+            transaction.schedule()?;
+            let cpu = family_cpu();
             transaction.note(first, |notes| {
                 notes.note_cpu(service[1] + cpu);
                 notes.steps_millis += cpu.as_micros().div_ceil(1000) as u32;
@@ -108,13 +104,6 @@ impl Admission<'_> {
                 notes.memory = notes.memory.max(children_peak_memory().unwrap_or(0));
                 notes.take_in_step(&own);
             });
-            Ok(())
-        });
-    }
-
-    pub fn count_cache(&mut self, add: impl Fn(&mut CacheCounters, &mut SeedCounters)) {
-        self.update(|transaction| {
-            add(&mut transaction.header.cache, &mut transaction.header.seeds);
             Ok(())
         });
     }

@@ -28,7 +28,7 @@ impl Admission<'_> {
         self.may_ride = false;
         self.operation.named_pool = None;
         let verdict = self.enter_with(Stage::Connect, peer, true);
-        self.release();
+        self.release(false);
         verdict
     }
 }

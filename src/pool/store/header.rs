@@ -156,16 +156,3 @@ impl Header {
         has_rebooted
     }
 }
-
-impl CacheCounters {
-    /// Counts a pack that was sent whole, and whether it `was_built` for that very request.
-    pub fn count_pack(&mut self, was_built: bool, bytes: u64) {
-        if was_built {
-            self.misses += 1;
-            self.bytes_built += bytes;
-        } else {
-            self.hits += 1;
-            self.bytes_saved += bytes;
-        }
-    }
-}

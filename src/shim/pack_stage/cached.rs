@@ -49,7 +49,7 @@ impl<'c> Cached<'c, '_> {
                 Answer::Pass => Next::DoWithout,
             };
             match next {
-                Next::LookAgain => self.admission.release(),
+                Next::LookAgain => self.admission.release(false),
                 Next::DoWithout => break,
                 Next::End(ending) => return Ok(Some(ending)),
             }
@@ -70,20 +70,13 @@ impl<'c> Cached<'c, '_> {
         let sent = self.visit.send(&mut entry);
         self.admission.spent.cache = Some(result);
         self.admission.spent.bytes = Some(entry.sent_bytes);
-        if sent.is_err() {
-            return Next::End(Verdict::Left.into());
-        }
-        self.admission.count_cache(|counters, seeds| {
-            counters.count_pack(result != CacheResult::Hit, entry.sent_bytes);
-            seeds.used += u64::from(result == CacheResult::Seeded);
-        });
-        Next::End(Ending::Exit(0))
+        Next::End(if sent.is_ok() { Ending::Exit(0) } else { Verdict::Left.into() })
     }
 
     /// Nothing is sent until the `entry` is whole, so that this fetch can still build its own if that one fails. A seed has
     /// no entry.
     fn wait(&mut self, flight: &Flight, leader: &Leader, entry: Option<Entry>) -> Result<Next> {
-        self.admission.release();
+        self.admission.release(false);
         Ok(match (follow(flight, leader, self.admission, &mut self.fetcher), entry) {
             (Followed::ToItsEnd, Some(entry)) => self.send_stored(entry)?,
             (Followed::ToItsEnd | Followed::UntilItHung, _) => Next::LookAgain,
@@ -110,12 +103,14 @@ impl<'c> Cached<'c, '_> {
         let stop = if let Ok(Built::Broken { outcome: Err(stop), .. }) = &built { Some(stop) } else { None };
         self.admission.note_run(&runner, stop);
         Ok(match built? {
-            Built::Pack { entry, is_from_a_seed } => {
+            Built::Pack { mut entry, is_from_a_seed } => {
                 self.start_chores();
-                self.admission.end_the_build();
-                // It may be in mid-pack, so it waits for no other reader.
-                self.admission.operation.exempt = true;
-                self.admission.enter(Stage::SendCached, &mut self.fetcher);
+                if !self.visit.send_at_once(&mut entry) {
+                    self.admission.release(true);
+                    // It may be in mid-pack, so it waits for no other reader.
+                    self.admission.operation.exempt = true;
+                    self.admission.enter(Stage::SendCached, &mut self.fetcher);
+                }
                 self.send(entry, if is_from_a_seed { CacheResult::Seeded } else { CacheResult::Miss })
             }
             Built::Wait(flight, leader) => self.wait(&flight, &leader, None)?,
@@ -152,10 +147,8 @@ impl<'c> Cached<'c, '_> {
             self.visit.make_a_seed(None);
             return;
         }
-        if self.visit.make_a_seed(Some(&mut Job::new(&mut runner, &mut admission.on_behalf_of(&mut nobody))))
-        {
-            admission.count_cache(|_, seeds| seeds.made += 1);
-        }
+        let scheduler = &mut admission.on_behalf_of(&mut nobody);
+        admission.spent.has_made_a_seed = self.visit.make_a_seed(Some(&mut Job::new(&mut runner, scheduler)));
         self.log_faults();
         admission.note_run(&runner, None);
         admission.note_end(End::Done);

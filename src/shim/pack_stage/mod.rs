@@ -132,7 +132,6 @@ fn serve_with_the_cache(order: Order, admission: &mut Admission, fetcher: Fetche
     };
     let bypass = |admission: &mut Admission| {
         admission.spent.cache = Some(CacheResult::Bypass);
-        admission.count_cache(|counters, _| counters.bypasses += 1);
         build(order.launch, admission, fetcher)
     };
     let (digest, form) = (admission.spent.request.unwrap_or(0), admission.operation.cost_key());
