@@ -53,8 +53,10 @@ impl Accounts {
         self.allow(self.price() * i64::from(self.repeats))
     }
 
+    /// A seed that is new, or that paid last time, is how a kind gets out of debt.
     pub fn may_join(&self) -> bool {
-        self.allow(self.kind.gain_of_a_join)
+        let gain = self.kind.gain_of_a_join;
+        self.allow(0) || gain > 0 && self.whole + gain >= 0
     }
 
     /// What may make way for a pack that several want. If its kind has no size yet, it may be as large as its repository.
@@ -167,6 +169,13 @@ mod tests {
         assert_eq!(percent(Costs { helps: false, ..paying }), 103);
         assert_eq!(percent(Costs { joining: 300, ..paying }), 103);
         assert!(percent(paying) < 12);
+    }
+
+    #[test]
+    fn a_seed_that_cost_more_than_a_pack_is_used_while_it_pays() {
+        let (mut accounts, mut has_a_seed) = (Accounts { whole: 9 * PRICE, ..Accounts::default() }, false);
+        let costs = Costs { storing: 50, seeding: 200, joining: 70, helps: true };
+        assert_eq!([0; 3].map(|_| serve(&mut accounts, &mut has_a_seed, costs) * 100 / PRICE), [350, 70, 70]);
     }
 
     #[test]

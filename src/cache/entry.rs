@@ -37,6 +37,13 @@ pub struct Entry<'a> {
     pub sent_bytes: u64,
 }
 
+#[derive(PartialEq)]
+pub enum Reached {
+    FullOutput,
+    EndOfFile,
+    EndOfPack,
+}
+
 #[derive(Default)]
 struct Piece {
     is_in_seed: bool,
@@ -101,22 +108,23 @@ impl<'a> Entry<'a> {
         self.piece_at(&mut 0).map(drop)
     }
 
-    /// Sends what there is of the pack. Returns false if `output` does not wait, and has taken only a part.
-    pub(super) fn send(&mut self, output: BorrowedFd) -> Result<bool> {
+    /// Sends what there is of the pack, or what `output` takes if that does not wait.
+    pub(super) fn send(&mut self, output: BorrowedFd) -> Result<Reached> {
         loop {
             let mut range = self.unsent.range.clone();
             let sent = fd::send_file(self.file(self.unsent.is_in_seed)?, &mut range, output);
             self.sent_bytes += range.start - self.unsent.range.start;
             self.unsent.range = range;
             match sent {
-                Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(false),
+                Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(Reached::FullOutput),
                 sent => sent?,
             }
             let mut offset = self.next_frame;
-            let Some(piece) = self.piece_at(&mut offset)?.filter(|piece| !piece.range.is_empty()) else {
-                return Ok(true);
-            };
-            (self.next_frame, self.unsent) = (offset, piece);
+            match self.piece_at(&mut offset)? {
+                None => return Ok(Reached::EndOfFile),
+                Some(piece) if piece.range.is_empty() => return Ok(Reached::EndOfPack),
+                Some(piece) => (self.next_frame, self.unsent) = (offset, piece),
+            }
         }
     }
 }

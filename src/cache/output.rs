@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 
-use super::entry::Entry;
+use super::entry::{Entry, Reached};
 use super::frames::{self, MOST_DATA};
 use super::job::Job;
 use super::key::Order;
@@ -108,7 +108,7 @@ impl<'o, 'a> Output<'o, 'a> {
 
     /// If the client has left, the scheduler says whether the pack goes on for others.
     fn pass_on(&mut self) {
-        self.is_client_behind = matches!(self.entry.send(STDOUT), Ok(false));
+        self.is_client_behind = matches!(self.entry.send(STDOUT), Ok(Reached::FullOutput));
     }
 
     fn emit(&mut self, data: &[u8]) -> Result<()> {

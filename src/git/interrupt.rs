@@ -173,6 +173,11 @@ fn tell(stderr: Option<File>, line: &str) {
 
 /// Git removes its locks and temporary files on SIGTERM. Whatever is still there after that is killed.
 fn end(first: &Pinned, signal: Signal, others: &[Pinned]) {
+    end_all_but(first, signal, others, |_| false)
+}
+
+/// Those that `may_go_on` are asked like the rest, but not killed.
+fn end_all_but(first: &Pinned, signal: Signal, others: &[Pinned], may_go_on: impl Fn(&Pinned) -> bool) {
     first.send(signal);
     for other in others {
         other.send(Signal::SIGTERM);
@@ -182,7 +187,7 @@ fn end(first: &Pinned, signal: Signal, others: &[Pinned]) {
         process.send(Signal::SIGCONT);
     }
     if !within_patience(|| all().all(Pinned::has_ended)) {
-        for process in all() {
+        for process in all().filter(|process| !may_go_on(process)) {
             process.send(Signal::SIGKILL);
         }
     }
@@ -198,7 +203,7 @@ fn end_fetch(upload_pack: &Pinned, children: &[Pinned], connection: Option<Owned
         write_on(Band::Error, &connection, line);
     }
     // Git's own servers do not report a child that dies of SIGPIPE.
-    end(upload_pack, Signal::SIGPIPE, children);
+    end_all_but(upload_pack, Signal::SIGPIPE, children, Pinned::is_ours);
 }
 
 /// Whether the push is refused whole if `child` fails. A client chooses words of a hook's command line, such as a

@@ -21,6 +21,8 @@ const MOST_IDLE: u32 = 4096;
 
 /// The CPU time of the least that git is asked for.
 const LEAST_MS: u32 = 3;
+/// A delay that a person does not notice.
+const UNNOTICED_MS: u32 = 250;
 
 /// The names are those that `status` and `top` show. The numbers are stored in the labels.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, IntoStaticStr, FromRepr)]
@@ -259,10 +261,21 @@ impl<'a> Buckets<'a> {
             && self.count(Bucket::ClientInLevel(entry.client, self.level(shared, entry))) == 0
     }
 
-    /// Whether a waiter has waited for as long as plain git would have needed for what is known of its work.
-    pub fn is_due(&self, shared: &Shared, entry: &Entry) -> bool {
-        let plain_ms = self.size_ms(shared, entry).max(LEAST_MS).saturating_mul(entry.slowdown.into());
-        plain_ms > 0 && entry.is_queued() && entry.age_ms(self.now) >= plain_ms
+    /// How long plain git would have needed for what is known of a waiter's work; `None` if it is owed no such pace.
+    fn plain_ms(&self, shared: &Shared, entry: &Entry) -> Option<u32> {
+        let is_owed = entry.slowdown > 0 && entry.is_queued();
+        is_owed.then(|| self.size_ms(shared, entry).max(LEAST_MS).saturating_mul(entry.slowdown.into()))
+    }
+
+    fn is_due(&self, shared: &Shared, entry: &Entry) -> bool {
+        self.plain_ms(shared, entry).is_some_and(|plain_ms| entry.age_ms(self.now) >= plain_ms)
+    }
+
+    /// Whether it is due, and can still be served about as soon as by plain git.
+    pub fn is_urgent(&self, shared: &Shared, entry: &Entry) -> bool {
+        let window = |plain_ms: u32| plain_ms..plain_ms.saturating_mul(2).saturating_add(UNNOTICED_MS);
+        self.plain_ms(shared, entry)
+            .is_some_and(|plain_ms| window(plain_ms).contains(&entry.age_ms(self.now)))
     }
 
     /// `None` if `entry` can be granted a ticket now.

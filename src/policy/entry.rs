@@ -263,6 +263,15 @@ impl Entry {
         (self.kind, self.pool) == (Kind::Fetch, Pool::Refs)
     }
 
+    /// Whether it is a connection whose heavy work, if it has any, asks for itself.
+    pub fn leaves_its_work_to_others(&self) -> bool {
+        matches!(self.stage, Stage::Connect | Stage::SendCached)
+            && matches!(
+                self.kind,
+                Kind::Listing | Kind::PushListing | Kind::Fetch | Kind::Push | Kind::Archive
+            )
+    }
+
     /// Whether it makes way for a `later` stage below it.
     pub fn yields_to(&self, later: Stage) -> bool {
         match later {

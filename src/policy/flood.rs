@@ -1,21 +1,27 @@
 //! Telling a flood from those beside it.
 
 use super::entry::{Entry, State};
+use super::order::Flows;
 use super::seats::Seats;
 
-/// A crowd is this many other clients at one repository, or this many operations of one client.
-const AT_A_REPOSITORY: usize = 3;
-const OF_A_CLIENT: usize = 12;
+/// A crowd is more than a few clients at one repository. Of one client, it is many operations, or more than a few if that
+/// client is busy.
+const FEW: usize = 3;
+const MANY: usize = 12;
 /// A client or a repository that has lately used this much CPU time may be a flood by itself.
-pub const BUSY_MS: u32 = 1500;
+const BUSY_MS: u32 = 1500;
 
 /// Whether they have the same client or the same repository.
 pub fn are_alike(one: &Entry, other: &Entry) -> bool {
     one.client == other.client || one.repo == other.repo
 }
 
+pub fn is_busy(flows: &Flows, entry: &Entry) -> bool {
+    flows.most_used_ms(entry) >= BUSY_MS
+}
+
 /// Whether many like `entry` want a CPU now.
-pub fn is_in_a_crowd(seats: &Seats, entry: &Entry) -> bool {
+pub fn is_in_a_crowd(seats: &Seats, flows: &Flows, entry: &Entry) -> bool {
     let (mut at_its_repository, mut of_its_client) = (0, 0);
     let wants_a_cpu = |other: &&Entry| other.state == State::Waiting || other.counts() && !other.is_idle();
     for other in seats.iter().map(|(_, other)| other).filter(wants_a_cpu) {
@@ -25,7 +31,7 @@ pub fn is_in_a_crowd(seats: &Seats, entry: &Entry) -> bool {
             at_its_repository += 1;
         }
     }
-    at_its_repository >= AT_A_REPOSITORY || of_its_client >= OF_A_CLIENT
+    at_its_repository >= FEW || of_its_client >= MANY || of_its_client > FEW && is_busy(flows, entry)
 }
 
 /// How many operations want a CPU now.

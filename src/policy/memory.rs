@@ -13,6 +13,7 @@ use super::operation::Stage;
 use super::pool::Pool;
 use super::seats::Seats;
 
+const FOR_A_CONNECTION: u64 = 4 << 20;
 const LEAST_ALLOWANCE: u64 = 8 << 20;
 /// Work up to this size has a share of its own.
 const TINY: u64 = 16 << 20;
@@ -31,6 +32,8 @@ pub struct Memory {
     /// What idle holders have, and will free in the end.
     asleep: u64,
     has_a_slow_push: bool,
+    /// What slow pushes have been allowed, and have yet to take.
+    for_slow_pushes: u64,
     /// What tiny work that can be held has or may take.
     tiny_bytes: u64,
     /// The forms of request that have outgrown their memory, and are held for it.
@@ -61,6 +64,7 @@ impl Memory {
                 .collect(),
             asleep: 0,
             has_a_slow_push: false,
+            for_slow_pushes: 0,
             lean_work: BTreeSet::new(),
         }
     }
@@ -82,6 +86,7 @@ impl Memory {
         }
         if holder.is_idle() && !(grows && size > SMALL_MEMORY) {
             self.has_a_slow_push |= grows;
+            self.for_slow_pushes += if grows { size - holder.memory() } else { 0 };
             self.asleep += if grows { size } else { holder.memory() };
         } else if is_holdable || size > SMALL_MEMORY {
             self.largest = self.largest.max(Some((size, Reverse(holder.id))));
@@ -94,6 +99,7 @@ impl Memory {
     pub fn need(&self, entry: &Entry, level: Level, cost: Option<&Cost>) -> u64 {
         if !entry.is(Flags::HOLDABLE) {
             return match cost {
+                _ if level == Level::LOWEST && entry.leaves_its_work_to_others() => FOR_A_CONNECTION,
                 _ if !level.is_heavy() => SMALL_MEMORY,
                 Some(cost) => cost.memory(self.estimate),
                 None => self.estimate,
@@ -121,6 +127,9 @@ impl Memory {
             true if is_ahead && is_lean => for_the_largest / 4 * 3,
             true => for_the_largest + for_tiny_work,
         };
+        // Slow pushes do not all grow at once, so for work that is due their allowances may overlap what is kept free.
+        let kept_free =
+            if is_due && is_lean { kept_free.saturating_sub(self.for_slow_pushes) } else { kept_free };
         if self.spare >= more + kept_free {
             // With plenty of memory, small work need not ask again.
             let is_plenty = self.spare > self.total / 2 + self.estimate && entry.stage != Stage::Step;
@@ -129,8 +138,13 @@ impl Memory {
         if is_lean && !is_holdable {
             return (!self.lean_work.contains(&(level, entry.is(Flags::AHEAD)))).then_some(need);
         }
-        // Tiny work has its share whatever has been promised to the rest, and a newcomer can go beyond that.
-        let share = if is_ahead { for_tiny_work * 2 } else { for_tiny_work / 4 * 3 }.min(self.available);
+        // Tiny work has its share whatever has been promised to the rest, and a newcomer or due work can go beyond that.
+        let quarters = match (is_ahead, is_due) {
+            (true, _) => 8,
+            (false, true) => 6,
+            (false, false) => 3,
+        };
+        let share = (for_tiny_work / 4 * quarters).min(self.available);
         if need <= TINY && self.tiny_bytes + more <= share {
             return Some(need);
         }

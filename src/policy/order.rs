@@ -45,8 +45,8 @@ pub struct Turn {
 }
 
 impl Turn {
-    /// The same, for a waiter that is due: first come, first served.
-    pub fn when_due(self) -> Self {
+    /// The same, for a waiter that is urgent. Of those, the first to come is the first served.
+    pub fn when_urgent(self) -> Self {
         Self { cpu_ms: 0, ..self }
     }
 

@@ -23,7 +23,11 @@ use crate::policy::buckets::WaitReason;
 use crate::policy::machine::Event;
 use crate::setup::Setup;
 use crate::sys::folder::Folder;
-use crate::sys::process::own_cpu;
+use crate::sys::process::{cpu_to_start, own_cpu};
+
+/// `receive-pack`, the runners of its two steps, and the three processes that see whether a gc is due. One of those starts
+/// unseen too.
+const UNSEEN_ENDS_OF_A_PUSH: u32 = 7;
 
 /// What was seen at an operation's end.
 #[derive(Clone, Copy, Debug, Default)]
@@ -34,6 +38,8 @@ pub struct Spent {
     pub overhead_before: Duration,
     /// How much of this process's own CPU time is counted so far; `None` if it is no part of the operation.
     pub own_cpu_counted: Option<Duration>,
+    /// How many of its processes end where nothing can measure them. Each end is taken to cost what our start did.
+    pub unseen_ends: u32,
     /// The CPU time that the scheduler expected of an operation whose end was not seen.
     pub expected_cpu: Duration,
     pub memory: Option<u64>,
@@ -88,7 +94,8 @@ impl Finished {
         let seen_cpu = seen(notes.cpu_micros).map(Duration::from_micros);
         let since = spent.own_cpu_counted.map_or(Duration::ZERO, |counted| own_cpu().saturating_sub(counted));
         let noted = u64::from(notes.overhead_micros) + u64::from(notes.backend_micros);
-        let overhead = spent.overhead_before + Duration::from_micros(noted) + since;
+        let ends = spent.unseen_ends + u32::from(notes.backend_micros > 0);
+        let overhead = spent.overhead_before + Duration::from_micros(noted) + since + cpu_to_start() * ends;
         Record {
             version: Record::VERSION,
             id: self.label.operation().to_string().into(),
@@ -169,6 +176,7 @@ pub fn record_push(connection: &mut Connection, id: u64, cpu: [Duration; 2]) -> 
                 cpu,
                 duration: Some(label.notes.age()),
                 own_cpu_counted: Some(Duration::ZERO),
+                unseen_ends: UNSEEN_ENDS_OF_A_PUSH,
                 ..Spent::default()
             };
             transaction.deferred.finished.push(Finished { label, spent });

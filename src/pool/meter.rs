@@ -10,36 +10,36 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 
 use super::connection::Connection;
-use super::store::header::Header;
-use crate::host::process::{is_zombie, usage};
+use super::store::header::{Header, POLL_COUNTERS};
+use crate::host::process::{cpu_time, is_zombie};
 use crate::policy::entry::Entry;
-use crate::policy::level::Level;
 use crate::setup::Setup;
 use crate::sys::clock::Moment;
 use crate::sys::fd;
-use crate::sys::process::{detach, pidfd};
+use crate::sys::process::{detach, own_cpu, pidfd};
+use crate::sys::scheduling::set_time_slice;
 
 /// Meters are earned at this rate, and this many can be saved up.
-const ONE_EVERY: Duration = Duration::from_secs(10);
-const MOST_SAVED: u32 = 8;
+const ONE_EVERY: Duration = Duration::from_secs(1);
+const MOST_SAVED: u32 = 128;
+/// Of 256 polls of one kind, these get a meter. The first is often a client's cheapest, or finds nothing in memory.
+const METERED: [u8; 6] = [0, 2, 5, 15, 46, 121];
+/// With so short a slice, the meter gets a CPU as soon as it wakes.
+const SLICE: Duration = Duration::from_micros(100);
 const LEAST_GAP: Duration = Duration::from_micros(300);
 /// Longer work is measured by its pack stage, or by the scheduler.
 const LONGEST: Duration = Duration::from_secs(10);
 
 /// Whether `entry` is to have a meter.
 pub fn take_turn(header: &mut Header, entry: &Entry, now: Moment) -> bool {
+    let count = &mut header.polls[entry.cost_key as usize % POLL_COUNTERS];
+    let number = std::mem::replace(count, count.wrapping_add(1));
     let owed = header.meters_earned.left(now);
-    // The first request after a gap is often a client's cheapest, so chance has a say once meters are scarce.
-    let usual = if entry.id.is_multiple_of(2) { MOST_SAVED - 1 } else { MOST_SAVED - 2 };
-    // Cheap requests must leave some for the kinds that cost most.
-    let is_dear = header
-        .shared
-        .costs
-        .get(entry.cost_key, now)
-        .is_some_and(|cost| Level::of(cost.cpu_ms) > Level::LOWEST);
-    let most_owed = ONE_EVERY * if is_dear { usual + MOST_SAVED } else { usual };
+    if !METERED.contains(&number) || owed > ONE_EVERY * MOST_SAVED {
+        return false;
+    }
     // In a container with no init, nobody waits for an orphan, so every meter would stay behind as a zombie.
-    if owed > most_owed || header.last_meter != 0 && is_zombie(header.last_meter as u32) {
+    if header.last_meter != 0 && is_zombie(header.last_meter as u32) {
         return false;
     }
     header.meters_earned = now.after(owed + ONE_EVERY);
@@ -53,25 +53,25 @@ pub fn start(setup: &Setup, id: u64) {
 }
 
 fn measure(setup: &Setup, id: u64, pid: u32) -> Result<()> {
-    let process = pidfd(pid);
-    let started = Instant::now();
-    let mut cpu_seconds = 0.0_f64;
-    let mut has_ended = process.is_err();
-    while let Ok(process) = &process
-        && !has_ended
-        && started.elapsed() < LONGEST
-    {
+    set_time_slice(std::process::id(), SLICE);
+    let (process, started) = (pidfd(pid)?, Instant::now());
+    let (mut cpu, mut read_at, mut has_ended) = (Duration::ZERO, started, false);
+    while !has_ended && started.elapsed() < LONGEST {
         has_ended = fd::readable(process.as_fd(), (started.elapsed() / 16).max(LEAST_GAP));
-        cpu_seconds = cpu_seconds.max(usage(pid).map_or(0.0, |usage| usage.cpu_seconds));
+        if let Some(now) = cpu_time(pid) {
+            (cpu, read_at) = (cpu.max(now), Instant::now());
+        }
     }
+    let (ran, was_seen_to_end) = (started.elapsed(), has_ended && read_at.elapsed() <= cpu / 4);
     let Some(mut connection) = Connection::open_if_there(setup)? else { return Ok(()) };
     connection.administer(|transaction| {
         transaction.header.last_meter = std::process::id().into();
         transaction.note(id, |notes| {
-            let cpu_micros = ((cpu_seconds * 1e6) as u64).saturating_sub(notes.overhead_micros.into());
+            let cpu_micros = (cpu.as_micros() as u64).saturating_sub(notes.overhead_micros.into());
             notes.cpu_micros = notes.cpu_micros.max(cpu_micros);
-            if has_ended && cpu_micros > 0 {
-                notes.metered_micros = started.elapsed().as_micros() as u32;
+            notes.overhead_micros = notes.overhead_micros.saturating_add(own_cpu().as_micros() as u32);
+            if was_seen_to_end && cpu_micros > 0 {
+                notes.metered_micros = ran.as_micros() as u32;
             }
         });
         Ok(())

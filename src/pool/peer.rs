@@ -22,6 +22,11 @@ pub trait Peer {
         false
     }
 
+    /// Whether more clients than this process's own want the work.
+    fn has_others(&self) -> bool {
+        false
+    }
+
     /// If it would take a refusal for a success, its work goes on with no ticket instead.
     fn can_be_refused(&self) -> bool {
         true

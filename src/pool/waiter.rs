@@ -60,6 +60,8 @@ pub struct Request<'a> {
     pub may_hold: bool,
     /// If false, the waiter leaves unless it gets a ticket at once.
     pub may_wait: bool,
+    /// Whether its client is in mid-pack, so that it is only counted, and neither waits nor is refused.
+    pub is_under_way: bool,
     /// Whether there is a history for the operation to go into.
     pub is_recorded: bool,
     /// What it is for, as far as its budget cares.
@@ -147,7 +149,7 @@ impl<'a> Waiter<'a> {
             is_lent: false,
             is_nice: false,
             hold: None,
-            must_go_on: false,
+            must_go_on: request.is_under_way,
             can_be_refused: true,
             is_metered: false,
             spared: None,
@@ -266,9 +268,10 @@ impl<'a> Waiter<'a> {
         let Membership { class, exempt, .. } = self.standing.membership;
         let is_relabelled = is_new || class != transaction.seats[seat].class;
         let is_exempt = exempt || operation.exempt || self.held.is_exempt || self.must_go_on;
-        let is_blocked = self.standing.blocked_for.is_some() && !transaction.seats[seat].has_begun();
+        let has_begun = transaction.seats[seat].has_begun() || self.request.is_under_way;
+        let is_blocked = self.standing.blocked_for.is_some() && !has_begun;
         transaction.step(Event::Classified { seat, class, is_exempt, is_blocked })?;
-        let overdraft = self.overdraft(transaction, seat)?;
+        let overdraft = if has_begun { None } else { self.overdraft(transaction, seat)? };
         if overdraft.is_some() {
             transaction.step(Event::Overdrew(seat))?;
         }
@@ -334,7 +337,7 @@ impl<'a> Waiter<'a> {
     fn overdraft(&self, transaction: &mut Transaction, seat: usize) -> io::Result<Option<Overdraft>> {
         let (entry, stage) = (transaction.seats[seat], self.request.stage);
         let Some(allowance) = &self.standing.allowance else { return Ok(None) };
-        if entry.has_begun() || stage == Stage::Follow {
+        if stage == Stage::Follow {
             return Ok(None);
         }
         if self.pool != Pool::Refs {
@@ -447,7 +450,9 @@ impl<'a> Waiter<'a> {
         self.is_metered =
             ends_unseen && self.request.is_recorded && meter::take_turn(header, &entry, Moment::now());
         let own = own_cpu();
-        self.notes.overhead_micros = own.as_micros().try_into().unwrap_or(u32::MAX);
+        if !self.request.is_under_way {
+            self.notes.overhead_micros = own.as_micros().try_into().unwrap_or(u32::MAX);
+        }
         // Held work has its label, in which others may have made notes.
         if entry.cpu_ms == 0 {
             self.write_label(folder, seat, &entry);

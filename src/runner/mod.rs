@@ -80,6 +80,9 @@ pub trait Scheduler {
     /// `events` has a flag for each of [`Scheduler::client`].
     fn is_abandoned(&mut self, events: &[bool]) -> bool;
 
+    /// Whether the work goes on for others, though this process has been told to end.
+    fn goes_on_for_others(&mut self) -> bool;
+
     /// Returns once work that has `used` its allowance may go on. Before it waits, it calls `hold`, which says whether the
     /// work could be stopped. The wait is over too once there is input on `ended`.
     fn ask(
@@ -201,14 +204,14 @@ impl Runner {
         let heard = work.looks.hear(events[client_end..].contains(&true));
         // A client that has had all that it wants may leave before the child's end is heard of.
         let has_news = events[..count].contains(&true);
-        let outcome =
-            if heard.is_told_to_end || !has_news && scheduler.is_abandoned(&events[count..client_end]) {
-                Err(Stop::Abandoned)
-            } else if heard.is_due || self.time_left().is_zero() {
-                self.look(work, scheduler)
-            } else {
-                Ok(())
-            };
+        let must_end = heard.is_told_to_end && !scheduler.goes_on_for_others();
+        let outcome = if must_end || !has_news && scheduler.is_abandoned(&events[count..client_end]) {
+            Err(Stop::Abandoned)
+        } else if heard.is_due || self.time_left().is_zero() {
+            self.look(work, scheduler)
+        } else {
+            Ok(())
+        };
         events.truncate(count);
         outcome.map(|()| events).inspect_err(|_| interrupt::own_child(work.process.id()))
     }

@@ -17,7 +17,7 @@ use fs2::FileExt;
 use nix::sys::socket::{MsgFlags, recv};
 use nix::sys::wait::{WaitStatus, wait};
 
-use super::{command, identity, step};
+use super::{command, identity, page, step};
 use crate::config::Places;
 use crate::git::executable::RealGit;
 use crate::git::interrupt;
@@ -90,8 +90,7 @@ fn supervise(launch: &Launch, places: Places) -> Result<()> {
     keep_children();
     // A gc that detaches itself stays our descendant.
     let _ = nix::sys::prctl::set_child_subreaper(true);
-    // This name tells the supervisor apart from git's workers.
-    let _ = nix::sys::prctl::set_name(c"git-throttle");
+    page::become_a_runner();
     let mut socket = start_asking(launch.clone())?;
     let has_work = socket.read(&mut [0])? > 0;
     if !has_work {

@@ -58,7 +58,8 @@ fn the_simulation_fails_without_any_one_of_the_four_rules() {
         (Blindfold::Room, "out of memory"),
     ];
     for (blindfold, harm) in rules {
-        let mut failures = SEEDS.filter_map(|seed| judge(seed, Traffic::generate, Some(blindfold)).err());
+        let traffic = if blindfold == Blindfold::Room { Traffic::short_of_memory } else { Traffic::generate };
+        let mut failures = SEEDS.filter_map(|seed| judge(seed, traffic, Some(blindfold)).err());
         assert!(failures.any(|failure| failure.contains(harm)), "nothing needs {blindfold:?}");
     }
 }

@@ -375,11 +375,11 @@ fn the_table_keeps_a_niceness_that_the_kernel_will_not_take_back() {
     assert_eq!((world.seats[0].niceness, world.seats[0].is_owed_a_renice()), (15, false));
 }
 
-/// A server whose two CPUs are full of heavy work, and the answers to heavy requests of these clients and repositories.
+/// Two CPUs that are full of heavy work, and heavy requests of these clients for these repositories, which wait.
 fn behind_heavy_work(requests: &[(u32, u32)]) -> World {
     let mut world = World::new(0, "");
     world.shared.load.update(world.now, 2.0, Some(1.0), None, &world.seats);
-    for &(client, repo) in [(101, 101), (102, 102), (103, 103)].iter().chain(requests) {
+    for (client, repo) in (101..=105).zip(101..).chain(requests.iter().copied()) {
         world.arrive(client, |entry| {
             (entry.kind, entry.repo, entry.least_ms) = (Kind::Archive, repo.try_into().ok(), 200);
         });
@@ -397,9 +397,9 @@ fn waiting_after(world: &mut World, milliseconds: u64) -> Vec<u32> {
 
 #[test]
 fn a_waiter_outside_any_crowd_goes_on_when_plain_git_would_have_finished() {
-    // Four operations want two CPUs, and then five.
+    // Six operations want two CPUs, and then seven.
     let mut world = behind_heavy_work(&[(1, 1), (2, 2)]);
-    assert_eq!([399, 1, 200].map(|more| waiting_after(&mut world, more)), [vec![1, 2], vec![2], vec![]]);
+    assert_eq!([599, 1, 200].map(|more| waiting_after(&mut world, more)), [vec![1, 2], vec![2], vec![]]);
 }
 
 #[test]

@@ -9,6 +9,7 @@ use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitStatus};
+use std::sync::OnceLock;
 use std::time::Duration;
 
 use nix::sys::resource::{UsageWho, getrusage};
@@ -222,6 +223,12 @@ pub fn children_cpu() -> Duration {
 
 pub fn own_cpu() -> Duration {
     cpu_of(UsageWho::RUSAGE_SELF)
+}
+
+/// What it took to start this process. The first call settles it.
+pub fn cpu_to_start() -> Duration {
+    static AT_FIRST: OnceLock<Duration> = OnceLock::new();
+    *AT_FIRST.get_or_init(own_cpu)
 }
 
 pub fn family_cpu() -> Duration {

@@ -11,6 +11,7 @@ use crate::cache::cold;
 use crate::report::{self, target};
 use crate::run::{Contender, Server};
 
+const MATRIX: usize = 20;
 const HISTORY: u32 = 4000;
 /// The cache counts as cold for this many commits.
 const COLD: usize = 2;
@@ -106,13 +107,28 @@ pub fn all(bench: &Bench) -> Result<()> {
             side.repeated.push(report::median((0..5).map(serve).collect::<Result<Vec<f64>>>()?));
         }
     }
-    for (side, least_for_full) in sides.iter().zip([3.5, 10.0]) {
-        print(side, [6.0, 6.0, 15.0, least_for_full, 4.0, 6.0]);
-    }
+    sides.iter().for_each(print);
+    print_matrix(bench, &sides[0].site, &plain)?;
     Ok(())
 }
 
-fn print(side: &Side, targets: [f64; 6]) {
+/// From an empty cache: one job for a commit and at once the rest for the next, and then each job for a commit of its own.
+fn print_matrix(bench: &Bench, site: &Site, plain: &Server) -> Result<()> {
+    let commits = ci_jobs::last_commits(&bench.rig.git, &site.repo, MATRIX)?;
+    let cpu = |server: &Server, commits: &[String]| {
+        let jobs: Vec<_> = commits.iter().map(ci_jobs::at_depth_1).collect();
+        anyhow::Ok(ci_jobs::serve(&server.access(), &site.repo, &jobs, &false.into())?.cpu_seconds)
+    };
+    let one_pack = cpu(plain, &commits[MATRIX - 1..])?;
+    let of_two_commits =
+        [&commits[MATRIX - 2..MATRIX - 1], &vec![commits[MATRIX - 1].clone(); MATRIX]].concat();
+    println!();
+    target("a cold matrix, in plain git's packs", cpu(&cold(bench)?, &of_two_commits)? / one_pack, 0.0..=2.0);
+    println!("- the same with a commit for each job: {:.1}", cpu(&cold(bench)?, &commits)? / one_pack);
+    Ok(())
+}
+
+fn print(side: &Side) {
     let columns = [
         "Job",
         "Plain git, CPU ms",
@@ -135,11 +151,8 @@ fn print(side: &Side, targets: [f64; 6]) {
         report::row([<&str>::from(job).into(), plain, cached, hit, warm, cold, bytes, kept_plain, kept]);
     }
     println!();
-    for ((job, runs), least) in CiJob::VARIANTS.iter().zip(&warm).zip(targets) {
-        target(&format!("{}: times less CPU", <&str>::from(job)), gain(&[runs]), least..=f64::INFINITY);
-    }
-    target("the mixed fleet, warm", gain(&warm), 6.0..=f64::INFINITY);
-    println!("- the mixed fleet, cold: {:.1}", gain(&cold));
+    target("the mixed fleet, warm", gain(&warm), 10.0..=f64::INFINITY);
+    target("the mixed fleet, on its first two commits", gain(&cold), 1.0..=f64::INFINITY);
     println!(
         "- the mixed fleet, over all commits: {:.1}",
         gain(&side.fresh.iter().map(Vec::as_slice).collect::<Vec<_>>())

@@ -242,17 +242,21 @@ fn listings_of_very_many_refs_count_as_heavy_and_other_listings_pass_them() {
     let many = "seq -f \"$(git -C tiny.git rev-parse main) refs/tags/%08.0f\" 1000000 > refs; cp -a tiny.git many.git
         (echo '# pack-refs with: peeled fully-peeled sorted '; cat refs) > many.git/packed-refs";
     server.sh(many).ok();
-    let poll =
-        || server.shimmed("while git-upload-pack --advertise-refs many.git; do :; done >/dev/null").start();
-    let mut pollers = vec![poll()];
+    let poll = |number: u32| {
+        let mut poller =
+            server.shimmed("while git-upload-pack --advertise-refs many.git; do :; done >/dev/null");
+        poller.env("REMOTE_USER", format!("poller{number}")).start()
+    };
+    let mut pollers = vec![poll(0)];
     until("it has proved heavy", || server.pool("refs")["holders"][0]["cost"] == "heavy");
-    pollers.extend((0..7).map(|_| poll()));
+    pollers.extend((1..12).map(poll));
+    until("they are a crowd", || server.count("refs", "queued") >= 8);
     let admitted = server.count("refs", "admitted");
     until("each poller has had its turn twice", || {
         let pool = server.pool("refs");
         // A listing's cost varies enough to fall in either of two levels, and each has room for two.
         assert!(pool["running"].as_u64().unwrap() - pool["idle"].as_u64().unwrap() <= 4, "{pool}");
-        pool["admitted"].as_u64() > Some(admitted + 16)
+        pool["admitted"].as_u64() > Some(admitted + 24)
     });
     server.shimmed("git ls-remote file://$HOME/tiny.git").ok();
 }
@@ -267,6 +271,10 @@ fn busy_commands_silent_connections_and_stuck_readers_of_one_client_take_no_pool
     server.await_count("refs", "running", 12);
     from("other", server.clone_to("one")).wait().ok();
 
+    until("the pack is stored", || {
+        fetch().fed(server.clone_request()).ok();
+        server.json("cache")["hits"].as_u64() > Some(0)
+    });
     let mut readers = [0; 4].map(|_| from("flooder", fetch()));
     readers.iter_mut().for_each(|reader| reader.send(server.clone_request()));
     server.await_count("cache", "running", 4);

@@ -108,6 +108,7 @@ fn a_pack_that_does_not_fit_still_reaches_every_follower() {
         sandbox.open_gate("first");
         clones.iter_mut().for_each(|clone| _ = clone.wait().ok());
         is_whole(&sandbox, "second");
+        crate::cache::settle(&sandbox);
         assert_eq!(
             (sandbox.packs_built(), files(&sandbox, "pack").len(), files(&sandbox, "part").len()),
             (2, 0, 0)

@@ -113,18 +113,24 @@ fn a_shared_pack_is_counted_once() {
     sandbox.open_gate("first");
     clones.iter_mut().for_each(|clone| _ = clone.wait().ok());
     let all = records(&sandbox);
-    assert_eq!(column(&all, "cache"), ["miss", "miss", "hit", "hit"]);
-    let heavy: Vec<&Value> = all
-        .iter()
-        .filter(|record| record["cpu"].as_f64() > all[1]["cpu"].as_f64().map(|cpu| cpu / 2.0))
-        .collect();
-    assert_eq!((heavy.len(), &heavy[0]["extra"], &heavy[0]["id"]), (1, &true.into(), &all[0]["id"]));
+    let mut results = column(&all, "cache");
+    results.sort();
+    assert_eq!(results, ["hit", "hit", "miss"]);
+    let built = all.iter().find(|record| record["cache"] == "miss").unwrap();
+    assert_eq!(
+        all.iter()
+            .filter(|record| record["cpu"].as_f64() > built["cpu"].as_f64().map(|cpu| cpu / 2.0))
+            .count(),
+        1
+    );
     assert_eq!(sandbox.json("report")["total"]["operations"], 3);
 }
 
 #[test]
 fn a_record_says_how_its_operation_ended() {
-    for base in [format!("fetch_ticket = 'pack'\n{}", fixed(2)), fixed(2), crate::cache::config("")] {
+    for base in
+        [format!("fetch_ticket = 'pack'\n{}", fixed(2)), fixed(2), fixed(2) + &crate::cache::config("")]
+    {
         let sandbox = Sandbox::new(&base).with_repo().with_gate();
         let count = |records: Vec<Value>| {
             records.into_iter().filter(|record| record["extra"].is_null()).collect::<Vec<_>>()

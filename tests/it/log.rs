@@ -93,13 +93,15 @@ fn a_log_that_would_be_the_clients_stream_is_a_fault_and_reaches_no_client() {
 
 #[test]
 fn one_id_joins_the_stages_of_an_operation_in_the_log_and_in_status() {
-    let sandbox = Sandbox::new(&crate::cache::config("")).with_repo().with_gate();
-    let mut first = sandbox.gated_clone("first");
+    let sandbox = crate::cache::cached("");
+    let mut first = sandbox.shim("git-upload-pack").arg("repo.git").env("GATE", "first").start_piped();
+    first.send(sandbox.clone_request());
     sandbox.await_gate("first");
     let id = sandbox.pool("hosting")["holders"][0]["id"].take();
     sandbox.open_gate("first");
-    first.wait().ok();
-    sandbox.clone_to("second").ok();
+    sandbox.await_count("cache", "running", 1);
+    std::io::copy(first.child.stdout.as_mut().unwrap(), &mut std::io::sink()).unwrap();
+    sandbox.shim("git-upload-pack").arg("repo.git").fed(sandbox.clone_request()).ok();
     let lines = sandbox.logged("decision");
     let pools: Vec<_> =
         lines.iter().filter(|line| line["operation"] == id).map(|line| &line["pool"]).collect();

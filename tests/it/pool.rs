@@ -58,7 +58,7 @@ fn an_arrival_that_lets_the_watcher_in_takes_over_the_watch_at_once() {
     // This arrival has a higher limit, so it is the one that grants the watcher's ticket.
     write(sandbox.path("two.toml"), fixed(2));
     let _arrival = sandbox
-        .sh("exec strace -y -e trace=poll,ppoll -o trace $THROTTLE --config two.toml run -- true")
+        .sh("exec strace -y -e trace=poll,ppoll -e signal=none -o trace $THROTTLE --config two.toml run -- true")
         .start();
     watcher.await_in();
     until("it has slept once", || read(sandbox.path("trace")).contains('\n'));
@@ -147,7 +147,7 @@ fn a_hook_that_pushes_and_fetches_rides_on_its_ancestors_ticket() {
         "",
         "fetch_ticket = 'pack'",
         "[pack_objects_limiting]\nmax_concurrency = 1",
-        "[pack_objects_cache]\nenabled = true\ndir = '$HOME/cache'",
+        "[pack_objects_cache]\nenabled = true\ndir = '$HOME/cache'\nseed_max_age = 'off'",
     ] {
         let sandbox = Sandbox::new(&format!("{}refs.fixed.limit = 1\n{mode}", fixed(1))).with_repo();
         let hook = "set -e; unset GIT_DIR; $HOME/shims/git push -q file://$HOME/mirror.git main

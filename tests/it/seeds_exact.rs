@@ -110,7 +110,7 @@ fn jgit_libgit2_and_dulwich_take_a_joined_pack() {
         "length=$(dd bs=1 count=4 status=none); dd bs=1 count=$((0x$length - 4)) of=/dev/null status=none";
     sandbox.script("daemon", &format!("{greeting}; exec $HOME/serve $HOME/repo.git"));
     let _daemon = sandbox
-        .sh(&format!("exec socat TCP-LISTEN:{port},bind=127.0.0.1,reuseaddr,fork EXEC:$HOME/daemon"))
+        .sh(&format!("exec socat TCP-LISTEN:{port},bind=127.0.0.1,reuseaddr,fork EXEC:$HOME/daemon,nofork"))
         .start();
     let url = format!("git://127.0.0.1:{port}/repo.git");
     until("it serves", || sandbox.sh(&format!("git ls-remote {url}")).finish().code == 0);

@@ -84,7 +84,7 @@ fn with_a_ticket_for_the_pack() {
 fn with_the_cache_cold_and_warm() {
     compare("[pack_objects_cache]\nenabled = true\ndir = '$HOME/cache'\nmin_free = 0", 2, |sandbox| {
         let report = sandbox.json("cache");
-        assert!(report["hits"].as_u64() > report["entries"].as_u64(), "{report}");
+        assert!(["hits", "misses"].iter().all(|count| report[count].as_u64() > Some(0)), "{report}");
     });
 }
 

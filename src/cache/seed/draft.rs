@@ -118,8 +118,9 @@ impl<'a> Draft<'a> {
     }
 
     /// Has git index the `pack`. It checks each object as it does, so no damage of the repository's gets into the seed.
+    /// Large files are not read into memory, since git did not need that to send them.
     pub fn index(&mut self, job: &mut Job, pack: &str, ahead: u64) -> Result<()> {
-        let mut command = self.git(&["index-pack", "--threads=1"]);
+        let mut command = self.git(&["-c", "core.bigFileThreshold=1m", "index-pack", "--threads=1"]);
         command.arg(self.packs.path().join(pack));
         self.run(job, command, b"", ahead)
     }

@@ -1,6 +1,5 @@
 //! Making a seed of a pack that git has just sent, or of an earlier seed and what is new.
 
-use std::fs::File;
 use std::io::Write;
 use std::time::SystemTime;
 
@@ -17,8 +16,10 @@ use crate::cache::entry::Entry;
 use crate::cache::flight::Lead;
 use crate::cache::job::Job;
 use crate::cache::key::Recipe;
+use crate::cache::part::Part;
 use crate::git::pack_file::{self, HEADER_BYTES, Id};
 use crate::git::pack_stamp::PackStamp;
+use crate::sys::fd;
 use crate::sys::folder::{BLOCK, is_unlinked};
 use crate::sys::process::family_cpu;
 
@@ -86,6 +87,7 @@ impl Seeds<'_> {
         recipe: &Recipe,
         listing: &Listing,
         parent: &Seed,
+        part: &Part,
     ) -> Result<Option<Seed>> {
         let Some(priced_at) = made_at(parent.folder.path()).filter(|_| parent.is_intact()) else {
             return Ok(None);
@@ -99,6 +101,9 @@ impl Seeds<'_> {
         let mut manifest =
             Manifest::new(listing.objects.len() as u64, bytes, parent.manifest.price_of(bytes));
         manifest.to_make = family_cpu() - began;
+        if is_unlinked(&part.file) {
+            return Ok(None);
+        }
         let name = self.vacancy();
         draft.publish(&name, manifest, priced_at)?;
         Ok(Seed::open(&self.store.folder, name))
@@ -114,7 +119,7 @@ impl Seeds<'_> {
 
 /// For a draft that has its index.
 fn prepare_for_copying(job: &mut Job, draft: &mut Draft, recipe: &Recipe) -> Result<()> {
-    let index = pack_file::Index::parse(crate::sys::fd::map(&draft.open(".idx")?)?, recipe.hash())?;
+    let index = pack_file::Index::parse(fd::map(&draft.open(".idx")?)?, recipe.hash())?;
     let ids: Vec<Id> = (0..index.count()).map(|position| index.id(position)).collect();
     if let Some(known) = Known::learn(job, &Wanted::of(recipe.order)?, recipe.prefix(), &ids)? {
         add(draft, known::FILE, &postcard::to_stdvec(&known)?)?;
@@ -123,8 +128,7 @@ fn prepare_for_copying(job: &mut Job, draft: &mut Draft, recipe: &Recipe) -> Res
 }
 
 fn add(draft: &mut Draft, name: &str, content: &[u8]) -> Result<()> {
-    let mut file: File = draft.add_file(name, content.len() as u64)?;
-    Ok(file.write_all(content)?)
+    Ok(draft.add_file(name, content.len() as u64)?.write_all(content)?)
 }
 
 /// A history is only ever copied whole, so it needs no index but only the ids of its `objects`. `None` if git now lists

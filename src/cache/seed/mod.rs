@@ -49,7 +49,22 @@ pub enum Attempt<'a> {
     LeftToGit(Option<Lead<'a>>),
 }
 
+fn is_near(job: &mut Job, wanted: &Wanted, leader: &Leader) -> bool {
+    Id::parse(&leader.subject).is_some_and(|want| wanted.is_near(job, want))
+}
+
 impl<'a> Seeds<'a> {
+    /// The making of the first seed, if that is under way and would be of use.
+    pub fn first_in_the_making(&self, job: &mut Job, recipe: &Recipe) -> Option<(Flight<'a>, Leader)> {
+        if !self.are_being_made() || self.exist() {
+            return None;
+        }
+        let (flight, wanted) =
+            (Flight::join(&self.store.folder, &self.key.name).ok()?, Wanted::of(recipe.order).ok()?);
+        let leader = flight.leader().filter(|leader| is_near(job, &wanted, leader))?;
+        Some((flight, leader))
+    }
+
     /// Tries to write the pack into the empty `part`. Nothing is sent, so git can still build it whatever goes wrong.
     pub fn attempt(
         &self,
@@ -80,16 +95,13 @@ impl<'a> Seeds<'a> {
         let lead = match role.map_or_else(elect, Ok)? {
             Role::Leader(lead) => lead,
             Role::Follower(flight) => {
-                let is_near = |leader: &Leader| {
-                    terms.may_wait && Id::parse(&leader.subject).is_some_and(|want| wanted.is_near(job, want))
-                };
-                let leader = flight.leader().filter(is_near);
+                let leader = flight.leader().filter(|leader| terms.may_wait && is_near(job, &wanted, leader));
                 return Ok(leader.map_or(Attempt::LeftToGit(None), |leader| Attempt::Wait(flight, leader)));
             }
         };
         if let Some((planner, Join { seed: parent, .. })) = planner.zip(join)
             && let Some(listing) = &planner.listing
-            && let Some(seed) = self.renew(job, recipe, listing, &parent)?
+            && let Some(seed) = self.renew(job, recipe, listing, &parent, part)?
             && let Some(join) = planner.plan(job, vec![seed])?
             && let Some(price) = write(job, part, &join)?
         {

@@ -43,7 +43,10 @@ impl<'a> Planner<'a> {
             return Ok(None);
         }
         let mut planner = Self { recipe, wanted, listing: None, named_files: peeled.files() };
-        if wanted.shallows.is_some() || planner.named_files.len() == others.len() {
+        if wanted.shallows.is_some()
+            || !listing.objects.is_empty()
+            || planner.named_files.len() == others.len()
+        {
             listing.merge(wanted.list(job, others, &[])?);
             wanted.add_tags(job, &mut listing, |_| false)?;
             planner.listing = Some(listing);

@@ -197,6 +197,14 @@ impl<'a> Admission<'a> {
         verdict
     }
 
+    /// Swaps the tickets of a pack that has been built for a reader's, since its client may be slow.
+    pub fn go_on_sending(&mut self) {
+        self.release(true);
+        let operation = self.operation.clone();
+        let request = Request { is_under_way: true, ..self.request(&operation, Stage::SendCached) };
+        self.take_tickets(&request, &mut NoPeer);
+    }
+
     /// Like [`Admission::enter`], but leaves unless the tickets can be had at once.
     pub fn try_enter(&mut self, stage: Stage) -> Verdict {
         self.enter_with(stage, &mut NoPeer, false)
@@ -233,6 +241,7 @@ impl<'a> Admission<'a> {
             has_runner: self.oversight != Oversight::None,
             may_hold: self.oversight >= Oversight::HoldsUnlessLocked && self.is_by_use(),
             may_wait: true,
+            is_under_way: false,
             is_recorded: self.general().history.enabled,
             purpose: match (stage, operation.kind) {
                 (Stage::Connect, Kind::Listing | Kind::Fetch) => Purpose::MaybeFiles,

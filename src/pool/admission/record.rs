@@ -42,6 +42,7 @@ impl Admission<'_> {
         let spent = Spent {
             cpu: self.spent.cpu.map(|cpu| cpu.saturating_sub(overhead)),
             own_cpu_counted: self.spent.cpu.map(|_| own_cpu()),
+            unseen_ends: 1 + u32::from(self.first_entry.is_some()),
             ..self.spent
         };
         let is_done = self.notes.end == End::Done as u8;

@@ -113,6 +113,10 @@ impl Scheduler for Admitted<'_, '_> {
         events.contains(&true) && self.peer.has_left(events) || self.peer.has_given_up()
     }
 
+    fn goes_on_for_others(&mut self) -> bool {
+        self.peer.has_others()
+    }
+
     fn ask(
         &mut self,
         used: Use,

@@ -18,6 +18,7 @@ const VERSION: u32 = 4;
 const MAGIC: [u8; 8] = *b"GTHROTTL";
 
 pub const CHECKED_BYTES: usize = std::mem::offset_of!(Header, shared.costs);
+pub const POLL_COUNTERS: usize = 512;
 pub const MAX_SEATS: usize = 1 << 17;
 
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
@@ -63,6 +64,8 @@ pub struct Header {
     pub cache: CacheCounters,
     pub seeds: SeedCounters,
     pub shared: Shared,
+    /// How many polls there have been, by their kind. Any value is harmless.
+    pub polls: [u8; POLL_COUNTERS],
 }
 
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]

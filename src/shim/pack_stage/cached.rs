@@ -6,9 +6,9 @@
 use anyhow::Result;
 use nix::unistd::{Pid, setpgid};
 
-use super::Ending;
 use super::follower::{Followed, follow};
 use super::peers::{Audience, Fetcher, Queued};
+use super::{Ending, is_orphaned};
 use crate::cache::{Answer, Built, Entry, Flight, Job, Leader, Visit};
 use crate::history::{CacheResult, End};
 use crate::log::ledger::Topic;
@@ -18,6 +18,7 @@ use crate::runner::Runner;
 use crate::sys::fd::{self, STDERR, STDIN, STDOUT};
 use crate::sys::process::{children_peak_memory, family_cpu, fork_session};
 
+const PACK_IS_LOST: &str = "the server lost the pack that it was sending; retry now";
 /// How often a fetch goes back to the cache before it does without.
 const ATTEMPTS: u32 = 6;
 
@@ -70,7 +71,11 @@ impl<'c> Cached<'c, '_> {
         let sent = self.visit.send(&mut entry);
         self.admission.spent.cache = Some(result);
         self.admission.spent.bytes = Some(entry.sent_bytes);
-        Next::End(if sent.is_ok() { Ending::Exit(0) } else { Verdict::Left.into() })
+        Next::End(match sent {
+            Ok(()) => Ending::Exit(0),
+            Err(_) if is_orphaned() => Verdict::Left.into(),
+            Err(_) => Ending::Abort(PACK_IS_LOST.into()),
+        })
     }
 
     /// Nothing is sent until the `entry` is whole, so that this fetch can still build its own if that one fails. A seed has
@@ -92,24 +97,25 @@ impl<'c> Cached<'c, '_> {
             Verdict::Left if queued.is_overtaken => return Ok(Next::LookAgain),
             verdict => return Ok(Next::End(verdict.into())),
         }
+        let (mut runner, mut fetcher) = (Runner::default(), self.fetcher);
+        let scheduler = &mut self.admission.on_behalf_of(&mut fetcher);
+        if let Some((flight, leader)) = self.visit.seed_to_wait_for(&mut Job::new(&mut runner, scheduler)) {
+            return self.wait(&flight, &leader, None);
+        }
         let Some((lead, part)) = self.visit.lead()? else { return Ok(Next::LookAgain) };
         // A server may kill the whole group of a client who has left, and others may still want the pack.
         let _ = setpgid(Pid::from_raw(0), Pid::from_raw(0));
-        let (mut runner, mut audience) =
-            (Runner::default(), Audience { client: Some(self.fetcher), lead: &lead });
+        let mut audience = Audience { client: Some(self.fetcher), lead: &lead };
         let scheduler = &mut self.admission.on_behalf_of(&mut audience);
         let built = self.visit.build(&mut Job::new(&mut runner, scheduler), &lead, part);
         drop(lead);
         let stop = if let Ok(Built::Broken { outcome: Err(stop), .. }) = &built { Some(stop) } else { None };
         self.admission.note_run(&runner, stop);
         Ok(match built? {
-            Built::Pack { mut entry, is_from_a_seed } => {
-                self.start_chores();
+            Built::Pack { entry, is_from_a_seed } => {
+                let mut entry = self.start_chores(entry);
                 if !self.visit.send_at_once(&mut entry) {
-                    self.admission.release(true);
-                    // It may be in mid-pack, so it waits for no other reader.
-                    self.admission.operation.exempt = true;
-                    self.admission.enter(Stage::SendCached, &mut self.fetcher);
+                    self.admission.go_on_sending();
                 }
                 self.send(entry, if is_from_a_seed { CacheResult::Seeded } else { CacheResult::Miss })
             }
@@ -123,20 +129,24 @@ impl<'c> Cached<'c, '_> {
         })
     }
 
-    /// Leaves what no client should wait for to a copy of this process.
-    pub fn start_chores(&mut self) {
+    /// Leaves what no client should wait for to a copy of this process, which lets go of what is `ours`.
+    pub fn start_chores<T>(&mut self, ours: T) -> T {
         self.log_faults();
-        if self.visit.has_chores() {
-            let _ = fork_session((), || {
-                fd::let_go(&[STDIN, STDOUT, STDERR]);
-                self.fetcher.connection.into_iter().for_each(fd::close_inherited);
-                if self.visit.has_a_seed_to_make() {
-                    self.make_a_seed();
-                }
-                self.visit.sweep();
-            });
-            self.visit.leave_chores();
+        if !self.visit.has_chores() {
+            return ours;
         }
+        let mut ours = Some(ours);
+        let _ = fork_session((), || {
+            ours = None;
+            fd::let_go(&[STDIN, STDOUT, STDERR]);
+            self.fetcher.connection.into_iter().for_each(fd::close_inherited);
+            if self.visit.has_a_seed_to_make() {
+                self.make_a_seed();
+            }
+            self.visit.sweep();
+        });
+        self.visit.leave_chores();
+        ours.expect("only the copy lets go")
     }
 
     fn make_a_seed(&mut self) {

@@ -150,7 +150,7 @@ fn serve_with_the_cache(order: Order, admission: &mut Admission, fetcher: Fetche
         }
         ending
     });
-    cached.start_chores();
+    cached.start_chores(());
     cached.admission.spent.saved_micros = Some(cached.visit.saved).filter(|&saved| saved != 0);
     ending
 }

@@ -72,7 +72,11 @@ impl Peer for Audience<'_, '_> {
     }
 
     fn has_given_up(&mut self) -> bool {
-        self.client.is_none() && !self.lead.has_followers()
+        self.client.is_none() && !self.has_others()
+    }
+
+    fn has_others(&self) -> bool {
+        self.lead.has_followers()
     }
 
     fn tell(&mut self, progress: &Progress) {

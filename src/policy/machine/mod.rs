@@ -1,20 +1,16 @@
 //! The pools as a state machine. Every change to an entry is made here, by [`step`].
 
+mod granting;
+
 use std::time::Duration;
 
-use strum::EnumCount;
-
 use super::buckets::{Buckets, WaitReason};
-use super::class::{Class, Priority};
+use super::class::Class;
 use super::entry::{Entry, Flags, State, WHOLE};
-use super::flood;
-use super::level::{Level, SMALL_MEMORY, SMALL_MS};
+use super::level::{Level, SMALL_MS};
 use super::limit::sample::Sample;
-use super::memory;
 use super::niceness;
-use super::operation::{Kind, Stage};
-use super::order::{LEAST_CHARGE_MS, MOST_PASSES, Turn};
-use super::overflow;
+use super::operation::Stage;
 use super::pool::Pool;
 use super::rules::{Policy, Rules};
 use super::table::{RefuseReason, Table};
@@ -38,7 +34,11 @@ pub struct Measurement {
 
 /// An event that names a seat is about the entry in that seat.
 #[derive(Clone, Copy, Debug)]
-#[cfg_attr(test, derive(strum::EnumDiscriminants), strum_discriminants(name(EventKind), derive(EnumCount)))]
+#[cfg_attr(
+    test,
+    derive(strum::EnumDiscriminants),
+    strum_discriminants(name(EventKind), derive(strum::EnumCount))
+)]
 pub enum Event {
     /// A seat is taken by a new waiter, or by a holder that only the kernel knew of.
     Arrived(Entry),
@@ -270,224 +270,6 @@ impl<'a> Stepper<'a> {
     /// `None` if the pool is off.
     fn buckets(&self, pool: Pool) -> Option<Buckets<'a>> {
         Some(Buckets::new(pool, self.policy.rules(pool)?, self.table.shared, self.table.seats, self.now))
-    }
-
-    fn turn(&self, buckets: &Buckets, entry: &Entry) -> Turn {
-        let turn = self.table.flows.turn(entry, buckets.size_ms(self.table.shared, entry));
-        if buckets.is_due(self.table.shared, entry) { turn.when_due() } else { turn }
-    }
-
-    /// The other waiters that lack nothing but room, and whose level is within `spread` of the level of `entry`.
-    fn rivals<'s>(
-        &'s self,
-        buckets: &'s Buckets,
-        entry: &'s Entry,
-        spread: u8,
-    ) -> impl Iterator<Item = &'s Entry> {
-        let shared = &*self.table.shared;
-        let level = buckets.level(shared, entry);
-        let is_rival = move |other: &&Entry| {
-            other.id != entry.id
-                && buckets.level(shared, other).0.abs_diff(level.0) <= spread
-                && matches!(
-                    buckets.obstacle(shared, other),
-                    None | Some(WaitReason::Limit | WaitReason::Cpu | WaitReason::Memory)
-                )
-        };
-        self.table.seats.queue(entry.pool).map(|(_, other)| other).filter(is_rival)
-    }
-
-    fn schedule(&mut self, pool: Pool) {
-        if self.table.seats.queued(pool) == 0 {
-            return;
-        }
-        let Some(mut buckets) = self.buckets(pool) else { return };
-        while let Some(seat) = self.next(pool, &buckets) {
-            self.grant(&mut buckets, seat);
-        }
-    }
-
-    /// The waiter with room whose turn is first. One that lacks only memory keeps its place against other large work that
-    /// has yet to take its memory.
-    fn next(&mut self, pool: Pool, buckets: &Buckets) -> Option<usize> {
-        let (shared, seats) = (&*self.table.shared, &*self.table.seats);
-        let (mut ready, mut short_of_memory) = (Vec::new(), Vec::new());
-        for (seat, entry) in seats.queue(pool).filter(|(_, entry)| entry.state == State::Waiting) {
-            match buckets.obstacle(shared, entry) {
-                None => ready.push((self.turn(buckets, entry), seat)),
-                Some(WaitReason::Memory) if buckets.is_large(shared, entry) => {
-                    short_of_memory.push((self.turn(buckets, entry), seat))
-                }
-                Some(_) => {}
-            }
-        }
-        if let Some(&(first, _)) = short_of_memory.iter().min() {
-            let may_pass = |entry: &Entry| {
-                entry.is(Flags::EXEMPT) || !buckets.is_large(shared, entry) || memory::is_large(entry)
-            };
-            ready.retain(|&(turn, seat)| turn < first || may_pass(&seats[seat]));
-        }
-        let &(_, chosen) = ready.iter().min()?;
-        if buckets.is_large(shared, &seats[chosen]) {
-            ready.extend(short_of_memory);
-        }
-        self.count_passes(&ready, chosen);
-        Some(chosen)
-    }
-
-    /// Counts a pass for the oldest `ready` waiter of each priority up to that of `chosen`, so that none starves.
-    fn count_passes(&mut self, ready: &[(Turn, usize)], chosen: usize) {
-        let seats = &*self.table.seats;
-        let mut oldest: [Option<usize>; Priority::COUNT] = Default::default();
-        for &(_, seat) in ready {
-            let priority = seats[seat].class.priority;
-            let slot = &mut oldest[priority as usize];
-            if priority <= seats[chosen].class.priority
-                && slot.is_none_or(|older| seats[seat].id < seats[older].id)
-            {
-                *slot = Some(seat);
-            }
-        }
-        for passed in oldest.into_iter().flatten().filter(|&seat| seat != chosen) {
-            self.table.seats.update(passed, |entry| entry.passes = entry.passes.saturating_add(1));
-        }
-    }
-
-    fn grant(&mut self, buckets: &mut Buckets, seat: usize) {
-        let shared = &*self.table.shared;
-        let waiter = self.table.seats[seat];
-        let size_ms = buckets.size_ms(shared, &waiter);
-        // Exempt work is let in whatever it needs.
-        let allowance = buckets.allowance(shared, &waiter).unwrap_or(waiter.memory() * 2 + SMALL_MEMORY);
-        let mut entry = Entry {
-            state: State::Granted,
-            since: self.now,
-            passes: 0,
-            allowed_mib: allowance.div_ceil(1 << 20).try_into().unwrap_or(u32::MAX),
-            least_ms: if waiter.is(Flags::HOLDABLE) { size_ms } else { waiter.least_ms },
-            ..waiter
-        };
-        entry.niceness = self.niceness(buckets, &entry).max(entry.niceness);
-        buckets.admit(shared, &entry);
-        self.table.flows.charge(&mut entry, size_ms.max(LEAST_CHARGE_MS), self.now);
-        self.table.seats.replace(seat, Some(entry));
-        self.actions.push(Action::Wake(seat));
-    }
-
-    fn niceness(&self, buckets: &Buckets, entry: &Entry) -> u8 {
-        if self.policy.rules(entry.pool).is_none_or(|rules| rules.by_use.is_none()) {
-            return 0;
-        }
-        let level = buckets.level(self.table.shared, entry);
-        // A tiny connection is never lowered, since all that it goes on to do would be too.
-        let is_tiny = level == Level::LOWEST;
-        let is_one_of_many = || {
-            self.table.flows.most_used_ms(entry) >= flood::BUSY_MS
-                || flood::is_in_a_crowd(self.table.seats, entry)
-        };
-        let fills_its_level =
-            || !is_tiny && buckets.is_crowded(level) && entry.class.priority < Priority::High;
-        let keeps_others_waiting = || {
-            let with_level = |waiter| (waiter, buckets.level(self.table.shared, waiter));
-            self.rivals(buckets, entry, (!is_tiny).into())
-                .any(|waiter| niceness::is_part_of((entry, level), with_level(waiter)))
-        };
-        let is_in_a_flood = (!is_tiny || entry.is(Flags::HOLDABLE))
-            && self.now.since(self.table.shared.starved) > niceness::STARVED_FOR
-            && !entry.is(Flags::AHEAD)
-            && is_one_of_many()
-            && (fills_its_level() || keeps_others_waiting());
-        niceness::of(entry, level, is_in_a_flood, buckets.small_work_is_rare())
-    }
-
-    /// Each level has extra room for a newcomer whose turn is first. So
-    /// two long clones keep nobody else waiting, and a person does not wait for a flood.
-    fn with_extra_room(&self, buckets: &Buckets, entry: &Entry) -> Option<Entry> {
-        let shared = &*self.table.shared;
-        let ahead = Entry { flags: entry.flags | Flags::AHEAD, ..*entry };
-        let is_first = || {
-            // A waiter that is overdue is owed the next regular ticket, but has no claim to the extra room.
-            let turn = |entry: &Entry| self.turn(buckets, entry).regardless_of_age();
-            self.rivals(buckets, entry, 0).all(|rival| turn(entry) < turn(rival))
-        };
-        let would_starve = |other: &Entry| {
-            other.passes >= MOST_PASSES && buckets.obstacle(shared, other) == Some(WaitReason::Memory)
-        };
-        let takes_what_is_owed = || {
-            buckets.is_large(shared, entry)
-                && self.table.seats.queue(entry.pool).any(|(_, other)| would_starve(other))
-        };
-        (buckets.is_newcomer(shared, entry)
-            && buckets.obstacle(shared, &ahead).is_none()
-            && is_first()
-            && !takes_what_is_owed())
-        .then_some(ahead)
-    }
-
-    /// Nobody outside a crowd is to wait for longer than plain git would take. Those who came first are of a crowd too.
-    fn set_the_pace(&mut self, seat: usize) {
-        let (entry, seats) = (self.table.seats[seat], &mut *self.table.seats);
-        let Some(terms) = self.policy.rules(entry.pool).and_then(|rules| rules.by_use) else { return };
-        let is_in_a_crowd = flood::is_in_a_crowd(seats, &entry);
-        let is_owed = !is_in_a_crowd
-            && entry.class.priority > Priority::Low
-            && !matches!(entry.kind, Kind::Command | Kind::Gc);
-        let slowdown =
-            if is_owed { flood::competitors(seats).div_ceil(terms.level_room.max(1) as usize) } else { 0 };
-        seats.update(seat, |entry| entry.slowdown = slowdown.try_into().unwrap_or(u16::MAX));
-        if is_in_a_crowd {
-            let early = seats.queue(entry.pool).filter(|(_, other)| {
-                other.slowdown > 0 && flood::are_alike(&entry, other) && flood::is_in_a_crowd(seats, other)
-            });
-            for seat in early.map(|(seat, _)| seat).collect::<Vec<_>>() {
-                seats.update(seat, |entry| entry.slowdown = 0);
-            }
-        }
-    }
-
-    fn answer(&mut self, seat: usize, waited: Duration, is_new: bool, may_wait: bool) {
-        let pool = self.table.seats[seat].pool;
-        if self.table.seats[seat].state == State::Unresponsive {
-            self.table.seats.set_state(seat, State::Waiting);
-        }
-        if is_new {
-            self.set_the_pace(seat);
-        }
-        self.schedule(pool);
-        let mut reason = WaitReason::Turn;
-        let mut has_timed_out = false;
-        if self.table.seats[seat].is_queued()
-            && let Some((rules, mut buckets)) = self.policy.rules(pool).zip(self.buckets(pool))
-        {
-            let entry = self.table.seats[seat];
-            reason = buckets.obstacle(self.table.shared, &entry).unwrap_or(reason);
-            if reason == WaitReason::Pause {
-                self.table.seats.update(seat, |entry| entry.flags |= Flags::PAUSED);
-            }
-            has_timed_out = waited >= self.policy.timeout(pool, self.table.seats[seat].is(Flags::PAUSED));
-            if is_new && let Some(ahead) = self.with_extra_room(&buckets, &entry) {
-                self.table.seats.replace(seat, Some(ahead));
-                self.grant(&mut buckets, seat);
-            } else if is_new && may_wait && !has_timed_out {
-                self.table.seats.update(seat, |entry| entry.flags |= Flags::WAITED);
-                if let Some(victim) = overflow::victim(self.table.seats, rules, &buckets, &entry) {
-                    self.tell(victim, State::Evicted);
-                }
-            }
-        }
-        let decision = match self.table.seats[seat].state {
-            State::Evicted => Decision::Refuse(RefuseReason::QueueFull),
-            State::Cancelled => Decision::Refuse(RefuseReason::Cancelled),
-            State::Blocked => Decision::Refuse(RefuseReason::Blocked),
-            State::OverBudget => Decision::Refuse(RefuseReason::OverBudget),
-            State::Waiting if has_timed_out && may_wait => Decision::Refuse(RefuseReason::Timeout),
-            State::Waiting => Decision::Wait(reason),
-            _ => Decision::Admit,
-        };
-        if decision != Decision::Admit {
-            self.actions.push(Action::HeldUp(reason));
-        }
-        self.actions.push(Action::Answer(decision));
     }
 
     /// Takes in what a holder's processes have used, and charges for it.
