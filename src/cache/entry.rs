@@ -35,6 +35,8 @@ pub struct Entry<'a> {
     /// What is left of the present frame.
     unsent: Piece,
     pub sent_bytes: u64,
+    /// Whether the file had no room for the end of the pack, which has been sent past it.
+    pub(super) was_ended_past_it: bool,
 }
 
 #[derive(PartialEq)]
@@ -54,7 +56,15 @@ struct Piece {
 impl<'a> Entry<'a> {
     pub(super) fn open(cache: &'a Folder, name: &str) -> io::Result<Self> {
         let own = InUse::open(cache, name)?;
-        Ok(Self { cache, own, seed: None, next_frame: 0, unsent: Piece::default(), sent_bytes: 0 })
+        Ok(Self {
+            cache,
+            own,
+            seed: None,
+            next_frame: 0,
+            unsent: Piece::default(),
+            sent_bytes: 0,
+            was_ended_past_it: false,
+        })
     }
 
     /// The bytes of the frame at `offset`, which is moved past it. `None` if the file ends before. The last is empty.
@@ -121,6 +131,7 @@ impl<'a> Entry<'a> {
             }
             let mut offset = self.next_frame;
             match self.piece_at(&mut offset)? {
+                None if self.was_ended_past_it => return Ok(Reached::EndOfPack),
                 None => return Ok(Reached::EndOfFile),
                 Some(piece) if piece.range.is_empty() => return Ok(Reached::EndOfPack),
                 Some(piece) => (self.next_frame, self.unsent) = (offset, piece),

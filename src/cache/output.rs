@@ -123,6 +123,7 @@ impl<'o, 'a> Output<'o, 'a> {
         }
         Raw(STDOUT).write_all(data)?;
         self.entry.sent_bytes += data.len() as u64;
+        self.entry.was_ended_past_it = data.is_empty();
         Ok(())
     }
 }

@@ -26,8 +26,10 @@ use crate::sys::folder::Folder;
 use crate::sys::process::{cpu_to_start, own_cpu};
 
 /// `receive-pack`, the runners of its two steps, and the three processes that see whether a gc is due. One of those starts
-/// unseen too.
-const UNSEEN_ENDS_OF_A_PUSH: u32 = 7;
+/// unseen too, which counts as two ends.
+const UNSEEN_ENDS_OF_A_PUSH: u32 = 8;
+/// `git-http-backend` is last seen as it starts the service. What it does from then on costs about as much as this.
+const UNSEEN_ENDS_OF_A_BACKEND: u32 = 4;
 
 /// What was seen at an operation's end.
 #[derive(Clone, Copy, Debug, Default)]
@@ -38,7 +40,7 @@ pub struct Spent {
     pub overhead_before: Duration,
     /// How much of this process's own CPU time is counted so far; `None` if it is no part of the operation.
     pub own_cpu_counted: Option<Duration>,
-    /// How many of its processes end where nothing can measure them. Each end is taken to cost what our start did.
+    /// How many of its processes end where nothing can measure them. Each end is taken to cost half of what our start did.
     pub unseen_ends: u32,
     /// The CPU time that the scheduler expected of an operation whose end was not seen.
     pub expected_cpu: Duration,
@@ -94,8 +96,9 @@ impl Finished {
         let seen_cpu = seen(notes.cpu_micros).map(Duration::from_micros);
         let since = spent.own_cpu_counted.map_or(Duration::ZERO, |counted| own_cpu().saturating_sub(counted));
         let noted = u64::from(notes.overhead_micros) + u64::from(notes.backend_micros);
-        let ends = spent.unseen_ends + u32::from(notes.backend_micros > 0);
-        let overhead = spent.overhead_before + Duration::from_micros(noted) + since + cpu_to_start() * ends;
+        let ends = spent.unseen_ends + if notes.backend_micros > 0 { UNSEEN_ENDS_OF_A_BACKEND } else { 0 };
+        let overhead =
+            spent.overhead_before + Duration::from_micros(noted) + since + cpu_to_start() / 2 * ends;
         Record {
             version: Record::VERSION,
             id: self.label.operation().to_string().into(),

@@ -13,6 +13,7 @@ use super::connection::Connection;
 use super::store::header::{Header, POLL_COUNTERS};
 use crate::host::process::{cpu_time, is_zombie};
 use crate::policy::entry::Entry;
+use crate::policy::level::Level;
 use crate::setup::Setup;
 use crate::sys::clock::Moment;
 use crate::sys::fd;
@@ -24,9 +25,12 @@ const ONE_EVERY: Duration = Duration::from_secs(1);
 const MOST_SAVED: u32 = 128;
 /// Of 256 polls of one kind, these get a meter. The first is often a client's cheapest, or finds nothing in memory.
 const METERED: [u8; 6] = [0, 2, 5, 15, 46, 121];
+/// Polls that are dear vary more, and a meter adds little to them. So one in this many gets one too.
+const ONE_OF_THE_DEAR: u8 = 16;
 /// With so short a slice, the meter gets a CPU as soon as it wakes.
 const SLICE: Duration = Duration::from_micros(100);
-const LEAST_GAP: Duration = Duration::from_micros(300);
+/// Each look slows the poll down.
+const LEAST_GAP: Duration = Duration::from_millis(1);
 /// Longer work is measured by its pack stage, or by the scheduler.
 const LONGEST: Duration = Duration::from_secs(10);
 
@@ -35,7 +39,10 @@ pub fn take_turn(header: &mut Header, entry: &Entry, now: Moment) -> bool {
     let count = &mut header.polls[entry.cost_key as usize % POLL_COUNTERS];
     let number = std::mem::replace(count, count.wrapping_add(1));
     let owed = header.meters_earned.left(now);
-    if !METERED.contains(&number) || owed > ONE_EVERY * MOST_SAVED {
+    let cost = header.shared.costs.get(entry.cost_key, now);
+    let is_dear = cost.is_some_and(|cost| Level::of(cost.cpu_ms) > Level::LOWEST);
+    let is_chosen = METERED.contains(&number) || is_dear && number.is_multiple_of(ONE_OF_THE_DEAR);
+    if !is_chosen || owed > ONE_EVERY * MOST_SAVED {
         return false;
     }
     // In a container with no init, nobody waits for an orphan, so every meter would stay behind as a zombie.
@@ -57,7 +64,7 @@ fn measure(setup: &Setup, id: u64, pid: u32) -> Result<()> {
     let (process, started) = (pidfd(pid)?, Instant::now());
     let (mut cpu, mut read_at, mut has_ended) = (Duration::ZERO, started, false);
     while !has_ended && started.elapsed() < LONGEST {
-        has_ended = fd::readable(process.as_fd(), (started.elapsed() / 16).max(LEAST_GAP));
+        has_ended = fd::readable(process.as_fd(), (started.elapsed() / 8).max(LEAST_GAP));
         if let Some(now) = cpu_time(pid) {
             (cpu, read_at) = (cpu.max(now), Instant::now());
         }
