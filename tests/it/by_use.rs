@@ -242,21 +242,18 @@ fn listings_of_very_many_refs_count_as_heavy_and_other_listings_pass_them() {
     let many = "seq -f \"$(git -C tiny.git rev-parse main) refs/tags/%08.0f\" 1000000 > refs; cp -a tiny.git many.git
         (echo '# pack-refs with: peeled fully-peeled sorted '; cat refs) > many.git/packed-refs";
     server.sh(many).ok();
-    let poll = |number: u32| {
-        let mut poller =
-            server.shimmed("while git-upload-pack --advertise-refs many.git; do :; done >/dev/null");
-        poller.env("REMOTE_USER", format!("poller{number}")).start()
-    };
-    let mut pollers = vec![poll(0)];
+    // They are one client, so none of them is a newcomer, for whom each level has extra room.
+    let poll = || server.shimmed("while git-upload-pack --advertise-refs many.git; do :; done >/dev/null").start();
+    let mut pollers = vec![poll()];
     until("it has proved heavy", || server.pool("refs")["holders"][0]["cost"] == "heavy");
-    pollers.extend((1..12).map(poll));
-    until("they are a crowd", || server.count("refs", "queued") >= 8);
+    pollers.extend((1..14).map(|_| poll()));
+    until("they are a crowd", || server.count("refs", "queued") >= 12);
     let admitted = server.count("refs", "admitted");
-    until("each poller has had its turn twice", || {
+    until("each poller has had its turn, and the first have had another", || {
         let pool = server.pool("refs");
         // A listing's cost varies enough to fall in either of two levels, and each has room for two.
         assert!(pool["running"].as_u64().unwrap() - pool["idle"].as_u64().unwrap() <= 4, "{pool}");
-        pool["admitted"].as_u64() > Some(admitted + 24)
+        pool["admitted"].as_u64() > Some(admitted + 16)
     });
     server.shimmed("git ls-remote file://$HOME/tiny.git").ok();
 }

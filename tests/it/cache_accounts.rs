@@ -33,9 +33,17 @@ fn a_cold_matrix_waits_for_one_seed_with_no_ticket_and_builds_nothing_from_scrat
 fn a_seed_that_finds_no_room_lets_nobody_past_the_limit() {
     let sandbox = usual("");
     sandbox.configure(&(fixed(2) + &config("max_size = '350KiB'")));
-    let count = "[ $kind != scratch ] || { : > $HOME/at.$$; ls $HOME/at.* | wc -l >> $HOME/counts; sleep 0.1; rm $HOME/at.$$; }";
-    let jobs: Vec<Process> =
-        (0..16).map(|back| shallow_job(&sandbox, back, back).env("DURING", count).start()).collect();
+    let count = "[ $kind != scratch ] || { : > $HOME/at.$$; ls $HOME/at.* | wc -l >> $HOME/counts
+        until [ -e $HOME/rest.go ] || [ ! -d $HOME ]; do sleep 0.02; done; rm $HOME/at.$$; }";
+    let mut jobs = vec![shallow_job(&sandbox, 0, 0).env("DURING", gate("scratch")).start()];
+    sandbox.await_gate("gate");
+    jobs.extend((1..16).map(|back| shallow_job(&sandbox, back, back).env("DURING", count).start()));
+    sandbox.await_count("cache", "queued", 15);
+    sandbox.open_gate("gate");
+    until("two build, and the rest wait for a ticket", || {
+        sandbox.sh("ls | grep -c ^at || :").ok() == "2\n" && sandbox.count("hosting", "queued") == 13
+    });
+    sandbox.open_gate("rest");
     jobs.into_iter().for_each(|mut job| _ = job.wait().ok());
     settle(&sandbox);
     assert_eq!((heavy(&sandbox), files(&sandbox, "seed").len()), (16, 0));
