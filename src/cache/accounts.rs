@@ -19,7 +19,7 @@ const LEAST_PRICE: i64 = 10_000;
 #[repr(C)]
 pub struct Kind {
     balance: i64,
-    /// What git's last pack cost, and its size. The size is `u64::MAX` while a pack that has found no room is being built.
+    /// What git's last pack cost, and its size. A pack that has found no room counts as endless until its size is known.
     price: i64,
     pub bytes: u64,
     /// What the next pack from a seed is expected to save.
@@ -75,6 +75,10 @@ impl Accounts {
         })
     }
 
+    pub fn return_stake(&mut self, stake: i64) {
+        self.whole += stake;
+    }
+
     /// Books what the cache has saved, or spent if that is negative.
     pub fn book(&mut self, saved: i64) {
         self.whole += saved;
@@ -87,10 +91,9 @@ impl Accounts {
         self.whole += price / SHARE_OF_THE_WHOLE;
     }
 
-    /// A seed has been tried, and has `saved` this much.
+    /// A seed has been tried. The next try is expected to save what this one has `saved`.
     pub fn note_join(&mut self, saved: i64) {
         self.kind.gain_of_a_join = saved.max(0);
-        self.book(saved);
     }
 
     pub fn note_new_seed(&mut self) {
@@ -120,7 +123,9 @@ mod tests {
         let may_bet = accounts.may_bet();
         let mut spent = 0;
         if *has_a_seed && accounts.may_join() {
-            accounts.note_join(if costs.helps { PRICE - joining } else { -joining });
+            let saved = if costs.helps { PRICE - joining } else { -joining };
+            accounts.note_join(saved);
+            accounts.book(saved);
             if costs.helps {
                 return joining;
             }
@@ -137,11 +142,11 @@ mod tests {
     }
 
     #[test]
-    fn no_sequence_costs_over_a_quarter_more_than_plain_git_and_one_seed() {
+    fn no_sequence_costs_over_a_quarter_more_than_plain_git_and_one_seed_with_one_try_of_it() {
         for seed in 0..200 {
             let mut random = fastrand::Rng::with_seed(seed);
             let mut kinds = vec![(Kind::default(), false); random.usize(1..200)];
-            let (mut whole, mut spent, luck) = (0, 0, random.u8(..));
+            let (mut whole, mut spent, mut dearest_seed, luck) = (0, 0, 0, random.u8(..));
             for count in 1..=500 {
                 let number = random.usize(..kinds.len());
                 let (kind, has_a_seed) = &mut kinds[number];
@@ -154,7 +159,9 @@ mod tests {
                 };
                 spent += serve(&mut accounts, has_a_seed, costs);
                 (whole, *kind) = (accounts.whole, accounts.kind);
-                assert!(spent <= count * PRICE * 5 / 4 + 2 * PRICE, "seed {seed}, request {count}");
+                dearest_seed =
+                    dearest_seed.max((costs.storing + costs.seeding + costs.joining) * PRICE / 100);
+                assert!(spent <= count * PRICE * 5 / 4 + dearest_seed, "seed {seed}, request {count}");
             }
         }
     }
@@ -193,7 +200,7 @@ mod tests {
         assert!(accounts.may_bet());
         let stake = accounts.stake().unwrap();
         assert!(!accounts.may_bet());
-        accounts.whole += stake;
+        accounts.return_stake(stake);
         assert!(accounts.may_bet());
     }
 

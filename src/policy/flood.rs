@@ -4,8 +4,8 @@ use super::entry::{Entry, State};
 use super::order::Flows;
 use super::seats::Seats;
 
-/// A crowd is more than a few clients at one repository. Of one client, it is many operations, or more than a few if that
-/// client is busy.
+/// A crowd is more than a few clients that are at one repository, or are all busy. Of one client, it is many operations, or
+/// more than a few if that client is busy.
 const FEW: usize = 3;
 const MANY: usize = 12;
 /// A client or a repository that has lately used this much CPU time may be a flood by itself.
@@ -22,16 +22,17 @@ pub fn is_busy(flows: &Flows, entry: &Entry) -> bool {
 
 /// Whether many like `entry` want a CPU now.
 pub fn is_in_a_crowd(seats: &Seats, flows: &Flows, entry: &Entry) -> bool {
-    let (mut at_its_repository, mut of_its_client) = (0, 0);
+    let (mut of_others, mut of_its_client) = (0, 0);
+    let is_busy_itself = is_busy(flows, entry);
     let wants_a_cpu = |other: &&Entry| other.state == State::Waiting || other.counts() && !other.is_idle();
     for other in seats.iter().map(|(_, other)| other).filter(wants_a_cpu) {
         if other.client == entry.client {
             of_its_client += 1;
-        } else if other.repo == entry.repo {
-            at_its_repository += 1;
+        } else if other.repo == entry.repo || is_busy_itself && is_busy(flows, other) {
+            of_others += 1;
         }
     }
-    at_its_repository >= FEW || of_its_client >= MANY || of_its_client > FEW && is_busy(flows, entry)
+    of_others >= FEW || of_its_client >= MANY || of_its_client > FEW && is_busy_itself
 }
 
 /// How many operations want a CPU now.

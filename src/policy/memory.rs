@@ -5,7 +5,7 @@
 //! it, and it can always go on.
 
 use std::cmp::Reverse;
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::entry::{Entry, Flags, State};
 use super::level::{Cost, Level, SMALL_MEMORY};
@@ -17,6 +17,8 @@ const FOR_A_CONNECTION: u64 = 4 << 20;
 const LEAST_ALLOWANCE: u64 = 8 << 20;
 /// Work up to this size has a share of its own.
 const TINY: u64 = 16 << 20;
+/// Of many requests of one form, this many can tell what the rest need.
+const FEW: u32 = 3;
 
 pub struct Memory {
     pool: Pool,
@@ -38,6 +40,8 @@ pub struct Memory {
     tiny_bytes: u64,
     /// The forms of request that have outgrown their memory, and are held for it.
     hungry_forms: BTreeSet<u64>,
+    /// How many requests of each form have a share of `tiny_bytes`.
+    tiny_forms: BTreeMap<u64, u32>,
     /// The levels at which work under [`SMALL_MEMORY`] runs that cannot be held, and whether that is in the extra room.
     lean_work: BTreeSet<(Level, bool)>,
 }
@@ -50,23 +54,37 @@ pub fn is_large(entry: &Entry) -> bool {
 impl Memory {
     pub fn new(pool: Pool, estimate: u64, available: u64, seats: &Seats) -> Self {
         let held = || seats.held().filter(|entry| entry.pool == pool && entry.state == State::Waiting);
-        Self {
+        let mut memory = Self {
             pool,
             estimate,
             total: available.saturating_add(seats.memory()),
             spare: available,
             available,
-            tiny_bytes: held().filter(|entry| entry.allowed_memory() <= TINY).map(Entry::memory).sum(),
+            tiny_bytes: 0,
+            tiny_forms: BTreeMap::new(),
             largest: held().map(|entry| (entry.memory_claimed(), Reverse(entry.id))).max(),
             hungry_forms: held()
-                .filter(|entry| entry.memory() >= entry.allowed_memory())
+                .filter(|entry| entry.allowed_mib > 0 && entry.memory_mib >= entry.allowed_mib)
                 .map(|entry| entry.form)
                 .collect(),
             asleep: 0,
             has_a_slow_push: false,
             for_slow_pushes: 0,
             lean_work: BTreeSet::new(),
+        };
+        for entry in held().filter(|entry| (1..=TINY).contains(&entry.allowed_memory())) {
+            memory.add_tiny(entry, entry.memory());
         }
+        memory
+    }
+
+    fn add_tiny(&mut self, entry: &Entry, bytes: u64) {
+        self.tiny_bytes += bytes;
+        *self.tiny_forms.entry(entry.form).or_default() += 1;
+    }
+
+    fn may_be_hungry(&self, form: u64) -> bool {
+        self.hungry_forms.contains(&form) || self.tiny_forms.get(&form) >= Some(&FEW)
     }
 
     pub fn add(&mut self, holder: &Entry, level: Level, cost: Option<&Cost>) {
@@ -82,7 +100,7 @@ impl Memory {
         }
         let size = allowed.max(holder.memory());
         if is_holdable && size <= TINY && grows {
-            self.tiny_bytes += size;
+            self.add_tiny(holder, size);
         }
         if holder.is_idle() && !(grows && size > SMALL_MEMORY) {
             self.has_a_slow_push |= grows;
@@ -114,7 +132,10 @@ impl Memory {
     pub fn allowance(&self, entry: &Entry, level: Level, cost: Option<&Cost>, is_due: bool) -> Option<u64> {
         let (need, held) = (self.need(entry, level, cost), entry.memory());
         let (is_lean, is_holdable) = (need <= SMALL_MEMORY, entry.is(Flags::HOLDABLE));
-        let is_ahead = entry.is(Flags::AHEAD) || is_due && !self.hungry_forms.contains(&entry.form);
+        let is_favoured = entry.is(Flags::AHEAD) || is_due;
+        // A newcomer is judged by its kind, if it has one. Of any other work, only its form is known.
+        let is_ahead =
+            entry.is(Flags::AHEAD) && entry.cost_key != 0 || is_favoured && !self.may_be_hungry(entry.form);
         if held < entry.allowed_memory() && !is_large(entry) && is_lean {
             return Some(entry.allowed_memory());
         }
@@ -132,14 +153,14 @@ impl Memory {
             if is_due && is_lean { kept_free.saturating_sub(self.for_slow_pushes) } else { kept_free };
         if self.spare >= more + kept_free {
             // With plenty of memory, small work need not ask again.
-            let is_plenty = self.spare > self.total / 2 + self.estimate && entry.stage != Stage::Step;
+            let is_plenty = self.spare > self.total / 2 + self.estimate;
             return Some(if is_plenty { need.max(SMALL_MEMORY) } else { need });
         }
         if is_lean && !is_holdable {
             return (!self.lean_work.contains(&(level, entry.is(Flags::AHEAD)))).then_some(need);
         }
         // Tiny work has its share whatever has been promised to the rest, and a newcomer or due work can go beyond that.
-        let quarters = match (is_ahead, is_due) {
+        let quarters = match (is_ahead, is_favoured) {
             (true, _) => 8,
             (false, true) => 6,
             (false, false) => 3,

@@ -27,6 +27,9 @@ use crate::sys::fd::{self, PollFd, STDIN};
 use crate::sys::panic::surviving;
 use crate::sys::process::Launch;
 
+/// Half of what a pipe holds.
+const MUCH_INPUT: u64 = 32 << 10;
+
 #[derive(Clone, Copy, PartialEq)]
 enum Step {
     Unpack,
@@ -96,8 +99,11 @@ pub fn run(launch: &Launch, words: &[&[u8]], places: &Places) -> Option<u8> {
     let mut operation = identity::operation(&setup, kind, name, Way::Hook, handover.client.as_deref(), repo);
     operation.id = handover.operation.unwrap_or(operation.id);
     operation.writes = false;
-    // Nothing in a push says how large it is.
+    // Nothing in a push says how large it is. There are only hints, by which it differs from those that are held for memory.
     operation.is_predictable = step == Step::Archive;
+    if step == Step::Unpack {
+        operation.form = form_of_a_pack(words).into();
+    }
     let mut admission = Admission::new(&setup, operation);
     admission.oversight = Oversight::Holds;
     if step == Step::Archive {
@@ -128,6 +134,13 @@ pub fn run(launch: &Launch, words: &[&[u8]], places: &Places) -> Option<u8> {
         admission.step_out(service_cpu);
     }
     Some(outcome.unwrap_or_else(|stop| fail(step, stop, &service)))
+}
+
+/// About how many objects the pack on our input has, and whether much of it has arrived. `receive-pack` has read its header,
+/// and passes that on as `--pack_header=VERSION,OBJECTS`.
+fn form_of_a_pack(words: &[&[u8]]) -> [u8; 2] {
+    let header = words.iter().find_map(|word| word.strip_prefix(b"--pack_header="));
+    [header.map_or(0, |header| header.len() as u8), u8::from(fd::unread(STDIN) >= Some(MUCH_INPUT))]
 }
 
 fn fail(step: Step, stop: Stop, service: &Pinned) -> u8 {

@@ -414,3 +414,39 @@ fn a_crowd_is_owed_no_pace_and_neither_are_its_first() {
         );
     }
 }
+
+#[test]
+fn busy_clients_are_a_crowd_though_each_has_a_repository_of_its_own() {
+    let mut world = behind_heavy_work(&[]);
+    for client in [1, 2, 3, 4, 50] {
+        let mut earlier = Entry { client, ..Entry::new(0, POOL, State::Ended, world.now) };
+        world.flows.charge(&mut earlier, if client == 50 { 0 } else { 2000 }, world.now);
+        world.arrive(client, |entry| {
+            (entry.kind, entry.repo, entry.least_ms) = (Kind::Archive, client.try_into().ok(), 200);
+        });
+    }
+    assert_eq!(waiting_after(&mut world, 4000), [1, 2, 3, 4]);
+}
+
+#[test]
+fn with_little_memory_a_step_of_another_form_passes_those_of_a_flood() {
+    let mut world = World::new(0, "");
+    world.shared.load.update(world.now, 2.0, Some(0.0), Some(185 << 20), &world.seats);
+    let step = |world: &mut World, client: u32, form: u64| {
+        world.arrive(client, |entry| {
+            (entry.kind, entry.stage, entry.form) = (Kind::Archive, Stage::Step, form);
+            (entry.repo, entry.flags) = (client.try_into().ok(), Flags::HOLDABLE);
+        });
+    };
+    // This client has used the most, so it is no newcomer whose turn is first.
+    world.flows.charge(
+        &mut Entry { client: 50, ..Entry::new(0, POOL, State::Ended, world.now) },
+        100,
+        world.now,
+    );
+    (1..=24).for_each(|client| step(&mut world, client, 1));
+    let flood = waiting_after(&mut world, 100);
+    step(&mut world, 50, 2);
+    assert!(!flood.is_empty());
+    assert_eq!(waiting_after(&mut world, 100), flood);
+}

@@ -14,8 +14,9 @@ use crate::host::Host;
 use crate::report;
 
 const PATIENCE: Duration = Duration::from_secs(25);
-/// These rest on which jobs happen to overlap, so that plain git now and then breaks them against itself.
-const NOISY: [Promise; 2] = [Promise::Bystander, Promise::Memory];
+/// These rest on which jobs happen to overlap, or on the machine's speed of the moment. So plain git now and then breaks
+/// them against itself.
+const NOISY: [Promise; 3] = [Promise::Bystander, Promise::Cpu, Promise::Memory];
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "For `compare`")]

@@ -243,7 +243,8 @@ fn listings_of_very_many_refs_count_as_heavy_and_other_listings_pass_them() {
         (echo '# pack-refs with: peeled fully-peeled sorted '; cat refs) > many.git/packed-refs";
     server.sh(many).ok();
     // They are one client, so none of them is a newcomer, for whom each level has extra room.
-    let poll = || server.shimmed("while git-upload-pack --advertise-refs many.git; do :; done >/dev/null").start();
+    let poll =
+        || server.shimmed("while git-upload-pack --advertise-refs many.git; do :; done >/dev/null").start();
     let mut pollers = vec![poll()];
     until("it has proved heavy", || server.pool("refs")["holders"][0]["cost"] == "heavy");
     pollers.extend((1..14).map(|_| poll()));

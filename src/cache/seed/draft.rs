@@ -14,7 +14,7 @@ use fs2::FileExt;
 use nix::fcntl::OFlag;
 
 use super::folder::{JOINS, MANIFEST, Manifest, Seed};
-use super::wanted::git;
+use super::wanted::{STREAM_LARGE_FILES, git};
 use crate::cache::bounds::Evicts;
 use crate::cache::in_use::retire;
 use crate::cache::job::Job;
@@ -118,9 +118,8 @@ impl<'a> Draft<'a> {
     }
 
     /// Has git index the `pack`. It checks each object as it does, so no damage of the repository's gets into the seed.
-    /// Large files are not read into memory, since git did not need that to send them.
     pub fn index(&mut self, job: &mut Job, pack: &str, ahead: u64) -> Result<()> {
-        let mut command = self.git(&["-c", "core.bigFileThreshold=1m", "index-pack", "--threads=1"]);
+        let mut command = self.git(&["-c", STREAM_LARGE_FILES, "index-pack", "--threads=1"]);
         command.arg(self.packs.path().join(pack));
         self.run(job, command, b"", ahead)
     }

@@ -17,6 +17,8 @@ use crate::sys::process::Launch;
 
 /// A request waits for the seed of a commit that is at most this many commits away from its own.
 const NEAR: usize = 100;
+/// Git needs no memory to send a large file, so it must need none to look at one for us.
+pub const STREAM_LARGE_FILES: &str = "core.bigFileThreshold=1m";
 
 /// Each of `ids` between `before` and `after`, on a line of its own.
 fn lines(before: &str, ids: &[Id], after: &str) -> Vec<u8> {
@@ -44,11 +46,15 @@ fn ask(job: &mut Job, arguments: &[&str], input: &[u8]) -> Result<Vec<String>> {
 
 /// The id and the type of the object that each line of `names` stands for.
 fn look_up(job: &mut Job, names: &[u8]) -> Result<Vec<(Id, String)>> {
+    if names.is_empty() {
+        return Ok(Vec::new());
+    }
     let parse = |line: String| {
         let (id, kind) = line.split_once(' ').filter(|&(_, kind)| kind != "missing")?;
         Some((Id::parse(id)?, kind.to_owned()))
     };
-    let answers = ask(job, &["cat-file", "--buffer", "--batch-check=%(objectname) %(objecttype)"], names)?;
+    let format = "--batch-check=%(objectname) %(objecttype)";
+    let answers = ask(job, &["-c", STREAM_LARGE_FILES, "cat-file", "--buffer", format], names)?;
     answers.into_iter().map(|line| parse(line).context("a wanted object is missing")).collect()
 }
 
@@ -87,7 +93,13 @@ pub struct Peeled(Vec<(Id, (Id, String))>);
 
 impl Peeled {
     pub fn of(job: &mut Job, wants: &[Id]) -> Result<Self> {
-        let targets = if wants.is_empty() { Vec::new() } else { look_up(job, &lines("", wants, "^{}"))? };
+        // Git reads the whole of whatever it peels, so it is given only the tags.
+        let mut targets = look_up(job, &lines("", wants, ""))?;
+        let tags: Vec<Id> = targets.iter().filter(|(_, kind)| kind == "tag").map(|&(id, _)| id).collect();
+        let peeled = look_up(job, &lines("", &tags, "^{}"))?;
+        for (tag, target) in targets.iter_mut().filter(|(_, kind)| kind == "tag").zip(peeled) {
+            *tag = target;
+        }
         Ok(Self(wants.iter().copied().zip(targets).collect()))
     }
 

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 
-use super::{Visit, micros};
+use super::{Sweep, Visit, micros};
 use crate::cache::accounts::Accounts;
 use crate::cache::bounds::Evicts;
 use crate::cache::contents;
@@ -106,8 +106,7 @@ impl<'a> Visit<'a> {
     }
 
     fn note_join(&mut self, saved: i64) {
-        self.saved += saved;
-        self.books.change(|accounts| accounts.note_join(saved));
+        self.book_with(saved, |accounts| accounts.note_join(saved));
     }
 
     fn build_from_scratch(
@@ -156,12 +155,13 @@ impl<'a> Visit<'a> {
             }
         }
         if let Some(cause) = cause {
-            self.wanted_room = Some(bytes);
+            self.sweep = Some(Sweep::ForRoom(bytes));
             self.books.change(|accounts| accounts.kind.bytes = bytes);
             self.note_fault(cause.context("a pack was not cached"));
         }
-        self.books.change(|accounts| accounts.whole += stake);
-        self.book(micros(price) - micros(family_cpu() - before));
+        self.book_with(micros(price) - micros(family_cpu() - before), |accounts| {
+            accounts.return_stake(stake)
+        });
         self.sent = sent.and_then(|sent| Some((sent, self.books.change(Accounts::stake)?)));
         let outcome = match status.map_err(anyhow::Error::downcast) {
             Ok(0) => return Ok(Built::Pack { entry, is_from_a_seed: false }),

@@ -1,6 +1,6 @@
 //! What is left to do once a client has its pack.
 
-use super::{Visit, micros};
+use super::{Sweep, Visit, micros};
 use crate::cache::bounds::Evicts;
 use crate::cache::job::Job;
 use crate::sys::process::family_cpu;
@@ -8,8 +8,10 @@ use crate::sys::process::family_cpu;
 impl Visit<'_> {
     /// Whether there is anything for [`Visit::make_a_seed`] or [`Visit::sweep`] to do. No client should wait for those.
     pub fn has_chores(&mut self) -> bool {
-        self.wanted_room = self.wanted_room.or_else(|| self.store.bounds().take_turn_to_sweep().then_some(0));
-        self.has_a_seed_to_make() || self.wanted_room.is_some()
+        if self.sweep.is_none() && self.store.bounds().take_turn_to_sweep() {
+            self.sweep = Some(Sweep::Plain);
+        }
+        self.has_a_seed_to_make() || self.sweep.is_some()
     }
 
     pub fn has_a_seed_to_make(&self) -> bool {
@@ -18,7 +20,7 @@ impl Visit<'_> {
 
     /// For a process that has left its chores to a copy of itself.
     pub fn leave_chores(&mut self) {
-        self.wanted_room = None;
+        self.sweep = None;
         if let Some((sent, _)) = self.sent.take() {
             sent.lead.hand_over();
         }
@@ -32,25 +34,23 @@ impl Visit<'_> {
         let before = family_cpu();
         let made = job.map_or(Ok(false), |job| seeds.make_of(job, &self.recipe, &mut sent));
         let is_made = matches!(made, Ok(true));
-        self.books.change(|accounts| {
-            accounts.whole += stake;
+        self.book_with(-micros(family_cpu() - before), |accounts| {
+            accounts.return_stake(stake);
             if is_made {
                 accounts.note_new_seed();
             }
         });
-        self.book(-micros(family_cpu() - before));
         if let Err(error) = made {
             self.note_fault(error.context("cannot make a seed"));
         }
         is_made
     }
 
-    /// A pack that has found no room has some made for the next of its kind.
     pub fn sweep(&self) {
-        let _ = match self.wanted_room {
+        let _ = match self.sweep {
             None => Ok(()),
-            Some(0) => self.store.sweep(),
-            Some(bytes) => self.store.bounds().sweep(bytes, Evicts::UntriedSeeds),
+            Some(Sweep::Plain) => self.store.sweep(),
+            Some(Sweep::ForRoom(bytes)) => self.store.bounds().sweep(bytes, Evicts::UntriedSeeds),
         };
     }
 }

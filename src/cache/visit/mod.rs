@@ -9,6 +9,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 
 pub use self::building::Built;
+use super::accounts::Accounts;
 use super::books::Books;
 use super::bounds::Full;
 use super::entry::{Entry, Reached};
@@ -31,6 +32,13 @@ pub enum Answer<'a> {
     Pass,
 }
 
+enum Sweep {
+    /// It removes what has expired.
+    Plain,
+    /// A pack of this many bytes has found no room, so some is made for the next of its kind.
+    ForRoom(u64),
+}
+
 pub struct Visit<'a> {
     store: &'a Store<'a>,
     recipe: Recipe<'a>,
@@ -41,9 +49,9 @@ pub struct Visit<'a> {
     has_waited_for_a_seed: bool,
     /// What it has cost to find that seed. It is booked with the gain, so that those who wait do not overdraw the accounts.
     unbooked: i64,
-    /// What is left to do once the client has its pack: a seed to make, with the stake on it, and room for this many bytes.
+    /// What is left to do once the client has its pack: a seed to make, with the stake on it, and a sweep.
     sent: Option<(Sent<'a>, i64)>,
-    wanted_room: Option<u64>,
+    sweep: Option<Sweep>,
     /// The microseconds of CPU time that the cache has saved by this fetch, net of all that it has spent.
     pub saved: i64,
     /// What has gone wrong, though not for the client.
@@ -76,7 +84,7 @@ impl<'a> Visit<'a> {
             has_waited_for_a_seed: false,
             unbooked: 0,
             sent: None,
-            wanted_room: None,
+            sweep: None,
             saved: 0,
             faults: Vec::new(),
         })
@@ -113,9 +121,17 @@ impl<'a> Visit<'a> {
     }
 
     fn book(&mut self, saved: i64) {
+        self.book_with(saved, |_| {});
+    }
+
+    /// Makes another `change` to the accounts in the same step.
+    fn book_with(&mut self, saved: i64, change: impl FnOnce(&mut Accounts)) {
         let saved = saved + std::mem::take(&mut self.unbooked);
         self.saved += saved;
-        self.books.change(|accounts| accounts.book(saved));
+        self.books.change(|accounts| {
+            change(accounts);
+            accounts.book(saved);
+        });
     }
 
     /// Whether a stored pack may be sent. If not, it is removed.
@@ -150,12 +166,7 @@ impl<'a> Visit<'a> {
 
     /// Git has built the pack by itself.
     pub fn note_price(&mut self, cpu: Duration, bytes: u64) {
-        let saved = std::mem::take(&mut self.unbooked);
-        self.saved += saved;
-        self.books.change(|accounts| {
-            accounts.note_price(micros(cpu), bytes);
-            accounts.book(saved);
-        });
+        self.book_with(0, |accounts| accounts.note_price(micros(cpu), bytes));
     }
 
     /// A cache that is full is no fault.

@@ -182,7 +182,7 @@ impl Stepper<'_> {
         if is_in_a_crowd {
             let early = seats.queue(entry.pool).filter(|(_, other)| {
                 other.slowdown > 0
-                    && flood::are_alike(&entry, other)
+                    && (flood::are_alike(&entry, other) || flood::is_busy(self.table.flows, other))
                     && flood::is_in_a_crowd(seats, self.table.flows, other)
             });
             for seat in early.map(|(seat, _)| seat).collect::<Vec<_>>() {

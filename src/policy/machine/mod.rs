@@ -18,6 +18,8 @@ use crate::sys::clock::Moment;
 
 /// A waiter that has not taken up its grant in this time is stopped, and is passed over.
 pub const GRANT_LAPSES: Duration = Duration::from_secs(1);
+/// A measurement takes about 0.4 ms, so with this gap the idle holders together cost a few percent of one CPU.
+const FOR_EACH_IDLE_HOLDER: Duration = Duration::from_millis(10);
 /// An ended entry keeps its running time in `active_at_ms`, or this value if the time is unknown.
 pub const UNTIMED: u32 = u32::MAX;
 
@@ -154,14 +156,15 @@ pub fn step(table: Table, policy: &Policy, event: Event, now: Moment) -> Vec<Act
 }
 
 /// The time from one measurement of a holder to the next; `None` if no rule needs it measured. Young holders
-/// are measured soon. Those that have long been quiet are measured seldom, the more so if there are many
+/// are measured soon. Those that are idle or have long been quiet are measured seldom, the more so if there are many
 /// `holders`.
 pub fn measure_every(entry: &Entry, rules: &Rules, holders: usize) -> Option<Duration> {
     let for_use =
         rules.by_use.map(|_| Duration::from_millis((entry.measured_at_ms / 2).clamp(20, 200).into()));
     let for_stalls = rules.stall.after.into_iter().chain(rules.stall.kill_after).map(|time| time / 4);
     let longest = Duration::from_secs(1) + Duration::from_millis(4) * holders as u32;
-    let every = for_stalls.chain(for_use).min()?.max(entry.quiet_for() / 2).min(longest);
+    let soonest = if entry.is_idle() { FOR_EACH_IDLE_HOLDER * holders as u32 } else { Duration::ZERO };
+    let every = for_stalls.chain(for_use).min()?.max(entry.quiet_for() / 2).max(soonest).min(longest);
     matches!(entry.state, State::Running | State::Stalled).then_some(every)
 }
 
