@@ -14,7 +14,7 @@ use crate::sys::clock::Moment;
 /// A whole ticket, in the hundredths in which [`Entry::demand`] counts.
 pub const WHOLE: u8 = 100;
 /// To ask again sooner than this would cost more than it saves.
-const FIRST_ASK: Duration = Duration::from_millis(25);
+pub(super) const FIRST_ASK: Duration = Duration::from_millis(25);
 /// A holder that wants less than this is idle.
 const IDLE_DEMAND: u8 = 10;
 

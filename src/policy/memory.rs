@@ -7,7 +7,7 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::entry::{Entry, Flags, State};
+use super::entry::{Entry, FIRST_ASK, Flags, State};
 use super::level::{Cost, Level, SMALL_MEMORY};
 use super::operation::Stage;
 use super::pool::Pool;
@@ -40,7 +40,9 @@ pub struct Memory {
     tiny_bytes: u64,
     /// The forms of request that have outgrown their memory, and are held for it.
     hungry_forms: BTreeSet<u64>,
-    /// How many requests of each form have a share of `tiny_bytes`.
+    /// The part of that which has been left unused by work that has run for a while.
+    unused_by_the_steady: u64,
+    /// How many other requests of each form have a share of `tiny_bytes`.
     tiny_forms: BTreeMap<u64, u32>,
     /// The levels at which work under [`SMALL_MEMORY`] runs that cannot be held, and whether that is in the extra room.
     lean_work: BTreeSet<(Level, bool)>,
@@ -61,6 +63,7 @@ impl Memory {
             spare: available,
             available,
             tiny_bytes: 0,
+            unused_by_the_steady: 0,
             tiny_forms: BTreeMap::new(),
             largest: held().map(|entry| (entry.memory_claimed(), Reverse(entry.id))).max(),
             hungry_forms: held()
@@ -80,7 +83,11 @@ impl Memory {
 
     fn add_tiny(&mut self, entry: &Entry, bytes: u64) {
         self.tiny_bytes += bytes;
-        *self.tiny_forms.entry(entry.form).or_default() += 1;
+        if u128::from(entry.cpu_ms) >= FIRST_ASK.as_millis() && entry.memory() <= LEAST_ALLOWANCE / 2 {
+            self.unused_by_the_steady += bytes - entry.memory();
+        } else {
+            *self.tiny_forms.entry(entry.form).or_default() += 1;
+        }
     }
 
     fn may_be_hungry(&self, form: u64) -> bool {
@@ -166,7 +173,8 @@ impl Memory {
             (false, false) => 3,
         };
         let share = (for_tiny_work / 4 * quarters).min(self.available);
-        if need <= TINY && self.tiny_bytes + more <= share {
+        let taken = self.tiny_bytes - if is_favoured { self.unused_by_the_steady } else { 0 };
+        if need <= TINY && taken + more <= share {
             return Some(need);
         }
         let is_the_largest = match self.largest {

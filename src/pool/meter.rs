@@ -54,9 +54,13 @@ pub fn take_turn(header: &mut Header, entry: &Entry, now: Moment) -> bool {
 }
 
 /// Starts a meter for this process, which has the entry `id` and is about to become git.
-pub fn start(setup: &Setup, id: u64) {
-    let pid = std::process::id();
+pub fn start(connection: &mut Connection, id: u64) {
+    let (setup, pid) = (&connection.setup, std::process::id());
     let _ = detach(|| _ = measure(setup, id, pid));
+    // The polls that have no meter are taken to cost what this one does, and so must not pay for its fork.
+    let _ = connection.transact(|transaction| {
+        Ok(transaction.note(id, |notes| notes.overhead_micros = own_cpu().as_micros() as u32))
+    });
 }
 
 fn measure(setup: &Setup, id: u64, pid: u32) -> Result<()> {

@@ -450,3 +450,25 @@ fn with_little_memory_a_step_of_another_form_passes_those_of_a_flood() {
     assert!(!flood.is_empty());
     assert_eq!(waiting_after(&mut world, 100), flood);
 }
+
+#[test]
+fn with_little_memory_small_work_does_not_wait_for_what_long_work_has_left_unused() {
+    let mut world = World::new(0, "");
+    world.shared.load.update(world.now, 2.0, Some(0.0), Some(100 << 20), &world.seats);
+    let archive = |client: u32| Entry {
+        client,
+        kind: Kind::Archive,
+        stage: Stage::Step,
+        repo: client.try_into().ok(),
+        flags: Flags::HOLDABLE,
+        ..Entry::new(client.into(), POOL, State::Waiting, Moment(1))
+    };
+    for client in 1..=9 {
+        let long =
+            Entry { state: State::Running, cpu_ms: 200, memory_mib: 1, allowed_mib: 8, ..archive(client) };
+        world.step(Event::Arrived(long));
+    }
+    world.last_id = 49;
+    world.arrive(50, |entry| *entry = archive(50));
+    assert!(waiting_after(&mut world, 100).is_empty());
+}

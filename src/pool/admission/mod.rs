@@ -324,15 +324,15 @@ impl<'a> Admission<'a> {
         let outcome = waiter.run(connection, peer)?;
         *pool = waiter.pool;
         let is_by_use = connection.view().0.policy.rules(*pool).is_some_and(|rules| rules.by_use.is_some());
-        if self.tickets.is_empty() {
-            self.is_outermost = waiter.held.highest.is_none();
-            self.is_lent = waiter.is_lent;
-        }
         if let Outcome::Admitted(ticket) = &outcome
             && waiter.is_metered
             && !probe::is_one()
         {
-            meter::start(self.setup, ticket.id);
+            meter::start(connection, ticket.id);
+        }
+        if self.tickets.is_empty() {
+            self.is_outermost = waiter.held.highest.is_none();
+            self.is_lent = waiter.is_lent;
         }
         // A runner and a gc's supervisor stay on, and use the table again. They lower only what they start.
         if let Outcome::Admitted(ticket) = &outcome
