@@ -2,6 +2,7 @@
 
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 use nix::unistd::geteuid;
@@ -11,6 +12,7 @@ use crate::history::History;
 use crate::host::accounts::Accounts;
 use crate::host::{Host, programs, var_tmp};
 use crate::log::Log;
+use crate::policy::pool::Pool;
 use crate::sys::folder::Folder;
 use crate::sys::panic::{prepare_process, surviving};
 use crate::text::fingerprint;
@@ -167,6 +169,13 @@ impl Setup {
     /// The machine as it is now, read without the table.
     pub fn machine(&self) -> Machine {
         Machine::of(&self.host().read(), programs::search_engines())
+    }
+
+    /// The longest that a client can be left in a queue.
+    pub fn longest_wait(&self) -> Duration {
+        let plan = self.config.plan(&self.machine());
+        let rules = [Pool::Refs, Pool::Hosting].into_iter().filter_map(|pool| plan.policy.rules(pool));
+        rules.map(|rules| rules.timeout).max().unwrap_or_default()
     }
 
     pub fn host(&self) -> Host<'_> {

@@ -2,7 +2,7 @@ groups:
   - name: git-throttle
     rules:
       - alert: GitThrottleRefusing
-        expr: sum by (instance, pool) (increase(git_throttle_refused_total[5m])) > 0
+        expr: sum by (instance, pool) (increase(git_throttle_refused_total{reason=~"queue_full|timeout"}[5m])) > 0
         for: 5m
         labels: {severity: warning}
         annotations: {summary: "Git clients are being refused; see `git-throttle top`."}
@@ -35,3 +35,26 @@ groups:
         for: 15m
         labels: {severity: warning}
         annotations: {summary: "The config file has a fault; see `git-throttle config`."}
+      - alert: GitThrottleNotProtected
+        expr: git_throttle_protected == 0 and on (instance) git_throttle_mode_info{mode="enforce"}
+        for: 15m
+        labels: {severity: critical}
+        annotations: {summary: "A git server is not protected; see `git-throttle doctor`."}
+      - alert: GitThrottleWayRound
+        expr: git_throttle_ways_round > 0
+        labels: {severity: warning}
+        annotations: {summary: "Some requests go round git-throttle; see `git-throttle doctor`."}
+      - alert: GitThrottleOff
+        expr: git_throttle_mode_info{mode="off"} == 1
+        for: 30m
+        labels: {severity: critical}
+        annotations: {summary: "The mode has been off for half an hour; `git-throttle mode enforce` switches it on."}
+      - alert: GitThrottleMetricsStale
+        expr: time() - git_throttle_timestamp_seconds > 600
+        labels: {severity: warning}
+        annotations: {summary: "The metrics are over ten minutes old; see `systemctl status git-throttle-metrics`."}
+      - alert: GitThrottleBudgetUsedUp
+        expr: git_throttle_budgets_used_up > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations: {summary: "A client has used up its budget; see `git-throttle status`."}

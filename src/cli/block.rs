@@ -35,7 +35,7 @@ pub struct UnblockArguments {
 }
 
 pub fn block(arguments: &BlockArguments, setup: &Setup, out: &mut impl Write) -> Result<()> {
-    let target = arguments.target.target().context("name a client, a repository or a user agent")?;
+    let target = arguments.target.target().context("name a client, a repository, a user agent or a class")?;
     let mut connection = open_or_make_pool(setup)?;
     let reason = printable(arguments.reason.as_bytes());
     let Blocked { running, is_kept } = blocking::block(&mut connection, target, arguments.length, &reason)?;

@@ -76,9 +76,13 @@ pub fn warn_unless_enforcing(setup: &Setup, what: &str) {
 }
 
 pub fn ask(question: &str, out: &mut impl Write) -> Result<bool> {
-    write!(out, "{question} [y/N] ")?;
+    Ok(ask_for(&format!("{question} [y/N]"), out)?.starts_with(['y', 'Y']))
+}
+
+pub fn ask_for(question: &str, out: &mut impl Write) -> Result<String> {
+    write!(out, "{question} ")?;
     out.flush()?;
     let mut answer = String::new();
     std::io::stdin().read_line(&mut answer)?;
-    Ok(answer.trim_start().starts_with(['y', 'Y']))
+    Ok(answer.trim().into())
 }

@@ -61,6 +61,7 @@ impl SampleRequest {
             service: service.strip_prefix("git-").unwrap_or(service).into(),
             client,
             agent,
+            class: String::new(),
         }
     }
 }

@@ -6,11 +6,11 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 
-use super::cache;
 use super::common::{ask, stop_flag};
+use super::{cache, metrics};
 use crate::cache::Selection;
 use crate::config::{Switch, switch};
-use crate::enable::{Journal, Reload, WayBack};
+use crate::enable::{Journal, Reload, WayBack, survey};
 use crate::host::servers::{self, Software};
 use crate::host::{running, var_tmp};
 use crate::setup::{HISTORY_NAME, SYSTEM_HISTORY, Setup, private_pools};
@@ -71,6 +71,7 @@ pub fn run(arguments: &Arguments, setup: &Setup, out: &mut impl Write) -> Result
         }
         has_done_any = !outcome.undone.is_empty() || !outcome.served.is_empty();
         left.extend(outcome.left);
+        survey::forget(setup);
     }
     if !has_done_any && left.is_empty() && !arguments.for_uninstall {
         writeln!(out, "`enable` has changed nothing here.")?;
@@ -99,6 +100,9 @@ pub fn run(arguments: &Arguments, setup: &Setup, out: &mut impl Write) -> Result
         Switch::remove(switch::HOSTS_FOLDER.as_ref());
     }
     if arguments.for_uninstall {
+        for file in metrics::remove_files() {
+            writeln!(out, "Removed the metrics in {}", printable_path(&file))?;
+        }
         name_what_stays(setup, out)?;
     }
     Ok(())

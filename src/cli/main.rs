@@ -5,7 +5,7 @@ use std::io::{self, ErrorKind, Write};
 use std::path::PathBuf;
 
 use anyhow::Result;
-use clap::{CommandFactory, Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use super::common::{FAILED, FAULTY, pool_name, warn};
 use super::{
@@ -15,8 +15,7 @@ use super::{
 use crate::config::Places;
 use crate::policy::pool::Pool;
 use crate::setup::Setup;
-use crate::shim::callback::Handover;
-use crate::shim::{cgi, command as under_ticket, pack_stage};
+use crate::shim::{cgi, command as under_ticket, net};
 
 /// Keeps a git server responsive under a storm of clones.
 #[derive(Parser)]
@@ -61,7 +60,7 @@ enum Command {
     Resume,
     /// End work that runs or waits
     Cancel(cancel::Arguments),
-    /// Refuse a client, a range of addresses, a repository or a user agent
+    /// Refuse a client, a range of addresses, a repository, a user agent or a class
     Block(block::BlockArguments),
     /// Lift a block
     Unblock(block::UnblockArguments),
@@ -107,9 +106,36 @@ enum Command {
     },
 }
 
+/// The commands as `--help` lists them.
+const GROUPS: [(&str, &str); 4] = [
+    ("Every day", "status top report doctor"),
+    ("Taking charge", "mode pause resume cancel block unblock forget cache repack"),
+    ("Setting up", "enable disable config storm metrics health"),
+    (
+        "Plumbing, for servers and scripts",
+        "run cgi shell pack-objects-hook install-shims simulate completions",
+    ),
+];
+
+/// Clap has no headings for subcommands.
+fn with_groups(cli: clap::Command) -> clap::Command {
+    let mut list = String::new();
+    for (heading, names) in GROUPS {
+        list += &format!("{heading}:\n");
+        for command in names.split(' ').filter_map(|name| cli.find_subcommand(name)) {
+            list += &format!("  {:<18} {}\n", command.get_name(), command.get_about().unwrap_or_default());
+        }
+        list += "\n";
+    }
+    cli.help_template(format!(
+        "{{about}}\n\n{{usage-heading}} {{usage}}\n\n{list}Options:\n{{options}}{{after-help}}"
+    ))
+}
+
 /// Returns the exit status.
 pub fn main(argv: Vec<OsString>) -> u8 {
-    let cli = match Cli::try_parse_from(argv) {
+    let matches = with_groups(Cli::command()).try_get_matches_from(argv);
+    let cli = match matches.and_then(|matches| Cli::from_arg_matches(&matches)) {
         Ok(cli) => cli,
         Err(error) => {
             let _ = error.print().and_then(|()| io::stdout().flush());
@@ -123,7 +149,7 @@ pub fn main(argv: Vec<OsString>) -> u8 {
         Command::Shell(arguments) => {
             shell::run(&arguments, Places::ignoring_environment(cli.config, cli.state_dir))
         }
-        Command::PackObjectsHook { command } => pack_stage::run(Handover::default(), command, places()),
+        Command::PackObjectsHook { command } => net::run(command, places()),
         ref command => {
             crate::sys::fd::plug_closed_streams();
             crate::sys::signal::shield();

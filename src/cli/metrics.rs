@@ -10,13 +10,22 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 
 use crate::cache::Store;
+use crate::config::Mode;
 use crate::control::budgets::BudgetView;
 use crate::control::snapshot::{Observer, PoolView, Snapshot, Work};
+use crate::enable::{Evidence, survey};
 use crate::history::Total;
+use crate::host::servers::config_text;
+use crate::host::{process, programs};
 use crate::log::ledger::Ledger;
 use crate::policy::table::WAIT_BUCKETS;
 use crate::setup::Setup;
+use crate::sys::clock::unix_ms;
 use crate::sys::trust::Place;
+
+/// Where node_exporter is told to look for files, and where the distributions have it look.
+const TEXTFILE_OPTION: &str = "--collector.textfile.directory=";
+const TEXTFILE_FOLDERS: [&str; 2] = ["/var/lib/prometheus/node-exporter", "/var/lib/node_exporter/**"];
 
 type Pools = BTreeMap<&'static str, PoolView>;
 
@@ -35,7 +44,7 @@ pub fn run(arguments: &Arguments, setup: Setup, out: &mut impl Write) -> Result<
         Ok(snapshot) => snapshot.unthrottled,
         Err(_) => Ledger::of(&setup.state_dir).let_through(),
     };
-    // An unusable pool is when these two matter most, so they go out before the error does.
+    // An unusable pool is when these first ones matter most, so they go out before the error does.
     let mut metrics = Exposition::default();
     metrics.single("pool_usable", "0 if the pools cannot be read.", Some(u8::from(snapshot.is_ok())));
     metrics.single(
@@ -43,8 +52,14 @@ pub fn run(arguments: &Arguments, setup: Setup, out: &mut impl Write) -> Result<
         "Times that on_error let work run without a ticket.",
         Some(unthrottled),
     );
+    metrics.single(
+        "timestamp_seconds",
+        "When these metrics were taken, in Unix time.",
+        Some(unix_ms() / 1000),
+    );
     if let Ok(snapshot) = &snapshot {
         render(snapshot, &mut metrics);
+        render_protection(&setup, &mut metrics);
         let store = Store::open_existing(&setup.config.general.cache).ok().flatten();
         let usage = store.and_then(|store| store.usage().ok());
         metrics.single("cache_seeds", "Seeds in this account's cache.", usage.map(|usage| usage.seeds));
@@ -57,6 +72,37 @@ pub fn run(arguments: &Arguments, setup: Setup, out: &mut impl Write) -> Result<
         None => out.write_all(metrics.text.as_bytes())?,
     }
     snapshot.map(drop)
+}
+
+fn render_protection(setup: &Setup, metrics: &mut Exposition) {
+    let evidence = Evidence::gather(setup);
+    let is_enforcing = setup.config.general.mode == Mode::Enforce;
+    // The servers here do not use a pool that only this command was told of.
+    let verdicts = setup.places.state_dir.is_none().then(|| survey::verdicts(setup, &evidence));
+    let servers = verdicts.into_iter().flatten().map(|(software, is_protected)| {
+        (format!("server=\"{}\"", software.name()), u8::from(is_protected && is_enforcing))
+    });
+    metrics.series("protected", "1 if the server was protected when it was last tried.", servers);
+    let gaps = evidence.count_gaps(survey::servers);
+    metrics.single(
+        "ways_round",
+        "Accounts for which a fetch has gone round the shims in the last day.",
+        Some(gaps),
+    );
+}
+
+/// Removes the files that we have written for node_exporter, which would go on serving their figures. Returns them.
+pub fn remove_files() -> Vec<PathBuf> {
+    let named = programs::named(&["node_exporter", "prometheus-node"]).into_iter().flat_map(|pid| {
+        let words = process::command(pid).join("=");
+        let folder = words.split_once(TEXTFILE_OPTION).and_then(|(_, rest)| rest.split('=').next());
+        folder.map(str::to_owned)
+    });
+    let patterns = named.chain(TEXTFILE_FOLDERS.map(String::from)).map(|folder| format!("{folder}/*.prom"));
+    let files = patterns.filter_map(|pattern| glob::glob(&pattern).ok()).flatten().flatten();
+    let is_ours =
+        |file: &PathBuf| config_text(file).is_ok_and(|text| text.starts_with("# HELP git_throttle_"));
+    files.filter(|file| is_ours(file) && Place::of(file).and_then(|place| place.remove()).is_ok()).collect()
 }
 
 fn replace(path: &Path, text: &str) -> io::Result<()> {
@@ -180,9 +226,13 @@ fn render(snapshot: &Snapshot, metrics: &mut Exposition) {
     metrics.by_pool_and(pools, "strategy", "strategy_info", "The strategy in force.", |pool| {
         vec![(pool.strategy, 1)]
     });
-    metrics.by_pool_and(pools, "reason", "refused_total", "Operations refused for load.", |pool| {
-        pool.refused_by_reason.clone().into_iter().collect()
-    });
+    metrics.by_pool_and(
+        pools,
+        "reason",
+        "refused_total",
+        "Operations refused, for load or by a block or a budget.",
+        |pool| pool.refused_by_reason.clone().into_iter().collect(),
+    );
     metrics.by_pool_and(
         pools,
         "signal",

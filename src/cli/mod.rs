@@ -17,6 +17,7 @@ mod mode;
 mod pause;
 mod repack;
 mod report;
+mod report_list;
 mod shell;
 mod simulate;
 mod status;

@@ -7,6 +7,7 @@ use anyhow::{Result, ensure};
 use serde::Serialize;
 
 use super::common::{length, print_json, warn};
+use super::report_list::List;
 use super::view::{fit, wrap};
 use super::{cache, target};
 use crate::config::Mode;
@@ -47,6 +48,9 @@ pub struct Arguments {
     /// What to add up by
     #[arg(long, default_value = "client")]
     by: By,
+    /// Print one line for each operation, with how it ended
+    #[arg(long, conflicts_with = "by")]
+    list: bool,
     /// Print JSON, with every row and finding
     #[arg(long)]
     json: bool,
@@ -126,14 +130,16 @@ pub fn run(arguments: &Arguments, setup: &Setup, out: &mut impl Write) -> Result
     ensure!(since > until, "the period must start before it ends: --since must be further back than --until");
     let end = unix_ms() as f64 / 1e3 - until.as_secs_f64();
     let mut summary = Summary::new(arguments.by, end, since - until, &general.cache);
+    let mut list = arguments.list.then(|| List::new(arguments.json));
     let mut damaged_lines = 0;
     let mut coverage = Coverage::default();
     for folder in setup.history_folders()? {
         history.add_coverage(&folder, &mut coverage)?;
-        damaged_lines += history.read(&folder, since, |record| {
-            if until.is_zero() || record.time <= end {
-                summary.add(record, arguments.selects(record));
-            }
+        damaged_lines += history.read(&folder, since, |record| match &mut list {
+            _ if !until.is_zero() && record.time > end => {}
+            Some(list) if arguments.selects(record) => list.add(record),
+            Some(_) => {}
+            None => summary.add(record, arguments.selects(record)),
         })?;
     }
     let timeline = summary.timeline.slices(cpus);
@@ -158,7 +164,12 @@ pub fn run(arguments: &Arguments, setup: &Setup, out: &mut impl Write) -> Result
     if damaged_lines > 0 {
         warn(format_args!("{damaged_lines} lines in {} are damaged, and were skipped", report.dir));
     }
-    if arguments.json { print_json(&report, out) } else { print_text(&report, cpus, out) }
+    match list {
+        Some(list) if arguments.json => Ok(list.print(out)?),
+        Some(list) => print_gaps(&report, out).and_then(|()| Ok(list.print(out)?)),
+        None if arguments.json => print_json(&report, out),
+        None => print_text(&report, cpus, out),
+    }
 }
 
 fn find(summary: &Summary, setup: &Setup, blocks: &Blocks) -> Vec<Finding> {
@@ -289,7 +300,7 @@ fn print_felt(rows: &[FeltRow], out: &mut impl Write) -> Result<()> {
     if !rows.is_empty() {
         writeln!(
             out,
-            "\n{:<17}QUIET MINUTES  MEDIAN     P95  BUSY MINUTES  MEDIAN     P95",
+            "\n{:<17} QUIET: COUNT  MEDIAN     P95   BUSY: COUNT  MEDIAN     P95",
             "HOW LONG IT TOOK"
         )?;
     }

@@ -1,4 +1,4 @@
-//! `--client`, `--repo` and `--agent`, as `cancel`, `block` and `unblock` take them.
+//! `--client`, `--repo`, `--agent` and `--class`, as `cancel`, `block` and `unblock` take them.
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
@@ -19,8 +19,11 @@ pub struct Arguments {
     #[arg(long, group = "target", value_parser = repo)]
     repo: Option<String>,
     /// An HTTP user agent, or a glob such as '*GPTBot*'
-    #[arg(long, group = "target", value_parser = agent)]
+    #[arg(long, group = "target", value_parser = glob)]
     agent: Option<String>,
+    /// The name of a [[class]] in the config file, or default
+    #[arg(long, group = "target", value_parser = glob)]
+    class: Option<String>,
 }
 
 impl Arguments {
@@ -29,6 +32,7 @@ impl Arguments {
             (TargetKind::Client, &self.client),
             (TargetKind::Repo, &self.repo),
             (TargetKind::Agent, &self.agent),
+            (TargetKind::Class, &self.class),
         ];
         patterns.into_iter().find_map(|(kind, pattern)| Some(Target { kind, pattern: pattern.as_deref()? }))
     }
@@ -38,7 +42,7 @@ fn explain((cause, suggestion): (&str, &str)) -> String {
     format!("{cause}; {suggestion}")
 }
 
-fn agent(text: &str) -> Result<String, String> {
+fn glob(text: &str) -> Result<String, String> {
     pattern::check(text).map(|()| printable(text.as_bytes())).map_err(explain)
 }
 

@@ -51,12 +51,13 @@ impl Choice for Mode {}
 impl Choice for OnError {}
 impl Choice for FetchTicket {}
 
-const CLIENT_VARIABLES: [&str; 7] = [
+const CLIENT_VARIABLES: [&str; 8] = [
     "GL_USER",
     "GITEA_PUSHER_NAME",
     "GOGS_AUTH_USER_NAME",
     "SOFT_SERVE_USERNAME",
     "REMOTE_USER",
+    "SSH_USER_AUTH",
     "REMOTE_ADDR",
     "SSH_CONNECTION",
 ];

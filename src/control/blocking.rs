@@ -10,6 +10,7 @@ use crate::host::accounts::Accounts;
 use crate::host::servers;
 use crate::orders::Orders;
 use crate::orders::blocks::{Block, Blocks, Target, TargetKind};
+use crate::policy::class::DEFAULT;
 use crate::policy::operation::Way;
 use crate::policy::pattern::{matches, range};
 use crate::pool::Connection;
@@ -63,7 +64,17 @@ pub fn doubt(connection: &Connection, target: Target) -> Option<String> {
     let is_an_account = || Accounts::read().iter().any(|account| matches(target.pattern, account.name));
     let is_one_path = target.pattern.starts_with('/') && !target.pattern.contains(['*', '?', '[']);
     let exists_with = |ending: &str| Path::new(&[target.pattern, ending].concat()).exists();
+    let classes = connection.setup.config.classes(None);
+    let is_a_class = |name: &str| matches(target.pattern, name);
     let cause = match target.kind {
+        TargetKind::Class
+            if !is_a_class(DEFAULT) && !classes.rules.iter().any(|rule| is_a_class(&rule.name)) =>
+        {
+            "there is no class of that name, so this block matches nobody; `git-throttle config` lists them"
+        }
+        TargetKind::Client if classes.rules.iter().any(|rule| rule.name == target.pattern) => {
+            "that is the name of a class, and this block is only for a client of that name; for the class, use --class"
+        }
         TargetKind::Client if is_an_address && is_behind_gitea() => {
             "Gitea passes no address on over HTTP, so this block matches none of those requests; block the repository, or \
              the address in your proxy"

@@ -395,8 +395,9 @@ fn pool_view(
     let running = counted().count();
     let lent = counted().filter(|entry| is_lent(entry)).count();
     let idle = counted().filter(|entry| entry.is_idle()).count();
-    let refusals = [RefuseReason::QueueFull, RefuseReason::Timeout]
-        .map(|reason| (reason.into(), *pool_state.refused(reason)));
+    let refusals =
+        [RefuseReason::QueueFull, RefuseReason::Timeout, RefuseReason::Blocked, RefuseReason::OverBudget]
+            .map(|reason| (reason.into(), *pool_state.refused(reason)));
     let (min, max) = plan.rules.strategy.range();
     let waits = counters.waits.iter().scan(0, |sum, count| {
         *sum += count;

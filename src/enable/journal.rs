@@ -69,6 +69,12 @@ impl Journal {
         Path::new(FILE).exists()
     }
 
+    /// The servers that `enable` has been run for. It takes no lock, and finds none for an account other than root.
+    pub fn servers_on_record() -> Vec<Server> {
+        let trusted = ensure_only_root_can_change(Path::new(FILE)).and_then(|()| fs::read(FILE));
+        serde_json::from_slice::<Self>(&trusted.unwrap_or_default()).unwrap_or_default().servers
+    }
+
     /// The journal stays locked until it is dropped.
     pub fn open() -> Result<Self> {
         ensure!(nix::unistd::geteuid().is_root(), "this changes the server's config, so run it as root");

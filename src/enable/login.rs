@@ -8,6 +8,7 @@ use anyhow::{Result, bail, ensure};
 use super::plan::{Changes, add, add_at_top};
 use super::request::login_path;
 use super::step::Step;
+use crate::git::executable::EXEC_PATH;
 use crate::host::accounts::Account;
 use crate::host::keys::Keys;
 use crate::host::procfs::slurp;
@@ -53,9 +54,22 @@ pub fn prepare_sshd(changes: &mut Changes, account: &Account) -> Result<()> {
 /// No ForceCommand is ever set, since that would override each key's own command.
 pub fn ssh(changes: &mut Changes, account: &Account, keys: &Keys) -> Result<()> {
     let name = account.name;
-    if changes.server.leads_to_us {
-        return Ok(());
+    // Our `shell` on one key does nothing for the others.
+    let is_led = SshdConfig::read().is_some_and(|sshd| sshd.leads_to_us(name))
+        || account.shell.to_string_lossy().contains("git-throttle")
+        || keys.all_lead_to_us();
+    if !is_led {
+        lead_logins(changes, account, keys)?;
     }
+    // With this sshd says which key a client has used.
+    if SshdSettings::ask(name)?.values("ExposeAuthInfo") != ["yes"] {
+        changes.push(add(SshdConfig::FILE, '#', &format!("Match User {name}\n    ExposeAuthInfo yes")));
+    }
+    Ok(())
+}
+
+fn lead_logins(changes: &mut Changes, account: &Account, keys: &Keys) -> Result<()> {
+    let name = account.name;
     if let Some(authoriser) = keys.authoriser() {
         bail!("{name}'s keys are authorised by {0}; run `git-throttle enable {0}`", <&str>::from(authoriser));
     }
@@ -79,8 +93,14 @@ pub fn ssh(changes: &mut Changes, account: &Account, keys: &Keys) -> Result<()> 
         .into_iter()
         .partition(|setting| setting.starts_with("PATH="));
     let path = paths.first().map_or_else(login_path, |setting| setting["PATH=".len()..].into());
-    let settings = [format!("PATH={}:{path}", changes.shims.display())].into_iter().chain(others);
+    let shims = changes.shims.display();
+    let mut settings = [vec![format!("PATH={shims}:{path}")], others].concat();
+    // A key's command may run git's own `git-shell`, which puts this folder first on PATH.
+    if !settings.iter().any(|setting| setting.starts_with(&format!("{EXEC_PATH}="))) {
+        settings.push(format!("{EXEC_PATH}={shims}"));
+    }
     let quoted: Vec<String> = settings
+        .iter()
         .map(|setting| format!("\"{}\"", setting.replace('\\', "\\\\").replace('"', "\\\"")))
         .collect();
     changes.push(add(SshdConfig::FILE, '#', &format!("Match User {name}\n    SetEnv {}", quoted.join(" "))));
@@ -91,8 +111,8 @@ pub fn ssh(changes: &mut Changes, account: &Account, keys: &Keys) -> Result<()> 
 pub fn check_path(changes: &Changes) -> Result<()> {
     let name = &changes.server.account;
     let wanted = format!("PATH={}:", changes.shims.display());
-    let has_set_path =
-        changes.steps.iter().any(|(step, server)| server.is_some() && step.is_under(SshdConfig::FILE));
+    let sets_path = |step: &Step| matches!(step, Step::Add { lines, .. } if lines.contains(&wanted));
+    let has_set_path = changes.steps.iter().any(|(step, _)| sets_path(step));
     ensure!(
         !has_set_path
             || SshdSettings::ask(name)?.values("SetEnv").iter().any(|setting| setting.starts_with(&wanted)),

@@ -1,8 +1,10 @@
 //! Putting the shims in front of a server, and taking them out again.
 
+mod evidence;
 mod file;
 mod journal;
 mod login;
+mod net;
 mod plan;
 mod proof;
 mod reload;
@@ -10,8 +12,10 @@ mod request;
 mod service;
 mod serving;
 mod step;
+pub mod survey;
 mod way_back;
 
+pub use evidence::{Evidence, Gap};
 pub use journal::Journal;
 pub use plan::{Changes, Extras};
 pub use proof::{Proof, prove};

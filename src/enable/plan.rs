@@ -5,18 +5,19 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
-use super::proof::prove;
+use super::proof::probe;
 use super::reload::Reload;
 use super::step::{Step, group_members};
-use super::{login, service};
+use super::{login, net, service};
 use crate::config::{CacheSettings, General};
 use crate::control::pausing::NO_BACKUPS;
+use crate::git::config::is_the_net;
 use crate::host::accounts::Accounts;
 use crate::host::keys::Keys;
 use crate::host::servers::{Server, Software, config_text};
 use crate::host::sshd::SshdConfig;
 use crate::host::tools::{output_of, run_as, tool};
-use crate::host::{running, systemd};
+use crate::host::{proxies, running, systemd};
 use crate::setup::{SYSTEM_HISTORY, SYSTEM_STATE_DIR, Setup, private_pools};
 use crate::sys::trust::ensure_only_root_can_change;
 use crate::text;
@@ -43,7 +44,7 @@ pub struct Changes {
     pub reloads: Vec<Reload>,
     /// What the operator must do before the server is protected.
     pub left: Vec<String>,
-    /// What the operator may want to do for other servers.
+    /// What else the operator may want to do.
     pub advice: Vec<String>,
     /// What the operator should know before agreeing.
     pub notices: Vec<String>,
@@ -132,6 +133,8 @@ impl Changes {
             Software::Nginx => service::nginx(&mut changes, setup),
             Software::Apache => service::apache(&mut changes, setup),
         }
+        net::spread(&mut changes, &account);
+        changes.advice.extend(proxies::too_impatient(&changes.server, setup.longest_wait()));
         service::open_sandbox(&mut changes, setup);
         changes.find_reloads();
         Ok(changes)
@@ -237,9 +240,12 @@ impl Changes {
         {
             reloads.extend(Reload::of_config(Software::Ssh));
         }
-        let is_for_the_service = |step: &Step| !step.is_under(OWN_CONFIG) && !step.is_under(SshdConfig::FILE);
+        let is_for_the_service = |step: &Step| {
+            let is_for_git = matches!(step, Step::Add { lines, .. } if is_the_net(lines.as_bytes()));
+            !step.is_under(OWN_CONFIG) && !step.is_under(SshdConfig::FILE) && !is_for_git
+        };
         let is_changed = steps().any(is_for_the_service);
-        let has_failed = || server.leads_to_us && !prove(server).reached_the_pool();
+        let has_failed = || server.leads_to_us && !probe(server).reached_the_pool();
         let is_due = !server.software.is_login() && (is_changed || has_failed());
         let is_ready = self.left.is_empty();
         match server.software {

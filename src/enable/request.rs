@@ -1,5 +1,6 @@
 //! Starting a request as a server would now. We have no client's key or password.
 
+use std::collections::BTreeSet;
 use std::ffi::OsStr;
 use std::io::{Seek, Write};
 use std::path::Path;
@@ -9,7 +10,7 @@ use anyhow::{Context, Result, ensure};
 use nix::unistd::geteuid;
 
 use crate::host::accounts::Account;
-use crate::host::keys::Keys;
+use crate::host::keys::{Keys, only_serves_git};
 use crate::host::procfs::slurp;
 use crate::host::running;
 use crate::host::servers::{Server, Software, ini_value};
@@ -21,6 +22,18 @@ use crate::sys::trust::ensure_only_root_can_change;
 
 /// This many of gitolite's keys are tried.
 const MOST_KEYS: usize = 3;
+
+pub struct Request {
+    pub command: Command,
+    /// The key's own command by which it goes, unless that is ours or gitolite's.
+    pub key_command: Option<String>,
+}
+
+impl From<Command> for Request {
+    fn from(command: Command) -> Self {
+        Self { command, key_command: None }
+    }
+}
 
 /// Why `server` cannot be tried now, if it cannot.
 pub fn hindrance(server: &Server, account: &Account) -> Option<String> {
@@ -48,7 +61,7 @@ fn is_safe_to_run(program: &Path) -> bool {
 
 /// A request for the refs of `repo` by each way into `server`, which must have no [`hindrance`]. Each is a probe, so one
 /// that reaches us never waits.
-pub fn all(server: &Server, account: &Account, repo: &Path) -> Result<Vec<Command>> {
+pub fn all(server: &Server, account: &Account, repo: &Path) -> Result<Vec<Request>> {
     if server.software.is_login() {
         return login_requests(server.software, account, &repo.to_string_lossy());
     }
@@ -69,7 +82,7 @@ pub fn all(server: &Server, account: &Account, repo: &Path) -> Result<Vec<Comman
         }
     }
     request.env(probe::VARIABLE, "1");
-    Ok(vec![request])
+    Ok(vec![request.into()])
 }
 
 /// The PATH of a login for which sshd sets none.
@@ -90,7 +103,7 @@ fn as_account(account: &Account, program: impl AsRef<OsStr>) -> Command {
 }
 
 /// The requests as sshd would start them: through the account's shell, which reads its start-up files.
-fn login_requests(software: Software, account: &Account, repo: &str) -> Result<Vec<Command>> {
+fn login_requests(software: Software, account: &Account, repo: &str) -> Result<Vec<Request>> {
     let sshd = SshdConfig::read();
     let (environment, forced) = if geteuid().is_root() {
         let settings = SshdSettings::ask(account.name)?;
@@ -101,9 +114,9 @@ fn login_requests(software: Software, account: &Account, repo: &str) -> Result<V
     };
     let forced = forced.filter(|command| command != "none");
     let keys = Keys::of(account, sshd.as_ref());
-    let login = |key_command: Option<&Vec<String>>, repo: &str| {
+    let login = |key_command: Option<String>, repo: &str| {
         let asked = format!("git-upload-pack '{repo}'");
-        let bound = forced.clone().or_else(|| shlex::try_join(key_command?.iter().map(String::as_str)).ok());
+        let bound = forced.clone().or(key_command);
         let mut request = as_account(account, "env");
         request.args([format!("PATH={}", login_path()), format!("{}=1", probe::VARIABLE)]);
         request
@@ -116,14 +129,47 @@ fn login_requests(software: Software, account: &Account, repo: &str) -> Result<V
         request
     };
     if software == Software::Ssh {
-        let ours = keys.our_command().map(|words| login(Some(&words), repo));
-        return Ok(ours.into_iter().chain([login(None, repo)]).collect());
+        let mut commands: BTreeSet<Option<String>> = keys.iter().map(|key| key.command).collect();
+        // In place of a key that cannot be tried, a plain one shows at least that the login leads to us.
+        if commands.is_empty() || forced.is_some() || keys_not_tried(account).is_some() {
+            commands.insert(None);
+        }
+        commands.retain(|command| {
+            command.as_deref().is_none_or(|command| forced.is_none() && only_serves_git(command))
+        });
+        // The commands of ours differ only in the client's name.
+        let is_ours = |command: &Option<String>| {
+            command.as_ref().is_some_and(|command| command.contains("git-throttle"))
+        };
+        let (ours, others): (Vec<_>, Vec<_>) = commands.into_iter().partition(is_ours);
+        let ours = ours.into_iter().take(1).map(|command| login(command, repo).into());
+        let others = others
+            .into_iter()
+            .map(|key_command| Request { command: login(key_command.clone(), repo), key_command });
+        return Ok(ours.chain(others).collect());
     }
     let commands = gitolite_commands(account, &keys)?;
-    Ok(commands
-        .iter()
-        .flat_map(|words| ["gitolite-admin", "testing"].map(|repo| login(Some(words), repo)))
+    let joined = commands.iter().map(|words| shlex::try_join(words.iter().map(String::as_str)).ok());
+    Ok(joined
+        .flat_map(|command| ["gitolite-admin", "testing"].map(|repo| login(command.clone(), repo).into()))
         .collect())
+}
+
+/// The keys of an SSH account by which no request is made, in words. A key's command may do anything, so only one that is
+/// known to do nothing but serve git is run.
+pub fn keys_not_tried(account: &Account) -> Option<String> {
+    let sshd = SshdConfig::read();
+    if sshd
+        .as_ref()
+        .and_then(|sshd| sshd.value_for(account.name, "forcecommand"))
+        .is_some_and(|command| command != "none")
+    {
+        return None;
+    }
+    let keys = Keys::of(account, sshd.as_ref());
+    let unknown = keys.iter().filter_map(|key| key.command).find(|command| !only_serves_git(command));
+    let from_a_program = || keys.come_from_a_program.then(|| "the keys that sshd gets from a program".into());
+    unknown.map(|command| format!("the keys with the command `{command}`")).or_else(from_a_program)
 }
 
 /// The commands of a few keys, those of gitolite's administrators first.

@@ -5,6 +5,7 @@ use std::path::Path;
 use anyhow::{Result, ensure};
 
 use super::plan::{Changes, SYSTEM_CACHE, SYSTEM_LOGS, add, is_plain, own_config};
+use super::proof::dead_end;
 use crate::git::executable::RealGit;
 use crate::host::procfs::slurp;
 use crate::host::servers::{self, SNIPPET, Server, Software, includer, ini_value, mentions};
@@ -64,6 +65,7 @@ pub fn nginx(changes: &mut Changes, setup: &Setup) {
         add_fcgiwrap_workers(changes, workers);
     }
     bound_workers(changes, setup, workers);
+    changes.left.extend(dead_end(&changes.server));
     if changes.server.leads_to_us {
         return;
     }

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, bail};
 use tempfile::TempDir;
 
-use super::request;
+use super::request::{self, Request};
 use crate::host::accounts::{Account, Accounts};
 use crate::host::servers::Server;
 use crate::host::tools::streams_of;
@@ -36,8 +36,8 @@ pub fn answers(server: &Server) -> Result<Vec<Result<()>>> {
         bail!("{cause}");
     }
     let (_folder, repo) = scratch_repository(&account)?;
-    let answer = |mut request| {
-        let [refs, said] = streams_of(&mut request)?;
+    let answer = |mut request: Request| {
+        let [refs, said] = streams_of(&mut request.command)?;
         if refs.ends_with("0000") || probe::find_reply(&said).is_some() {
             return Ok(());
         }

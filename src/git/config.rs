@@ -14,6 +14,16 @@ use crate::sys::trust::Place;
 use crate::text::fingerprint;
 
 pub const PACK_HOOK: &str = "uploadpack.packobjectshook";
+/// The variable that is set by the pack hook which `enable` puts in git's config. That hook is never the operator's.
+pub const NET: &str = "GIT_THROTTLE_NET";
+
+fn has(text: &[u8], word: &str) -> bool {
+    text.windows(word.len()).any(|window| window.eq_ignore_ascii_case(word.as_bytes()))
+}
+
+pub fn is_the_net(hook: &[u8]) -> bool {
+    has(hook, NET)
+}
 
 /// Whether a pack hook may be set anywhere that `git` trusts, given its global `options`.
 pub fn may_name_pack_hook(git: &RealGit, options: &[OsString], state_dir: &Path) -> bool {
@@ -36,9 +46,8 @@ pub fn about_packs(git: &RealGit, state_dir: &Path) -> Result<Vec<u8>> {
 fn may_mention(words: &[&str], git: &RealGit, options: &[OsString], state_dir: &Path) -> bool {
     let Some(system) = known_system_file(git, state_dir) else { return true };
     let mentions = |text: &[u8]| {
-        let has =
-            |word: &&str| text.windows(word.len()).any(|window| window.eq_ignore_ascii_case(word.as_bytes()));
-        words.iter().chain(&["include"]).any(has)
+        let mentions_one = |line: &[u8]| words.iter().chain(&["include"]).any(|word| has(line, word));
+        text.split(|&byte| byte == b'\n').any(|line| mentions_one(line) && !is_the_net(line))
     };
     let path =
         |name: &str, rest: &str| Some(PathBuf::from([env::var_os(name)?, rest.into()].join(OsStr::new(""))));
@@ -81,7 +90,7 @@ fn known_system_file(git: &RealGit, state_dir: &Path) -> Option<PathBuf> {
 }
 
 /// The system file's path is fixed when git is built, and git tells it only to an editor.
-fn system_file(git: &RealGit) -> Option<PathBuf> {
+pub fn system_file(git: &RealGit) -> Option<PathBuf> {
     let mut command = git.launch(["git", "config", "--system", "--edit"].map(OsString::from).into()).child();
     let output = command
         .current_dir("/")

@@ -9,6 +9,7 @@ use std::io::Write;
 use std::os::fd::{AsFd, OwnedFd};
 use std::time::{Duration, Instant};
 
+use nix::fcntl::{FcntlArg, fcntl};
 use nix::sys::signal::Signal;
 
 use super::invocation::skip_global_options;
@@ -20,6 +21,8 @@ use crate::sys::fd;
 
 /// How long a process may take to pass a line on, to stop or to end.
 const PATIENCE: Duration = Duration::from_secs(2);
+/// A pipe has 64 KiB at first, and any account may widen it this far.
+const WIDER_PIPES: [i32; 2] = [512 << 10, 1 << 20];
 /// Git sets this for a push's children until it has accepted the objects, which is before it touches any ref.
 pub const QUARANTINE: &str = "GIT_QUARANTINE_PATH";
 /// Git sets this for the `pre-receive` and `post-receive` hooks alone.
@@ -85,7 +88,14 @@ impl Doomed {
                 let children = root.descendants(Pinned::is_ours);
                 let relayed = children.first().and_then(|child| child.pipe(2));
                 let connection = if relayed.is_some() { root.pipe(1) } else { None };
-                tell(relayed.or_else(|| root.pipe(2)), line);
+                // Behind a slow client, git waits for room. What gets into a wider pipe is read after git has gone.
+                let mut sizes = WIDER_PIPES.into_iter();
+                let make_room = || {
+                    if let Some((pipe, size)) = connection.as_ref().zip(sizes.next()) {
+                        let _ = fcntl(pipe, FcntlArg::F_SETPIPE_SZ(size));
+                    }
+                };
+                tell_with(relayed.or_else(|| root.pipe(2)), line, make_room);
                 end_fetch(root, &children, connection.map(OwnedFd::from), line);
             }
             How::Command => {
@@ -161,10 +171,16 @@ fn write_on(band: Band, connection: &OwnedFd, line: &str) {
 
 /// Git relays its children's stderr to the client. It reads again only once it has passed on what it read before.
 fn tell(stderr: Option<File>, line: &str) {
+    tell_with(stderr, line, || {});
+}
+
+fn tell_with(stderr: Option<File>, line: &str, mut after_each_part: impl FnMut()) {
     let Some(mut pipe) = stderr else { return };
     for part in [line, "\n"] {
         let is_taken = |pipe: &File| fd::unread(pipe).is_none_or(|bytes| bytes == 0);
-        if pipe.write_all(part.as_bytes()).is_err() || !within_patience(|| is_taken(&pipe)) {
+        let written = pipe.write_all(part.as_bytes());
+        after_each_part();
+        if written.is_err() || !within_patience(|| is_taken(&pipe)) {
             return;
         }
     }

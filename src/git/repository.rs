@@ -166,3 +166,16 @@ pub fn tags_version() -> Option<String> {
     }
     Some(format!("{stamps:?}"))
 }
+
+/// Whether `uploadpack.allowFilter` may be set for the repository at `path`. Gitea sets it in a file of its own.
+pub fn may_allow_filters(path: &Path) -> bool {
+    let accounts = Accounts::read();
+    let owner =
+        path.metadata().ok().and_then(|status| accounts.iter().find(|account| account.uid == status.uid()));
+    let Some(owner) = owner else { return true };
+    let own = [path.join("config"), owner.home.join(".gitconfig"), owner.home.join(".config/git/config")];
+    let files = own.into_iter().chain(["/etc/gitconfig", "/usr/local/etc/gitconfig"].map(PathBuf::from));
+    let mut texts = files.filter_map(|file| Some(owner.read(&file)?.to_lowercase()));
+    texts.any(|text| text.contains("allowfilter") || text.contains("[include"))
+        || path.join("hooks/pre-receive.d/gitea").exists()
+}

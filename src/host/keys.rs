@@ -1,10 +1,14 @@
 //! An account's SSH keys, and the commands that they are bound to.
 
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 use super::accounts::Account;
+use super::key::{Key, fingerprint};
 use super::procfs::slurp;
 use super::sshd::SshdConfig;
+use crate::policy::pattern::range;
+use crate::sys::clock::last_written;
 
 const USUAL_FILES: [&str; 2] = [".ssh/authorized_keys", ".ssh/authorized_keys2"];
 
@@ -17,8 +21,13 @@ pub enum Authoriser {
 }
 
 /// The lines of every file in which sshd may find the account's keys or principals.
+#[derive(Default)]
 pub struct Keys {
     pub text: String,
+    /// When the newest of those files was written.
+    pub changed: Option<SystemTime>,
+    /// Whether sshd asks a program for more keys or principals.
+    pub come_from_a_program: bool,
     /// Whether sshd asks a forge for more keys.
     come_from_a_forge: bool,
 }
@@ -30,7 +39,7 @@ pub fn usual_file(account: &Account) -> PathBuf {
 impl Keys {
     pub fn of(account: &Account, sshd: Option<&SshdConfig>) -> Self {
         let read = || Some(Self::read(account.name, account.uid, account.home, sshd));
-        account.looks(read).unwrap_or(Self { text: String::new(), come_from_a_forge: false })
+        account.looks(read).unwrap_or_default()
     }
 
     /// Reads the files with this process's own rights, whereas [`Keys::of`] uses the account's.
@@ -53,22 +62,33 @@ impl Keys {
             USUAL_FILES.into_iter().chain(named.iter().map(String::as_str)).map(expand).collect();
         files.sort();
         files.dedup();
-        let texts: Vec<String> = files.into_iter().filter_map(slurp).collect();
-        let come_from_a_forge =
-            setting("authorizedkeyscommand").iter().any(|words| asks_a_forge(words, name));
-        Self { text: texts.join("\n"), come_from_a_forge }
+        let texts: Vec<String> = files.iter().filter_map(slurp).collect();
+        let programs = [setting("authorizedkeyscommand"), setting("authorizedprincipalscommand")].concat();
+        Self {
+            text: texts.join("\n"),
+            changed: files.iter().filter_map(last_written).max(),
+            come_from_a_program: programs.iter().any(|words| *words != ["none"]),
+            come_from_a_forge: programs.iter().any(|words| asks_a_forge(words, name)),
+        }
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = Key<'_>> {
+        self.text.lines().filter_map(Key::parse)
     }
 
     /// The words of each key's `command=`.
     pub fn commands(&self) -> impl Iterator<Item = Vec<String>> {
-        const OPTION: &str = "command=\"";
-        let lines = self.text.lines().filter(|line| !line.trim_start().starts_with('#'));
-        lines.filter_map(|line| {
-            let start = line.to_ascii_lowercase().find(OPTION)? + OPTION.len();
-            let command = line[start..].replace("\\\"", "'");
-            let command = command.split('"').next()?;
-            Some(shlex::split(command).unwrap_or_else(|| vec![command.to_owned()]))
-        })
+        self.iter().filter(|key| key.command.is_some()).map(|key| key.words())
+    }
+
+    /// The name of the client who has logged in with the key `blob`: its comment, or else its fingerprint. Nobody can take
+    /// an earlier key's name, or pass for an address.
+    pub fn name_of(&self, blob: &str) -> Option<String> {
+        let comment = self.iter().find(|key| key.blob == blob).map_or("", |key| key.comment);
+        let is_its_own =
+            || self.iter().find(|key| key.comment == comment).is_some_and(|key| key.blob == blob);
+        let is_usable = !comment.is_empty() && range(comment).is_none() && is_its_own();
+        if is_usable { Some(comment.into()) } else { fingerprint(blob) }
     }
 
     pub fn authoriser(&self) -> Option<Authoriser> {
@@ -84,19 +104,27 @@ impl Keys {
         })
     }
 
-    /// The first command of a key that runs git-throttle.
-    pub fn our_command(&self) -> Option<Vec<String>> {
-        self.commands().find(|words| is_ours(words))
+    pub fn lead_to_us(&self) -> bool {
+        self.commands().any(|words| is_ours(&words))
     }
 
-    pub fn lead_to_us(&self) -> bool {
-        self.our_command().is_some()
+    pub fn all_lead_to_us(&self) -> bool {
+        self.lead_to_us() && !self.come_from_a_program && self.iter().all(|key| is_ours(&key.words()))
     }
 
     /// Whether a key is bound to a command that a ForceCommand would override.
     pub fn have_other_commands(&self) -> bool {
         self.commands().any(|words| !is_ours(&words))
     }
+}
+
+/// Whether a command is one of git's own programs that serve, or our `shell`, and nothing more.
+pub fn only_serves_git(command: &str) -> bool {
+    let words = shlex::split(command).unwrap_or_default();
+    let program = words.first().and_then(|word| word.rsplit('/').next()).unwrap_or_default();
+    let serves = ["git-shell", "git-upload-pack", "git-receive-pack"].contains(&program)
+        || program == "git-throttle" && words.contains(&"shell".into());
+    serves && !command.contains([';', '&', '|', '<', '>', '`', '('])
 }
 
 fn is_ours(words: &[String]) -> bool {

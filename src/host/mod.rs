@@ -3,13 +3,16 @@
 pub mod accounts;
 pub mod activity;
 mod cgroup;
+pub mod key;
 pub mod keys;
 pub mod nginx;
+pub mod other_servers;
 pub mod pinned;
 pub mod priority;
 pub mod process;
 pub mod procfs;
 pub mod programs;
+pub mod proxies;
 mod reading;
 pub mod running;
 pub mod servers;

@@ -115,6 +115,47 @@ pub fn backends() -> Vec<Backend> {
     found
 }
 
+/// A location that hands its requests to another server.
+pub struct Pass {
+    pub file: PathBuf,
+    /// Such as `proxy`, `fastcgi` or `uwsgi`.
+    pub protocol: String,
+    /// The words of the location's own directives, and of the `upstream` that it names.
+    pub words: Vec<String>,
+    /// The file and the value of the `PROTOCOL_read_timeout` that applies; `None` if that has its default.
+    pub read_timeout: Option<(PathBuf, String)>,
+}
+
+/// `outer` are the directives of the blocks around `block`, the outermost first.
+fn find_passes<'a>(block: &'a [Directive], outer: &[&'a Directive], found: &mut Vec<Pass>) {
+    let in_force: Vec<&Directive> = outer.iter().copied().chain(block).collect();
+    for directive in block {
+        find_passes(&directive.block, &in_force, found);
+        let [name, target] = &directive.words[..] else { continue };
+        let Some(protocol) = name.strip_suffix("_pass") else { continue };
+        let host =
+            target.rsplit("://").next().and_then(|rest| rest.split(['/', '$']).next()).unwrap_or_default();
+        let upstream =
+            in_force.iter().filter(|other| other.words == ["upstream", host]).flat_map(|other| &other.block);
+        let timeout = format!("{protocol}_read_timeout");
+        found.push(Pass {
+            file: directive.file.clone(),
+            protocol: protocol.into(),
+            words: block.iter().chain(upstream).flat_map(|other| other.words.clone()).collect(),
+            read_timeout: in_force.iter().rev().find_map(|other| match &other.words[..] {
+                [name, value] if *name == timeout => Some((other.file.clone(), value.clone())),
+                _ => None,
+            }),
+        });
+    }
+}
+
+pub fn passes() -> Vec<Pass> {
+    let mut found = Vec::new();
+    find_passes(&read(Path::new(MAIN_FILE), &mut BTreeSet::new(), 0), &[], &mut found);
+    found
+}
+
 /// When the newest of the files in force was written.
 pub fn changed() -> Option<SystemTime> {
     let mut files = BTreeSet::from([MAIN_FILE.into()]);

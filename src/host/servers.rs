@@ -12,6 +12,7 @@ use super::keys::{self, Keys};
 use super::procfs::slurp;
 use super::sshd::SshdConfig;
 use super::{nginx, process, programs};
+use crate::policy::operation::Way;
 use crate::sys::trust::Place;
 
 const APP_INIS: [&str; 7] = [
@@ -40,7 +41,8 @@ const OTHER_FILES: [&str; 5] = [
     "/etc/systemd/system/**/*",
 ];
 
-#[derive(Clone, Copy, Debug, PartialEq, IntoStaticStr, clap::ValueEnum, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(IntoStaticStr, clap::ValueEnum, Serialize, Deserialize)]
 #[strum(serialize_all = "lowercase")]
 #[serde(rename_all = "lowercase")]
 pub enum Software {
@@ -55,6 +57,16 @@ pub enum Software {
 impl Software {
     pub fn name(self) -> &'static str {
         self.into()
+    }
+
+    /// The ways in by which its requests reach us.
+    pub fn ways(self) -> &'static [Way] {
+        match self {
+            Self::Ssh => &[Way::Ssh, Way::ForceCommand],
+            Self::Gitolite => &[Way::Gitolite],
+            Self::Gitea => &[Way::Gitea],
+            Self::Nginx | Self::Apache => &[Way::Http],
+        }
     }
 
     pub fn is_web(self) -> bool {
@@ -97,7 +109,7 @@ pub fn mentions(text: &str, part: &str) -> bool {
     text.lines().any(|line| line.contains(part) && !line.trim_start().starts_with(['#', ';']))
 }
 
-fn files(patterns: &[&str]) -> Vec<(PathBuf, String)> {
+pub fn files(patterns: &[&str]) -> Vec<(PathBuf, String)> {
     let paths = patterns.iter().filter_map(|pattern| glob::glob(pattern).ok()).flatten().flatten();
     paths.filter(|path| path.is_file()).filter_map(|path| Some((path.clone(), slurp(path)?))).collect()
 }
@@ -263,12 +275,14 @@ fn of_account(account: &Account, sshd: Option<&SshdConfig>) -> Option<Server> {
         return Some(server);
     }
     let sshd = sshd?;
-    if Keys::of(account, Some(sshd)).authoriser().is_some() {
+    let keys = Keys::of(account, Some(sshd));
+    if keys.authoriser().is_some() {
         return None;
     }
     let server = ssh(account, sshd);
     let serves_git = server.leads_to_us
         || account.shell.ends_with("git-shell")
+        || keys.iter().filter_map(|key| key.command).any(|command| keys::only_serves_git(&command))
         || account.name == "git" && account.read(&keys::usual_file(account)).is_some();
     serves_git.then_some(server)
 }

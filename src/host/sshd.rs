@@ -25,7 +25,11 @@ impl SshdSettings {
     }
 
     pub fn ask_of(file: &Path, account: &str) -> Result<Self> {
-        let connection = format!("user={account},host=localhost,addr=127.0.0.1");
+        // sshd insists on a value for whatever a `Match` line asks about.
+        let config = SshdConfig::read();
+        let port = config.as_ref().and_then(|config| config.value_for(account, "port")?.split(' ').next());
+        let ends = format!("addr=127.0.0.1,laddr=127.0.0.1,lport={},rdomain=0", port.unwrap_or("22"));
+        let connection = format!("user={account},host=localhost,{ends}");
         let ask = || output_of(tool("sshd").args(["-T", "-C", &connection, "-f"]).arg(file));
         let answer = ask().or_else(|error| {
             // sshd's service makes this folder when it starts. Under socket activation, it may not have started yet.

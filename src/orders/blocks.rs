@@ -1,6 +1,6 @@
-//! Blocked clients, repositories and user agents.
+//! Blocked clients, repositories, user agents and classes.
 //!
-//! Each line has when the block ends, in Unix milliseconds or 0 for never; `client`, `repo` or `agent`; and a
+//! Each line has when the block ends, in Unix milliseconds or 0 for never; `client`, `repo`, `agent` or `class`; and a
 //! pattern. A tab and the operator's reason may follow.
 
 use std::fmt;
@@ -26,9 +26,10 @@ pub enum TargetKind {
     Client,
     Repo,
     Agent,
+    Class,
 }
 
-/// Some clients, repositories or user agents.
+/// Some clients, repositories, user agents or classes.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Target<'a> {
     pub kind: TargetKind,
@@ -47,6 +48,7 @@ impl Target<'_> {
             TargetKind::Client => requester.is_client(self.pattern),
             TargetKind::Repo => requester.is_repo(self.pattern),
             TargetKind::Agent => !requester.agent.is_empty() && matches(self.pattern, &requester.agent),
+            TargetKind::Class => matches(self.pattern, &requester.class),
         }
     }
 }

@@ -167,6 +167,7 @@ impl Operation {
             repo: printable(&self.repo),
             service: self.service.clone(),
             agent: printable(&self.agent),
+            class: String::new(),
         }
     }
 

@@ -15,6 +15,8 @@ pub struct Requester {
     pub repo: String,
     pub service: String,
     pub agent: String,
+    /// Empty until it has been put in one.
+    pub class: String,
 }
 
 impl fmt::Display for Requester {
@@ -40,13 +42,17 @@ impl Requester {
         }
     }
 
-    /// A range also matches a named client's address.
+    /// A range, or a glob such as `10.20.*`, also matches a named client's address.
     pub fn is_client(&self, pattern: &str) -> bool {
         if pattern == self.client {
             return true;
         }
         match range(pattern) {
             Some(range) => self.address.is_some_and(|address| range.contains(&address)),
+            None if is_for_addresses(pattern) => {
+                let address = self.address.map(|address| address.to_string());
+                matches(pattern, &self.client) || address.is_some_and(|address| matches(pattern, &address))
+            }
             None => matches(pattern, &self.client),
         }
     }
@@ -60,6 +66,12 @@ impl Requester {
                 || !pattern.starts_with(['/', '*']) && tails.any(|tail| matches(pattern, tail))
         })
     }
+}
+
+fn is_for_addresses(glob: &str) -> bool {
+    glob.starts_with(|first: char| first.is_ascii_hexdigit())
+        && glob.contains(['.', ':'])
+        && glob.bytes().all(|byte| byte.is_ascii_hexdigit() || b".:*?[]-".contains(&byte))
 }
 
 pub fn range(pattern: &str) -> Option<IpNet> {
@@ -122,6 +134,10 @@ mod tests {
             ["ci-*", "ci-[0-9]", "ci", "10.20.0.0/16", "10.20.3.4", "10.21.0.0/16", "2001:db8::/32"];
         let found = |address| patterns.map(|pattern| u8::from(named(address).is_client(pattern)));
         assert_eq!(found("10.20.3.4"), [1, 1, 0, 1, 1, 0, 0]);
+        assert_eq!(
+            ["10.20.*", "10.21.*", "1*"].map(|glob| named("10.20.3.4").is_client(glob)),
+            [true, false, false]
+        );
         assert_eq!(found("2001:db8:1::5"), [1, 1, 0, 0, 0, 0, 1]);
         assert_eq!(
             ["10.0.0.0/33", "10.0/8", "[", "team/bot"].map(|text| check_client(text).is_ok()),

@@ -9,6 +9,7 @@ use std::time::Duration;
 use anyhow::Result;
 
 use super::accounting::publish;
+use super::ancestry::Ancestry;
 use super::budgets::Allowance;
 use super::driver::{Deferred, Transaction};
 use super::monitor::lease;
@@ -156,6 +157,11 @@ impl Connection {
         Ok(may_run)
     }
 
+    /// Whether this process or an ancestor holds a ticket.
+    pub fn is_under_a_ticket(&self) -> io::Result<bool> {
+        Ancestry::trace(&self.files.tickets)?.has_a_holder(&self.files.tickets)
+    }
+
     /// Whether this process is part of work that a pause is waiting for, or has been made for.
     pub(super) fn is_part_of_begun_work(&self, writes: bool) -> bool {
         writers::is_inherited(self.folder())
@@ -196,8 +202,9 @@ impl Connection {
         if classes.rules.is_empty() && blocks.is_empty() {
             return Default::default();
         }
-        let requester = operation.requester(|uid| Accounts::read().name(uid));
+        let mut requester = operation.requester(|uid| Accounts::read().name(uid));
         let membership = classes.of(&requester, plan.cpus);
+        requester.class = membership.name.clone();
         let may_be_barred = !operation.exempt && operation.kind != Kind::Walk;
         // A gc is the server's own work.
         let is_charged = may_be_barred && operation.kind != Kind::Gc;

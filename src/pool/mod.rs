@@ -1,6 +1,6 @@
 //! The pools that all processes share. `docs/architecture.md` gives the protocol.
 //!
-//! - `admission` is where a stage of an operation asks for its tickets, and `waiter` waits for each, with `notices`.
+//! - `admission` is where a stage of an operation asks for its tickets, and `waiter` waits for each, with `sleep` and `notices`.
 //! - `driver` runs the state machine of `policy` under the table's lock, and `store` is the files themselves.
 //! - `accounting` makes a record of each operation that ends, with the help of a `meter`, and charges it to the
 //!   `budgets`.
@@ -20,8 +20,10 @@ mod notices;
 mod outcome;
 mod peer;
 pub mod probe;
+mod sleep;
 pub(crate) mod store;
 mod waiter;
+pub mod ways_round;
 
 pub use admission::{Admission, Oversight, Verdict};
 pub use connection::Connection;

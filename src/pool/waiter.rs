@@ -15,16 +15,16 @@ use super::ancestry::{AncestorsTickets, Ancestry};
 use super::budgets::Purpose;
 use super::connection::{Connection, Standing};
 use super::driver::Transaction;
-use super::meter;
 use super::monitor::sampler::{self, Caller};
-use super::monitor::watcher::{Watcher, is_watched};
+use super::monitor::watcher::Watcher;
 use super::notices::Notices;
 use super::outcome::{Outcome, Refusal, rounded_up};
 use super::peer::Peer;
-use super::store::header::Header;
+use super::sleep::{Sleeper, Woken};
 use super::store::labels::Label;
 use super::store::wake::{self, WakeFifo};
 use super::store::writers;
+use super::{meter, probe};
 use crate::history::notes::Notes;
 use crate::host::process::{self, cpu_time};
 use crate::policy::buckets::Buckets;
@@ -40,7 +40,6 @@ use crate::policy::seats::Seats;
 use crate::policy::table::RefuseReason;
 use crate::runner::Use;
 use crate::sys::clock::Moment;
-use crate::sys::fd;
 use crate::sys::folder::Folder;
 use crate::sys::process::{children_cpu, own_cpu};
 use crate::text::fingerprint;
@@ -206,7 +205,13 @@ impl<'a> Waiter<'a> {
                 // If every waiter kept its copy of the queue, their memory would grow with the square of its length.
                 connection.files.table.seats = Seats::default();
             }
-            self.sleep(connection, &entry, peer, deadline);
+            if let Some(fifo) = &self.fifo {
+                let sleeper =
+                    Sleeper { entry, fifo, watcher: self.watcher.as_mut(), notices: &mut self.notices };
+                if sleeper.sleep(connection, peer, deadline) == Woken::PeerHasLeft {
+                    self.phase = WaitPhase::Leaving;
+                }
+            }
             connection.refresh_config();
             connection.follow_the_folder()?;
             if self.watcher.is_some() {
@@ -435,12 +440,15 @@ impl<'a> Waiter<'a> {
             self.writer = Some(writers::join(folder)?);
         }
         let counters = &mut header.shared.pools[self.pool].counters;
-        if entry.has_begun() {
+        if probe::is_one() {
+            // It is no client, and so is neither counted nor recorded.
+            self.notes.is_recorded = 1;
+        } else if entry.has_begun() {
             counters.waited_micros += self.request.arrived.elapsed().as_micros() as u64;
         } else {
             counters.count_admission(self.request.arrived.elapsed());
         }
-        if !entry.is(Flags::CONTINUES) {
+        if !entry.is(Flags::CONTINUES) && !probe::is_one() {
             header.ways[self.request.operation.way as usize].note(self.request.operation);
         }
         // The end of any other work is seen by a later stage, by its runner or by its supervisor.
@@ -473,34 +481,6 @@ impl<'a> Waiter<'a> {
             wake::remove(folder, self.id);
         }
     }
-
-    /// Sleeps until `deadline`, or until there is a reason to visit the table.
-    fn sleep(&mut self, connection: &mut Connection, entry: &Entry, peer: &mut dyn Peer, deadline: Instant) {
-        let Some(fifo) = &self.fifo else { return };
-        while self.notices.give_due(connection, entry, peer) {
-            let until_check = time_until_check(self.id, &connection.files.table.header);
-            let until_due = deadline.min(self.notices.next).saturating_duration_since(Instant::now());
-            let timeout = until_due.min(until_check).min(peer.keep_alive());
-            let mut fds = peer.poll_fds();
-            let peer_count = fds.len();
-            fds.push(fd::for_input(fifo));
-            fds.extend(self.watcher.iter().flat_map(Watcher::poll_fds));
-            let events = fd::wait(fds, timeout);
-            let (from_peer, ours) = events.split_at(peer_count);
-            if let Some(watcher) = &mut self.watcher {
-                watcher.note_events(&ours[1..]);
-            }
-            let has_heard_from_peer = from_peer.contains(&true);
-            if has_heard_from_peer && peer.has_left(from_peer) || peer.has_given_up() {
-                self.phase = WaitPhase::Leaving;
-                return;
-            }
-            let is_due = ours.contains(&true) || Instant::now() >= deadline;
-            if is_due || !has_heard_from_peer && !is_queue_healthy(connection, fifo) {
-                return fifo.drain();
-            }
-        }
-    }
 }
 
 /// Work whose output goes through a service is measured together with that process.
@@ -510,7 +490,7 @@ fn relay_cpu(stage: Stage) -> Duration {
 
 /// Counts a refusal, and works out when the client should come back.
 fn refuse(transaction: &mut Transaction, entry: &Entry, reason: RefuseReason, waited: Duration) -> Refusal {
-    *transaction.header.shared.pools[entry.pool].refused(reason) += 1;
+    *transaction.header.shared.pools[entry.pool].refused(reason) += u64::from(!probe::is_one());
     let now = transaction.now;
     let pause = transaction.header.shared.pause;
     let passes = entry.is(Flags::CONTINUES)
@@ -529,22 +509,4 @@ fn refuse(transaction: &mut Transaction, entry: &Entry, reason: RefuseReason, wa
     // Spread by id, so that clients refused together do not come back together.
     let retry_after = Duration::from_secs(backlog.as_secs().clamp(5, 3600) + entry.id % 5);
     Refusal { reason, resource: None, paused: pause.is_some(), waited, retry_after }
-}
-
-/// Every waiter checks the queue's health now and then: together about 50 times a second at most. Each has its own
-/// moment in the round, so that those who arrived together do not all sleep together.
-fn time_until_check(id: u64, header: &Header) -> Duration {
-    let waiters: u64 = Pool::all().map(|pool| header.shared.pools[pool].queued).sum();
-    let round = (waiters * 20_000).max(400_000);
-    let moment = fingerprint(&id.to_ne_bytes()) % round;
-    Duration::from_micros(round - (Moment::now().0 + moment) % round)
-}
-
-/// Whether the files are in place, the config is unchanged and the watcher is at work. Takes no lock.
-fn is_queue_healthy(connection: &mut Connection, fifo: &WakeFifo) -> bool {
-    !fifo.is_unlinked()
-        && !connection.refresh_config()
-        && !connection.files.table.is_unlinked()
-        && connection.files.table.read_header().is_ok()
-        && is_watched(&connection.files.table.header, &connection.files.folder, Moment::now())
 }

@@ -10,8 +10,11 @@ use crate::history::{End, Record, RecordKind};
 /// Durations are counted in steps of this factor, from a millisecond on.
 const STEP: f64 = 1.07;
 const SHORTEST_SECONDS: f64 = 0.001;
-/// A minute is busy if git used this share of the CPUs, or if this many operations were held up or would have been.
-const BUSY_SHARE: f64 = 0.5;
+/// A minute is busy if git used this share of the CPUs in one of its parts, or if this many operations were held up or would
+/// have been.
+const BUSY_SHARE: f64 = 0.75;
+const PARTS: u64 = 30;
+const PART_SECONDS: f64 = 60.0 / PARTS as f64;
 const BUSY_HOLD_UPS: u32 = 5;
 
 /// How many operations took each step's time.
@@ -19,7 +22,7 @@ type Counts = BTreeMap<u8, u64>;
 
 #[derive(Default)]
 struct Minute {
-    cpu_seconds: f64,
+    cpu_seconds: [f32; PARTS as usize],
     hold_ups: u32,
     durations: Vec<StepCount>,
 }
@@ -78,10 +81,14 @@ impl Felt {
             self.0.entry(first).or_default().hold_ups += 1;
         }
         // Work of over an hour is rare enough to be taken as ending after an hour.
-        let last = ((record.time + record.duration.unwrap_or(0.0)) as u64 / 60).clamp(first, first + 60);
-        let cpu_in_each = record.cpu.unwrap_or(0.0) / (last - first + 1) as f64;
-        for minute in first..=last {
-            self.0.entry(minute).or_default().cpu_seconds += cpu_in_each;
+        let ran = (record.duration.unwrap_or(0.0) - record.wait).clamp(SHORTEST_SECONDS, 3600.0);
+        let (start, end) =
+            ((record.time + record.wait) / PART_SECONDS, (record.time + record.wait + ran) / PART_SECONDS);
+        let Some(cpu) = record.cpu else { return };
+        for part in start as u64..=end as u64 {
+            let share = (end.min(part as f64 + 1.0) - start.max(part as f64)) * PART_SECONDS / ran;
+            self.0.entry(part / PARTS).or_default().cpu_seconds[(part % PARTS) as usize] +=
+                (cpu * share) as f32;
         }
     }
 
@@ -103,7 +110,8 @@ impl Felt {
     pub fn rows(&self, cpus: f64) -> Vec<FeltRow> {
         let mut kinds: BTreeMap<RecordKind, [Counts; 2]> = BTreeMap::new();
         for minute in self.0.values() {
-            let is_busy = minute.cpu_seconds >= BUSY_SHARE * 60.0 * cpus || minute.hold_ups >= BUSY_HOLD_UPS;
+            let is_full = |&used: &f32| f64::from(used) >= BUSY_SHARE * PART_SECONDS * cpus;
+            let is_busy = minute.cpu_seconds.iter().any(is_full) || minute.hold_ups >= BUSY_HOLD_UPS;
             for &StepCount { kind, step, count } in &minute.durations {
                 let [quiet, busy] = kinds.entry(kind).or_default();
                 let counts = if is_busy { busy } else { quiet };

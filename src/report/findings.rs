@@ -24,6 +24,12 @@ const OUTLIER: u64 = 10;
 const MOST_LOOSE: usize = 6700;
 const MOST_PACKS: usize = 50;
 const MOST_OF_A_TOPIC: usize = 3;
+/// People have these user agents too.
+const GIT_CLIENTS: [&str; 4] = ["git/", "JGit/", "go-git/", "git-lfs/"];
+const LONGEST_AGENT: usize = 200;
+/// From this many clones of this size on, a filter would be worth having.
+const LEAST_CLONES: u64 = 3;
+const LARGE_CLONE: u64 = 32 << 20;
 
 #[derive(Serialize)]
 pub struct Finding {
@@ -62,6 +68,7 @@ pub fn all(summary: &Summary, present: &Present) -> Vec<Finding> {
     findings.extend(too_small(summary));
     findings.extend(repacks(summary));
     findings.extend(cache(summary, present));
+    findings.extend(unfiltered(summary));
     findings.extend(polls);
     findings.extend(clones);
     for (name, finding) in crowds {
@@ -95,9 +102,8 @@ fn robots(summary: &Summary, present: &Present) -> Vec<Finding> {
         let who =
             agent.as_ref().map(|agent| format!(", all with the user agent {agent}")).unwrap_or_default();
         let pattern = match (&agent, spread.range) {
-            // People have git's own agent too.
-            (Some(agent), _) if !agent.starts_with("git/") => {
-                format!("--agent={}", quoted(&glob::Pattern::escape(agent)))
+            (Some(agent), _) if !GIT_CLIENTS.iter().any(|client| agent.starts_with(client)) => {
+                format!("--agent={}", quoted(&pattern_for(agent)))
             }
             (_, Some(range)) => format!("--client={range}"),
             (_, None) => continue,
@@ -115,6 +121,31 @@ fn robots(summary: &Summary, present: &Present) -> Vec<Finding> {
     }
     findings.truncate(MOST_OF_A_TOPIC);
     findings
+}
+
+/// The history keeps only the end of a long user agent.
+fn pattern_for(agent: &str) -> String {
+    match agent.char_indices().rev().nth(LONGEST_AGENT) {
+        Some((cut, _)) => format!("*{}", glob::Pattern::escape(&agent[cut..])),
+        None => glob::Pattern::escape(agent),
+    }
+}
+
+/// A client that asks for a filter gets everything from a server that allows none, and the server is not told.
+fn unfiltered(summary: &Summary) -> Option<Finding> {
+    let mut clones = summary.clones.sorted().into_iter();
+    let (repo, clones) = clones
+        .find(|(_, clones)| clones.count >= LEAST_CLONES && clones.bytes / clones.count >= LARGE_CLONE)?;
+    (!repository::may_allow_filters(Path::new(&repo))).then(|| Finding {
+        topic: "no_filter",
+        evidence: format!(
+            "{} clones of {repo} got {} each. A client that asked for --filter=blob:none got all of that too.",
+            clones.count,
+            text::size(clones.bytes / clones.count)
+        ),
+        fix: Some("Let clients leave out what they do not need:".into()),
+        command: Some("git config --system uploadpack.allowFilter true".into()),
+    })
 }
 
 fn observed(summary: &Summary) -> Option<Finding> {

@@ -175,10 +175,12 @@ impl Aggregate for Habits {
 pub struct Clones {
     pub count: u64,
     pub cpu_seconds: f64,
+    pub bytes: u64,
 }
 
 impl Aggregate for Clones {
     fn add(&mut self, record: &Record) {
+        self.bytes += record.bytes.unwrap_or(0);
         self.count += 1;
         self.cpu_seconds += record.cpu.unwrap_or(0.0);
     }

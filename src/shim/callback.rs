@@ -18,7 +18,7 @@ use crate::sys::process::{Launch, started_as};
 use crate::text::quote;
 
 const PARAMETERS: &str = "GIT_CONFIG_PARAMETERS";
-const COMMAND: &str = "pack-objects-hook";
+pub const COMMAND: &str = "pack-objects-hook";
 /// Git runs a hook that is a bare path without a shell, so what the hook must know goes in its environment.
 const VARIABLES: [&str; 4] =
     ["GIT_THROTTLE_OPERATION", "GIT_THROTTLE_OPERATOR_HOOK", "GIT_THROTTLE_CLIENT", "GIT_THROTTLE_CLIENT_FD"];
@@ -127,7 +127,12 @@ pub fn operator_hook(git: &RealGit, options: &[OsString]) -> Result<Option<OsStr
         !depends_on_repository,
         "before git 2.47, an `onbranch` include may name another pack hook in each repository"
     );
-    Ok(config.pack_hooks().rfind(|hook| !is_from_a_shim(hook)).and_then(without_ours))
+    Ok(operators_among(config.pack_hooks()))
+}
+
+/// The one of `hooks` that would be in force without ours.
+pub fn operators_among<'a>(mut hooks: impl DoubleEndedIterator<Item = &'a [u8]>) -> Option<OsString> {
+    hooks.rfind(|hook| !config::is_the_net(hook) && !is_from_a_shim(hook)).and_then(without_ours)
 }
 
 /// Whether an earlier shim has set `hook`, as happens when a wrapper script leads from one shim to another.

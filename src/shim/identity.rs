@@ -1,12 +1,17 @@
 //! Who is asking, and by which way in.
 
-use std::env::var_os;
+use std::env::{var, var_os};
 use std::net::{IpAddr, Ipv6Addr};
 use std::os::unix::ffi::OsStringExt;
 use std::os::unix::process::parent_id;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
+use nix::unistd::getuid;
+
+use crate::host::keys::Keys;
 use crate::host::process::{command, program_behind_git_client};
+use crate::host::procfs::slurp;
+use crate::host::sshd::SshdConfig;
 use crate::policy::operation::{Kind, Operation, OperationId, Way};
 use crate::setup::Setup;
 use crate::sys::clock::Moment;
@@ -33,7 +38,7 @@ pub fn operation(
         way,
         client,
         is_anonymous,
-        uid: nix::unistd::getuid().as_raw(),
+        uid: getuid().as_raw(),
         address: client_address(&setup.config.general.client_from),
         via: if agent.is_empty() && forwarded.is_empty() {
             0
@@ -52,13 +57,12 @@ pub fn operation(
     }
 }
 
-/// The value of the first of `variables` that is set, or else nothing; and whether the client is anonymous.
+/// The client in the first of `variables` that has one, or else nothing; and whether the client is anonymous.
 fn named_client(variables: &[String]) -> (Vec<u8>, bool) {
-    let named =
-        variables.iter().find_map(|name| Some((name, var_os(name).filter(|value| !value.is_empty())?)));
+    let named = variables.iter().find_map(|name| Some((name, client_in(name)?)));
     let Some((name, value)) = named else { return (Vec::new(), true) };
     let address = match address_in(name) {
-        None => return (value.into_vec(), is_meant_for_an_address(name)),
+        None => return (value, is_meant_for_an_address(name)),
         Some(IpAddr::V4(address)) => address.to_string(),
         // A single host may use all of an IPv6 /64.
         Some(IpAddr::V6(address)) => {
@@ -66,6 +70,28 @@ fn named_client(variables: &[String]) -> (Vec<u8>, bool) {
         }
     };
     (address.into(), true)
+}
+
+/// Most variables hold a name as it is.
+fn client_in(variable: &str) -> Option<Vec<u8>> {
+    let value = var_os(variable).filter(|value| !value.is_empty())?;
+    let is_a_deploy_key = || var_os("GITEA_DEPLOY_KEY_ID").is_some_and(|id| !id.is_empty() && id != "0");
+    match variable {
+        "SSH_USER_AUTH" => name_of_key(value.as_ref()).map(String::into_bytes),
+        // Gitea gives the name of the repository's owner.
+        "GITEA_PUSHER_NAME" if is_a_deploy_key() => {
+            Some([b"(deploy key ", &var_os("GITEA_KEY_ID").unwrap_or_default().into_vec()[..], b")"].concat())
+        }
+        _ => Some(value.into_vec()),
+    }
+}
+
+/// With `ExposeAuthInfo`, sshd writes a line such as `publickey ssh-ed25519 AAAA` to `file` for each proof that it took.
+fn name_of_key(file: &Path) -> Option<String> {
+    let proofs = slurp(file)?;
+    let blob = proofs.lines().find_map(|line| line.strip_prefix("publickey ")?.split(' ').nth(1))?;
+    let (account, home) = (var("USER").unwrap_or_default(), var_os("HOME").unwrap_or_default());
+    Keys::read(&account, getuid().as_raw(), home.as_ref(), SshdConfig::read().as_ref()).name_of(blob)
 }
 
 /// The address in the first variable that has one. Those that name clients are tried first, and then the usual ones.
@@ -92,6 +118,8 @@ pub fn way(stateless: bool) -> Way {
     let signs = [
         ("GL_USER", Way::Gitolite),
         ("GITEA_REPO_NAME", Way::Gitea),
+        // An anonymous request has only this one.
+        ("GITEA_REPO_ID", Way::Gitea),
         ("SOFT_SERVE_REPO_NAME", Way::SoftServe),
         ("REQUEST_METHOD", Way::Http),
         ("REMOTE_PORT", Way::Daemon),

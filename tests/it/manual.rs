@@ -265,3 +265,17 @@ fn completions_load_in_each_shell() {
         "doctor\ndoctor\ndoctor\n"
     );
 }
+
+#[test]
+fn the_help_leads_with_the_everyday_commands_and_lists_each_command_once() {
+    let help = Sandbox::new("").throttle(&["--help"]).ok();
+    let listed = help.lines().filter_map(|line| line.strip_prefix("  ")?.split(' ').next());
+    let mut listed: Vec<&str> = listed.filter(|word| word.starts_with(char::is_alphabetic)).collect();
+    assert_eq!(listed[0], "status");
+    has(help.split("Plumbing").nth(1).unwrap(), "pack-objects-hook");
+    let cli = git_throttle::cli::Cli::command();
+    let mut all: Vec<&str> = cli.get_subcommands().map(clap::Command::get_name).collect();
+    listed.sort_unstable();
+    all.sort_unstable();
+    assert_eq!(listed, all);
+}

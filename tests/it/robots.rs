@@ -186,7 +186,7 @@ fn a_report_shows_how_long_each_kind_took_in_quiet_minutes_and_in_busy_ones() {
     for (figure, seconds) in figures.into_iter().zip([1.0, 5.0, 30.0]) {
         assert!((figure.as_f64().unwrap() / seconds - 1.0).abs() < 0.04, "{felt}");
     }
-    has(&sandbox.throttle(&["report"]).ok(), "QUIET MINUTES  MEDIAN");
+    has(&sandbox.throttle(&["report"]).ok(), "QUIET: COUNT  MEDIAN");
 }
 
 #[test]
@@ -202,4 +202,61 @@ fn the_cpu_time_of_polls_is_counted_on_an_idle_server() {
     until("the polls are counted", || sandbox.json("report")["total"]["operations"] == 30);
     let counted = sandbox.json("report")["total"]["cpu_seconds"].as_f64().unwrap();
     assert!(counted > used / 3.0 && counted < used * 2.0, "{counted} of {used}");
+}
+
+#[test]
+fn a_few_seconds_of_full_cpus_make_a_minute_busy() {
+    let sandbox = Sandbox::new("cpus = 2\nhistory.dir = '$HOME/history'");
+    let mid_minute = 630 + git_throttle::sys::clock::unix_ms() / 1000 % 60;
+    let clone = (mid_minute, r#""client":"ci","repo":"r","kind":"clone","duration":6,"cpu":2"#.to_owned());
+    write_history(&sandbox, vec![clone.clone(); 6].into_iter().chain([(3600, clone.1)]));
+    let felt = sandbox.json("report")["felt"][0].take();
+    assert_eq!([&felt["busy"]["operations"], &felt["quiet"]["operations"]], [6, 1]);
+}
+
+#[test]
+fn the_advice_blocks_a_robot_with_a_very_long_agent_and_never_all_of_jgit() {
+    let long = format!("Bot/1 ({})", "x".repeat(300));
+    for (agent, option) in [(&long[..], "--agent='*"), ("JGit/6.7.0", "--client=192.0.2.0/24")] {
+        let sandbox = Sandbox::new("").with_repo();
+        crawl(&sandbox, "192.0.2.", agent);
+        let found = finding(&sandbox, "robot").unwrap();
+        has(found["command"].as_str().unwrap(), option);
+        apply(&sandbox, &found);
+        let mut clone = sandbox.clone_to("x");
+        has(&clone.env("HTTP_USER_AGENT", agent).env("REMOTE_ADDR", "192.0.2.1").finish().err, "blocked");
+    }
+}
+
+#[test]
+fn large_clones_of_a_server_that_allows_no_filter_are_a_finding_until_it_does() {
+    let sandbox = Sandbox::new("history.dir = '$HOME/history'").with_repo();
+    let repo = sandbox.path("repo.git");
+    let clone = format!(r#""client":"ci","repo":{repo:?},"kind":"clone","cpu":0.1,"bytes":70000000"#);
+    write_history(&sandbox, vec![(60, clone); 3]);
+    has(finding(&sandbox, "no_filter").unwrap()["command"].as_str().unwrap(), "uploadpack.allowFilter");
+    sandbox.sh("git -C repo.git config uploadpack.allowFilter true").ok();
+    assert_eq!(finding(&sandbox, "no_filter"), None);
+}
+
+#[test]
+fn a_class_can_be_blocked_and_every_view_counts_the_same_refusals() {
+    let sandbox = Sandbox::new("[[class]]\nname = 'ci'\nclient = 'runner-*'").with_repo();
+    let clone = |client: &str| sandbox.clone_to(client).env("REMOTE_USER", client).finish();
+    has(&sandbox.throttle(&["block", "--client", "ci"]).finish().err, "for the class, use --class");
+    has(&sandbox.throttle(&["block", "--class", "cj"]).finish().err, "no class of that name");
+    sandbox.throttle(&["block", "--class", "ci"]).ok();
+    has(&clone("runner-1").err, "blocked by the server's operator");
+    clone("alice").ok();
+    sandbox.throttle(&["unblock", "--class", "ci"]).ok();
+    clone("runner-2").ok();
+
+    has(&sandbox.throttle(&["status"]).ok(), "1 refused");
+    has(&sandbox.throttle(&["report"]).ok(), "1 refused");
+    has(&sandbox.throttle(&["metrics"]).ok(), "refused_total{pool=\"refs\",reason=\"blocked\"} 1");
+    let list = sandbox.throttle(&["report", "--list", "--client", "runner-*"]).ok();
+    let outcomes: Vec<&str> =
+        list.lines().skip(1).filter_map(|line| Some(line.split_once("repo.git: ")?.1)).collect();
+    assert_eq!(outcomes, ["refused: blocked", "done"]);
+    has(list.lines().find(|line| line.contains("blocked")).unwrap(), "runner-1");
 }

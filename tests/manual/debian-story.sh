@@ -9,28 +9,8 @@ GITEA=http://alice:secret-123@localhost:3000/alice/repo.git
 GITEA_SSH=gitea@localhost:alice/repo.git
 ALL="$SSH $GITOLITE $NGINX $APACHE $GITEA $GITEA_SSH"
 SHARE=/usr/share/git-throttle
-
-fail() {
-    echo "FAILED: $*"
-    exit 1
-}
-
-# await COMMAND...
-await() {
-    for _ in $(seq 300); do
-        "$@" >/dev/null 2>&1 && return
-        sleep 1
-    done
-    fail "gave up waiting for: $*"
-}
-
-# says TEXT COMMAND...: whatever its exit status
-says() {
-    text=$1
-    shift
-    "$@" >said 2>&1 || true
-    grep -qF -- "$text" said || { cat said; fail "$* did not say: $text"; }
-}
+# shellcheck source=tests/manual/debian-lib.sh
+. ./debian-lib.sh
 
 # protect SERVER OPTION...
 protect() {
@@ -56,10 +36,6 @@ is_well() {
 state() {
     find /etc/ssh /etc/gitolite3 /etc/gitea /etc/nginx /etc/apache2 /etc/default /etc/tmpfiles.d /etc/systemd/system \
         /etc/group /etc/passwd -type f -exec cksum {} + | sort -k 3
-}
-
-api() {
-    curl -fsS -o /dev/null -u alice:secret-123 -H content-type:application/json -d "$2" "localhost:3000/api/v1/$1"
 }
 
 restart_gitea() {
@@ -263,7 +239,4 @@ purge() {
     systemctl is-system-running
 }
 
-for chapter; do
-    echo "== $chapter"
-    $chapter
-done
+tell "$@"

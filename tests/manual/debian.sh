@@ -1,7 +1,7 @@
 #!/bin/sh
 # Runs an operator's story on a stock Debian 13 with systemd, in QEMU. The guest can reach nothing, and is reached only by
 # one port on loopback. Needs root, mmdebstrap, qemu-system-x86, cargo-deb, the Gitea that tests/run has fetched,
-# and the files that contrib/release.sh has built.
+# and the files that contrib/release.sh has built. With the argument `elsewhere`, it runs the second story.
 set -eu
 cd "$(dirname "$0")/../.."
 PATH=$PATH:/usr/sbin:/sbin
@@ -55,11 +55,15 @@ await_boot() {
 }
 
 await_boot ''
-cp tests/manual/debian-story.sh "$scratch"
+cp tests/manual/debian-*.sh "$scratch"
 cp -L target/tools/usr/bin/gitea "$scratch"
-tar -C "$scratch" -c first.deb second.deb debian-story.sh gitea | guest tar -x
-guest sh debian-story.sh set_up_servers keep_limits protect_logins protect_gitea protect_web_servers run_units storm
-guest systemctl reboot || true
-await_boot "$boot"
-guest sh debian-story.sh after_a_boot upgrade purge
+(cd "$scratch" && tar -c ./*.deb ./*.sh gitea) | guest tar -x
+if [ "${1:-}" = elsewhere ]; then
+    guest sh debian-elsewhere.sh set_up_servers protect_logins protect_nginx protect_gitea
+else
+    guest sh debian-story.sh set_up_servers keep_limits protect_logins protect_gitea protect_web_servers run_units storm
+    guest systemctl reboot || true
+    await_boot "$boot"
+    guest sh debian-story.sh after_a_boot upgrade purge
+fi
 echo 'The whole story holds.'

@@ -25,6 +25,8 @@ pub struct Diagnosis {
 pub struct Findings {
     topic: &'static str,
     pub all: Vec<Diagnosis>,
+    /// Whether some way in could be neither shown to be protected nor shown not to be.
+    pub has_unknowns: bool,
 }
 
 impl Findings {
@@ -40,6 +42,11 @@ impl Findings {
 
     pub fn note(&mut self, text: String, fix: &str) {
         self.add(Severity::Note, text, Some(fix));
+    }
+
+    pub fn unknown(&mut self, text: String, fix: &str) {
+        self.has_unknowns = true;
+        self.note(text, fix);
     }
 
     pub fn problem(&mut self, text: String, fix: &str) {

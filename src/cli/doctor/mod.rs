@@ -22,7 +22,7 @@ use crate::host::running;
 use crate::host::servers::Software;
 use crate::policy::operation::Way;
 use crate::setup::Setup;
-use findings::{Diagnosis, Findings, Severity};
+use findings::{Findings, Severity};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -50,7 +50,7 @@ pub fn run(arguments: &Arguments, setup: &Setup, out: &mut impl Write) -> Result
     // The servers here do not use a pool that only this command was told of.
     let mut tried = Vec::new();
     if setup.places.state_dir.is_none() {
-        tried = servers::try_all(findings.about("servers"));
+        tried = servers::try_all(findings.about("servers"), setup);
         servers::unthrottled_processes(findings.about("servers"));
         servers::priorities(findings.about("priority"), &tried);
     }
@@ -87,14 +87,14 @@ pub fn run(arguments: &Arguments, setup: &Setup, out: &mut impl Write) -> Result
         let report = json!({ "version": 1, "ok": problems == 0, "state_dir": state_dir, "config": config, "findings": findings.all });
         print_json(&report, out)?;
     } else {
-        print_text(&findings.all, problems, out)?;
+        print_text(&findings, problems, out)?;
     }
     Ok(if problems == 0 { 0 } else { FAILED })
 }
 
-fn print_text(diagnoses: &[Diagnosis], problems: usize, out: &mut impl Write) -> Result<()> {
+fn print_text(findings: &Findings, problems: usize, out: &mut impl Write) -> Result<()> {
     const INDENT: &str = "                  ";
-    for diagnosis in diagnoses {
+    for diagnosis in &findings.all {
         let severity = match diagnosis.level {
             Severity::Ok => "ok",
             Severity::Note => "note",
@@ -106,6 +106,12 @@ fn print_text(diagnoses: &[Diagnosis], problems: usize, out: &mut impl Write) ->
         }
     }
     Ok(match problems {
+        0 if findings.has_unknowns => {
+            writeln!(
+                out,
+                "\nNo problem was found, but not every way in is known to be throttled: see the notes."
+            )
+        }
         0 => writeln!(out, "\nAll is well. Only the ways in listed above are known to be throttled."),
         1 => writeln!(out, "\n1 problem."),
         count => writeln!(out, "\n{count} problems."),

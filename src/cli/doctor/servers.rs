@@ -4,13 +4,16 @@ use std::time::{Duration, SystemTime};
 
 use super::findings::Findings;
 use crate::control::snapshot::Snapshot;
-use crate::enable::{Proof, prove};
+use crate::enable::survey::{self, Tried};
+use crate::enable::{Evidence, Gap, Proof};
 use crate::host::accounts::Accounts;
 use crate::host::keys::Keys;
-use crate::host::servers::{self, Server, Software};
+use crate::host::other_servers::{self, OtherServer};
+use crate::host::servers::{self, Server};
 use crate::host::sshd::SshdConfig;
 use crate::host::systemd::Unit;
-use crate::host::{process, programs, systemd};
+use crate::host::{process, programs, proxies, systemd};
+use crate::setup::Setup;
 use crate::shim::folder;
 use crate::text;
 
@@ -18,21 +21,6 @@ use crate::text;
 const RECENT_SECONDS: f64 = 600.0;
 /// A shim that is younger than this may have yet to open the pool.
 const STARTS_WITHIN: Duration = Duration::from_secs(1);
-
-pub struct Tried {
-    pub server: Server,
-    proof: Proof,
-}
-
-impl Tried {
-    fn serves(&self, way: &str) -> bool {
-        match self.server.software {
-            Software::Ssh => way == "ssh" || way == "force-command",
-            Software::Nginx | Software::Apache => way == "http",
-            software => way == software.name(),
-        }
-    }
-}
 
 fn describe(server: &Server) -> String {
     format!("{} as {}", server.software.name(), server.account)
@@ -43,9 +31,9 @@ fn enable_command(server: &Server) -> String {
 }
 
 /// Tries each server that is found.
-pub fn try_all(findings: &mut Findings) -> Vec<Tried> {
-    let tried: Vec<Tried> =
-        servers::find().into_iter().map(|server| Tried { proof: prove(&server), server }).collect();
+pub fn try_all(findings: &mut Findings, setup: &Setup) -> Vec<Tried> {
+    let evidence = Evidence::gather(setup);
+    let tried = survey::try_all(setup, &evidence);
     for Tried { server, proof } in &tried {
         let name = describe(server);
         let fix = enable_command(server);
@@ -55,11 +43,30 @@ pub fn try_all(findings: &mut Findings) -> Vec<Tried> {
             Proof::Failed(cause) | Proof::Stale(cause) => {
                 findings.problem(format!("{name} is not protected: {cause}"), &fix)
             }
+            Proof::InPart(Gap { cause, fix }) => {
+                findings.problem(format!("{name} is protected only in part: {cause}"), fix)
+            }
+            Proof::Untried(keys) => findings.unknown(
+                format!("{name} is set up, but it is not known whether {keys} lead to us"),
+                "clone once with such a key, and run this again",
+            ),
             Proof::Unknown(cause) if server.leads_to_us => findings
-                .note(format!("{name} was not tried: {cause}"), "run doctor as root, while it is running"),
+                .unknown(format!("{name} was not tried: {cause}"), "run doctor as root, while it is running"),
             Proof::Unknown(_) => findings
-                .note(format!("{name} may serve git past the shims: see {}", server.file.display()), &fix),
+                .unknown(format!("{name} may serve git past the shims: see {}", server.file.display()), &fix),
         }
+        if server.leads_to_us {
+            for task in proxies::too_impatient(server, setup.longest_wait()) {
+                findings.problem(task, "make that change, or shorten hosting.timeout");
+            }
+        }
+    }
+    let servers: Vec<Server> = tried.iter().map(|tried| tried.server.clone()).collect();
+    for Gap { cause, fix } in evidence.gaps_beside(&servers) {
+        findings.problem(cause, &fix);
+    }
+    for OtherServer { name, place, fix, .. } in other_servers::find() {
+        findings.unknown(format!("{name} seems to serve git past the shims: see {place}"), fix);
     }
     tried
 }
@@ -101,8 +108,9 @@ pub fn ways_in(findings: &mut Findings, snapshot: &Snapshot, tried: &[Tried], ex
     }
     for name in expected {
         // A way in that was tried and failed is a problem already.
+        let serves = |server: &Server| server.software.ways().iter().any(|way| <&str>::from(way) == name);
         let was_tried =
-            tried.iter().any(|tried| tried.serves(name) && !matches!(tried.proof, Proof::Unknown(_)));
+            tried.iter().any(|tried| serves(&tried.server) && !matches!(tried.proof, Proof::Unknown(_)));
         if was_tried {
             continue;
         }
@@ -124,7 +132,7 @@ pub fn ways_in(findings: &mut Findings, snapshot: &Snapshot, tried: &[Tried], ex
             "no git request has taken a ticket from this pool, so nothing is known to be protected".into();
         let is_set_up = tried.iter().any(|tried| tried.server.leads_to_us)
             || folder::in_use().is_some_and(|shims| !servers::files_that_name(&[&shims]).is_empty());
-        if is_set_up { findings.note(text, "clone once") } else { findings.problem(text, fix) }
+        if is_set_up { findings.unknown(text, "clone once") } else { findings.problem(text, fix) }
     }
 }
 

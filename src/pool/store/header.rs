@@ -78,13 +78,15 @@ pub struct WaySeen {
     pub had_name: u8,
     pub had_agent: u8,
     pub lacked_address: u8,
-    reserved: [u8; 4],
+    /// The account that the last request ran as.
+    pub uid: u32,
 }
 
 impl WaySeen {
     pub fn note(&mut self, operation: &Operation) {
         self.count += 1;
         self.last = Moment::now();
+        self.uid = operation.uid;
         self.had_address |= u8::from(operation.address.is_some());
         self.had_name |= u8::from(!operation.is_anonymous);
         self.had_agent |= u8::from(!operation.agent.is_empty());

@@ -129,6 +129,7 @@ impl Label {
             repo: unpadded(&self.repo),
             service: unpadded(&self.service),
             agent: unpadded(&self.agent),
+            class: self.class(),
             is_anonymous: self.notes.is_anonymous != 0,
         }
     }

@@ -195,7 +195,7 @@ fn record(ending: &Ending, admission: &mut Admission, upload_pack_cpu: Duration)
 }
 
 /// Git runs a hook through the shell, with the command as its arguments.
-fn through_hook(hook: Option<OsString>, command: Vec<OsString>) -> Launch {
+pub(super) fn through_hook(hook: Option<OsString>, command: Vec<OsString>) -> Launch {
     let Some(hook) = hook else { return Launch::of(command) };
     let mut script = hook.clone();
     script.push(" \"$@\"");

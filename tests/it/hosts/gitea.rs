@@ -200,3 +200,27 @@ fn the_commands_that_walk_history_for_giteas_pages_take_tickets_and_no_page_wait
     guest.sh(&format!("git ls-remote {}", REMOTES[0].0)).ok();
     has(&guest.sh("git-throttle block --client 192.0.2.0/24").finish().err, "Gitea passes no address");
 }
+
+#[test]
+fn a_deploy_key_is_no_person_an_anonymous_client_reads_its_refusal_and_a_proxys_time_out_is_named() {
+    needs!("root", "sshd", "ip", "curl", "gitea");
+    let (guest, _servers) = gitea();
+    let deploy = r#"ssh-keygen -q -t ed25519 -N '' -f deploy; api repos/alice/web/keys "{\"title\":\"d\",\"key\":\"$(cat deploy.pub)\"}""#;
+    guest.sh(&format!("{API}; {deploy}; git-throttle block --client alice")).ok();
+    guest.sh("GIT_SSH_COMMAND='ssh -i /root/deploy -o StrictHostKeyChecking=no' git clone -q git@127.0.0.1:alice/web.git x").ok();
+    has(&guest.sh("git-throttle report --list --client '(deploy key *)'").ok(), "web.git: done");
+
+    guest.sh("git-throttle block --repo ssh").ok();
+    let refused = guest.sh("git clone -q http://127.0.0.1:3000/alice/ssh.git y").finish();
+    has(&refused.err, "blocked by the server's operator");
+    lacks(&refused.err, "access rights");
+
+    let proxies = "echo 'http { upstream forge { server 127.0.0.1:3000; } server { location / { proxy_pass http://forge; } } }' > /etc/nginx/nginx.conf
+        mkdir -p /etc/apache2; echo 'ProxyPass / http://localhost:3000/ timeout=20' > /etc/apache2/forge.conf";
+    let said = guest.sh(&format!("{proxies}; git-throttle doctor --json")).finish().out;
+    has(
+        &said,
+        "nginx gives up on a queued client after 60s, and one may wait for 5m00s: in /etc/nginx/nginx.conf, add `proxy_read_timeout 330s;`",
+    );
+    has(&said, "in /etc/apache2/forge.conf, put `timeout=330` in place of `timeout=20`");
+}

@@ -2,6 +2,7 @@
 
 mod container;
 pub mod enable;
+mod evidence;
 mod gitea;
 mod http;
 pub mod ssh;
