@@ -76,7 +76,10 @@ share() {
 if [ "$(id -u)" -eq 0 ] && [ -z "$destdir" ]; then
     for written in "$program" "$shims" "$root/share/git-throttle" "$root/share/man/man1" "$root/share/man/man5"; do
         ensure_roots_own "$written"
-        ensure_roots_own "$(realpath -m "$written")"
+        # What is yet to be made goes into the nearest folder that is there.
+        until [ -e "$written" ] || [ -L "$written" ]; do written=$(dirname "$written"); done
+        resolved=$(realpath "$written") || die "$written leads nowhere"
+        ensure_roots_own "$resolved"
     done
 fi
 

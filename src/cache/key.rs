@@ -11,7 +11,7 @@ use sha2::{Digest, Sha256};
 use crate::git::executable::RealGit;
 use crate::git::pack_file::Hash;
 use crate::git::pack_request::{self, PackRequest};
-use crate::git::{config, repository};
+use crate::git::{config, refs, repository};
 use crate::history::RecordKind;
 use crate::sys::process::Launch;
 use crate::text::fingerprint;
@@ -158,7 +158,7 @@ impl<'a> Recipe<'a> {
             return None;
         }
         // `--include-tag` adds whatever tags point into the pack, and the request does not name them.
-        let tags = if self.order.has("--include-tag") { repository::tags_version()? } else { String::new() };
+        let tags = if self.order.has("--include-tag") { refs::tags_version()? } else { String::new() };
         let mut digest = self.digest_of_graph(&self.folder);
         add(&mut digest, self.order.request.normalised().ok()?);
         add(&mut digest, self.words().collect::<Vec<_>>().join(&0));

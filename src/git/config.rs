@@ -1,4 +1,4 @@
-//! The part of git's configuration that a repository cannot change.
+//! Git's configuration: the part that a repository cannot change, and our additions to it.
 
 use std::ffi::{OsStr, OsString};
 use std::io::ErrorKind::NotFound;
@@ -10,9 +10,11 @@ use std::{env, fs};
 use anyhow::{Result, ensure};
 
 use super::executable::RealGit;
+use super::repository::common_folder;
 use crate::sys::trust::Place;
-use crate::text::fingerprint;
+use crate::text::{fingerprint, quote};
 
+pub const PARAMETERS: &str = "GIT_CONFIG_PARAMETERS";
 pub const PACK_HOOK: &str = "uploadpack.packobjectshook";
 /// The variable that is set by the pack hook which `enable` puts in git's config. That hook is never the operator's.
 pub const NET: &str = "GIT_THROTTLE_NET";
@@ -41,6 +43,32 @@ pub fn about_packs(git: &RealGit, state_dir: &Path) -> Result<Vec<u8>> {
     Ok(TrustedConfig::read(git, &[])?.entries().filter(shapes).collect::<Vec<_>>().join(&0))
 }
 
+/// A value for [`PARAMETERS`] with those of `settings` added that the operator has not made, for the repository in the
+/// current folder. `None` if there are no such settings.
+pub fn with_defaults(mut settings: Vec<(&str, u64)>, state_dir: &Path) -> Option<OsString> {
+    let words: Vec<&str> = settings.iter().filter_map(|(key, _)| key.rsplit('.').next()).collect();
+    let git = (!words.is_empty()).then(RealGit::on_path)??;
+    let own = fs::read(common_folder().join("config")).unwrap_or_default();
+    if words.iter().chain(&["include"]).any(|word| has(&own, word))
+        || may_mention(&words, &git, &[], state_dir)
+    {
+        let question = ["git", "config", "--name-only", "--list"].map(OsString::from).into();
+        let made = git.launch(question).child().output().ok()?.stdout;
+        settings.retain(|(key, _)| !made.split(|&byte| byte == b'\n').any(|line| line == key.as_bytes()));
+    }
+    let added: Vec<Vec<u8>> =
+        settings.iter().map(|(key, value)| format!("{key}={value}").into_bytes()).collect();
+    (!added.is_empty()).then(|| with_parameters(&added))
+}
+
+/// The present value of [`PARAMETERS`], and then `settings`.
+pub fn with_parameters(settings: &[Vec<u8>]) -> OsString {
+    let earlier = env::var_os(PARAMETERS).filter(|text| !text.is_empty()).map(OsString::into_vec);
+    let all: Vec<Vec<u8>> =
+        earlier.into_iter().chain(settings.iter().map(|setting| quote(setting))).collect();
+    OsString::from_vec(all.join(&b' '))
+}
+
 /// Only looks for `words`, which spares nearly every fetch a run of `git config`. A variable is read after a quote, as a
 /// key stands in GIT_CONFIG_PARAMETERS.
 fn may_mention(words: &[&str], git: &RealGit, options: &[OsString], state_dir: &Path) -> bool {
@@ -62,7 +90,7 @@ fn may_mention(words: &[&str], git: &RealGit, options: &[OsString], state_dir: &
         |name: &str| env::var_os(name).is_some_and(|value| mentions(&[b"'", value.as_bytes()].concat()));
     let counted = env::var("GIT_CONFIG_COUNT").ok().and_then(|count| count.parse().ok()).unwrap_or(0_u16);
     options.iter().any(|option| mentions(option.as_bytes()))
-        || is_set("GIT_CONFIG_PARAMETERS")
+        || is_set(PARAMETERS)
         || (0..counted).any(|index| is_set(&format!("GIT_CONFIG_KEY_{index}")))
         || files
             .iter()

@@ -10,6 +10,7 @@ pub mod pack_file;
 pub mod pack_request;
 pub mod pack_stamp;
 pub mod pkt_line;
+pub mod refs;
 pub mod repository;
 pub mod ssh_command;
 pub mod trailer;

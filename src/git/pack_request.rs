@@ -10,7 +10,7 @@ use std::os::unix::fs::FileExt;
 
 use super::loose;
 use super::pack_file::{Hash, Id};
-use super::repository;
+use super::refs;
 use crate::history::RecordKind;
 use crate::sys::fd::{self, Raw, STDIN};
 use crate::sys::process::{Launch, feed_stdin};
@@ -180,7 +180,7 @@ impl PackRequest {
         let Ok((wants, shallows)) = self.wants_and_shallows() else { return false };
         let Some(first) = wants.first().filter(|first| !shallows.contains(first)) else { return false };
         if shallows.is_empty() {
-            return repository::head().is_none_or(|head| !wants.contains(&head));
+            return refs::head().is_none_or(|head| !wants.contains(&head));
         }
         if let Some(kind) = Id::parse(first).and_then(loose::kind) {
             return matches!(&kind[..], "blob" | "tree");

@@ -1,21 +1,16 @@
-//! Where a repository is, and when its packs and tags last changed.
+//! Where a repository is, and what packs it has.
 
 use std::env;
 use std::ffi::OsStr;
 use std::fs;
-use std::io::{BufRead, BufReader};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use crate::host::accounts::Accounts;
-use crate::sys::clock::file_age;
 
 pub const OBJECT_DIRECTORY: &str = "GIT_OBJECT_DIRECTORY";
 pub const ALTERNATES: &str = "GIT_ALTERNATE_OBJECT_DIRECTORIES";
-/// The longest step of the clock that stamps files.
-const CLOCK_TICK: Duration = Duration::from_millis(10);
 /// Bounds a chain of alternates that loops.
 const MOST_STORES: usize = 32;
 
@@ -112,59 +107,14 @@ pub fn largest_pack() -> Option<String> {
     Some(path.file_name()?.to_string_lossy().into_owned())
 }
 
-fn changed(status: &fs::Metadata) -> SystemTime {
-    UNIX_EPOCH + Duration::new(status.ctime() as u64, status.ctime_nsec() as u32)
-}
-
 /// Where the repository in the current folder has its objects and refs. That is elsewhere for a linked work tree.
-fn common_folder() -> PathBuf {
+pub(super) fn common_folder() -> PathBuf {
     let linked = || Some(OsStr::from_bytes(fs::read("commondir").ok()?.trim_ascii_end()).to_owned());
     env::var_os("GIT_COMMON_DIR").or_else(linked).unwrap_or_default().into()
 }
 
-/// The commit at HEAD, if the refs are in files.
-pub fn head() -> Option<String> {
-    let head = fs::read_to_string("HEAD").ok()?;
-    let common = common_folder();
-    let Some(name) = head.trim_end().strip_prefix("ref: ") else { return Some(head.trim_end().to_owned()) };
-    fs::read_to_string(common.join(name)).map(|id| id.trim_end().to_owned()).ok().or_else(|| {
-        let mut lines =
-            BufReader::new(fs::File::open(common.join("packed-refs")).ok()?).lines().map_while(Result::ok);
-        lines.find_map(|line| Some(line.strip_suffix(name)?.strip_suffix(' ')?.to_owned()))
-    })
-}
-
 pub fn has_usual_object_folder() -> bool {
     env::var_os(OBJECT_DIRECTORY).is_none() && common_folder().as_os_str().is_empty()
-}
-
-/// A text that changes whenever a tag of the repository in the current folder does, found without reading any tag.
-/// Git writes a ref by renaming a file, which changes that file's folder. It returns only once no further change could
-/// get the same time stamp; `None` if the file system's stamps are too coarse to wait for that.
-pub fn tags_version() -> Option<String> {
-    let common = common_folder();
-    let mut paths =
-        ["packed-refs", "reftable/tables.list", "refs/tags"].map(|name| common.join(name)).to_vec();
-    let mut stamps = Vec::new();
-    while let Some(path) = paths.pop() {
-        let Ok(status) = fs::metadata(&path) else { continue };
-        let age = file_age(changed(&status));
-        if status.ctime_nsec() == 0 && age <= Duration::from_secs(2) {
-            return None;
-        }
-        std::thread::sleep(CLOCK_TICK.saturating_sub(age));
-        stamps.push((status.ino(), status.len(), changed(&status)));
-        // A folder with two links has no folders in it.
-        if status.is_dir() && status.nlink() != 2 {
-            let entries = fs::read_dir(path).ok()?.flatten();
-            paths.extend(
-                entries
-                    .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()))
-                    .map(|entry| entry.path()),
-            );
-        }
-    }
-    Some(format!("{stamps:?}"))
 }
 
 /// Whether `uploadpack.allowFilter` may be set for the repository at `path`. Gitea sets it in a file of its own.

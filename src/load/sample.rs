@@ -6,7 +6,7 @@ use std::process::{ChildStdin, Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 
-use super::git::git;
+use super::git::{ALLOW_BARE, git};
 
 const SEED: u64 = 0x6769_745f_7468_726f;
 const FOLDERS: u32 = 8;
@@ -81,6 +81,7 @@ fn import(
     git(program, folder, &["symbolic-ref", "HEAD", "refs/heads/main"])?;
     let mut import = Command::new(program)
         .current_dir(folder)
+        .args(ALLOW_BARE)
         .args(["-c", &format!("fastimport.unpackLimit={most_loose}"), "fast-import", "--quiet"])
         .stdin(Stdio::piped())
         .spawn()?;

@@ -61,6 +61,11 @@ impl Load {
         available.saturating_sub(seats.memory().saturating_sub(self.ours))
     }
 
+    /// The memory that would be available if none of our work ran.
+    pub fn for_all_work(&self, seats: &Seats) -> u64 {
+        self.available(seats).saturating_add(seats.memory())
+    }
+
     /// The share of a holder's CPU use that this reading cannot have seen.
     pub fn unseen(&self, holder: &Entry) -> f64 {
         let age = if holder.since >= self.at { Duration::ZERO } else { self.at.since(holder.since) };

@@ -12,6 +12,7 @@ pub mod buckets;
 pub mod budget;
 pub mod class;
 pub mod entry;
+pub mod fit;
 mod flood;
 pub mod level;
 pub mod limit;

@@ -4,6 +4,7 @@
 mod hold;
 mod looks;
 
+use std::ffi::OsString;
 use std::io::Read;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::process::{Child, Command, Stdio};
@@ -18,6 +19,7 @@ use nix::fcntl::{FcntlArg, fcntl};
 use nix::sys::signal::Signal;
 
 use crate::config::Ceilings;
+use crate::git::config::PARAMETERS;
 use crate::git::interrupt;
 use crate::host::priority;
 use crate::host::process::usage;
@@ -37,7 +39,7 @@ pub struct Use {
 }
 
 /// What the work is held to.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Default)]
 pub struct Terms {
     /// What it may use before it must ask again; `None` if it never has to.
     pub allowance: Option<Use>,
@@ -50,6 +52,8 @@ pub struct Terms {
     pub may_be_lowered: bool,
     /// Whether it is a program that may take locks, as git's own workers do not.
     pub may_lock: bool,
+    /// Git's settings that fit a pack to the host, as a value for its variable.
+    pub git_parameters: Option<OsString>,
 }
 
 /// Why a child was ended.
@@ -165,6 +169,7 @@ impl Runner {
         if self.terms.may_be_lowered {
             in_own_session(command);
         }
+        command.envs(self.terms.git_parameters.iter().map(|value| (PARAMETERS, value)));
         let process = command.spawn()?;
         let child = process.id();
         priority::add_niceness(child, self.terms.added_niceness);

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf, absolute};
 use anyhow::{Context, Result, ensure};
 
 use crate::config::Places;
-use crate::git::config::{self, PACK_HOOK, TrustedConfig};
+use crate::git::config::{self, PACK_HOOK, PARAMETERS, TrustedConfig};
 use crate::git::executable::{Program, RealGit, inspect};
 use crate::git::invocation::Invocation;
 use crate::policy::operation::OperationId;
@@ -17,7 +17,6 @@ use crate::sys::fd;
 use crate::sys::process::{Launch, started_as};
 use crate::text::quote;
 
-const PARAMETERS: &str = "GIT_CONFIG_PARAMETERS";
 pub const COMMAND: &str = "pack-objects-hook";
 /// Git runs a hook that is a bare path without a shell, so what the hook must know goes in its environment.
 const VARIABLES: [&str; 4] =
@@ -97,9 +96,7 @@ pub fn install(
         // Git's options may name a hook, also through an include, and only a later `-c` outranks them.
         launch.argv.splice(call.subcommand..call.subcommand, ["-c".into(), OsString::from_vec(setting)]);
     } else {
-        let earlier = env::var_os(PARAMETERS).filter(|text| !text.is_empty()).map(OsString::into_vec);
-        let all: Vec<Vec<u8>> = earlier.into_iter().chain([quote(&setting)]).collect();
-        launch.env.push((PARAMETERS, Some(OsString::from_vec(all.join(&b' ')))));
+        launch.env.push((PARAMETERS, Some(config::with_parameters(&[setting]))));
     }
     Ok(())
 }

@@ -17,6 +17,8 @@ const ARRIVES_WITHIN: Duration = Duration::from_secs(1);
 const LONGEST_PACKET: usize = 65520;
 /// Often enough for any proxy, and for a CGI gateway to notice soon that the client has gone.
 const KEEPALIVE_EVERY: Duration = Duration::from_secs(1);
+/// In the request of a client that passes over an `ERR` line, but shows what comes on the error band.
+const SKIPS_ERRORS: &[u8] = b"agent=git/isomorphic-git";
 
 pub struct Client<'a> {
     call: &'a Invocation<'a>,
@@ -118,7 +120,8 @@ impl<'a> Client<'a> {
             // A server that cannot deliver the whole request reports that, and not our answer.
             self.drain(Duration::from_secs(60), |_| false);
         }
-        let reply = if self.has_asked_for("side-band") {
+        let skips_errors = self.start.windows(SKIPS_ERRORS.len()).any(|part| part == SKIPS_ERRORS);
+        let reply = if self.has_asked_for("side-band") || skips_errors {
             on_band(Band::Error, &line) + "0000"
         } else if self.call.advertises {
             // Dulwich shows nothing until it has read up to a flush.

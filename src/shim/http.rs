@@ -15,8 +15,9 @@ use crate::policy::operation::{Kind, Operation, Way};
 use crate::setup::Setup;
 use crate::sys::process::Launch;
 
-/// These clients show nothing of a reply with a failing status, but do show a line in git's protocol.
-const AGENTS_DEAF_TO_HTTP: [&str; 2] = ["libgit2", "dulwich"];
+/// These clients show nothing of a reply with a failing status, but do show a line in git's protocol. The last is how older
+/// versions of go-git call themselves.
+const AGENTS_DEAF_TO_HTTP: [&str; 4] = ["libgit2", "dulwich", "go-git/", "git/1.0"];
 
 /// `launch` starts its services through the shims, and `bare` does not.
 pub fn serve(mut launch: Launch, bare: &Launch, places: Places) -> u8 {

@@ -92,7 +92,8 @@ impl<'a> Spool<'a> {
 }
 
 fn max_input_size(git: &RealGit, repo: &Path) -> u64 {
-    let question = ["git", "config", "--type=int", "receive.maxInputSize"].map(Into::into).into();
+    let question =
+        ["git", "--git-dir=.", "config", "--type=int", "receive.maxInputSize"].map(Into::into).into();
     let answer = git.launch(question).child().current_dir(repo).stdin(Stdio::null()).output();
     let bytes = answer.ok().and_then(|answer| String::from_utf8_lossy(&answer.stdout).trim().parse().ok());
     bytes.filter(|&bytes| bytes > 0).unwrap_or(u64::MAX)

@@ -20,6 +20,7 @@ mod doctor;
 mod fairness;
 mod faults;
 mod faults_at_each_step;
+mod fitting;
 mod forget;
 mod gc;
 mod git_shim;

@@ -222,9 +222,8 @@ fn interface(binary: &str) -> BTreeSet<String> {
     let out = |arguments: &str| command(arguments).finish().out;
     let mut found = BTreeSet::new();
     let help = out("--help");
-    let commands = help.split("Commands:\n").nth(1).unwrap().split("\n\n").next().unwrap().lines();
-    let names =
-        commands.filter(|line| !line.starts_with("   ")).filter_map(|line| line.split_whitespace().next());
+    let listed = help.lines().filter_map(|line| line.strip_prefix("  ")?.split(' ').next());
+    let names = listed.filter(|word| word.starts_with(char::is_alphabetic) && *word != "help");
     for name in names.chain(["", "cache clear"]) {
         let words = out(&format!("help {name}"));
         let flags = words.split([' ', ',', '\n']).filter(|word| word.starts_with('-') || word.is_empty());

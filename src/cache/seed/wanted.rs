@@ -11,7 +11,7 @@ use super::listing::Listing;
 use crate::cache::job::{Failed, Job};
 use crate::cache::key::Order;
 use crate::git::pack_file::Id;
-use crate::git::repository;
+use crate::git::refs;
 use crate::sys::fd;
 use crate::sys::process::Launch;
 
@@ -283,9 +283,6 @@ impl Wanted {
 
     /// The commit at HEAD if that is wanted, and otherwise the first want.
     pub fn main_want(&self) -> Id {
-        repository::head()
-            .and_then(Id::parse)
-            .filter(|head| self.wants.contains(head))
-            .unwrap_or(self.wants[0])
+        refs::head().and_then(Id::parse).filter(|head| self.wants.contains(head)).unwrap_or(self.wants[0])
     }
 }

@@ -5,6 +5,7 @@ mod record;
 mod running;
 mod unticketed;
 
+use std::ffi::OsString;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
@@ -85,6 +86,7 @@ pub struct Admission<'a> {
     is_lent: bool,
     /// The most memory that a runner has seen its work hold.
     most_memory: u64,
+    git_parameters: Option<OsString>,
     /// How long the operation has waited in earlier processes.
     waited_before: Duration,
     connection: Option<Connection>,
@@ -113,6 +115,7 @@ impl<'a> Admission<'a> {
             purpose: Purpose::Other,
             is_lent: false,
             most_memory: 0,
+            git_parameters: None,
             // A gc outlives the push that started it.
             may_ride: operation.kind != Kind::Gc,
             waited_before: Duration::ZERO,
@@ -341,6 +344,10 @@ impl<'a> Admission<'a> {
             && self.is_enforcing()
         {
             self.lower_self(ticket, is_by_use);
+        }
+        let builds_a_pack = matches!(request.stage, Stage::BuildPack | Stage::BuildCached);
+        if builds_a_pack && is_by_use && matches!(outcome, Outcome::Admitted(_)) && self.is_enforcing() {
+            self.fit_to_the_host();
         }
         self.operation.exempt |= waiter.held.is_exempt;
         self.class = waiter.standing.membership.name;

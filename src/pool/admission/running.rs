@@ -3,11 +3,15 @@
 use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
+use nix::unistd::{SysconfVar, sysconf};
+
 use super::{Admission, Oversight, Verdict};
 use crate::config::Ceilings;
+use crate::git::config::with_defaults;
 use crate::history::End;
 use crate::history::notes::Would;
 use crate::policy::entry::Entry;
+use crate::policy::fit;
 use crate::policy::operation::{Kind, Stage};
 use crate::pool::ancestry::Ancestry;
 use crate::pool::monitor::sampler::{self, Caller};
@@ -82,7 +86,18 @@ impl<'a> Admission<'a> {
                 .map_or(0, |ticket| self.added_niceness(ticket)),
             may_be_lowered: ticket.is_some() && self.is_enforcing(),
             may_lock: self.oversight != Oversight::Holds,
+            git_parameters: self.git_parameters.clone(),
         }
+    }
+
+    /// For a pack that has just got its ticket.
+    pub(super) fn fit_to_the_host(&mut self) {
+        let Some(connection) = &mut self.connection else { return };
+        let (plan, files) = connection.view();
+        let memory = files.table.header.shared.load.for_all_work(&files.table.seats);
+        let all_cpus = sysconf(SysconfVar::_NPROCESSORS_ONLN).ok().flatten().unwrap_or(1) as u64;
+        self.git_parameters =
+            with_defaults(fit::settings(memory, plan.cpus, all_cpus), &self.setup.state_dir);
     }
 
     /// Notes what `runner` has seen of the work, which it may have had to `stop`.
