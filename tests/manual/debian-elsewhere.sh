@@ -7,8 +7,8 @@ GITEA=http://alice:secret-123@localhost:8081/alice/repo.git
 # shellcheck source=tests/manual/debian-lib.sh
 . ./debian-lib.sh
 
-# enable ANSWERS SERVER: in a terminal
-enable() {
+# protect ANSWERS SERVER: in a terminal
+protect() {
     printf '%b' "$1" | script -qec "git-throttle enable $2" /dev/null >said || { cat said; fail "enable $2"; }
     grep -E '^(Protected|Left to do)|\?' said
     grep -q '^Protected' said
@@ -85,7 +85,7 @@ END
 }
 
 protect_logins() {
-    enable 'y\nn\ny\n' ssh
+    protect 'y\nn\ny\n' ssh
     for key in runner-1 runner-2; do is_held git -c "core.sshCommand=ssh -i .ssh/$key" clone -q $SSH clone; done
     is_held git -C work -c "core.sshCommand=ssh -i $PWD/.ssh/runner-1" push -q $SSH main:new
     says runner-2 git-throttle report --list
@@ -108,7 +108,7 @@ protect_nginx() {
 }
 
 protect_gitea() {
-    enable 'y\ny\n' gitea
+    protect 'y\ny\n' gitea
     grep -q 'proxy_read_timeout 330s' said
     is_held git clone -q $GITEA clone
     sed -i 's|proxy_pass .*|& proxy_read_timeout 330s;|' /etc/nginx/sites-available/default
