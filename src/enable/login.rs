@@ -29,11 +29,11 @@ pub fn prepare_sshd(changes: &mut Changes, account: &Account) -> Result<()> {
     } else if !has_enough {
         // Up to OpenSSH 10.0 the last value wins, and after that the first.
         let mut draft = tempfile::NamedTempFile::new()?;
-        write!(draft, "{STARTUPS}\n{}", config_text(Path::new(SshdConfig::FILE))?)?;
+        write!(draft, "{STARTUPS}\n{}", config_text(SshdConfig::main_file())?)?;
         if is_enough(SshdSettings::ask_of(draft.path(), account.name)?) {
-            changes.share(add_at_top(SshdConfig::FILE, '#', STARTUPS));
+            changes.share(add_at_top(SshdConfig::file_to_edit(), '#', STARTUPS));
         } else {
-            changes.share(add(SshdConfig::FILE, '#', &format!("Match all\n{STARTUPS}")));
+            changes.share(add(SshdConfig::file_to_edit(), '#', &format!("Match all\n{STARTUPS}")));
         }
     }
     if systemd::keeps_logins_apart(account.uid) {
@@ -63,7 +63,11 @@ pub fn ssh(changes: &mut Changes, account: &Account, keys: &Keys) -> Result<()> 
     }
     // With this sshd says which key a client has used.
     if SshdSettings::ask(name)?.values("ExposeAuthInfo") != ["yes"] {
-        changes.push(add(SshdConfig::FILE, '#', &format!("Match User {name}\n    ExposeAuthInfo yes")));
+        changes.push(add(
+            SshdConfig::file_to_edit(),
+            '#',
+            &format!("Match User {name}\n    ExposeAuthInfo yes"),
+        ));
     }
     Ok(())
 }
@@ -103,7 +107,11 @@ fn lead_logins(changes: &mut Changes, account: &Account, keys: &Keys) -> Result<
         .iter()
         .map(|setting| format!("\"{}\"", setting.replace('\\', "\\\\").replace('"', "\\\"")))
         .collect();
-    changes.push(add(SshdConfig::FILE, '#', &format!("Match User {name}\n    SetEnv {}", quoted.join(" "))));
+    changes.push(add(
+        SshdConfig::file_to_edit(),
+        '#',
+        &format!("Match User {name}\n    SetEnv {}", quoted.join(" ")),
+    ));
     Ok(())
 }
 

@@ -16,7 +16,7 @@ use crate::host::accounts::Accounts;
 use crate::host::keys::Keys;
 use crate::host::servers::{Server, Software, config_text};
 use crate::host::sshd::SshdConfig;
-use crate::host::tools::{output_of, run_as, tool};
+use crate::host::tools::{ensure_installed, output_of, run_as, tool};
 use crate::host::{proxies, running, systemd};
 use crate::setup::{SYSTEM_HISTORY, SYSTEM_STATE_DIR, Setup, private_pools};
 use crate::sys::trust::ensure_only_root_can_change;
@@ -81,6 +81,7 @@ fn shared_group(folder: &Path) -> Option<String> {
 
 impl Changes {
     pub fn new(server: Server, shims: &Path, extras: Extras, setup: &Setup) -> Result<Self> {
+        ensure_installed(["getent", "runuser"])?;
         let accounts = Accounts::read();
         let name = server.account.clone();
         let account = accounts
@@ -136,6 +137,7 @@ impl Changes {
         net::spread(&mut changes, &account);
         changes.advice.extend(proxies::too_impatient(&changes.server, setup.longest_wait()));
         service::open_sandbox(&mut changes, setup);
+        ensure_installed(changes.steps.iter().flat_map(|(step, _)| step.tools()).copied())?;
         changes.find_reloads();
         Ok(changes)
     }
@@ -236,13 +238,14 @@ impl Changes {
         if steps().any(|step| step.is_under(systemd::FOLDER)) {
             reloads.push(Reload::of_systemd());
         }
-        if steps().any(|step| step.is_under(SshdConfig::FILE)) || server.software == Software::Ssh && is_stale
+        if steps().any(|step| step.is_under(SshdConfig::FOLDER))
+            || server.software == Software::Ssh && is_stale
         {
             reloads.extend(Reload::of_config(Software::Ssh));
         }
         let is_for_the_service = |step: &Step| {
             let is_for_git = matches!(step, Step::Add { lines, .. } if is_the_net(lines.as_bytes()));
-            !step.is_under(OWN_CONFIG) && !step.is_under(SshdConfig::FILE) && !is_for_git
+            !step.is_under(OWN_CONFIG) && !step.is_under(SshdConfig::FOLDER) && !is_for_git
         };
         let is_changed = steps().any(is_for_the_service);
         let has_failed = || server.leads_to_us && !probe(server).reached_the_pool();

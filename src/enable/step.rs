@@ -112,6 +112,16 @@ impl Step {
         matches!(self, Self::Add { file, .. } if file.starts_with(path))
     }
 
+    /// The programs that make and undo it.
+    pub fn tools(&self) -> &'static [&'static str] {
+        match self {
+            Self::Add { .. } | Self::Folder { .. } => &[],
+            Self::Group { .. } => &["groupadd", "groupdel"],
+            Self::Member { .. } => &["gpasswd"],
+            Self::Shell { .. } => &["usermod"],
+        }
+    }
+
     pub fn describe(&self) -> String {
         match self {
             Self::Add { file, lines, is_at_top } => {
@@ -164,7 +174,7 @@ impl Step {
         let file = EditableFile::open(path)?;
         note(file.content.clone())?;
         let check = |fresh: &Path| {
-            if path == Path::new(SshdConfig::FILE) {
+            if path == SshdConfig::file_to_edit() {
                 SshdSettings::ask_of(fresh, "root")?;
             }
             Ok(())

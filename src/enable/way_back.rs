@@ -88,7 +88,7 @@ fn locks_keys_out(step: &Step) -> Option<String> {
     let (accounts, sshd) = (Accounts::read(), SshdConfig::read());
     let account = accounts.named(name)?;
     let file = if sshd.as_ref().is_some_and(|sshd| sshd.forces_us_on(name)) {
-        SshdConfig::FILE.into()
+        SshdConfig::file_to_edit().into()
     } else {
         Keys::of(&account, sshd.as_ref()).lead_to_us().then(|| keys::usual_file(&account))?
     };
@@ -242,7 +242,7 @@ fn reloads_of_files(undone: &[Undone]) -> Vec<Reload> {
     if has_changed(systemd::FOLDER) && systemd::is_running() {
         reloads.push(Reload::of_systemd());
     }
-    if has_changed(SshdConfig::FILE) {
+    if has_changed(SshdConfig::FOLDER) {
         reloads.extend(Reload::of_config(Software::Ssh));
     }
     reloads

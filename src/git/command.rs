@@ -74,3 +74,15 @@ pub fn may_write(words: &[&[u8]]) -> bool {
         name => !READERS.iter().any(|reader| reader.as_bytes() == name),
     }
 }
+
+/// Whether a forge runs this for its repositories' upkeep or its mirrors, and never for somebody who waits. What it fetches
+/// for a pull request or a merge, it fetches with `--no-tags`.
+pub fn is_upkeep(words: &[&[u8]]) -> bool {
+    let has = |option: &str| words.contains(&option.as_bytes());
+    match words {
+        [b"gc" | b"fsck", ..] | [b"remote", b"update", ..] => true,
+        [b"fetch", ..] => has("--tags"),
+        [b"push", ..] => has("--mirror"),
+        _ => false,
+    }
+}

@@ -192,7 +192,7 @@ pub fn ssh(account: &Account, sshd: &SshdConfig) -> Server {
     let leads_to_us = sshd.leads_to_us(account.name)
         || account.shell.to_string_lossy().contains("git-throttle")
         || Keys::of(account, Some(sshd)).lead_to_us();
-    let file = SshdConfig::FILE.into();
+    let file = SshdConfig::file_to_edit().into();
     Server {
         software: Software::Ssh,
         account: account.name.into(),

@@ -11,7 +11,10 @@ use super::procfs::slurp;
 use super::tools::{output_of, tool};
 use crate::sys::clock::last_written;
 
-const FOLDER: &str = "/etc/ssh";
+const USUAL_FILE: &str = "/etc/ssh/sshd_config";
+/// openSUSE's sshd reads this if the usual file is missing, and it includes the drop-ins.
+const VENDORS_FILE: &str = "/usr/etc/ssh/sshd_config";
+const DROP_IN: &str = "/etc/ssh/sshd_config.d/git-throttle.conf";
 const MOST_INCLUDES: u32 = 16;
 /// With fewer, an ordinary burst of CI jobs loses connections.
 pub const ENOUGH_STARTUPS: u32 = 100;
@@ -21,7 +24,7 @@ pub struct SshdSettings(String);
 
 impl SshdSettings {
     pub fn ask(account: &str) -> Result<Self> {
-        Self::ask_of(Path::new(SshdConfig::FILE), account)
+        Self::ask_of(SshdConfig::main_file(), account)
     }
 
     pub fn ask_of(file: &Path, account: &str) -> Result<Self> {
@@ -87,11 +90,21 @@ fn lists(patterns: &str, account: &str) -> bool {
 }
 
 impl SshdConfig {
-    pub const FILE: &str = "/etc/ssh/sshd_config";
+    pub const FOLDER: &str = "/etc/ssh";
+
+    pub fn main_file() -> &'static Path {
+        let is_the_vendors = !Path::new(USUAL_FILE).exists() && Path::new(VENDORS_FILE).exists();
+        Path::new(if is_the_vendors { VENDORS_FILE } else { USUAL_FILE })
+    }
+
+    /// To make the usual file would hide the vendor's.
+    pub fn file_to_edit() -> &'static Path {
+        Path::new(if Self::main_file() == Path::new(VENDORS_FILE) { DROP_IN } else { USUAL_FILE })
+    }
 
     pub fn read() -> Option<Self> {
         let mut config = Self { lines: Vec::new(), is_whole: true, changed: None };
-        config.add(Path::new(Self::FILE), Vec::new(), 0).map(|()| config)
+        config.add(Self::main_file(), Vec::new(), 0).map(|()| config)
     }
 
     fn add(&mut self, file: &Path, mut criteria: Vec<String>, depth: u32) -> Option<()> {
@@ -104,7 +117,8 @@ impl SshdConfig {
             match keyword.as_str() {
                 "match" => criteria = words(),
                 "include" if depth < MOST_INCLUDES => {
-                    let files = |pattern: &String| glob::glob(Path::new(FOLDER).join(pattern).to_str()?).ok();
+                    let files =
+                        |pattern: &String| glob::glob(Path::new(Self::FOLDER).join(pattern).to_str()?).ok();
                     for included in words().iter().filter_map(files).flatten().flatten() {
                         self.is_whole &= self.add(&included, criteria.clone(), depth + 1).is_some();
                     }

@@ -1,9 +1,11 @@
 //! Running the administrator's tools, and running a program as another account.
 
+use std::collections::BTreeSet;
 use std::ffi::OsStr;
 use std::fs::File;
 use std::io::{Read, Seek};
 use std::os::fd::AsFd;
+use std::path::Path;
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
@@ -26,6 +28,18 @@ pub fn tool(program: impl AsRef<OsStr>) -> Command {
     let mut command = Command::new(program);
     command.env_clear().env("PATH", TOOLS).current_dir("/").stdin(Stdio::null());
     command
+}
+
+/// Fails if one of the `programs` is not where the tools are.
+pub fn ensure_installed<'a>(programs: impl IntoIterator<Item = &'a str>) -> Result<()> {
+    let is_missing = |name: &&str| !TOOLS.split(':').any(|folder| Path::new(folder).join(name).exists());
+    let missing: BTreeSet<&str> = programs.into_iter().filter(is_missing).collect();
+    ensure!(
+        missing.is_empty(),
+        "nothing was changed, since this needs {}; on Alpine, run `apk add shadow runuser`",
+        Vec::from_iter(missing).join(", ")
+    );
+    Ok(())
 }
 
 /// `program`, with the groups and the home of `account`. It has a session of its own, since a process that shared root's

@@ -1,5 +1,5 @@
-//! Commands that are no service. Those of `run`, `throttle_commands` and `page_commands` take a ticket, and any other that
-//! may write only waits for a pause.
+//! Commands that are no service. Those of `run`, `throttle_commands` and `page_commands` take a ticket, as does a forge's
+//! upkeep. Any other that may write only waits for a pause.
 
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use super::exit::{BUSY, become_or_fail};
 use super::{gc, identity, page};
 use crate::config::{Config, Places};
-use crate::git::command::may_write;
+use crate::git::command::{is_upkeep, may_write};
 use crate::git::invocation::skip_global_options;
 use crate::git::repository;
 use crate::host::process;
@@ -24,6 +24,7 @@ use crate::sys::process::Launch;
 
 /// The client of a forge's walks.
 const PAGES: &str = "(pages)";
+const UPKEEP: &str = "(upkeep)";
 
 /// Runs any command under a ticket of `pool`. Returns only with an exit status.
 pub fn run(command: Vec<OsString>, pool: Pool, places: Places) -> u8 {
@@ -42,7 +43,8 @@ pub fn run_git(launch: &Launch, words: &[&[u8]], places: Places) -> u8 {
     let writes = may_write(words);
     // What git starts for itself is part of the command that started it.
     let is_a_new_write = writes && !process::is_git(parent_id());
-    if !is_a_new_write && !Config::mentions(&places.config, &["_commands", name]) {
+    let is_a_forges_upkeep = is_upkeep(words) && identity::is_started_by_a_forge();
+    if !is_a_new_write && !is_a_forges_upkeep && !Config::mentions(&places.config, &["_commands", name]) {
         return become_or_fail(launch);
     }
     let Some(setup) = &Setup::for_shim(places).filter(|setup| !setup.is_off()) else {
@@ -60,6 +62,10 @@ pub fn run_git(launch: &Launch, words: &[&[u8]], places: Places) -> u8 {
         } else {
             under_runner(launch, setup, operation())
         }
+    } else if is_a_forges_upkeep {
+        let operation =
+            identity::operation(setup, Kind::Gc, name, Way::Run, Some(UPKEEP), repository_of(&launch.argv));
+        upkeep(launch, setup, Operation { form: name.into(), writes, ..operation })
     } else if !writes && is_a_walk(setup, name) {
         walk(launch, setup, name, words)
     } else if is_a_new_write {
@@ -119,6 +125,26 @@ fn walk(launch: &Launch, setup: &Setup, name: &str, words: &[&[u8]]) -> u8 {
         None => page::run(launch, &mut admission, &mut Forge),
     }
     .unwrap_or_else(|reason| obey(Verdict::Refuse(reason), launch))
+}
+
+/// It is counted and lowered, but waits only for a backup: the forge gives each command a time-out, and reports one that passes.
+fn upkeep(launch: &Launch, setup: &Setup, operation: Operation) -> u8 {
+    let mut admission = Admission::new(setup, Operation { exempt: true, ..operation });
+    // Where every ticket counts alike, a person would wait for this one.
+    if !admission.is_by_use() {
+        let operation = admission.operation;
+        return if operation.writes {
+            after_pauses(launch, setup, operation)
+        } else {
+            become_or_fail(launch)
+        };
+    }
+    admission.oversight = Oversight::Counts;
+    match admission.enter(Stage::Connect, &mut Forge) {
+        Verdict::Go => page::run(launch, &mut admission, &mut Forge)
+            .unwrap_or_else(|reason| obey(Verdict::Refuse(reason), launch)),
+        verdict => obey(verdict, launch),
+    }
 }
 
 /// A forge takes whatever a command says on stderr for a failure, and ends the command if its own client leaves.

@@ -90,3 +90,13 @@ fn shims_work_for_all_from_a_relative_target_and_under_any_umask() {
         .ok();
     has(&sandbox.sh("stat -c %a a a/b; a/b/git --version").ok(), "755\n755\ngit version");
 }
+
+#[test]
+fn the_installer_works_under_busybox() {
+    needs!("root", "ip", "busybox");
+    let guest = Guest::new("");
+    let script = "mkdir box; busybox --install -s box; ln -s /usr/bin/git box; PATH=/root/box
+        sh /mnt/project/install.sh --binary /mnt/binary --prefix /usr/local/new/prefix; /usr/local/new/prefix/libexec/git-throttle/git --version
+        sh /mnt/project/install.sh --prefix /usr/local/new/prefix --uninstall; [ ! -e /usr/local/new/prefix/bin/git-throttle ]";
+    has(&guest.sh(script).ok(), "git version");
+}

@@ -10,8 +10,8 @@ GITEA=http://alice:secret-123@localhost:8081/alice/repo.git
 # protect ANSWERS SERVER: in a terminal
 protect() {
     printf '%b' "$1" | script -qec "git-throttle enable $2" /dev/null >said || { cat said; fail "enable $2"; }
-    grep -E '^(Protected|Left to do)|\?' said
-    grep -q '^Protected' said
+    grep -E 'Protected:|Left to do|\?' said
+    grep -q 'Protected:' said
 }
 
 # is_held COMMAND...
@@ -102,7 +102,7 @@ protect_nginx() {
     printf 'y\ny\n' >&3
     wait $! || { cat said; fail 'enable nginx'; }
     exec 3>&-
-    grep '^Protected' said
+    grep 'Protected:' said
     is_held git clone -q $NGINX clone
     says 401 curl -si localhost/code/repo.git/info/refs
 }

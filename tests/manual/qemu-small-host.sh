@@ -64,9 +64,16 @@ wait
 [ "$(echo served.* | wc -w) $(oom_kills)" = '12 0' ] || fail "archives and pushes: $(echo served.*), $(oom_kills) OOM kills"
 echo "ok: every archive and push is served, and nothing is killed"
 
+printf '0032want %s\n00000009done\n' "$(git -C /huge.git rev-parse HEAD)" >huge
+/shims/git-upload-pack --stateless-rpc /huge.git <huge >pack 2>/dev/null || fail "one huge clone"
+[ "$(oom_kills)" = 0 ] || fail "one huge clone: $(oom_kills) OOM kills"
+/usr/bin/git-upload-pack --stateless-rpc /huge.git <huge >/dev/null 2>&1 && fail "the huge clone is too light to show anything"
+echo "ok: one clone for which plain git is killed is served, in $(wc -c <pack) bytes"
+
+killed=$(oom_kills)
 storm /usr/bin/git-upload-pack
 wait
-[ "$(oom_kills)" -gt 0 ] || fail "the storm is too light to show anything"
-echo "ok: with plain git, the same storm has $(oom_kills) OOM kills"
+[ "$(oom_kills)" -gt "$killed" ] || fail "the storm is too light to show anything"
+echo "ok: with plain git, the same storm has $(($(oom_kills) - killed)) OOM kills"
 echo "ok: all"
 poweroff -f

@@ -42,6 +42,14 @@ for n in $(seq 12); do
 done
 mv work/.git root/heavy.git
 git clone -q --bare --no-local root/heavy.git root/packed.git
+# The same with a file so large that one clone is too much.
+git init -q -b main huge
+for n in $(seq 12); do
+    yes "version $n" | head -c 24M >huge/large
+    git -C huge add large
+    git -C huge -c user.name=A -c user.email=a@example.com commit -q -m "$n"
+done
+mv huge/.git root/huge.git
 git init -q -b main file
 yes | head -c 100M >file/large
 git -C file add large

@@ -10,8 +10,8 @@ fn the_container_recipe_works_for_a_user_with_no_account_and_logs_to_the_output(
     let step = |line: &str| match line.split_once(' ')? {
         ("COPY", names) => names.split_once(' ').map(|(from, to)| format!("install -D {from} root{to}")),
         ("RUN", command) => Some(format!("unshare --mount-proc=root/proc chroot root {command}")),
-        // A forge's image would write it to app.ini, on a volume that outlives this image.
-        ("ENV", settings) => panic!("the recipe sets {settings}"),
+        // A forge's image would write `GITEA__SECTION__KEY` to app.ini, on a volume that outlives this image.
+        ("ENV", settings) if settings.contains("__") => panic!("the recipe sets {settings}"),
         _ => None,
     };
     let script = format!(

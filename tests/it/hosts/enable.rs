@@ -150,3 +150,30 @@ fn uninstalling_undoes_enable_and_stops_at_a_snippet_that_was_applied_by_hand() 
     guest.sh(&script).ok();
     until("it serves again", || guest.sh(&format!("git clone -q {URL} x")).finish().code == 0);
 }
+
+#[test]
+fn a_missing_tool_is_named_before_anything_is_changed_and_a_vendors_sshd_config_is_never_hidden() {
+    needs!("root", "sshd", "ip");
+    let guest = Guest::new("");
+    unshared(&guest);
+    let like_opensuse = "mkdir /mnt/upper /mnt/work /mnt/local; mount --bind /usr/local /mnt/local
+        mount -t overlay -o lowerdir=/usr,upperdir=/mnt/upper,workdir=/mnt/work usr /usr; mount --bind /mnt/local /usr/local
+        mkdir -p /usr/etc/ssh /etc/ssh/sshd_config.d; rm -f /etc/ssh/sshd_config.d/*; mv /usr/bin/gpasswd /root
+        echo 'Include /etc/ssh/sshd_config.d/*.conf' | cat - /etc/ssh/sshd_config > /usr/etc/ssh/sshd_config; rm /etc/ssh/sshd_config
+        printf '#!/bin/sh\\nexec /usr/sbin/sshd -D -f /usr/etc/ssh/sshd_config' > vendors; chmod 755 vendors";
+    let _sshd = super::ssh::serve(&guest, "./vendors", like_opensuse);
+    let before = state(&guest);
+    has(&guest.sh("git-throttle enable ssh --yes").finish().err, "this needs gpasswd");
+    assert_eq!(state(&guest), before);
+
+    has(
+        &guest.sh("mv gpasswd /usr/bin; git-throttle enable ssh --yes; [ ! -e /etc/ssh/sshd_config ]").ok(),
+        "Protected: ",
+    );
+    guest
+        .sh(&format!(
+            "git clone -q {URL} x; git-throttle report --list | grep -q clone; git-throttle disable"
+        ))
+        .ok();
+    assert_eq!(state(&guest), before);
+}

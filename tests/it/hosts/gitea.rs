@@ -224,3 +224,30 @@ fn a_deploy_key_is_no_person_an_anonymous_client_reads_its_refusal_and_a_proxys_
     );
     has(&said, "in /etc/apache2/forge.conf, put `timeout=330` in place of `timeout=20`");
 }
+
+#[test]
+fn giteas_upkeep_and_mirrors_are_lowered_and_recorded_and_wait_for_nobody() {
+    needs!("root", "sshd", "ip", "curl", "gitea");
+    let (guest, _servers) = gitea_with(
+        "printf '[migrations]\\nALLOW_LOCALNETWORKS = true\\n' | cat - $SHIMS/gitea.ini >> /srv/gitea/app.ini
+        su - git -c '/mnt/gitea -c /srv/gitea/app.ini admin user create --username boss --password secret-123 --email b@example.com --admin --must-change-password=false'",
+    );
+    let mirrors = r#"api repos/migrate '{"clone_addr":"http://127.0.0.1:3000/alice/ssh.git","repo_name":"copy","mirror":true}'
+        api repos/alice/ssh/push_mirrors '{"remote_address":"http://127.0.0.1:3000/alice/web.git","remote_username":"alice","remote_password":"secret-123","interval":"8h"}'
+        cd /srv/gitea/data/gitea-repositories/alice/ssh.git; install -m 666 /dev/null /tmp/niceness
+        printf '#!/bin/sh\nnice >> /tmp/niceness\n' > hooks/pre-push; chmod 755 hooks/pre-push"#;
+    guest.sh(&format!("{API}; {mirrors}")).ok();
+    guest.configure("log = '/tmp/log'\nhosting.adaptive.limit = { min = 1, max = 1 }");
+    let _holder = guest.hold();
+    let night = "install -m 666 /dev/null /tmp/log; api repos/alice/copy/mirror-sync ''; api repos/alice/ssh/push_mirrors-sync ''
+        for task in git_gc_repos repo_health_check; do curl -fsS -u boss:secret-123 -d '' 127.0.0.1:3000/api/v1/admin/cron/$task; done";
+    guest.sh(&format!("{API}; {night}")).ok();
+    let services =
+        r#"grep '"(upkeep)"' /tmp/log | sed -n 's/.*"service":"\([^"]*\)".*/\1/p' | sort -u | xargs"#;
+    until("each kind has run", || guest.sh(services).ok() == "fetch fsck gc push\n");
+    // A fetch, a push, a gc of each of the three, and an fsck of the two that are no mirror.
+    until("all are recorded", || {
+        guest.sh("git-throttle report --list --client '(upkeep)' | grep -c ': done'").ok() == "7\n"
+    });
+    assert!(guest.sh("cat /tmp/niceness").ok().trim().parse::<u8>().unwrap() > 0);
+}

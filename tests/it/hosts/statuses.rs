@@ -35,6 +35,9 @@ fn a_refusal_has_a_failing_status_and_every_client_still_shows_its_line() {
     for (order, status, line) in cases {
         guest.sh(&format!("git-throttle {order}")).ok();
         says(&reply(&guest, listing), status, line);
+        for agent in ["git/1.0", "go-git/5.x"] {
+            has(&guest.sh(&format!("curl -fsS -A {agent} '127.0.0.1/{listing}'")).ok(), "ERR git-throttle: ");
+        }
         for client in &clients {
             let refused = guest.sh(&format!("rm -rf x; {client} {ANONYMOUS} x 2>&1")).finish();
             has(&refused.out, line);
