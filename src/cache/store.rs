@@ -3,11 +3,13 @@
 use std::io;
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
+use nix::fcntl::OFlag;
 
 use super::bounds::{Bounds, Evicts};
 use super::contents::{self, DiskUsage};
 use super::entry::Entry;
+use super::flight::Flight;
 use super::key::Key;
 use crate::config::CacheSettings;
 use crate::host::var_tmp;
@@ -67,6 +69,18 @@ impl<'a> Store<'a> {
     /// Makes sure that an entry which has let a reader down is not served again.
     pub(super) fn discard(&self, key: &Key, entry: &Entry) {
         self.folder.remove_if_same(&key.file("pack"), &entry.own.file);
+    }
+
+    /// Fails unless a pack could be stored here, and others could wait for it.
+    pub fn rehearse(&self) -> Result<()> {
+        let stem = format!("probe-{}", std::process::id());
+        let part = format!("{stem}.part");
+        let stored = self.folder.file(&part, OFlag::O_RDWR | OFlag::O_CREAT);
+        self.folder.remove(&part);
+        stored.with_context(|| self.unwritable())?;
+        Flight::elect(&self.folder, &stem, "")
+            .map(drop)
+            .with_context(|| format!("cannot make a FIFO in {}", self.folder.path().display()))
     }
 
     /// Removes what has expired, and what is too much for the bounds.

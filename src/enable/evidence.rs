@@ -17,7 +17,7 @@ use crate::shim::folder;
 use crate::sys::clock::{Moment, file_age, last_written};
 use crate::text;
 
-/// A way by which some requests reach git past the shims.
+/// A way by which some requests reach git past the shims, or past the cache.
 pub struct Gap {
     pub cause: String,
     pub fix: String,
@@ -63,6 +63,13 @@ impl Gap {
                 "the keys with the command `{command}` go round the shims, so their pushes are not throttled"
             ),
             fix: format!("in that command, name the program of the same name in {}", shims()),
+        }
+    }
+
+    pub(super) fn of_the_cache(fault: &str) -> Self {
+        Self {
+            cause: format!("its requests are throttled, but cannot use the cache: {fault}"),
+            fix: "let the server write there, or set pack_objects_cache.dir to another folder".into(),
         }
     }
 

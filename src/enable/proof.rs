@@ -20,7 +20,7 @@ pub enum Proof {
     Protected(&'static str),
     /// The request takes a ticket, and the mode is `observe`.
     Observed,
-    /// Some requests take a ticket, and others do not.
+    /// Some requests take no ticket, or the cache is on and cannot be used.
     InPart(Gap),
     /// The requests that could be made take a ticket. The text names the keys by which none could.
     Untried(String),
@@ -101,6 +101,7 @@ fn try_requests(server: &Server, requests: Vec<Request>) -> Result<Proof> {
     let (mut proof, mut gap) = (None, None);
     for Request { mut command, key_command } in requests {
         let [_, stderr] = streams_of(&mut command)?;
+        gap = gap.or(probe::find_cache_fault(&stderr).map(Gap::of_the_cache));
         match (probe::find_reply(&stderr), key_command) {
             (Some(Reply::Enforced), _) => proof = Some(Proof::Protected("taken a ticket")),
             (Some(Reply::HeldBack), _) => proof = Some(Proof::Protected("been held back by the pool")),

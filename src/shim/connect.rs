@@ -5,7 +5,7 @@ use std::path::Path;
 
 use super::client::Client;
 use super::exit::{BUSY, become_or_fail, no_real_git};
-use super::{callback, gc, identity, step};
+use super::{callback, gc, identity, rehearsal, step};
 use crate::config::Places;
 use crate::git::executable::{EXEC_PATH, RealGit, is_shim_folder};
 use crate::git::invocation::{Invocation, Service, speaks_protocol_2};
@@ -40,6 +40,7 @@ pub fn serve(call: &Invocation, places: Places, forced: Option<Forced>) -> u8 {
             .fault(Topic::Config, &format!("git = {} is no real git; using the one on PATH", path.display()));
     }
 
+    rehearsal::try_the_cache(setup);
     let way = if forced.is_some() { Way::ForceCommand } else { identity::way(call.stateless) };
     let repo =
         call.repository.map(|spelling| repository::find(&call.directory, spelling)).unwrap_or_default();

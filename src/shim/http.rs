@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use super::cgi::{self, parameter, variable};
 use super::exit::become_or_fail;
-use super::identity;
+use super::{identity, rehearsal};
 use crate::config::Places;
 use crate::git::invocation::Service;
 use crate::git::repository;
@@ -48,6 +48,7 @@ pub fn serve(mut launch: Launch, bare: &Launch, places: Places) -> u8 {
         Some(_) => return become_or_fail(&launch),
     };
     let Some(setup) = Setup::for_shim(places) else { return become_or_fail(bare) };
+    rehearsal::try_the_cache(&setup);
     let way = if service == "dumb-http" { Way::Http } else { identity::way(true) };
     let repo = repo.unwrap_or_default();
     // A dumb client that wants the largest pack has next to nothing yet.

@@ -21,5 +21,6 @@ pub mod net;
 mod pack_stage;
 mod page;
 mod pass_through;
+mod rehearsal;
 mod spool;
 mod step;

@@ -1,4 +1,4 @@
-//! Small hosts, and the defaults of git 3.0.
+//! Small hosts, hardened hosts, and the defaults of git 3.0.
 
 use crate::by_use::{CACHE, Server};
 use crate::support::*;
@@ -26,11 +26,24 @@ fn a_pack_is_fitted_to_a_small_host_unless_the_operator_has_chosen() {
     }
 }
 
+#[test]
+fn a_probe_finds_a_host_that_forbids_fifos() {
+    needs!("strace");
+    let sandbox = Sandbox::new(CACHE).with_repo();
+    let probe = |strace: &str| {
+        let script = format!("GIT_THROTTLE_PROBE=1 {strace} shims/git-upload-pack --advertise-refs repo.git");
+        sandbox.sh(&script).finish().err
+    };
+    let forbidden = probe("strace -o trace -e inject=mknodat:error=EACCES");
+    has(&forbidden, "probe: the pool is unusable: no request can queue");
+    has(&forbidden, "probe of the cache: cannot make a FIFO in");
+    assert_eq!(probe(""), "git-throttle: probe: enforced\n");
+    assert_eq!(sandbox.sh("find state cache -type p -o -name '*.part'").ok(), "");
+}
+
 /// The newest git, with what are to be the defaults of git 3.0.
 fn next_git(config: &str) -> Sandbox {
-    let sandbox = Sandbox::with_git(config, NEWEST_GIT.into());
-    sandbox.sh("git config --global init.defaultRefFormat reftable; git config --global init.defaultObjectFormat sha256").ok();
-    let sandbox = sandbox.with_repo();
+    let sandbox = Sandbox::with_next_git(config).with_repo();
     let more = "[ -d repo.git/reftable ]; git config --global safe.bareRepository explicit; git config --global uploadpack.allowFilter true";
     sandbox.sh(more).ok();
     sandbox

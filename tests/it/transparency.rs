@@ -31,7 +31,8 @@ const SCENARIOS: [&str; 17] = [
     "git upload-pack || echo $?; git-receive-pack --nonsense",
 ];
 
-const STATE: &str = "for repo in x y to.git; do [ ! -d $repo ] || { cd $repo; git for-each-ref; git cat-file --batch-all-objects --batch-check; git fsck 2>&1; cd ..; }; done";
+const STATE: &str = "git() { command git -c safe.bareRepository=all \"$@\"; }
+    for repo in x y to.git; do [ ! -d $repo ] || { cd $repo; git for-each-ref; git cat-file --batch-all-objects --batch-check; git fsck 2>&1; cd ..; }; done";
 
 fn play(sandbox: &Sandbox, scenario: &str, shimmed: bool) -> (Finished, String) {
     sandbox.sh("rm -rf here; mkdir here; cp -a repo.git here/to.git").ok();
@@ -51,21 +52,36 @@ fn compare_beside(
     check: impl Fn(&Sandbox),
 ) {
     for git in gits() {
-        let sandbox = Sandbox::with_git(config, git.clone()).with_repo();
+        let sandbox = Sandbox::with_git(config, git).with_repo();
         sandbox.sh(PREPARE).ok();
         let _holder = holder(&sandbox);
-        let mut failing = Vec::new();
-        for (number, scenario) in SCENARIOS.into_iter().enumerate() {
-            let expected = play(&sandbox, scenario, false);
-            failing.extend((expected.0.code != 0).then_some(number));
-            for _ in 0..passes {
-                assert_eq!(play(&sandbox, scenario, true), expected, "{}: {scenario}", git.display());
-            }
-        }
-        assert_eq!(failing, [9, 10, 11, 12, 15, 16], "{}", git.display());
-        assert_eq!(sandbox.json("status")["unthrottled"], 0);
+        play_all(&sandbox, passes);
         check(&sandbox);
     }
+}
+
+fn play_all(sandbox: &Sandbox, passes: usize) {
+    let git = sandbox.real_git.display();
+    let mut failing = Vec::new();
+    for (number, scenario) in SCENARIOS.into_iter().enumerate() {
+        let expected = play(sandbox, scenario, false);
+        failing.extend((expected.0.code != 0).then_some(number));
+        for _ in 0..passes {
+            assert_eq!(play(sandbox, scenario, true), expected, "{git}: {scenario}");
+        }
+    }
+    assert_eq!(failing, [9, 10, 11, 12, 15, 16], "{git}");
+    assert_eq!(sandbox.json("status")["unthrottled"], 0);
+}
+
+#[test]
+fn with_the_cache_and_the_defaults_of_git_3() {
+    needs!(NEWEST_GIT);
+    let sandbox = Sandbox::with_next_git(&format!("log = '$HOME/log'\n{}", crate::by_use::CACHE)).with_repo();
+    sandbox.sh(&format!("{PREPARE}; git config --global safe.bareRepository explicit")).ok();
+    play_all(&sandbox, 2);
+    assert_eq!(sandbox.logged("fault").len(), 0);
+    assert!(sandbox.json("cache")["hits"].as_u64() > Some(0));
 }
 
 #[test]

@@ -327,11 +327,12 @@ impl<'a> Admission<'a> {
         let outcome = waiter.run(connection, peer)?;
         *pool = waiter.pool;
         let is_by_use = connection.view().0.policy.rules(*pool).is_some_and(|rules| rules.by_use.is_some());
-        if let Outcome::Admitted(ticket) = &outcome
-            && waiter.is_metered
-            && !probe::is_one()
-        {
-            meter::start(connection, ticket.id);
+        match &outcome {
+            Outcome::Admitted(ticket) if probe::is_one() => {
+                probe::try_queueing(connection.folder(), ticket.id)?
+            }
+            Outcome::Admitted(ticket) if waiter.is_metered => meter::start(connection, ticket.id),
+            _ => {}
         }
         if self.tickets.is_empty() {
             self.is_outermost = waiter.held.highest.is_none();

@@ -68,6 +68,13 @@ impl Waker {
     }
 }
 
+/// Makes, wakes and removes a FIFO for the holder `id`, as would be done for a waiter.
+pub fn rehearse(folder: &Folder, id: u64) -> io::Result<()> {
+    let woken = WakeFifo::create(folder, id).and_then(|_fifo| Ok(Waker::open(folder, id)?.map(Waker::wake)));
+    remove(folder, id);
+    woken.map(drop)
+}
+
 pub fn remove(folder: &Folder, id: u64) {
     folder.remove(&name(id));
 }

@@ -47,6 +47,17 @@ fn a_key_whose_command_is_gits_own_shell_is_throttled() {
 }
 
 #[test]
+fn a_server_that_cannot_use_the_cache_is_protected_only_in_part() {
+    needs!("root", "sshd", "ip");
+    let guest = Guest::new("");
+    let _sshd = with_key_command(&guest, r#"/usr/bin/git-shell -c "$SSH_ORIGINAL_COMMAND""#);
+    guest.sh("git-throttle enable ssh --yes; chmod 500 /var/cache/git-throttle/$(id -u git)").ok();
+    let doctor = guest.sh("git-throttle doctor --json").finish();
+    has(&doctor.out, "cannot use the cache: cannot write to /var/cache/git-throttle/");
+    assert_eq!(doctor.code, 1);
+}
+
+#[test]
 fn a_key_that_names_gits_own_service_is_said_to_go_round_and_its_packs_are_held() {
     needs!("root", "sshd", "ip");
     let guest = Guest::new("");

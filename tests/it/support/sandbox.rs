@@ -49,6 +49,13 @@ impl Sandbox {
         sandbox
     }
 
+    /// The newest git, which makes repositories as git 3.0 is to.
+    pub fn with_next_git(config: &str) -> Self {
+        let sandbox = Self::with_git(config, super::NEWEST_GIT.into());
+        sandbox.sh("git config --global init.defaultRefFormat reftable; git config --global init.defaultObjectFormat sha256").ok();
+        sandbox
+    }
+
     pub fn path(&self, name: &str) -> PathBuf {
         self.root.path().join(name)
     }
