@@ -192,7 +192,8 @@ fn a_report_shows_how_long_each_kind_took_in_quiet_minutes_and_in_busy_ones() {
 #[test]
 fn the_cpu_time_of_polls_is_counted_on_an_idle_server() {
     let sandbox = Sandbox::new("").with_repo();
-    sandbox.sh("cd repo.git; seq -f \"$(git rev-parse main) refs/tags/t%06g\" 100000 >> packed-refs; sed -i 1d packed-refs").ok();
+    // Beside other tests a meter may wait for a CPU, so each poll must outlast that.
+    sandbox.sh("cd repo.git; seq -f \"$(git rev-parse main) refs/tags/t%06g\" 500000 >> packed-refs; sed -i 1d packed-refs").ok();
     // The shell's own count for its children, of which git is nearly all.
     let polls =
         "for n in $(seq 30); do shims/git-upload-pack --advertise-refs repo.git > /dev/null; done; times";
