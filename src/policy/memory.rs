@@ -40,7 +40,7 @@ pub struct Memory {
     tiny_bytes: u64,
     /// The forms of request that have outgrown their memory, and are held for it.
     hungry_forms: BTreeSet<u64>,
-    /// The part of that which has been left unused by work that has run for a while.
+    /// The part of `tiny_bytes` that has been left unused by work that has run for a while.
     unused_by_the_steady: u64,
     /// How many other requests of each form have a share of `tiny_bytes`.
     tiny_forms: BTreeMap<u64, u32>,

@@ -24,6 +24,17 @@ boot() {
     grep -aq 'ok: all' console
 }
 
+# versions SIZE REPO: twelve loose versions of a large file. The search for deltas holds ten of them at once.
+versions() {
+    git init -q -b main work
+    for n in $(seq 12); do
+        yes "version $n" | head -c "$1" >work/large
+        git -C work add large
+        git -C work -c user.name=A -c user.email=a@example.com commit -q -m "$n"
+    done
+    mv work/.git "$2"
+}
+
 boot qemu-cgroups.sh 1536
 
 # shellcheck disable=SC2046 # one word for each library
@@ -33,23 +44,10 @@ ln -s git root/usr/bin/git-receive-pack
 ln -s git root/usr/bin/git-upload-archive
 mkdir -p root/usr/lib/git-core
 ln -s ../../bin/git root/usr/lib/git-core/git
-# Twelve loose versions of a large file: the search for deltas holds ten of them at once.
-git init -q -b main work
-for n in $(seq 12); do
-    yes "version $n" | head -c 10M >work/large
-    git -C work add large
-    git -C work -c user.name=A -c user.email=a@example.com commit -q -m "$n"
-done
-mv work/.git root/heavy.git
+versions 10M root/heavy.git
 git clone -q --bare --no-local root/heavy.git root/packed.git
-# The same with a file so large that one clone is too much.
-git init -q -b main huge
-for n in $(seq 12); do
-    yes "version $n" | head -c 24M >huge/large
-    git -C huge add large
-    git -C huge -c user.name=A -c user.email=a@example.com commit -q -m "$n"
-done
-mv huge/.git root/huge.git
+# With a file this large, one clone is too much.
+versions 24M root/huge.git
 git init -q -b main file
 yes | head -c 100M >file/large
 git -C file add large
