@@ -13,7 +13,6 @@ use super::connection::Connection;
 use super::store::header::{Header, POLL_COUNTERS};
 use crate::host::process::{cpu_time, is_zombie};
 use crate::policy::entry::Entry;
-use crate::policy::level::Level;
 use crate::setup::Setup;
 use crate::sys::clock::Moment;
 use crate::sys::fd;
@@ -23,10 +22,10 @@ use crate::sys::scheduling::set_time_slice;
 /// Meters are earned at this rate, and this many can be saved up.
 const ONE_EVERY: Duration = Duration::from_secs(1);
 const MOST_SAVED: u32 = 128;
-/// Of 256 polls of one kind, these get a meter. The first is often a client's cheapest, or finds nothing in memory.
-const METERED: [u8; 6] = [0, 2, 5, 15, 46, 121];
-/// Polls that are dear vary more, and a meter adds little to them. So one in this many gets one too.
-const ONE_OF_THE_DEAR: u8 = 16;
+/// Of the polls of one kind, one in this many gets a meter, and so do these early ones. The first is often a client's
+/// cheapest, or finds nothing in memory.
+const ONE_IN: u8 = 16;
+const EARLY: [u8; 2] = [2, 5];
 /// With so short a slice, the meter gets a CPU as soon as it wakes.
 const SLICE: Duration = Duration::from_micros(100);
 /// Each look slows the poll down.
@@ -39,9 +38,7 @@ pub fn take_turn(header: &mut Header, entry: &Entry, now: Moment) -> bool {
     let count = &mut header.polls[entry.cost_key as usize % POLL_COUNTERS];
     let number = std::mem::replace(count, count.wrapping_add(1));
     let owed = header.meters_earned.left(now);
-    let cost = header.shared.costs.get(entry.cost_key, now);
-    let is_dear = cost.is_some_and(|cost| Level::of(cost.cpu_ms) > Level::LOWEST);
-    let is_chosen = METERED.contains(&number) || is_dear && number.is_multiple_of(ONE_OF_THE_DEAR);
+    let is_chosen = number.is_multiple_of(ONE_IN) || EARLY.contains(&number);
     if !is_chosen || owed > ONE_EVERY * MOST_SAVED {
         return false;
     }
@@ -58,9 +55,8 @@ pub fn start(connection: &mut Connection, id: u64) {
     let (setup, pid) = (&connection.setup, std::process::id());
     let _ = detach(|| _ = measure(setup, id, pid));
     // The polls that have no meter are taken to cost what this one does, and so must not pay for its fork.
-    let _ = connection.transact(|transaction| {
-        Ok(transaction.note(id, |notes| notes.overhead_micros = own_cpu().as_micros() as u32))
-    });
+    let own_micros = own_cpu().as_micros() as u32;
+    let _ = connection.transact(|transaction| Ok(transaction.note(id, |notes| notes.overhead_micros = own_micros)));
 }
 
 fn measure(setup: &Setup, id: u64, pid: u32) -> Result<()> {
@@ -75,12 +71,15 @@ fn measure(setup: &Setup, id: u64, pid: u32) -> Result<()> {
     }
     let (ran, was_seen_to_end) = (started.elapsed(), has_ended && read_at.elapsed() <= cpu / 4);
     let Some(mut connection) = Connection::open_if_there(setup)? else { return Ok(()) };
-    connection.administer(|transaction| {
+    // A short slice would run out under the table's lock.
+    set_time_slice(std::process::id(), Duration::ZERO);
+    let own_micros = own_cpu().as_micros() as u32;
+    connection.transact(|transaction| {
         transaction.header.last_meter = std::process::id().into();
         transaction.note(id, |notes| {
             let cpu_micros = (cpu.as_micros() as u64).saturating_sub(notes.overhead_micros.into());
             notes.cpu_micros = notes.cpu_micros.max(cpu_micros);
-            notes.overhead_micros = notes.overhead_micros.saturating_add(own_cpu().as_micros() as u32);
+            notes.overhead_micros = notes.overhead_micros.saturating_add(own_micros);
             if was_seen_to_end && cpu_micros > 0 {
                 notes.metered_micros = ran.as_micros() as u32;
             }

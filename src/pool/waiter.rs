@@ -127,6 +127,8 @@ pub struct Waiter<'a> {
     is_lowered: bool,
     /// What the other processes that are measured with it had used when it arrived.
     cpu_before: Duration,
+    /// What this process had used just before its present visit.
+    own_cpu: Duration,
     fifo: Option<WakeFifo>,
     /// Present while this process is the watcher.
     watcher: Option<Watcher>,
@@ -157,6 +159,7 @@ impl<'a> Waiter<'a> {
             id: 0,
             is_lowered: false,
             cpu_before: children_cpu() + relay_cpu(request.stage),
+            own_cpu: Duration::ZERO,
             fifo: None,
             watcher: None,
             notices: Notices::since(request.arrived),
@@ -186,6 +189,7 @@ impl<'a> Waiter<'a> {
                 self.standing = connection.identify(self.request.operation);
                 self.notes.has_budget = self.standing.allowance.is_some().into();
             }
+            self.own_cpu = own_cpu();
             let (entry, timeout) = match connection.transact(|transaction| self.visit(transaction))? {
                 Visit::Done(outcome) => return Ok(outcome),
                 Visit::Wait { entry, timeout } => (entry, timeout),
@@ -457,16 +461,16 @@ impl<'a> Waiter<'a> {
             && !matches!(entry.kind, Kind::Push | Kind::Gc | Kind::Command | Kind::Archive);
         self.is_metered =
             ends_unseen && self.request.is_recorded && meter::take_turn(header, &entry, Moment::now());
-        let own = own_cpu();
         if !self.request.is_under_way {
-            self.notes.overhead_micros = own.as_micros().try_into().unwrap_or(u32::MAX);
+            self.notes.overhead_micros = self.own_cpu.as_micros().try_into().unwrap_or(u32::MAX);
         }
         // Held work has its label, in which others may have made notes.
         if entry.cpu_ms == 0 {
             self.write_label(folder, seat, &entry);
         }
         self.remove_fifo(folder);
-        transaction.step(Event::TookUp { seat, overhead_ms: (own + self.cpu_before).as_millis() as u32 })?;
+        let overhead_ms = (self.own_cpu + self.cpu_before).as_millis() as u32;
+        transaction.step(Event::TookUp { seat, overhead_ms })?;
         Ok(transaction.seats[seat])
     }
 

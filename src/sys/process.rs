@@ -221,6 +221,7 @@ pub fn children_cpu() -> Duration {
     cpu_of(UsageWho::RUSAGE_CHILDREN)
 }
 
+/// The kernel takes this call as its chance to preempt a process whose time slice has run out. So never make it under a lock.
 pub fn own_cpu() -> Duration {
     cpu_of(UsageWho::RUSAGE_SELF)
 }

@@ -19,7 +19,7 @@ pub fn lower_niceness_to(thread: u32, wanted: i32) -> bool {
     setpriority_process(Pid::from_raw(thread as i32), wanted) != Err(rustix::io::Errno::ACCESS)
 }
 
-/// Asks the scheduler for time slices of `length`. Linux before 6.12 ignores the request.
+/// Asks the scheduler for time slices of `length`, or for the usual ones if that is zero. Linux before 6.12 ignores the request.
 pub fn set_time_slice(thread: u32, length: Duration) {
     let attributes = libc::sched_attr {
         size: size_of::<libc::sched_attr>() as u32,

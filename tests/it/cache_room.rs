@@ -9,7 +9,7 @@ use std::path::PathBuf;
 use git_throttle::host::process::family;
 use nix::sys::signal::Signal;
 
-use crate::cache::{cached, config, files};
+use crate::cache::{cached, config, files, settle};
 use crate::support::*;
 
 /// A clone of `repo` whose client stops reading in mid-pack.
@@ -63,8 +63,8 @@ fn a_seed_that_expires_while_it_is_sent_is_counted_until_its_reader_has_finished
         .sh("cd work; seq 1500000 > text; git add .; git commit -qm text; git push -q ../repo.git main")
         .ok();
     let clone = stuck_clone(&sandbox, "repo.git");
-    sandbox.await_count("hosting", "running", 0);
-    assert_eq!(files(&sandbox, "seed").len(), 1);
+    until("a seed is made", || files(&sandbox, "seed").len() == 1);
+    settle(&sandbox);
     sandbox.configure(&config("max_age = '1ms'\nseed_max_age = '1ms'"));
     let report = sandbox.json("cache");
     assert_eq!((&report["entries"], &report["seeds"]), (&0.into(), &0.into()));

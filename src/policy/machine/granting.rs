@@ -9,7 +9,7 @@ use crate::policy::buckets::{Buckets, WaitReason};
 use crate::policy::class::Priority;
 use crate::policy::entry::{Entry, Flags, State};
 use crate::policy::level::{Level, SMALL_MEMORY};
-use crate::policy::operation::Kind;
+use crate::policy::operation::{Kind, Stage};
 use crate::policy::order::{LEAST_CHARGE_MS, MOST_PASSES, Turn};
 use crate::policy::pool::Pool;
 use crate::policy::table::RefuseReason;
@@ -191,6 +191,19 @@ impl Stepper<'_> {
         }
     }
 
+    /// The room that a connection has just given up is for its step, or each small push and archive would queue twice.
+    fn take_over_the_room(&mut self, seat: usize) {
+        let entry = self.table.seats[seat];
+        if entry.stage == Stage::Step
+            && entry.state == State::Waiting
+            && let Some(mut buckets) = self.buckets(entry.pool)
+            && buckets.level(self.table.shared, &entry) == Level::LOWEST
+            && buckets.obstacle(self.table.shared, &entry).is_none()
+        {
+            self.grant(&mut buckets, seat);
+        }
+    }
+
     pub(super) fn answer(&mut self, seat: usize, waited: Duration, is_new: bool, may_wait: bool) {
         let pool = self.table.seats[seat].pool;
         if self.table.seats[seat].state == State::Unresponsive {
@@ -198,6 +211,7 @@ impl Stepper<'_> {
         }
         if is_new {
             self.set_the_pace(seat);
+            self.take_over_the_room(seat);
         }
         self.schedule(pool);
         let mut reason = WaitReason::Turn;

@@ -88,8 +88,9 @@ impl Admission<'_> {
     pub fn step_out(&mut self, service: [Duration; 2]) {
         let (Some(first), own, memory) = (self.first_entry, self.notes, self.most_memory) else { return };
         let ticket = self.tickets.pop();
+        let cpu = family_cpu();
+        let cpu_ms = cpu.as_millis() as u32;
         self.update(|transaction| {
-            let cpu_ms = family_cpu().as_millis() as u32;
             if let Some(ticket) = ticket {
                 transaction.step_on(ticket.id, |seat| Event::Finished { seat, cpu_ms, memory })?;
                 transaction.step_on(ticket.id, Event::Left)?;
@@ -97,7 +98,6 @@ impl Admission<'_> {
             }
             transaction.step_on(first, |seat| Event::Resumed { seat, cpu_ms })?;
             transaction.schedule()?;
-            let cpu = family_cpu();
             transaction.note(first, |notes| {
                 notes.note_cpu(service[1] + cpu);
                 notes.steps_millis += cpu.as_micros().div_ceil(1000) as u32;
