@@ -67,7 +67,6 @@ enum Bucket {
     Level(Level),
     Ahead(Level, u8),
     ClientInLevel(u32, Level),
-    KindInLevel(u32, Level),
     // In each of these, a holder counts as one, and so does held work.
     Client(Lane, u32),
     Repo(Lane, u32),
@@ -209,7 +208,6 @@ impl<'a> Buckets<'a> {
             (Bucket::Level(level), demand, !is_ahead),
             (Bucket::Ahead(level, holder.class.priority as u8), demand, is_ahead),
             (Bucket::ClientInLevel(holder.client, level), demand, true),
-            (Bucket::KindInLevel(holder.cost_key, level), demand, holder.cost_key != 0),
             (Bucket::IdleOfClient(holder.client), u32::from(WHOLE), holder.is_idle()),
         ];
         for (bucket, share, applies) in shares {
@@ -261,21 +259,16 @@ impl<'a> Buckets<'a> {
             && self.count(Bucket::ClientInLevel(entry.client, self.level(shared, entry))) == 0
     }
 
-    /// How long plain git would have needed for what is known of a waiter's work; `None` if it is owed no such pace.
-    fn plain_ms(&self, shared: &Shared, entry: &Entry) -> Option<u32> {
-        let is_owed = entry.slowdown > 0 && entry.is_queued();
-        is_owed.then(|| self.size_ms(shared, entry).max(LEAST_MS).saturating_mul(entry.slowdown.into()))
-    }
-
+    /// Whether it has waited for as long as plain git would have needed for what is known of its work.
     fn is_due(&self, shared: &Shared, entry: &Entry) -> bool {
-        self.plain_ms(shared, entry).is_some_and(|plain_ms| entry.age_ms(self.now) >= plain_ms)
+        let plain_ms = || self.size_ms(shared, entry).saturating_mul(entry.slowdown.into());
+        entry.slowdown > 0 && entry.is_queued() && entry.age_ms(self.now) >= plain_ms()
     }
 
     /// Whether it is due, and can still be served about as soon as by plain git.
     pub fn is_urgent(&self, shared: &Shared, entry: &Entry) -> bool {
-        let window = |plain_ms: u32| plain_ms..plain_ms.saturating_mul(2).saturating_add(UNNOTICED_MS);
-        self.plain_ms(shared, entry)
-            .is_some_and(|plain_ms| window(plain_ms).contains(&entry.age_ms(self.now)))
+        let plain_ms = || self.size_ms(shared, entry).max(LEAST_MS).saturating_mul(entry.slowdown.into());
+        self.is_due(shared, entry) && entry.age_ms(self.now).saturating_sub(UNNOTICED_MS) / 2 < plain_ms()
     }
 
     /// `None` if `entry` can be granted a ticket now.
@@ -383,12 +376,8 @@ impl<'a> Buckets<'a> {
         if level > Level::LOWEST {
             return self.count(Bucket::Level(level)) < room;
         }
-        // Work of unknown size starts at once, unless it is of a crowd. Of many that are alike, the first few can tell the size
-        // of the rest.
+        // Of many that are alike, the first few can tell the size of the rest.
         let few = terms.level_room.saturating_mul(2).max(4);
-        self.count(Bucket::ClientInLevel(entry.client, level)) < few
-            && self.count(Bucket::KindInLevel(entry.cost_key, level)) < few
-            && (entry.slowdown > 0 || self.count(Bucket::Level(level)) < few)
-            && (self.pool == Pool::Hosting || self.count(Bucket::Level(level)) < room)
+        self.count(Bucket::Level(level)) < if self.pool == Pool::Hosting { few } else { few.min(room) }
     }
 }

@@ -14,7 +14,7 @@ use super::pool::Pool;
 use super::seats::Seats;
 
 const FOR_A_CONNECTION: u64 = 4 << 20;
-const LEAST_ALLOWANCE: u64 = 8 << 20;
+const LEAST_ALLOWANCE: u64 = 4 << 20;
 /// Work up to this size has a share of its own.
 const TINY: u64 = 16 << 20;
 /// Of many requests of one form, this many can tell what the rest need.
@@ -83,7 +83,7 @@ impl Memory {
 
     fn add_tiny(&mut self, entry: &Entry, bytes: u64) {
         self.tiny_bytes += bytes;
-        if u128::from(entry.cpu_ms) >= FIRST_ASK.as_millis() && entry.memory() <= LEAST_ALLOWANCE / 2 {
+        if u128::from(entry.cpu_ms) >= FIRST_ASK.as_millis() && entry.memory() <= LEAST_ALLOWANCE {
             self.unused_by_the_steady += bytes - entry.memory();
         } else {
             *self.tiny_forms.entry(entry.form).or_default() += 1;

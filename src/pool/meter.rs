@@ -56,7 +56,8 @@ pub fn start(connection: &mut Connection, id: u64) {
     let _ = detach(|| _ = measure(setup, id, pid));
     // The polls that have no meter are taken to cost what this one does, and so must not pay for its fork.
     let own_micros = own_cpu().as_micros() as u32;
-    let _ = connection.transact(|transaction| Ok(transaction.note(id, |notes| notes.overhead_micros = own_micros)));
+    let _ = connection
+        .transact(|transaction| Ok(transaction.note(id, |notes| notes.overhead_micros = own_micros)));
 }
 
 fn measure(setup: &Setup, id: u64, pid: u32) -> Result<()> {

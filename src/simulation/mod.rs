@@ -14,7 +14,7 @@ use traffic::Traffic;
 
 /// What a job may take beyond twice its time with plain git: a few looks at the holders.
 const ALLOWANCE_MS: u32 = 250;
-const SEEDS: Range<u64> = 0..30;
+const SEEDS: Range<u64> = 0..36;
 
 /// The first way in which the throttle fails the traffic of `seed`.
 fn judge(seed: u64, generate: fn(u64) -> Traffic, blindfold: Option<Blindfold>) -> Result<(), String> {

@@ -472,3 +472,20 @@ fn with_little_memory_small_work_does_not_wait_for_what_long_work_has_left_unuse
     world.arrive(50, |entry| *entry = archive(50));
     assert!(waiting_after(&mut world, 100).is_empty());
 }
+
+#[test]
+fn the_step_of_a_small_archive_does_not_queue_again_behind_other_connections() {
+    let mut world = World::new(0, "");
+    world.shared.load.update(world.now, 2.0, Some(1.0), None, &world.seats);
+    let archive = |world: &mut World, client: u32, stage: Stage| {
+        world.arrive(client, |entry| {
+            (entry.kind, entry.stage, entry.repo) = (Kind::Archive, stage, 7.try_into().ok())
+        })
+    };
+    assert_eq!(archive(&mut world, 1, Stage::Connect), Decision::Admit);
+    (2..=20).for_each(|client| _ = archive(&mut world, client, Stage::Connect));
+    let waiting = waiting_after(&mut world, 0);
+    world.step(Event::Yielded(0));
+    assert_eq!(archive(&mut world, 1, Stage::Step), Decision::Admit);
+    assert_eq!(waiting_after(&mut world, 0), waiting);
+}

@@ -162,8 +162,8 @@ pub fn fork_session<T>(ours: T, work: impl FnOnce()) -> io::Result<(T, u32)> {
 }
 
 /// Runs `work` in a copy of this process that is not its child, and has none of its descriptors. So `work` must open
-/// whatever it uses.
-pub fn detach(work: impl FnOnce()) -> io::Result<()> {
+/// whatever it uses. Returns a child that ends at once, for which a caller that is soon gone need not wait.
+pub fn detach(work: impl FnOnce()) -> io::Result<Pid> {
     let ((), child) = fork_session((), || {
         fd::let_go(&[fd::STDIN, fd::STDOUT, fd::STDERR]);
         let open = std::fs::read_dir("/proc/self/fd").into_iter().flatten().flatten();
@@ -174,8 +174,7 @@ pub fn detach(work: impl FnOnce()) -> io::Result<()> {
         }
         let _ = fork_session((), work);
     })?;
-    let _ = nix::sys::wait::waitpid(Pid::from_raw(child as i32), None);
-    Ok(())
+    Ok(Pid::from_raw(child as i32))
 }
 
 /// Replaces standard input with a pipe, which a forked process fills from `source`.

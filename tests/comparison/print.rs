@@ -13,6 +13,12 @@ pub fn report(draw: &Draw, comparison: &Comparison, verdicts: &[&Verdict], optio
     let mut lines = workload(draw);
     lines.push(format!("Plain git:    {}", figures(draw, &comparison.plain)));
     lines.push(format!("git-throttle: {}", figures(draw, &comparison.ours)));
+    let bystanders = (0..draw.requests.len()).filter(|&number| draw.requests[number].role == Role::Bystander);
+    let times = |number: usize| {
+        let [plain, ours] = [&comparison.plain, &comparison.ours].map(|run| run.replies[number].seconds());
+        format!("{} {ours:.2} to {plain:.2}", draw.requests[number].job)
+    };
+    lines.push(format!("Bystander, s: {}.", bystanders.map(times).collect::<Vec<_>>().join(", ")));
     for verdict in verdicts {
         let word = if verdict.is_kept() { "Kept" } else { "BROKEN" };
         lines.push(format!("{word} {}: {}.", verdict.promise, verdict.evidence));

@@ -65,6 +65,17 @@ fn an_arrival_that_lets_the_watcher_in_takes_over_the_watch_at_once() {
     has(read(sandbox.path("trace")).lines().next().unwrap(), "pidfd");
 }
 
+/// The kernel may take the CPU from a process that asks for its CPU time.
+#[test]
+fn nobody_asks_for_a_cpu_time_under_the_lock_of_the_table() {
+    needs!("strace");
+    let sandbox = Sandbox::new("").with_repo();
+    sandbox.shimmed("strace -ffyo trace -e trace=flock,getrusage git clone -q file://$HOME/repo.git x").ok();
+    let under_the_lock = sandbox.sh("sed -n '/table.*LOCK_EX/,/table.*LOCK_UN/p' trace.*").ok();
+    has(&under_the_lock, "flock");
+    lacks(&under_the_lock, "getrusage");
+}
+
 #[test]
 fn a_script_that_reuses_low_descriptors_keeps_its_ticket() {
     let sandbox = Sandbox::new(&fixed(1));

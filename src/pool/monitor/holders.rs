@@ -167,5 +167,5 @@ fn end(connection: &Connection, overdue: &[Entry]) {
         }
         anyhow::Ok(())
     };
-    let _ = detach(|| _ = work());
+    let _ = detach(|| _ = work()).map(|child| nix::sys::wait::waitpid(child, None));
 }
