@@ -133,7 +133,9 @@ pub fn fetches_that_need(executable: &Path) -> Vec<u32> {
         let has_our_hook = process::variable(pid, "GIT_CONFIG_PARAMETERS")
             .is_some_and(|settings| settings.contains(&*executable.to_string_lossy()));
         let is_a_waiter = std::fs::read_link(format!("/proc/{pid}/exe")).is_ok_and(|file| file == executable);
-        is_a_waiter || has_our_hook && process::family(pid).is_some_and(|family| family.len() == 1)
+        // A meter leaves a child that has ended.
+        let is_alone = |family: Vec<u32>| family.into_iter().skip(1).all(process::is_zombie);
+        is_a_waiter || has_our_hook && process::family(pid).is_some_and(is_alone)
     };
     process::of_this_host().filter(|&pid| process::is_upload_pack(pid)).filter(needs_it).collect()
 }

@@ -5,6 +5,7 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::Path;
 use std::process::{Command, Stdio};
 
+use super::git::ALLOW_BARE;
 use super::rig::Rig;
 use crate::sys::process::in_own_session;
 use crate::text::quote;
@@ -66,7 +67,10 @@ impl<'a> Access<'a> {
         let mut git = self.command(&self.rig.git, client);
         git.arg("-c").arg(self.service("remote.origin.uploadpack=", "upload-pack"));
         git.arg("-c").arg(self.service("remote.origin.receivepack=", "receive-pack"));
-        git.args(["-c", "maintenance.auto=false"]).stdin(Stdio::null()).stdout(Stdio::null());
+        git.args(ALLOW_BARE)
+            .args(["-c", "maintenance.auto=false"])
+            .stdin(Stdio::null())
+            .stdout(Stdio::null());
         git
     }
 }

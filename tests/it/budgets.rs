@@ -280,7 +280,7 @@ fn pages_archives_and_bundles_are_charged_what_they_use() {
     let jobs = [
         ("$THROTTLE cgi -- $HOME/page", "server time"),
         ("git archive --remote=file://$HOME/repo.git main > tar", "downloads"),
-        ("git -C repo.git bundle create -q - main > bundle", "downloads"),
+        ("git --git-dir repo.git bundle create -q - main > bundle", "downloads"),
     ];
     for (number, (job, what)) in jobs.into_iter().enumerate() {
         let run = || sandbox.shimmed(job).env("REMOTE_USER", format!("crawler{number}")).finish();

@@ -163,8 +163,8 @@ fn a_fetch_sees_a_push_and_tags_that_the_request_does_not_name() {
         sandbox.shimmed(&format!("{change}\n{fetch}")).ok()
     };
     assert_eq!(tags(""), "0\n");
-    assert_eq!(tags("git -C repo.git tag -am secret v1 main~1"), "1\n");
-    assert_eq!(tags("git -C repo.git tag -d v1 >/dev/null"), "0\n");
+    assert_eq!(tags("git --git-dir repo.git tag -am secret v1 main~1"), "1\n");
+    assert_eq!(tags("git --git-dir repo.git tag -d v1 >/dev/null"), "0\n");
     tags("git -C work commit -q --allow-empty -m pushed; git -C work push -q file://$HOME/repo.git main");
     assert_eq!(sandbox.sh("git -C x log -1 --format=%s o/main").ok(), "pushed\n");
 }
@@ -294,7 +294,7 @@ fn a_client_keeps_its_own_place_though_another_has_asked_for_the_same_pack() {
 }
 
 #[test]
-fn the_tags_are_never_listed_for_a_key() {
+fn the_tags_are_listed_for_a_key_only_where_they_are_no_plain_files() {
     let sandbox = cached("");
     let fetch = |change: &str| {
         let script = format!(
@@ -303,11 +303,19 @@ fn the_tags_are_never_listed_for_a_key() {
         sandbox.shimmed(&script).ok();
         sandbox.packs_built()
     };
-    let changes =
-        [":", ":", "git -C repo.git tag -am a deep/er/v1", "git -C repo.git tag -fam b deep/er/v1", ":"];
+    let changes = [
+        ":",
+        ":",
+        "git --git-dir repo.git tag -am a deep/er/v1",
+        "git --git-dir repo.git tag -fam b deep/er/v1",
+        ":",
+    ];
     assert_eq!(changes.map(fetch), [1, 1, 2, 3, 3]);
-    assert_eq!(["git -C repo.git pack-refs --all", "git -C repo.git tag -d deep/er/v1"].map(fetch), [4, 5]);
-    lacks(&read(sandbox.path("trace")), "show-ref");
+    let is_reftable = sandbox.path("repo.git/reftable").exists();
+    let changes = ["git --git-dir repo.git pack-refs --all", "git --git-dir repo.git tag -d deep/er/v1"];
+    // A list of the tags shows that they are again as they were for the first pack.
+    assert_eq!(changes.map(fetch), if is_reftable { [3, 3] } else { [4, 5] });
+    assert_eq!(read(sandbox.path("trace")).contains("for-each-ref"), is_reftable);
 }
 
 #[test]

@@ -44,7 +44,7 @@ fn a_probe_finds_a_host_that_forbids_fifos() {
 /// The newest git, with what are to be the defaults of git 3.0.
 fn next_git(config: &str) -> Sandbox {
     let sandbox = Sandbox::with_next_git(config).with_repo();
-    let more = "[ -d repo.git/reftable ]; git config --global safe.bareRepository explicit; git config --global uploadpack.allowFilter true";
+    let more = "[ -d repo.git/reftable ]; git config --global uploadpack.allowFilter true";
     sandbox.sh(more).ok();
     sandbox
 }

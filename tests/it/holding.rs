@@ -182,7 +182,7 @@ fn a_pack_ends_at_once_when_its_client_is_killed() {
 
 #[test]
 fn with_no_memory_to_spare_archives_pushes_and_pages_start_one_at_a_time() {
-    let server = Server::new(15, "");
+    let server = Server::new(7, "");
     server.script("page", &format!("echo in; {SPIN}"));
     let first = server.shimmed(PAGE).start();
     first.await_in();

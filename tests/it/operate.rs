@@ -232,9 +232,13 @@ fn storm_compares_real_clones_and_a_small_fetch_in_a_scratch_pool() {
 #[test]
 fn storm_leaves_the_servers_log_and_cache_alone() {
     let sandbox = Sandbox::new(&crate::cache::config("")).with_repo();
-    sandbox.script("hook", "echo $PWD >> $HOME/built; exec \"$@\"");
+    // Only a pack that costs something is shared.
+    let spend = format!("case $PWD in */repo.git) cost=40; {};; esac", crate::cache::SPEND);
+    sandbox.script("hook", &format!("echo $PWD >> $HOME/built; {spend}; exec \"$@\""));
     sandbox.sh("git config --global uploadpack.packObjectsHook $HOME/hook").ok();
-    sandbox.throttle(&["storm", "repo.git", "--clients", "2"]).ok();
-    assert_eq!(read(sandbox.path("built")).matches("/repo.git\n").count(), 3);
+    sandbox.throttle(&["storm", "repo.git", "--clients", "6"]).ok();
+    // Plain git builds six. The small fetch may have taken an empty cache's one bet, so the first clone need not be shared.
+    let built = read(sandbox.path("built")).matches("/repo.git\n").count();
+    assert!((7..12).contains(&built), "{built} packs were built");
     assert!(!sandbox.path("log").exists() && !sandbox.path("cache").exists());
 }

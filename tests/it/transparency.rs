@@ -78,7 +78,7 @@ fn play_all(sandbox: &Sandbox, passes: usize) {
 fn with_the_cache_and_the_defaults_of_git_3() {
     needs!(NEWEST_GIT);
     let sandbox = Sandbox::with_next_git(&format!("log = '$HOME/log'\n{}", crate::by_use::CACHE)).with_repo();
-    sandbox.sh(&format!("{PREPARE}; git config --global safe.bareRepository explicit")).ok();
+    sandbox.sh(PREPARE).ok();
     play_all(&sandbox, 2);
     assert_eq!(sandbox.logged("fault").len(), 0);
     assert!(sandbox.json("cache")["hits"].as_u64() > Some(0));

@@ -201,8 +201,12 @@ fn uninstalling_stops_for_a_server_that_still_runs_with_our_lines_and_waits_for_
 
     guest.sh("kill -HUP $(cat /run/sshd.pid)").ok();
     until("sshd is back", || sshd.err().matches("Server listening").count() == 2);
+    until("it has written its pid file", || {
+        guest.sh("[ /run/sshd.pid -nt /etc/ssh/sshd_config ]").finish().code == 0
+    });
     let mut uninstall = guest.sh(UNINSTALL).start();
-    until("it waits", || uninstall.out().contains("Waiting for"));
+    until("it waits", || uninstall.out().contains("Waiting for") || !alive(uninstall.pid()));
+    has(&uninstall.out(), "Waiting for");
     let want = format!("want {} side-band-64k\n", guest.sh("git -C work rev-parse main").ok().trim());
     fetch.send(format!("{:04x}{want}00000009done\n", want.len() + 4));
     has(&fetch.wait().ok(), "PACK");

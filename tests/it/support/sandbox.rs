@@ -10,6 +10,9 @@ use tempfile::TempDir;
 
 use super::{BINARY, Process, Run, find_program, read, search_path, until, write};
 
+/// With this variable set, every sandbox is one [`Sandbox::with_next_git`].
+const NEXT_GIT: &str = "TEST_NEXT_GIT";
+
 /// A config with a fixed `hosting` limit. More dotted keys may follow it.
 pub fn fixed(limit: u32) -> String {
     format!("hosting.strategy = 'fixed'\nhosting.fixed.limit = {limit}\n")
@@ -35,6 +38,9 @@ pub struct Sandbox {
 
 impl Sandbox {
     pub fn new(config: &str) -> Self {
+        if std::env::var_os(NEXT_GIT).is_some() {
+            return Self::with_next_git(config);
+        }
         Self::with_git(config, find_program("git").unwrap())
     }
 
@@ -49,10 +55,11 @@ impl Sandbox {
         sandbox
     }
 
-    /// The newest git, which makes repositories as git 3.0 is to.
+    /// The newest git, with what are to be the defaults of git 3.0. Only [`Sandbox::sh`] may use a bare repository unnamed.
     pub fn with_next_git(config: &str) -> Self {
         let sandbox = Self::with_git(config, super::NEWEST_GIT.into());
         sandbox.sh("git config --global init.defaultRefFormat reftable; git config --global init.defaultObjectFormat sha256").ok();
+        write(sandbox.path("system-config"), "[safe]\nbareRepository = explicit\n");
         sandbox
     }
 
@@ -73,7 +80,12 @@ impl Sandbox {
         command
             .env("GIT_THROTTLE_CONFIG", self.path("config.toml"))
             .env("GIT_THROTTLE_STATE_DIR", self.path("state"));
-        command.env("GIT_CONFIG_NOSYSTEM", "1").env("LC_ALL", "C.UTF-8").env("THROTTLE", BINARY);
+        if self.path("system-config").exists() {
+            command.env("GIT_CONFIG_SYSTEM", self.path("system-config"));
+        } else {
+            command.env("GIT_CONFIG_NOSYSTEM", "1");
+        }
+        command.env("LC_ALL", "C.UTF-8").env("THROTTLE", BINARY);
         command.envs(["GIT_AUTHOR_DATE", "GIT_COMMITTER_DATE"].map(|name| (name, "1700000000 +0000")));
         command
     }
@@ -91,13 +103,15 @@ impl Sandbox {
     /// A script in which `git` is the real one.
     pub fn sh(&self, script: &str) -> Command {
         let mut command = self.command("sh");
-        command.args(["-ec", script]);
+        command.args(["-ec", script]).env("GIT_CONFIG_NOSYSTEM", "1");
         command
     }
 
     /// A script with the shim folder first on PATH.
     pub fn shimmed(&self, script: &str) -> Command {
-        self.sh(&format!("PATH=$HOME/shims:$PATH\n{script}"))
+        let mut command = self.command("sh");
+        command.args(["-ec", &format!("PATH=$HOME/shims:$PATH\n{script}")]);
+        command
     }
 
     /// Written by another process: a file that this one had open for writing could not be executed
@@ -170,10 +184,9 @@ impl Sandbox {
 
     /// What a client sends to clone `repo.git` in protocol 0.
     pub fn clone_request(&self) -> String {
-        let want = format!(
-            "want {} side-band-64k ofs-delta\n",
-            self.sh("git -C repo.git rev-parse main").ok().trim()
-        );
+        let tip = self.sh("git -C repo.git rev-parse main").ok();
+        let format = if tip.trim().len() == 64 { " object-format=sha256" } else { "" };
+        let want = format!("want {} side-band-64k ofs-delta{format}\n", tip.trim());
         format!("{:04x}{want}00000009done\n", want.len() + 4)
     }
 
