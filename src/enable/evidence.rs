@@ -1,5 +1,6 @@
 //! What real clients have shown of the servers: the tickets that they took, and the ways round that they found.
 
+use std::path::PathBuf;
 use std::time::SystemTime;
 
 use strum::EnumCount;
@@ -8,6 +9,7 @@ use crate::host::accounts::Accounts;
 use crate::host::keys::Keys;
 use crate::host::servers::{Server, Software};
 use crate::host::sshd::SshdConfig;
+use crate::host::var_tmp;
 use crate::policy::operation::Way;
 use crate::pool::Connection;
 use crate::pool::store::header::WaySeen;
@@ -23,10 +25,12 @@ pub struct Gap {
     pub fix: String,
 }
 
-#[derive(Default)]
 pub struct Evidence {
     tickets: Option<[WaySeen; Way::COUNT]>,
     ways_round: Vec<WayRound>,
+    pub(super) state_dir: PathBuf,
+    /// `None` if the cache is off.
+    pub(super) cache_dir: Option<PathBuf>,
 }
 
 fn uid_of(server: &Server) -> Option<u32> {
@@ -93,10 +97,13 @@ impl Gap {
 
 impl Evidence {
     pub fn gather(setup: &Setup) -> Self {
-        let Ok(Some(connection)) = Connection::open_if_there(setup) else { return Self::default() };
+        let cache = &setup.config.general.cache;
+        let connection = Connection::open_if_there(setup).ok().flatten();
         Self {
-            tickets: Some(connection.files.table.header.ways),
-            ways_round: ways_round::all(connection.folder()),
+            tickets: connection.as_ref().map(|connection| connection.files.table.header.ways),
+            ways_round: connection.map(|connection| ways_round::all(connection.folder())).unwrap_or_default(),
+            state_dir: setup.state_dir.clone(),
+            cache_dir: cache.enabled.then(|| cache.dir.clone().unwrap_or(var_tmp::PATH.into())),
         }
     }
 

@@ -41,11 +41,17 @@ pub fn prepare_sshd(changes: &mut Changes, account: &Account) -> Result<()> {
             Some(limit) => changes
                 .kept
                 .push(format!("the {limit}. Beside it, CPU priorities do not work between logins")),
-            None => changes.share(add(
-                Unit::of_logins(account.uid).drop_in(),
-                '#',
-                "[Slice]\nDisableControllers=cpu",
-            )),
+            None => {
+                changes.share(add(
+                    Unit::of_logins(account.uid).drop_in(),
+                    '#',
+                    "[Slice]\nDisableControllers=cpu",
+                ));
+                let restart = systemd::restart_for_one_cgroup(account.uid);
+                changes
+                    .advice
+                    .extend(restart.map(|task| format!("for CPU priorities to work between logins, {task}")));
+            }
         }
     }
     Ok(())

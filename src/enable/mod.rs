@@ -1,5 +1,6 @@
 //! Putting the shims in front of a server, and taking them out again.
 
+mod confinement;
 mod evidence;
 mod file;
 mod journal;

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use super::proof::probe;
 use super::reload::Reload;
 use super::step::{Step, group_members};
-use super::{login, net, service};
+use super::{confinement, login, net, service};
 use crate::config::{CacheSettings, General};
 use crate::control::pausing::NO_BACKUPS;
 use crate::git::config::is_the_net;
@@ -17,7 +17,7 @@ use crate::host::keys::Keys;
 use crate::host::servers::{Server, Software, config_text};
 use crate::host::sshd::SshdConfig;
 use crate::host::tools::{ensure_installed, output_of, run_as, tool};
-use crate::host::{proxies, running, systemd};
+use crate::host::{proxies, running, selinux, systemd};
 use crate::setup::{SYSTEM_HISTORY, SYSTEM_STATE_DIR, Setup, private_pools};
 use crate::sys::trust::ensure_only_root_can_change;
 use crate::text;
@@ -137,6 +137,7 @@ impl Changes {
         net::spread(&mut changes, &account);
         changes.advice.extend(proxies::too_impatient(&changes.server, setup.longest_wait()));
         service::open_sandbox(&mut changes, setup);
+        changes.label_folders()?;
         ensure_installed(changes.steps.iter().flat_map(|(step, _)| step.tools()).copied())?;
         changes.find_reloads();
         Ok(changes)
@@ -227,6 +228,32 @@ impl Changes {
                 self.share(Step::Folder { path: path.into(), group: group.clone(), is_kept });
             }
         }
+    }
+
+    /// For a server that SELinux would keep out of the folders that we make. If its domain is not known, the proof fails.
+    fn label_folders(&mut self) -> Result<()> {
+        let Ok(contexts) = confinement::contexts(&self.server) else { return Ok(()) };
+        let all = [SYSTEM_STATE_DIR, SYSTEM_HISTORY, SYSTEM_CACHE, SYSTEM_LOGS].map(PathBuf::from);
+        if confinement::obstacle(&contexts, &all)?.is_none() {
+            return Ok(());
+        }
+        let has_our_type = selinux::is_known(confinement::LABEL);
+        if !has_our_type {
+            self.share(Step::Module {
+                name: confinement::MODULE.into(),
+                rules: confinement::type_rules(&all),
+            });
+        }
+        if !has_our_type || confinement::denial(&contexts, confinement::LABEL)?.is_some() {
+            let name = format!("{}_{}", confinement::MODULE, self.server.software.name());
+            self.share(Step::Module { name, rules: confinement::server_rules(&contexts) });
+        }
+        for path in all {
+            if selinux::of_file(&path)? != confinement::LABEL {
+                self.share(Step::Label { path });
+            }
+        }
+        Ok(())
     }
 
     /// Finds the reloads for what the steps change, and for what an earlier run or the operator has changed and left.

@@ -4,6 +4,7 @@ use std::os::unix::net::UnixStream;
 
 use anyhow::Result;
 
+use super::confinement;
 use super::evidence::{Evidence, Gap};
 use super::request::{self, Request};
 use crate::host::accounts::Accounts;
@@ -39,6 +40,13 @@ impl Proof {
 /// What a request of our own and the `evidence` of real clients say together.
 pub fn prove(server: &Server, evidence: &Evidence) -> Proof {
     let proof = probe(server);
+    let proof = if proof.reached_the_pool() {
+        ask_selinux(server, evidence)
+            .unwrap_or_else(|error| Some(Proof::Unknown(format!("{error:#}"))))
+            .unwrap_or(proof)
+    } else {
+        proof
+    };
     if !matches!(proof, Proof::Failed(_) | Proof::Stale(_))
         && let Some(gap) = evidence.gap_in(server)
     {
@@ -52,6 +60,16 @@ pub fn prove(server: &Server, evidence: &Evidence) -> Proof {
         }
         (proof, _) => proof,
     }
+}
+
+/// `None` if SELinux keeps `server` out of no folder that it needs.
+fn ask_selinux(server: &Server, evidence: &Evidence) -> Result<Option<Proof>> {
+    let contexts = confinement::contexts(server)?;
+    if let Some(obstacle) = confinement::obstacle(&contexts, [&evidence.state_dir])? {
+        return Ok(Some(Proof::Failed(obstacle)));
+    }
+    let obstacle = confinement::obstacle(&contexts, &evidence.cache_dir)?;
+    Ok(obstacle.map(|obstacle| Proof::InPart(Gap::of_the_cache(&obstacle))))
 }
 
 /// Why nginx cannot hand a request on, though it runs.

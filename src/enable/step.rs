@@ -9,12 +9,13 @@ use anyhow::{Context, Result};
 use nix::fcntl::OFlag;
 use serde::{Deserialize, Serialize};
 
+use super::confinement;
 use super::file::EditableFile;
 use crate::host::accounts::Accounts;
 use crate::host::servers::ini_value;
 use crate::host::sshd::{SshdConfig, SshdSettings};
-use crate::host::systemd;
 use crate::host::tools::{output_of, tool};
+use crate::host::{selinux, systemd};
 use crate::sys::folder::Folder;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -43,6 +44,15 @@ pub enum Step {
         account: String,
         from: PathBuf,
         to: PathBuf,
+    },
+    /// A module of SELinux's policy, whose `rules` are in CIL.
+    Module {
+        name: String,
+        rules: String,
+    },
+    /// Gives a folder our SELinux type, with all that is in it.
+    Label {
+        path: PathBuf,
     },
 }
 
@@ -106,6 +116,10 @@ fn displaced_by(line: &str, lines: &str, before: &[u8]) -> String {
     ini_value(&before, section, key).map(|value| format!("{key} = {value}\n")).unwrap_or_default()
 }
 
+fn as_added(lines: &str) -> String {
+    lines.lines().map(|line| format!("\n    + {line}")).collect()
+}
+
 impl Step {
     /// Whether this step adds to the file `path`, or to one in that folder.
     pub fn is_under(&self, path: &str) -> bool {
@@ -115,7 +129,8 @@ impl Step {
     /// The programs that make and undo it.
     pub fn tools(&self) -> &'static [&'static str] {
         match self {
-            Self::Add { .. } | Self::Folder { .. } => &[],
+            Self::Add { .. } | Self::Folder { .. } | Self::Label { .. } => &[],
+            Self::Module { .. } => &["semodule"],
             Self::Group { .. } => &["groupadd", "groupdel"],
             Self::Member { .. } => &["gpasswd"],
             Self::Shell { .. } => &["usermod"],
@@ -132,11 +147,7 @@ impl Step {
                 } else {
                     "At the end of"
                 };
-                format!(
-                    "{place} {}:{}",
-                    file.display(),
-                    lines.lines().map(|line| format!("\n    + {line}")).collect::<String>()
-                )
+                format!("{place} {}:{}", file.display(), as_added(lines))
             }
             Self::Group { name } => format!("Make the group {name}"),
             Self::Member { account, group } => format!("Add {account} to the group {group}"),
@@ -146,6 +157,8 @@ impl Step {
             Self::Shell { account, from, to } => {
                 format!("Change the shell of {account} from {} to {}", from.display(), to.display())
             }
+            Self::Module { name, rules } => format!("Install the SELinux module {name}:{}", as_added(rules)),
+            Self::Label { path } => format!("Label {} as {}", path.display(), confinement::LABEL),
         }
     }
 
@@ -162,6 +175,8 @@ impl Step {
             Self::Shell { account, from, .. } => {
                 format!("Changed the shell of {account} back to {}", from.display())
             }
+            Self::Module { name, .. } => format!("Removed the SELinux module {name}"),
+            Self::Label { path } => format!("Took our label off {}", path.display()),
         }
     }
 
@@ -169,7 +184,7 @@ impl Step {
     pub fn make(&self, note: impl FnOnce(Option<Vec<u8>>) -> Result<()>) -> Result<()> {
         let Self::Add { file: path, lines, is_at_top } = self else {
             note(None)?;
-            return self.change_accounts_or_folders();
+            return self.change_the_system();
         };
         let file = EditableFile::open(path)?;
         note(file.content.clone())?;
@@ -183,7 +198,7 @@ impl Step {
         file.replace(&content, 0o644, check).with_context(|| format!("cannot change {}", path.display()))
     }
 
-    fn change_accounts_or_folders(&self) -> Result<()> {
+    fn change_the_system(&self) -> Result<()> {
         match self {
             Self::Add { .. } => Ok(()),
             Self::Group { name } => output_of(tool("groupadd").args(["--system", name])).map(drop),
@@ -194,13 +209,15 @@ impl Step {
             Self::Shell { account, to, .. } => {
                 output_of(tool("usermod").arg("--shell").arg(to).arg(account)).map(drop)
             }
+            Self::Module { name, rules } => confinement::install(name, rules),
+            Self::Label { path } => label(path, confinement::LABEL),
         }
     }
 
     /// Returns what the step's file held until now, if it has one.
     pub fn undo(&self, before: Option<&[u8]>) -> Result<Option<Vec<u8>>> {
         let Self::Add { file: path, lines, is_at_top } = self else {
-            return self.restore_accounts_or_folders().map(|()| None);
+            return self.restore_the_system().map(|()| None);
         };
         if path.symlink_metadata().is_err() {
             return Ok(None);
@@ -233,11 +250,11 @@ impl Step {
             (Self::Add { file, .. }, Some(content)) => {
                 EditableFile::open(file)?.replace(content, 0o644, |_| Ok(()))
             }
-            _ => self.change_accounts_or_folders(),
+            _ => self.change_the_system(),
         }
     }
 
-    fn restore_accounts_or_folders(&self) -> Result<()> {
+    fn restore_the_system(&self) -> Result<()> {
         match self {
             Self::Group { name } if group_members(name).is_some() => {
                 output_of(tool("groupdel").arg(name)).map(drop)
@@ -257,9 +274,17 @@ impl Step {
             {
                 output_of(tool("usermod").arg("--shell").arg(from).arg(account)).map(drop)
             }
+            Self::Module { name, .. } => confinement::remove(name),
+            Self::Label { path } => label(path, &selinux::of_file(path.parent().unwrap_or(path))?),
             _ => Ok(()),
         }
     }
+}
+
+fn label(path: &Path, context: &str) -> Result<()> {
+    let Some(folder) = Folder::open(path)? else { return Ok(()) };
+    let labelled = folder.set_attribute_throughout(selinux::ATTRIBUTE, context.as_bytes());
+    labelled.with_context(|| format!("cannot label {}", path.display()))
 }
 
 /// Makes `path` root's alone, and returns it with its own descriptor.

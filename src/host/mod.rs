@@ -15,6 +15,7 @@ pub mod programs;
 pub mod proxies;
 mod reading;
 pub mod running;
+pub mod selinux;
 pub mod servers;
 pub mod sshd;
 mod system;

@@ -58,6 +58,17 @@ pub fn keeps_logins_apart(uid: u32) -> bool {
     is_running() && !Unit::of_logins(uid).property("DisableControllers").split(' ').any(|name| name == "cpu")
 }
 
+/// What must happen before a change of that takes hold. The account's own service manager keeps the CPU controller for as
+/// long as it runs.
+pub fn restart_for_one_cgroup(uid: u32) -> Option<String> {
+    let controllers =
+        slurp(format!("/sys/fs/cgroup/user.slice/{}/cgroup.subtree_control", Unit::of_logins(uid).0))?;
+    let task = format!(
+        "run `systemctl restart user@{uid}.service`, or wait until that account has had no login for 10 s"
+    );
+    controllers.split_whitespace().any(|name| name == "cpu").then_some(task)
+}
+
 /// A limit of the operator's on the CPU of an account's logins, such as "CPUQuota of user-1001.slice". To put those logins
 /// in one cgroup takes the CPU controller from their slice, and so from each such limit.
 pub fn cpu_limit_on_logins(uid: u32) -> Option<String> {

@@ -36,8 +36,13 @@ pub fn ensure_installed<'a>(programs: impl IntoIterator<Item = &'a str>) -> Resu
     let missing: BTreeSet<&str> = programs.into_iter().filter(is_missing).collect();
     ensure!(
         missing.is_empty(),
-        "nothing was changed, since this needs {}; on Alpine, run `apk add shadow runuser`",
-        Vec::from_iter(missing).join(", ")
+        "nothing was changed, since this needs {}; {}",
+        Vec::from_iter(missing.clone()).join(", "),
+        if missing.contains("semodule") {
+            "install policycoreutils"
+        } else {
+            "on Alpine, run `apk add shadow runuser`"
+        }
     );
     Ok(())
 }

@@ -68,6 +68,24 @@ fn size_of_tree(parent: &File, name: &(impl NixPath + ?Sized), depth: u32) -> u6
     bytes
 }
 
+/// A file with a second name is left out, since another account may have linked it here.
+fn set_attribute_in_tree(file: &File, attribute: &str, value: &[u8], depth: u32) -> io::Result<()> {
+    let status = file.metadata()?;
+    if status.is_dir() || status.nlink() == 1 {
+        rustix::fs::fsetxattr(file, attribute, value, rustix::fs::XattrFlags::empty())?;
+    }
+    let mut result = Ok(());
+    if status.is_dir() && depth > 0 {
+        for_each_inside(file, ".", |folder, name| {
+            let flags = OFlag::O_NOFOLLOW | OFlag::O_NONBLOCK | OFlag::O_CLOEXEC;
+            if let (Ok(inside), Ok(())) = (openat(folder, name, flags, Mode::empty()), &result) {
+                result = set_attribute_in_tree(&inside.into(), attribute, value, depth - 1);
+            }
+        });
+    }
+    result
+}
+
 pub fn on_disk(status: &libc::stat) -> u64 {
     (status.st_blocks as u64 * 512).max((status.st_size as u64).next_multiple_of(BLOCK))
 }
@@ -234,6 +252,11 @@ impl Folder {
     /// What a file, or a folder with all that is in it, takes on disk.
     pub fn size_of_tree(&self, name: &str) -> u64 {
         size_of_tree(&self.handle, name, MOST_DEPTH)
+    }
+
+    /// Sets an extended attribute on this folder and on all that is in it. It follows no link.
+    pub fn set_attribute_throughout(&self, attribute: &str, value: &[u8]) -> io::Result<()> {
+        set_attribute_in_tree(&self.handle, attribute, value, MOST_DEPTH)
     }
 
     /// Makes a folder that is as open as the files here are.

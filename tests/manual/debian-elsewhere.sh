@@ -7,21 +7,11 @@ GITEA=http://alice:secret-123@localhost:8081/alice/repo.git
 # shellcheck source=tests/manual/debian-lib.sh
 . ./debian-lib.sh
 
-# protect ANSWERS SERVER: in a terminal
-protect() {
+# converse ANSWERS SERVER: in a terminal
+converse() {
     printf '%b' "$1" | script -qec "git-throttle enable $2" /dev/null >said || { cat said; fail "enable $2"; }
     grep -E 'Protected:|Left to do|\?' said
     grep -q 'Protected:' said
-}
-
-# is_held COMMAND...
-is_held() {
-    git-throttle pause >/dev/null
-    "$@" &
-    await sh -c 'git-throttle status | grep -q "1 queued"'
-    git-throttle resume >/dev/null
-    wait $!
-    rm -rf clone
 }
 
 set_up_servers() {
@@ -85,7 +75,7 @@ END
 }
 
 protect_logins() {
-    protect 'y\nn\ny\n' ssh
+    converse 'y\nn\ny\n' ssh
     for key in runner-1 runner-2; do is_held git -c "core.sshCommand=ssh -i .ssh/$key" clone -q $SSH clone; done
     is_held git -C work -c "core.sshCommand=ssh -i $PWD/.ssh/runner-1" push -q $SSH main:new
     says runner-2 git-throttle report --list
@@ -108,7 +98,7 @@ protect_nginx() {
 }
 
 protect_gitea() {
-    protect 'y\ny\n' gitea
+    converse 'y\ny\n' gitea
     grep -q 'proxy_read_timeout 330s' said
     is_held git clone -q $GITEA clone
     sed -i 's|proxy_pass .*|& proxy_read_timeout 330s;|' /etc/nginx/sites-available/default

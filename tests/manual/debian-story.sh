@@ -8,16 +8,13 @@ APACHE=http://localhost:8080/git/repo.git
 GITEA=http://alice:secret-123@localhost:3000/alice/repo.git
 GITEA_SSH=gitea@localhost:alice/repo.git
 ALL="$SSH $GITOLITE $NGINX $APACHE $GITEA $GITEA_SSH"
+# What distributions' units for web servers and forges have in common.
+HARDENING='NoNewPrivileges=yes PrivateTmp=yes PrivateDevices=yes PrivateMounts=yes ProtectHome=yes ProtectClock=yes ProtectHostname=yes
+    ProtectControlGroups=yes ProtectKernelLogs=yes ProtectKernelModules=yes ProtectKernelTunables=yes KeyringMode=private LockPersonality=yes
+    MemoryDenyWriteExecute=yes RestrictNamespaces=yes RestrictRealtime=yes RestrictSUIDSGID=yes SystemCallArchitectures=native'
 SHARE=/usr/share/git-throttle
 # shellcheck source=tests/manual/debian-lib.sh
 . ./debian-lib.sh
-
-# protect SERVER OPTION...
-protect() {
-    git-throttle enable "$@" --yes >said 2>&1 || { cat said; fail "enable $*"; }
-    grep -E '^(Then|Protected)' said
-    grep -q '^Protected' said
-}
 
 # takes_a_ticket URL: only the pool can say that the server is paused.
 takes_a_ticket() {
@@ -27,10 +24,6 @@ takes_a_ticket() {
     says 'paused for maintenance' git ls-remote "$1"
     git-throttle resume >/dev/null
     rm /etc/git-throttle/conf.d/story.toml
-}
-
-is_well() {
-    git-throttle doctor >said || { cat said; fail doctor; }
 }
 
 state() {
@@ -48,10 +41,7 @@ set_up_servers() {
     for key in plain gitolite gitea; do ssh-keygen -q -t ed25519 -N '' -f ".ssh/$key"; done
     printf '%s\n' 'StrictHostKeyChecking no' 'LogLevel ERROR' 'Match user git' 'IdentityFile ~/.ssh/plain' \
         'Match user gitolite3' 'IdentityFile ~/.ssh/gitolite' 'Match user gitea' 'IdentityFile ~/.ssh/gitea' >.ssh/config
-    git init -q -b main work
-    seq 300000 >work/numbers
-    git -C work add .
-    git -C work -c user.name=A -c user.email=a@example.com commit -q -m first
+    make_work
 
     useradd -m -p '*' -s /bin/bash git
     install -D -o git .ssh/plain.pub /home/git/.ssh/authorized_keys
@@ -64,6 +54,13 @@ set_up_servers() {
     git clone -q --bare work /srv/git/repo.git
     chown -R www-data: /srv/git
     a2enmod -q cgid >/dev/null
+    for unit in apache2 fcgiwrap nginx; do
+        mkdir /etc/systemd/system/$unit.service.d
+        # shellcheck disable=SC2086 # one word for each option
+        printf '%s\n' '[Service]' $HARDENING ProtectSystem=full >/etc/systemd/system/$unit.service.d/hardening.conf
+    done
+    systemctl daemon-reload
+    systemctl restart apache2 fcgiwrap nginx
 
     install gitea /usr/local/bin
     useradd -r -m -d /var/lib/gitea -p '*' -s /bin/sh gitea
@@ -73,11 +70,13 @@ set_up_servers() {
     install -o gitea app.ini /etc/gitea
     su - gitea -c 'gitea -c /etc/gitea/app.ini migrate && gitea -c /etc/gitea/app.ini admin user create --username alice \
         --password secret-123 --email a@example.com --must-change-password=false' >/dev/null
-    # Hardened as some distributions do, and under a name that cannot be guessed.
-    printf '%s\n' '[Service]' User=gitea 'ExecStart=/usr/local/bin/gitea web -c /etc/gitea/app.ini' ProtectSystem=strict \
-        'ReadWritePaths=/var/lib/gitea /etc/gitea' PrivateTmp=yes ProcSubset=pid ProtectProc=invisible NoNewPrivileges=yes \
-        'SystemCallFilter=~@resources' 'SystemCallFilter=setrlimit prlimit64' '[Install]' WantedBy=multi-user.target \
-        >/etc/systemd/system/forge.service
+    # Under a name that cannot be guessed.
+    # shellcheck disable=SC2086 # one word for each option
+    printf '%s\n' '[Service]' User=gitea 'ExecStart=/usr/local/bin/gitea web -c /etc/gitea/app.ini' $HARDENING ProtectSystem=strict \
+        'ReadWritePaths=/var/lib/gitea /etc/gitea' ProcSubset=pid ProtectProc=invisible PrivateUsers=yes CapabilityBoundingSet= \
+        UMask=0027 RemoveIPC=yes 'RestrictAddressFamilies=AF_UNIX AF_INET AF_INET6' \
+        'SystemCallFilter=~@resources @privileged @debug @keyring @memlock @mount @obsolete @setuid' 'SystemCallFilter=setrlimit prlimit64' \
+        '[Install]' WantedBy=multi-user.target >/etc/systemd/system/forge.service
     systemctl -q enable --now forge
     await curl -fsS localhost:3000
     api user/keys "{\"title\":\"k\",\"key\":\"$(cat .ssh/gitea.pub)\"}"
@@ -111,7 +110,17 @@ keep_limits() {
 }
 
 protect_logins() {
+    # On a busy server, the account always has a login.
+    systemctl stop "user-$(id -u git).slice"
+    ssh git@localhost 'touch in; while [ -e in ]; do sleep 1; done' &
+    await test -e /home/git/in
     protect ssh --no-cache
+    grep -F 'systemctl restart user@' said
+    says 'CPU priorities do not work for ssh' git-throttle doctor
+    systemctl restart "user@$(id -u git).service"
+    says 'CPU priorities work for ssh' git-throttle doctor
+    rm /home/git/in
+    wait $!
     takes_a_ticket $SSH
     sshd -T | grep -i '^maxstartups 500'
     # Its connection is no scheduling group of its own, and root's still is.
@@ -133,10 +142,9 @@ protect_gitea() {
     takes_a_ticket $GITEA
     takes_a_ticket $GITEA_SSH
     is_well
-    git clone -q $GITEA cached
-    ls /var/cache/git-throttle/*/*.pack >/dev/null
+    queues_and_is_cached $GITEA
 
-    # Without our drop-in. Where systemd has to mount a /proc of its own, it leaves /run writable.
+    # Without our drop-in. With these options systemd leaves /run writable, but not the cache.
     drop_ins=/etc/systemd/system/forge.service.d
     mv $drop_ins opened
     restart_gitea
@@ -144,7 +152,7 @@ protect_gitea() {
     mkdir $drop_ins
     printf '%s\n' '[Service]' ProcSubset=all ProtectProc=default >$drop_ins/override.conf
     restart_gitea
-    says 'gitea as gitea is not protected: the pool is unusable' git-throttle doctor
+    says 'gitea as gitea is protected only in part' git-throttle doctor
     mv opened/* $drop_ins
     systemctl daemon-reload
     protect gitea
@@ -160,6 +168,7 @@ protect_web_servers() {
     sed -i 's|^</VirtualHost>|Include /etc/apache2/git-throttle.conf\n&|; s|\*:80>|*:8080>|' /etc/apache2/sites-available/000-default.conf
     protect apache
     takes_a_ticket $APACHE
+    for url in $NGINX $APACHE; do queues_and_is_cached "$url"; done
     is_well
     [ "$(grep -c 'CPU priorities work' said)" = 5 ]
 }

@@ -92,7 +92,10 @@ pub fn priorities(findings: &mut Findings, tried: &[Tried]) {
                 format!("the {limit} has no effect, since DisableControllers=cpu puts that account's logins in one cgroup"),
                 &format!("rm {}; systemctl daemon-reload", Unit::of_logins(account.uid).drop_in().display()),
             ),
-            (false, None) => findings.ok(format!("CPU priorities work for {name}")),
+            (false, None) => match systemd::restart_for_one_cgroup(account.uid).filter(|_| has_logins) {
+                Some(task) => findings.note(text, &task),
+                None => findings.ok(format!("CPU priorities work for {name}")),
+            },
         }
     }
 }
