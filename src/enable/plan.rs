@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
-use super::proof::probe;
+use super::proof::{Proof, probe};
 use super::reload::Reload;
 use super::step::{Step, group_members};
 use super::{confinement, login, net, service};
@@ -275,7 +275,8 @@ impl Changes {
             !step.is_under(OWN_CONFIG) && !step.is_under(SshdConfig::FOLDER) && !is_for_git
         };
         let is_changed = steps().any(is_for_the_service);
-        let has_failed = || server.leads_to_us && !probe(server).reached_the_pool();
+        let has_failed =
+            || server.leads_to_us && !matches!(probe(server), Proof::Protected(_) | Proof::Observed);
         let is_due = !server.software.is_login() && (is_changed || has_failed());
         let is_ready = self.left.is_empty();
         match server.software {

@@ -20,7 +20,7 @@ fn a_pack_is_fitted_to_a_small_host_unless_the_operator_has_chosen() {
     for config in ["", &format!("{CACHE}\nmax_size = 1")] {
         lacks(&settings_of_a_pack(&Server::new(65536, config)), "windowmemory");
         let small = Server::new(288, config);
-        has(&settings_of_a_pack(&small), &format!("pack.windowmemory={}", 128 << 20));
+        has(&settings_of_a_pack(&small), &format!("pack.windowmemory={}", 96 << 20));
         small.sh("git config --global pack.threads 3; git -C repo.git config pack.windowMemory 9m").ok();
         assert_eq!(settings_of_a_pack(&small), "pack.threads=3 pack.windowmemory=9m");
     }

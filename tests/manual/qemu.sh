@@ -47,7 +47,7 @@ ln -s ../../bin/git root/usr/lib/git-core/git
 versions 10M root/heavy.git
 git clone -q --bare --no-local root/heavy.git root/packed.git
 # With a file this large, one clone is too much.
-versions 24M root/huge.git
+versions 48M root/huge.git
 git init -q -b main file
 yes | head -c 100M >file/large
 git -C file add large
