@@ -5,8 +5,6 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::bounds::Evicts;
-
 /// The whole cache may lose a fifth of what git spends. One kind may lose just enough to try again now and then.
 const SHARE_OF_THE_WHOLE: i64 = 5;
 const SHARE_OF_A_KIND: i64 = 32;
@@ -14,6 +12,15 @@ const SHARE_OF_A_KIND: i64 = 32;
 const MOST_SAVED_UP: i64 = 2;
 /// What a pack is taken to cost until git has built one of its kind.
 const LEAST_PRICE: i64 = 10_000;
+
+/// What may be removed to make room. Each also covers those before it, which go first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Evicts {
+    Nothing,
+    Packs,
+    UntriedSeeds,
+    Anything,
+}
 
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 #[repr(C)]

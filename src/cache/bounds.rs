@@ -11,11 +11,13 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 
+use super::accounts::Evicts;
 use super::contents::{self, FileKind, Item};
+use super::flight;
 use super::frames::MOST_FRAME;
 use super::in_use::{is_in_use, retire_by};
+use super::seed::folder as seed;
 use super::total::{self, OWN_FILES, SWEPT};
-use super::{flight, seed};
 use crate::config::CacheSettings;
 use crate::sys::clock::{file_age, modified};
 use crate::sys::folder::{BLOCK, Folder};
@@ -23,15 +25,6 @@ use crate::sys::folder::{BLOCK, Folder};
 const SWEEP_EVERY: Duration = Duration::from_secs(60);
 /// A new part is locked within this time of being created.
 const LOCKED_WITHIN: Duration = Duration::from_secs(1);
-
-/// What may be removed to make room. Each also covers those before it, which go first.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Evicts {
-    Nothing,
-    Packs,
-    UntriedSeeds,
-    Anything,
-}
 
 /// `max_size` leaves no room.
 #[derive(Debug)]

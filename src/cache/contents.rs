@@ -9,18 +9,17 @@ use std::time::SystemTime;
 
 use serde::Serialize;
 
-use super::bounds::Evicts;
+use super::flight;
 use super::key::{key_of, repository_prefix};
-use super::store::Store;
-use super::{flight, seed};
+use super::seed::folder as seed;
 use crate::policy::pattern::Requester;
 use crate::sys::clock::modified;
-use crate::sys::folder::{BLOCK, Folder, on_disk};
+use crate::sys::folder::{Folder, on_disk};
 use crate::text::printable;
 
 /// The end of a file's name, after one prefix or two. The file holds the path of a repository whose objects may be
 /// stored under the first prefix.
-const PATH_FILE: &str = "path";
+pub(super) const PATH_FILE: &str = "path";
 
 /// The complete entries and the seeds, and what they take on disk.
 #[derive(Clone, Copy, Debug, Default, Serialize)]
@@ -121,17 +120,6 @@ pub(super) fn list(folder: &Folder) -> io::Result<Vec<Item>> {
     Ok(folder.names()?.into_iter().filter_map(item).collect())
 }
 
-/// Notes that what is stored under the prefix of `owner` may have objects of the repository at `git_folder`.
-pub(super) fn note_path(store: &Store, owner: &Path, git_folder: &Path) -> anyhow::Result<()> {
-    let second = if owner == git_folder { String::new() } else { repository_prefix(git_folder) };
-    let name = repository_prefix(owner) + &second + PATH_FILE;
-    if store.folder.stat(&name).is_err() {
-        store.bounds().reserve(BLOCK, Evicts::Packs)?;
-        store.folder.replace(&name, git_folder.as_os_str().as_bytes(), |_| Ok(()))?;
-    }
-    Ok(())
-}
-
 /// Returns what was removed, and whether any of it is known to be of a repository that was asked for. It fails if any
 /// is still there afterwards.
 pub(super) fn remove(folder: &Folder, selection: &Selection) -> io::Result<(DiskUsage, bool)> {
@@ -175,13 +163,4 @@ pub(super) fn remove(folder: &Folder, selection: &Selection) -> io::Result<(Disk
         0 => Ok((DiskUsage::of(&items), has_matched)),
         left => Err(io::Error::other(format!("{left} files could not be removed"))),
     }
-}
-
-/// Notes that the seeds of the current repository's object store may have objects of `fork`, which is that repository.
-pub(super) fn note_paths_of_seeds(store: &Store, fork: &Path) -> anyhow::Result<()> {
-    if let Some(object_store) = crate::git::repository::object_store() {
-        note_path(store, &object_store, &object_store)?;
-        note_path(store, &object_store, fork)?;
-    }
-    Ok(())
 }

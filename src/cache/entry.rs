@@ -76,7 +76,7 @@ impl<'a> Entry<'a> {
                 None => return Ok(Some(Piece { is_in_seed: false, range: frame.body, checksum })),
                 Some(Pointer::Range(range)) => return Ok(Some(Piece { is_in_seed: true, range, checksum })),
                 Some(Pointer::Seed { folder, pack }) if self.seed.is_none() => {
-                    self.seed = Some(super::seed::open_file(self.cache, &folder, &pack)?)
+                    self.seed = Some(super::seed::folder::open_file(self.cache, &folder, &pack)?)
                 }
                 Some(Pointer::Seed { .. }) => {}
             }

@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use fs2::FileExt;
 use nix::fcntl::OFlag;
 
-use super::bounds::Evicts;
+use super::accounts::Evicts;
 use super::entry::Footer;
 use super::frames::{self, Pointer};
 use super::in_use::retire;

@@ -1,20 +1,22 @@
 //! The cache folder, and finding and adding entries in it. `docs/architecture.md` lists its files.
 
 use std::io;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use nix::fcntl::OFlag;
 
-use super::bounds::{Bounds, Evicts};
-use super::contents::{self, DiskUsage};
+use super::accounts::Evicts;
+use super::bounds::Bounds;
+use super::contents::{self, DiskUsage, PATH_FILE};
 use super::entry::Entry;
 use super::flight::Flight;
-use super::key::Key;
+use super::key::{Key, repository_prefix};
 use crate::config::CacheSettings;
+use crate::git::repository;
 use crate::host::var_tmp;
 use crate::sys::clock::file_age;
-use crate::sys::folder::Folder;
+use crate::sys::folder::{BLOCK, Folder};
 
 /// In `/var/tmp`, with an account's number after it.
 pub(super) const DEFAULT_NAME: &str = "git-throttle-cache-";
@@ -69,6 +71,26 @@ impl<'a> Store<'a> {
     /// Makes sure that an entry which has let a reader down is not served again.
     pub(super) fn discard(&self, key: &Key, entry: &Entry) {
         self.folder.remove_if_same(&key.file("pack"), &entry.own.file);
+    }
+
+    /// Notes that what is stored under the prefix of `owner` may have objects of the repository at `git_folder`.
+    pub(super) fn note_path(&self, owner: &Path, git_folder: &Path) -> Result<()> {
+        let second = if owner == git_folder { String::new() } else { repository_prefix(git_folder) };
+        let name = repository_prefix(owner) + &second + PATH_FILE;
+        if self.folder.stat(&name).is_err() {
+            self.bounds().reserve(BLOCK, Evicts::Packs)?;
+            self.folder.replace(&name, git_folder.as_os_str().as_encoded_bytes(), |_| Ok(()))?;
+        }
+        Ok(())
+    }
+
+    /// Notes that the seeds of the current repository's object store may have objects of `fork`, which is that repository.
+    pub(super) fn note_paths_of_seeds(&self, fork: &Path) -> Result<()> {
+        if let Some(object_store) = repository::object_store() {
+            self.note_path(&object_store, &object_store)?;
+            self.note_path(&object_store, fork)?;
+        }
+        Ok(())
     }
 
     /// Fails unless a pack could be stored here, and others could wait for it.

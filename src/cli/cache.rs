@@ -8,12 +8,12 @@ use anyhow::{Result, anyhow, ensure};
 use serde_json::json;
 
 use super::common::print_json;
-use super::report::USUAL_SPAN;
 use super::target;
 use super::view::fit;
 use crate::cache::{Caches, Cleared, DiskUsage, Selection, Store};
 use crate::control::snapshot::Observer;
 use crate::git::repository;
+use crate::report::USUAL_SPAN;
 use crate::report::{Accounts, RepoAccount, Saved};
 use crate::setup::Setup;
 use crate::text::{printable, seconds, size};

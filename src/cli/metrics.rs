@@ -48,6 +48,11 @@ pub fn run(arguments: &Arguments, setup: Setup, out: &mut impl Write) -> Result<
     let mut metrics = Exposition::default();
     metrics.single("pool_usable", "0 if the pools cannot be read.", Some(u8::from(snapshot.is_ok())));
     metrics.single(
+        "table_locked_seconds_total",
+        "How long the lock that all requests share has been held.",
+        snapshot.as_ref().ok().map(|snapshot| snapshot.locked_seconds),
+    );
+    metrics.single(
         "unthrottled_total",
         "Times that on_error let work run without a ticket.",
         Some(unthrottled),

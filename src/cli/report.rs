@@ -17,15 +17,14 @@ use crate::orders::blocks::Blocks;
 use crate::policy::class::DEFAULT;
 use crate::policy::operation::CGI_SERVICE;
 use crate::policy::pattern::Requester;
-use crate::pool::{Connection, accounting};
+use crate::pool::{Connection, recording};
 use crate::report::findings::{self, Finding, Present};
-use crate::report::{Accounts, By, COLUMNS, Durations, FeltRow, Observed, Row, Slice, Summary};
+use crate::report::{Accounts, By, COLUMNS, Durations, FeltRow, Observed, Row, Slice, Summary, USUAL_SPAN};
 use crate::setup::Setup;
 use crate::sys::clock::unix_ms;
 use crate::text;
 
 const MOST_ROWS: usize = 6;
-pub const USUAL_SPAN: Duration = Duration::from_secs(86400);
 const MOST_ACCOUNTS: usize = 3;
 const MOST_KINDS: usize = 5;
 const MOST_FINDINGS: usize = 4;
@@ -121,7 +120,7 @@ pub fn run(arguments: &Arguments, setup: &Setup, out: &mut impl Write) -> Result
     if let Some(connection) = &mut connection
         && !connection.config_differs()
     {
-        let _ = accounting::record_ended(connection, &Default::default());
+        let _ = recording::record_ended(connection, &Default::default());
     }
     let blocks = Blocks::read(Orders { setup, state: connection.as_ref().map(Connection::folder) });
     let cpus = setup.machine().cpus;

@@ -6,7 +6,6 @@ use std::time::Duration;
 use strum::{EnumString, IntoStaticStr};
 
 use super::document::Invalid;
-use super::gitaly;
 use super::reader::Reader;
 use super::value::{self, Choice};
 use crate::policy::class::Rule;
@@ -140,7 +139,7 @@ impl General {
         };
         reader.section = "pack_objects_limiting.";
         let pack_objects_limiting = reader.has_section();
-        let unauthenticated = gitaly::unauthenticated(reader);
+        let unauthenticated = super::unauthenticated::class(reader);
         reader.section = "";
         Self {
             mode: reader.get("mode", Mode::Enforce, value::choice("write enforce, observe or off")),

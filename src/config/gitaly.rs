@@ -1,12 +1,6 @@
-//! Gitaly's keys that have no direct counterpart here. Some become a class, and the rest only earn a remark.
+//! Gitaly's keys that have no direct counterpart here. They earn a remark.
 
 use super::document::{Document, Fault};
-use super::reader::Reader;
-use super::value;
-use crate::policy::class::Rule;
-
-/// The class that `[pack_objects_limiting.unauthenticated]` stands for.
-const UNAUTHENTICATED: &str = "unauthenticated";
 
 /// The start of each key that has no effect here, with advice on what does its job instead. The first match applies.
 const EQUIVALENTS: [(&str, &str); 10] = [
@@ -54,25 +48,4 @@ pub fn remarks(document: &Document) -> Vec<Fault> {
         Some(Fault::new(Some(assignment.line), cause, advice))
     });
     document.located(remarks.collect())
-}
-
-/// The class for clients with no name, if a limit is set for them. As in Gitaly, `max_concurrency` is for each address,
-/// and `global.max_concurrency` is for all such clients together.
-pub fn unauthenticated(reader: &mut Reader) -> Option<Rule> {
-    reader.section = "pack_objects_limiting.";
-    let keys = ["unauthenticated.max_concurrency", "unauthenticated.global.max_concurrency"];
-    let line = keys.iter().filter_map(|key| reader.line(key)).min();
-    let [client_max, max] = keys.map(|key| {
-        let limit: u32 = reader.get(key, 0, |text| value::whole(text, 1.0));
-        (limit > 0).then(|| limit.to_string())
-    });
-    (client_max.is_some() || max.is_some()).then(|| Rule {
-        name: UNAUTHENTICATED.into(),
-        line: line.unwrap_or(0),
-        service: vec!["upload-pack".into()],
-        anonymous: Some(true),
-        max,
-        client_max,
-        ..Rule::default()
-    })
 }

@@ -19,6 +19,7 @@ mod properties;
 mod reader;
 pub mod switch;
 mod toml;
+mod unauthenticated;
 pub mod value;
 
 pub use classes::{Classes, LONGEST_NAME};

@@ -14,7 +14,7 @@ use crate::orders::Orders;
 use crate::orders::blocks::{Blocks, Target, TargetKind};
 use crate::policy::pattern::Requester;
 use crate::pool::store::labels::Label;
-use crate::pool::{Connection, accounting};
+use crate::pool::{Connection, recording};
 use crate::setup::{HISTORY_NAME, SYSTEM_HISTORY, Setup};
 use crate::sys::folder::Folder;
 use crate::sys::trust::Place;
@@ -102,7 +102,7 @@ fn forget_state(setup: &Setup, target: Target) -> Result<usize> {
     let Some(mut connection) = Connection::open_if_there(setup)? else { return Ok(0) };
     // What has ended goes into the history first, and is erased there.
     if !connection.config_differs() {
-        accounting::record_ended(&mut connection, &Default::default())?;
+        recording::record_ended(&mut connection, &Default::default())?;
     }
     let is_a_client = target.kind == TargetKind::Client;
     if is_a_client {

@@ -34,7 +34,7 @@ use crate::pool::monitor::sampler::{self, Caller};
 use crate::pool::store::files::{Files, is_alive};
 use crate::pool::store::header::{CacheCounters, Header, SeedCounters};
 use crate::pool::store::labels::Label;
-use crate::pool::{Connection, accounting};
+use crate::pool::{Connection, recording};
 use crate::setup::Setup;
 use crate::sys::clock::Moment;
 use crate::text::printable;
@@ -60,6 +60,8 @@ pub struct Snapshot {
     pub totals: Totals,
     /// How often `on_error` let work run without a ticket.
     pub unthrottled: u64,
+    /// How long the table's lock has been held in all.
+    pub locked_seconds: f64,
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -204,7 +206,7 @@ impl Observer {
         let config_differs = connection.config_differs();
         let work = live_work(&connection.files, now, self.with_usage)?;
         let alive = || work.iter().map(|(entry, _)| entry.id).collect();
-        if self.records_ended && !config_differs && accounting::record_ended(connection, &alive()).is_err() {
+        if self.records_ended && !config_differs && recording::record_ended(connection, &alive()).is_err() {
             connection.files.table.peek()?;
         }
         self.setup.refresh();
@@ -296,7 +298,7 @@ fn assemble(
     header.conform(plan);
     let mut seats = Seats::default();
     for &(entry, _) in &work {
-        seats.load(Some(entry));
+        seats.load(seats.count(), Some(entry));
     }
     let view = |(pool, plan): (Pool, &PoolPlan)| {
         let buckets = Buckets::new(pool, &plan.rules, &header.shared, &seats, now);
@@ -349,6 +351,7 @@ fn assemble(
         seeds: header.seeds,
         totals: Totals::default(),
         unthrottled: Ledger::of(state_dir).let_through(),
+        locked_seconds: header.locked_nanos as f64 / 1e9,
     }
 }
 

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use anyhow::{Result, bail, ensure};
 
-use super::plan::{Changes, add, add_at_top};
+use super::changes::{Changes, add, add_at_top};
 use super::request::login_path;
 use super::step::Step;
 use crate::git::executable::EXEC_PATH;

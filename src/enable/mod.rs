@@ -1,5 +1,6 @@
 //! Putting the shims in front of a server, and taking them out again.
 
+mod changes;
 mod confinement;
 mod evidence;
 mod file;
@@ -16,9 +17,10 @@ mod step;
 pub mod survey;
 mod way_back;
 
+pub use changes::Changes;
 pub use evidence::{Evidence, Gap};
 pub use journal::Journal;
-pub use plan::{Changes, Extras};
+pub use plan::Extras;
 pub use proof::{Proof, prove};
 pub use reload::{CHANGES_WITHIN, Reload, STARTS_WITHIN};
 pub use way_back::WayBack;

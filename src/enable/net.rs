@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use super::plan::{Changes, add, is_plain};
+use super::changes::{Changes, add, is_plain};
 use crate::git::config::{PACK_HOOK, is_the_net, system_file};
 use crate::git::executable::RealGit;
 use crate::host::accounts::Account;

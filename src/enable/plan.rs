@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
+use super::changes::{Changes, OWN_CONFIG, SYSTEM_CACHE, SYSTEM_LOGS, add, is_plain, own_config};
 use super::proof::{Proof, probe};
 use super::reload::Reload;
 use super::step::{Step, group_members};
@@ -14,7 +15,7 @@ use crate::control::pausing::NO_BACKUPS;
 use crate::git::config::is_the_net;
 use crate::host::accounts::Accounts;
 use crate::host::keys::Keys;
-use crate::host::servers::{Server, Software, config_text};
+use crate::host::servers::{Server, Software};
 use crate::host::sshd::SshdConfig;
 use crate::host::tools::{ensure_installed, output_of, run_as, tool};
 use crate::host::{proxies, running, selinux, systemd};
@@ -23,50 +24,12 @@ use crate::sys::trust::ensure_only_root_can_change;
 use crate::text;
 
 const GROUP: &str = "git-throttle";
-const NOTE: &str = "Added by `git-throttle enable`, and taken out by `git-throttle disable`.";
-const OWN_CONFIG: &str = "/etc/git-throttle/conf.d";
-/// A service with `PrivateTmp` would not see a cache in `/var/tmp`.
-pub(super) const SYSTEM_CACHE: &str = "/var/cache/git-throttle";
-pub(super) const SYSTEM_LOGS: &str = "/var/log/git-throttle";
 
 /// The optional changes, which a server does not need in order to be protected.
 #[derive(Clone, Copy, Default)]
 pub struct Extras {
     pub cache: bool,
     pub observe: bool,
-}
-
-pub struct Changes {
-    pub server: Server,
-    pub shims: PathBuf,
-    /// Each step, with the server that it is for; `None` if other servers may come to need it too.
-    pub steps: Vec<(Step, Option<Software>)>,
-    pub reloads: Vec<Reload>,
-    /// What the operator must do before the server is protected.
-    pub left: Vec<String>,
-    /// What else the operator may want to do.
-    pub advice: Vec<String>,
-    /// What the operator should know before agreeing.
-    pub notices: Vec<String>,
-    /// The operator's own limits that are in our way, and are left as they are.
-    pub kept: Vec<String>,
-}
-
-pub(super) fn add(file: impl Into<PathBuf>, comment: char, lines: &str) -> Step {
-    Step::Add { file: file.into(), lines: with_note(comment, lines), is_at_top: false }
-}
-
-pub(super) fn add_at_top(file: impl Into<PathBuf>, comment: char, lines: &str) -> Step {
-    Step::Add { file: file.into(), lines: with_note(comment, lines), is_at_top: true }
-}
-
-fn with_note(comment: char, lines: &str) -> String {
-    format!("{comment} {NOTE}\n{lines}\n")
-}
-
-/// Whether `text` can stand in any config file without quotes.
-pub(super) fn is_plain(text: &str) -> bool {
-    text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"/._-+".contains(&byte))
 }
 
 /// The group that may use `folder`. A folder that is root's alone has the group root, to which nobody must be added.
@@ -141,25 +104,6 @@ impl Changes {
         ensure_installed(changes.steps.iter().flat_map(|(step, _)| step.tools()).copied())?;
         changes.find_reloads();
         Ok(changes)
-    }
-
-    /// Adds a step that is for this server alone.
-    pub(super) fn push(&mut self, step: Step) {
-        self.add_unless_made(step, Some(self.server.software));
-    }
-
-    /// Adds a step that other servers may come to need too.
-    pub(super) fn share(&mut self, step: Step) {
-        self.add_unless_made(step, None);
-    }
-
-    /// A file of our own config is the operator's once it exists, so its step counts as made whatever the file says.
-    fn add_unless_made(&mut self, step: Step, server: Option<Software>) {
-        let is_made = matches!(&step, Step::Add { file, lines, .. }
-            if config_text(file).is_ok_and(|text| file.starts_with(OWN_CONFIG) || text.ends_with(lines)));
-        if !is_made {
-            self.steps.push((step, server));
-        }
     }
 
     fn turn_cache_on(&mut self, general: &General) -> Result<()> {
@@ -313,9 +257,4 @@ impl Changes {
             _ => Ok(()),
         }
     }
-}
-
-/// A file of our own config.
-pub(super) fn own_config(name: &str, lines: &str) -> Step {
-    add(format!("{OWN_CONFIG}/{name}.toml"), '#', lines)
 }

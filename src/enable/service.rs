@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::{Result, ensure};
 
-use super::plan::{Changes, SYSTEM_CACHE, SYSTEM_LOGS, add, is_plain, own_config};
+use super::changes::{Changes, SYSTEM_CACHE, SYSTEM_LOGS, add, is_plain, own_config};
 use super::proof::dead_end;
 use crate::git::executable::RealGit;
 use crate::host::procfs::slurp;

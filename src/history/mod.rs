@@ -9,6 +9,6 @@ mod store;
 mod totals;
 
 pub use erase::{erase_lines, texts_in};
-pub use record::{CacheResult, End, Record, RecordKind};
+pub use record::{CacheResult, End, Record, RecordKind, seconds};
 pub use store::{Coverage, History, erase};
 pub use totals::{Total, Totals};

@@ -1,4 +1,4 @@
-//! What is known so far of an operation's costs and fate. It is part of the label of the operation's first entry.
+//! What an operation's processes pass on to the one that makes its record. It is part of the label of the operation's first entry.
 
 use std::time::Duration;
 
@@ -6,12 +6,22 @@ use bytemuck::{Pod, Zeroable};
 use serde::{Deserialize, Serialize};
 use strum::{FromRepr, IntoStaticStr};
 
-use super::{End, RecordKind};
+use super::record::{End, Record, RecordKind, seconds};
 use crate::policy::buckets::WaitReason;
 use crate::policy::machine::Decision;
-use crate::policy::operation::{CGI_SERVICE, Kind, Operation};
+use crate::policy::operation::{CGI_SERVICE, Kind, Operation, OperationId};
+use crate::policy::pattern::Requester;
 use crate::policy::table::RefuseReason;
 use crate::sys::clock::unix_ms;
+use crate::sys::process::cpu_to_start;
+
+/// `git-http-backend` is last seen as it starts the service. What it does from then on costs about as much as this.
+const UNSEEN_ENDS_OF_A_BACKEND: u32 = 4;
+
+/// What it takes for so many processes to end where nothing can measure them: each half of what our own start took.
+pub fn unseen_cpu(ends: u32) -> Duration {
+    cpu_to_start() / 2 * ends
+}
 
 /// What enforcing would have done. A higher number outranks a lower one.
 #[derive(Clone, Copy, PartialEq, FromRepr, IntoStaticStr)]
@@ -40,6 +50,8 @@ pub struct Notes {
     pub steps_millis: u32,
     /// How long it ran, if a meter has watched it to its end.
     pub metered_micros: u32,
+    /// The CPU time that the scheduler expected of it, if its end was not seen.
+    pub expected_millis: u32,
     /// A [`RecordKind`].
     pub kind: u8,
     /// An [`End`].
@@ -58,7 +70,9 @@ pub struct Notes {
     pub has_budget: u8,
     /// Not 0 if that budget has been charged for a clone.
     pub has_drawn_a_clone: u8,
-    reserved: [u8; 2],
+    /// Not 0 if its client will come back for the files that it has left out.
+    pub is_a_partial_clone: u8,
+    reserved: [u8; 5],
 }
 
 impl Notes {
@@ -81,6 +95,37 @@ impl Notes {
             is_anonymous: operation.is_anonymous.into(),
             ..Self::zeroed()
         }
+    }
+
+    /// Fills in what `record` does not say yet.
+    pub fn complete(&self, record: &mut Record, id: OperationId, requester: Requester) {
+        // A pack stage that comes too late for the operation's record adds an extra record with all that it has used.
+        let seen = |figure: u64| Some(figure).filter(|&figure| figure > 0 && self.has_pack_stage == 0);
+        let seen_cpu = seen(self.cpu_micros).map(Duration::from_micros).map(seconds);
+        let noted = Duration::from_micros(u64::from(self.overhead_micros) + u64::from(self.backend_micros));
+        let unseen = unseen_cpu(if self.backend_micros > 0 { UNSEEN_ENDS_OF_A_BACKEND } else { 0 });
+        let overhead = Duration::from_secs_f64(record.overhead.unwrap_or(0.0)) + noted + unseen;
+        *record = Record {
+            version: Record::VERSION,
+            id: id.to_string().into(),
+            time: self.arrived_ms as f64 / 1e3,
+            client: requester.client.into(),
+            class: requester.class.into(),
+            repo: requester.repo.into(),
+            agent: (!requester.agent.is_empty()).then(|| requester.agent.into()),
+            kind: RecordKind::from_repr(self.kind).unwrap_or_default(),
+            end: End::from_repr(self.end).unwrap_or_default(),
+            wait: seconds(Duration::from_micros(self.waited_micros)),
+            cpu: record.cpu.or(seen_cpu),
+            overhead: Some(seconds(overhead)).filter(|&overhead| overhead > 0.0),
+            memory: record.memory.or(seen(self.memory)),
+            at_least: record.cpu.is_none() && seen_cpu.is_some() && self.metered_micros == 0,
+            via: Some(self.via).filter(|&via| via != 0),
+            waited_for: WaitReason::from_repr(self.waited_for).map(|reason| <&str>::from(reason).into()),
+            load: self.load.checked_sub(1).map(|percent| f64::from(percent) / 100.0),
+            would: Would::from_repr(self.would).map(|would| <&str>::from(would).into()),
+            ..*record
+        };
     }
 
     pub fn age(&self) -> Duration {

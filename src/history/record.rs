@@ -1,6 +1,7 @@
-//! One line of the history.
+//! The record of an operation, which is one line of the history. The process that sees the end fills it in.
 
 use std::borrow::Cow;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use strum::{FromRepr, IntoStaticStr};
@@ -55,6 +56,11 @@ pub enum CacheResult {
     Miss,
     Seeded,
     Bypass,
+}
+
+/// To the microsecond, so that a line stays short.
+pub fn seconds(time: Duration) -> f64 {
+    time.as_micros() as f64 / 1e6
 }
 
 fn is_false(truth: &bool) -> bool {

@@ -3,6 +3,7 @@
 pub mod accounts;
 pub mod activity;
 mod cgroup;
+pub mod inspect;
 pub mod key;
 pub mod keys;
 pub mod nginx;

@@ -96,35 +96,10 @@ pub fn parent(pid: u32) -> Option<u32> {
     Some(stat(pid)?.parent)
 }
 
-pub fn uid(pid: u32) -> Option<u32> {
-    Some(field(&slurp(format!("/proc/{pid}/status"))?, "Uid")? as u32)
-}
-
 /// When the process started, by the wall clock and rounded up to the clock tick.
 pub fn start_time(pid: u32) -> Option<SystemTime> {
     let uptime = Duration::from(ClockId::CLOCK_BOOTTIME.now().ok()?);
     Some(SystemTime::now() - uptime.saturating_sub(tick().mul_f64((started(pid)? + 1) as f64)))
-}
-
-/// What each of the process's descriptors leads to.
-pub fn open_files(pid: u32) -> Vec<String> {
-    let links = fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten();
-    links.filter_map(|link| Some(fs::read_link(link.path()).ok()?.display().to_string())).collect()
-}
-
-/// Whether the process accepts connections on any socket.
-pub fn listens(pid: u32) -> bool {
-    let open = open_files(pid);
-    // Each table, with the column and the value that mark a listener, and the column of the inode.
-    let tables = [("tcp", 3, "0A", 9), ("tcp6", 3, "0A", 9), ("unix", 3, "00010000", 6)];
-    tables.into_iter().any(|(name, state, listening, inode)| {
-        slurp(format!("/proc/{pid}/net/{name}")).unwrap_or_default().lines().any(|line| {
-            let cells: Vec<&str> = line.split_whitespace().collect();
-            cells.len() > inode
-                && cells[state] == listening
-                && open.contains(&format!("socket:[{}]", cells[inode]))
-        })
-    })
 }
 
 fn numbers_in(folder: &str) -> Vec<u32> {

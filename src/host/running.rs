@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant, SystemTime};
 
 use super::accounts::Accounts;
+use super::inspect;
 use super::procfs::slurp;
 use super::servers::{Server, Software, cgi_programs, config_option, web_files};
 use super::sshd::{SshdConfig, SshdSettings};
@@ -22,11 +23,11 @@ const FCGIWRAP_STARTS: Duration = Duration::from_secs(5);
 /// The process that starts git for a service; `None` if it is not running.
 pub fn worker(server: &Server) -> Option<u32> {
     let uid = Accounts::read().named(&server.account)?.uid;
-    let own = |found: Vec<u32>| found.into_iter().filter(move |&pid| process::uid(pid) == Some(uid));
+    let own = |found: Vec<u32>| found.into_iter().filter(move |&pid| inspect::uid(pid) == Some(uid));
     match server.software {
         Software::Ssh | Software::Gitolite => None,
         Software::Gitea => own(programs::named(&programs::FORGES)).find(|&pid| {
-            process::listens(pid)
+            inspect::listens(pid)
                 && config_option(&process::command(pid)).is_none_or(|file| file == server.file)
         }),
         Software::Nginx => own(programs::named(cgi_programs(server.software))).next(),
@@ -50,7 +51,7 @@ pub fn woken_worker(server: &Server) -> Option<u32> {
 
 /// The first process of sshd, nginx or Apache, which root has started.
 pub fn master(software: Software) -> Option<u32> {
-    let is_roots = |pid: &u32| process::uid(*pid) == Some(0);
+    let is_roots = |pid: &u32| inspect::uid(*pid) == Some(0);
     match software {
         Software::Nginx => programs::named(&["nginx"]).into_iter().find(is_roots),
         Software::Apache => programs::named(cgi_programs(software)).into_iter().find(is_roots),
@@ -132,7 +133,7 @@ pub fn fetches_that_need(executable: &Path) -> Vec<u32> {
     let needs_it = |&pid: &u32| {
         let has_our_hook = process::variable(pid, "GIT_CONFIG_PARAMETERS")
             .is_some_and(|settings| settings.contains(&*executable.to_string_lossy()));
-        let is_a_waiter = std::fs::read_link(format!("/proc/{pid}/exe")).is_ok_and(|file| file == executable);
+        let is_a_waiter = inspect::executable(pid).is_some_and(|file| file == executable);
         // A meter leaves a child that has ended.
         let is_alone = |family: Vec<u32>| family.into_iter().skip(1).all(process::is_zombie);
         is_a_waiter || has_our_hook && process::family(pid).is_some_and(is_alone)

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use strum::IntoStaticStr;
 
 use super::accounts::{Account, Accounts};
+use super::inspect;
 use super::keys::{self, Keys};
 use super::procfs::slurp;
 use super::sshd::SshdConfig;
@@ -145,9 +146,9 @@ pub fn config_option(words: &[String]) -> Option<PathBuf> {
 /// The config file of a running forge, found as the forge finds it. A package may have built another default in.
 fn config_of_forge(pid: u32) -> Option<PathBuf> {
     let words = process::command(pid);
-    let link = |name: &str| std::fs::read_link(format!("/proc/{pid}/{name}")).ok();
+    let working_folder = inspect::process(pid).and_then(|process| process.cwd().ok());
     if let Some(file) = option(&words, "-c", "--config") {
-        return Some(link("cwd").unwrap_or_default().join(file)).filter(|file| file.is_absolute());
+        return Some(working_folder.clone().unwrap_or_default().join(file)).filter(|file| file.is_absolute());
     }
     let folder = |short: &str, long: &str, variable: &str| {
         let set = || {
@@ -157,7 +158,8 @@ fn config_of_forge(pid: u32) -> Option<PathBuf> {
         };
         option(&words, short, long).map(String::from).or_else(set).map(PathBuf::from)
     };
-    let work = folder("-w", "--work-path", "WORK_DIR").or_else(|| Some(link("exe")?.parent()?.to_owned()))?;
+    let work = folder("-w", "--work-path", "WORK_DIR")
+        .or_else(|| Some(inspect::executable(pid)?.parent()?.to_owned()))?;
     let custom = folder("-C", "--custom-path", "CUSTOM").unwrap_or("custom".into());
     Some(work.join(custom).join("conf/app.ini"))
 }
@@ -226,7 +228,7 @@ pub fn cgi_programs(software: Software) -> &'static [&'static str] {
 /// A web server that runs `program`, as `file` says.
 pub fn web(software: Software, file: PathBuf, program: PathBuf) -> Server {
     let accounts = Accounts::read();
-    let owners = programs::named(cgi_programs(software)).into_iter().filter_map(process::uid);
+    let owners = programs::named(cgi_programs(software)).into_iter().filter_map(inspect::uid);
     let running = owners.filter(|&uid| uid != 0).map(|uid| accounts.name(uid));
     let installed = WEB_ACCOUNTS.into_iter().find(|name| accounts.named(name).is_some());
     let account = running.min_by_key(|name| !WEB_ACCOUNTS.contains(&name.as_str()));

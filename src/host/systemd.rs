@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
+use super::inspect;
 use super::process;
 use super::procfs::slurp;
 use super::tools::{output_of, tool};
@@ -19,14 +20,14 @@ impl Unit {
     /// The service that exists to run `pid`. Any account can start a process inside cron's or sshd's service, so `pid` must
     /// be the main process, or its child under the same account.
     pub fn of(pid: u32) -> Option<Self> {
-        let groups = slurp(format!("/proc/{pid}/cgroup"))?;
+        let groups = inspect::process(pid)?.cgroups().ok()?.0;
         if !is_running() {
             return None;
         }
-        let path = groups.lines().find_map(|line| Some(line.split_once(":/system.slice/")?.1))?;
+        let path = groups.iter().find_map(|group| group.pathname.strip_prefix("/system.slice/"))?;
         let unit = Self(path.split('/').find(|name| name.ends_with(".service"))?.to_owned());
         let main: u32 = unit.property("MainPID").parse().ok()?;
-        let is_its_wrapper = process::parent(pid) == Some(main) && process::uid(main) == process::uid(pid);
+        let is_its_wrapper = process::parent(pid) == Some(main) && inspect::uid(main) == inspect::uid(pid);
         (main == pid || is_its_wrapper).then_some(unit)
     }
 

@@ -13,7 +13,7 @@ use anyhow::{Context, Result, ensure};
 use nix::sys::signal::{Signal, killpg};
 use nix::unistd::{Gid, Pid, Uid};
 
-use super::procfs::slurp;
+use super::inspect;
 use crate::sys::fd;
 use crate::sys::process::{in_own_session, in_place_of, pidfd};
 
@@ -59,21 +59,15 @@ pub fn run_as(account: &str, program: impl AsRef<OsStr>) -> Command {
 /// For root: `program` as the process `pid` of the account `uid` would start it, with its groups, its environment and
 /// the mounts of its sandbox.
 pub fn run_like(pid: u32, uid: u32, program: impl AsRef<OsStr>) -> Result<Command> {
-    let mounts = File::open(format!("/proc/{pid}/ns/mnt"))?;
-    let status = slurp(format!("/proc/{pid}/status")).unwrap_or_default();
-    let numbers = |name: &str| -> Vec<u32> {
-        let line = status.lines().find_map(|line| line.strip_prefix(name)).unwrap_or_default();
-        line.split_whitespace().filter_map(|number| number.parse().ok()).collect()
-    };
-    ensure!(numbers("Uid:").first() == Some(&uid), "process {pid} has ended");
-    let gid = *numbers("Gid:").first().context("the process has no group")?;
-    let groups = numbers("Groups:").into_iter().map(Gid::from_raw).collect();
-    let environment = slurp(format!("/proc/{pid}/environ")).unwrap_or_default();
+    let process = inspect::process(pid).with_context(|| format!("process {pid} has ended"))?;
+    let (mounts, status) = (process.open_relative("ns/mnt")?, process.status()?);
+    ensure!(status.ruid == uid, "process {pid} has ended");
+    let groups = status.groups.iter().map(|&group| Gid::from_raw(group)).collect();
     let mut command = Command::new(program);
     command.env_clear().env("PATH", TOOLS).stdin(Stdio::null());
-    command.envs(environment.split('\0').filter_map(|pair| pair.split_once('=')));
+    command.envs(process.environ().unwrap_or_default());
     in_own_session(&mut command);
-    in_place_of(&mut command, mounts, Uid::from_raw(uid), Gid::from_raw(gid), groups);
+    in_place_of(&mut command, mounts, Uid::from_raw(uid), Gid::from_raw(status.rgid), groups);
     Ok(command)
 }
 

@@ -15,8 +15,7 @@ use super::seats::Seats;
 use super::table::Shared;
 use crate::sys::clock::Moment;
 
-/// Each transaction reads every entry, so even idle holders are capped. The cap is for each client, so that
-/// only the client who has them waits.
+/// Even idle holders take processes and seats. The cap is for each client, so that only the client who has them waits.
 const MOST_IDLE: u32 = 4096;
 
 /// The CPU time of the least that git is asked for.
@@ -104,6 +103,10 @@ impl<'a> Buckets<'a> {
             has_class_caps: seats.iter().any(|(_, entry)| entry.class.max > 0 || entry.class.client_max > 0),
             has_a_push: seats.holders().any(|(_, holder)| holder.kind == Kind::Push),
         };
+        if let Some(backlog) = seats.backlog() {
+            let idle = backlog.idle_of_that_client * u32::from(WHOLE);
+            buckets.used.insert(Bucket::IdleOfClient(backlog.idlest_client), idle);
+        }
         for holder in seats.counted() {
             buckets.add(shared, holder);
         }

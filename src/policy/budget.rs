@@ -7,9 +7,7 @@ use bytemuck::{Pod, Zeroable};
 use serde::{Deserialize, Serialize};
 use strum::{EnumCount, EnumString, IntoStaticStr, VariantArray};
 
-use super::entry::{Entry, Flags, State};
 use super::level::SMALL_CPU;
-use super::seats::Seats;
 use crate::sys::clock::Moment;
 
 /// What a dear operation is taken to cost, before its cost is known.
@@ -147,20 +145,6 @@ impl Budget {
         });
         (affordable.fold(f64::INFINITY, f64::min) as u16).max(LEAST_RATION)
     }
-}
-
-/// The CPU time of other work that has the payer of `own`, and that the balance does not show yet. Each entry counts for
-/// what its flows have been charged.
-pub fn in_flight(seats: &Seats, own: &Entry) -> Amounts {
-    let shares_budget = |entry: &&Entry| {
-        entry.id != own.id
-            && entry.payer == own.payer
-            && (entry.counts() || entry.has_begun() || matches!(entry.state, State::Stalled | State::Ended))
-            && !entry.is(Flags::WOULD_WAIT)
-    };
-    let entries = seats.iter().map(|(_, entry)| entry).filter(shares_budget);
-    let cpu_seconds = entries.map(|entry| f64::from(entry.charged_ms) / 1e3).sum();
-    [cpu_seconds, 0.0, 0.0]
 }
 
 #[cfg(test)]

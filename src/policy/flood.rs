@@ -2,6 +2,7 @@
 
 use super::entry::{Entry, State};
 use super::order::Flows;
+use super::pool::Pool;
 use super::seats::Seats;
 
 /// A crowd is more than a few clients that are at one repository, or are all busy. Of one client, it is many operations, or
@@ -22,8 +23,9 @@ pub fn is_busy(flows: &Flows, entry: &Entry) -> bool {
 
 /// Whether many like `entry` want a CPU now.
 pub fn is_in_a_crowd(seats: &Seats, flows: &Flows, entry: &Entry) -> bool {
-    let (mut of_others, mut of_its_client) = (0, 0);
     let is_busy_itself = is_busy(flows, entry);
+    let (mut of_others, mut of_its_client) =
+        (if is_busy_itself { seats.unread().busy as usize } else { 0 }, 0);
     let wants_a_cpu = |other: &&Entry| other.state == State::Waiting || other.counts() && !other.is_idle();
     for other in seats.iter().map(|(_, other)| other).filter(wants_a_cpu) {
         if other.client == entry.client {
@@ -38,5 +40,6 @@ pub fn is_in_a_crowd(seats: &Seats, flows: &Flows, entry: &Entry) -> bool {
 /// How many operations want a CPU now.
 pub fn competitors(seats: &Seats) -> usize {
     let waiting = seats.iter().filter(|(_, entry)| entry.state == State::Waiting).count();
-    waiting + seats.counted().filter(|entry| !entry.is_idle()).count()
+    let unread: u32 = Pool::all().map(|pool| seats.unread().waiting[pool]).sum();
+    waiting + unread as usize + seats.counted().filter(|entry| !entry.is_idle()).count()
 }

@@ -70,7 +70,7 @@ impl Memory {
                 .filter(|entry| entry.allowed_mib > 0 && entry.memory_mib >= entry.allowed_mib)
                 .map(|entry| entry.form)
                 .collect(),
-            asleep: 0,
+            asleep: seats.unread().memory[pool],
             has_a_slow_push: false,
             for_slow_pushes: 0,
             lean_work: BTreeSet::new(),

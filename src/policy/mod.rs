@@ -8,12 +8,14 @@
 //! 3. Turn: the next is from the flows that have used least lately (`order`).
 //! 4. Room: work is admitted when all its `buckets` have room.
 
+pub mod backlog;
 pub mod buckets;
 pub mod budget;
 pub mod class;
 pub mod entry;
 pub mod fit;
-mod flood;
+pub mod flood;
+pub mod front;
 pub mod level;
 pub mod limit;
 pub mod load;

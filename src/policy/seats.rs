@@ -1,15 +1,19 @@
 //! The seats of the table, each empty or with an entry. A tally saves walking a long queue to count it or to find
-//! the holders.
+//! the holders. Of a long table, only the front may have been read.
 
 use std::ops::Index;
 
+use super::backlog::Backlog;
 use super::entry::{Entry, State};
 use super::pool::{PerPool, Pool};
 
 /// Every change goes through [`Seats::replace`], which keeps the tally true.
 #[derive(Default)]
 pub struct Seats {
-    entries: Vec<Option<Entry>>,
+    /// The seats that have been read, rising.
+    entries: Vec<(usize, Option<Entry>)>,
+    /// What stands for those that have not.
+    backlog: Option<Backlog>,
     queued: PerPool<u32>,
     holders: Vec<usize>,
     held: Vec<usize>,
@@ -26,19 +30,37 @@ impl Index<usize> for Seats {
 
 impl Seats {
     /// Drops all seats before another reading of the table, and keeps their memory.
-    pub fn clear(&mut self, capacity: usize) {
+    pub fn clear(&mut self, capacity: usize, backlog: Option<Backlog>) {
+        self.backlog = backlog;
         self.entries.clear();
         self.entries.reserve(capacity);
-        self.queued = PerPool::default();
+        self.queued = backlog.unwrap_or_default().waiting;
         self.holders.clear();
         self.held.clear();
         self.changed.clear();
     }
 
     /// Appends a seat as it stands in the table. That does not count as a change.
-    pub fn load(&mut self, entry: Option<Entry>) {
-        self.tally(self.count(), entry.as_ref());
-        self.entries.push(entry);
+    pub fn load(&mut self, seat: usize, entry: Option<Entry>) {
+        self.tally(seat, entry.as_ref());
+        self.entries.push((seat, entry));
+    }
+
+    /// `None` if all seats have been read.
+    pub fn backlog(&self) -> Option<&Backlog> {
+        self.backlog.as_ref()
+    }
+
+    /// What has not been read, which may be nothing.
+    pub fn unread(&self) -> Backlog {
+        self.backlog.unwrap_or_default()
+    }
+
+    fn place_of(&self, seat: usize) -> Result<usize, usize> {
+        if self.entries.get(seat).is_some_and(|&(there, _)| there == seat) {
+            return Ok(seat);
+        }
+        self.entries.binary_search_by_key(&seat, |&(seat, _)| seat)
     }
 
     fn tally(&mut self, seat: usize, entry: Option<&Entry>) {
@@ -52,24 +74,31 @@ impl Seats {
         }
     }
 
-    /// How many seats there are, empty ones included.
+    /// How many seats there are, empty and unread ones included.
     pub fn count(&self) -> usize {
-        self.entries.len()
+        self.entries.last().map_or(0, |&(seat, _)| seat + 1).max(self.unread().seats as usize)
     }
 
     pub fn get(&self, seat: usize) -> Option<&Entry> {
-        self.entries[seat].as_ref()
+        self.entries[self.place_of(seat).ok()?].1.as_ref()
     }
 
-    /// Every entry, with its seat.
+    /// The seats that have been read, in a round that starts at any `place`.
+    pub fn round_from(&self, place: usize) -> impl Iterator<Item = usize> {
+        let (before, after) = self.entries.split_at(place % self.entries.len().max(1));
+        after.iter().chain(before).map(|&(seat, _)| seat)
+    }
+
+    /// Every entry that has been read, with its seat.
     pub fn iter(&self) -> impl Iterator<Item = (usize, &Entry)> {
-        self.entries.iter().enumerate().filter_map(|(seat, entry)| Some((seat, entry.as_ref()?)))
+        self.entries.iter().filter_map(|(seat, entry)| Some((*seat, entry.as_ref()?)))
     }
 
     pub fn queue(&self, pool: Pool) -> impl Iterator<Item = (usize, &Entry)> {
         self.iter().filter(move |(_, entry)| entry.is_queued() && entry.pool == pool)
     }
 
+    /// Those in the backlog count too.
     pub fn queued(&self, pool: Pool) -> u32 {
         self.queued[pool]
     }
@@ -91,7 +120,8 @@ impl Seats {
 
     /// What all work that has begun has been seen to hold.
     pub fn memory(&self) -> u64 {
-        self.holders().map(|(_, entry)| entry).chain(self.held()).map(Entry::memory).sum()
+        let read = self.holders().map(|(_, entry)| entry).chain(self.held()).map(Entry::memory);
+        read.chain(Pool::all().map(|pool| self.unread().memory[pool])).sum()
     }
 
     pub fn find(&self, id: u64) -> Option<usize> {
@@ -99,7 +129,11 @@ impl Seats {
     }
 
     pub fn replace(&mut self, seat: usize, entry: Option<Entry>) {
-        match std::mem::replace(&mut self.entries[seat], entry) {
+        let place = self.place_of(seat).unwrap_or_else(|place| {
+            self.entries.insert(place, (seat, None));
+            place
+        });
+        match std::mem::replace(&mut self.entries[place].1, entry) {
             Some(old) if old.is_queued() => {
                 self.queued[old.pool] -= 1;
                 self.held.retain(|&held| held != seat);
@@ -129,18 +163,17 @@ impl Seats {
 
     /// Puts `entry` in the first empty seat.
     pub fn add(&mut self, entry: Entry) -> usize {
-        let seat = self.entries.iter().position(Option::is_none).unwrap_or(self.count());
-        if seat == self.count() {
-            self.entries.push(None);
-        }
+        let seat =
+            self.entries.iter().find(|(_, entry)| entry.is_none()).map_or(self.count(), |&(seat, _)| seat);
         self.replace(seat, Some(entry));
         seat
     }
 
     /// Drops the empty seats at the end.
     pub fn trim(&mut self) {
-        let used = self.entries.iter().rposition(Option::is_some).map_or(0, |last| last + 1);
-        self.entries.truncate(used);
+        let least = self.unread().seats as usize;
+        while self.entries.pop_if(|&mut (seat, entry)| entry.is_none() && seat >= least).is_some() {}
+        let used = self.count();
         self.changed.retain(|&seat| seat < used);
     }
 

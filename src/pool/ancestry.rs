@@ -53,6 +53,9 @@ impl Ancestry {
 
     /// What is held on entering `stage`. The first entry of our own operation may make way for it.
     pub fn enter(&self, transaction: &mut Transaction, stage: Stage) -> io::Result<AncestorsTickets> {
+        if transaction.seats.unread().idle > 0 {
+            transaction.read_backlog_for(self.pids.iter().chain(&self.inherited).copied())?;
+        }
         let mut held = AncestorsTickets::default();
         let mut yielding = Vec::new();
         for (seat, entry) in transaction.seats.holders().filter(|(_, entry)| entry.holds_lock()) {

@@ -1,18 +1,12 @@
-//! Checking work against the budget of its class, and charging it.
+//! Checking work against the budget of its class.
 
 use std::io;
 
-use super::accounting::Finished;
 use super::driver::Transaction;
 use crate::history::balances::{Balances, Payer};
-use crate::history::{End, Record};
-use crate::host::accounts::Accounts;
-use crate::log::ledger::Topic;
-use crate::policy::budget::{Budget, Overdraft, in_flight};
-use crate::policy::entry::Entry;
-use crate::setup::Setup;
-use crate::sys::clock::Moment;
-use crate::sys::folder::Folder;
+use crate::policy::budget::{Amounts, Budget, Overdraft};
+use crate::policy::entry::{Entry, Flags, State};
+use crate::policy::seats::Seats;
 
 /// A budget, and the balance in it that an operation draws on.
 #[derive(Clone)]
@@ -62,45 +56,16 @@ impl Allowance {
     }
 }
 
-/// Charges what each operation has used. An operation that was refused gets its clone back.
-pub fn settle(setup: &Setup, state: &Folder, finished: &[Finished], records: &[Record]) -> io::Result<()> {
-    if finished.iter().all(|one| one.label.notes.has_budget == 0) {
-        return Ok(());
-    }
-    let classes = setup.config.classes(Some(state));
-    let accounts = Accounts::read();
-    let balances = Balances::open(state)?;
-    for (Finished { label, spent }, record) in finished.iter().zip(records) {
-        if label.notes.has_budget == 0 {
-            continue;
-        }
-        let rule = classes.rules.iter().find(|rule| rule.name == record.class);
-        let Some(budget) = rule.and_then(|rule| rule.budget.as_ref()) else { continue };
-        let cpu = match record.cpu {
-            Some(cpu) if !record.at_least => cpu,
-            seen => seen.unwrap_or(0.0).max(spent.expected_cpu.as_secs_f64()),
-        };
-        let was_refused = record.was_refused() || record.would.as_deref() == Some("refuse");
-        let left_without_running =
-            record.end == End::Left && record.cpu.is_none() && spent.expected_cpu.is_zero();
-        let amounts = if was_refused {
-            [0.0, -f64::from(label.notes.has_drawn_a_clone), 0.0]
-        } else if left_without_running {
-            continue;
-        } else {
-            [cpu, 0.0, record.bytes.unwrap_or(0) as f64]
-        };
-        let payer = Payer::of(&record.class, budget, &label.requester(&accounts));
-        if !balances.charge(&payer, budget, amounts, Moment::now())? {
-            let message = format!(
-                "too many clients of the class {} are over their budgets, so some share one",
-                record.class
-            );
-            setup.log().fault(Topic::Pool, &message);
-        }
-        if spent.is_a_partial_clone && record.end == End::Done {
-            balances.give_grace(&payer, Moment::now())?;
-        }
-    }
-    Ok(())
+/// The CPU time of other work that has the payer of `own`, and that the balance does not show yet. Each entry counts for
+/// what its flows have been charged.
+fn in_flight(seats: &Seats, own: &Entry) -> Amounts {
+    let shares_budget = |entry: &&Entry| {
+        entry.id != own.id
+            && entry.payer == own.payer
+            && (entry.counts() || entry.has_begun() || matches!(entry.state, State::Stalled | State::Ended))
+            && !entry.is(Flags::WOULD_WAIT)
+    };
+    let entries = seats.iter().map(|(_, entry)| entry).filter(shares_budget);
+    let cpu_seconds = entries.map(|entry| f64::from(entry.charged_ms) / 1e3).sum();
+    [cpu_seconds, 0.0, 0.0]
 }

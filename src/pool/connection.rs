@@ -20,6 +20,7 @@ use super::store::wake::{self, WakeFifo};
 use super::store::writers;
 use crate::config::{Machine, Plan};
 use crate::git::repository;
+use crate::history::Record;
 use crate::history::balances::Payer;
 use crate::host::accounts::Accounts;
 use crate::log::ledger::Topic;
@@ -222,14 +223,22 @@ impl Connection {
         Standing { membership, blocked_for, allowance }
     }
 
-    /// Takes no lock.
-    pub(super) fn label_of(&mut self, id: u64) -> Option<Label> {
-        self.files.table.peek().ok()?;
-        let seat = self.files.table.seats.find(id)?;
-        Label::read(&self.files.folder, seat, &self.files.table.seats[seat])
+    pub(super) fn publish(&self, label: Label, record: Record<'static>) {
+        publish(&self.setup, self.folder(), vec![(label, record)]);
     }
 
-    /// Runs `work` on the whole table, then grants whatever that has made possible.
+    /// Takes no lock.
+    pub(super) fn label_of(&mut self, id: u64) -> Option<Label> {
+        let table = &mut self.files.table;
+        table.peek_at_front().ok()?;
+        if table.seats.backlog().is_some() && table.seats.find(id).is_none() {
+            table.peek().ok()?;
+        }
+        let seat = table.seats.find(id)?;
+        Label::read(&self.files.folder, seat, &table.seats[seat])
+    }
+
+    /// Runs `work` on the table's front, then grants whatever that has made possible.
     pub(super) fn transact<T>(&mut self, work: impl FnMut(&mut Transaction) -> io::Result<T>) -> Result<T> {
         let Self { setup, files, plan, .. } = self;
         run(setup, files, Some(plan), work)
@@ -249,7 +258,7 @@ fn run<T>(
 ) -> Result<T> {
     let mut deferred = Deferred::default();
     let result = files.locked(|files| {
-        files.table.read()?;
+        if plan.is_some() { files.table.read_front() } else { files.table.read() }?;
         // An attempt that is run again makes its records again.
         deferred.finished.clear();
         let header = &mut files.table.header;
@@ -260,15 +269,15 @@ fn run<T>(
         let plan = plan.as_mut().map(|plan| plan.get(setup, &mut files.table.header));
         let mut transaction = Transaction::begin(files, plan, &mut deferred)?;
         let result = work(&mut transaction)?;
-        transaction.finish()?;
-        files.table.write()?;
+        let front = transaction.finish()?;
+        files.table.write(front.as_ref())?;
         Ok(result)
     });
     for waker in deferred.wakers {
         waker.wake();
     }
     if result.is_ok() {
-        publish(setup, &files.folder, &deferred.finished);
+        publish(setup, &files.folder, deferred.finished);
     }
     result
 }

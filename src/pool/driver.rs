@@ -2,23 +2,24 @@
 //! died, and carries out the actions that follow, such as waking those who have been granted a ticket.
 
 use std::collections::BTreeSet;
+use std::fs::File;
 use std::io;
 use std::sync::LazyLock;
 use std::time::Duration;
 
-use super::accounting::{Finished, Spent};
-use super::monitor::holders;
 use super::store::files::{Files, is_alive};
 use super::store::header::{Header, MAX_SEATS};
 use super::store::labels::Label;
 use super::store::takeover::OldTable;
 use super::store::tickets::Tickets;
 use super::store::wake::{self, Waker};
+use super::store::{self, seats};
 use crate::config::{Mode, Plan};
 use crate::history::notes::Notes;
-use crate::history::{End, RecordKind};
+use crate::history::{End, Record, RecordKind, seconds};
 use crate::host::process::is_receive_pack;
 use crate::policy::entry::{Entry, Flags, State};
+use crate::policy::front::{self, Front};
 use crate::policy::machine::{self, Action, Event, GRANT_LAPSES, UNTIMED};
 use crate::policy::operation::{Kind, Stage};
 use crate::policy::order::Flows;
@@ -37,6 +38,8 @@ const MOST_DEFERRED: usize = 16;
 /// Ended entries are recorded once there are this many, or the first is this old.
 const RECORDED_AT_ONCE: u64 = 12;
 const RECORDED_WITHIN: Duration = Duration::from_secs(2);
+/// The watcher chooses the front anew whenever it is older than a reading of the load. If there is none, anybody does after this long.
+const FRONT_LASTS: Duration = Duration::from_millis(250);
 /// For an operator's command. With no pool on, the state machine decides nothing.
 static NO_POLICY: LazyLock<Policy> = LazyLock::new(Policy::default);
 
@@ -44,7 +47,7 @@ static NO_POLICY: LazyLock<Policy> = LazyLock::new(Policy::default);
 #[derive(Default)]
 pub struct Deferred {
     pub wakers: Vec<Waker>,
-    pub finished: Vec<Finished>,
+    pub finished: Vec<(Label, Record<'static>)>,
 }
 
 pub struct Transaction<'a> {
@@ -59,6 +62,7 @@ pub struct Transaction<'a> {
     /// The id of this process's own entry; 0 if it has none.
     pub own_id: u64,
     pub deferred: &'a mut Deferred,
+    table: &'a File,
     /// Whether there is a new holder to watch, and whether anything has happened since tickets were last granted.
     has_granted: bool,
     must_schedule: bool,
@@ -82,10 +86,12 @@ impl<'a> Transaction<'a> {
             now: Moment::now(),
             own_id: 0,
             deferred,
+            table: &files.table.file,
             has_granted: false,
             must_schedule: true,
             old_table: None,
         };
+        transaction.read_backlog_after(FRONT_LASTS)?;
         if transaction.header.needs_repair != 0 {
             transaction.old_table = OldTable::open(transaction.folder);
             transaction.repair()?;
@@ -95,6 +101,40 @@ impl<'a> Transaction<'a> {
             transaction.header.is_unenforced = (plan.mode != Mode::Enforce).into();
         }
         Ok(transaction)
+    }
+
+    /// Reads the rest of the table, if only its front has been read.
+    pub fn read_backlog(&mut self) -> io::Result<()> {
+        if self.seats.backlog().is_some() {
+            seats::read_the_rest(self.table, self.header, self.seats)?;
+            self.must_schedule = true;
+        }
+        Ok(())
+    }
+
+    /// The same, if the front was chosen this long ago.
+    pub fn read_backlog_after(&mut self, age: Duration) -> io::Result<()> {
+        let is_old = self.seats.backlog().is_some_and(|backlog| self.now.since(backlog.made) >= age);
+        if is_old { self.read_backlog() } else { Ok(()) }
+    }
+
+    /// The same, if the backlog may have an entry with one of the `keys`.
+    pub fn read_backlog_for(&mut self, keys: impl IntoIterator<Item = u32>) -> io::Result<()> {
+        let may_have = |key: u32| store::front::may_have(self.table, key);
+        if self.seats.backlog().is_some() && keys.into_iter().any(may_have) {
+            self.read_backlog()
+        } else {
+            Ok(())
+        }
+    }
+
+    /// The seat of the entry `id`, even if that is in the backlog.
+    pub fn find(&mut self, id: u64) -> Option<usize> {
+        self.seats.find(id).or_else(|| {
+            let may_be_unread = (1..=self.seats.unread().last_id).contains(&id);
+            self.read_backlog_for(may_be_unread.then_some(id as u32)).ok()?;
+            self.seats.find(id)
+        })
     }
 
     /// Gives the state machine an event, wakes the waiters that it names, and returns its other actions.
@@ -122,7 +162,7 @@ impl<'a> Transaction<'a> {
 
     /// Like [`Transaction::step`], for an event about the entry `id`. Does nothing if that entry has ended or gone.
     pub fn step_on(&mut self, id: u64, event: impl FnOnce(usize) -> Event) -> io::Result<Vec<Action>> {
-        let seat = self.seats.find(id).filter(|&seat| self.seats[seat].state != State::Ended);
+        let seat = self.find(id).filter(|&seat| self.seats[seat].state != State::Ended);
         seat.map_or(Ok(Vec::new()), |seat| self.step(event(seat)))
     }
 
@@ -134,16 +174,21 @@ impl<'a> Transaction<'a> {
         Ok(())
     }
 
-    /// Grants whatever has become possible, and makes sure that a queue has a watcher.
-    pub fn finish(mut self) -> io::Result<()> {
+    /// Grants whatever has become possible, and makes sure that a queue has a watcher. Returns a new front if the whole of
+    /// a long table has been read.
+    pub fn finish(mut self) -> io::Result<Option<Front>> {
         self.schedule()?;
+        if front::is_worn(self.seats) {
+            self.read_backlog()?;
+            self.schedule()?;
+        }
         let Header { ended, first_ended, .. } = *self.header;
         if let Some(plan) = self.plan {
             if ended >= RECORDED_AT_ONCE || ended > 0 && self.now.since(first_ended) >= RECORDED_WITHIN {
                 self.record_ended()?;
             }
             self.header.next_look =
-                holders::by_urgency(self.seats, &plan.policy).map(|(due, _)| due).min().unwrap_or_default();
+                machine::by_urgency(self.seats, &plan.policy).map(|(due, _)| due).min().unwrap_or_default();
         }
         self.header.owes_renice = self.seats.holders().any(|(_, entry)| entry.is_owed_a_renice()).into();
         // After an operator's command, the granting is left to the watcher.
@@ -162,7 +207,13 @@ impl<'a> Transaction<'a> {
             Some(_) => true,
             None => false,
         };
-        if has_watcher { Ok(()) } else { self.appoint_watcher() }
+        if !has_watcher {
+            self.appoint_watcher()?;
+        }
+        self.seats.trim();
+        let plan = self.plan.filter(|_| self.seats.backlog().is_none());
+        let table = Table { shared: &mut self.header.shared, flows: self.flows, seats: self.seats };
+        Ok(plan.and_then(|plan| front::choose(&table, &plan.policy, self.header.watcher, self.now)))
     }
 
     /// Returns the entry's seat. Fails if the table is full, which ends the transaction with nothing written.
@@ -216,18 +267,17 @@ impl<'a> Transaction<'a> {
         let ended = self.seats.iter().filter(|(_, entry)| entry.state == State::Ended);
         for (seat, entry) in ended.map(|(seat, entry)| (seat, *entry)).collect::<Vec<_>>() {
             self.step(Event::Left(seat))?;
-            if let Some(label) =
+            if let Some(mut label) =
                 Label::read(self.folder, seat, &entry).filter(|label| label.notes.is_recorded == 0)
             {
                 let ran =
                     (entry.active_at_ms != UNTIMED).then(|| Duration::from_millis(entry.active_at_ms.into()));
                 let metered = Duration::from_micros(label.notes.metered_micros.into());
                 let ran = if metered.is_zero() { ran } else { Some(metered) };
-                let duration = ran.map(|ran| ran + Duration::from_micros(label.notes.waited_micros));
-                let expected_cpu = Duration::from_millis(entry.charged_ms.into());
+                let duration = ran.map(|ran| seconds(ran + Duration::from_micros(label.notes.waited_micros)));
                 let form = (label.notes.kind == RecordKind::Listing as u8).then_some(entry.cost_key);
-                let spent = Spent { duration, expected_cpu, form, ..Spent::default() };
-                self.deferred.finished.push(Finished { label, spent });
+                label.notes.expected_millis = entry.charged_ms;
+                self.deferred.finished.push((label, Record { duration, form, ..Record::default() }));
             }
         }
         self.header.ended = 0;
@@ -235,8 +285,8 @@ impl<'a> Transaction<'a> {
     }
 
     /// Changes the notes in the label of the entry `id`, and returns that label.
-    pub fn note(&self, id: u64, change: impl FnOnce(&mut Notes)) -> Option<Label> {
-        let seat = self.seats.find(id)?;
+    pub fn note(&mut self, id: u64, change: impl FnOnce(&mut Notes)) -> Option<Label> {
+        let seat = self.find(id)?;
         Label::update(self.folder, seat, &self.seats[seat], change)
     }
 
@@ -264,11 +314,10 @@ impl<'a> Transaction<'a> {
 
     /// Reaps a few seats in rotation. Nobody frees a seat when its work ends, so this bounds the table.
     pub fn reap_some(&mut self) -> io::Result<()> {
-        for _ in 0..self.seats.count().min(REAPED_AT_ONCE) {
-            self.header.reap_cursor = (self.header.reap_cursor + 1) % self.seats.count() as u64;
-            self.reap(self.header.reap_cursor as usize)?;
-        }
-        Ok(())
+        let seats: Vec<usize> =
+            self.seats.round_from(self.header.reap_cursor as usize).take(REAPED_AT_ONCE).collect();
+        self.header.reap_cursor = self.header.reap_cursor.wrapping_add(seats.len() as u64);
+        seats.into_iter().try_for_each(|seat| self.reap(seat))
     }
 
     /// `None` if there is no watcher, or it has left the queue.
@@ -285,7 +334,11 @@ impl<'a> Transaction<'a> {
                 .max_by_key(|(_, entry)| (entry.state == State::Waiting, !entry.is(Flags::LOWERED), entry.id))
                 .map(|(seat, _)| seat)
         };
-        while let Some(seat) = youngest(self.seats) {
+        while Pool::all().any(|pool| self.seats.queued(pool) > 0) {
+            let Some(seat) = youngest(self.seats) else {
+                self.read_backlog()?;
+                continue;
+            };
             if self.wake(seat)? {
                 self.header.watcher = self.seats[seat].id;
                 self.header.heartbeat = self.now;

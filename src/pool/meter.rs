@@ -33,6 +33,15 @@ const LEAST_GAP: Duration = Duration::from_millis(1);
 /// Longer work is measured by its pack stage, or by the scheduler.
 const LONGEST: Duration = Duration::from_secs(10);
 
+/// Who measures an operation that is to have a meter.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Meter {
+    Detached,
+    /// The shim stays on as the parent. This is for work that is done by a child of git's, whose time another process can
+    /// read only in whole clock ticks.
+    Itself,
+}
+
 /// Whether `entry` is to have a meter.
 pub fn take_turn(header: &mut Header, entry: &Entry, now: Moment) -> bool {
     let count = &mut header.polls[entry.cost_key as usize % POLL_COUNTERS];

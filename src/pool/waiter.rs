@@ -27,10 +27,12 @@ use super::store::writers;
 use super::{meter, probe};
 use crate::history::notes::Notes;
 use crate::host::process::{self, cpu_time};
+use crate::policy::backlog::keys_of_its_crowd;
 use crate::policy::buckets::Buckets;
 use crate::policy::budget::{Overdraft, Resource};
 use crate::policy::class::Membership;
 use crate::policy::entry::{Entry, Flags, State};
+use crate::policy::flood;
 use crate::policy::load::LOAD_EVERY;
 use crate::policy::machine::{Action, Decision, Event};
 use crate::policy::operation::{Charging, Kind, Operation, Stage, Way};
@@ -248,13 +250,17 @@ impl<'a> Waiter<'a> {
             }
             WaitPhase::Asking => {}
         }
+        if transaction.header.watcher == self.id && self.id != 0 {
+            transaction.read_backlog_after(LOAD_EVERY * 9 / 10)?;
+        }
+        let own_seat = transaction.find(self.id);
         let is_a_waiter = |&seat: &usize| {
             !transaction.seats[seat].holds_lock() && transaction.seats[seat].state != State::Ended
         };
-        let kept = transaction.seats.find(self.id).filter(is_a_waiter);
+        let kept = own_seat.filter(is_a_waiter);
         let is_new = kept.is_none();
         if is_new {
-            if let Some(stale) = transaction.seats.find(self.id) {
+            if let Some(stale) = own_seat {
                 transaction.step(Event::Left(stale))?;
             }
             self.held = self.ancestry.enter(transaction, stage)?;
@@ -285,6 +291,9 @@ impl<'a> Waiter<'a> {
             transaction.step(Event::Overdrew(seat))?;
         }
         let is_new = is_new || has_outgrown;
+        if is_new {
+            self.read_rivals(transaction, rules, seat)?;
+        }
         self.clear_the_dead(transaction, rules, seat, is_new)?;
 
         let waited = self.request.waited();
@@ -403,6 +412,28 @@ impl<'a> Waiter<'a> {
         Label::new(self.request.operation, &self.standing.membership.name, notes).write(folder, seat, entry);
     }
 
+    /// The front is enough for a newcomer, unless its crowd may be in the backlog, or a full queue is to refuse somebody.
+    fn read_rivals(&self, transaction: &mut Transaction, rules: &Rules, seat: usize) -> io::Result<()> {
+        let (entry, unread) = (transaction.seats[seat], transaction.seats.unread());
+        if Pool::all().all(|pool| unread.waiting[pool] == 0) {
+            return Ok(());
+        }
+        if rules.by_use.is_some() && !flood::is_in_a_crowd(transaction.seats, transaction.flows, &entry) {
+            transaction.read_backlog_for(keys_of_its_crowd(&entry))?;
+        }
+        if unread.waiting[self.pool] > 0 && self.may_overflow(transaction, rules) {
+            transaction.step(Event::Asked { seat, waited: Duration::ZERO, is_new: true, may_wait: false })?;
+            if transaction.seats[seat].is_queued() {
+                transaction.read_backlog()?;
+            }
+        }
+        Ok(())
+    }
+
+    fn may_overflow(&self, transaction: &Transaction, rules: &Rules) -> bool {
+        transaction.seats.queued(self.pool) > rules.queue_max || rules.http_workers.is_some()
+    }
+
     /// Before an entry is refused or left to wait unwatched, makes sure that no dead entries are in its way.
     fn clear_the_dead(
         &mut self,
@@ -415,9 +446,8 @@ impl<'a> Waiter<'a> {
             self.watcher.get_or_insert_default().reap_ended(transaction)?;
         }
         let is_first_waiter = is_new && transaction.header.shared.pools[self.pool].queued == 0;
-        let may_overflow =
-            is_new && (transaction.seats.queued(self.pool) > rules.queue_max || rules.http_workers.is_some());
-        let checks_waiters = may_overflow
+        let checks_waiters = is_new
+            && self.may_overflow(transaction, rules)
             && transaction.now.since(transaction.header.waiters_checked) >= WAITERS_CHECKED_EVERY;
         if !checks_waiters && !is_first_waiter && self.request.waited() < rules.timeout {
             return Ok(());

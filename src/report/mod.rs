@@ -15,3 +15,6 @@ pub use groups::{By, Row};
 pub use saved::{Accounts, RepoAccount, Saved};
 pub use summary::{Observed, Summary};
 pub use timeline::{COLUMNS, Slice};
+
+/// How far back a report goes unless it is told.
+pub const USUAL_SPAN: std::time::Duration = std::time::Duration::from_secs(86400);

@@ -11,7 +11,7 @@ use nix::sys::timer::{Expiration, Timer, TimerSetTimeFlags};
 use nix::time::clock_getcpuclockid;
 use nix::unistd::Pid;
 
-use super::Use;
+use super::terms::Use;
 use crate::sys::fd::{self, PollFd};
 
 /// This signal is ignored by default, so one that comes late does no harm.

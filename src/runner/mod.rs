@@ -3,8 +3,8 @@
 
 mod hold;
 mod looks;
+mod terms;
 
-use std::ffi::OsString;
 use std::io::Read;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::process::{Child, Command, Stdio};
@@ -17,6 +17,7 @@ use hold::Hold;
 use looks::Looks;
 use nix::fcntl::{FcntlArg, fcntl};
 use nix::sys::signal::Signal;
+pub use terms::{Terms, Use};
 
 use crate::config::Ceilings;
 use crate::git::config::PARAMETERS;
@@ -30,31 +31,6 @@ use crate::text;
 
 /// For a kernel with no pidfd.
 const POLL_EVERY: Duration = Duration::from_millis(5);
-
-/// CPU time and anonymous memory.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Use {
-    pub cpu: Duration,
-    pub memory: u64,
-}
-
-/// What the work is held to.
-#[derive(Clone, Default)]
-pub struct Terms {
-    /// What it may use before it must ask again; `None` if it never has to.
-    pub allowance: Option<Use>,
-    pub ceilings: Ceilings,
-    /// If this is false, a ceiling is only noted.
-    pub is_enforcing: bool,
-    /// The niceness for its size, and what the `nice` key adds.
-    pub niceness: u8,
-    pub added_niceness: u8,
-    pub may_be_lowered: bool,
-    /// Whether it is a program that may take locks, as git's own workers do not.
-    pub may_lock: bool,
-    /// Git's settings that fit a pack to the host, as a value for its variable.
-    pub git_parameters: Option<OsString>,
-}
 
 /// Why a child was ended.
 #[derive(Clone, Debug, PartialEq)]

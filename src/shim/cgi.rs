@@ -8,6 +8,8 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::PathBuf;
 use std::time::Duration;
 
+use nix::sys::signal::Signal;
+
 use super::exit::{BUSY, become_or_fail};
 use super::{identity, page};
 use crate::config::Places;
@@ -15,10 +17,12 @@ use crate::history::RecordKind;
 use crate::log::say;
 use crate::policy::operation::{CGI_SERVICE, Kind, Operation, Stage, Way};
 use crate::policy::table::RefuseReason;
-use crate::pool::{Admission, Oversight, Peer, Refusal, Verdict};
+use crate::pool::{Admission, Meter, Oversight, Peer, Refusal, Verdict};
 use crate::setup::Setup;
 use crate::sys::fd::{self, PollFd, Raw, STDOUT};
-use crate::sys::process::Launch;
+use crate::sys::panic::surviving;
+use crate::sys::process::{Launch, shell_status};
+use crate::sys::signal::keep_children;
 
 /// The `Retry-After` for a block with no end, and for a fault of ours.
 const RETRY_A_BLOCK: Duration = Duration::from_secs(3600);
@@ -76,10 +80,25 @@ fn repository_and_page() -> (PathBuf, Vec<u8>) {
 /// For a request for refs, which is not worth a runner.
 pub(super) fn under_ticket(launch: &Launch, setup: &Setup, operation: Operation) -> u8 {
     let mut admission = Admission::new(setup, operation);
+    admission.meter = Meter::Itself;
     match admission.enter(Stage::Connect, &mut WebClient) {
+        Verdict::Go if admission.is_metered => as_the_meter(launch, &mut admission),
         Verdict::Go => become_or_fail(launch),
         verdict => refuse(verdict, &admission),
     }
+}
+
+fn as_the_meter(launch: &Launch, admission: &mut Admission) -> u8 {
+    keep_children();
+    let Ok(mut child) = launch.child_that_gets(Signal::SIGTERM).spawn() else {
+        return become_or_fail(launch);
+    };
+    let status = child.wait().map_or(1, shell_status);
+    let _ = surviving("the record of a poll", || {
+        admission.finish_as_the_meter(status == 0);
+        Ok(())
+    });
+    status
 }
 
 pub(super) fn under_runner(launch: &Launch, setup: &Setup, operation: Operation, is_a_clone: bool) -> u8 {
@@ -91,7 +110,7 @@ pub(super) fn under_runner(launch: &Launch, setup: &Setup, operation: Operation,
         admission.continue_from(None, RecordKind::Clone);
         verdict = admission.draw(RecordKind::Clone);
         if !matches!(verdict, Verdict::Go) {
-            admission.finish();
+            admission.finish(None);
         }
     }
     if !matches!(verdict, Verdict::Go) {
@@ -105,7 +124,7 @@ pub(super) fn under_runner(launch: &Launch, setup: &Setup, operation: Operation,
         page::run(launch, &mut admission, &mut client)
     };
     outcome.unwrap_or_else(|reason| {
-        if admission.spent.bytes == Some(0) {
+        if admission.record.bytes == Some(0) {
             return refuse(Verdict::Refuse(reason), &admission);
         }
         say(format_args!("a reply is cut short: {reason}"));

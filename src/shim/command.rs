@@ -8,7 +8,7 @@ use std::os::unix::process::parent_id;
 use std::path::{Path, PathBuf};
 
 use super::exit::{BUSY, become_or_fail};
-use super::{gc, identity, page};
+use super::{identity, page};
 use crate::config::{Config, Places};
 use crate::git::command::{is_upkeep, may_write};
 use crate::git::invocation::skip_global_options;
@@ -69,7 +69,7 @@ pub fn run_git(launch: &Launch, words: &[&[u8]], places: Places) -> u8 {
     } else if !writes && is_a_walk(setup, name) {
         walk(launch, setup, name, words)
     } else if is_a_new_write {
-        let exempt = gc::is_under_push() || identity::is_started_by_a_forge();
+        let exempt = identity::is_under_push() || identity::is_started_by_a_forge();
         after_pauses(launch, setup, Operation { exempt, ..operation() })
     } else {
         become_or_fail(launch)

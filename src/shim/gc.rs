@@ -17,6 +17,7 @@ use fs2::FileExt;
 use nix::sys::socket::{MsgFlags, recv};
 use nix::sys::wait::{WaitStatus, wait};
 
+use super::identity::{UNDER_PUSH, is_under_push};
 use super::{command, identity, page, step};
 use crate::config::Places;
 use crate::git::executable::RealGit;
@@ -28,12 +29,10 @@ use crate::pool::{Admission, Connection, NoPeer, Verdict};
 use crate::setup::Setup;
 use crate::sys::fd;
 use crate::sys::panic::prepare_process;
-use crate::sys::process::{Launch, children_peak_memory, family_cpu, fork_session, in_own_session};
+use crate::sys::process::{Launch, family_cpu, fork_session, in_own_session};
 use crate::sys::signal::keep_children;
 use crate::text::fingerprint;
 
-/// Set for everything that a push starts.
-const UNDER_PUSH: &str = "GIT_THROTTLE_PUSH";
 /// Set for everything that a gc starts: the descriptor of a socket to its supervisor.
 const SUPERVISOR: &str = "GIT_THROTTLE_GC_FD";
 /// A gc's client is not the pusher, whose next push would then wait for this gc under `per_client.max`.
@@ -68,10 +67,6 @@ pub fn run_under_push(mut launch: Launch, words: &[&[u8]], places: Places) -> u8
         }
     }
     command::run_git(&launch, words, places)
-}
-
-pub fn is_under_push() -> bool {
-    env::var_os(UNDER_PUSH).is_some()
 }
 
 /// A gc that may not detach is part of the push, and runs under the push's ticket. Since 2.47, git says in the
@@ -117,9 +112,7 @@ fn supervise(launch: &Launch, places: Places) -> Result<()> {
     let end = wait_for_all();
     if admission.entry().is_some() {
         admission.note_end(end);
-        admission.spent.cpu = Some(family_cpu());
-        admission.spent.memory = children_peak_memory();
-        admission.finish();
+        admission.finish(Some(family_cpu()));
     }
     Ok(())
 }

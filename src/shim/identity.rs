@@ -17,6 +17,13 @@ use crate::setup::Setup;
 use crate::sys::clock::Moment;
 use crate::text::fingerprint;
 
+/// Set for everything that a push starts.
+pub const UNDER_PUSH: &str = "GIT_THROTTLE_PUSH";
+
+pub fn is_under_push() -> bool {
+    var_os(UNDER_PUSH).is_some()
+}
+
 /// A new operation on `repo`. Unless its `client` is known, that is whoever the environment names.
 pub fn operation(
     setup: &Setup,

@@ -13,7 +13,7 @@ use crate::pool::{Admission, Peer};
 use crate::runner::{Runner, Stop};
 use crate::sys::fd::{Raw, STDOUT};
 use crate::sys::panic::surviving;
-use crate::sys::process::{Launch, children_peak_memory, family_cpu};
+use crate::sys::process::{Launch, family_cpu};
 
 const PIPE_BYTES: usize = 64 << 10;
 
@@ -27,7 +27,7 @@ pub fn become_a_runner() {
 pub fn run(launch: &Launch, admission: &mut Admission, peer: &mut dyn Peer) -> Result<u8, String> {
     run_by(launch, admission, |runner, admission| {
         let outcome = runner.run(launch, &mut admission.on_behalf_of(peer)).ok()?;
-        admission.spent.bytes = bytes_written_by_children();
+        admission.record.bytes = bytes_written_by_children();
         Some(outcome)
     })
 }
@@ -57,7 +57,7 @@ pub fn relay(
             &mut admission.on_behalf_of(peer),
             pass_on,
         );
-        admission.spent.bytes = Some(sent.get());
+        admission.record.bytes = Some(sent.get());
         match read.map_err(anyhow::Error::downcast) {
             Ok(status) => Some(Ok(status)),
             Err(Ok(stop)) => Some(Err(stop)),
@@ -91,9 +91,7 @@ pub fn record(admission: &mut Admission, runner: &Runner, outcome: &Result<u8, S
     let _ = surviving("the record of an operation", || {
         admission.note_run(runner, outcome.as_ref().err());
         admission.note_end(if *outcome == Ok(0) { End::Done } else { End::Failed });
-        admission.spent.cpu = Some(family_cpu() + others);
-        admission.spent.memory = children_peak_memory();
-        admission.finish();
+        admission.finish(Some(family_cpu() + others));
         Ok(())
     });
 }

@@ -20,7 +20,7 @@ use crate::host::pinned::Pinned;
 use crate::host::process::{bytes_written_by_children, cpu_times, is_receive_pack, is_upload_archive};
 use crate::log::say;
 use crate::policy::operation::{Kind, Stage, Way};
-use crate::pool::{Admission, Connection, Oversight, Peer, Progress, Verdict, accounting};
+use crate::pool::{Admission, Connection, Oversight, Peer, Progress, Verdict, recording};
 use crate::runner::{Runner, Stop};
 use crate::setup::Setup;
 use crate::sys::fd::{self, PollFd, STDIN};
@@ -127,7 +127,7 @@ pub fn run(launch: &Launch, words: &[&[u8]], places: &Places) -> Option<u8> {
     };
     let service_cpu = cpu_times(service.pid).unwrap_or_default();
     if step == Step::Archive {
-        admission.spent.bytes = bytes_written_by_children();
+        admission.record.bytes = bytes_written_by_children();
         page::record(&mut admission, &runner, &outcome, service_cpu[1]);
     } else {
         admission.note_run(&runner, outcome.as_ref().err());
@@ -163,7 +163,7 @@ fn record_push(entry: u64, places: &Places) {
         && let Some(setup) = Setup::for_shim(places.clone())
     {
         let _ = surviving("the record of a push", || {
-            accounting::record_push(&mut Connection::open(&setup)?, entry, cpu)
+            recording::record_push(&mut Connection::open(&setup)?, entry, cpu)
         });
     }
 }

@@ -1,17 +1,22 @@
 //! Random events in any order, under random configs. Every event is sent and every state reached, and after each the table is checked
 //! against plain counts. At the end the queue must drain.
 
+use std::cell::RefCell;
 use std::collections::BTreeSet;
 use std::time::Duration;
 
 use bytemuck::Zeroable;
 use bytemuck::checked::try_cast;
 use fastrand::Rng;
+use proptest::collection::vec;
+use proptest::prelude::{ProptestConfig, any};
+use proptest::test_runner::{RngSeed, TestRunner};
 use strum::EnumCount;
 
 use crate::config::{Config, Machine};
 use crate::policy::class::{Class, Priority};
 use crate::policy::entry::{Entry, Flags, State};
+use crate::policy::front;
 use crate::policy::limit::sample::Sample;
 use crate::policy::machine::{self, Action, Decision, Event, EventKind, Measurement};
 use crate::policy::operation::{Kind, Stage};
@@ -23,6 +28,7 @@ use crate::policy::table::{RefuseReason, Shared, Table};
 use crate::sys::clock::Moment;
 
 const POOL: Pool = Pool::Hosting;
+const KINDS: u32 = 112;
 
 struct World {
     random: Rng,
@@ -177,11 +183,13 @@ impl World {
         }
     }
 
-    fn happen(&mut self) {
+    /// `kind` picks the event, and `seed` its entry and its figures.
+    fn happen(&mut self, kind: u32, seed: u64) {
         use State::*;
+        self.random.seed(seed);
         self.now.0 += self.random.u64(..200_000);
         let mut random = self.random.fork();
-        match random.u32(..112) {
+        match kind {
             0..30 => {
                 // One client floods, and some are never seen again.
                 let client = [1, 1, 1, 2, 3, 100 + self.last_id as u32][random.usize(..6)];
@@ -276,9 +284,9 @@ impl World {
             (0..stored.len()).all(|seat| stored[seat].as_ref() == self.seats.get(seat)),
             "a change was not written"
         );
-        self.seats.clear(0);
-        for &entry in stored.iter() {
-            self.seats.load(entry);
+        self.seats.clear(0, None);
+        for (seat, &entry) in stored.iter().enumerate() {
+            self.seats.load(seat, entry);
         }
     }
 
@@ -292,25 +300,73 @@ impl World {
 
 #[test]
 fn caps_pauses_and_limits_hold_under_random_events_and_the_queue_drains() {
-    let (mut reached, mut sent) = (BTreeSet::new(), BTreeSet::new());
-    for seed in 0..24 {
-        let mut world = World::at_random(seed);
-        let mut stored = Vec::new();
-        for _ in 0..1500 {
-            world.happen();
-            world.commit(&mut stored);
-            reached.extend(stored.iter().flatten().map(|entry| entry.state as u8));
-        }
-        world.shared.pause.since = Moment::NEVER;
-        world.step(Event::Schedule);
-        while let Some(seat) = world.pick(|entry| entry.state != State::Waiting) {
-            world.step(Event::Left(seat));
+    let (reached, sent) = (RefCell::new(BTreeSet::new()), RefCell::new(BTreeSet::new()));
+    let config = ProptestConfig {
+        cases: 48,
+        rng_seed: RngSeed::Fixed(0),
+        failure_persistence: None,
+        ..Default::default()
+    };
+    let result = TestRunner::new(config).run(
+        &(any::<u64>(), vec((0..KINDS, any::<u64>()), 0..1500)),
+        |(seed, events)| {
+            let mut world = World::at_random(seed);
+            let mut stored = Vec::new();
+            for (kind, seed) in events {
+                world.happen(kind, seed);
+                world.commit(&mut stored);
+                reached.borrow_mut().extend(stored.iter().flatten().map(|entry| entry.state as u8));
+            }
+            world.shared.pause.since = Moment::NEVER;
             world.step(Event::Schedule);
-        }
-        assert_eq!(world.count(|_| true), 0, "seed {seed}: the queue did not drain");
-        sent.extend(world.sent);
+            while let Some(seat) = world.pick(|entry| entry.state != State::Waiting) {
+                world.step(Event::Left(seat));
+                world.step(Event::Schedule);
+            }
+            assert_eq!(world.count(|_| true), 0, "the queue did not drain");
+            sent.borrow_mut().extend(world.sent);
+            Ok(())
+        },
+    );
+    result.unwrap();
+    assert_eq!((reached.borrow().len(), sent.borrow().len()), (State::COUNT, EventKind::COUNT));
+}
+
+/// Leaves only the front in the seats, as a transaction reads them.
+fn read_only_the_front(world: &mut World) {
+    let whole: Vec<Option<Entry>> =
+        (0..world.seats.count()).map(|seat| world.seats.get(seat).copied()).collect();
+    let table = Table { shared: &mut world.shared, flows: &mut world.flows, seats: &mut world.seats };
+    let front = front::choose(&table, &world.policy, 0, world.now).unwrap();
+    assert!(front.seats.len() < 6 * front::FEW);
+    world.seats.clear(0, Some(front.backlog));
+    for seat in front.seats {
+        world.seats.load(seat as usize, whole[seat as usize]);
     }
-    assert_eq!((reached.len(), sent.len()), (State::COUNT, EventKind::COUNT));
+}
+
+#[test]
+fn until_it_is_worn_the_front_of_a_long_queue_serves_whom_the_whole_queue_would() {
+    let [mut whole, mut front] = [0; 2].map(|_| {
+        let mut world = World::new(0, "git-throttle.hosting=1");
+        for number in 0..600 {
+            let (client, priority) = match number {
+                0..500 => (1, Priority::Normal),
+                500..550 => (2, Priority::Low),
+                _ => (3 + number % 5, Priority::Normal),
+            };
+            world.arrive(client, |entry| entry.class.priority = priority);
+        }
+        world
+    });
+    read_only_the_front(&mut front);
+    let mut served = 0;
+    while !front::is_worn(&front.seats) {
+        assert_eq!(front.serve_next(), whole.serve_next(), "after {served}");
+        assert_eq!(front.seats.queued(POOL), whole.seats.queued(POOL));
+        served += 1;
+    }
+    assert_eq!(served, front::FEW);
 }
 
 #[test]

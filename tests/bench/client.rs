@@ -25,6 +25,11 @@ impl Repo {
         let want = format!("want {} side-band-64k thin-pack ofs-delta include-tag no-progress", self.tip);
         format!("{}0000{}", packet(&want), packet("done"))
     }
+
+    pub fn clone_request_in_protocol_2(&self) -> String {
+        let arguments = ["thin-pack", "ofs-delta", "no-progress", &format!("want {}", self.tip), "done"];
+        format!("{}0001{}0000", packet("command=fetch"), arguments.map(packet).concat())
+    }
 }
 
 /// The server's side of a fetch by the client with this `number`.

@@ -7,7 +7,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use git_throttle::control::snapshot::Observer;
-use git_throttle::load::sample;
+use git_throttle::load::{git, sample};
+use git_throttle::sys::process::children_cpu;
 
 use crate::Bench;
 use crate::client::Repo;
@@ -20,6 +21,10 @@ const SEM: &str = "GNU `sem`";
 const SEM_EVERY: usize = 100;
 const AT_REST: Duration = Duration::from_secs(30);
 const ONE_TICKET: &str = "[hosting]\nstrategy = 'fixed'\nfixed.limit = 1\nqueue.max = 4000";
+/// Heavy work has one ticket, and the default strategy lets small work pass it.
+const QUEUE_BESIDE_SMALL_WORK: &str =
+    "[hosting]\nqueue.max = 5000\n[[class]]\nname = 'queue'\nservice = 'run'\nmax = 1";
+const CLONES: u32 = 500;
 
 fn has_sem() -> bool {
     let has_sem = Command::new("sem").arg("--version").output().is_ok();
@@ -31,7 +36,8 @@ fn has_sem() -> bool {
 
 pub fn queue(bench: &Bench) -> Result<()> {
     handover(bench, has_sem())?;
-    long_queue(bench)
+    long_queue(bench)?;
+    beside_a_queue(bench)
 }
 
 pub fn timed(command: &mut Command) -> Result<f64> {
@@ -212,32 +218,97 @@ fn at_rest(waiters: &[Child]) -> (f64, f64) {
     (share, private.into_iter().max().unwrap_or(0) as f64)
 }
 
+/// A holder that ends with its input, and `count` waiters behind it.
+fn fill_the_queue(server: &Server, count: usize) -> Result<(Child, Vec<Child>)> {
+    let mut observer = Observer::new(server.setup(), false);
+    let mut await_seats = |count: usize| -> Result<()> {
+        let started = Instant::now();
+        while observer.snapshot()?.pools.values().map(|pool| pool.running + pool.queued).sum::<usize>()
+            < count
+        {
+            ensure!(started.elapsed() < Duration::from_secs(60), "the queue did not fill");
+            std::thread::sleep(Duration::from_millis(20));
+        }
+        Ok(())
+    };
+    let holder = with_run(server).arg("cat").stdin(Stdio::piped()).spawn()?;
+    await_seats(1)?;
+    let waiters = start_all(with_run(server).arg("/bin/true"), count)?;
+    await_seats(count + 1)?;
+    Ok((holder, waiters))
+}
+
+/// The CPU time of one clone over HTTP in protocol 2, which is three requests, as the mean of many.
+fn tiny_http_clones(bench: &Bench, server: &Server, backend: &Path, repo: &Repo) -> Result<f64> {
+    let bodies = [String::new(), "0014command=ls-refs\n0000".into(), repo.clone_request_in_protocol_2()];
+    let mut requests = Vec::new();
+    for (number, body) in bodies.iter().enumerate() {
+        let (mut request, input) = (server.command(backend), bench.rig.path(&format!("body{number}")));
+        fs::write(&input, body)?;
+        let (method, path) =
+            if body.is_empty() { ("GET", "/info/refs") } else { ("POST", "/git-upload-pack") };
+        request.env("GIT_PROJECT_ROOT", &repo.path).env("CONTENT_LENGTH", body.len().to_string()).envs([
+            ("REQUEST_METHOD", method),
+            ("PATH_INFO", path),
+            ("QUERY_STRING", "service=git-upload-pack"),
+            ("CONTENT_TYPE", "application/x-git-upload-pack-request"),
+            ("HTTP_GIT_PROTOCOL", "version=2"),
+            ("GIT_HTTP_EXPORT_ALL", "1"),
+            ("REMOTE_ADDR", "192.0.2.1"),
+        ]);
+        requests.push((request, input));
+    }
+    let before = children_cpu();
+    for _ in 0..CLONES {
+        for (request, input) in &mut requests {
+            timed(request.stdin(fs::File::open(input)?))?;
+        }
+    }
+    Ok((children_cpu() - before).as_secs_f64() / f64::from(CLONES))
+}
+
+/// The time under the lock is that of all processes, less what the queue takes at rest in as long.
+fn beside_a_queue(bench: &Bench) -> Result<()> {
+    let tiny = bench.rig.path("tiny-http.git");
+    sample::make(&bench.rig.git, &tiny, 6)?;
+    let repo = Repo::at(&bench.rig, tiny)?;
+    let gits_own = Path::new(&git(&bench.rig.git, &repo.path, &["--exec-path"])?).join("git-http-backend");
+    let plain = tiny_http_clones(bench, &Server::new(bench, &Contender::plain())?, &gits_own, &repo)?;
+    let mut figures = Vec::new();
+    report::table("A tiny clone over HTTP", &["Waiters", "CPU, ms", "Under the lock, ms"]);
+    report::row(["plain git", &format!("{:.2}", plain * 1e3), ""]);
+    for count in [0, 4000] {
+        let server = Server::new(bench, &Contender::with("", QUEUE_BESIDE_SMALL_WORK))?;
+        let (mut holder, waiters) = fill_the_queue(&server, count)?;
+        // Each waiter has its first notice to give, after two seconds.
+        std::thread::sleep(Duration::from_secs(if count == 0 { 0 } else { 8 }));
+        let mut observer = Observer::new(server.setup(), false);
+        let (at_first, started) = (observer.snapshot()?.locked_seconds, Instant::now());
+        let cpu = tiny_http_clones(bench, &server, &bench.rig.path("shims/git-http-backend"), &repo)?;
+        let (at_last, taken) = (observer.snapshot()?.locked_seconds, started.elapsed());
+        std::thread::sleep(taken);
+        let at_rest = observer.snapshot()?.locked_seconds - at_last;
+        let locked = (at_last - at_first - at_rest) / f64::from(CLONES);
+        report::row([count.to_string(), format!("{:.2}", cpu * 1e3), format!("{:.3}", locked * 1e3)]);
+        figures.push((cpu, locked));
+        holder.wait()?;
+        wait_all(waiters)?;
+    }
+    println!();
+    let [(cpu, locked), (cpu_beside, locked_beside)] = [figures[0], figures[1]];
+    target("under the lock with 4,000 waiters, to none", locked_beside / locked, 0.0..=1.5);
+    target("plain git's CPU time, to that under the lock", plain / locked, 64.0..=f64::INFINITY);
+    target("CPU time with 4,000 waiters, to none", cpu_beside / cpu, 0.0..=1.1);
+    Ok(())
+}
+
 fn long_queue(bench: &Bench) -> Result<()> {
     let (mut rest, mut views, mut drains) = ((f64::NAN, f64::NAN), Vec::new(), [Vec::new(), Vec::new()]);
     // The short drain takes a tenth of a second, and so needs more runs than the workloads do.
     for repeat in 0..3 * bench.options.repeats {
         for (count, drains) in [200, 2000].into_iter().zip(&mut drains) {
             let server = Server::new(bench, &Contender::with("", ONE_TICKET))?;
-            let mut observer = Observer::new(server.setup(), false);
-            let mut await_seats = |count: usize| -> Result<()> {
-                let started = Instant::now();
-                while observer
-                    .snapshot()?
-                    .pools
-                    .values()
-                    .map(|pool| pool.running + pool.queued)
-                    .sum::<usize>()
-                    < count
-                {
-                    ensure!(started.elapsed() < Duration::from_secs(60), "the queue did not fill");
-                    std::thread::sleep(Duration::from_millis(20));
-                }
-                Ok(())
-            };
-            let mut holder = with_run(&server).arg("cat").stdin(Stdio::piped()).spawn()?;
-            await_seats(1)?;
-            let waiters = start_all(with_run(&server).arg("/bin/true"), count)?;
-            await_seats(count + 1)?;
+            let (mut holder, waiters) = fill_the_queue(&server, count)?;
             if count == 2000 && repeat == 0 {
                 rest = at_rest(&waiters);
                 for view in ["status", "metrics", "health"] {
@@ -256,7 +327,7 @@ fn long_queue(bench: &Bench) -> Result<()> {
     report::row(["`status`, `metrics`, `health` with 2,000 waiters, ms", &views.join(", ")]);
     println!();
     let [short, long] = drains.map(median);
-    target("draining 2,000, to 200", long / short, 0.0..=12.0);
+    target("draining 2,000, to 200", long / short, 0.0..=11.0);
     target("2,000 waiters at rest, % of a core", rest.0 * 100.0, 0.0..=2.0);
     target("the most private memory of a waiter, KiB", rest.1, 0.0..=512.0);
     Ok(())

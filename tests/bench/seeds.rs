@@ -177,7 +177,7 @@ pub fn overhead(bench: &Bench) -> Result<()> {
         report::row([name.into()].into_iter().chain(times.map(|time| format!("{:.1}", time * 1e3))));
     }
     println!();
-    target("no tags, to plain git", untagged / bare, 0.0..=1.5);
+    target("no tags, to plain git", untagged / bare, 0.0..=1.4);
     target("50,000 tags, to plain git", tagged / bare_tagged, 0.0..=1.5);
     target("40,000 entries, to none", crowded / alone, 0.0..=1.2);
     Ok(())

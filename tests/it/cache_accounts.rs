@@ -179,7 +179,7 @@ fn no_client_waits_for_the_sweep_and_it_removes_the_files_of_the_last_release() 
     let clone = "git clone -q file://$HOME/repo.git second; : > cloned.in";
     let _strace =
         sandbox.shimmed(&format!("rm cache/*/swept; exec strace -fo trace {stop} sh -ec '{clone}'")).start();
-    until("the sweep is stopped", || read(sandbox.path("trace")).contains("stopped by SIGSTOP"));
+    until("the sweep is stopped", || read_so_far(sandbox.path("trace")).contains("stopped by SIGSTOP"));
     sandbox.await_gate("cloned");
     sandbox.sh("kill -CONT $(grep 'stopped by SIGSTOP' trace | cut -d' ' -f1)").ok();
     until("the old files have gone", || !old.iter().any(|file| file.exists()));

@@ -96,7 +96,9 @@ fn a_pack_that_is_renamed_during_a_sweep_is_still_counted() {
 
         let stop = format!("-P {} -e inject=getdents64:signal=STOP:when=2", part.parent().unwrap().display());
         let mut sweep = sandbox.sh(&format!("exec strace -o trace {stop} $THROTTLE cache")).start();
-        until("the sweep has read the names", || read(sandbox.path("trace")).contains("stopped by SIGSTOP"));
+        until("the sweep has read the names", || {
+            read_so_far(sandbox.path("trace")).contains("stopped by SIGSTOP")
+        });
         write(sandbox.path("go"), "");
         until("the part is renamed", || !part.exists());
         sweep.signal_group(Signal::SIGCONT);
@@ -116,9 +118,11 @@ fn a_frame_that_is_counted_before_a_sweep_and_written_after_it_stays_counted() {
     // The write is put off by the signal, and made again afterwards.
     let stop = format!("-P {} -e inject=write:error=EINTR:signal=STOP:when=3", part.display());
     let strace = sandbox.sh(&format!("exec strace -o trace {stop} -p {builder} 2> attached")).start();
-    until("strace has attached", || read(sandbox.path("attached")).contains("attached"));
+    until("strace has attached", || read_so_far(sandbox.path("attached")).contains("attached"));
     write(sandbox.path("go"), "");
-    until("the builder is about to write", || read(sandbox.path("trace")).contains("stopped by SIGSTOP"));
+    until("the builder is about to write", || {
+        read_so_far(sandbox.path("trace")).contains("stopped by SIGSTOP")
+    });
     sandbox.json("cache");
     sandbox.sh(&format!("kill -CONT {builder} || true")).ok();
     clone.wait().ok();

@@ -73,9 +73,9 @@ fn a_killed_or_stopped_watcher_or_waiter_is_passed_over() {
 fn damaged_state_under_a_live_queue_is_rebuilt_without_losing_the_holder() {
     let damages = [
         ": > state/table.v4; : > state/labels.v4",
-        "truncate -s 12400 state/table.v4",
-        "head -c 13000 /dev/urandom | dd of=state/table.v4 conv=notrunc",
-        "dd if=/dev/zero of=state/table.v4 bs=128 seek=96 count=3 conv=notrunc",
+        "truncate -s 49264 state/table.v4",
+        "head -c 50000 /dev/urandom | dd of=state/table.v4 conv=notrunc",
+        "dd if=/dev/zero of=state/table.v4 bs=128 seek=384 count=3 conv=notrunc",
         "printf '\\007' | dd of=state/table.v4 bs=1 seek=8 conv=notrunc",
         "rm state/table.v4 state/sampler",
         "rm state/wake.*",

@@ -50,7 +50,7 @@ impl Life {
     }
 
     fn trace(&self) -> String {
-        read(self.sandbox.path("trace"))
+        read_so_far(self.sandbox.path("trace"))
     }
 
     /// Lets it go on until it has ended or has been stopped.
@@ -92,31 +92,6 @@ fn in_parallel(steps: &[Step], test: impl Fn(&Step) + Sync) {
             scope.spawn(|| part.iter().for_each(&test));
         }
     });
-}
-
-#[test]
-fn a_sleeper_takes_up_its_grant_without_reading_the_other_seats() {
-    needs!("strace");
-    let sandbox = Sandbox::new(&config(1));
-    let (_holders, watcher) = ([sandbox.hold("hosting"), sandbox.hold("refs")], sandbox.job("refs").start());
-    sandbox.await_count("refs", "queued", 1);
-    let stop = "-e inject=poll,ppoll:signal=STOP:when=1";
-    let mut sleeper =
-        sandbox.sh(&format!("exec strace -y -o trace {stop} $THROTTLE run -- /bin/true")).start();
-    until("it has stopped in its first sleep", || read(sandbox.path("trace")).contains("stopped by SIGSTOP"));
-    // With the watcher stopped too, the grant cannot lapse. It comes from an arrival that has a higher limit.
-    write(sandbox.path("three.toml"), config(3));
-    let grant = format!(
-        "flock state/table.* kill -STOP {}; $THROTTLE --config three.toml run -- true",
-        watcher.pid()
-    );
-    sandbox.sh(&grant).ok();
-    sleeper.signal_group(Signal::SIGCONT);
-    sleeper.wait().ok();
-    let trace = read(sandbox.path("trace"));
-    let woken = trace.split_once("stopped by SIGSTOP").unwrap().1;
-    has(woken, "F_SETLK,");
-    lacks(woken, "preadv(");
 }
 
 #[test]

@@ -114,9 +114,14 @@ fn the_pusher_waits_for_it_if_auto_detach_is_false() {
     needs!(NEWEST_GIT);
     for git in three_gits() {
         let sandbox = overgrown("", &git);
-        sandbox.script("repo.git/hooks/pre-auto-gc", "sleep 0.3");
+        let gate = ": > $HOME/hook.in; until [ -e $HOME/hook.go ] || [ ! -d $HOME ]; do sleep 0.02; done";
+        sandbox.script("repo.git/hooks/pre-auto-gc", gate);
         let script = format!("git -C repo.git config gc.autoDetach false; {PUSH}; {PACKS}");
-        assert_eq!(sandbox.shimmed(&script).ok(), "1\n", "{git}");
+        let mut push = sandbox.shimmed(&script).start();
+        sandbox.await_gate("hook");
+        descendant(push.pid(), "pre-auto-gc");
+        sandbox.open_gate("hook");
+        assert_eq!(push.wait().ok(), "1\n", "{git}");
     }
 }
 

@@ -93,7 +93,7 @@ fn nothing_stays_stopped_whoever_is_killed_and_a_push_is_then_absent() {
             let stopped: Vec<u32> =
                 family(client.pid()).unwrap().into_iter().filter(|&pid| state_of(pid) == Some('T')).collect();
             let above: Vec<u32> = std::iter::successors(Some(pid), |&pid| parent(pid)).collect();
-            let is_the_runner = |pid: &u32| read(format!("/proc/{pid}/comm")) == "git-throttle\n";
+            let is_the_runner = |pid: &u32| read_so_far(format!("/proc/{pid}/comm")) == "git-throttle\n";
             let runner = above.iter().position(is_the_runner).unwrap();
             let is_the_client = generations == 3 || generations == 2 && script == PAGE;
             let victim = if is_the_client { client.pid() } else { above[runner + generations - 1] };

@@ -4,6 +4,7 @@
 mod support;
 
 mod aimd;
+mod backlog;
 mod backup;
 mod budgets;
 mod by_use;

@@ -50,7 +50,9 @@ fn top_ends_when_its_terminal_hangs_up_in_the_middle_of_a_key() {
     let top = descendant(terminal.tmux("display -p '#{pane_pid}'").trim().parse().unwrap(), " top");
     terminal.tmux("send-keys -H 1b 5b");
     let reads_its_terminal = format!("{} 0x0 ", libc::SYS_read);
-    until("top waits for the rest", || read(format!("/proc/{top}/syscall")).starts_with(&reads_its_terminal));
+    until("top waits for the rest", || {
+        read_so_far(format!("/proc/{top}/syscall")).starts_with(&reads_its_terminal)
+    });
     terminal.tmux("kill-server");
     until("top has ended", || !alive(top));
 }

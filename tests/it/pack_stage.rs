@@ -15,9 +15,16 @@ fn cheap_stateless_requests_take_a_refs_ticket_and_git_gets_all_its_input() {
     write(sandbox.path("request"), "000cagent=x\n0014command=ls-refs\n00010009peel\n0000");
     let expected = sandbox.sh(&format!("{} < request", stateless(""))).ok();
     has(&expected, "refs/heads/main");
-    for feed in ["< request", "cat request |", "(head -c 19 request; sleep 0.05; tail -c +20 request) |"] {
+    for feed in ["< request", "cat request |"] {
         assert_eq!(sandbox.sh(&format!("{feed} {}", stateless("shims/"))).ok(), expected, "{feed}");
     }
+    let (mut slow, request) = (sandbox.sh(&stateless("exec shims/")).start(), read(sandbox.path("request")));
+    slow.send(&request[..19]);
+    until("it waits for the rest", || {
+        state_of(slow.pid()) == Some('S') && read(format!("/proc/{}/comm", slow.pid())) != "sh\n"
+    });
+    slow.send(&request[19..]);
+    assert_eq!(slow.finish().ok(), expected);
     sandbox.shimmed("git-upload-pack --http-backend-info-refs repo.git; git receive-pack --stateless-rpc --advertise-refs repo.git").ok();
     assert_eq!(sandbox.count("refs", "admitted"), 5);
     assert_eq!(sandbox.sh(&stateless("shims/")).fed("0012command=fetch\n00010000").code, 75);

@@ -186,9 +186,10 @@ fn it_fails_if_writes_cannot_be_held() {
     let result = sandbox.sh("$THROTTLE run -- true; $THROTTLE --config /dev/null pause --wait").finish();
     has(&result.err, "clients read another config file");
 
-    for (flags, event) in
-        [("", "echo \"mode = 'observe'\" > config.toml"), ("--for 1s", "$THROTTLE --version; sleep 1")]
-    {
+    for (flags, event) in [
+        ("", "echo \"mode = 'observe'\" > config.toml"),
+        ("--for 1s", "while $THROTTLE status | grep -q PAUSED; do :; done"),
+    ] {
         let result =
             Sandbox::new("").sh(&format!("$THROTTLE pause {flags} -- sh -c \"$0\"")).arg(event).finish();
         assert_eq!(result.code, 1, "{event}");

@@ -43,8 +43,9 @@ fn the_end_of_a_holder_is_an_event_and_wakes_only_the_next_waiter() {
     let _others = [sandbox.enqueue(&mut traced("second")), sandbox.waiter()];
     holder.signal(Signal::SIGKILL);
     first.await_in();
-    let fired =
-        |file: &str| read(sandbox.path(file)).lines().filter(|line| line.contains("revents=POLLIN")).count();
+    let fired = |file: &str| {
+        read_so_far(sandbox.path(file)).lines().filter(|line| line.contains("revents=POLLIN")).count()
+    };
     until("strace has written", || fired("first") > 0);
     has(&read(sandbox.path("first")), "pidfd");
     assert_eq!(fired("second"), 0);
@@ -61,7 +62,7 @@ fn an_arrival_that_lets_the_watcher_in_takes_over_the_watch_at_once() {
         .sh("exec strace -y -e trace=poll,ppoll -e signal=none -o trace $THROTTLE --config two.toml run -- true")
         .start();
     watcher.await_in();
-    until("it has slept once", || read(sandbox.path("trace")).contains('\n'));
+    until("it has slept once", || read_so_far(sandbox.path("trace")).contains('\n'));
     has(read(sandbox.path("trace")).lines().next().unwrap(), "pidfd");
 }
 
@@ -144,7 +145,7 @@ fn a_daemon_started_under_git_keeps_no_ticket() {
     let push = "cd work; git commit -q --allow-empty -m more; git push -q --receive-pack=$HOME/serve file://$HOME/repo.git main";
     let mut push = sandbox.shimmed(push).start();
     push.finish().ok();
-    until("auto-gc has detached", || read(sandbox.path("gc")).ends_with('\n'));
+    until("auto-gc has detached", || read_so_far(sandbox.path("gc")).ends_with('\n'));
     sandbox.clone_to("after").ok();
     for daemon in ["sleeper", "gc"] {
         assert!(alive(read(sandbox.path(daemon)).trim().parse().unwrap()), "{daemon}");
@@ -232,7 +233,7 @@ fn a_full_queue_refuses_and_waiters_that_hang_up_never_start_git() {
     let fresh = [sandbox.waiter(), sandbox.waiter(), sandbox.waiter()];
     holder.finish();
     fresh[0].await_in();
-    assert_eq!(read(sandbox.path("ran")), "");
+    assert!(!sandbox.path("ran").exists());
     assert_eq!((sandbox.count("hosting", "departed"), sandbox.count("hosting", "refused")), (3, 1));
 }
 

@@ -2,7 +2,7 @@
 
 use crate::support::*;
 
-/// That of heavy work, by its size.
+/// That of heavy work, by its size. The machine's speed decides in which of two levels one job falls.
 const FOR_SIZE: std::ops::RangeInclusive<i32> = 3..=4;
 const MAKING_WAY: i32 = 15;
 
@@ -30,7 +30,7 @@ fn stuck_clone(sandbox: &Sandbox, launcher: &str) -> (Process, u32) {
     let mut fetch = sandbox.sh(&format!("{launcher} shims/git-upload-pack repo.git")).start_piped();
     fetch.send(sandbox.clone_request());
     let is_pack_objects = |pid: &u32| {
-        let line = read(format!("/proc/{pid}/cmdline"));
+        let line = read_so_far(format!("/proc/{pid}/cmdline"));
         line.split_once('\0')
             .is_some_and(|(name, rest)| name.ends_with("git") && rest.starts_with("pack-objects"))
     };

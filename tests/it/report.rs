@@ -145,7 +145,7 @@ fn under_observe_it_says_what_enforcing_would_have_changed_on_one_screen() {
         .ok();
     drop(holder);
     // A tiny pack can end before it is first looked at.
-    sandbox.script("hook", "sleep 0.5; exec \"$@\"");
+    sandbox.script("hook", &format!("cost=10; {}; exec \"$@\"", crate::cache::SPEND));
     sandbox.sh("git config --global uploadpack.packObjectsHook $HOME/hook").ok();
     sandbox.clone_to("x").ok();
     let text = sandbox.throttle(&["report", "--since", "1h"]).ok();

@@ -206,6 +206,23 @@ fn the_cpu_time_of_polls_is_counted_on_an_idle_server() {
 }
 
 #[test]
+fn a_measured_poll_over_http_includes_the_service_that_the_backend_starts() {
+    let sandbox = Sandbox::new("log = '$HOME/log'").with_repo();
+    let poll = "REQUEST_METHOD=GET GIT_PROJECT_ROOT=$HOME GIT_HTTP_EXPORT_ALL=1 PATH_INFO=/repo.git/info/refs \
+        QUERY_STRING=service=git-upload-pack git http-backend";
+    let expected = sandbox.sh(poll).ok();
+    for _ in 0..2 {
+        assert_eq!(sandbox.shimmed(poll).ok(), expected);
+    }
+    // Only a parent learns the whole time of a child, and how it has ended.
+    let measured = sandbox.logged("operation")[0]["record"].take();
+    assert!(measured["end"] == "done" && measured["cpu"].as_f64() > Some(0.0), "{measured}");
+    let total = sandbox.json("report")["total"].take();
+    assert_eq!(total["operations"], 2);
+    assert!(total["cpu_seconds"].as_f64() >= measured["cpu"].as_f64().map(|cpu| 2.0 * cpu), "{total}");
+}
+
+#[test]
 fn a_few_seconds_of_full_cpus_make_a_minute_busy() {
     let sandbox = Sandbox::new("cpus = 2\nhistory.dir = '$HOME/history'");
     let mid_minute = 630 + git_throttle::sys::clock::unix_ms() / 1000 % 60;

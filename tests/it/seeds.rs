@@ -81,7 +81,7 @@ pub fn compare(sandbox: &Sandbox, prefix: &str, commands: &str) {
 }
 
 pub fn built(sandbox: &Sandbox, kind: &str) -> usize {
-    read(sandbox.path("built")).lines().filter(|&line| line == kind).count()
+    read_so_far(sandbox.path("built")).lines().filter(|&line| line == kind).count()
 }
 
 pub fn heavy(sandbox: &Sandbox) -> usize {

@@ -15,7 +15,7 @@ use nix::fcntl::OFlag;
 
 use super::folder::{JOINS, MANIFEST, Manifest, Seed};
 use super::wanted::{STREAM_LARGE_FILES, git};
-use crate::cache::bounds::Evicts;
+use crate::cache::accounts::Evicts;
 use crate::cache::in_use::retire;
 use crate::cache::job::Job;
 use crate::cache::key::Key;

@@ -11,7 +11,6 @@ use super::known::{self, Known};
 use super::listing::Listing;
 use super::slots::Seeds;
 use super::wanted::{Peeled, Wanted};
-use crate::cache::contents::note_paths_of_seeds;
 use crate::cache::entry::Entry;
 use crate::cache::flight::Lead;
 use crate::cache::job::Job;
@@ -112,7 +111,7 @@ impl Seeds<'_> {
     fn begin_draft(&self, recipe: &Recipe) -> Result<Draft<'_>> {
         let draft = Draft::begin(self.store, &self.key)?;
         // Until there was a draft, a sweep could take these notes for unused, and `cache clear` needs them.
-        note_paths_of_seeds(self.store, &recipe.folder)?;
+        self.store.note_paths_of_seeds(&recipe.folder)?;
         Ok(draft)
     }
 }

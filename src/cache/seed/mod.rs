@@ -4,7 +4,7 @@
 //! `plan` picks the seed. The first seed is a pack that git has just sent, and `making` has that and its successors.
 
 mod draft;
-mod folder;
+pub mod folder;
 mod join;
 mod known;
 mod listing;
@@ -17,13 +17,11 @@ use std::time::Duration;
 
 use anyhow::Result;
 
-pub use self::folder::{ENDING, has_paid, is_fresh, open_file};
 use self::join::{DamagedSeed, Join};
 pub use self::making::Sent;
 use self::plan::Planner;
 pub use self::slots::Seeds;
 use self::wanted::Wanted;
-use super::contents::note_paths_of_seeds;
 use super::flight::{Flight, Lead, Leader, Role};
 use super::job::Job;
 use super::key::Recipe;
@@ -76,7 +74,7 @@ impl<'a> Seeds<'a> {
         let wanted = Wanted::of(recipe.order)?;
         let seeds = if terms.may_join { self.all() } else { Vec::new() };
         if !seeds.is_empty() {
-            note_paths_of_seeds(self.store, &recipe.folder)?;
+            self.store.note_paths_of_seeds(&recipe.folder)?;
         }
         let began = family_cpu();
         let planner = Planner::new(job, recipe, &wanted, &seeds)?;

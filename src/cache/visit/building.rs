@@ -5,9 +5,7 @@ use std::time::Duration;
 use anyhow::Result;
 
 use super::{Sweep, Visit, micros};
-use crate::cache::accounts::Accounts;
-use crate::cache::bounds::Evicts;
-use crate::cache::contents;
+use crate::cache::accounts::{Accounts, Evicts};
 use crate::cache::entry::{Entry, Footer};
 use crate::cache::flight::{Flight, Lead, Leader, Role};
 use crate::cache::job::Job;
@@ -179,7 +177,7 @@ impl<'a> Visit<'a> {
         // A tag that changes during the build may or may not be in the pack.
         let is_kept = part.add_footer(footer).is_ok()
             && self.recipe.key() == self.key
-            && contents::note_path(self.store, folder, folder).is_ok();
+            && self.store.note_path(folder, folder).is_ok();
         if is_kept {
             part.publish();
             self.books.note_served();

@@ -1,7 +1,7 @@
 //! What is left to do once a client has its pack.
 
 use super::{Sweep, Visit, micros};
-use crate::cache::bounds::Evicts;
+use crate::cache::accounts::Evicts;
 use crate::cache::job::Job;
 use crate::sys::process::family_cpu;
 

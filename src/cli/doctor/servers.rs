@@ -2,6 +2,8 @@
 
 use std::time::{Duration, SystemTime};
 
+use procfs::process::FDTarget;
+
 use super::findings::Findings;
 use crate::control::snapshot::Snapshot;
 use crate::enable::survey::{self, Tried};
@@ -12,7 +14,7 @@ use crate::host::other_servers::{self, OtherServer};
 use crate::host::servers::{self, Server};
 use crate::host::sshd::SshdConfig;
 use crate::host::systemd::Unit;
-use crate::host::{process, programs, proxies, systemd};
+use crate::host::{inspect, process, programs, proxies, systemd};
 use crate::setup::Setup;
 use crate::shim::folder;
 use crate::text;
@@ -152,9 +154,10 @@ pub fn unthrottled_processes(findings: &mut Findings) {
     let is_settled =
         |pid: u32| process::start_time(pid).is_some_and(|time| time + STARTS_WITHIN < SystemTime::now());
     // A ticket's descriptor stays open in git, and in all that git starts.
+    let is_a_ticket = |file: &FDTarget| matches!(file, FDTarget::Path(path) if path.ends_with("tickets") || path.ends_with("tickets (deleted)"));
     let lacks_a_ticket = |pid: u32| {
-        let open = process::open_files(pid);
-        !open.is_empty() && !open.iter().any(|file| file.trim_end_matches(" (deleted)").ends_with("/tickets"))
+        let open = inspect::open_files(pid);
+        !open.is_empty() && !open.iter().any(is_a_ticket)
     };
     let found: Vec<u32> = process::of_this_host()
         .filter(|&pid| process::is_service(pid) || process::is_upload_archive(pid))
@@ -165,7 +168,7 @@ pub fn unthrottled_processes(findings: &mut Findings) {
             format!(
                 "{} of git's services are running with no ticket, such as process {first} of {}: {}",
                 found.len(),
-                process::uid(first).map(|uid| accounts.name(uid)).unwrap_or_default(),
+                inspect::uid(first).map(|uid| accounts.name(uid)).unwrap_or_default(),
                 process::command(first).join(" ").trim_end()
             ),
             "protect the server that started them; those that began before that will end by themselves",

@@ -13,6 +13,7 @@ use super::niceness;
 use super::operation::Stage;
 use super::pool::Pool;
 use super::rules::{Policy, Rules};
+use super::seats::Seats;
 use super::table::{RefuseReason, Table};
 use crate::sys::clock::Moment;
 
@@ -166,6 +167,15 @@ pub fn measure_every(entry: &Entry, rules: &Rules, holders: usize) -> Option<Dur
     let soonest = if entry.is_idle() { FOR_EACH_IDLE_HOLDER * holders as u32 } else { Duration::ZERO };
     let every = for_stalls.chain(for_use).min()?.max(entry.quiet_for() / 2).max(soonest).min(longest);
     matches!(entry.state, State::Running | State::Stalled).then_some(every)
+}
+
+/// The seat of each holder that is to be measured again, and when.
+pub fn by_urgency<'a>(seats: &'a Seats, policy: &'a Policy) -> impl Iterator<Item = (Moment, usize)> {
+    let count = seats.holders().count() + seats.unread().idle as usize;
+    seats.holders().filter_map(move |(seat, entry)| {
+        let every = measure_every(entry, policy.rules(entry.pool)?, count)?;
+        Some((entry.since.after(Duration::from_millis(entry.measured_at_ms.into()) + every), seat))
+    })
 }
 
 struct Stepper<'a> {

@@ -10,19 +10,19 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 
-use super::accounting::Spent;
 use super::ancestry::Ancestry;
 use super::budgets::Purpose;
 use super::connection::Connection;
 use super::driver::Transaction;
+use super::meter::Meter;
 use super::monitor::sampler::{self, Caller};
 use super::outcome::{Outcome, Refusal};
 use super::peer::{NoPeer, Peer};
 use super::waiter::{Request, Waiter};
 use super::{meter, probe};
 use crate::config::{General, Mode, OnError, Plan};
-use crate::history::End;
 use crate::history::notes::Notes;
+use crate::history::{End, Record};
 use crate::host::priority;
 use crate::log::ledger::{Ledger, Topic};
 use crate::policy::class;
@@ -81,6 +81,8 @@ pub struct Admission<'a> {
     pub setup: &'a Setup,
     pub operation: Operation,
     pub oversight: Oversight,
+    pub meter: Meter,
+    pub is_metered: bool,
     purpose: Purpose,
     /// Whether it was let in as small work beside heavy work.
     is_lent: bool,
@@ -97,11 +99,12 @@ pub struct Admission<'a> {
     /// Whether an ancestor's ticket may cover it.
     may_ride: bool,
     class: String,
-    notes: Notes,
+    pub notes: Notes,
     /// The id of the operation's first entry, if an earlier process made that entry.
     first_entry: Option<u64>,
-    /// What its record is to say, beyond the notes.
-    pub spent: Spent,
+    /// The CPU time that our code has used in the operation's earlier processes.
+    overhead_before: Duration,
+    pub record: Record<'static>,
     /// What would have become of its last request, if the mode were not `observe`.
     spared: Option<Decision>,
     /// Why it was refused, unless that was for a fault of ours.
@@ -120,10 +123,13 @@ impl<'a> Admission<'a> {
             may_ride: operation.kind != Kind::Gc,
             waited_before: Duration::ZERO,
             first_entry: None,
-            spent: Spent::default(),
+            overhead_before: Duration::ZERO,
+            record: Record::default(),
             setup,
             operation,
             oversight: Oversight::None,
+            meter: Meter::Detached,
+            is_metered: false,
             connection: None,
             tickets: Vec::new(),
             is_outermost: true,
@@ -140,7 +146,7 @@ impl<'a> Admission<'a> {
         child.oversight = self.oversight;
         child.may_ride = false;
         child.notes.kind = self.notes.kind;
-        child.spent.is_extra = true;
+        child.record.extra = true;
         child
     }
 
@@ -227,7 +233,7 @@ impl<'a> Admission<'a> {
         self.notes.add_wait(request.arrived.elapsed());
         let is_over = matches!(verdict, Verdict::Refuse(_)) || may_wait && matches!(verdict, Verdict::Left);
         if stage == Stage::Connect && is_over {
-            self.finish();
+            self.finish(None);
         }
         verdict
     }
@@ -310,7 +316,7 @@ impl<'a> Admission<'a> {
 
     /// Waits for one ticket. `pool` is corrected if the tickets of ancestors call for another.
     fn wait(&mut self, request: &Request, pool: &mut Pool, peer: &mut dyn Peer) -> Result<Outcome> {
-        let (notes, may_ride) = (self.notes, self.may_ride);
+        let (notes, may_ride, meter) = (self.notes, self.may_ride, self.meter);
         let connection = self.connection()?;
         let ancestry =
             if may_ride { Ancestry::trace(&connection.files.tickets)? } else { Ancestry::default() };
@@ -331,7 +337,9 @@ impl<'a> Admission<'a> {
             Outcome::Admitted(ticket) if probe::is_one() => {
                 probe::try_queueing(connection.folder(), ticket.id)?
             }
-            Outcome::Admitted(ticket) if waiter.is_metered => meter::start(connection, ticket.id),
+            Outcome::Admitted(ticket) if waiter.is_metered && meter == Meter::Detached => {
+                meter::start(connection, ticket.id)
+            }
             _ => {}
         }
         if self.tickets.is_empty() {
@@ -353,6 +361,7 @@ impl<'a> Admission<'a> {
         self.operation.exempt |= waiter.held.is_exempt;
         self.class = waiter.standing.membership.name;
         self.spared = waiter.spared;
+        self.is_metered = waiter.is_metered;
         self.notes = waiter.notes;
         Ok(outcome)
     }

@@ -6,13 +6,13 @@ use anyhow::Result;
 use serde_json::json;
 
 use super::Admission;
-use crate::history::{End, RecordKind};
+use crate::history::notes::unseen_cpu;
+use crate::history::{End, RecordKind, seconds};
 use crate::host::accounts::Accounts;
 use crate::log::ledger::Topic;
 use crate::policy::machine::{Decision, Event};
 use crate::policy::operation::{Operation, Stage};
 use crate::policy::pool::Pool;
-use crate::pool::accounting::{Finished, Spent};
 use crate::pool::outcome::Outcome;
 use crate::pool::store::labels::Label;
 use crate::pool::waiter::Request;
@@ -28,7 +28,7 @@ impl Admission<'_> {
             self.class = label.class();
             self.notes.has_budget = label.notes.has_budget;
             self.waited_before = Duration::from_micros(label.notes.waited_micros);
-            self.spent.overhead_before = Duration::from_micros(label.notes.overhead_micros.into());
+            self.overhead_before = Duration::from_micros(label.notes.overhead_micros.into());
         }
     }
 
@@ -36,43 +36,59 @@ impl Admission<'_> {
         self.notes.note_end(end);
     }
 
-    /// Records the operation. `spent.cpu` is that of all its processes, of which ours is taken off here.
-    pub fn finish(&mut self) {
-        let overhead = self.spent.overhead_before + Duration::from_micros(self.notes.overhead_micros.into());
-        let spent = Spent {
-            cpu: self.spent.cpu.map(|cpu| cpu.saturating_sub(overhead)),
-            own_cpu_counted: self.spent.cpu.map(|_| own_cpu()),
-            unseen_ends: 1 + u32::from(self.first_entry.is_some()),
-            ..self.spent
-        };
-        let is_done = self.notes.end == End::Done as u8;
-        let whole_ms = self.spent.cpu.map(|cpu| cpu.as_millis() as u32);
-        let ticket = self.entry();
-        let is_continued = self.first_entry.is_some();
-        let entry = self.first_entry.or(ticket);
-        let own = Label::new(&self.operation, &self.class, self.notes);
-        let memory = self.most_memory;
+    pub fn count_a_seed(&mut self) {
         self.update(|transaction| {
-            let mut label = own;
-            spent.count_in(transaction.header, is_done);
-            if is_done && let Some((id, cpu_ms)) = ticket.zip(whole_ms) {
-                transaction.step_on(id, |seat| Event::Finished { seat, cpu_ms, memory })?;
-            }
-            if label.notes.has_budget != 0 {
-                for id in [ticket, entry].into_iter().flatten() {
-                    transaction.step_on(id, Event::Billed)?;
-                }
-            }
-            let first = entry.and_then(|id| transaction.note(id, |notes| notes.is_recorded = 1));
-            if is_continued && let Some(first) = first {
-                label.notes.continue_from(&first.notes);
-            }
-            // If the first entry has gone, the operation was recorded when it went.
-            let is_extra = spent.is_extra || is_continued && first.is_none();
-            let spent = Spent { duration: Some(label.notes.age()), is_extra, ..spent };
-            transaction.deferred.finished.push(Finished { label, spent });
+            transaction.header.seeds.made += 1;
             Ok(())
         });
+    }
+
+    /// Records the operation. `cpu` is that of all its processes if it has run, and ours is taken off here.
+    pub fn finish(&mut self, cpu: Option<Duration>) {
+        let (mut record, began) = (std::mem::take(&mut self.record), own_cpu());
+        let overhead = self.overhead_before + Duration::from_micros(self.notes.overhead_micros.into());
+        record.cpu = cpu.map(|cpu| seconds(cpu.saturating_sub(overhead)));
+        record.memory = cpu.and_then(|_| children_peak_memory());
+        let is_done = self.notes.end == End::Done as u8;
+        let (ticket, memory) = (self.entry(), self.most_memory);
+        let (entry, has_budget) = (self.first_entry.or(ticket), self.notes.has_budget != 0);
+        let Some(first) = self.update(|transaction| {
+            transaction.header.count_for_the_cache(&record, is_done);
+            if is_done && let Some((id, cpu)) = ticket.zip(cpu) {
+                transaction.step_on(id, |seat| Event::Finished {
+                    seat,
+                    cpu_ms: cpu.as_millis() as u32,
+                    memory,
+                })?;
+            }
+            for id in [ticket, entry].into_iter().flatten().filter(|_| has_budget) {
+                transaction.step_on(id, Event::Billed)?;
+            }
+            Ok(entry.and_then(|id| transaction.note(id, |notes| notes.is_recorded = 1)))
+        }) else {
+            return;
+        };
+        let mut label = Label::new(&self.operation, &self.class, self.notes);
+        match (self.first_entry, first) {
+            (Some(_), Some(first)) => label.notes.continue_from(&first.notes),
+            // The first entry has gone, so the operation was recorded when it went.
+            (Some(_), None) => record.extra = true,
+            (None, _) => {}
+        }
+        let ends = unseen_cpu(1 + u32::from(self.first_entry.is_some()));
+        record.duration = Some(seconds(label.notes.age()));
+        record.overhead = Some(seconds(self.overhead_before + own_cpu().saturating_sub(began) + ends));
+        if let Some(connection) = &self.connection {
+            connection.publish(label, record);
+        }
+    }
+
+    /// Records a poll that has run as this process's child. The polls that have no meter are taken to cost what that child did.
+    pub fn finish_as_the_meter(&mut self, is_done: bool) {
+        self.note_end(if is_done { End::Done } else { End::Failed });
+        self.record.form = Some(self.operation.cost_key());
+        self.notes.overhead_micros = own_cpu().as_micros() as u32;
+        self.finish(Some(family_cpu()));
     }
 
     /// Makes this a step of the push that began with `first_entry`.

@@ -11,10 +11,8 @@ use crate::host::activity::ActivityReader;
 use crate::host::priority;
 use crate::log::ledger::Topic;
 use crate::policy::entry::Entry;
-use crate::policy::machine::{Action, Event, Measurement, measure_every};
+use crate::policy::machine::{Action, Event, Measurement, by_urgency};
 use crate::policy::operation::Stage;
-use crate::policy::rules::Policy;
-use crate::policy::seats::Seats;
 use crate::pool::connection::Connection;
 use crate::pool::driver::Transaction;
 use crate::pool::ending::{self, Cause, Fate};
@@ -37,15 +35,6 @@ struct Look {
     may_be_ended: bool,
 }
 
-/// Each holder that is to be measured again, and when.
-pub fn by_urgency<'a>(seats: &'a Seats, policy: &'a Policy) -> impl Iterator<Item = (Moment, &'a Entry)> {
-    let count = seats.holders().count();
-    seats.holders().filter_map(move |(_, entry)| {
-        let every = measure_every(entry, policy.rules(entry.pool)?, count)?;
-        Some((entry.since.after(Duration::from_millis(entry.measured_at_ms.into()) + every), entry))
-    })
-}
-
 pub fn is_due(header: &Header, now: Moment) -> bool {
     header.next_look != Moment::NEVER && header.next_look.is_reached(now)
 }
@@ -63,6 +52,7 @@ pub fn check(connection: &mut Connection, for_sleepers: Duration) -> Result<()> 
             && !is_watched(transaction.header, transaction.folder, transaction.now)
         {
             // A flood whose waiters have all gone is over.
+            transaction.read_backlog()?;
             transaction.reap_all(Entry::is_queued)?;
         }
         actions.extend(transaction.step(Event::Reviewed)?);
@@ -101,12 +91,14 @@ pub fn check(connection: &mut Connection, for_sleepers: Duration) -> Result<()> 
 }
 
 fn look(connection: &mut Connection, mut for_sleepers: Duration) -> Result<Vec<Look>> {
-    connection.files.table.peek()?;
+    connection.files.table.peek_at_front()?;
     let (plan, files) = connection.view();
     let soon = Moment::now().after(SLACK);
-    let started = Instant::now();
-    let mut due: Vec<_> =
-        by_urgency(&files.table.seats, &plan.policy).filter(|(due, _)| due.is_reached(soon)).collect();
+    let (started, seats) = (Instant::now(), &files.table.seats);
+    let mut due: Vec<_> = by_urgency(seats, &plan.policy)
+        .filter(|(due, _)| due.is_reached(soon))
+        .map(|(due, seat)| (due, &seats[seat]))
+        .collect();
     // Those that count for most come first.
     due.sort_by_key(|&(due, entry)| (entry.is_idle(), due));
     let mut reader = ActivityReader::default();
@@ -130,7 +122,7 @@ fn report(
     transaction: &mut Transaction,
     &Look { id, measurement, may_be_ended }: &Look,
 ) -> io::Result<Vec<Action>> {
-    let Some(seat) = transaction.seats.find(id) else { return Ok(Vec::new()) };
+    let Some(seat) = transaction.find(id) else { return Ok(Vec::new()) };
     let entry = transaction.seats[seat];
     match measurement {
         None => transaction.reap(seat)?,

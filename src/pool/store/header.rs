@@ -8,6 +8,7 @@ use serde::Serialize;
 use strum::EnumCount;
 
 use crate::config::{Machine, Plan};
+use crate::history::{CacheResult, Record};
 use crate::host::KernelCounters;
 use crate::policy::operation::{Operation, Way};
 use crate::policy::pool::Pool;
@@ -32,6 +33,11 @@ pub struct Header {
     pub needs_repair: u32,
     /// Rises with each transaction, which tells a busy table from a stuck one.
     pub commits: u64,
+    /// How long transactions have held the lock in all.
+    pub locked_nanos: u64,
+    /// The checksum of the front's page; 0 if all seats are to be read.
+    pub front: u32,
+    padding: u32,
     pub last_id: u64,
     /// The id of the waiter that watches the holders; 0 if nobody waits.
     pub watcher: u64,
@@ -132,6 +138,24 @@ impl Header {
             && self.version == VERSION
             && self.checksum == self.right_checksum()
             && self.seats as usize <= MAX_SEATS
+    }
+
+    /// Adds a record to the cache's counters. A pack counts only if it `is_done`.
+    pub fn count_for_the_cache(&mut self, record: &Record, is_done: bool) {
+        let (cache, bytes) = (&mut self.cache, record.bytes.unwrap_or(0));
+        match record.cache {
+            Some(CacheResult::Bypass) => cache.bypasses += 1,
+            Some(CacheResult::Hit) if is_done => {
+                cache.hits += 1;
+                cache.bytes_saved += bytes;
+            }
+            Some(result) if is_done => {
+                cache.misses += 1;
+                cache.bytes_built += bytes;
+                self.seeds.used += u64::from(result == CacheResult::Seeded);
+            }
+            _ => {}
+        }
     }
 
     /// Brings each limit into the range that `plan` gives it.

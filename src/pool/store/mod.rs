@@ -2,8 +2,10 @@
 
 pub mod cell;
 pub mod files;
+pub mod front;
 pub mod header;
 pub mod labels;
+pub mod seats;
 pub mod table;
 pub mod takeover;
 pub mod tickets;

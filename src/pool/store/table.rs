@@ -4,16 +4,18 @@
 //! for a process that lives a millisecond, and a truncated or full file is an error, never SIGBUS.
 
 use std::fs::File;
-use std::io::{self, BufReader, Read, Seek, SeekFrom};
+use std::io;
 use std::os::unix::fs::FileExt;
 use std::time::{Duration, Instant};
 
 use bytemuck::{Zeroable, bytes_of, bytes_of_mut};
 
-use super::cell::{Cell, Damaged};
+use super::cell::Cell;
 use super::header::{CHECKED_BYTES, Header};
+use super::{front, seats};
 use crate::host::priority::is_lowered;
 use crate::policy::entry::Entry;
+use crate::policy::front::Front;
 use crate::policy::order::Flows;
 use crate::policy::seats::Seats;
 use crate::sys::folder::{self, Folder};
@@ -21,13 +23,10 @@ use crate::sys::lock;
 
 const NAME: &str = "table.v4";
 const FLOWS_START: usize = 8192;
-const SEATS_START: usize = 12288;
 // The kernel writes within one page whole or not at all, even for a process that is being killed.
 // So all that the header's checksum covers is in the first page, and no cell crosses a page.
 const _: () = assert!(CHECKED_BYTES <= 4096 && size_of::<Header>() <= FLOWS_START);
-const _: () = assert!(size_of::<Flows>() <= SEATS_START - FLOWS_START);
-/// The cells are read through a buffer of this many bytes.
-const READ_AT_ONCE: usize = 16 << 10;
+const _: () = assert!(FLOWS_START + size_of::<Flows>() <= front::START as usize);
 
 /// A transaction takes microseconds. If there is no commit for this long, the lock's holder is stuck.
 const PATIENCE: Duration = Duration::from_secs(1);
@@ -38,13 +37,9 @@ const PATIENCE_WITH_THE_LOWERED: Duration = Duration::from_millis(10);
 /// A table that moves and yet never lets us in is given up on after this long.
 const LONGEST_WAIT: Duration = Duration::from_secs(15);
 
-fn offset_of_seat(seat: usize) -> u64 {
-    (SEATS_START + seat * size_of::<Cell>()) as u64
-}
-
 /// The file, and this process's copy of what it held when last read.
 pub struct TableFile {
-    file: File,
+    pub file: File,
     /// Boxed: moving it about on the stack would touch several more pages.
     pub header: Box<Header>,
     /// The flows have no checksum: any value is harmless, and fades.
@@ -53,6 +48,7 @@ pub struct TableFile {
     pub seats: Seats,
     /// Whether this process runs at a low priority.
     pub is_lowered: bool,
+    locked_at: Instant,
 }
 
 impl TableFile {
@@ -64,6 +60,7 @@ impl TableFile {
             stored_flows: Box::new(Flows::zeroed()),
             seats: Seats::default(),
             is_lowered: is_lowered(),
+            locked_at: Instant::now(),
         })
     }
 
@@ -91,6 +88,7 @@ impl TableFile {
                 return Err(io::Error::new(io::ErrorKind::TimedOut, "the table stayed locked"));
             }
         }
+        self.locked_at = Instant::now();
         if self.is_lowered {
             // This tells the others not to wait long for us.
             lock::share(&self.file)?;
@@ -114,28 +112,23 @@ impl TableFile {
         Ok(())
     }
 
-    /// Reads everything. A damaged cell comes out as an empty seat, and the table then needs repair.
-    pub fn read(&mut self) -> io::Result<()> {
+    fn read_by(
+        &mut self,
+        read_seats: fn(&File, &mut Header, &mut Seats) -> io::Result<()>,
+    ) -> io::Result<()> {
         self.read_header()?;
         self.file.read_at(bytes_of_mut(&mut *self.stored_flows), FLOWS_START as u64)?;
         *self.flows = if self.header.commits == 0 { Flows::zeroed() } else { *self.stored_flows };
-        self.file.seek(SeekFrom::Start(offset_of_seat(0)))?;
-        let count = self.header.seats as usize;
-        let mut cells = BufReader::with_capacity(READ_AT_ONCE.min(count * size_of::<Cell>()), &self.file);
-        self.seats.clear(count);
-        for seat in 0..count {
-            let mut cell = Cell::zeroed();
-            let entry = match cells.read_exact(bytes_of_mut(&mut cell)) {
-                Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => Err(Damaged),
-                read => read.map(|()| cell.decode())?,
-            };
-            self.seats.load(entry.unwrap_or(None));
-            if entry.is_err() {
-                self.seats.free(seat);
-                self.header.needs_repair = 1;
-            }
-        }
-        Ok(())
+        read_seats(&self.file, &mut self.header, &mut self.seats)
+    }
+
+    pub fn read(&mut self) -> io::Result<()> {
+        self.read_by(seats::read_all)
+    }
+
+    /// Reads all but the backlog.
+    pub fn read_front(&mut self) -> io::Result<()> {
+        self.read_by(seats::read_front)
     }
 
     /// Reads everything without the lock, trying again if a write got in the way.
@@ -149,23 +142,36 @@ impl TableFile {
         Ok(())
     }
 
-    /// Writes the seats that have changed, then the header. Each cell stands alone, and tickets are freed
-    /// before they are granted, so a writer that is killed half way leaves a table that makes sense.
-    pub fn write(&mut self) -> io::Result<()> {
-        self.seats.trim();
+    /// The same for all but the backlog.
+    pub fn peek_at_front(&mut self) -> io::Result<()> {
+        self.read_front()?;
+        if self.header.needs_repair == 0 { Ok(()) } else { self.peek() }
+    }
+
+    /// Writes the seats that have changed, a `new_front` if all were read, and then the header. Each cell stands alone, and
+    /// tickets are freed before they are granted, so a writer that is killed half way leaves a table that makes sense.
+    pub fn write(&mut self, new_front: Option<&Front>) -> io::Result<()> {
+        if self.seats.backlog().is_none() && self.header.front != 0 {
+            front::withdraw(&self.file)?;
+            self.header.front = 0;
+        }
         for counts in [false, true] {
             for &seat in self.seats.changed() {
                 let entry = self.seats.get(seat);
                 if entry.is_some_and(Entry::counts) == counts {
-                    self.file.write_all_at(bytes_of(&Cell::encode(entry)), offset_of_seat(seat))?;
+                    self.file.write_all_at(bytes_of(&Cell::encode(entry)), seats::offset_of(seat))?;
                 }
             }
         }
         if self.flows != self.stored_flows {
             self.file.write_all_at(bytes_of(&*self.flows), FLOWS_START as u64)?;
         }
+        if let Some(new_front) = new_front {
+            self.header.front = front::write(&self.file, new_front)?;
+        }
         self.header.seats = self.seats.count() as u32;
         self.header.commits += 1;
+        self.header.locked_nanos += self.locked_at.elapsed().as_nanos() as u64;
         self.header.seal();
         self.file.write_all_at(bytes_of(&*self.header), 0)
     }
@@ -179,7 +185,7 @@ impl TableFile {
         let mut bytes = bytes_of(&*self.header).to_vec();
         bytes.resize(FLOWS_START, 0);
         bytes.extend(bytes_of(&*self.flows));
-        bytes.resize(SEATS_START, 0);
+        bytes.resize(seats::START, 0);
         for seat in 0..self.seats.count() {
             bytes.extend(bytes_of(&Cell::encode(self.seats.get(seat))));
         }

@@ -6,9 +6,9 @@
 use anyhow::Result;
 use nix::unistd::{Pid, setpgid};
 
+use super::ending::{Ending, is_orphaned};
 use super::follower::{Followed, follow};
 use super::peers::{Audience, Fetcher, Queued};
-use super::{Ending, is_orphaned};
 use crate::cache::{Answer, Built, Entry, Flight, Job, Leader, Visit};
 use crate::history::{CacheResult, End};
 use crate::log::ledger::Topic;
@@ -16,7 +16,7 @@ use crate::policy::operation::Stage;
 use crate::pool::{Admission, NoPeer, Verdict};
 use crate::runner::Runner;
 use crate::sys::fd::{self, STDERR, STDIN, STDOUT};
-use crate::sys::process::{children_peak_memory, family_cpu, fork_session};
+use crate::sys::process::{family_cpu, fork_session};
 
 const PACK_IS_LOST: &str = "the server lost the pack that it was sending; retry now";
 /// How often a fetch goes back to the cache before it does without.
@@ -69,8 +69,8 @@ impl<'c> Cached<'c, '_> {
 
     fn send(&mut self, mut entry: Entry, result: CacheResult) -> Next {
         let sent = self.visit.send(&mut entry);
-        self.admission.spent.cache = Some(result);
-        self.admission.spent.bytes = Some(entry.sent_bytes);
+        self.admission.record.cache = Some(result);
+        self.admission.record.bytes = Some(entry.sent_bytes);
         Next::End(match sent {
             Ok(()) => Ending::Exit(0),
             Err(_) if is_orphaned() => Verdict::Left.into(),
@@ -122,8 +122,8 @@ impl<'c> Cached<'c, '_> {
             Built::Wait(flight, leader) => self.wait(&flight, &leader, None)?,
             Built::Pass => Next::DoWithout,
             Built::Broken { outcome, sent_bytes } => {
-                self.admission.spent.cache = Some(CacheResult::Miss);
-                self.admission.spent.bytes = Some(sent_bytes);
+                self.admission.record.cache = Some(CacheResult::Miss);
+                self.admission.record.bytes = Some(sent_bytes);
                 Next::End(outcome.map_or_else(Ending::from, Ending::Exit))
             }
         })
@@ -158,14 +158,14 @@ impl<'c> Cached<'c, '_> {
             return;
         }
         let scheduler = &mut admission.on_behalf_of(&mut nobody);
-        admission.spent.has_made_a_seed = self.visit.make_a_seed(Some(&mut Job::new(&mut runner, scheduler)));
+        if self.visit.make_a_seed(Some(&mut Job::new(&mut runner, scheduler))) {
+            admission.count_a_seed();
+        }
         self.log_faults();
         admission.note_run(&runner, None);
         admission.note_end(End::Done);
-        admission.spent.cpu = Some(family_cpu());
-        admission.spent.memory = children_peak_memory();
-        admission.spent.saved_micros = Some(self.visit.saved);
-        admission.finish();
+        admission.record.saved = Some(self.visit.saved as f64 / 1e6);
+        admission.finish(Some(family_cpu()));
     }
 
     fn log_faults(&mut self) {

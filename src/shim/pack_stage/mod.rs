@@ -1,6 +1,7 @@
 //! The pack stage: `upload-pack` calls us as its `packObjectsHook`, in place of `git pack-objects`.
 
 mod cached;
+mod ending;
 mod follower;
 mod peers;
 
@@ -10,6 +11,7 @@ use std::os::unix::process::parent_id;
 use std::time::Duration;
 
 use self::cached::Cached;
+use self::ending::{CLIENT_HAS_GONE, Ending, is_orphaned};
 use self::peers::Fetcher;
 use super::callback::Handover;
 use super::exit::{BUSY, become_or_fail};
@@ -25,41 +27,11 @@ use crate::log::ledger::Topic;
 use crate::log::say;
 use crate::policy::operation::{Kind, Stage, Way};
 use crate::pool::{Admission, Oversight, Verdict};
-use crate::runner::{Runner, Stop};
+use crate::runner::Runner;
 use crate::setup::Setup;
 use crate::sys::fd;
 use crate::sys::panic::surviving;
-use crate::sys::process::{Launch, children_cpu, children_peak_memory, family_cpu};
-
-const CLIENT_HAS_GONE: &str = "the client has gone";
-
-/// How a pack stage ends.
-enum Ending {
-    /// This process is to become git.
-    Build,
-    Exit(u8),
-    /// End the fetch, with this line for the client.
-    Abort(String),
-}
-
-impl From<Stop> for Ending {
-    fn from(stop: Stop) -> Self {
-        match stop {
-            Stop::Abandoned => Verdict::Left.into(),
-            Stop::Refused(line) | Stop::Ceiling(line) => Self::Abort(line),
-        }
-    }
-}
-
-impl From<Verdict> for Ending {
-    fn from(verdict: Verdict) -> Self {
-        match verdict {
-            Verdict::Go => Self::Build,
-            Verdict::Refuse(reason) => Self::Abort(reason),
-            Verdict::Left => Self::Abort(CLIENT_HAS_GONE.into()),
-        }
-    }
-}
+use crate::sys::process::{Launch, children_cpu, family_cpu};
 
 /// `command` is `git pack-objects` and its arguments. Returns only with an exit status.
 pub fn run(handover: Handover, command: Vec<OsString>, places: Places) -> u8 {
@@ -87,7 +59,7 @@ pub fn run(handover: Handover, command: Vec<OsString>, places: Places) -> u8 {
             if handover.operator_hook.is_some() { Oversight::HoldsUnlessLocked } else { Oversight::Holds };
         let kind = request.kind(&pack_objects.argv);
         admission.continue_from(handover.first_entry, kind);
-        admission.spent.request = request.digest(&admission.operation.repo, &admission.operation.form);
+        admission.record.request = request.digest(&admission.operation.repo, &admission.operation.form);
         let order = Order {
             pack_objects: &pack_objects,
             launch: &launch,
@@ -96,10 +68,10 @@ pub fn run(handover: Handover, command: Vec<OsString>, places: Places) -> u8 {
             state_dir: &setup.state_dir,
         };
         if order.can_be_seeded() {
-            admission.spent.form = Some(admission.operation.cost_key());
+            admission.record.form = Some(admission.operation.cost_key());
         }
-        admission.spent.is_a_partial_clone = matches!(kind, RecordKind::Clone | RecordKind::ShallowClone)
-            && !admission.operation.is_predictable;
+        let is_a_clone = matches!(kind, RecordKind::Clone | RecordKind::ShallowClone);
+        admission.notes.is_a_partial_clone = (is_a_clone && !admission.operation.is_predictable).into();
         // Work that rides on another operation's ticket is part of that operation's cost.
         let is_its_own = handover.first_entry.is_some() || !handover.from_shim;
         let verdict = if is_its_own { admission.draw(kind) } else { Verdict::Go };
@@ -131,10 +103,10 @@ fn serve_with_the_cache(order: Order, admission: &mut Admission, fetcher: Fetche
         setup.log().fault(Topic::Cache, &format!("serving without the cache: {error:#}"))
     };
     let bypass = |admission: &mut Admission| {
-        admission.spent.cache = Some(CacheResult::Bypass);
+        admission.record.cache = Some(CacheResult::Bypass);
         build(order.launch, admission, fetcher)
     };
-    let (digest, form) = (admission.spent.request.unwrap_or(0), admission.operation.cost_key());
+    let (digest, form) = (admission.record.request.unwrap_or(0), admission.operation.cost_key());
     let store = Store::open(&setup.config.general.cache).inspect_err(log).ok();
     let Some(visit) =
         store.as_ref().and_then(|store| Visit::begin(store, order, digest, form).inspect_err(log).ok())
@@ -146,18 +118,13 @@ fn serve_with_the_cache(order: Order, admission: &mut Admission, fetcher: Fetche
         let before = children_cpu();
         let ending = bypass(cached.admission);
         if let Ending::Exit(0) = ending {
-            cached.visit.note_price(children_cpu() - before, cached.admission.spent.bytes.unwrap_or(0));
+            cached.visit.note_price(children_cpu() - before, cached.admission.record.bytes.unwrap_or(0));
         }
         ending
     });
     cached.start_chores(());
-    cached.admission.spent.saved_micros = Some(cached.visit.saved).filter(|&saved| saved != 0);
+    cached.admission.record.saved = (cached.visit.saved != 0).then(|| cached.visit.saved as f64 / 1e6);
     ending
-}
-
-/// Whether the `upload-pack` that started this pack stage has gone.
-fn is_orphaned() -> bool {
-    fd::abandoned(fd::STDOUT)
 }
 
 fn build(launch: &Launch, admission: &mut Admission, mut fetcher: Fetcher) -> Ending {
@@ -170,7 +137,7 @@ fn build(launch: &Launch, admission: &mut Admission, mut fetcher: Fetcher) -> En
     let Ok(outcome) = runner.run(launch, &mut admission.on_behalf_of(&mut fetcher)) else {
         return Ending::Build;
     };
-    admission.spent.bytes = bytes_written_by_children().zip(before).map(|(after, before)| after - before);
+    admission.record.bytes = bytes_written_by_children().zip(before).map(|(after, before)| after - before);
     admission.note_run(&runner, outcome.as_ref().err());
     outcome.map_or_else(Ending::from, Ending::Exit)
 }
@@ -189,9 +156,7 @@ fn record(ending: &Ending, admission: &mut Admission, upload_pack_cpu: Duration)
         Ending::Abort(reason) if reason == CLIENT_HAS_GONE => End::Left,
         Ending::Exit(_) | Ending::Abort(_) => End::Failed,
     });
-    admission.spent.cpu = Some(family_cpu() + upload_pack_cpu);
-    admission.spent.memory = children_peak_memory();
-    admission.finish();
+    admission.finish(Some(family_cpu() + upload_pack_cpu));
 }
 
 /// Git runs a hook through the shell, with the command as its arguments.

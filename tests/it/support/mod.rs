@@ -32,8 +32,14 @@ pub fn project(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join(path)
 }
 
-/// Empty if the file is missing.
+#[track_caller]
 pub fn read(path: impl AsRef<Path>) -> String {
+    assert!(path.as_ref().exists(), "{} is missing", path.as_ref().display());
+    read_so_far(path)
+}
+
+/// For a file that may be yet to come, or may have gone with its process.
+pub fn read_so_far(path: impl AsRef<Path>) -> String {
     String::from_utf8_lossy(&fs::read(path).unwrap_or_default()).into_owned()
 }
 

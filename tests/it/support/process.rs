@@ -8,7 +8,7 @@ use nix::sys::signal::{Signal, kill, killpg};
 use nix::unistd::Pid;
 use tempfile::NamedTempFile;
 
-use super::{has, lacks, read, until};
+use super::{has, lacks, read, read_so_far, until};
 
 /// A process in a group of its own. The group is killed when this is dropped.
 pub struct Process {
@@ -159,7 +159,7 @@ pub fn signal(pid: u32, number: Signal) {
 }
 
 pub fn state_of(pid: u32) -> Option<char> {
-    read(format!("/proc/{pid}/stat")).rsplit_once(") ")?.1.chars().next()
+    read_so_far(format!("/proc/{pid}/stat")).rsplit_once(") ")?.1.chars().next()
 }
 
 pub fn alive(pid: u32) -> bool {
@@ -173,7 +173,8 @@ pub fn descendant(root: u32, part: &str) -> u32 {
     let mut found = None;
     until(&format!("{part} starts"), || {
         let mut below = family(root).unwrap_or_default().into_iter().skip(1);
-        found = below.rfind(|pid| read(format!("/proc/{pid}/cmdline")).replace('\0', " ").contains(part));
+        found =
+            below.rfind(|pid| read_so_far(format!("/proc/{pid}/cmdline")).replace('\0', " ").contains(part));
         found.is_some()
     });
     found.unwrap()

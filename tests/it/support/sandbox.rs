@@ -8,7 +8,7 @@ use std::process::Command;
 use serde_json::Value;
 use tempfile::TempDir;
 
-use super::{BINARY, Process, Run, find_program, read, search_path, until, write};
+use super::{BINARY, Process, Run, find_program, read_so_far, search_path, until, write};
 
 /// With this variable set, every sandbox is one [`Sandbox::with_next_git`].
 const NEXT_GIT: &str = "TEST_NEXT_GIT";
@@ -169,7 +169,7 @@ impl Sandbox {
     }
 
     pub fn packs_built(&self) -> usize {
-        read(self.path("built")).lines().count()
+        read_so_far(self.path("built")).lines().count()
     }
 
     /// A real clone of `repo.git` through the shims.
@@ -211,7 +211,9 @@ impl Sandbox {
             .start();
         job.await_in();
         // A job that is measured while it starts may be found asleep.
-        until("it spins", || read(format!("/proc/{}/cmdline", job.pid())).starts_with("sh\0-c\0until"));
+        until("it spins", || {
+            read_so_far(format!("/proc/{}/cmdline", job.pid())).starts_with("sh\0-c\0until")
+        });
         job
     }
 
@@ -251,7 +253,7 @@ impl Sandbox {
 
     /// The lines of `log = '$HOME/log'` that are of one kind.
     pub fn logged(&self, event: &str) -> Vec<Value> {
-        let lines = read(self.path("log"));
+        let lines = read_so_far(self.path("log"));
         lines
             .split_inclusive('\n')
             .filter(|line| line.ends_with('\n'))
