@@ -17,7 +17,6 @@ use crate::pool::Connection;
 use crate::pool::driver::Transaction;
 use crate::pool::ending::{AT_ONCE, Cause, Fate, end};
 use crate::pool::store::files::is_alive;
-use crate::pool::store::labels::Label;
 
 pub struct Cancelled {
     pub id: OperationId,
@@ -47,7 +46,7 @@ fn find(
     is_wanted: impl Fn(OperationId, &Requester) -> bool,
 ) -> io::Result<BTreeMap<OperationId, LiveOperation>> {
     let accounts = Accounts::read();
-    let labels = Label::read_all(transaction.folder, transaction.seats.count());
+    let labels = transaction.labels.read_first(transaction.seats.count());
     let mut found: BTreeMap<OperationId, LiveOperation> = BTreeMap::new();
     for (seat, entry) in transaction.seats.iter().filter(|(seat, entry)| labels[*seat].is_of(entry)) {
         let id = labels[seat].operation();

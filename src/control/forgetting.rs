@@ -13,7 +13,6 @@ use crate::host::var_tmp;
 use crate::orders::Orders;
 use crate::orders::blocks::{Blocks, Target, TargetKind};
 use crate::policy::pattern::Requester;
-use crate::pool::store::labels::Label;
 use crate::pool::{Connection, recording};
 use crate::setup::{HISTORY_NAME, SYSTEM_HISTORY, Setup};
 use crate::sys::folder::Folder;
@@ -112,7 +111,7 @@ fn forget_state(setup: &Setup, target: Target) -> Result<usize> {
     connection.administer(|transaction| {
         transaction.reap_all(|_| true)?;
         let mut running = 0;
-        for (seat, label) in Label::read_file(transaction.folder).into_iter().enumerate() {
+        for (seat, label) in transaction.labels.read_all().into_iter().enumerate() {
             let Requester { client, repo, .. } = label.requester(&accounts);
             let is_theirs = if is_a_client {
                 !label.is_unnamed() && is_named(target, &client)
@@ -131,7 +130,7 @@ fn forget_state(setup: &Setup, target: Target) -> Result<usize> {
                 running += 1;
                 continue;
             }
-            Label::erase(transaction.folder, seat)?;
+            transaction.labels.erase(seat)?;
             if is_a_client {
                 transaction.flows.forget(&client);
             }

@@ -17,7 +17,6 @@ use crate::policy::entry::{Entry, Flags};
 use crate::policy::operation::Way;
 use crate::policy::pool::Pool;
 use crate::pool::Connection;
-use crate::pool::store::labels::Label;
 use crate::pool::store::writers;
 use crate::setup::Setup;
 use crate::sys::clock::Moment;
@@ -160,7 +159,7 @@ impl OwnPause {
         self.connection.administer(|transaction| {
             transaction.reap_all(|entry| entry.counts() || entry.holds_lock())?;
             let describe = |(seat, entry): (usize, &Entry)| {
-                let description = match Label::read(transaction.folder, seat, entry) {
+                let description = match transaction.labels.read(seat, entry) {
                     Some(label) => format!("{}, {}", label.operation(), label.requester(&accounts)),
                     None => format!("process {}", entry.pid),
                 };

@@ -33,7 +33,6 @@ use crate::policy::table::{Interventions, RefuseReason};
 use crate::pool::monitor::sampler::{self, Caller};
 use crate::pool::store::files::{Files, is_alive};
 use crate::pool::store::header::{CacheCounters, Header, SeedCounters};
-use crate::pool::store::labels::Label;
 use crate::pool::{Connection, recording};
 use crate::setup::Setup;
 use crate::sys::clock::Moment;
@@ -228,7 +227,7 @@ impl Observer {
 
 fn live_work(files: &Files, now: Moment, with_usage: bool) -> Result<Vec<(Entry, Work)>> {
     let accounts = Accounts::read();
-    let labels = Label::read_all(&files.folder, files.table.seats.count());
+    let labels = files.labels.read_first(files.table.seats.count());
     let mut live = Vec::new();
     for (seat, entry) in files.table.seats.iter() {
         let state = match entry.state {

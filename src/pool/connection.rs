@@ -235,7 +235,7 @@ impl Connection {
             table.peek().ok()?;
         }
         let seat = table.seats.find(id)?;
-        Label::read(&self.files.folder, seat, &table.seats[seat])
+        self.files.labels.read(seat, &table.seats[seat])
     }
 
     /// Runs `work` on the table's front, then grants whatever that has made possible.

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use super::store::files::{Files, is_alive};
 use super::store::header::{Header, MAX_SEATS};
-use super::store::labels::Label;
+use super::store::labels::{Label, Labels};
 use super::store::takeover::OldTable;
 use super::store::tickets::Tickets;
 use super::store::wake::{self, Waker};
@@ -55,6 +55,7 @@ pub struct Transaction<'a> {
     pub seats: &'a mut Seats,
     pub flows: &'a mut Flows,
     pub tickets: &'a mut Tickets,
+    pub labels: &'a Labels,
     pub folder: &'a Folder,
     /// `None` for an operator's command. Its config need not be the clients', so it grants nothing.
     pub plan: Option<&'a Plan>,
@@ -81,6 +82,7 @@ impl<'a> Transaction<'a> {
             seats: &mut files.table.seats,
             flows: &mut files.table.flows,
             tickets: &mut files.tickets,
+            labels: &files.labels,
             folder: &files.folder,
             plan,
             now: Moment::now(),
@@ -252,7 +254,7 @@ impl<'a> Transaction<'a> {
         }
         if entry.stage == Stage::Connect {
             if !entry.holds_lock() || entry.state == State::Yielded {
-                Label::update(self.folder, seat, &entry, |notes| notes.note_end(End::Left));
+                self.labels.update(seat, &entry, |notes| notes.note_end(End::Left));
             }
             self.header.ended += 1;
             if self.header.ended == 1 {
@@ -268,7 +270,7 @@ impl<'a> Transaction<'a> {
         for (seat, entry) in ended.map(|(seat, entry)| (seat, *entry)).collect::<Vec<_>>() {
             self.step(Event::Left(seat))?;
             if let Some(mut label) =
-                Label::read(self.folder, seat, &entry).filter(|label| label.notes.is_recorded == 0)
+                self.labels.read(seat, &entry).filter(|label| label.notes.is_recorded == 0)
             {
                 let ran =
                     (entry.active_at_ms != UNTIMED).then(|| Duration::from_millis(entry.active_at_ms.into()));
@@ -287,7 +289,7 @@ impl<'a> Transaction<'a> {
     /// Changes the notes in the label of the entry `id`, and returns that label.
     pub fn note(&mut self, id: u64, change: impl FnOnce(&mut Notes)) -> Option<Label> {
         let seat = self.find(id)?;
-        Label::update(self.folder, seat, &self.seats[seat], change)
+        self.labels.update(seat, &self.seats[seat], change)
     }
 
     /// Frees a seat if its process has ended, and takes back a grant that has lapsed.

@@ -21,7 +21,7 @@ use super::notices::Notices;
 use super::outcome::{Outcome, Refusal, rounded_up};
 use super::peer::Peer;
 use super::sleep::{Sleeper, Woken};
-use super::store::labels::Label;
+use super::store::labels::{Label, Labels};
 use super::store::wake::{self, WakeFifo};
 use super::store::writers;
 use super::{meter, probe};
@@ -340,7 +340,7 @@ impl<'a> Waiter<'a> {
             }
             Decision::Wait(_) => {
                 if is_relabelled {
-                    self.write_label(transaction.folder, seat, &entry);
+                    self.write_label(transaction.labels, seat, &entry);
                 }
                 if self.fifo.as_ref().is_none_or(WakeFifo::is_unlinked) {
                     self.fifo = Some(WakeFifo::create(transaction.folder, self.id)?);
@@ -406,10 +406,10 @@ impl<'a> Waiter<'a> {
         })
     }
 
-    fn write_label(&self, folder: &Folder, seat: usize, entry: &Entry) {
+    fn write_label(&self, labels: &Labels, seat: usize, entry: &Entry) {
         let mut notes = self.notes;
         notes.add_wait(self.request.arrived.elapsed());
-        Label::new(self.request.operation, &self.standing.membership.name, notes).write(folder, seat, entry);
+        labels.write(seat, entry, Label::new(self.request.operation, &self.standing.membership.name, notes));
     }
 
     /// The front is enough for a newcomer, unless its crowd may be in the backlog, or a full queue is to refuse somebody.
@@ -496,7 +496,7 @@ impl<'a> Waiter<'a> {
         }
         // Held work has its label, in which others may have made notes.
         if entry.cpu_ms == 0 {
-            self.write_label(folder, seat, &entry);
+            self.write_label(transaction.labels, seat, &entry);
         }
         self.remove_fifo(folder);
         let overhead_ms = (self.own_cpu + self.cpu_before).as_millis() as u32;

@@ -19,7 +19,7 @@ const ROUNDS: usize = 3000;
 const SEM: &str = "GNU `sem`";
 /// `sem` is so slow that it joins only one round in this many.
 const SEM_EVERY: usize = 100;
-const AT_REST: Duration = Duration::from_secs(30);
+const AT_REST: Duration = Duration::from_secs(10);
 const ONE_TICKET: &str = "[hosting]\nstrategy = 'fixed'\nfixed.limit = 1\nqueue.max = 4000";
 /// Heavy work has one ticket, and the default strategy lets small work pass it.
 const QUEUE_BESIDE_SMALL_WORK: &str =
@@ -274,6 +274,8 @@ fn beside_a_queue(bench: &Bench) -> Result<()> {
     let repo = Repo::at(&bench.rig, tiny)?;
     let gits_own = Path::new(&git(&bench.rig.git, &repo.path, &["--exec-path"])?).join("git-http-backend");
     let plain = tiny_http_clones(bench, &Server::new(bench, &Contender::plain())?, &gits_own, &repo)?;
+    let backend = bench.rig.path("shims/git-http-backend");
+    std::os::unix::fs::symlink(&bench.binary, &backend)?;
     let mut figures = Vec::new();
     report::table("A tiny clone over HTTP", &["Waiters", "CPU, ms", "Under the lock, ms"]);
     report::row(["plain git", &format!("{:.2}", plain * 1e3), ""]);
@@ -284,7 +286,7 @@ fn beside_a_queue(bench: &Bench) -> Result<()> {
         std::thread::sleep(Duration::from_secs(if count == 0 { 0 } else { 8 }));
         let mut observer = Observer::new(server.setup(), false);
         let (at_first, started) = (observer.snapshot()?.locked_seconds, Instant::now());
-        let cpu = tiny_http_clones(bench, &server, &bench.rig.path("shims/git-http-backend"), &repo)?;
+        let cpu = tiny_http_clones(bench, &server, &backend, &repo)?;
         let (at_last, taken) = (observer.snapshot()?.locked_seconds, started.elapsed());
         std::thread::sleep(taken);
         let at_rest = observer.snapshot()?.locked_seconds - at_last;

@@ -5,6 +5,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail};
 
+use super::labels::Labels;
 use super::table::TableFile;
 use super::tickets::Tickets;
 use super::wake::Waker;
@@ -19,6 +20,7 @@ pub struct Files {
     pub folder: Folder,
     pub table: TableFile,
     pub tickets: Tickets,
+    pub labels: Labels,
 }
 
 /// Unlocks the table even if the work panics.
@@ -65,13 +67,15 @@ impl Files {
     pub fn open(folder: Folder) -> Result<Self> {
         let table = TableFile::open(&folder).with_context(|| unusable(folder.path()))?;
         let tickets = Tickets::open(&folder).with_context(|| unusable(folder.path()))?;
-        Ok(Self { folder, table, tickets })
+        let labels = Labels::open(&folder).with_context(|| unusable(folder.path()))?;
+        Ok(Self { folder, table, tickets, labels })
     }
 
     /// Opens whatever has taken the place of a file that was deleted.
     pub fn reopen(&mut self) -> Result<()> {
         self.folder = Folder::open_or_make(self.folder.path())?;
         self.table = TableFile::open(&self.folder)?;
+        self.labels = Labels::open(&self.folder)?;
         Ok(self.tickets.reopen(&self.folder)?)
     }
 

@@ -1,11 +1,11 @@
 //! Who and what each entry is, for the operator's commands and the history. The scheduler never reads these.
 
 use std::fs::File;
+use std::io;
 use std::net::IpAddr;
 use std::os::unix::fs::FileExt;
 
 use bytemuck::{Pod, Zeroable};
-use nix::fcntl::OFlag;
 
 use crate::config::LONGEST_NAME;
 use crate::history::notes::Notes;
@@ -59,55 +59,9 @@ impl Label {
         }
     }
 
-    pub fn write(self, folder: &Folder, seat: usize, entry: &Entry) {
-        let label = Self { entry: entry.id, ..self };
-        let offset = offset_of_seat(seat);
-        let _ =
-            folder.shared_file(LABELS).and_then(|file| file.write_all_at(bytemuck::bytes_of(&label), offset));
-    }
-
-    pub fn read(folder: &Folder, seat: usize, entry: &Entry) -> Option<Self> {
-        let file = folder.file(LABELS, OFlag::O_RDONLY).ok()?;
-        let mut label = Self::zeroed();
-        file.read_exact_at(bytemuck::bytes_of_mut(&mut label), offset_of_seat(seat)).ok()?;
-        label.is_of(entry).then_some(label)
-    }
-
-    /// Returns the label as it is after the change.
-    pub fn update(
-        folder: &Folder,
-        seat: usize,
-        entry: &Entry,
-        change: impl FnOnce(&mut Notes),
-    ) -> Option<Self> {
-        let mut label = Self::read(folder, seat, entry)?;
-        change(&mut label.notes);
-        label.write(folder, seat, entry);
-        Some(label)
-    }
-
     /// Whether its client is known only as a Unix user.
     pub fn is_unnamed(&self) -> bool {
         self.client[0] == 0
-    }
-
-    pub fn read_all(folder: &Folder, count: usize) -> Vec<Self> {
-        let mut labels = vec![Self::zeroed(); count];
-        let read = |file: File| file.read_at(bytemuck::cast_slice_mut(&mut labels), 0);
-        let _ = folder.file(LABELS, OFlag::O_RDONLY).and_then(read);
-        labels
-    }
-
-    /// Every label in the file, including those that are left over from entries of the past.
-    pub fn read_file(folder: &Folder) -> Vec<Self> {
-        Self::read_all(
-            folder,
-            folder.stat(LABELS).map_or(0, |status| status.st_size as usize / size_of::<Self>()),
-        )
-    }
-
-    pub fn erase(folder: &Folder, seat: usize) -> std::io::Result<()> {
-        folder.shared_file(LABELS)?.write_all_at(bytemuck::bytes_of(&Self::zeroed()), offset_of_seat(seat))
     }
 
     pub fn is_of(&self, entry: &Entry) -> bool {
@@ -132,5 +86,48 @@ impl Label {
             class: self.class(),
             is_anonymous: self.notes.is_anonymous != 0,
         }
+    }
+}
+
+/// The file of labels. It is opened before the table is locked.
+pub struct Labels(File);
+
+impl Labels {
+    pub fn open(folder: &Folder) -> io::Result<Self> {
+        folder.shared_file(LABELS).map(Self)
+    }
+
+    pub fn write(&self, seat: usize, entry: &Entry, label: Label) {
+        let label = Label { entry: entry.id, ..label };
+        let _ = self.0.write_all_at(bytemuck::bytes_of(&label), offset_of_seat(seat));
+    }
+
+    pub fn read(&self, seat: usize, entry: &Entry) -> Option<Label> {
+        let mut label = Label::zeroed();
+        self.0.read_exact_at(bytemuck::bytes_of_mut(&mut label), offset_of_seat(seat)).ok()?;
+        label.is_of(entry).then_some(label)
+    }
+
+    /// Returns the label as it is after the change.
+    pub fn update(&self, seat: usize, entry: &Entry, change: impl FnOnce(&mut Notes)) -> Option<Label> {
+        let mut label = self.read(seat, entry)?;
+        change(&mut label.notes);
+        self.write(seat, entry, label);
+        Some(label)
+    }
+
+    pub fn read_first(&self, count: usize) -> Vec<Label> {
+        let mut labels = vec![Label::zeroed(); count];
+        let _ = self.0.read_at(bytemuck::cast_slice_mut(&mut labels), 0);
+        labels
+    }
+
+    /// Every label in the file, including those that are left over from entries of the past.
+    pub fn read_all(&self) -> Vec<Label> {
+        self.read_first(self.0.metadata().map_or(0, |status| status.len() as usize / size_of::<Label>()))
+    }
+
+    pub fn erase(&self, seat: usize) -> io::Result<()> {
+        self.0.write_all_at(bytemuck::bytes_of(&Label::zeroed()), offset_of_seat(seat))
     }
 }
