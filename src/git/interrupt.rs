@@ -73,7 +73,7 @@ impl Doomed {
                 });
                 how?
             }
-            Kind::Archive | Kind::Gc | Kind::Command | Kind::Walk => How::Command,
+            Kind::Program | Kind::Gc | Kind::Command | Kind::Walk => How::Command,
             Kind::Listing | Kind::PushListing | Kind::Fetch | Kind::WholeFetch => How::Fetch,
         };
         Some(Self { root, how })

@@ -81,11 +81,11 @@ impl Notes {
             Kind::Listing | Kind::PushListing | Kind::Fetch => RecordKind::Listing,
             Kind::WholeFetch => RecordKind::Fetch,
             Kind::Push => RecordKind::Push,
-            Kind::Archive if operation.service.ends_with("archive") => RecordKind::Archive,
+            Kind::Program if operation.service.ends_with("archive") => RecordKind::Archive,
             Kind::Walk => RecordKind::Page,
-            Kind::Archive if operation.service == CGI_SERVICE => RecordKind::Page,
+            Kind::Program if operation.service == CGI_SERVICE => RecordKind::Page,
             Kind::Gc => RecordKind::Gc,
-            Kind::Archive | Kind::Command => RecordKind::Command,
+            Kind::Program | Kind::Command => RecordKind::Command,
         };
         Self {
             arrived_ms: unix_ms(),

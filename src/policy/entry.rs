@@ -85,6 +85,8 @@ pub struct Entry {
     pub id: u64,
     /// When it arrived or, once granted, when it was granted.
     pub since: Moment,
+    /// When its process ended; [`Moment::NEVER`] unless that was seen at once.
+    pub ended: Moment,
     /// The same for requests of one form, whatever their repository.
     pub form: u64,
     pub pool: Pool,
@@ -149,6 +151,7 @@ impl Entry {
             repo: None,
             pid: 0,
             since: now,
+            ended: Moment::NEVER,
             activity: 0,
             active_at_ms: 0,
             cost_key: 0,
@@ -268,7 +271,7 @@ impl Entry {
         matches!(self.stage, Stage::Connect | Stage::SendCached)
             && matches!(
                 self.kind,
-                Kind::Listing | Kind::PushListing | Kind::Fetch | Kind::Push | Kind::Archive
+                Kind::Listing | Kind::PushListing | Kind::Fetch | Kind::Push | Kind::Program
             )
     }
 
@@ -276,7 +279,7 @@ impl Entry {
     pub fn yields_to(&self, later: Stage) -> bool {
         match later {
             Stage::Connect => false,
-            Stage::Step => self.stage == Stage::Connect && matches!(self.kind, Kind::Push | Kind::Archive),
+            Stage::Step => self.stage == Stage::Connect && matches!(self.kind, Kind::Push | Kind::Program),
             _ => self.is_light(),
         }
     }

@@ -64,10 +64,11 @@ pub enum Kind {
     /// A fetch that does not call us back, or the download of a pack file.
     WholeFetch = 2,
     Push = 3,
-    /// An archive, or one of `throttle_commands`.
-    Archive = 4,
+    /// Any other program that a client's request starts, such as `upload-archive`, a CGI program or one of `throttle_commands`.
+    Program = 4,
     /// A gc outlives the push that started it, and so cannot ride on that push's ticket.
     Gc = 5,
+    /// The command of `run`.
     Command = 6,
     /// The request for refs that comes before a push.
     PushListing = 7,

@@ -20,7 +20,7 @@ use crate::history::{End, Record, RecordKind, seconds};
 use crate::host::process::is_receive_pack;
 use crate::policy::entry::{Entry, Flags, State};
 use crate::policy::front::{self, Front};
-use crate::policy::machine::{self, Action, Event, GRANT_LAPSES, UNTIMED};
+use crate::policy::machine::{self, Action, Event, GRANT_LAPSES};
 use crate::policy::operation::{Kind, Stage};
 use crate::policy::order::Flows;
 use crate::policy::pool::Pool;
@@ -64,7 +64,7 @@ pub struct Transaction<'a> {
     pub own_id: u64,
     pub deferred: &'a mut Deferred,
     table: &'a File,
-    /// Whether there is a new holder to watch, and whether anything has happened since tickets were last granted.
+    /// Whether there is a new holder that somebody waits behind, and whether anything has happened since tickets were last granted.
     has_granted: bool,
     must_schedule: bool,
     old_table: Option<OldTable>,
@@ -156,7 +156,8 @@ impl<'a> Transaction<'a> {
         };
         for action in actions.extract_if(.., |action| matches!(action, Action::Wake(_))) {
             let Action::Wake(seat) = action else { continue };
-            self.has_granted |= self.seats.get(seat).is_some_and(Entry::counts);
+            self.has_granted |=
+                self.seats.get(seat).is_some_and(|entry| entry.counts() && self.seats.queued(entry.pool) > 0);
             self.wake(seat)?;
         }
         Ok(actions)
@@ -272,8 +273,7 @@ impl<'a> Transaction<'a> {
             if let Some(mut label) =
                 self.labels.read(seat, &entry).filter(|label| label.notes.is_recorded == 0)
             {
-                let ran =
-                    (entry.active_at_ms != UNTIMED).then(|| Duration::from_millis(entry.active_at_ms.into()));
+                let ran = (entry.ended != Moment::NEVER).then(|| entry.ended.since(entry.since));
                 let metered = Duration::from_micros(label.notes.metered_micros.into());
                 let ran = if metered.is_zero() { ran } else { Some(metered) };
                 let duration = ran.map(|ran| seconds(ran + Duration::from_micros(label.notes.waited_micros)));
@@ -314,10 +314,11 @@ impl<'a> Transaction<'a> {
         seats.into_iter().try_for_each(|seat| self.reap(seat))
     }
 
-    /// Reaps a few seats in rotation. Nobody frees a seat when its work ends, so this bounds the table.
-    pub fn reap_some(&mut self) -> io::Result<()> {
+    /// Reaps a few of the entries that are `wanted`, in rotation. Nobody frees a seat when its work ends, so this bounds the table.
+    pub fn reap_some(&mut self, wanted: impl Fn(&Entry) -> bool) -> io::Result<()> {
+        let round = self.seats.round_from(self.header.reap_cursor as usize);
         let seats: Vec<usize> =
-            self.seats.round_from(self.header.reap_cursor as usize).take(REAPED_AT_ONCE).collect();
+            round.filter(|&seat| self.seats.get(seat).is_none_or(&wanted)).take(REAPED_AT_ONCE).collect();
         self.header.reap_cursor = self.header.reap_cursor.wrapping_add(seats.len() as u64);
         seats.into_iter().try_for_each(|seat| self.reap(seat))
     }

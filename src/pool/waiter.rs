@@ -369,7 +369,8 @@ impl<'a> Waiter<'a> {
 
     fn join(&mut self, transaction: &mut Transaction) -> io::Result<usize> {
         let Request { operation, stage, may_hold, least_ms, .. } = *self.request;
-        transaction.reap_some()?;
+        // Dead waiters are left to the watcher.
+        transaction.reap_some(|entry| !entry.is_queued())?;
         if transaction.header.shared.pause.since != Moment::NEVER {
             // Reads pass while a push runs, so a push that has ended must not seem to be running.
             transaction.reap_all(|entry| entry.is_push() && entry.holds_lock())?;
@@ -488,7 +489,7 @@ impl<'a> Waiter<'a> {
         // The end of any other work is seen by a later stage, by its runner or by its supervisor.
         let ends_unseen = entry.stage == Stage::Connect
             && !self.request.has_runner
-            && !matches!(entry.kind, Kind::Push | Kind::Gc | Kind::Command | Kind::Archive);
+            && !matches!(entry.kind, Kind::Push | Kind::Gc | Kind::Command | Kind::Program);
         self.is_metered =
             ends_unseen && self.request.is_recorded && meter::take_turn(header, &entry, Moment::now());
         if !self.request.is_under_way {

@@ -45,7 +45,7 @@ pub fn run(command: Vec<OsString>, places: Places) -> u8 {
     let launch = Launch::of(command);
     let Some(setup) = Setup::for_shim(places) else { return become_or_fail(&launch) };
     let (repo, page) = repository_and_page();
-    let operation = identity::operation(&setup, Kind::Archive, CGI_SERVICE, Way::Run, None, repo);
+    let operation = identity::operation(&setup, Kind::Program, CGI_SERVICE, Way::Run, None, repo);
     under_runner(&launch, &setup, Operation { form: page, writes: may_write(), ..operation }, false)
 }
 

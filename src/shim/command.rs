@@ -52,7 +52,7 @@ pub fn run_git(launch: &Launch, words: &[&[u8]], places: Places) -> u8 {
     };
     let operation = || {
         let operation =
-            identity::operation(setup, Kind::Archive, name, Way::Run, None, repository_of(&launch.argv));
+            identity::operation(setup, Kind::Program, name, Way::Run, None, repository_of(&launch.argv));
         Operation { form: name.into(), writes, ..operation }
     };
     if setup.config.general.throttle_commands.iter().any(|listed| listed == name) {
@@ -86,7 +86,7 @@ pub fn run_lfs_upload(
 ) -> u8 {
     let repo = repository::find(Path::new(""), repo);
     let service = program.trim_start_matches("git-");
-    let operation = identity::operation(setup, Kind::Archive, service, Way::ForceCommand, client, repo);
+    let operation = identity::operation(setup, Kind::Program, service, Way::ForceCommand, client, repo);
     after_pauses(launch, setup, Operation { writes: true, exempt: true, ..operation })
 }
 

@@ -52,7 +52,7 @@ pub fn serve(call: &Invocation, places: Places, forced: Option<Forced>) -> u8 {
             Service::ReceivePack => Kind::Push,
             _ if asks_little => Kind::Listing,
             Service::UploadPack => Kind::WholeFetch,
-            Service::UploadArchive => Kind::Archive,
+            Service::UploadArchive => Kind::Program,
         };
         let name = forced.and_then(|forced| forced.client);
         let mut operation = identity::operation(setup, kind, call.service.name(), way, name, repo);
@@ -75,7 +75,7 @@ pub fn serve(call: &Invocation, places: Places, forced: Option<Forced>) -> u8 {
             arrange_later_work(&mut launch, &mut admission.operation, call, &git, setup, name);
         }
         let verdict = admission.enter(Stage::Connect, &mut client);
-        if matches!(admission.operation.kind, Kind::Fetch | Kind::Push | Kind::Archive) {
+        if matches!(admission.operation.kind, Kind::Fetch | Kind::Push | Kind::Program) {
             launch.env.push((callback::FIRST_ENTRY, admission.entry().map(|id| id.to_string().into())));
         }
         Ok(verdict)
@@ -111,7 +111,7 @@ fn arrange_later_work(
             gc::intercept(launch, git, setup);
             callback::name_the_operation(launch, operation.id, client);
         }
-        Kind::Archive => {
+        Kind::Program => {
             step::intercept(launch, git, setup);
             callback::name_the_operation(launch, operation.id, client);
         }

@@ -93,7 +93,7 @@ pub fn run(launch: &Launch, words: &[&[u8]], places: &Places) -> Option<u8> {
     let service = Pinned::find(|| Some(parent_id()))?;
     let handover = Handover::from_environment()?;
     let (kind, name) =
-        if step == Step::Archive { (Kind::Archive, "upload-archive") } else { (Kind::Push, "receive-pack") };
+        if step == Step::Archive { (Kind::Program, "upload-archive") } else { (Kind::Push, "receive-pack") };
     let spelling = words.get(1).filter(|_| step == Step::Archive).map_or(&b"."[..], |word| word);
     let repo = repository::find(&env::current_dir().unwrap_or_default(), OsStr::from_bytes(spelling));
     let mut operation = identity::operation(&setup, kind, name, Way::Hook, handover.client.as_deref(), repo);

@@ -426,7 +426,7 @@ fn work_that_waits_for_memory_gets_its_turn_while_large_work_keeps_coming() {
 #[test]
 fn the_table_keeps_a_niceness_that_the_kernel_will_not_take_back() {
     let mut world = World::new(0, "");
-    world.arrive(1, |entry| entry.kind = Kind::Archive);
+    world.arrive(1, |entry| entry.kind = Kind::Program);
     world.step(Event::NotReniced(0, 15));
     assert_eq!((world.seats[0].niceness, world.seats[0].is_owed_a_renice()), (15, false));
 }
@@ -437,7 +437,7 @@ fn behind_heavy_work(requests: &[(u32, u32)]) -> World {
     world.shared.load.update(world.now, 2.0, Some(1.0), None, &world.seats);
     for (client, repo) in (101..=105).zip(101..).chain(requests.iter().copied()) {
         world.arrive(client, |entry| {
-            (entry.kind, entry.repo, entry.least_ms) = (Kind::Archive, repo.try_into().ok(), 200);
+            (entry.kind, entry.repo, entry.least_ms) = (Kind::Program, repo.try_into().ok(), 200);
         });
     }
     assert_eq!(world.seats.queued(POOL) as usize, requests.len());
@@ -478,7 +478,7 @@ fn busy_clients_are_a_crowd_though_each_has_a_repository_of_its_own() {
         let mut earlier = Entry { client, ..Entry::new(0, POOL, State::Ended, world.now) };
         world.flows.charge(&mut earlier, if client == 50 { 0 } else { 2000 }, world.now);
         world.arrive(client, |entry| {
-            (entry.kind, entry.repo, entry.least_ms) = (Kind::Archive, client.try_into().ok(), 200);
+            (entry.kind, entry.repo, entry.least_ms) = (Kind::Program, client.try_into().ok(), 200);
         });
     }
     assert_eq!(waiting_after(&mut world, 4000), [1, 2, 3, 4]);
@@ -490,7 +490,7 @@ fn with_little_memory_a_step_of_another_form_passes_those_of_a_flood() {
     world.shared.load.update(world.now, 2.0, Some(0.0), Some(185 << 20), &world.seats);
     let step = |world: &mut World, client: u32, form: u64| {
         world.arrive(client, |entry| {
-            (entry.kind, entry.stage, entry.form) = (Kind::Archive, Stage::Step, form);
+            (entry.kind, entry.stage, entry.form) = (Kind::Program, Stage::Step, form);
             (entry.repo, entry.flags) = (client.try_into().ok(), Flags::HOLDABLE);
         });
     };
@@ -513,7 +513,7 @@ fn with_little_memory_small_work_does_not_wait_for_what_long_work_has_left_unuse
     world.shared.load.update(world.now, 2.0, Some(0.0), Some(100 << 20), &world.seats);
     let archive = |client: u32| Entry {
         client,
-        kind: Kind::Archive,
+        kind: Kind::Program,
         stage: Stage::Step,
         repo: client.try_into().ok(),
         flags: Flags::HOLDABLE,
@@ -535,7 +535,7 @@ fn the_step_of_a_small_archive_does_not_queue_again_behind_other_connections() {
     world.shared.load.update(world.now, 2.0, Some(1.0), None, &world.seats);
     let archive = |world: &mut World, client: u32, stage: Stage| {
         world.arrive(client, |entry| {
-            (entry.kind, entry.stage, entry.repo) = (Kind::Archive, stage, 7.try_into().ok())
+            (entry.kind, entry.stage, entry.repo) = (Kind::Program, stage, 7.try_into().ok())
         })
     };
     assert_eq!(archive(&mut world, 1, Stage::Connect), Decision::Admit);

@@ -20,10 +20,11 @@ const SEM: &str = "GNU `sem`";
 /// `sem` is so slow that it joins only one round in this many.
 const SEM_EVERY: usize = 100;
 const AT_REST: Duration = Duration::from_secs(10);
-const ONE_TICKET: &str = "[hosting]\nstrategy = 'fixed'\nfixed.limit = 1\nqueue.max = 4000";
+const ONE_TICKET: &str =
+    "[hosting]\nstrategy = 'fixed'\nfixed.limit = 1\nqueue.max = 4000\nstall.after = 'off'";
 /// Heavy work has one ticket, and the default strategy lets small work pass it.
 const QUEUE_BESIDE_SMALL_WORK: &str =
-    "[hosting]\nqueue.max = 5000\n[[class]]\nname = 'queue'\nservice = 'run'\nmax = 1";
+    "[hosting]\nqueue.max = 5000\nstall.after = 'off'\n[[class]]\nname = 'queue'\nservice = 'run'\nmax = 1";
 const CLONES: u32 = 500;
 
 fn has_sem() -> bool {

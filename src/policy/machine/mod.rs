@@ -21,8 +21,6 @@ use crate::sys::clock::Moment;
 pub const GRANT_LAPSES: Duration = Duration::from_secs(1);
 /// A measurement takes about 0.4 ms, so with this gap the idle holders together cost a few percent of one CPU.
 const FOR_EACH_IDLE_HOLDER: Duration = Duration::from_millis(10);
-/// An ended entry keeps its running time in `active_at_ms`, or this value if the time is unknown.
-pub const UNTIMED: u32 = u32::MAX;
 
 /// What a holder and its descendants have used and done.
 #[derive(Clone, Copy, Debug)]
@@ -436,8 +434,8 @@ impl<'a> Stepper<'a> {
         }
         // While anybody waits, the watcher hears a holder end at once.
         let is_timed = entry.state == State::Running && pool.queued > 0 && !entry.is_dormant();
-        let active_at_ms = if is_timed { entry.age_ms(self.now) } else { UNTIMED };
-        let ended = Entry { state: State::Ended, active_at_ms, ..entry };
+        let ended =
+            Entry { state: State::Ended, ended: if is_timed { self.now } else { Moment::NEVER }, ..entry };
         self.table.seats.replace(seat, (entry.stage == Stage::Connect).then_some(ended));
     }
 

@@ -118,7 +118,7 @@ impl Watcher {
         let sweeps = self.swept.is_none_or(|time| time.elapsed() >= SWEEP_EVERY);
         if sweeps {
             self.swept = Some(Instant::now());
-            transaction.reap_some()?;
+            transaction.reap_some(|_| true)?;
         }
         let may_have_ended = |entry: &Entry| {
             self.holders.get(&entry.id).is_some_and(|holder| holder.ended || holder.pidfd.is_none())
