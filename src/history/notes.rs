@@ -15,9 +15,6 @@ use crate::policy::table::RefuseReason;
 use crate::sys::clock::unix_ms;
 use crate::sys::process::cpu_to_start;
 
-/// `git-http-backend` is last seen as it starts the service. What it does from then on costs about as much as this.
-const UNSEEN_ENDS_OF_A_BACKEND: u32 = 4;
-
 /// What it takes for so many processes to end where nothing can measure them: each half of what our own start took.
 pub fn unseen_cpu(ends: u32) -> Duration {
     cpu_to_start() / 2 * ends
@@ -103,7 +100,8 @@ impl Notes {
         let seen = |figure: u64| Some(figure).filter(|&figure| figure > 0 && self.has_pack_stage == 0);
         let seen_cpu = seen(self.cpu_micros).map(Duration::from_micros).map(seconds);
         let noted = Duration::from_micros(u64::from(self.overhead_micros) + u64::from(self.backend_micros));
-        let unseen = unseen_cpu(if self.backend_micros > 0 { UNSEEN_ENDS_OF_A_BACKEND } else { 0 });
+        // `git-http-backend` is last seen as it starts the service.
+        let unseen = unseen_cpu((self.backend_micros > 0).into());
         let overhead = Duration::from_secs_f64(record.overhead.unwrap_or(0.0)) + noted + unseen;
         *record = Record {
             version: Record::VERSION,

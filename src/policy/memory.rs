@@ -42,8 +42,9 @@ pub struct Memory {
     hungry_forms: BTreeSet<u64>,
     /// The part of `tiny_bytes` that has been left unused by work that has run for a while.
     unused_by_the_steady: u64,
-    /// How many other requests of each form have a share of `tiny_bytes`.
+    /// How many other requests of each form have a share of `tiny_bytes`, and how many of each kind.
     tiny_forms: BTreeMap<u64, u32>,
+    tiny_kinds: BTreeMap<u32, u32>,
     /// The levels at which work under [`SMALL_MEMORY`] runs that cannot be held, and whether that is in the extra room.
     lean_work: BTreeSet<(Level, bool)>,
 }
@@ -65,6 +66,7 @@ impl Memory {
             tiny_bytes: 0,
             unused_by_the_steady: 0,
             tiny_forms: BTreeMap::new(),
+            tiny_kinds: BTreeMap::new(),
             largest: held().map(|entry| (entry.memory_claimed(), Reverse(entry.id))).max(),
             hungry_forms: held()
                 .filter(|entry| entry.allowed_mib > 0 && entry.memory_mib >= entry.allowed_mib)
@@ -87,6 +89,7 @@ impl Memory {
             self.unused_by_the_steady += bytes - entry.memory();
         } else {
             *self.tiny_forms.entry(entry.form).or_default() += 1;
+            *self.tiny_kinds.entry(entry.cost_key).or_default() += 1;
         }
     }
 
@@ -131,7 +134,10 @@ impl Memory {
             };
         }
         let known = cost.map_or(0, Cost::memory_seen).max(entry.memory());
-        let more = (known / 4).max(entry.memory().clamp(LEAST_ALLOWANCE, SMALL_MEMORY));
+        // Each of many that start together can be far past its allowance by the first look.
+        let is_risky = self.may_be_hungry(entry.form) && !cost.is_some_and(Cost::is_settled);
+        let least = if is_risky { 3 * LEAST_ALLOWANCE } else { LEAST_ALLOWANCE };
+        let more = (known / 4).max(entry.memory().clamp(least, SMALL_MEMORY));
         if known < self.estimate { (known + more).min(self.estimate) } else { known + more }
     }
 
@@ -141,8 +147,9 @@ impl Memory {
         let (is_lean, is_holdable) = (need <= SMALL_MEMORY, entry.is(Flags::HOLDABLE));
         let is_favoured = entry.is(Flags::AHEAD) || is_due;
         // A newcomer is judged by its kind, if it has one. Of any other work, only its form is known.
+        let is_one_of_few = entry.cost_key != 0 && self.tiny_kinds.get(&entry.cost_key) < Some(&FEW);
         let is_ahead =
-            entry.is(Flags::AHEAD) && entry.cost_key != 0 || is_favoured && !self.may_be_hungry(entry.form);
+            entry.is(Flags::AHEAD) && is_one_of_few || is_favoured && !self.may_be_hungry(entry.form);
         if held < entry.allowed_memory() && !is_large(entry) && is_lean {
             return Some(entry.allowed_memory());
         }

@@ -545,3 +545,21 @@ fn the_step_of_a_small_archive_does_not_queue_again_behind_other_connections() {
     assert_eq!(archive(&mut world, 1, Stage::Step), Decision::Admit);
     assert_eq!(waiting_after(&mut world, 0), waiting);
 }
+
+#[test]
+fn with_little_memory_a_burst_of_newcomers_of_one_kind_gets_only_the_share_for_tiny_work() {
+    let mut world = World::new(0, "");
+    world.shared.load.update(world.now, 2.0, Some(0.0), Some(209 << 20), &world.seats);
+    for client in 1..=40 {
+        world.arrive(client, |entry| {
+            (entry.kind, entry.repo, entry.cost_key) = (Kind::Program, 7.try_into().ok(), 7);
+            // They have been seen to want little CPU, so their level has room for more.
+            (entry.flags, entry.demand) = (Flags::HOLDABLE, 20);
+        });
+        // Each that has run for a moment makes the next the first in turn.
+        let mut earlier = Entry { client, ..Entry::new(0, POOL, State::Ended, world.now) };
+        world.flows.charge(&mut earlier, 10, world.now);
+    }
+    let allowed: u32 = world.seats.counted().map(|entry| entry.allowed_mib).sum();
+    assert!(allowed <= 209 / 4, "{allowed} MiB");
+}

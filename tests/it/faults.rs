@@ -181,7 +181,9 @@ fn without_pidfd_or_timers_the_queue_still_moves() {
         JOB.replace("exec $", "exec strace -o trace -e inject=pidfd_open,timer_create:error=ENOSYS $");
     let waiter = sandbox.sh(&crippled).start();
     let has_failed = |call: &str| {
-        read_so_far(sandbox.path("trace")).lines().any(|line| line.starts_with(call) && line.ends_with("(INJECTED)"))
+        read_so_far(sandbox.path("trace"))
+            .lines()
+            .any(|line| line.starts_with(call) && line.ends_with("(INJECTED)"))
     };
     until("it has no timer", || has_failed("timer_create"));
     locker.finish();
