@@ -155,7 +155,7 @@ fn history_bytes(draw: &Draw, run: &Run) -> Option<Verdict> {
     let replies = || draw.requests.iter().zip(&run.replies).filter(|(request, _)| request.job != Job::Push);
     let read = replies().map(|(_, reply)| reply.content.bytes).sum::<u64>() as f64;
     let unread = replies().filter(|(_, reply)| reply.end != End::Served).count() as f64 * UNREAD_BYTES;
-    let sent = recorded.clamp(read, read + unread);
+    let sent = recorded.clamp(read, read + unread + run.bytes_traced as f64);
     Some(Verdict {
         promise: Promise::HistoryBytes,
         figure: (recorded - sent).abs(),

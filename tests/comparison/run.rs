@@ -21,6 +21,7 @@ pub struct Run {
     pub replies: Vec<Reply>,
     pub usage: Usage,
     pub packs_started: usize,
+    pub bytes_traced: usize,
     pub history: Option<Vec<HistoryRow>>,
 }
 
@@ -57,7 +58,13 @@ pub fn run(
         Ok(replies.into_values().collect())
     };
     let (replies, usage) = watch(patience, |bytes| server.show_memory_in_use(bytes), play)?;
-    Ok(Run { replies, usage, packs_started: server.packs_started()?, history: server.history()? })
+    Ok(Run {
+        replies,
+        usage,
+        packs_started: server.packs_started()?,
+        bytes_traced: server.bytes_traced_by_packs()?,
+        history: server.history()?,
+    })
 }
 
 impl Clients<'_> {

@@ -144,11 +144,8 @@ impl Server {
             Command::new(if self.has_sessions { Path::new("/usr/bin/setsid") } else { program });
         command.args(self.has_sessions.then_some(program));
         command.env_clear().env("HOME", self.folder.path()).env("PATH", &self.search_path);
-        // With GIT_TRACE, a treeless pack writes a line for each commit, and the history would count those among its bytes.
-        command
-            .env("GIT_CONFIG_NOSYSTEM", "1")
-            .env("GIT_TRACE2", self.path("trace"))
-            .env("GIT_TRACE2_BRIEF", "1");
+        // Not GIT_TRACE2, whose signal handler can deadlock a pack-objects whose client has hung up.
+        command.env("GIT_CONFIG_NOSYSTEM", "1").env("GIT_TRACE", self.path("trace"));
         command.env("GIT_THROTTLE_CONFIG", self.path("config.toml"));
         command
     }
@@ -156,10 +153,20 @@ impl Server {
     /// How often `pack-objects` has been started to send a pack, by git's own trace. A seed is written to a file.
     pub fn packs_started(&self) -> Result<usize> {
         let trace = fs::read(self.path("trace")).context("git has left no trace")?;
-        let sends_a_pack = |line: &&str| {
-            line.starts_with("start ") && line.contains(" pack-objects ") && line.contains(" --stdout")
-        };
+        let sends_a_pack =
+            |line: &&str| line.contains("built-in: git pack-objects") && line.contains(" --stdout");
         Ok(String::from_utf8_lossy(&trace).lines().filter(sends_a_pack).count())
+    }
+
+    /// What filtered packs have written to that trace, a line for each tree. The kernel counts it among a pack's bytes.
+    pub fn bytes_traced_by_packs(&self) -> Result<usize> {
+        let trace = fs::read(self.path("trace"))?;
+        let trace = String::from_utf8_lossy(&trace);
+        Ok(trace
+            .split_inclusive('\n')
+            .filter(|line| line.contains("Skipping contents of tree"))
+            .map(str::len)
+            .sum())
     }
 
     /// Plain git keeps none.
