@@ -82,6 +82,8 @@ fn many_addresses_on_one_repository_crowd_out_no_other_in_the_order_or_in_a_full
     has(&crawlers[11].wait().out, "the queue is full");
     assert_eq!(sandbox.pool("hosting")["waiters"][1]["client"], "alice");
     holder.finish();
+    // A crawler that hung up in the queue would leave its turn to the next one.
+    until("the first crawler is served", || !crawlers[0].out().is_empty());
     crawlers[0].finish();
     other.wait().ok();
 }

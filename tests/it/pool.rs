@@ -32,23 +32,24 @@ fn a_lower_limit_stops_nothing_and_a_higher_one_lets_waiters_in() {
 #[test]
 fn the_end_of_a_holder_is_an_event_and_wakes_only_the_next_waiter() {
     needs!("strace");
-    let sandbox = Sandbox::new(&fixed(1));
-    let holder = sandbox.hold("hosting");
-    let traced = |file: &str| {
-        sandbox.sh(&format!(
-            "exec strace -y -e trace=poll,ppoll -o {file} $THROTTLE run -- sh -c 'echo in; exec cat'"
-        ))
-    };
-    let first = sandbox.enqueue(&mut traced("first"));
-    let _others = [sandbox.enqueue(&mut traced("second")), sandbox.waiter()];
-    holder.signal(Signal::SIGKILL);
-    first.await_in();
-    let fired = |file: &str| {
-        read_so_far(sandbox.path(file)).lines().filter(|line| line.contains("revents=POLLIN")).count()
-    };
-    until("strace has written", || fired("first") > 0);
-    has(&read(sandbox.path("first")), "pidfd");
-    assert_eq!(fired("second"), 0);
+    // An end that comes while the watcher is awake for its tick is found with no event. So this may take another round.
+    until("a holder ends while its watcher sleeps", || {
+        let sandbox = Sandbox::new(&fixed(1));
+        let holder = sandbox.hold("hosting");
+        let traced = |file: &str| {
+            sandbox.sh(&format!(
+                "exec strace -y -e trace=poll,ppoll -o {file} $THROTTLE run -- sh -c 'echo in; exec cat'"
+            ))
+        };
+        let first = sandbox.enqueue(&mut traced("first"));
+        let _others = [sandbox.enqueue(&mut traced("second")), sandbox.waiter()];
+        holder.signal(Signal::SIGKILL);
+        first.await_in();
+        lacks(&read(sandbox.path("second")), "revents=POLLIN");
+        read(sandbox.path("first"))
+            .lines()
+            .any(|poll| poll.contains("pidfd") && poll.contains("revents=POLLIN"))
+    });
 }
 
 #[test]
