@@ -26,7 +26,7 @@ use crate::host::priority;
 use crate::host::process::usage;
 use crate::sys::fd::{self, PollFd};
 use crate::sys::process::{Launch, children_cpu, in_own_session, pidfd, shell_status};
-use crate::sys::signal::keep_children;
+use crate::sys::signal::{ignore, keep_children};
 use crate::text;
 
 /// For a kernel with no pidfd.
@@ -193,6 +193,10 @@ impl Runner {
         } else {
             Ok(())
         };
+        if outcome == Err(Stop::Abandoned) {
+            // The service above may end first, and must not take this process along before the work is recorded.
+            ignore(Signal::SIGTERM);
+        }
         events.truncate(count);
         outcome.map(|()| events).inspect_err(|_| interrupt::own_child(work.process.id()))
     }

@@ -43,6 +43,12 @@ pub fn keep_children() {
     let _ = unsafe { signal(Signal::SIGCHLD, SigHandler::SigDfl) };
 }
 
+/// This also drops the signal if it is pending.
+pub fn ignore(number: Signal) {
+    // SAFETY: ignoring a signal installs no handler.
+    let _ = unsafe { signal(number, SigHandler::SigIgn) };
+}
+
 pub fn is_ignored(number: libc::c_int) -> bool {
     let mut action = std::mem::MaybeUninit::<libc::sigaction>::zeroed();
     // SAFETY: with no new action the call only fills in the old one, and all zeros are a valid one too.

@@ -242,3 +242,19 @@ fn the_history_has_the_cpu_time_and_bytes_of_pages_and_archives() {
         assert!(record["bytes"].as_u64() >= Some(bytes) && record["end"] == "done", "{record}");
     }
 }
+
+/// The page passes the signal that ends it back up, as a service does by dying first.
+#[test]
+fn abandoned_work_is_recorded_though_its_runner_is_told_to_end_meanwhile() {
+    let server = Server::new(65536, "");
+    server.script(
+        "page",
+        &format!("trap 'kill $PPID; exit' TERM; {BURN}; echo in; while [ -d $HOME ]; do :; done"),
+    );
+    let mut client = server.shimmed(PAGE).start();
+    client.await_in();
+    client.signal(Signal::SIGTERM);
+    client.wait();
+    let record = records(&server).remove(0);
+    assert!(record["cpu"].as_f64() > Some(0.05) && record["end"] == "left", "{record}");
+}
