@@ -5,12 +5,14 @@ use std::path::PathBuf;
 use super::reload::Reload;
 use super::step::Step;
 use crate::host::servers::{Server, Software, config_text};
+use crate::setup::{SYSTEM_HISTORY, SYSTEM_STATE_DIR};
 
 const NOTE: &str = "Added by `git-throttle enable`, and taken out by `git-throttle disable`.";
 pub(super) const OWN_CONFIG: &str = "/etc/git-throttle/conf.d";
 /// A service with `PrivateTmp` would not see a cache in `/var/tmp`.
 pub(super) const SYSTEM_CACHE: &str = "/var/cache/git-throttle";
 pub(super) const SYSTEM_LOGS: &str = "/var/log/git-throttle";
+pub(super) const SYSTEM_FOLDERS: [&str; 4] = [SYSTEM_STATE_DIR, SYSTEM_HISTORY, SYSTEM_CACHE, SYSTEM_LOGS];
 
 pub struct Changes {
     pub server: Server,

@@ -5,7 +5,9 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
-use super::changes::{Changes, OWN_CONFIG, SYSTEM_CACHE, SYSTEM_LOGS, add, is_plain, own_config};
+use super::changes::{
+    Changes, OWN_CONFIG, SYSTEM_CACHE, SYSTEM_FOLDERS, SYSTEM_LOGS, add, is_plain, own_config,
+};
 use super::proof::{Proof, probe};
 use super::reload::Reload;
 use super::step::{Step, group_members};
@@ -177,7 +179,7 @@ impl Changes {
     /// For a server that SELinux would keep out of the folders that we make. If its domain is not known, the proof fails.
     fn label_folders(&mut self) -> Result<()> {
         let Ok(contexts) = confinement::contexts(&self.server) else { return Ok(()) };
-        let all = [SYSTEM_STATE_DIR, SYSTEM_HISTORY, SYSTEM_CACHE, SYSTEM_LOGS].map(PathBuf::from);
+        let all = SYSTEM_FOLDERS.map(PathBuf::from);
         if confinement::obstacle(&contexts, &all)?.is_none() {
             return Ok(());
         }

@@ -4,14 +4,14 @@ use std::path::Path;
 
 use anyhow::{Result, ensure};
 
-use super::changes::{Changes, SYSTEM_CACHE, SYSTEM_LOGS, add, is_plain, own_config};
+use super::changes::{Changes, SYSTEM_FOLDERS, add, is_plain, own_config};
 use super::proof::dead_end;
 use crate::git::executable::RealGit;
 use crate::host::procfs::slurp;
 use crate::host::servers::{self, SNIPPET, Server, Software, includer, ini_value, mentions};
 use crate::host::tools::{output_of, tool};
 use crate::host::{programs, running, var_tmp};
-use crate::setup::{SYSTEM_HISTORY, SYSTEM_STATE_DIR, Setup};
+use crate::setup::Setup;
 
 const USUAL_SHIMS: &str = "/usr/local/libexec/git-throttle";
 const NGINX_SNIPPETS: &str = "/etc/nginx/snippets";
@@ -213,7 +213,7 @@ pub fn open_sandbox(changes: &mut Changes, setup: &Setup) {
     let general = &setup.config.general;
     let mut lines = Vec::new();
     if unit.property("ProtectSystem") == "strict" || !unit.property("ReadOnlyPaths").is_empty() {
-        let usual = [SYSTEM_STATE_DIR, SYSTEM_HISTORY, SYSTEM_CACHE, SYSTEM_LOGS].map(Path::new);
+        let usual = SYSTEM_FOLDERS.map(Path::new);
         let is_cache_in_tmp =
             general.cache.enabled && general.cache.dir.is_none() && unit.property("PrivateTmp") == "no";
         let chosen = [

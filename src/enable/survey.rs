@@ -33,14 +33,14 @@ pub fn servers() -> Vec<Server> {
             server.is_same_as(&recorded) || server.software.is_web() && server.software == recorded.software
         };
         if !all.iter().any(is_found) {
-            all.extend(as_it_is(recorded));
+            all.extend(read_again(recorded));
         }
     }
     all
 }
 
 /// For a server that is not found any more.
-fn as_it_is(recorded: Server) -> Option<Server> {
+fn read_again(recorded: Server) -> Option<Server> {
     match recorded.software {
         Software::Ssh => {
             Some(servers::ssh(&Accounts::read().named(&recorded.account)?, &SshdConfig::read()?))

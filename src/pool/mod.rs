@@ -21,6 +21,7 @@ mod outcome;
 mod peer;
 pub mod probe;
 pub mod recording;
+mod request;
 mod sleep;
 pub(crate) mod store;
 mod waiter;

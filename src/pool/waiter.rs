@@ -12,7 +12,6 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 
 use super::ancestry::{AncestorsTickets, Ancestry};
-use super::budgets::Purpose;
 use super::connection::{Connection, Standing};
 use super::driver::Transaction;
 use super::monitor::sampler::{self, Caller};
@@ -20,6 +19,7 @@ use super::monitor::watcher::Watcher;
 use super::notices::Notices;
 use super::outcome::{Outcome, Refusal, rounded_up};
 use super::peer::Peer;
+use super::request::Request;
 use super::sleep::{Sleeper, Woken};
 use super::store::labels::{Label, Labels};
 use super::store::wake::{self, WakeFifo};
@@ -35,7 +35,7 @@ use crate::policy::entry::{Entry, Flags, State};
 use crate::policy::flood;
 use crate::policy::load::LOAD_EVERY;
 use crate::policy::machine::{Action, Decision, Event};
-use crate::policy::operation::{Charging, Kind, Operation, Stage, Way};
+use crate::policy::operation::{Kind, Stage, Way};
 use crate::policy::pool::Pool;
 use crate::policy::rules::Rules;
 use crate::policy::seats::Seats;
@@ -44,43 +44,11 @@ use crate::runner::Use;
 use crate::sys::clock::Moment;
 use crate::sys::folder::Folder;
 use crate::sys::process::{children_cpu, own_cpu};
-use crate::text::fingerprint;
 
 /// A time-out may be endless, and a deadline cannot be.
 const LONGEST_SLEEP: Duration = Duration::from_secs(3600);
 /// A full queue is searched for dead waiters at most this often, so that refusals stay quick.
 const WAITERS_CHECKED_EVERY: Duration = Duration::from_millis(250);
-
-/// One stage's request for its next ticket.
-pub struct Request<'a> {
-    pub operation: &'a Operation,
-    pub stage: Stage,
-    pub charging: Charging,
-    /// Whether this process stays on as the runner of the work, and whether it may hold that work.
-    pub has_runner: bool,
-    pub may_hold: bool,
-    /// If false, the waiter leaves unless it gets a ticket at once.
-    pub may_wait: bool,
-    /// Whether its client is in mid-pack, so that it is only counted, and neither waits nor is refused.
-    pub is_under_way: bool,
-    /// Whether there is a history for the operation to go into.
-    pub is_recorded: bool,
-    /// What it is for, as far as its budget cares.
-    pub purpose: Purpose,
-    /// The CPU time that it is known to need.
-    pub least_ms: u32,
-    /// For a last stage: the operation's first entry, and what the operation has turned out to be.
-    pub continues: Option<(u64, u8)>,
-    pub arrived: Instant,
-    /// How long its operation had waited before. The time-out is for the whole wait.
-    pub waited_before: Duration,
-}
-
-impl Request<'_> {
-    fn waited(&self) -> Duration {
-        self.waited_before + self.arrived.elapsed()
-    }
-}
 
 #[derive(Clone, Copy)]
 enum WaitPhase {
@@ -368,7 +336,6 @@ impl<'a> Waiter<'a> {
     }
 
     fn join(&mut self, transaction: &mut Transaction) -> io::Result<usize> {
-        let Request { operation, stage, may_hold, least_ms, .. } = *self.request;
         // Dead waiters are left to the watcher.
         transaction.reap_some(|entry| !entry.is_queued())?;
         if transaction.header.shared.pause.since != Moment::NEVER {
@@ -379,32 +346,13 @@ impl<'a> Waiter<'a> {
             self.id = transaction.now.0.max(transaction.header.last_id + 1);
             transaction.own_id = self.id;
         }
-        let mut flags = Flags::empty();
-        flags.set(Flags::HOLDABLE, may_hold && self.pool == Pool::Hosting);
-        flags.set(Flags::ANONYMOUS, operation.is_anonymous);
-        flags.set(Flags::CONTINUES, self.held.was_admitted || self.has_begun);
-        flags.set(Flags::WRITES, operation.writes);
-        flags.set(Flags::CGI, operation.is_cgi);
-        flags.set(Flags::LOWERED, self.is_lowered);
-        transaction.add(Entry {
-            kind: operation.kind,
-            stage,
-            flags,
-            least_ms,
-            form: fingerprint(&[&[operation.kind as u8], &operation.form[..]].concat()),
-            niceness: self.held.niceness,
-            client: operation.client_key(),
-            repo: operation.repo_key(),
-            pid: std::process::id(),
-            birth: self.birth,
-            payer: self.standing.allowance.as_ref().map_or(0, |allowance| allowance.payer.short_key()),
-            cost_key: if self.pool == Pool::Cache || !operation.is_predictable {
-                0
-            } else {
-                operation.cost_key()
-            },
-            ..Entry::new(self.id, self.pool, State::Waiting, transaction.now)
-        })
+        let mut entry = self.request.entry(self.id, self.pool, transaction.now);
+        entry.flags.set(Flags::CONTINUES, self.held.was_admitted || self.has_begun);
+        entry.flags.set(Flags::LOWERED, self.is_lowered);
+        entry.niceness = self.held.niceness;
+        entry.birth = self.birth;
+        entry.payer = self.standing.allowance.as_ref().map_or(0, |allowance| allowance.payer.short_key());
+        transaction.add(entry)
     }
 
     fn write_label(&self, labels: &Labels, seat: usize, entry: &Entry) {

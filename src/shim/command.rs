@@ -19,7 +19,6 @@ use crate::policy::operation::{Kind, Operation, Stage, Way};
 use crate::policy::pool::Pool;
 use crate::pool::{Admission, NoPeer, Oversight, Peer, Verdict};
 use crate::setup::Setup;
-use crate::sys::fd::PollFd;
 use crate::sys::process::Launch;
 
 /// The client of a forge's walks.
@@ -60,7 +59,12 @@ pub fn run_git(launch: &Launch, words: &[&[u8]], places: Places) -> u8 {
         if writes || File::open("/dev/tty").is_ok() {
             under_ticket(launch, setup, operation())
         } else {
-            under_runner(launch, setup, operation())
+            under_runner(
+                launch,
+                Admission::new(setup, operation()),
+                Oversight::HoldsUnlessLocked,
+                &mut NoPeer,
+            )
         }
     } else if is_a_forges_upkeep {
         let operation =
@@ -139,22 +143,13 @@ fn upkeep(launch: &Launch, setup: &Setup, operation: Operation) -> u8 {
             become_or_fail(launch)
         };
     }
-    admission.oversight = Oversight::Counts;
-    match admission.enter(Stage::Connect, &mut Forge) {
-        Verdict::Go => page::run(launch, &mut admission, &mut Forge)
-            .unwrap_or_else(|reason| obey(Verdict::Refuse(reason), launch)),
-        verdict => obey(verdict, launch),
-    }
+    under_runner(launch, admission, Oversight::Counts, &mut Forge)
 }
 
 /// A forge takes whatever a command says on stderr for a failure, and ends the command if its own client leaves.
 struct Forge;
 
-impl Peer for Forge {
-    fn poll_fds(&self) -> Vec<PollFd<'_>> {
-        Vec::new()
-    }
-}
+impl Peer for Forge {}
 
 fn repository_of(argv: &[OsString]) -> PathBuf {
     let (end, directory) = skip_global_options(argv);
@@ -173,11 +168,10 @@ fn under_ticket(launch: &Launch, setup: &Setup, operation: Operation) -> u8 {
     obey(Admission::new(setup, operation).enter(Stage::Connect, &mut NoPeer), launch)
 }
 
-fn under_runner(launch: &Launch, setup: &Setup, operation: Operation) -> u8 {
-    let mut admission = Admission::new(setup, operation);
-    admission.oversight = Oversight::HoldsUnlessLocked;
-    match admission.enter(Stage::Connect, &mut NoPeer) {
-        Verdict::Go => page::run(launch, &mut admission, &mut NoPeer)
+fn under_runner(launch: &Launch, mut admission: Admission, oversight: Oversight, peer: &mut dyn Peer) -> u8 {
+    admission.oversight = oversight;
+    match admission.enter(Stage::Connect, peer) {
+        Verdict::Go => page::run(launch, &mut admission, peer)
             .unwrap_or_else(|reason| obey(Verdict::Refuse(reason), launch)),
         verdict => obey(verdict, launch),
     }

@@ -1,11 +1,14 @@
 //! Seeded simulations that drive [`crate::policy::machine::step`] itself.
 //!
 //! `host` runs `traffic` on a model of a server, with the throttle and with plain git, and the tests here compare the
-//! two. `promises` throws random events at the table instead, and checks what no sequence of them may break.
+//! two. `promises` throws random events at a `world` of one pool instead, and checks what no sequence of them may break.
+//! `scenarios` has fixed sequences for it.
 
 mod host;
 mod promises;
+mod scenarios;
 mod traffic;
+mod world;
 
 use std::ops::Range;
 

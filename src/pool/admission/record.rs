@@ -14,8 +14,8 @@ use crate::policy::machine::{Decision, Event};
 use crate::policy::operation::{Operation, Stage};
 use crate::policy::pool::Pool;
 use crate::pool::outcome::Outcome;
+use crate::pool::request::Request;
 use crate::pool::store::labels::Label;
-use crate::pool::waiter::Request;
 use crate::sys::process::{children_peak_memory, family_cpu, own_cpu};
 use crate::text::printable;
 
