@@ -59,8 +59,6 @@ enum Bucket {
     All,
     Heavy,
     HeavyInLane(Lane),
-    /// Work of any pool that is neither heavy nor lowered.
-    Small,
     /// Work that cannot be held, and the steps that stand in for it until they first ask again.
     Unchecked(Lane),
     Level(Level),
@@ -190,9 +188,6 @@ impl<'a> Buckets<'a> {
         if !holder.is_idle() {
             self.spare_cpus -= shared.load.unseen(holder) * f64::from(holder.demand) / f64::from(WHOLE);
         }
-        if !level.is_heavy() && holder.niceness == 0 {
-            *self.used.entry(Bucket::Small).or_default() += u32::from(holder.demand);
-        }
         if holder.pool != self.pool {
             return;
         }
@@ -244,10 +239,6 @@ impl<'a> Buckets<'a> {
     /// Whether the payer of `entry`, which has been granted a ticket, now has more than its ration.
     pub fn is_over_its_ration(&self, entry: &Entry) -> bool {
         self.count(Bucket::Payer(entry.payer)) > entry.ration.into()
-    }
-
-    pub fn small_work_is_rare(&self) -> bool {
-        self.rules.by_use.is_none_or(|terms| self.count(Bucket::Small) <= terms.level_room.saturating_mul(2))
     }
 
     /// Whether the CPUs are full, and `level` has over twice its room. Work that was let in asleep can wake up all at once.

@@ -38,7 +38,7 @@ pub struct Memory {
     for_slow_pushes: u64,
     /// What tiny work that can be held has or may take.
     tiny_bytes: u64,
-    /// The forms of request that have outgrown their memory, and are held for it.
+    /// The forms of request of which one is held with more than tiny work has.
     hungry_forms: BTreeSet<u64>,
     /// The part of `tiny_bytes` that has been left unused by work that has run for a while.
     unused_by_the_steady: u64,
@@ -68,10 +68,7 @@ impl Memory {
             tiny_forms: BTreeMap::new(),
             tiny_kinds: BTreeMap::new(),
             largest: held().map(|entry| (entry.memory_claimed(), Reverse(entry.id))).max(),
-            hungry_forms: held()
-                .filter(|entry| entry.allowed_mib > 0 && entry.memory_mib >= entry.allowed_mib)
-                .map(|entry| entry.form)
-                .collect(),
+            hungry_forms: held().filter(|entry| entry.memory() > TINY).map(|entry| entry.form).collect(),
             asleep: seats.unread().memory[pool],
             has_a_slow_push: false,
             for_slow_pushes: 0,

@@ -153,6 +153,17 @@ fn a_crowd_is_owed_no_pace_and_neither_are_its_first() {
 }
 
 #[test]
+fn heavy_work_is_lowered_only_in_a_crowd() {
+    let mut world = World::new(0, "");
+    for (client, repo) in [(1, 7), (2, 7), (3, 7), (4, 7), (50, 50)] {
+        world.arrive(client, |entry| {
+            (entry.kind, entry.repo, entry.least_ms) = (Kind::Program, repo.try_into().ok(), 200);
+        });
+    }
+    assert_eq!(world.seats.counted().map(|entry| entry.niceness).collect::<Vec<_>>(), [0, 0, 0, 3, 0]);
+}
+
+#[test]
 fn busy_clients_are_a_crowd_though_each_has_a_repository_of_its_own() {
     let mut world = behind_heavy_work(&[]);
     for client in [1, 2, 3, 4, 50] {
@@ -243,4 +254,31 @@ fn with_little_memory_a_burst_of_newcomers_of_one_kind_gets_only_the_share_for_t
     }
     let allowed: u32 = world.seats.counted().map(|entry| entry.allowed_mib).sum();
     assert!(allowed <= 209 / 4, "{allowed} MiB");
+}
+
+#[test]
+fn a_step_that_has_grown_a_little_is_not_taken_for_one_of_a_flood_and_nor_is_the_next_of_its_form() {
+    let mut world = World::new(0, "");
+    let step = |client: u32, form: u64, [memory_mib, allowed_mib]: [u32; 2]| Entry {
+        client,
+        form,
+        kind: Kind::Push,
+        stage: Stage::Step,
+        repo: client.try_into().ok(),
+        flags: Flags::HOLDABLE,
+        cpu_ms: memory_mib,
+        memory_mib,
+        allowed_mib,
+        ..Entry::new(client.into(), POOL, State::Waiting, Moment(1))
+    };
+    world.step(Event::Arrived(Entry { state: State::Running, ..step(1, 1, [40, 72]) }));
+    for (client, memory) in (2..).zip([[32, 32], [14, 12], [12, 12], [8, 4], [7, 4], [4, 4]]) {
+        world.step(Event::Arrived(step(client, 1, memory)));
+    }
+    world.shared.load.update(world.now, 2.0, Some(0.5), Some(100 << 20), &world.seats);
+    world.last_id = 49;
+    for (client, memory) in [(50, [5, 4]), (51, [0, 0])] {
+        world.arrive(client, |entry| *entry = step(client, 2, memory));
+    }
+    assert_eq!(waiting_after(&mut world, 100), [2, 3, 4, 5, 6, 7]);
 }

@@ -1,4 +1,4 @@
-//! What its lower priority costs a clone, beside an unrelated program that fills the CPUs.
+//! A heavy clone beside an unrelated program that fills the CPUs, where any loss of priority would show.
 
 use std::process::{Child, Command};
 
@@ -37,7 +37,7 @@ pub fn clone_beside_it(bench: &Bench) -> Result<()> {
         ensure!(server.fetch(&bench.plain, &bench.plain.clone_request()), "a clone failed");
         Ok(started.elapsed().as_secs_f64())
     };
-    // A clone is lowered from its start only once its kind is known to be heavy.
+    // So that its kind is known to be heavy.
     std::thread::scope(|scope| {
         let clones: Vec<_> = (0..2 * bench.cpus).map(|_| scope.spawn(|| clone(&servers[1]))).collect();
         clones.into_iter().try_for_each(|clone| clone.join().expect("a client panicked").map(drop))
@@ -57,6 +57,6 @@ pub fn clone_beside_it(bench: &Bench) -> Result<()> {
         worst = worst.max(ours / plain);
     }
     println!();
-    target("the worse of the two, to plain git", worst, 0.0..=3.0);
+    target("the worse of the two, to plain git", worst, 0.0..=1.2);
     Ok(())
 }

@@ -2,9 +2,10 @@
 
 use crate::support::*;
 
-/// That of heavy work, by its size. The machine's speed decides in which of two levels one job falls.
-const FOR_SIZE: std::ops::RangeInclusive<i32> = 3..=4;
+/// The most for heavy work of a crowd that is no flood.
+const FOR_SIZE: i32 = 4;
 const MAKING_WAY: i32 = 15;
+const ALL_ARE_LOW: &str = "[[class]]\nname = 'all'\nrepo = '*'\npriority = 'low'";
 
 /// The niceness of a process, and of its session's autogroup. The file is empty in a session that the kernel began.
 fn niceness(pid: u32) -> [i32; 2] {
@@ -41,9 +42,9 @@ fn stuck_clone(sandbox: &Sandbox, launcher: &str) -> (Process, u32) {
 }
 
 #[test]
-fn a_pack_is_lowered_once_it_or_its_kind_has_proved_heavy_and_a_shared_session_never_is() {
+fn a_pack_of_low_priority_is_lowered_once_it_or_its_kind_has_proved_heavy_and_a_shared_session_never_is() {
     needs!("root", "autogroups");
-    let sandbox = Sandbox::new("").with_big_repo();
+    let sandbox = Sandbox::new(ALL_ARE_LOW).with_big_repo();
     let base = niceness(std::process::id());
     let (small, pack) = stuck_clone(&sandbox, "exec");
     sandbox.await_count("hosting", "idle", 1);
@@ -54,12 +55,12 @@ fn a_pack_is_lowered_once_it_or_its_kind_has_proved_heavy_and_a_shared_session_n
     sandbox.sh("git config --global uploadpack.packObjectsHook $HOME/hook").ok();
     let (_measured, pack) = stuck_clone(&sandbox, "exec");
     until("it has been measured", || {
-        sandbox.count("hosting", "running") > 0 && FOR_SIZE.contains(&niceness(pack)[1])
+        sandbox.count("hosting", "running") > 0 && niceness(pack)[1] == MAKING_WAY
     });
     sandbox.sh("git config --global --unset uploadpack.packObjectsHook").ok();
     until("its kind is known", || sandbox.pool("hosting")["holders"][0]["cost"] != serde_json::Value::Null);
     let (_remembered, pack) = stuck_clone(&sandbox, "exec");
-    until("it is lowered", || niceness(pack).iter().all(|niceness| FOR_SIZE.contains(niceness)));
+    until("it is lowered", || niceness(pack) == [MAKING_WAY; 2]);
     // Its parent stays on and uses the table, which it must not hold up.
     let parent =
         read(format!("/proc/{pack}/stat")).rsplit_once(") ").unwrap().1.split(' ').nth(1).unwrap().parse();
@@ -69,15 +70,15 @@ fn a_pack_is_lowered_once_it_or_its_kind_has_proved_heavy_and_a_shared_session_n
 }
 
 #[test]
-fn a_heavy_push_is_lowered_but_its_hooks_keep_their_niceness() {
+fn a_heavy_push_of_low_priority_is_lowered_but_its_hooks_keep_their_niceness() {
     needs!("root", "autogroups");
-    let sandbox = Sandbox::new("").with_repo();
+    let sandbox = Sandbox::new(ALL_ARE_LOW).with_repo();
     sandbox.script("repo.git/hooks/pre-receive", "head -c 100000000 /dev/zero | sha256sum; exec sleep 600");
     let serve = "SSH_CONNECTION='192.0.2.1 1 ::1 22' $HOME/shims/git-receive-pack";
     let push = sandbox.sh(&format!("git -C work push -q --exec=\"{serve}\" $HOME/repo.git main:new")).start();
     let (base, hook) = (niceness(std::process::id()), descendant(push.pid(), "sleep 600"));
     until("it has been measured", || {
-        sandbox.count("hosting", "idle") == 1 && FOR_SIZE.contains(&niceness(hook)[1])
+        sandbox.count("hosting", "idle") == 1 && niceness(hook)[1] == MAKING_WAY
     });
     assert_eq!(niceness(hook)[0], base[0]);
     assert_eq!(niceness(push.pid()), base);
@@ -97,7 +98,7 @@ fn the_nice_key_lowers_a_session_that_is_the_operations_own() {
 }
 
 #[test]
-fn a_flood_makes_way_until_its_queue_has_gone() {
+fn a_heavy_clone_keeps_its_priority_while_it_is_alone_and_a_flood_makes_way_until_its_queue_has_gone() {
     needs!("root", "autogroups");
     let sandbox = Sandbox::new("hosting.adaptive.limit = { min = 1, max = 1 }").with_repo();
     sandbox.script("hook", &format!("{BURN}; exec sh -c 'while [ -d $HOME ]; do :; done' spin"));
@@ -107,11 +108,14 @@ fn a_flood_makes_way_until_its_queue_has_gone() {
     let await_session = |what: &str, is_right: &dyn Fn(i32) -> bool| {
         until(what, || sandbox.count("hosting", "running") > 0 && is_right(niceness(pack)[1]))
     };
-    await_session("it is lowered for its size", &|niceness| FOR_SIZE.contains(&niceness));
+    until("it is well past the size of heavy work", || {
+        sandbox.pool("hosting")["holders"][0]["cpu_seconds"].as_f64() > Some(0.5)
+    });
+    assert_eq!(niceness(pack), [niceness(std::process::id())[0], 0]);
     let flood: Vec<Process> = (0..4).map(|name| sandbox.clone_to(&name.to_string()).start()).collect();
     await_session("it makes way", &|niceness| niceness == MAKING_WAY);
     drop(flood);
-    await_session("it is raised again", &|niceness| FOR_SIZE.contains(&niceness));
+    await_session("it is raised again", &|niceness| niceness <= FOR_SIZE);
 }
 
 #[test]

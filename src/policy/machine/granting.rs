@@ -141,7 +141,7 @@ impl Stepper<'_> {
             && !entry.is(Flags::AHEAD)
             && is_one_of_many()
             && (fills_its_level() || keeps_others_waiting());
-        niceness::of(entry, level, is_in_a_flood, buckets.small_work_is_rare())
+        niceness::of(entry, level, is_in_a_flood)
     }
 
     /// Each level has extra room for a newcomer whose turn is first. So

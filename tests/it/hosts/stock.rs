@@ -154,7 +154,9 @@ fn one_server_is_disabled_and_the_other_stays_protected() {
 fn a_holder_is_lowered_by_its_own_account_when_the_watcher_may_not() {
     needs!("root", "ip", "autogroups");
     // A runner would lower its child by itself.
-    let guest = Guest::new("fetch_ticket = 'connection'\nhistory.enabled = false");
+    let guest = Guest::new(
+        "fetch_ticket = 'connection'\nhistory.enabled = false\n[[class]]\nname = 'all'\nrepo = '*'\npriority = 'low'",
+    );
     let hook = "printf '#!/bin/sh\\nuntil [ -e /tmp/go ]; do sleep 0.1; done\\nexec sh -c \"while :; do :; done\" spin\\n' > /srv/hook
         chmod 755 /srv/hook; git config --system uploadpack.packObjectsHook /srv/hook";
     guest.sh(hook).ok();
@@ -173,6 +175,6 @@ fn a_holder_is_lowered_by_its_own_account_when_the_watcher_may_not() {
     has(&read(&group), "nice 0");
     until("an arrival has lowered it", || {
         guest.sh(&format!("GIT_THROTTLE_PROBE=1 {as_git} upload-pack /nowhere")).finish();
-        read(&group).contains("nice 4")
+        read(&group).contains("nice 15")
     });
 }
