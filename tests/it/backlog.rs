@@ -1,9 +1,17 @@
 //! A long table, of which most transactions read only the front.
 
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
 use crate::by_use::Server;
 use crate::support::*;
 
 const MANY: u64 = 700;
+
+/// The crowds of all these tests together can keep the holder of a table's lock off a small machine's CPUs until it seems stuck.
+fn one_at_a_time() -> MutexGuard<'static, ()> {
+    static TURN: Mutex<()> = Mutex::new(());
+    TURN.lock().unwrap_or_else(PoisonError::into_inner)
+}
 
 /// Starts [`MANY`] copies of `command`, with `$n` from 1. The process ends when all have.
 fn many(sandbox: &Sandbox, command: &str) -> Process {
@@ -48,6 +56,7 @@ const LISTING: &str = "git-upload-pack --advertise-refs repo.git";
 #[test]
 fn a_request_passes_a_long_queue_unread_and_every_waiter_that_lives_is_served_once() {
     needs!("strace");
+    let _turn = one_at_a_time();
     let (sandbox, [mut holder, mut queue]) = long_queue("");
     reads_only_the_front(&sandbox, LISTING);
     let is_killed = |number: &u64| number.is_multiple_of(7) || (300..400).contains(number);
@@ -62,6 +71,7 @@ fn a_request_passes_a_long_queue_unread_and_every_waiter_that_lives_is_served_on
 
 #[test]
 fn a_newcomer_goes_first_and_a_full_queue_refuses_the_flood() {
+    let _turn = one_at_a_time();
     let (sandbox, [mut holder, mut queue]) = long_queue(&format!("hosting.queue.max = {MANY}"));
     let mut person = sandbox.sh("REMOTE_USER=alice $THROTTLE run -- ./job 0").start();
     until("a waiter is refused", || queue.err().contains("; retry in "));
@@ -75,6 +85,7 @@ fn a_newcomer_goes_first_and_a_full_queue_refuses_the_flood() {
 #[test]
 fn a_writer_that_is_killed_at_any_write_or_a_damaged_front_loses_no_waiter() {
     needs!("strace");
+    let _turn = one_at_a_time();
     let (sandbox, [mut holder, mut queue]) = long_queue("");
     for write in 1..=8 {
         // The front is gone after `metrics`, so the listing reads all and writes a new one.
@@ -98,6 +109,7 @@ fn a_writer_that_is_killed_at_any_write_or_a_damaged_front_loses_no_waiter() {
 #[test]
 fn a_request_passes_idle_connections_unread_and_one_of_those_still_gets_its_pack_under_its_own_record() {
     needs!("strace");
+    let _turn = one_at_a_time();
     let server = Server::new(65536, "hosting.stall.after = 'off'\nrefs.fixed.limit = 1000");
     let mut sleeper = server.shim("git-upload-pack").arg("repo.git").env("REMOTE_USER", "alice").start();
     server.sh("mkfifo silence").ok();
