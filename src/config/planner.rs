@@ -57,7 +57,7 @@ pub fn plan(reader: &mut Reader, general: &General, machine: &Machine) -> Plan {
     if let Some(terms) = by_use {
         let light = |rules: &Rules, level_room: u32| ByUse {
             level_room,
-            lowest_room: None,
+            unchecked_room: None,
             heavy_room: rules.strategy.range().1,
             ..terms
         };
@@ -164,7 +164,7 @@ impl Planner<'_, '_> {
                 memory_per_ticket = settings.headroom.then_some(per_ticket);
                 self.by_use = settings.headroom.then(|| ByUse {
                     level_room: settings.min,
-                    lowest_room: Some(self.per_cpu(4.0).max(4)),
+                    unchecked_room: Some(self.per_cpu(4.0).max(4)),
                     heavy_room: settings.max,
                     cpu_target: settings.target,
                 });

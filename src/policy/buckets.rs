@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use foldhash::fast::FixedState;
 use strum::{FromRepr, IntoStaticStr};
 
-use super::entry::{Entry, Flags, WHOLE};
+use super::entry::{Entry, FIRST_ASK, Flags, WHOLE};
 use super::level::{Cost, Level, SMALL_MEMORY, SMALL_MS};
 use super::memory::Memory;
 use super::operation::{Kind, Stage};
@@ -59,6 +59,10 @@ enum Bucket {
     All,
     Heavy,
     HeavyInLane(Lane),
+    /// Pushes that have used less than [`FIRST_ASK`].
+    YoungPushes,
+    /// All other work of any pool, but for the listings that lead to pushes.
+    BesidePushes,
     /// Work that cannot be held, and the steps that stand in for it until they first ask again.
     Unchecked(Lane),
     Level(Level),
@@ -188,6 +192,11 @@ impl<'a> Buckets<'a> {
         if !holder.is_idle() {
             self.spare_cpus -= shared.load.unseen(holder) * f64::from(holder.demand) / f64::from(WHOLE);
         }
+        if holder.kind != Kind::PushListing {
+            let is_young = holder.kind == Kind::Push && u128::from(holder.cpu_ms) < FIRST_ASK.as_millis();
+            let bucket = if is_young { Bucket::YoungPushes } else { Bucket::BesidePushes };
+            *self.used.entry(bucket).or_default() += u32::from(holder.demand);
+        }
         if holder.pool != self.pool {
             return;
         }
@@ -259,10 +268,18 @@ impl<'a> Buckets<'a> {
         entry.slowdown > 0 && entry.is_queued() && entry.age_ms(self.now) >= plain_ms()
     }
 
+    /// Whether it is a new push, beside `many` young ones. Even the smallest push needs about as much as those have left, so
+    /// they can start in order of arrival. None ends much later for that, and other work need not share the CPUs with them all.
+    fn is_behind(&self, many: u32, entry: &Entry) -> bool {
+        (entry.kind, entry.stage) == (Kind::Push, Stage::Connect) && self.count(Bucket::YoungPushes) >= many
+    }
+
     /// Whether it is due, and can still be served about as soon as by plain git.
     pub fn is_urgent(&self, shared: &Shared, entry: &Entry) -> bool {
         let plain_ms = || self.size_ms(shared, entry).max(LEAST_MS).saturating_mul(entry.slowdown.into());
-        self.is_due(shared, entry) && entry.age_ms(self.now).saturating_sub(UNNOTICED_MS) / 2 < plain_ms()
+        self.is_due(shared, entry)
+            && (entry.age_ms(self.now).saturating_sub(UNNOTICED_MS) / 2 < plain_ms()
+                || self.rules.by_use.is_some_and(|terms| self.is_behind(terms.level_room, entry)))
     }
 
     /// `None` if `entry` can be granted a ticket now.
@@ -333,11 +350,15 @@ impl<'a> Buckets<'a> {
         level: Level,
         is_due: bool,
     ) -> Option<WaitReason> {
+        // Young pushes can always have two thirds of the CPUs.
+        let room_for_pushes = few(terms).max(2 * self.count(Bucket::BesidePushes));
         if level.is_heavy() && self.count(Bucket::HeavyInLane(self.lane(entry))) == 0 {
             None
         } else if self.is_at_the_maximum(terms, limit, entry, level) {
             Some(WaitReason::Limit)
-        } else if is_due || self.level_has_room(terms, limit, entry, level) {
+        } else if is_due && !self.is_behind(room_for_pushes, entry)
+            || self.level_has_room(terms, limit, entry, level)
+        {
             None
         } else if self.count(Bucket::All) >= limit {
             Some(WaitReason::Limit)
@@ -353,25 +374,27 @@ impl<'a> Buckets<'a> {
             return self.count(Bucket::Heavy) >= terms.heavy_room.saturating_add(reserve);
         }
         // What cannot be held runs on however heavy it proves, so it must not pile up without end.
-        let most = terms.heavy_room.saturating_add(terms.lowest_room.unwrap_or(limit));
+        let most = terms.heavy_room.saturating_add(terms.unchecked_room.unwrap_or(limit));
         !is_ahead && !entry.is(Flags::HOLDABLE) && self.count(Bucket::Unchecked(self.lane(entry))) >= most
     }
 
     fn level_has_room(&self, terms: &ByUse, limit: u32, entry: &Entry, level: Level) -> bool {
-        let room = if level == Level::LOWEST {
-            terms.lowest_room.unwrap_or(limit)
-        } else {
+        let room = if level > Level::LOWEST {
             terms.level_room.min(limit)
+        } else if self.pool == Pool::Hosting {
+            few(terms)
+        } else {
+            few(terms).min(limit)
         };
         if entry.is(Flags::AHEAD) {
-            return self.count(Bucket::Ahead(level, entry.class.priority as u8))
-                < room.saturating_add(room / 2);
+            self.count(Bucket::Ahead(level, entry.class.priority as u8)) < room.saturating_add(room / 2)
+        } else {
+            self.count(Bucket::Level(level)) < room
         }
-        if level > Level::LOWEST {
-            return self.count(Bucket::Level(level)) < room;
-        }
-        // Of many that are alike, the first few can tell the size of the rest.
-        let few = terms.level_room.saturating_mul(2).max(4);
-        self.count(Bucket::Level(level)) < if self.pool == Pool::Hosting { few } else { few.min(room) }
     }
+}
+
+/// Of many that are alike, so many can tell the size of the rest.
+fn few(terms: &ByUse) -> u32 {
+    terms.level_room.saturating_mul(2).max(4)
 }

@@ -56,8 +56,8 @@ pub struct Stall {
 pub struct ByUse {
     /// The CPUs that each level may want, however busy the machine is.
     pub level_room: u32,
-    /// The room for newcomers at the lowest level, and for small work beyond `heavy_room`; `None` is the pool's limit.
-    pub lowest_room: Option<u32>,
+    /// The room for small work that cannot be held, beyond `heavy_room`; `None` is the pool's limit.
+    pub unchecked_room: Option<u32>,
     /// The most that all heavy work may want.
     pub heavy_room: u32,
     /// The share of the CPUs that the machine is steered to.

@@ -164,6 +164,23 @@ fn heavy_work_is_lowered_only_in_a_crowd() {
 }
 
 #[test]
+fn pushes_of_ever_new_clients_and_repositories_start_a_few_at_a_time_and_in_order() {
+    let mut world = World::new(0, "");
+    world.shared.load.update(world.now, 2.0, Some(1.0), None, &world.seats);
+    // This client has used the most, which does not cost it its place.
+    let mut earlier = Entry { client: 12, ..Entry::new(0, POOL, State::Ended, world.now) };
+    world.flows.charge(&mut earlier, 500, world.now);
+    for client in 1..=15 {
+        world.arrive(client, |entry| (entry.kind, entry.repo) = (Kind::Push, client.try_into().ok()));
+    }
+    assert_eq!(waiting_after(&mut world, 900), [11, 12, 13, 14, 15]);
+    (2..10).for_each(|seat| _ = world.step(Event::Left(seat)));
+    assert_eq!(waiting_after(&mut world, 0), [13, 14, 15]);
+    let archive = |entry: &mut Entry| (entry.kind, entry.repo) = (Kind::Program, 50.try_into().ok());
+    assert_eq!(world.arrive(50, archive), Decision::Admit);
+}
+
+#[test]
 fn busy_clients_are_a_crowd_though_each_has_a_repository_of_its_own() {
     let mut world = behind_heavy_work(&[]);
     for client in [1, 2, 3, 4, 50] {
