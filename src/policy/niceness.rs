@@ -19,13 +19,13 @@ const GRACE_MS: u32 = 3000;
 
 /// `is_in_a_flood` says whether `entry` is part of what crowds its level, or of what the waiters there wait for. Work that is
 /// owed plain git's pace is not lowered for its size, since it would fall behind beside whatever is not lowered.
-pub fn of(entry: &Entry, level: Level, is_in_a_flood: bool) -> u8 {
+pub fn of(entry: &Entry, level: Level, is_in_a_flood: bool, is_owed_a_pace: impl FnOnce() -> bool) -> u8 {
     // What an operator runs under a ticket keeps the priority that it was given.
     if entry.kind == Kind::Command {
         0
     } else if is_in_a_flood || level.is_heavy() && entry.class.priority == Priority::Low {
         MAKING_WAY
-    } else if level.is_heavy() && entry.slowdown == 0 {
+    } else if level.is_heavy() && !is_owed_a_pace() {
         level.0.min(MOST_FOR_SIZE)
     } else {
         0

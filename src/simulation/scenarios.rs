@@ -161,6 +161,17 @@ fn heavy_work_is_lowered_only_in_a_crowd() {
         });
     }
     assert_eq!(world.seats.counted().map(|entry| entry.niceness).collect::<Vec<_>>(), [0, 0, 0, 3, 0]);
+    // A newcomer can be granted its ticket before it has asked.
+    let early = Entry {
+        client: 60,
+        repo: 60.try_into().ok(),
+        kind: Kind::Program,
+        least_ms: 2000,
+        ..Entry::new(60, POOL, State::Waiting, world.now)
+    };
+    world.step(Event::Arrived(early));
+    world.step(Event::Schedule);
+    assert_eq!((world.seats[5].state, world.seats[5].niceness), (State::Granted, 0));
 }
 
 #[test]

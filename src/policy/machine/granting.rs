@@ -15,6 +15,10 @@ use crate::policy::pool::Pool;
 use crate::policy::table::RefuseReason;
 use crate::policy::{flood, memory, niceness, overflow};
 
+fn may_be_owed_a_pace(entry: &Entry) -> bool {
+    entry.class.priority > Priority::Low && !matches!(entry.kind, Kind::Command | Kind::Gc)
+}
+
 impl Stepper<'_> {
     fn turn(&self, buckets: &Buckets, entry: &Entry) -> Turn {
         let turn = self.table.flows.turn(entry, buckets.size_ms(self.table.shared, entry));
@@ -141,7 +145,9 @@ impl Stepper<'_> {
             && !entry.is(Flags::AHEAD)
             && is_one_of_many()
             && (fills_its_level() || keeps_others_waiting());
-        niceness::of(entry, level, is_in_a_flood)
+        niceness::of(entry, level, is_in_a_flood, || {
+            may_be_owed_a_pace(entry) && !flood::is_in_a_crowd(self.table.seats, self.table.flows, entry)
+        })
     }
 
     /// Each level has extra room for a newcomer whose turn is first. So
@@ -173,9 +179,7 @@ impl Stepper<'_> {
         let (entry, seats) = (self.table.seats[seat], &mut *self.table.seats);
         let Some(terms) = self.policy.rules(entry.pool).and_then(|rules| rules.by_use) else { return };
         let is_in_a_crowd = flood::is_in_a_crowd(seats, self.table.flows, &entry);
-        let is_owed = !is_in_a_crowd
-            && entry.class.priority > Priority::Low
-            && !matches!(entry.kind, Kind::Command | Kind::Gc);
+        let is_owed = !is_in_a_crowd && may_be_owed_a_pace(&entry);
         let slowdown =
             if is_owed { flood::competitors(seats).div_ceil(terms.level_room.max(1) as usize) } else { 0 };
         seats.update(seat, |entry| entry.slowdown = slowdown.try_into().unwrap_or(u16::MAX));
