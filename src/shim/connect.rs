@@ -57,8 +57,9 @@ pub fn serve(call: &Invocation, places: Places, forced: Option<Forced>) -> u8 {
         let name = forced.and_then(|forced| forced.client);
         let mut operation = identity::operation(setup, kind, call.service.name(), way, name, repo);
         operation.exempt = !asks_little && !call.stateless && identity::is_forges_own_work();
-        if operation.is_cgi && is_git(parent_id()) {
-            operation.backend_micros = cpu_time(parent_id()).map_or(0, |cpu| cpu.as_micros() as u32);
+        let parent = parent_id();
+        if operation.is_cgi && is_git(parent) {
+            operation.backend_micros = cpu_time(parent).map_or(0, |cpu| cpu.as_micros() as u32);
         }
         // Protocol 2 lists only the refs that are asked for, and none in its first reply.
         operation.form = [call.stateless, call.advertises, speaks_protocol_2()].map(u8::from).into();

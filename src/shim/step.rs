@@ -77,20 +77,22 @@ pub fn intercept(launch: &mut Launch, git: &RealGit, setup: &Setup) -> bool {
 /// Runs a git command if it is such a step, and returns its status. `words` are its arguments from the subcommand on.
 pub fn run(launch: &Launch, words: &[&[u8]], places: &Places) -> Option<u8> {
     let first_entry = env::var(FIRST_ENTRY).ok()?.parse().ok()?;
+    // It is read once: if the service ends, another process becomes the parent.
+    let parent = parent_id();
     // Git sets this until it has accepted a push's objects, which is before it locks any ref.
-    let is_quarantined = || env::var_os(interrupt::QUARANTINE).is_some() && is_receive_pack(parent_id());
+    let is_quarantined = || env::var_os(interrupt::QUARANTINE).is_some() && is_receive_pack(parent);
     let step = match *words.first()? {
         b"index-pack" | b"unpack-objects" if is_quarantined() => Step::Unpack,
         b"rev-list" if is_quarantined() => Step::Check,
-        b"upload-archive--writer" if is_upload_archive(parent_id()) => Step::Archive,
-        b"gc" | b"maintenance" if is_receive_pack(parent_id()) => {
-            record_push(first_entry, places);
+        b"upload-archive--writer" if is_upload_archive(parent) => Step::Archive,
+        b"gc" | b"maintenance" if is_receive_pack(parent) => {
+            record_push(parent, first_entry, places);
             return None;
         }
         _ => return None,
     };
     let setup = Setup::for_shim(places.clone()).filter(|setup| !setup.is_off())?;
-    let service = Pinned::find(|| Some(parent_id()))?;
+    let service = Pinned::find(|| (parent_id() == parent).then_some(parent))?;
     let handover = Handover::from_environment()?;
     let (kind, name) =
         if step == Step::Archive { (Kind::Program, "upload-archive") } else { (Kind::Push, "receive-pack") };
@@ -158,8 +160,8 @@ fn fail(step: Step, stop: Stop, service: &Pinned) -> u8 {
 }
 
 /// `receive-pack` ends by starting a gc. By then the kernel has added the CPU time of its other children to its own.
-fn record_push(entry: u64, places: &Places) {
-    if let Some(cpu) = cpu_times(parent_id())
+fn record_push(service: u32, entry: u64, places: &Places) {
+    if let Some(cpu) = cpu_times(service)
         && let Some(setup) = Setup::for_shim(places.clone())
     {
         let _ = surviving("the record of a push", || {

@@ -258,3 +258,36 @@ fn abandoned_work_is_recorded_though_its_runner_is_told_to_end_meanwhile() {
     let record = records(&server).remove(0);
     assert!(record["cpu"].as_f64() > Some(0.05) && record["end"] == "left", "{record}");
 }
+
+/// Every process of ours is stopped as it opens the config. The step has by then seen that its parent is the service.
+#[test]
+fn a_step_that_loses_its_service_as_it_starts_is_not_charged_for_the_process_that_adopts_it() {
+    needs!("strace");
+    let server = Server::new(65536, "");
+    let strace = "exec strace -f -o trace -P $HOME/config.toml -e inject=open,openat:signal=STOP:when=1";
+    let mut client = server.shimmed(&ARCHIVE.replace("exec", strace)).start();
+    let has_stopped = |pid: u32| {
+        let trace = read_so_far(server.path("trace"));
+        trace.lines().any(|line| line.starts_with(&format!("{pid} ")) && line.contains("stopped by"))
+    };
+    let is_the_step = |pid: &u32| read_so_far(format!("/proc/{pid}/cmdline")).contains("--writer");
+    let go_on =
+        |pid: u32| _ = nix::sys::signal::kill(nix::unistd::Pid::from_raw(pid as i32), Signal::SIGCONT);
+    until("the step has stopped", || {
+        let mut stopped = family(client.pid()).unwrap().into_iter().filter(|&pid| has_stopped(pid));
+        stopped.any(|pid| {
+            is_the_step(&pid) || {
+                go_on(pid);
+                false
+            }
+        })
+    });
+    let step = descendant(client.pid(), "--writer");
+    let service = parent(step).unwrap();
+    signal(service, Signal::SIGKILL);
+    until("the step is adopted", || parent(step) != Some(service));
+    go_on(step);
+    client.wait();
+    let charged: f64 = records(&server).iter().filter_map(|record| record["cpu"].as_f64()).sum();
+    assert!(charged < 5.0, "{charged} s");
+}

@@ -143,8 +143,9 @@ fn build(launch: &Launch, admission: &mut Admission, mut fetcher: Fetcher) -> En
 }
 
 fn upload_pack_cpu(from_shim: bool) -> Duration {
+    let parent = parent_id();
     let upload_pack =
-        if from_shim && !is_orphaned() { Some(parent_id()) } else { upload_pack_above(std::process::id()) };
+        if from_shim && !is_orphaned() { Some(parent) } else { upload_pack_above(std::process::id()) };
     upload_pack.and_then(cpu_time).unwrap_or_default()
 }
 
