@@ -274,13 +274,10 @@ fn a_step_that_loses_its_service_as_it_starts_is_not_charged_for_the_process_tha
     let go_on =
         |pid: u32| _ = nix::sys::signal::kill(nix::unistd::Pid::from_raw(pid as i32), Signal::SIGCONT);
     until("the step has stopped", || {
-        let mut stopped = family(client.pid()).unwrap().into_iter().filter(|&pid| has_stopped(pid));
-        stopped.any(|pid| {
-            is_the_step(&pid) || {
-                go_on(pid);
-                false
-            }
-        })
+        let stopped = family(client.pid()).unwrap().into_iter().filter(|&pid| has_stopped(pid));
+        let (steps, others): (Vec<u32>, Vec<u32>) = stopped.partition(is_the_step);
+        others.into_iter().for_each(go_on);
+        !steps.is_empty()
     });
     let step = descendant(client.pid(), "--writer");
     let service = parent(step).unwrap();
