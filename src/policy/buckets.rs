@@ -269,7 +269,7 @@ impl<'a> Buckets<'a> {
     }
 
     /// Whether it is a new push, beside `many` young ones. Even the smallest push needs about as much as those have left, so
-    /// they can start in order of arrival. None ends much later for that, and other work need not share the CPUs with them all.
+    /// they can start in order of arrival, and other work need not share the CPUs with them all.
     fn is_behind(&self, many: u32, entry: &Entry) -> bool {
         (entry.kind, entry.stage) == (Kind::Push, Stage::Connect) && self.count(Bucket::YoungPushes) >= many
     }
