@@ -289,6 +289,8 @@ pub struct Usage {
     pub cpu_seconds: f64,
     /// Anonymous memory: mapped packs are page cache, and shared besides.
     pub memory_bytes: u64,
+    /// Whether the first thread of one of them is running, or waiting for a CPU.
+    pub is_runnable: bool,
 }
 
 /// From the text of a `status` file.
@@ -298,10 +300,12 @@ pub(super) fn anonymous_memory(status: &str) -> u64 {
 
 pub fn usage(root: u32) -> Option<Usage> {
     let family = family(root)?;
-    let statuses = family.iter().filter_map(|pid| slurp(format!("/proc/{pid}/status")));
+    let statuses: Vec<String> =
+        family.iter().filter_map(|pid| slurp(format!("/proc/{pid}/status"))).collect();
     Some(Usage {
         processes: family.len(),
         cpu_seconds: family.iter().filter_map(|&pid| Some(cpu_time(pid)?.as_secs_f64())).sum(),
-        memory_bytes: statuses.map(|status| anonymous_memory(&status)).sum(),
+        memory_bytes: statuses.iter().map(|status| anonymous_memory(status)).sum(),
+        is_runnable: statuses.iter().any(|status| status.contains("\nState:\tR")),
     })
 }

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use foldhash::fast::FixedState;
 use strum::{FromRepr, IntoStaticStr};
 
-use super::entry::{Entry, FIRST_ASK, Flags, WHOLE};
+use super::entry::{Entry, Flags, WHOLE};
 use super::level::{Cost, Level, SMALL_MEMORY, SMALL_MS};
 use super::memory::Memory;
 use super::operation::{Kind, Stage};
@@ -59,7 +59,7 @@ enum Bucket {
     All,
     Heavy,
     HeavyInLane(Lane),
-    /// Pushes that have used less than [`FIRST_ASK`].
+    /// Pushes that are [young](Entry::is_young).
     YoungPushes,
     /// All other work of any pool, but for the listings that lead to pushes.
     BesidePushes,
@@ -193,7 +193,7 @@ impl<'a> Buckets<'a> {
             self.spare_cpus -= shared.load.unseen(holder) * f64::from(holder.demand) / f64::from(WHOLE);
         }
         if holder.kind != Kind::PushListing {
-            let is_young = holder.kind == Kind::Push && u128::from(holder.cpu_ms) < FIRST_ASK.as_millis();
+            let is_young = holder.kind == Kind::Push && holder.is_young();
             let bucket = if is_young { Bucket::YoungPushes } else { Bucket::BesidePushes };
             *self.used.entry(bucket).or_default() += u32::from(holder.demand);
         }
@@ -352,7 +352,7 @@ impl<'a> Buckets<'a> {
     ) -> Option<WaitReason> {
         // Young pushes can always have two thirds of the CPUs.
         let room_for_pushes = few(terms).max(2 * self.count(Bucket::BesidePushes));
-        if level.is_heavy() && self.count(Bucket::HeavyInLane(self.lane(entry))) == 0 {
+        if entry.is_idle() || level.is_heavy() && self.count(Bucket::HeavyInLane(self.lane(entry))) == 0 {
             None
         } else if self.is_at_the_maximum(terms, limit, entry, level) {
             Some(WaitReason::Limit)

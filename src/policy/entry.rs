@@ -7,14 +7,14 @@ use bytemuck::{CheckedBitPattern, NoUninit, Pod, Zeroable};
 
 use super::class::Class;
 use super::level::{Level, SMALL_MEMORY, SMALL_MS};
-use super::operation::{Kind, Stage};
+use super::operation::{Kind, Stage, short_key};
 use super::pool::Pool;
 use crate::sys::clock::Moment;
 
 /// A whole ticket, in the hundredths in which [`Entry::demand`] counts.
 pub const WHOLE: u8 = 100;
 /// To ask again sooner than this would cost more than it saves.
-pub(super) const FIRST_ASK: Duration = Duration::from_millis(25);
+const FIRST_ASK: Duration = Duration::from_millis(25);
 /// A holder that wants less than this is idle.
 const IDLE_DEMAND: u8 = 10;
 
@@ -118,7 +118,8 @@ pub struct Entry {
     /// Names the balance that is yet to be charged for it; 0 if there is none.
     pub payer: u32,
     pub class: Class,
-    /// The share of one CPU that it wants now. It is [`WHOLE`] until it has been measured.
+    /// The share of one CPU that it wants now. It is [`WHOLE`] until it has been measured, and 0 for a waiter that asks
+    /// only for memory.
     pub demand: u8,
     /// The niceness at which its work is to run.
     pub niceness: u8,
@@ -212,6 +213,27 @@ impl Entry {
     /// Whether it is a mere connection that does nothing, such as a push whose hook sleeps. No cap counts it.
     pub fn is_dormant(&self) -> bool {
         self.is_idle() && matches!(self.stage, Stage::Connect | Stage::Step) && self.kind != Kind::Command
+    }
+
+    /// Whether it has yet to use the CPU time after which work first asks again.
+    pub fn is_young(&self) -> bool {
+        u128::from(self.cpu_ms) < FIRST_ASK.as_millis()
+    }
+
+    /// Whether it goes on growing at its client's pace, so that its allowance is kept free though it is idle.
+    pub fn grows_while_idle(&self) -> bool {
+        self.stage == Stage::Step && self.is_push()
+    }
+
+    /// Whether the rest of its allowance is kept free for it.
+    pub fn has_its_allowance(&self) -> bool {
+        !self.is_idle() || self.grows_while_idle()
+    }
+
+    /// A cost key for those unpredictable requests of its form and repository that are no longer young.
+    pub fn key_of_the_grown(&self) -> u32 {
+        let repo = self.repo.map_or(0, u32::from);
+        short_key(&[&self.form.to_le_bytes()[..], &repo.to_le_bytes(), &[self.stage as u8]].concat())
     }
 
     pub fn memory(&self) -> u64 {

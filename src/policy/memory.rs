@@ -7,14 +7,14 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::entry::{Entry, FIRST_ASK, Flags, State};
+use super::entry::{Entry, Flags, State};
 use super::level::{Cost, Level, SMALL_MEMORY};
 use super::operation::Stage;
 use super::pool::Pool;
 use super::seats::Seats;
 
 const FOR_A_CONNECTION: u64 = 4 << 20;
-const LEAST_ALLOWANCE: u64 = 4 << 20;
+pub const LEAST_ALLOWANCE: u64 = 4 << 20;
 /// Work up to this size has a share of its own.
 const TINY: u64 = 16 << 20;
 /// Of many requests of one form, this many can tell what the rest need.
@@ -82,7 +82,7 @@ impl Memory {
 
     fn add_tiny(&mut self, entry: &Entry, bytes: u64) {
         self.tiny_bytes += bytes;
-        if u128::from(entry.cpu_ms) >= FIRST_ASK.as_millis() && entry.memory() <= LEAST_ALLOWANCE {
+        if !entry.is_young() && entry.memory() <= LEAST_ALLOWANCE {
             self.unused_by_the_steady += bytes - entry.memory();
         } else {
             *self.tiny_forms.entry(entry.form).or_default() += 1;
@@ -97,8 +97,7 @@ impl Memory {
     pub fn add(&mut self, holder: &Entry, level: Level, cost: Option<&Cost>) {
         let is_holdable = holder.is(Flags::HOLDABLE);
         let allowed = if is_holdable { holder.allowed_memory() } else { self.need(holder, level, cost) };
-        // A push that waits for its client goes on growing at that client's pace.
-        let grows = !holder.is_idle() || holder.stage == Stage::Step && holder.is_push();
+        let grows = holder.has_its_allowance();
         if grows {
             self.spare = self.spare.saturating_sub(allowed.saturating_sub(holder.memory()));
         }

@@ -1,7 +1,8 @@
 //! When a runner looks at its child.
 //!
 //! A child cannot grow without running, so looks go by a timer on its CPU time. One that sleeps or starves then costs
-//! nothing. That timer misses what the child's own children use, so there are also looks by the clock.
+//! nothing. That timer misses what the child's own children use, and that it has fallen asleep, so there are also looks by the
+//! clock.
 
 use std::time::{Duration, Instant};
 
@@ -22,7 +23,7 @@ const LEAST_CPU: Duration = Duration::from_millis(2);
 const MOST_CPU: Duration = Duration::from_millis(50);
 /// Looks by the clock start this far apart, and grow rarer while they find nothing that the timer would not.
 const SOONEST: Duration = Duration::from_millis(20);
-const LATEST_FOR_A_FAMILY: Duration = Duration::from_millis(160);
+const LATEST_WHILE_IT_MAY_RUN: Duration = Duration::from_millis(160);
 const LATEST: Duration = Duration::from_secs(1);
 
 pub struct Looks {
@@ -30,6 +31,7 @@ pub struct Looks {
     signals: Option<SignalFd>,
     mask: Option<SigSet>,
     gap: Duration,
+    planned: Instant,
     next: Option<Instant>,
 }
 
@@ -53,13 +55,15 @@ impl Looks {
             mask: signals.as_ref().and_then(|_| wanted.thread_swap_mask(SigmaskHow::SIG_BLOCK).ok()),
             signals,
             gap: SOONEST,
+            planned: Instant::now(),
             next: None,
         }
     }
 
     /// Arranges for a look before the child can have used `headroom`.
     pub fn plan(&mut self, headroom: Option<Use>) {
-        self.next = headroom.map(|_| Instant::now() + self.gap);
+        self.planned = Instant::now();
+        self.next = headroom.map(|_| self.planned + self.gap);
         if let Some((headroom, timer)) = headroom.zip(self.timer.as_mut()) {
             let to_fill = Duration::from_secs_f64(headroom.memory as f64 / FASTEST_GROWTH);
             let cpu = headroom.cpu.min(to_fill).clamp(LEAST_CPU, MOST_CPU);
@@ -67,14 +71,16 @@ impl Looks {
         }
     }
 
-    /// Takes in what a look has found: the CPU time since the last, and whether the child has children.
-    pub fn note(&mut self, cpu: Duration, is_a_family: bool) {
+    /// Takes in what a look has found: the CPU time since the last, and whether the child has children. Returns whether
+    /// the child has run for under a tenth of that time.
+    pub fn note(&mut self, cpu: Duration, is_a_family: bool) -> bool {
         let needs_the_clock = is_a_family || self.timer.is_none();
-        self.gap = match needs_the_clock {
-            true if cpu >= SOONEST / 2 => SOONEST,
-            true => (self.gap * 2).min(LATEST_FOR_A_FAMILY),
-            false => (self.gap * 2).min(LATEST),
+        self.gap = match (needs_the_clock, cpu >= SOONEST / 2) {
+            (true, true) => SOONEST,
+            (false, false) => (self.gap * 2).min(LATEST),
+            _ => (self.gap * 2).min(LATEST_WHILE_IT_MAY_RUN),
         };
+        cpu * 10 < self.planned.elapsed()
     }
 
     pub fn until_next(&self) -> Duration {

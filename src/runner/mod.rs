@@ -226,7 +226,10 @@ impl Runner {
             cpu: children_cpu() + Duration::from_secs_f64(seen.cpu_seconds),
             memory: seen.memory_bytes,
         };
-        work.looks.note(now.cpu.saturating_sub(self.used.cpu), seen.processes > 1);
+        let was_idle = work.looks.note(now.cpu.saturating_sub(self.used.cpu), seen.processes > 1);
+        if was_idle && !seen.is_runnable {
+            self.terms.give_up_memory(now.memory);
+        }
         self.used = Use { cpu: now.cpu, memory: self.used.memory.max(now.memory) };
         self.keep_the_ceilings(now.memory)?;
         if self.terms.allowance.is_some_and(|most| now.cpu >= most.cpu || now.memory >= most.memory) {

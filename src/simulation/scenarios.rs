@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use super::world::{POOL, World};
+use crate::policy::buckets::WaitReason;
 use crate::policy::class::Priority;
 use crate::policy::entry::{Entry, Flags, State};
 use crate::policy::front;
@@ -309,4 +310,49 @@ fn a_step_that_has_grown_a_little_is_not_taken_for_one_of_a_flood_and_nor_is_the
         world.arrive(client, |entry| *entry = step(client, 2, memory));
     }
     assert_eq!(waiting_after(&mut world, 100), [2, 3, 4, 5, 6, 7]);
+}
+
+/// The entry of `client` outgrows its allowance, with this much CPU time and memory.
+fn outgrow(world: &mut World, client: u32, cpu_ms: u32, memory_mib: u64) -> Decision {
+    let seat = world.pick(|entry| entry.client == client).unwrap();
+    world.step(Event::Outgrew { seat, cpu_ms, memory: memory_mib << 20 });
+    world.ask(seat, true)
+}
+
+#[test]
+fn a_crowd_of_unpredictable_fetches_is_held_before_each_has_taken_its_memory() {
+    let mut world = behind_heavy_work(&[]);
+    let fetch = |world: &mut World, client: u32, repo: u32| {
+        let decision = world.arrive(client, |entry| {
+            (entry.kind, entry.stage, entry.flags) = (Kind::Fetch, Stage::BuildPack, Flags::HOLDABLE);
+            entry.repo = repo.try_into().ok();
+        });
+        assert_eq!(decision, Decision::Admit, "each starts as small");
+        outgrow(world, client, 25, 5) == Decision::Admit && outgrow(world, client, 100, 27) != Decision::Admit
+    };
+    let held_with_all_their_memory = (1..=14).filter(|&client| fetch(&mut world, client, 7)).count();
+    assert_eq!((world.seats.queued(POOL), held_with_all_their_memory), (14, 4));
+    assert!(fetch(&mut world, 15, 8), "another repository's fetch is judged by itself");
+}
+
+#[test]
+fn work_that_wakes_is_not_the_largest_by_an_allowance_that_has_gone_to_others() {
+    let mut world = World::new(0, "");
+    for (client, demand, memory_mib) in [(1, 0, 1), (2, 100, 40)] {
+        let running = Entry::new(client.into(), POOL, State::Running, world.now);
+        let flags = Flags::HOLDABLE;
+        world.step(Event::Arrived(Entry { client, demand, memory_mib, allowed_mib: 72, flags, ..running }));
+    }
+    world.shared.load.update(world.now, 2.0, Some(0.5), Some(32 << 20), &world.seats);
+    assert_eq!(outgrow(&mut world, 1, 20, 14), Decision::Wait(WaitReason::Memory));
+}
+
+#[test]
+fn work_that_wakes_and_grows_waits_for_the_cpu_only_when_its_allowance_is_used_up() {
+    let mut world = behind_heavy_work(&[]);
+    let running =
+        Entry { client: 1, flags: Flags::HOLDABLE, ..Entry::new(99, POOL, State::Running, world.now) };
+    world.step(Event::Arrived(Entry { least_ms: 200, allowed_mib: 32, demand: 0, ..running }));
+    assert_eq!(outgrow(&mut world, 1, 20, 5), Decision::Admit);
+    assert_ne!(outgrow(&mut world, 1, 30, 32), Decision::Admit);
 }

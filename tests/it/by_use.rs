@@ -7,7 +7,7 @@ pub const CACHE: &str = "[pack_objects_cache]\nenabled = true\ndir = '$HOME/cach
 /// A server whose CPUs are full, with the big `repo.git` and a tiny `tiny.git`.
 pub struct Server {
     pub sandbox: Sandbox,
-    _machine: Machine,
+    pub machine: Machine,
 }
 
 impl std::ops::Deref for Server {
@@ -28,7 +28,7 @@ impl Server {
         let tiny = "git init -q --bare tiny.git; git -C work push -q ../tiny.git main~1:refs/heads/main
             git config --global uploadpack.allowFilter true; git clone -q tiny.git mine";
         sandbox.sh(tiny).ok();
-        Self { sandbox, _machine: machine }
+        Self { sandbox, machine }
     }
 
     /// Its maximum of two, and the ticket that it keeps for a newcomer, are taken by work that does not end. A clone of

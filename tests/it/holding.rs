@@ -215,6 +215,34 @@ fn a_slow_reader_with_much_memory_holds_up_no_clone_that_fits() {
 }
 
 #[test]
+fn work_that_has_slept_asks_again_for_the_memory_that_it_had_not_taken() {
+    let server = Server::new(65536, "");
+    let _largest = {
+        server.script("spin", &format!("echo in; {SPIN}"));
+        let page = server.shimmed("exec $THROTTLE cgi -- $HOME/spin").env("PATH_INFO", "/spin").start();
+        page.await_in();
+        page
+    };
+    server.sh("mkfifo wake end").ok();
+    server.script(
+        "page",
+        "echo in; cat $HOME/wake; { head -c 10M /dev/zero; cat $HOME/end; } | tail >/dev/null",
+    );
+    let mut sleeper = server.shimmed(PAGE).start();
+    sleeper.await_in();
+    let runner = procfs::process::Process::new(sleeper.pid() as i32).unwrap();
+    let sleeps = || runner.status().unwrap().voluntary_ctxt_switches.unwrap();
+    let before = sleeps();
+    server.machine.memory(65536, 4);
+    until("its runner has looked a few times", || sleeps() > before + 4);
+    server.sh(": > wake").ok();
+    until("it waits for memory", || server.pool("hosting")["waiters"][0]["waiting_for"] == "memory");
+    server.machine.memory(65536, 65536);
+    server.sh(": > end").ok();
+    sleeper.wait().ok();
+}
+
+#[test]
 fn a_full_queue_refuses_ever_new_addresses_before_a_person_who_has_signed_in() {
     let sandbox = Sandbox::new(&format!("{}hosting.queue.max = 6", fixed(1))).with_repo();
     let holder = sandbox.hold("hosting");

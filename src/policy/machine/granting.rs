@@ -7,7 +7,7 @@ use strum::EnumCount;
 use super::{Action, Decision, Stepper};
 use crate::policy::buckets::{Buckets, WaitReason};
 use crate::policy::class::Priority;
-use crate::policy::entry::{Entry, Flags, State};
+use crate::policy::entry::{Entry, Flags, State, WHOLE};
 use crate::policy::level::{Level, SMALL_MEMORY};
 use crate::policy::operation::{Kind, Stage};
 use crate::policy::order::{LEAST_CHARGE_MS, MOST_PASSES, Turn};
@@ -111,6 +111,7 @@ impl Stepper<'_> {
             state: State::Granted,
             since: self.now,
             passes: 0,
+            demand: if waiter.is_idle() { WHOLE } else { waiter.demand },
             allowed_mib: allowance.div_ceil(1 << 20).try_into().unwrap_or(u32::MAX),
             least_ms: if waiter.is(Flags::HOLDABLE) { size_ms } else { waiter.least_ms },
             ..waiter

@@ -385,12 +385,23 @@ impl<'a> Stepper<'a> {
     fn outgrow(&mut self, seat: usize, cpu_ms: u32, memory: u64) {
         let mut entry = self.table.seats[seat];
         let with_overhead_ms = cpu_ms.max(1).saturating_add(entry.overhead_ms);
+        // Work that has slept asks early, and for memory alone.
+        let terms = Entry { cpu_ms: 0, memory_mib: 0, ..entry }.allowance();
+        let is_early = terms.is_some_and(|(cpu, most)| u128::from(cpu_ms) < cpu.as_millis() && memory < most);
+        let is_grown = !Entry { cpu_ms, ..entry }.is_young();
+        // Or each of a crowd would be held only at the end of the same level, with all the memory that it has by then.
+        if entry.cost_key == 0 && entry.slowdown == 0 && is_grown {
+            entry.cost_key = entry.key_of_the_grown();
+        }
         self.note_use(&mut entry, with_overhead_ms, memory);
+        if !entry.has_its_allowance() {
+            entry.allowed_mib = entry.allowed_mib.min(entry.memory_mib);
+        }
         let held = Entry {
             state: State::Waiting,
             since: self.now,
             flags: (entry.flags | Flags::CONTINUES) - Flags::AHEAD,
-            demand: WHOLE,
+            demand: if is_early { 0 } else { WHOLE },
             active_at_ms: 0,
             measured_at_ms: 0,
             ..entry

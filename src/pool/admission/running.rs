@@ -12,6 +12,7 @@ use crate::history::End;
 use crate::history::notes::Would;
 use crate::policy::entry::Entry;
 use crate::policy::fit;
+use crate::policy::memory::LEAST_ALLOWANCE;
 use crate::policy::operation::{Kind, Stage};
 use crate::pool::ancestry::Ancestry;
 use crate::pool::monitor::sampler::{self, Caller};
@@ -73,6 +74,7 @@ impl<'a> Admission<'a> {
         let ticket = self.tickets.first();
         Terms {
             allowance: ticket.and_then(Entry::allowance).map(|(cpu, memory)| Use { cpu, memory }),
+            growth_after_sleep: ticket.filter(|ticket| !ticket.grows_while_idle()).map(|_| LEAST_ALLOWANCE),
             ceilings: if self.operation.kind == Kind::Fetch {
                 self.general().ceilings
             } else {
