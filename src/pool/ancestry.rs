@@ -1,6 +1,7 @@
 //! Nested work: a process whose live ancestor holds a ticket rides on that ticket.
 
 use std::io;
+use std::os::unix::process::parent_id;
 
 use super::driver::Transaction;
 use super::store::files::live_command;
@@ -40,6 +41,15 @@ impl Ancestry {
         }
         let (pids, is_complete) = process::ancestors();
         Ok(Self { pids, is_complete, inherited: tickets.inherited() })
+    }
+
+    /// For a step, whose parent is the service that has the ticket. Each further ancestor would cost a read of `/proc`.
+    pub fn of_a_step(tickets: &Tickets) -> Self {
+        Self {
+            pids: vec![std::process::id(), parent_id()],
+            is_complete: false,
+            inherited: tickets.inherited(),
+        }
     }
 
     pub fn saw_any_holder(&self) -> bool {

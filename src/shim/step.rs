@@ -13,7 +13,7 @@ use super::callback::{self, FIRST_ENTRY, Handover};
 use super::exit::{BUSY, become_or_fail};
 use super::{folder, identity, page};
 use crate::config::Places;
-use crate::git::executable::RealGit;
+use crate::git::executable::{EXEC_PATH, RealGit};
 use crate::git::{interrupt, repository};
 use crate::history::RecordKind;
 use crate::host::pinned::Pinned;
@@ -118,11 +118,14 @@ pub fn run(launch: &Launch, words: &[&[u8]], places: &Places) -> Option<u8> {
     let is_quiet = step == Step::Unpack && words.iter().all(|word| *word != b"--show-resolving-progress");
     let mut client = Client { output: service.pipe(1), is_quiet };
     let verdict = if admission.is_by_use() { admission.enter(Stage::Step, &mut client) } else { Verdict::Go };
+    // What the step starts rides on its ticket, and has no need of the shims.
+    let mut launch = launch.clone();
+    launch.env.push((EXEC_PATH, None));
     let mut runner = Runner::default();
     let outcome = match verdict {
-        Verdict::Go => match runner.run(launch, &mut admission.on_behalf_of(&mut client)) {
+        Verdict::Go => match runner.run(&launch, &mut admission.on_behalf_of(&mut client)) {
             Ok(outcome) => outcome,
-            Err(_) => return Some(become_or_fail(launch)),
+            Err(_) => return Some(become_or_fail(&launch)),
         },
         Verdict::Refuse(reason) => Err(Stop::Refused(reason)),
         Verdict::Left => Err(Stop::Abandoned),

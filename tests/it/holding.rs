@@ -196,6 +196,16 @@ fn with_no_memory_to_spare_archives_pushes_and_pages_start_one_at_a_time() {
 }
 
 #[test]
+fn what_a_step_starts_does_not_pass_through_the_shims() {
+    let server = Server::new(65536, "");
+    let note = server.script("note", "echo $GIT_EXEC_PATH > $HOME/noted");
+    server.sh(&format!("git -C tiny.git config core.alternateRefsCommand {}", note.display())).ok();
+    server.push("topic").start().wait().ok();
+    let folder = read(server.path("noted"));
+    assert!(std::path::Path::new(folder.trim()).join("mergetools").is_dir(), "{folder} is not git's own");
+}
+
+#[test]
 fn a_slow_reader_with_much_memory_holds_up_no_clone_that_fits() {
     let server = Server::new(352, "");
     let large = "cd work; head -c 40M /dev/urandom > large; git add .; git commit -qm large; git push -q ../repo.git main";

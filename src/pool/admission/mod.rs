@@ -319,8 +319,11 @@ impl<'a> Admission<'a> {
     fn wait(&mut self, request: &Request, pool: &mut Pool, peer: &mut dyn Peer) -> Result<Outcome> {
         let (notes, may_ride, meter) = (self.notes, self.may_ride, self.meter);
         let connection = self.connection()?;
-        let ancestry =
-            if may_ride { Ancestry::trace(&connection.files.tickets)? } else { Ancestry::default() };
+        let ancestry = match request.stage {
+            _ if !may_ride => Ancestry::default(),
+            Stage::Step => Ancestry::of_a_step(&connection.files.tickets),
+            _ => Ancestry::trace(&connection.files.tickets)?,
+        };
         sampler::run_due_checks(
             connection,
             Caller::Arrival { entering: ancestry.saw_any_holder().then_some(*pool) },
