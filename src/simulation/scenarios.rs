@@ -337,14 +337,24 @@ fn a_crowd_of_unpredictable_fetches_is_held_before_each_has_taken_its_memory() {
 
 #[test]
 fn work_that_wakes_is_not_the_largest_by_an_allowance_that_has_gone_to_others() {
-    let mut world = World::new(0, "");
-    for (client, demand, memory_mib) in [(1, 0, 1), (2, 100, 40)] {
-        let running = Entry::new(client.into(), POOL, State::Running, world.now);
-        let flags = Flags::HOLDABLE;
-        world.step(Event::Arrived(Entry { client, demand, memory_mib, allowed_mib: 72, flags, ..running }));
+    // It may have been measured since it woke.
+    for demand in [0, 100] {
+        let mut world = World::new(0, "");
+        for (client, demand, memory_mib) in [(1, demand, 1), (2, 100, 40)] {
+            let running = Entry::new(client.into(), POOL, State::Running, world.now);
+            let flags = Flags::HOLDABLE;
+            world.step(Event::Arrived(Entry {
+                client,
+                demand,
+                memory_mib,
+                allowed_mib: 72,
+                flags,
+                ..running
+            }));
+        }
+        world.shared.load.update(world.now, 2.0, Some(0.5), Some(32 << 20), &world.seats);
+        assert_eq!(outgrow(&mut world, 1, 20, 14), Decision::Wait(WaitReason::Memory));
     }
-    world.shared.load.update(world.now, 2.0, Some(0.5), Some(32 << 20), &world.seats);
-    assert_eq!(outgrow(&mut world, 1, 20, 14), Decision::Wait(WaitReason::Memory));
 }
 
 #[test]

@@ -394,7 +394,7 @@ impl<'a> Stepper<'a> {
             entry.cost_key = entry.key_of_the_grown();
         }
         self.note_use(&mut entry, with_overhead_ms, memory);
-        if !entry.has_its_allowance() {
+        if is_early || !entry.has_its_allowance() {
             entry.allowed_mib = entry.allowed_mib.min(entry.memory_mib);
         }
         let held = Entry {
