@@ -61,6 +61,16 @@ pub fn duration(time: Duration) -> String {
     }
 }
 
+/// Reads a time with units, such as `1m30s`.
+pub fn parse_duration(text: &str) -> Option<Duration> {
+    // humantime panics on a sum of exactly 2^64 seconds. Below this, not even years add up to that.
+    const MOST: f64 = 5e11;
+    let joined: String = text.split_whitespace().collect();
+    let numbers = joined.split(|character: char| !character.is_ascii_digit() && character != '.');
+    let sum: f64 = numbers.filter_map(|number| number.parse::<f64>().ok()).sum();
+    if sum < MOST { humantime::parse_duration(text).ok() } else { None }
+}
+
 /// Like [`duration`], for seconds as they stand in a snapshot.
 pub fn seconds(count: f64) -> String {
     duration(Duration::try_from_secs_f64(count).unwrap_or_default())
@@ -113,5 +123,13 @@ mod tests {
     fn sizes_and_times_read_well() {
         assert_eq!([size(0), size(1536), size(44 << 20)], ["0 B", "1.5 KiB", "44 MiB"]);
         assert_eq!([seconds(0.25), seconds(185.0), seconds(7800.0)], ["250ms", "3m05s", "2h10m"]);
+    }
+
+    #[test]
+    fn a_time_too_long_to_hold_is_no_time() {
+        assert_eq!(parse_duration("0.9s 18446744073709551615.1s"), None);
+        assert_eq!(parse_duration("0.9s 18 446 744 073 709 551 615.1s"), None);
+        assert_eq!(parse_duration("315360000000ms"), parse_duration("3650d"));
+        assert_eq!(parse_duration("1m 30.5s"), Some(Duration::from_millis(90_500)));
     }
 }

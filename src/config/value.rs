@@ -70,7 +70,7 @@ pub fn time(text: &str) -> Parsed<Duration> {
         Duration::try_from_secs_f64(seconds).ok()
     } else {
         // Lower case, since to humantime `M` is a month.
-        humantime::parse_duration(&text.to_ascii_lowercase()).ok()
+        text::parse_duration(&text.to_ascii_lowercase())
     };
     time.filter(|&time| time <= MAX_TIME).ok_or(wrong)
 }

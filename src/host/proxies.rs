@@ -77,7 +77,7 @@ fn address_of_forge(server: &Server) -> String {
 
 /// A bare number is in seconds.
 fn length(value: &str) -> Option<Duration> {
-    value.parse().map(Duration::from_secs).or_else(|_| humantime::parse_duration(value)).ok()
+    value.parse().map(Duration::from_secs).ok().or_else(|| text::parse_duration(value))
 }
 
 fn timeout_of(pass: Pass) -> Option<Timeout> {
