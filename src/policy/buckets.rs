@@ -99,9 +99,7 @@ impl<'a> Buckets<'a> {
             now,
             used: HashMap::with_capacity_and_hasher(4 * seats.holders().count(), FixedState::default()),
             spare_cpus: rules.by_use.map_or(f64::INFINITY, |terms| shared.load.spare_cpus(terms.cpu_target)),
-            memory: rules
-                .memory_per_ticket
-                .map(|estimate| Memory::new(pool, estimate, shared.load.available(seats), seats)),
+            memory: rules.memory_per_ticket.map(|estimate| Memory::new(pool, estimate, shared, seats, now)),
             has_class_caps: seats.iter().any(|(_, entry)| entry.class.max > 0 || entry.class.client_max > 0),
             has_a_push: seats.holders().any(|(_, holder)| holder.kind == Kind::Push),
         };

@@ -9,19 +9,31 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::entry::{Entry, Flags, State};
 use super::level::{Cost, Level, SMALL_MEMORY};
+use super::modest::Modest;
 use super::operation::Stage;
 use super::pool::Pool;
 use super::seats::Seats;
+use super::table::Shared;
+use crate::sys::clock::Moment;
 
 const FOR_A_CONNECTION: u64 = 4 << 20;
 pub const LEAST_ALLOWANCE: u64 = 4 << 20;
+/// What work that starts on the least allowance can have by its runner's first look.
+const BY_THE_FIRST_LOOK: u64 = 3 * LEAST_ALLOWANCE;
 /// Work up to this size has a share of its own.
 const TINY: u64 = 16 << 20;
 /// Of many requests of one form, this many can tell what the rest need.
 const FEW: u32 = 3;
+/// More than a few that have come within this time, and have yet to run, are a burst.
+const BURST_MS: u32 = 400;
+/// Only a newer request can have come alone, or the last few of a burst would pass for that.
+const ALONE_MS: u32 = 250;
 
 pub struct Memory {
     pool: Pool,
+    now: Moment,
+    is_in_a_burst: bool,
+    modest: Modest,
     /// `adaptive.memory.per_ticket`.
     estimate: u64,
     /// What would be available if none of our work ran.
@@ -55,10 +67,17 @@ pub fn is_large(entry: &Entry) -> bool {
 }
 
 impl Memory {
-    pub fn new(pool: Pool, estimate: u64, available: u64, seats: &Seats) -> Self {
+    pub fn new(pool: Pool, estimate: u64, shared: &Shared, seats: &Seats, now: Moment) -> Self {
+        let available = shared.load.available(seats);
+        let is_new = |(_, entry): &(usize, &Entry)| {
+            entry.is(Flags::HOLDABLE) && entry.cpu_ms == 0 && entry.age_ms(now) < BURST_MS
+        };
         let held = || seats.held().filter(|entry| entry.pool == pool && entry.state == State::Waiting);
         let mut memory = Self {
             pool,
+            now,
+            modest: shared.modest,
+            is_in_a_burst: seats.iter().filter(is_new).count() as u32 > FEW + 1,
             estimate,
             total: available.saturating_add(seats.memory()),
             spare: available,
@@ -91,12 +110,18 @@ impl Memory {
     }
 
     fn may_be_hungry(&self, form: u64) -> bool {
-        self.hungry_forms.contains(&form) || self.tiny_forms.get(&form) >= Some(&FEW)
+        self.hungry_forms.contains(&form)
+            || self.tiny_forms.get(&form) >= Some(&FEW) && !self.modest.has(form, self.now)
     }
 
     pub fn add(&mut self, holder: &Entry, level: Level, cost: Option<&Cost>) {
         let is_holdable = holder.is(Flags::HOLDABLE);
-        let allowed = if is_holdable { holder.allowed_memory() } else { self.need(holder, level, cost) };
+        let may_overshoot = holder.is_young() && !holder.is_idle() && !self.modest.has(holder.form, self.now);
+        let allowed = match is_holdable {
+            true if may_overshoot => holder.allowed_memory().max(BY_THE_FIRST_LOOK),
+            true => holder.allowed_memory(),
+            false => self.need(holder, level, cost),
+        };
         let grows = holder.has_its_allowance();
         if grows {
             self.spare = self.spare.saturating_sub(allowed.saturating_sub(holder.memory()));
@@ -132,7 +157,7 @@ impl Memory {
         let known = cost.map_or(0, Cost::memory_seen).max(entry.memory());
         // Each of many that start together can be far past its allowance by the first look.
         let is_risky = self.may_be_hungry(entry.form) && !cost.is_some_and(Cost::is_settled);
-        let least = if is_risky { 3 * LEAST_ALLOWANCE } else { LEAST_ALLOWANCE };
+        let least = if is_risky { BY_THE_FIRST_LOOK } else { LEAST_ALLOWANCE };
         let more = (known / 4).max(entry.memory().clamp(least, SMALL_MEMORY));
         if known < self.estimate { (known + more).min(self.estimate) } else { known + more }
     }
@@ -177,7 +202,12 @@ impl Memory {
         };
         let share = (for_tiny_work / 4 * quarters).min(self.available);
         let taken = self.tiny_bytes - if is_favoured { self.unused_by_the_steady } else { 0 };
-        if need <= TINY && taken + more <= share {
+        // A burst uses all that up, and is held with it. So two more fit that come one at a time.
+        let is_alone =
+            is_due && entry.cpu_ms == 0 && !self.is_in_a_burst && entry.age_ms(self.now) < ALONE_MS;
+        let fits_alone =
+            is_alone && more <= self.spare && taken + more <= 2 * (for_tiny_work + BY_THE_FIRST_LOOK);
+        if need <= TINY && (taken + more <= share || fits_alone) {
             return Some(need);
         }
         let is_the_largest = match self.largest {

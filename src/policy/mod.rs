@@ -21,6 +21,7 @@ pub mod limit;
 pub mod load;
 pub mod machine;
 pub mod memory;
+pub mod modest;
 pub mod niceness;
 pub mod operation;
 pub mod order;

@@ -10,6 +10,7 @@ use super::level::Costs;
 use super::limit::backoff::Signal;
 use super::limit::controller::Controller;
 use super::load::Load;
+use super::modest::Modest;
 use super::order::Flows;
 use super::pool::PerPool;
 use super::seats::Seats;
@@ -32,8 +33,9 @@ pub struct Shared {
     /// When work that makes way was last seen to get next to no CPU.
     pub starved: Moment,
     pub pools: PerPool<PoolState>,
-    /// It comes last, beyond the header's checksum: any value is harmless, and fades.
+    /// These come last, beyond the header's checksum: any value is harmless, and fades.
     pub costs: Costs,
+    pub modest: Modest,
 }
 
 /// All pauses in force, as one.

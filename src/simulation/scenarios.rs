@@ -366,3 +366,94 @@ fn work_that_wakes_and_grows_waits_for_the_cpu_only_when_its_allowance_is_used_u
     assert_eq!(outgrow(&mut world, 1, 20, 5), Decision::Admit);
     assert_ne!(outgrow(&mut world, 1, 30, 32), Decision::Admit);
 }
+
+fn holdable(client: u32, now: Moment) -> Entry {
+    Entry {
+        client,
+        kind: Kind::Program,
+        stage: Stage::Step,
+        repo: client.try_into().ok(),
+        flags: Flags::HOLDABLE,
+        ..Entry::new(client.into(), POOL, State::Waiting, now)
+    }
+}
+
+/// The large work of client 1 runs. That of clients 2 to 6 is held for memory, and fills the share for tiny work.
+fn behind_held_work() -> World {
+    let mut world = World::new(0, "");
+    let begun =
+        |client, memory_mib| Entry { cpu_ms: 10, memory_mib, allowed_mib: 4, ..holdable(client, Moment(1)) };
+    world.step(Event::Arrived(Entry { state: State::Running, allowed_mib: 72, ..begun(1, 40) }));
+    (2..=6).for_each(|client| _ = world.step(Event::Arrived(begun(client, 11))));
+    world.shared.load.update(world.now, 2.0, Some(0.5), Some(110 << 20), &world.seats);
+    world
+}
+
+fn end(world: &mut World, client: u32) {
+    let seat = world.pick(|entry| entry.client == client).unwrap();
+    world.step(Event::Left(seat));
+    world.shared.load.update(
+        world.now,
+        2.0,
+        Some(0.5),
+        Some((205 << 20) - world.seats.memory()),
+        &world.seats,
+    );
+}
+
+#[test]
+fn work_that_is_held_for_memory_goes_on_before_large_work_starts() {
+    let mut world = behind_held_work();
+    world.shared.costs.note_end(7, [100; 2], Some(40), world.now);
+    world.step(Event::Arrived(Entry { cost_key: 7, ..holdable(20, world.now) }));
+    for client in 2..=6 {
+        world.flows.charge(&mut holdable(client, world.now), 500, world.now);
+    }
+    end(&mut world, 1);
+    assert_eq!(waiting_after(&mut world, 0), [3, 4, 5, 6, 20]);
+}
+
+#[test]
+fn behind_held_work_a_request_that_comes_alone_starts_and_a_burst_does_not() {
+    let mut world = behind_held_work();
+    let arrive = |world: &mut World, client: u32| {
+        world.step(Event::Arrived(Entry { slowdown: 10, ..holdable(client, world.now) }));
+    };
+    (20..30).for_each(|client| arrive(&mut world, client));
+    let burst = waiting_after(&mut world, 1000);
+    assert_eq!(burst.len(), 15);
+    arrive(&mut world, 50);
+    assert_eq!(waiting_after(&mut world, 0), burst);
+}
+
+/// How many of 40 requests start at once in 200 MiB.
+fn started_of_a_burst(world: &mut World, form: impl Fn(u32) -> u64) -> usize {
+    world.shared.load.update(world.now, 2.0, Some(0.0), Some(200 << 20), &world.seats);
+    for client in 1..=40 {
+        world.step(Event::Arrived(Entry { slowdown: 10, form: form(client), ..holdable(client, world.now) }));
+    }
+    40 - waiting_after(world, 0).len()
+}
+
+#[test]
+fn a_burst_of_many_forms_leaves_room_for_what_each_takes_before_its_first_look() {
+    let started = started_of_a_burst(&mut World::new(0, ""), u64::from);
+    assert!((3..=200 / 2 / 12 + 1).contains(&started), "{started}");
+}
+
+#[test]
+fn more_of_a_form_start_at_once_while_the_last_few_have_all_stayed_tiny() {
+    let started_after = |mibs: &[u64], milliseconds: u64| {
+        let mut world = World::new(0, "");
+        for mib in mibs {
+            world.step(Event::Arrived(Entry { state: State::Running, form: 7, ..holdable(99, world.now) }));
+            world.step(Event::Finished { seat: 0, cpu_ms: 5, memory: mib << 20 });
+            world.step(Event::Left(0));
+        }
+        waiting_after(&mut world, milliseconds);
+        started_of_a_burst(&mut world, |_| 7)
+    };
+    let of_the_unknown = started_after(&[], 0);
+    assert!(started_after(&[1, 1, 1], 0) >= 2 * of_the_unknown);
+    assert_eq!([started_after(&[1, 1, 1, 9, 1], 0), started_after(&[1, 1, 1], 5000)], [of_the_unknown; 2]);
+}

@@ -56,16 +56,19 @@ impl Stepper<'_> {
     }
 
     /// The waiter with room whose turn is first. One that lacks only memory keeps its place against other large work that
-    /// has yet to take its memory.
+    /// has yet to take its memory. Smaller work that is held for memory fills the share for tiny work, so it goes on
+    /// before more large work starts.
     fn next(&mut self, pool: Pool, buckets: &Buckets) -> Option<usize> {
         let (shared, seats) = (&*self.table.shared, &*self.table.seats);
         let (mut ready, mut short_of_memory) = (Vec::new(), Vec::new());
+        let mut is_work_held = false;
         for (seat, entry) in seats.queue(pool).filter(|(_, entry)| entry.state == State::Waiting) {
             match buckets.obstacle(shared, entry) {
                 None => ready.push((self.turn(buckets, entry), seat)),
                 Some(WaitReason::Memory) if buckets.is_large(shared, entry) => {
                     short_of_memory.push((self.turn(buckets, entry), seat))
                 }
+                Some(WaitReason::Memory) => is_work_held |= entry.cpu_ms > 0,
                 Some(_) => {}
             }
         }
@@ -75,7 +78,13 @@ impl Stepper<'_> {
             };
             ready.retain(|&(turn, seat)| turn < first || may_pass(&seats[seat]));
         }
-        let &(_, chosen) = ready.iter().min()?;
+        let is_owed = |entry: &Entry| {
+            entry.is(Flags::EXEMPT) || entry.passes >= MOST_PASSES || buckets.is_urgent(shared, entry)
+        };
+        let stands_back = |entry: &Entry| {
+            is_work_held && entry.cpu_ms == 0 && buckets.is_large(shared, entry) && !is_owed(entry)
+        };
+        let &(_, chosen) = ready.iter().filter(|&&(_, seat)| !stands_back(&seats[seat])).min()?;
         if buckets.is_large(shared, &seats[chosen]) {
             ready.extend(short_of_memory);
         }

@@ -9,6 +9,7 @@ use super::class::Class;
 use super::entry::{Entry, Flags, State, WHOLE};
 use super::level::{Level, SMALL_MS};
 use super::limit::sample::Sample;
+use super::memory::LEAST_ALLOWANCE;
 use super::niceness;
 use super::operation::Stage;
 use super::pool::Pool;
@@ -294,6 +295,9 @@ impl<'a> Stepper<'a> {
         }
         if entry.memory_mib > before.memory_mib {
             costs.note_memory(entry.cost_key, entry.memory_mib, self.now);
+            if entry.memory() >= LEAST_ALLOWANCE {
+                self.table.shared.modest.note_growth(entry.form);
+            }
         }
     }
 
@@ -416,6 +420,9 @@ impl<'a> Stepper<'a> {
         let was_watched = memory > 0 || seen_ms.saturating_mul(2) >= entry.cpu_ms || entry.cpu_ms < SMALL_MS;
         let memory_mib = was_watched.then_some(entry.memory_mib);
         self.table.shared.costs.note_end(entry.cost_key, [entry.cpu_ms; 2], memory_mib, self.now);
+        if entry.is(Flags::HOLDABLE) && entry.memory() < LEAST_ALLOWANCE {
+            self.table.shared.modest.note_end(entry.form, self.now);
+        }
         // Nothing more is to be learnt from it.
         entry.cost_key = 0;
         self.table.seats.replace(seat, Some(entry));

@@ -177,6 +177,7 @@ impl Header {
             self.sampled = Zeroable::zeroed();
             self.load_counters = Zeroable::zeroed();
             self.shared.costs = Zeroable::zeroed();
+            self.shared.modest = Zeroable::zeroed();
             self.meters_earned = Zeroable::zeroed();
             for pool in Pool::all() {
                 self.shared.pools[pool].controller = Zeroable::zeroed();
