@@ -6,8 +6,8 @@ use foldhash::fast::FixedState;
 use strum::{FromRepr, IntoStaticStr};
 
 use super::entry::{Entry, Flags, WHOLE};
-use super::level::{Cost, Level, SMALL_MEMORY, SMALL_MS};
-use super::memory::Memory;
+use super::level::{Cost, Level, SMALL_MS};
+use super::memory::{Memory, Size};
 use super::operation::{Kind, Stage};
 use super::pool::Pool;
 use super::rules::{ByUse, Rules};
@@ -136,10 +136,19 @@ impl<'a> Buckets<'a> {
         Level::of(self.size_ms(shared, entry))
     }
 
-    /// Whether it is expected to need much memory.
-    pub fn is_large(&self, shared: &Shared, entry: &Entry) -> bool {
+    /// How much memory it is expected to need.
+    pub fn need(&self, shared: &Shared, entry: &Entry) -> Size {
         let need = |memory: &Memory| memory.need(entry, self.level(shared, entry), self.cost(shared, entry));
-        self.memory.as_ref().is_some_and(|memory| need(memory) > SMALL_MEMORY)
+        Size::of(self.memory.as_ref().map_or(0, need))
+    }
+
+    pub fn is_large(&self, shared: &Shared, entry: &Entry) -> bool {
+        self.need(shared, entry) == Size::Large
+    }
+
+    /// `None` unless small work may have to wait for it.
+    pub fn scarce_memory(&self) -> Option<&Memory> {
+        self.memory.as_ref().filter(|memory| !memory.is_plenty())
     }
 
     /// The memory that it may have if it goes on now; `None` if it must wait for memory.

@@ -11,6 +11,7 @@ use super::entry::{Entry, Flags, State};
 use super::level::{Cost, Level, SMALL_MEMORY};
 use super::modest::Modest;
 use super::operation::Stage;
+use super::order::MOST_PASSES;
 use super::pool::Pool;
 use super::seats::Seats;
 use super::table::Shared;
@@ -57,8 +58,27 @@ pub struct Memory {
     /// How many other requests of each form have a share of `tiny_bytes`, and how many of each kind.
     tiny_forms: BTreeMap<u64, u32>,
     tiny_kinds: BTreeMap<u32, u32>,
-    /// The levels at which work under [`SMALL_MEMORY`] runs that cannot be held, and whether that is in the extra room.
-    lean_work: BTreeSet<(Level, bool)>,
+    /// The work under [`SMALL_MEMORY`] that runs and cannot be held: its level, its size, and whether it is in the extra room.
+    lean_work: BTreeSet<(Level, Size, bool)>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Size {
+    Tiny,
+    Lean,
+    Large,
+}
+
+impl Size {
+    pub fn of(bytes: u64) -> Self {
+        if bytes <= TINY {
+            Self::Tiny
+        } else if bytes <= SMALL_MEMORY {
+            Self::Lean
+        } else {
+            Self::Large
+        }
+    }
 }
 
 /// Whether it has much memory, or has been allowed much.
@@ -140,8 +160,18 @@ impl Memory {
         } else if is_holdable || size > SMALL_MEMORY {
             self.largest = self.largest.max(Some((size, Reverse(holder.id))));
         } else {
-            self.lean_work.insert((level, holder.is(Flags::AHEAD)));
+            self.lean_work.insert((level, Size::of(allowed), holder.is(Flags::AHEAD)));
         }
+    }
+
+    /// Whether there is so much that no small work waits for it.
+    pub fn is_plenty(&self) -> bool {
+        self.spare > self.total / 2 + self.estimate
+    }
+
+    /// The size of the largest work that is running or held.
+    pub fn largest(&self) -> Size {
+        Size::of(self.largest.map_or(0, |(size, _)| size))
     }
 
     /// The memory that `entry` needs in all, to go on for now.
@@ -188,11 +218,15 @@ impl Memory {
             if is_due && is_lean { kept_free.saturating_sub(self.for_slow_pushes) } else { kept_free };
         if self.spare >= more + kept_free {
             // With plenty of memory, small work need not ask again.
-            let is_plenty = self.spare > self.total / 2 + self.estimate;
-            return Some(if is_plenty { need.max(SMALL_MEMORY) } else { need });
+            return Some(if self.is_plenty() { need.max(SMALL_MEMORY) } else { need });
         }
         if is_lean && !is_holdable {
-            return (!self.lean_work.contains(&(level, entry.is(Flags::AHEAD)))).then_some(need);
+            return (!self.lean_work.contains(&(level, Size::of(need), entry.is(Flags::AHEAD))))
+                .then_some(need);
+        }
+        // To keep its place would hold up all small work, so it takes from what is kept free.
+        if is_lean && entry.passes >= MOST_PASSES && more <= self.spare {
+            return Some(need);
         }
         // Tiny work has its share whatever has been promised to the rest, and a newcomer or due work can go beyond that.
         let quarters = match (is_ahead, is_favoured) {

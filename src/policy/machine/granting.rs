@@ -9,6 +9,7 @@ use crate::policy::buckets::{Buckets, WaitReason};
 use crate::policy::class::Priority;
 use crate::policy::entry::{Entry, Flags, State, WHOLE};
 use crate::policy::level::{Level, SMALL_MEMORY};
+use crate::policy::memory::Size;
 use crate::policy::operation::{Kind, Stage};
 use crate::policy::order::{LEAST_CHARGE_MS, MOST_PASSES, Turn};
 use crate::policy::pool::Pool;
@@ -110,9 +111,29 @@ impl Stepper<'_> {
         }
     }
 
-    fn grant(&mut self, buckets: &mut Buckets, seat: usize) {
+    /// Counts a pass for the oldest waiter that lacks a little memory, if `chosen` is younger and takes room that it could have
+    /// used. Older work that is held for much memory goes first, or all of a flood would be let in one by one.
+    fn count_a_pass_for_memory(&mut self, buckets: &Buckets, chosen: &Entry) {
+        let Some(memory) = buckets.scarce_memory() else { return };
         let shared = &*self.table.shared;
+        let is_in_line = |(_, other): &(usize, &Entry)| {
+            other.id < chosen.id
+                && other.state == State::Waiting
+                && (other.cpu_ms > 0 || !buckets.is_large(shared, other))
+                && buckets.obstacle(shared, other) == Some(WaitReason::Memory)
+        };
+        let line = self.table.seats.queue(chosen.pool).filter(is_in_line);
+        let Some((seat, oldest)) = line.min_by_key(|(_, other)| other.id) else { return };
+        let need = buckets.need(shared, oldest);
+        if need < Size::Large && (need <= buckets.need(shared, chosen) || memory.largest() < need) {
+            self.table.seats.update(seat, |entry| entry.passes = entry.passes.saturating_add(1));
+        }
+    }
+
+    fn grant(&mut self, buckets: &mut Buckets, seat: usize) {
         let waiter = self.table.seats[seat];
+        self.count_a_pass_for_memory(buckets, &waiter);
+        let shared = &*self.table.shared;
         let size_ms = buckets.size_ms(shared, &waiter);
         // Exempt work is let in whatever it needs.
         let allowance = buckets.allowance(shared, &waiter).unwrap_or(waiter.memory() * 2 + SMALL_MEMORY);
