@@ -48,7 +48,7 @@ fn find(
     let accounts = Accounts::read();
     let labels = transaction.labels.read_first(transaction.seats.count());
     let mut found: BTreeMap<OperationId, LiveOperation> = BTreeMap::new();
-    for (seat, entry) in transaction.seats.iter().filter(|(seat, entry)| labels[*seat].is_of(entry)) {
+    for (seat, entry) in transaction.seats.iter().filter(|(seat, entry)| labels[*seat].are_of(entry)) {
         let id = labels[seat].operation();
         let requester = labels[seat].requester(&accounts);
         if is_wanted(id, &requester)

@@ -111,10 +111,10 @@ fn forget_state(setup: &Setup, target: Target) -> Result<usize> {
     connection.administer(|transaction| {
         transaction.reap_all(|_| true)?;
         let mut running = 0;
-        for (seat, label) in transaction.labels.read_all().into_iter().enumerate() {
-            let Requester { client, repo, .. } = label.requester(&accounts);
+        for (seat, notes) in transaction.labels.read_all().into_iter().enumerate() {
+            let Requester { client, repo, .. } = notes.requester(&accounts);
             let is_theirs = if is_a_client {
-                !label.is_unnamed() && is_named(target, &client)
+                !notes.is_unnamed() && is_named(target, &client)
             } else {
                 is_named(target, &repo)
             };
@@ -125,7 +125,7 @@ fn forget_state(setup: &Setup, target: Target) -> Result<usize> {
                 && transaction
                     .seats
                     .get(seat)
-                    .is_some_and(|entry| label.is_of(entry) && !entry.is_dismissed());
+                    .is_some_and(|entry| notes.are_of(entry) && !entry.is_dismissed());
             if is_live {
                 running += 1;
                 continue;

@@ -160,7 +160,7 @@ impl OwnPause {
             transaction.reap_all(|entry| entry.counts() || entry.holds_lock())?;
             let describe = |(seat, entry): (usize, &Entry)| {
                 let description = match transaction.labels.read(seat, entry) {
-                    Some(label) => format!("{}, {}", label.operation(), label.requester(&accounts)),
+                    Some(notes) => format!("{}, {}", notes.operation(), notes.requester(&accounts)),
                     None => format!("process {}", entry.pid),
                 };
                 Running { entry: *entry, description }

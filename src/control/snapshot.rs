@@ -247,7 +247,7 @@ fn live_work(files: &Files, now: Moment, with_usage: bool) -> Result<Vec<(Entry,
         {
             continue;
         }
-        let [id, service, client, repo, class] = if labels[seat].is_of(entry) {
+        let [id, service, client, repo, class] = if labels[seat].are_of(entry) {
             let Requester { client, repo, service, .. } = labels[seat].requester(&accounts);
             let service = entry.stage.shown_service(&service).to_owned();
             [labels[seat].operation().to_string(), service, client, repo, labels[seat].class()]

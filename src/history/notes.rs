@@ -1,19 +1,23 @@
-//! What an operation's processes pass on to the one that makes its record. It is part of the label of the operation's first entry.
+//! What is known of an operation that has not ended. Its processes pass that on to the one that makes its record.
 
+use std::net::IpAddr;
 use std::time::Duration;
 
 use bytemuck::{Pod, Zeroable};
-use serde::{Deserialize, Serialize};
 use strum::{FromRepr, IntoStaticStr};
 
 use super::record::{End, Record, RecordKind, seconds};
+use crate::config::LONGEST_NAME;
+use crate::host::accounts::Accounts;
 use crate::policy::buckets::WaitReason;
+use crate::policy::entry::Entry;
 use crate::policy::machine::Decision;
 use crate::policy::operation::{CGI_SERVICE, Kind, Operation, OperationId};
 use crate::policy::pattern::Requester;
 use crate::policy::table::RefuseReason;
 use crate::sys::clock::unix_ms;
 use crate::sys::process::cpu_to_start;
+use crate::text::{padded, unpadded};
 
 /// What it takes for so many processes to end where nothing can measure them: each half of what our own start took.
 pub fn unseen_cpu(ends: u32) -> Duration {
@@ -30,10 +34,13 @@ pub enum Would {
     Refuse = 3,
 }
 
-/// In each field, 0 stands for unknown or none.
-#[derive(Clone, Copy, Debug, Pod, Zeroable, Serialize, Deserialize)]
+/// In each field, 0 stands for unknown or none. Texts are padded with zeros.
+#[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub struct Notes {
+    /// Tells an entry's notes from those of an earlier one in the same seat.
+    pub entry: u64,
+    operation: u64,
     pub arrived_ms: u64,
     pub waited_micros: u64,
     /// The most that a look at its processes has shown.
@@ -70,6 +77,14 @@ pub struct Notes {
     /// Not 0 if its client will come back for the files that it has left out.
     pub is_a_partial_clone: u8,
     reserved: [u8; 5],
+    uid: u32,
+    service: [u8; 20],
+    /// As IPv6.
+    address: [u8; 16],
+    class: [u8; LONGEST_NAME],
+    client: [u8; 128],
+    repo: [u8; 256],
+    agent: [u8; 256],
 }
 
 impl Notes {
@@ -94,8 +109,56 @@ impl Notes {
         }
     }
 
+    /// The same, with who has asked for what.
+    pub fn with_names(self, operation: &Operation, class: &str) -> Self {
+        Self {
+            operation: operation.id.0,
+            uid: operation.uid,
+            service: padded(operation.service.as_bytes()),
+            address: operation.address.map_or([0; 16], |address| match address {
+                IpAddr::V4(address) => address.to_ipv6_mapped().octets(),
+                IpAddr::V6(address) => address.octets(),
+            }),
+            class: padded(class.as_bytes()),
+            client: padded(&operation.client),
+            repo: padded(&operation.repo),
+            agent: padded(&operation.agent),
+            ..self
+        }
+    }
+
+    /// Whether its client is known only as a Unix user.
+    pub fn is_unnamed(&self) -> bool {
+        self.client[0] == 0
+    }
+
+    pub fn are_of(&self, entry: &Entry) -> bool {
+        self.entry == entry.id
+    }
+
+    pub fn operation(&self) -> OperationId {
+        OperationId(self.operation)
+    }
+
+    pub fn class(&self) -> String {
+        unpadded(&self.class)
+    }
+
+    pub fn requester(&self, accounts: &Accounts) -> Requester {
+        Requester {
+            client: if self.is_unnamed() { accounts.name(self.uid) } else { unpadded(&self.client) },
+            address: (self.address != [0; 16]).then(|| IpAddr::from(self.address).to_canonical()),
+            repo: unpadded(&self.repo),
+            service: unpadded(&self.service),
+            agent: unpadded(&self.agent),
+            class: self.class(),
+            is_anonymous: self.is_anonymous != 0,
+        }
+    }
+
     /// Fills in what `record` does not say yet.
-    pub fn complete(&self, record: &mut Record, id: OperationId, requester: Requester) {
+    pub fn complete(&self, record: &mut Record, accounts: &Accounts) {
+        let requester = self.requester(accounts);
         // A pack stage that comes too late for the operation's record adds an extra record with all that it has used.
         let seen = |figure: u64| Some(figure).filter(|&figure| figure > 0 && self.has_pack_stage == 0);
         let seen_cpu = seen(self.cpu_micros).map(Duration::from_micros).map(seconds);
@@ -105,7 +168,7 @@ impl Notes {
         let overhead = Duration::from_secs_f64(record.overhead.unwrap_or(0.0)) + noted + unseen;
         *record = Record {
             version: Record::VERSION,
-            id: id.to_string().into(),
+            id: self.operation().to_string().into(),
             time: self.arrived_ms as f64 / 1e3,
             client: requester.client.into(),
             class: requester.class.into(),

@@ -8,8 +8,8 @@ use std::io;
 
 use serde_json::json;
 
-use super::store::labels::Label;
 use crate::history::balances::{Balances, Payer};
+use crate::history::notes::Notes;
 use crate::history::{End, Record, Totals};
 use crate::host::accounts::Accounts;
 use crate::log::ledger::Topic;
@@ -17,19 +17,19 @@ use crate::setup::Setup;
 use crate::sys::clock::Moment;
 use crate::sys::folder::Folder;
 
-/// Completes each record from its label, and gives it to the totals in `state`, to the budgets, to the log and to the history.
+/// Completes each record from its notes, and gives it to the totals in `state`, to the budgets, to the log and to the history.
 /// No failure here is a client's business.
-pub fn publish(setup: &Setup, state: &Folder, finished: Vec<(Label, Record<'static>)>) {
+pub fn publish(setup: &Setup, state: &Folder, finished: Vec<(Notes, Record<'static>)>) {
     if finished.is_empty() {
         return;
     }
-    let (labels, mut records): (Vec<Label>, Vec<Record>) = finished.into_iter().unzip();
-    let accounts = Accounts::read_if(labels.iter().any(Label::is_unnamed));
-    for (label, record) in labels.iter().zip(&mut records) {
-        label.notes.complete(record, label.operation(), label.requester(&accounts));
+    let (all_notes, mut records): (Vec<Notes>, Vec<Record>) = finished.into_iter().unzip();
+    let accounts = Accounts::read_if(all_notes.iter().any(Notes::is_unnamed));
+    for (notes, record) in all_notes.iter().zip(&mut records) {
+        notes.complete(record, &accounts);
     }
     let _ = Totals::add(state, &records);
-    if let Err(error) = settle(setup, state, &labels, &records, &accounts) {
+    if let Err(error) = settle(setup, state, &all_notes, &records, &accounts) {
         setup.log().fault(Topic::Pool, &format!("a budget was not charged: {error}"));
     }
     for record in &records {
@@ -46,36 +46,36 @@ pub fn publish(setup: &Setup, state: &Folder, finished: Vec<(Label, Record<'stat
 fn settle(
     setup: &Setup,
     state: &Folder,
-    labels: &[Label],
+    all_notes: &[Notes],
     records: &[Record],
     accounts: &Accounts,
 ) -> io::Result<()> {
-    if labels.iter().all(|label| label.notes.has_budget == 0) {
+    if all_notes.iter().all(|notes| notes.has_budget == 0) {
         return Ok(());
     }
     let classes = setup.config.classes(Some(state));
     let balances = Balances::open(state)?;
-    for (label, record) in labels.iter().zip(records) {
-        if label.notes.has_budget == 0 {
+    for (notes, record) in all_notes.iter().zip(records) {
+        if notes.has_budget == 0 {
             continue;
         }
         let rule = classes.rules.iter().find(|rule| rule.name == record.class);
         let Some(budget) = rule.and_then(|rule| rule.budget.as_ref()) else { continue };
         let cpu = match record.cpu {
             Some(cpu) if !record.at_least => cpu,
-            seen => seen.unwrap_or(0.0).max(f64::from(label.notes.expected_millis) / 1e3),
+            seen => seen.unwrap_or(0.0).max(f64::from(notes.expected_millis) / 1e3),
         };
         let was_refused = record.was_refused() || record.would.as_deref() == Some("refuse");
         let left_without_running =
-            record.end == End::Left && record.cpu.is_none() && label.notes.expected_millis == 0;
+            record.end == End::Left && record.cpu.is_none() && notes.expected_millis == 0;
         let amounts = if was_refused {
-            [0.0, -f64::from(label.notes.has_drawn_a_clone), 0.0]
+            [0.0, -f64::from(notes.has_drawn_a_clone), 0.0]
         } else if left_without_running {
             continue;
         } else {
             [cpu, 0.0, record.bytes.unwrap_or(0) as f64]
         };
-        let payer = Payer::of(&record.class, budget, &label.requester(accounts));
+        let payer = Payer::of(&record.class, budget, &notes.requester(accounts));
         if !balances.charge(&payer, budget, amounts, Moment::now())? {
             let message = format!(
                 "too many clients of the class {} are over their budgets, so some share one",
@@ -83,7 +83,7 @@ fn settle(
             );
             setup.log().fault(Topic::Pool, &message);
         }
-        if label.notes.is_a_partial_clone != 0 && record.end == End::Done {
+        if notes.is_a_partial_clone != 0 && record.end == End::Done {
             balances.give_grace(&payer, Moment::now())?;
         }
     }

@@ -15,13 +15,13 @@ use super::driver::{Deferred, Transaction};
 use super::monitor::lease;
 use super::store::files::Files;
 use super::store::header::Header;
-use super::store::labels::Label;
 use super::store::wake::{self, WakeFifo};
 use super::store::writers;
 use crate::config::{Machine, Plan};
 use crate::git::repository;
 use crate::history::Record;
 use crate::history::balances::Payer;
+use crate::history::notes::Notes;
 use crate::host::accounts::Accounts;
 use crate::log::ledger::Topic;
 use crate::orders::Orders;
@@ -223,12 +223,12 @@ impl Connection {
         Standing { membership, blocked_for, allowance }
     }
 
-    pub(super) fn publish(&self, label: Label, record: Record<'static>) {
-        publish(&self.setup, self.folder(), vec![(label, record)]);
+    pub(super) fn publish(&self, notes: Notes, record: Record<'static>) {
+        publish(&self.setup, self.folder(), vec![(notes, record)]);
     }
 
     /// Takes no lock.
-    pub(super) fn label_of(&mut self, id: u64) -> Option<Label> {
+    pub(super) fn notes_of(&mut self, id: u64) -> Option<Notes> {
         let table = &mut self.files.table;
         table.peek_at_front().ok()?;
         if table.seats.backlog().is_some() && table.seats.find(id).is_none() {

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use super::store::files::{Files, is_alive};
 use super::store::header::{Header, MAX_SEATS};
-use super::store::labels::{Label, Labels};
+use super::store::labels::Labels;
 use super::store::takeover::OldTable;
 use super::store::tickets::Tickets;
 use super::store::wake::{self, Waker};
@@ -47,7 +47,7 @@ static NO_POLICY: LazyLock<Policy> = LazyLock::new(Policy::default);
 #[derive(Default)]
 pub struct Deferred {
     pub wakers: Vec<Waker>,
-    pub finished: Vec<(Label, Record<'static>)>,
+    pub finished: Vec<(Notes, Record<'static>)>,
 }
 
 pub struct Transaction<'a> {
@@ -270,24 +270,22 @@ impl<'a> Transaction<'a> {
         let ended = self.seats.iter().filter(|(_, entry)| entry.state == State::Ended);
         for (seat, entry) in ended.map(|(seat, entry)| (seat, *entry)).collect::<Vec<_>>() {
             self.step(Event::Left(seat))?;
-            if let Some(mut label) =
-                self.labels.read(seat, &entry).filter(|label| label.notes.is_recorded == 0)
-            {
+            if let Some(mut notes) = self.labels.read(seat, &entry).filter(|notes| notes.is_recorded == 0) {
                 let ran = (entry.ended != Moment::NEVER).then(|| entry.ended.since(entry.since));
-                let metered = Duration::from_micros(label.notes.metered_micros.into());
+                let metered = Duration::from_micros(notes.metered_micros.into());
                 let ran = if metered.is_zero() { ran } else { Some(metered) };
-                let duration = ran.map(|ran| seconds(ran + Duration::from_micros(label.notes.waited_micros)));
-                let form = (label.notes.kind == RecordKind::Listing as u8).then_some(entry.cost_key);
-                label.notes.expected_millis = entry.charged_ms;
-                self.deferred.finished.push((label, Record { duration, form, ..Record::default() }));
+                let duration = ran.map(|ran| seconds(ran + Duration::from_micros(notes.waited_micros)));
+                let form = (notes.kind == RecordKind::Listing as u8).then_some(entry.cost_key);
+                notes.expected_millis = entry.charged_ms;
+                self.deferred.finished.push((notes, Record { duration, form, ..Record::default() }));
             }
         }
         self.header.ended = 0;
         Ok(())
     }
 
-    /// Changes the notes in the label of the entry `id`, and returns that label.
-    pub fn note(&mut self, id: u64, change: impl FnOnce(&mut Notes)) -> Option<Label> {
+    /// Changes the notes of the entry `id`, and returns them.
+    pub fn note(&mut self, id: u64, change: impl FnOnce(&mut Notes)) -> Option<Notes> {
         let seat = self.find(id)?;
         self.labels.update(seat, &self.seats[seat], change)
     }

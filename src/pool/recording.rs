@@ -26,13 +26,13 @@ pub fn record_ended(connection: &mut Connection, alive: &HashSet<u64>) -> Result
 
 /// Records the push `id`, given the `cpu_times` of its `receive-pack`.
 pub fn record_push(connection: &mut Connection, id: u64, cpu: [Duration; 2]) -> Result<()> {
-    let label = connection.transact(|transaction| {
-        let label = transaction.note(id, |notes| {
+    let notes = connection.transact(|transaction| {
+        let notes = transaction.note(id, |notes| {
             notes.note_cpu_of_push(cpu);
             notes.is_recorded += 1;
         });
-        let label = label.filter(|label| label.notes.is_recorded == 1);
-        if label.is_some() {
+        let notes = notes.filter(|notes| notes.is_recorded == 1);
+        if notes.is_some() {
             transaction.step_on(id, |seat| Event::Finished {
                 seat,
                 cpu_ms: cpu[1].as_millis() as u32,
@@ -40,17 +40,17 @@ pub fn record_push(connection: &mut Connection, id: u64, cpu: [Duration; 2]) -> 
             })?;
             transaction.step_on(id, Event::Billed)?;
         }
-        Ok(label)
+        Ok(notes)
     })?;
-    if let Some(mut label) = label {
-        label.notes.note_end(End::Done);
+    if let Some(mut notes) = notes {
+        notes.note_end(End::Done);
         let record = Record {
-            cpu: Some(seconds(Duration::from_micros(label.notes.cpu_micros))),
-            duration: Some(seconds(label.notes.age())),
+            cpu: Some(seconds(Duration::from_micros(notes.cpu_micros))),
+            duration: Some(seconds(notes.age())),
             overhead: Some(seconds(own_cpu() + unseen_cpu(UNSEEN_ENDS_OF_A_PUSH))),
             ..Record::default()
         };
-        connection.publish(label, record);
+        connection.publish(notes, record);
     }
     Ok(())
 }

@@ -21,7 +21,7 @@ use super::outcome::{Outcome, Refusal, rounded_up};
 use super::peer::Peer;
 use super::request::Request;
 use super::sleep::{Sleeper, Woken};
-use super::store::labels::{Label, Labels};
+use super::store::labels::Labels;
 use super::store::wake::{self, WakeFifo};
 use super::store::writers;
 use super::{meter, probe};
@@ -358,7 +358,7 @@ impl<'a> Waiter<'a> {
     fn write_label(&self, labels: &Labels, seat: usize, entry: &Entry) {
         let mut notes = self.notes;
         notes.add_wait(self.request.arrived.elapsed());
-        labels.write(seat, entry, Label::new(self.request.operation, &self.standing.membership.name, notes));
+        labels.write(seat, entry, notes.with_names(self.request.operation, &self.standing.membership.name));
     }
 
     /// The front is enough for a newcomer, unless its crowd may be in the backlog, or a full queue is to refuse somebody.

@@ -232,14 +232,7 @@ fn with_little_memory_a_step_of_another_form_passes_those_of_a_flood() {
 fn with_little_memory_small_work_does_not_wait_for_what_long_work_has_left_unused() {
     let mut world = World::new(0, "");
     world.shared.load.update(world.now, 2.0, Some(0.0), Some(100 << 20), &world.seats);
-    let archive = |client: u32| Entry {
-        client,
-        kind: Kind::Program,
-        stage: Stage::Step,
-        repo: client.try_into().ok(),
-        flags: Flags::HOLDABLE,
-        ..Entry::new(client.into(), POOL, State::Waiting, Moment(1))
-    };
+    let archive = |client: u32| holdable(client, Moment(1));
     for client in 1..=9 {
         let long =
             Entry { state: State::Running, cpu_ms: 200, memory_mib: 1, allowed_mib: 8, ..archive(client) };
@@ -289,16 +282,12 @@ fn with_little_memory_a_burst_of_newcomers_of_one_kind_gets_only_the_share_for_t
 fn a_step_that_has_grown_a_little_is_not_taken_for_one_of_a_flood_and_nor_is_the_next_of_its_form() {
     let mut world = World::new(0, "");
     let step = |client: u32, form: u64, [memory_mib, allowed_mib]: [u32; 2]| Entry {
-        client,
         form,
         kind: Kind::Push,
-        stage: Stage::Step,
-        repo: client.try_into().ok(),
-        flags: Flags::HOLDABLE,
         cpu_ms: memory_mib,
         memory_mib,
         allowed_mib,
-        ..Entry::new(client.into(), POOL, State::Waiting, Moment(1))
+        ..holdable(client, Moment(1))
     };
     world.step(Event::Arrived(Entry { state: State::Running, ..step(1, 1, [40, 72]) }));
     for (client, memory) in (2..).zip([[32, 32], [14, 12], [12, 12], [8, 4], [7, 4], [4, 4]]) {

@@ -15,7 +15,6 @@ use crate::policy::operation::{Operation, Stage};
 use crate::policy::pool::Pool;
 use crate::pool::outcome::Outcome;
 use crate::pool::request::Request;
-use crate::pool::store::labels::Label;
 use crate::sys::process::{children_peak_memory, family_cpu, own_cpu};
 use crate::text::printable;
 
@@ -24,11 +23,11 @@ impl Admission<'_> {
     pub fn continue_from(&mut self, first_entry: Option<u64>, kind: RecordKind) {
         self.first_entry = first_entry;
         self.notes.kind = kind as u8;
-        if let Some(label) = first_entry.and_then(|id| self.connection().ok()?.label_of(id)) {
-            self.class = label.class();
-            self.notes.has_budget = label.notes.has_budget;
-            self.waited_before = Duration::from_micros(label.notes.waited_micros);
-            self.overhead_before = Duration::from_micros(label.notes.overhead_micros.into());
+        if let Some(notes) = first_entry.and_then(|id| self.connection().ok()?.notes_of(id)) {
+            self.class = notes.class();
+            self.notes.has_budget = notes.has_budget;
+            self.waited_before = Duration::from_micros(notes.waited_micros);
+            self.overhead_before = Duration::from_micros(notes.overhead_micros.into());
         }
     }
 
@@ -68,18 +67,18 @@ impl Admission<'_> {
         }) else {
             return;
         };
-        let mut label = Label::new(&self.operation, &self.class, self.notes);
+        let mut notes = self.notes.with_names(&self.operation, &self.class);
         match (self.first_entry, first) {
-            (Some(_), Some(first)) => label.notes.continue_from(&first.notes),
+            (Some(_), Some(first)) => notes.continue_from(&first),
             // The first entry has gone, so the operation was recorded when it went.
             (Some(_), None) => record.extra = true,
             (None, _) => {}
         }
         let ends = unseen_cpu(1 + u32::from(self.first_entry.is_some()));
-        record.duration = Some(seconds(label.notes.age()));
+        record.duration = Some(seconds(notes.age()));
         record.overhead = Some(seconds(self.overhead_before + own_cpu().saturating_sub(began) + ends));
         if let Some(connection) = &self.connection {
-            connection.publish(label, record);
+            connection.publish(notes, record);
         }
     }
 
@@ -94,8 +93,8 @@ impl Admission<'_> {
     /// Makes this a step of the push that began with `first_entry`.
     pub fn step_into(&mut self, first_entry: u64) {
         self.first_entry = Some(first_entry);
-        if let Some(label) = self.connection().ok().and_then(|connection| connection.label_of(first_entry)) {
-            self.waited_before = Duration::from_micros(label.notes.waited_micros);
+        if let Some(notes) = self.connection().ok().and_then(|connection| connection.notes_of(first_entry)) {
+            self.waited_before = Duration::from_micros(notes.waited_micros);
         }
     }
 
