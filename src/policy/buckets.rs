@@ -129,7 +129,9 @@ impl<'a> Buckets<'a> {
         if self.rules.by_use.is_none() {
             return if self.pool >= Pool::Hosting { SMALL_MS } else { 0 };
         }
-        self.cost(shared, entry).map_or(0, |cost| cost.cpu_ms).max(entry.own_size_ms())
+        let is_turning_large = self.memory.as_ref().is_some_and(|memory| memory.is_turning_large(entry));
+        let least_ms = if is_turning_large { SMALL_MS } else { 0 };
+        self.cost(shared, entry).map_or(0, |cost| cost.cpu_ms).max(entry.own_size_ms()).max(least_ms)
     }
 
     pub fn level(&self, shared: &Shared, entry: &Entry) -> Level {
@@ -269,9 +271,12 @@ impl<'a> Buckets<'a> {
             && self.count(Bucket::ClientInLevel(entry.client, self.level(shared, entry))) == 0
     }
 
-    /// Whether it has waited for as long as plain git would have needed for what is known of its work.
+    /// Whether it has waited for as long as plain git would have needed for what is known of its work. Held work has had its
+    /// wait for the size at which it was last let in.
     fn is_due(&self, shared: &Shared, entry: &Entry) -> bool {
-        let plain_ms = || self.size_ms(shared, entry).saturating_mul(entry.slowdown.into());
+        let granted_ms = if entry.cpu_ms > 0 { entry.least_ms } else { 0 };
+        let plain_ms =
+            || self.size_ms(shared, entry).saturating_sub(granted_ms).saturating_mul(entry.slowdown.into());
         entry.slowdown > 0 && entry.is_queued() && entry.age_ms(self.now) >= plain_ms()
     }
 

@@ -53,6 +53,8 @@ pub struct Memory {
     tiny_bytes: u64,
     /// The forms of request of which one is held with more than tiny work has.
     hungry_forms: BTreeSet<u64>,
+    /// How many requests of each form have much memory.
+    large_forms: BTreeMap<u64, u32>,
     /// The part of `tiny_bytes` that has been left unused by work that has run for a while.
     unused_by_the_steady: u64,
     /// How many other requests of each form have a share of `tiny_bytes`, and how many of each kind.
@@ -104,6 +106,7 @@ impl Memory {
             available,
             tiny_bytes: 0,
             unused_by_the_steady: 0,
+            large_forms: BTreeMap::new(),
             tiny_forms: BTreeMap::new(),
             tiny_kinds: BTreeMap::new(),
             largest: held().map(|entry| (entry.memory_claimed(), Reverse(entry.id))).max(),
@@ -116,7 +119,27 @@ impl Memory {
         for entry in held().filter(|entry| (1..=TINY).contains(&entry.allowed_memory())) {
             memory.add_tiny(entry, entry.memory());
         }
+        held().for_each(|entry| memory.add_if_large(entry));
         memory
+    }
+
+    fn add_if_large(&mut self, entry: &Entry) {
+        if entry.memory() > SMALL_MEMORY && !entry.is_idle() {
+            *self.large_forms.entry(entry.form).or_default() += 1;
+        }
+    }
+
+    fn are_many_large(&self, form: u64) -> bool {
+        self.large_forms.get(&form) >= Some(&FEW)
+    }
+
+    /// Whether it has begun to grow as many of its form have. If it waited only once it had their memory, more work would have
+    /// that much at one time than with plain git.
+    pub fn is_turning_large(&self, entry: &Entry) -> bool {
+        entry.is_queued()
+            && entry.is_young()
+            && entry.memory() >= LEAST_ALLOWANCE
+            && self.are_many_large(entry.form)
     }
 
     fn add_tiny(&mut self, entry: &Entry, bytes: u64) {
@@ -149,6 +172,7 @@ impl Memory {
         if holder.pool != self.pool {
             return;
         }
+        self.add_if_large(holder);
         let size = allowed.max(holder.memory());
         if is_holdable && size <= TINY && grows {
             self.add_tiny(holder, size);
@@ -217,8 +241,14 @@ impl Memory {
         let kept_free =
             if is_due && is_lean { kept_free.saturating_sub(self.for_slow_pushes) } else { kept_free };
         if self.spare >= more + kept_free {
-            // With plenty of memory, small work need not ask again.
-            return Some(if self.is_plenty() { need.max(SMALL_MEMORY) } else { need });
+            // With plenty of memory, small work need not ask again, unless it is likely to turn large.
+            return Some(match self.is_plenty() {
+                true if is_holdable && held == 0 && cost.is_none() && self.are_many_large(entry.form) => {
+                    LEAST_ALLOWANCE
+                }
+                true => need.max(SMALL_MEMORY),
+                false => need,
+            });
         }
         if is_lean && !is_holdable {
             return (!self.lean_work.contains(&(level, Size::of(need), entry.is(Flags::AHEAD))))
