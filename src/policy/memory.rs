@@ -266,9 +266,12 @@ impl Memory {
         };
         let share = (for_tiny_work / 4 * quarters).min(self.available);
         let taken = self.tiny_bytes - if is_favoured { self.unused_by_the_steady } else { 0 };
-        // A burst uses all that up, and is held with it. So two more fit that come one at a time.
-        let is_alone =
-            is_due && entry.cpu_ms == 0 && !self.is_in_a_burst && entry.age_ms(self.now) < ALONE_MS;
+        // A burst uses all that up, and is held with it. So two more fit that are no part of it: they come one at a time,
+        // and few of their form grow.
+        let is_alone = match entry.cpu_ms {
+            0 => is_due && !self.is_in_a_burst && entry.age_ms(self.now) < ALONE_MS,
+            _ => is_due && !self.may_be_hungry(entry.form),
+        };
         let fits_alone =
             is_alone && more <= self.spare && taken + more <= 2 * (for_tiny_work + BY_THE_FIRST_LOOK);
         if need <= TINY && (taken + more <= share || fits_alone) {

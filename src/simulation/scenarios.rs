@@ -415,6 +415,19 @@ fn behind_held_work_a_request_that_comes_alone_starts_and_a_burst_does_not() {
     assert_eq!(waiting_after(&mut world, 0), burst);
 }
 
+#[test]
+fn behind_held_work_a_request_that_has_come_alone_can_also_grow_a_little() {
+    let mut world = behind_held_work();
+    world.shared.load.update(world.now, 2.0, Some(0.5), Some(60 << 20), &world.seats);
+    world.last_id = 49;
+    assert_eq!(
+        world.arrive(50, |entry| *entry = Entry { form: 2, ..holdable(50, Moment(1)) }),
+        Decision::Admit
+    );
+    outgrow(&mut world, 50, 10, 4);
+    assert_eq!(waiting_after(&mut world, 100), [2, 3, 4, 5, 6]);
+}
+
 /// How many of 40 requests start at once in 200 MiB.
 fn started_of_a_burst(world: &mut World, form: impl Fn(u32) -> u64) -> usize {
     world.shared.load.update(world.now, 2.0, Some(0.0), Some(200 << 20), &world.seats);
