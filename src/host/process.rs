@@ -43,7 +43,7 @@ fn tick() -> Duration {
     Duration::from_secs(1) / sysconf(SysconfVar::CLK_TCK).ok().flatten().unwrap_or(100) as u32
 }
 
-/// `process` is a process id, or `self`.
+/// `process` names a folder in `/proc`.
 pub(super) fn stat(process: impl Display) -> Option<Stat> {
     let text = slurp(format!("/proc/{process}/stat"))?;
     // The command name before this may itself hold spaces and brackets.
@@ -92,8 +92,9 @@ pub fn of_this_host() -> impl Iterator<Item = u32> {
     all().into_iter().filter(move |pid| signs(&pid.to_string()) == own)
 }
 
+/// This asks the first thread. For the whole process the kernel visits every thread, and a forge has one for each waiter.
 pub fn parent(pid: u32) -> Option<u32> {
-    Some(stat(pid)?.parent)
+    Some(stat(format_args!("{pid}/task/{pid}"))?.parent)
 }
 
 /// When the process started, by the wall clock and rounded up to the clock tick.
@@ -125,8 +126,8 @@ pub fn ancestors() -> (Vec<u32>, bool) {
     let mut pid = getppid().as_raw() as u32;
     while pid != 0 && line.len() < MAX_GENERATIONS {
         line.push(pid);
-        match stat(pid) {
-            Some(stat) => pid = stat.parent,
+        match parent(pid) {
+            Some(parent) => pid = parent,
             None => return (line, false),
         }
     }
@@ -260,7 +261,7 @@ pub(super) fn threads(pid: u32) -> Vec<u32> {
 }
 
 pub(super) fn thread_state(pid: u32, thread: u32) -> Option<char> {
-    slurp(format!("/proc/{pid}/task/{thread}/stat"))?.rsplit_once(") ")?.1.chars().next()
+    Some(stat(format_args!("{pid}/task/{thread}"))?.state)
 }
 
 /// `None` if the kernel does not list children. It lists them by the thread that started them.
