@@ -254,6 +254,16 @@ fn no_remainder_is_begun_when_large_deltas_have_lost_their_bases() {
 }
 
 #[test]
+fn no_remainder_is_begun_when_many_files_are_new() {
+    let sandbox = usual("");
+    pack_pushes(&sandbox);
+    compare(&sandbox, "", &fetch("--depth 1", "main"));
+    push(&sandbox, "for n in $(seq 101 120); do ../text $n > d0/f$n; done", "main");
+    compare(&sandbox, "", &fetch("--depth 1", "main"));
+    assert_eq!(["renewal", "remainder", "scratch"].map(|kind| built(&sandbox, kind)), [1, 0, 1]);
+}
+
+#[test]
 fn no_seed_is_left_when_they_are_off_or_under_an_operators_hook() {
     let sandbox = usual("");
     sandbox.configure(&config("seed_max_age = 'off'"));

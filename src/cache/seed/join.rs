@@ -45,8 +45,8 @@ struct Copied {
     hash: Hash,
     pieces: Vec<Piece>,
     bytes: usize,
-    /// About what the wanted deltas whose bases are not wanted will take as whole objects.
-    orphaned_bytes: usize,
+    /// A low estimate for the wanted objects that cannot be copied.
+    lacking_bytes: usize,
 }
 
 impl Copied {
@@ -56,7 +56,7 @@ impl Copied {
             let file = seed.open_file(seed.file(".pack")?.0)?;
             let pack = fd::map(&file)?;
             ensure!(pack.len() >= HEADER_BYTES + hash.bytes(), DamagedSeed);
-            Ok(Self { file, pack, hash, pieces: Vec::new(), bytes: 0, orphaned_bytes: 0 })
+            Ok(Self { file, pack, hash, pieces: Vec::new(), bytes: 0, lacking_bytes: 0 })
         };
         open().inspect_err(|_| seed.discard()).ok()
     }
@@ -75,8 +75,9 @@ impl Copied {
     }
 
     /// Adds each wanted object that is whole, or a delta against another that is wanted. Returns, for each position in
-    /// `index`, where that object is among the copied bytes. `None` if the pack is damaged.
-    fn add_objects(&mut self, index: &Index, is_wanted: &[bool]) -> Option<Vec<Option<usize>>> {
+    /// `index`, where that object is among the copied bytes. `None` if the pack is damaged. Each of the `new` objects, which
+    /// the seed does not have, is taken to be half the median size, since commits and trees are among them.
+    fn add_objects(&mut self, index: &Index, is_wanted: &[bool], new: usize) -> Option<Vec<Option<usize>>> {
         let located =
             (0..index.count()).map(|position| Some((index.offset(position).ok()? as usize, position)));
         let mut in_order: Vec<(usize, usize)> = located.collect::<Option<_>>()?;
@@ -85,6 +86,7 @@ impl Copied {
         let mut new_offsets: Vec<Option<usize>> = vec![None; index.count()];
         // For each object, the size of the whole one at the start of its chain of deltas.
         let mut whole_bytes: Vec<usize> = vec![0; index.count()];
+        let mut sizes = Vec::with_capacity(index.count());
         for (&(offset, position), end) in in_order.iter().zip(ends) {
             let head = Head::parse(self.pack.get(offset..end)?, self.hash)?;
             let base = match head.base {
@@ -96,6 +98,7 @@ impl Copied {
                 }
                 Some(Base::Id(_)) => return None,
             };
+            sizes.push(end - offset);
             whole_bytes[position] = base.map_or(end - offset, |base| whole_bytes[base]);
             if !is_wanted[position] {
                 continue;
@@ -104,7 +107,7 @@ impl Copied {
             let mut data = offset..end;
             if let Some(base) = base {
                 if !is_wanted[base] {
-                    self.orphaned_bytes += whole_bytes[position];
+                    self.lacking_bytes += whole_bytes[position];
                     continue;
                 }
                 let new_base = match new_offsets[base] {
@@ -120,6 +123,9 @@ impl Copied {
             }
             self.add(data);
             new_offsets[position] = Some(new_offset);
+        }
+        if !sizes.is_empty() {
+            self.lacking_bytes += new * *sizes.select_nth_unstable(index.count() / 2).1 / 2;
         }
         Some(new_offsets)
     }
@@ -172,7 +178,8 @@ impl Join {
             is_wanted[position] = true;
         }
         let mut copied = Copied::nothing(&seed, hash)?;
-        let Some(new_offsets) = copied.add_objects(index, &is_wanted) else {
+        let new = positions.iter().filter(|position| position.is_none()).count();
+        let Some(new_offsets) = copied.add_objects(index, &is_wanted, new) else {
             seed.discard();
             return None;
         };
@@ -192,7 +199,7 @@ impl Join {
         let mut writer = Writer { part, hasher: self.copied.hash.hasher(), pending: Vec::new() };
         writer.data(&pack_file::header(self.objects.try_into().context("the pack has too many objects")?))?;
         let most_bytes = (self.copied.bytes as f64 * MOST_REMAINDER) as usize;
-        if self.copied.orphaned_bytes > most_bytes {
+        if self.copied.lacking_bytes > most_bytes {
             return Ok(None);
         }
         let Some(bytes) = self.write_remainder(job, &mut writer, most_bytes)? else { return Ok(None) };
