@@ -44,6 +44,8 @@ pub struct Memory {
     spare: u64,
     /// The size and the id of the largest work that is running or held.
     largest: Option<(u64, Reverse<u64>)>,
+    /// Whether young work runs that has outgrown the tiny size.
+    has_growing_work: bool,
     /// What idle holders have, and will free in the end.
     asleep: u64,
     has_a_slow_push: bool,
@@ -51,7 +53,7 @@ pub struct Memory {
     for_slow_pushes: u64,
     /// What tiny work that can be held has or may take.
     tiny_bytes: u64,
-    /// The forms of request of which one is held with more than tiny work has.
+    /// The forms of request of which one has more than tiny work has.
     hungry_forms: BTreeSet<u64>,
     /// How many requests of each form have much memory.
     large_forms: BTreeMap<u64, u32>,
@@ -110,8 +112,9 @@ impl Memory {
             tiny_forms: BTreeMap::new(),
             tiny_kinds: BTreeMap::new(),
             largest: held().map(|entry| (entry.memory_claimed(), Reverse(entry.id))).max(),
-            hungry_forms: held().filter(|entry| entry.memory() > TINY).map(|entry| entry.form).collect(),
+            hungry_forms: BTreeSet::new(),
             asleep: seats.unread().memory[pool],
+            has_growing_work: false,
             has_a_slow_push: false,
             for_slow_pushes: 0,
             lean_work: BTreeSet::new(),
@@ -119,11 +122,14 @@ impl Memory {
         for entry in held().filter(|entry| (1..=TINY).contains(&entry.allowed_memory())) {
             memory.add_tiny(entry, entry.memory());
         }
-        held().for_each(|entry| memory.add_if_large(entry));
+        held().for_each(|entry| memory.add_to_its_form(entry));
         memory
     }
 
-    fn add_if_large(&mut self, entry: &Entry) {
+    fn add_to_its_form(&mut self, entry: &Entry) {
+        if entry.memory() > TINY && entry.is(Flags::HOLDABLE) && (entry.is_queued() || !entry.is_idle()) {
+            self.hungry_forms.insert(entry.form);
+        }
         if entry.memory() > SMALL_MEMORY && !entry.is_idle() {
             *self.large_forms.entry(entry.form).or_default() += 1;
         }
@@ -172,7 +178,7 @@ impl Memory {
         if holder.pool != self.pool {
             return;
         }
-        self.add_if_large(holder);
+        self.add_to_its_form(holder);
         let size = allowed.max(holder.memory());
         if is_holdable && size <= TINY && grows {
             self.add_tiny(holder, size);
@@ -183,6 +189,7 @@ impl Memory {
             self.asleep += if grows { size } else { holder.memory() };
         } else if is_holdable || size > SMALL_MEMORY {
             self.largest = self.largest.max(Some((size, Reverse(holder.id))));
+            self.has_growing_work |= holder.is_young() && size > TINY;
         } else {
             self.lean_work.insert((level, Size::of(allowed), holder.is(Flags::AHEAD)));
         }
@@ -196,6 +203,11 @@ impl Memory {
     /// The size of the largest work that is running or held.
     pub fn largest(&self) -> Size {
         Size::of(self.largest.map_or(0, |(size, _)| size))
+    }
+
+    /// Whether nothing is large yet, but something may be in a moment. Only one can count on what is kept for the largest.
+    pub fn is_undecided(&self) -> bool {
+        self.has_growing_work && self.largest() < Size::Large
     }
 
     /// The memory that `entry` needs in all, to go on for now.
@@ -264,7 +276,9 @@ impl Memory {
             (false, true) => 6,
             (false, false) => 3,
         };
-        let share = (for_tiny_work / 4 * quarters).min(self.available);
+        // Hungry work can have twice what it counts for by the time that it is held.
+        let at_most = self.available / if self.hungry_forms.contains(&entry.form) { 2 } else { 1 };
+        let share = (for_tiny_work / 4 * quarters).min(at_most);
         let taken = self.tiny_bytes - if is_favoured { self.unused_by_the_steady } else { 0 };
         // A burst uses all that up, and is held with it. So two more fit that are no part of it: they come one at a time,
         // and few of their form grow.
@@ -278,7 +292,9 @@ impl Memory {
             return Some(need);
         }
         let is_the_largest = match self.largest {
-            Some((size, Reverse(id))) => id == entry.id || size <= SMALL_MEMORY && !is_lean,
+            Some((size, Reverse(id))) => {
+                id == entry.id || size <= SMALL_MEMORY && !is_lean && !self.is_undecided()
+            }
             // Slow pushes must not take this way in one after another, and then all grow at once.
             None => !(self.has_a_slow_push && entry.stage == Stage::Step),
         };

@@ -459,3 +459,48 @@ fn more_of_a_form_start_at_once_while_the_last_few_have_all_stayed_tiny() {
     assert!(started_after(&[1, 1, 1], 0) >= 2 * of_the_unknown);
     assert_eq!([started_after(&[1, 1, 1, 9, 1], 0), started_after(&[1, 1, 1], 5000)], [of_the_unknown; 2]);
 }
+
+/// Work of form 0 has begun, with this much memory and allowance.
+fn beside_large_work(begun: &[(State, u32, u32)], total_mib: u64) -> World {
+    let mut world = World::new(0, "");
+    for (client, &(state, memory_mib, allowed_mib)) in (1..).zip(begun) {
+        let entry = Entry { state, cpu_ms: 10, memory_mib, allowed_mib, ..holdable(client, world.now) };
+        world.step(Event::Arrived(Entry { slowdown: 1, ..entry }));
+    }
+    world.shared.load.update(
+        world.now,
+        2.0,
+        Some(0.5),
+        Some((total_mib << 20) - world.seats.memory()),
+        &world.seats,
+    );
+    world
+}
+
+#[test]
+fn a_burst_of_a_hungry_form_still_fits_if_each_takes_21_mib_before_its_first_look() {
+    let mut world = beside_large_work(&[(State::Running, 42, 72), (State::Waiting, 40, 32)], 144);
+    (20..30).for_each(|client| {
+        _ = world.step(Event::Arrived(Entry { slowdown: 10, ..holdable(client, world.now) }))
+    });
+    let started = 11 - waiting_after(&mut world, 0).len();
+    assert!(started > 0 && 42 + 40 + started * 21 <= 144, "{started}");
+}
+
+#[test]
+fn held_work_does_not_pass_for_tiny_while_one_of_its_form_runs_with_much_memory() {
+    let mut world =
+        beside_large_work(&[(State::Running, 39, 72), (State::Waiting, 16, 12), (State::Waiting, 8, 4)], 123);
+    assert_eq!(waiting_after(&mut world, 100), [2, 3]);
+}
+
+#[test]
+fn large_work_does_not_start_beyond_the_memory_beside_work_that_may_be_turning_large() {
+    let mut world =
+        beside_large_work(&[(State::Running, 16, 32), (State::Running, 7, 14), (State::Running, 6, 12)], 100);
+    world.shared.costs.note_end(7, [100; 2], Some(40), world.now);
+    world.step(Event::Arrived(Entry { cost_key: 7, ..holdable(20, world.now) }));
+    assert_eq!(waiting_after(&mut world, 0), [20]);
+    assert_eq!(outgrow(&mut world, 1, 25, 16), Decision::Admit);
+    assert!(waiting_after(&mut world, 0).is_empty());
+}

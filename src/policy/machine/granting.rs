@@ -9,7 +9,7 @@ use crate::policy::buckets::{Buckets, WaitReason};
 use crate::policy::class::Priority;
 use crate::policy::entry::{Entry, Flags, State, WHOLE};
 use crate::policy::level::{Level, SMALL_MEMORY};
-use crate::policy::memory::Size;
+use crate::policy::memory::{Memory, Size};
 use crate::policy::operation::{Kind, Stage};
 use crate::policy::order::{LEAST_CHARGE_MS, MOST_PASSES, Turn};
 use crate::policy::pool::Pool;
@@ -78,6 +78,12 @@ impl Stepper<'_> {
                 entry.is(Flags::EXEMPT) || !buckets.is_large(shared, entry) || memory::is_large(entry)
             };
             ready.retain(|&(turn, seat)| turn < first || may_pass(&seats[seat]));
+            // Otherwise a flood could keep it undecided for good.
+            if buckets.scarce_memory().is_some_and(Memory::is_undecided) {
+                let is_lean =
+                    |entry: &Entry| !entry.is(Flags::EXEMPT) && buckets.need(shared, entry) == Size::Lean;
+                ready.retain(|&(_, seat)| !(seats[seat].is(Flags::HOLDABLE) && is_lean(&seats[seat])));
+            }
         }
         let is_owed = |entry: &Entry| {
             entry.is(Flags::EXEMPT) || entry.passes >= MOST_PASSES || buckets.is_urgent(shared, entry)
