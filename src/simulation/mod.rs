@@ -2,11 +2,12 @@
 //!
 //! `host` runs `traffic` on a model of a server, with the throttle and with plain git, and the tests here compare the
 //! two. `promises` throws random events at a `world` of one pool instead, and checks what no sequence of them may break.
-//! `scenarios` and `growth` have fixed sequences for it, and `starvation` floods that never end.
+//! `scenarios`, `growth` and `scarcity` have fixed sequences for it, and `starvation` floods that never end.
 
 mod growth;
 mod host;
 mod promises;
+mod scarcity;
 mod scenarios;
 mod starvation;
 mod traffic;
