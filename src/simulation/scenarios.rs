@@ -3,9 +3,8 @@
 use std::time::Duration;
 
 use super::world::{POOL, World};
-use crate::policy::buckets::WaitReason;
 use crate::policy::class::Priority;
-use crate::policy::entry::{Entry, Flags, State};
+use crate::policy::entry::{Entry, State};
 use crate::policy::front;
 use crate::policy::limit::sample::Sample;
 use crate::policy::machine::{Decision, Event};
